@@ -8,6 +8,6 @@ typedef struct {
     double weight_decay, lr_factor;
 } TensorRule;
 
-/* Fills one rule for each tensor. The last pattern that matches wins, and one that matches no
- * tensor is refused. */
+/* Fills one rule for each tensor. Patterns are globs on the names in Hugging Face's files and in
+ * named_parameters(). The last that matches wins, and one that matches no tensor is refused. */
 Status tensor_rules_make(const Options *options, const TensorTable *table, TensorRule *rules);

@@ -145,7 +145,10 @@ void model_tensors(const ModelConfig *config, TensorTable *table) {
                     .split = SPLIT_ROWS,
                     .granule = VOCABULARY_GRANULE};
     int head = (int)config->layers + 1;
-    *table = (TensorTable){.units = head + 1};
+    *table = (TensorTable){.units = head + 1,
+                           .head = head_tensor(config),
+                           .head_module = names->head,
+                           .prefix = names->prefix};
     add(table, config, 0, names->prefix, names->embedding, words);
     if (config->learned_positions)
         add(table, config, 0, names->prefix, names->positions,

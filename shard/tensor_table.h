@@ -35,6 +35,9 @@ typedef struct {
 typedef struct {
     Tensor *tensors; /* in unit order */
     int count, units;
+    int head;                /* the tensor that gives the logits, which may be the embedding */
+    const char *head_module; /* what Hugging Face's files call it, even if it is tied */
+    const char *prefix;      /* of all names but the head's; a file may leave it out */
 } TensorTable;
 
 /* A rectangle of a logical tensor. */

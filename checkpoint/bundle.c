@@ -103,9 +103,14 @@ Status bundle_open(const char *target, Bundle *bundle) {
 
 Status bundle_add(Bundle *bundle, const char *name, int64_t bytes) {
     if (!bundle->archive) {
+        Path path = path_join(bundle->draft.partial.text, name);
         if (bundle->file.path)
             TRY(file_finish(&bundle->file));
-        return file_create(path_join(bundle->draft.partial.text, name).text, &bundle->file);
+        if (!strchr(name, '/'))
+            return file_create(path.text, &bundle->file);
+        TRY(folder_create(path_parent(path.text).text));
+        TRY(file_create(path.text, &bundle->file));
+        return folder_sync(path_parent(path.text).text);
     }
     struct archive_entry *entry = archive_entry_new();
     if (!entry)

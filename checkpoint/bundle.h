@@ -19,7 +19,7 @@ const char *bundle_suffix(const char *target);
 
 /* Close it even if this fails. */
 Status bundle_open(const char *target, Bundle *bundle);
-/* Starts the next file. Exactly `bytes` must then be appended. */
+/* Starts the next file, which may be in a folder. Exactly `bytes` must then be appended. */
 Status bundle_add(Bundle *bundle, const char *name, int64_t bytes);
 Status bundle_append(Bundle *bundle, const void *data, int64_t bytes);
 /* A whole file. The second releases `value`. */

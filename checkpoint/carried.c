@@ -3,9 +3,10 @@
 #include <xxhash.h>
 
 #define MANIFEST_KEY "tokenizer"
+#define CONFIG_KEY "source_config"
 
-static uint64_t checksum_of(const TokenizerFiles *files, int file) {
-    return XXH3_64bits(files->data[file], (size_t)files->bytes[file]);
+static uint64_t checksum_of(NamedFile file) {
+    return XXH3_64bits(file.data, (size_t)file.bytes);
 }
 
 static Status read_listed(const char *folder, const json_t *entry, TokenizerFiles *files) {
@@ -13,13 +14,12 @@ static Status read_listed(const char *folder, const json_t *entry, TokenizerFile
     uint64_t checksum;
     TRY(error_context(json_optional_string(entry, "name", &name), "%s", folder));
     TRY(error_context(json_need_hex(entry, "checksum", &checksum), "%s", folder));
-    int file = tokenizer_file_named(name);
-    if (file < 0)
+    if (!tokenizer_file_is_known(name))
         return fail(ERROR_INPUT, "%s: the manifest lists '%s', which is no tokenizer file", folder,
                     name);
     Path path = path_format("%s/" TOKENIZER_FOLDER "/%s", folder, name);
-    TRY(tokenizer_files_load(path.text, (TokenizerFile)file, files));
-    if (checksum_of(files, file) != checksum)
+    TRY(tokenizer_files_load(path.text, name, files));
+    if (checksum_of(tokenizer_files_get(files, name)) != checksum)
         return fail(ERROR_INPUT, "%s is damaged or was edited: it fails its checksum", path.text);
     return OK;
 }
@@ -27,35 +27,39 @@ static Status read_listed(const char *folder, const json_t *entry, TokenizerFile
 Status carried_from_checkpoint(const Checkpoint *checkpoint, Carried *carried) {
     const json_t *listing = json_object_get(checkpoint->manifest, MANIFEST_KEY),
                  *list = json_object_get(listing, "files");
-    *carried = (Carried){.from_data = json_is_true(json_object_get(listing, "from_data"))};
+    *carried = (Carried){.from_data = json_is_true(json_object_get(listing, "from_data")),
+                         .source_config =
+                             json_deep_copy(json_object_get(checkpoint->manifest, CONFIG_KEY))};
     for (size_t i = 0; i < json_array_size(list); i++)
         TRY(read_listed(checkpoint->folder.text, json_array_get(list, i), &carried->files));
     return OK;
 }
 
 Status carried_from_source(const ModelSource *source, Carried *carried) {
-    *carried = (Carried){0};
-    switch (source->kind) {
-    case SOURCE_HUGGING_FACE: return tokenizer_files_read(source->where.text, &carried->files);
-    case SOURCE_CHECKPOINT: return carried_from_checkpoint(&source->checkpoint, carried);
-    default: return OK;
-    }
+    if (source->kind == SOURCE_CHECKPOINT)
+        return carried_from_checkpoint(&source->checkpoint, carried);
+    *carried = (Carried){.source_config = json_deep_copy(source->file_config)};
+    return source->kind == SOURCE_HUGGING_FACE
+               ? tokenizer_files_read(source->where.text, &carried->files)
+               : OK;
 }
 
 void carried_free(Carried *carried) {
     tokenizer_files_free(&carried->files);
-    carried->from_data = false;
+    json_decref(carried->source_config);
+    *carried = (Carried){0};
 }
 
 Status carried_save(const Carried *carried, const char *folder, json_t *description) {
     const TokenizerFiles *files = &carried->files;
     json_t *list = json_array();
-    for (int file = 0; file < TOKENIZER_FILE_COUNT; file++)
-        if (files->data[file])
-            json_array_append_new(list, json_pack("{s:s, s:I, s:o}", "name",
-                                                  tokenizer_file_name((TokenizerFile)file), "bytes",
-                                                  (json_int_t)files->bytes[file], "checksum",
-                                                  json_hex(checksum_of(files, file))));
+    NamedFile file;
+    if (carried->source_config)
+        json_object_set_new(description, CONFIG_KEY, json_deep_copy(carried->source_config));
+    for (int cursor = 0; tokenizer_files_next(files, &cursor, &file);)
+        json_array_append_new(list, json_pack("{s:s, s:I, s:o}", "name", file.name, "bytes",
+                                              (json_int_t)file.bytes, "checksum",
+                                              json_hex(checksum_of(file))));
     if (json_array_size(list) == 0) {
         json_decref(list);
         return OK;

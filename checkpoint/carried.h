@@ -1,5 +1,6 @@
-/* The tokenizer that goes with a model's weights. A checkpoint has its files in a folder of their
- * own, and their sizes and checksums under the manifest's optional key "tokenizer". */
+/* What goes with a model's weights from its source to an export: its tokenizer and its config.json.
+ * A checkpoint has the tokenizer's files in a folder of their own, and their sizes and checksums
+ * under the manifest's optional key "tokenizer". The configuration is under "source_config". */
 #pragma once
 
 #include "base/tokenizer_files.h"
@@ -10,10 +11,11 @@ typedef struct {
     TokenizerFiles files;
     /* It came with the data, so the token ids in the model's configuration are not its own. */
     bool from_data;
+    json_t *source_config; /* as it was before --model-set; NULL for a preset */
 } Carried;
 
 /* Free the result even if these fail. Damage is ERROR_INPUT, with the file named. Call the second
- * before source_close_weights(); fresh weights carry nothing. */
+ * before source_close_weights(); fresh weights carry no tokenizer. */
 Status carried_from_checkpoint(const Checkpoint *checkpoint, Carried *carried);
 Status carried_from_source(const ModelSource *source, Carried *carried);
 void carried_free(Carried *carried);

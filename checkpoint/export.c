@@ -5,50 +5,33 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/carried.h"
+#include "checkpoint/export_config.h"
 #include "checkpoint/export_weights.h"
 
-#define CONFIG_NAME "config.json"
-/* The key that an export adds to it. */
-#define VERSION_KEY "tessera_version"
-
-enum { MAX_CONFIG_BYTES = 1 << 18 };
+enum { MAX_CONFIG_BYTES = 1 << 22 };
 
 /* The stripe and two chunks, and room for the tokenizer's files, the manifest and a compressor. */
 int64_t export_bytes(void) {
     return 4 * ((int64_t)EXPORT_STRIPE + 2 * (int64_t)EXPORT_CHUNK) + 46 * MIB;
 }
 
-static Status write_config(const ModelSource *source, const Carried *carried, DType dtype,
-                           Bundle *bundle) {
-    const char *name = dtype == DTYPE_F32    ? "float32"
-                       : dtype == DTYPE_BF16 ? "bfloat16"
-                                             : "float16";
-    json_t *config = model_config_to_json(&source->config);
-    json_object_update_new(config, json_pack("{s:s, s:s, s:s}", "dtype", name, "torch_dtype", name,
-                                             VERSION_KEY, TESSERA_VERSION));
-    Status status = carried_token_ids(carried, config);
-    if (status == OK)
-        status = bundle_put_json(bundle, CONFIG_NAME, json_incref(config));
-    json_decref(config);
-    return status;
-}
-
 /* The configuration goes first, where export_check_target() looks for it in an archive. */
 static Status write_small_files(const ModelSource *source, DType dtype, Bundle *bundle) {
     Status status;
     Carried carried;
+    NamedFile file;
+    json_t *config = NULL;
     const TokenizerFiles *files = &carried.files;
     TRY_OR_DONE(carried_from_source(source, &carried));
-    TRY_OR_DONE(write_config(source, &carried, dtype, bundle));
-    for (int file = 0; file < TOKENIZER_FILE_COUNT; file++)
-        if (files->data[file])
-            TRY_OR_DONE(bundle_put(bundle, tokenizer_file_name((TokenizerFile)file),
-                                   files->data[file], files->bytes[file]));
+    TRY_OR_DONE(export_config(&source->config, &carried, dtype, &config));
+    TRY_OR_DONE(bundle_put_json(bundle, CONFIG_NAME, json_incref(config)));
+    for (int cursor = 0; tokenizer_files_next(files, &cursor, &file);)
+        TRY_OR_DONE(bundle_put(bundle, file.name, file.data, file.bytes));
     if (!tokenizer_files_have_vocabulary(files))
         log_warning("the export has no tokenizer, because neither the model nor its data had one; "
                     "copy the tokenizer's files into it");
 done:
+    json_decref(config);
     carried_free(&carried);
     return status;
 }
@@ -72,17 +55,20 @@ done:
     return status;
 }
 
-/* transformers keeps our key when it saves a model of its own, and adds its version. */
-static bool is_exported_config(const char *text) {
-    json_t *config = json_loads(text, 0, NULL);
-    bool ours = json_present(config, VERSION_KEY) && !json_present(config, "transformers_version");
-    json_decref(config);
-    return ours;
+static bool holds_only_templates(const char *folder) {
+    Names names = {0};
+    bool only = folder_list(path_join(folder, TEMPLATES_FOLDER).text, &names) == OK;
+    for (int i = 0; i < names.count; i++)
+        only &= tokenizer_file_is_known(path_join(TEMPLATES_FOLDER, names.items[i]).text);
+    names_free(&names);
+    return only;
 }
 
-static bool is_exported_name(const char *name) {
+static bool is_exported_name(const char *folder, const char *name) {
+    if (strcmp(name, TEMPLATES_FOLDER) == 0)
+        return holds_only_templates(folder);
     return strcmp(name, CONFIG_NAME) == 0 || strcmp(name, SAFETENSORS_NAME) == 0 ||
-           strcmp(name, SAFETENSORS_INDEX_NAME) == 0 || tokenizer_file_named(name) >= 0 ||
+           strcmp(name, SAFETENSORS_INDEX_NAME) == 0 || tokenizer_file_is_known(name) ||
            fnmatch("model-[0-9]*-of-[0-9]*[0-9].safetensors", name, 0) == 0;
 }
 
@@ -93,11 +79,11 @@ static Status check_folder(const char *folder) {
     int64_t bytes;
     bool exported =
         file_load(path_join(folder, CONFIG_NAME).text, MAX_CONFIG_BYTES, &text, &bytes) == OK &&
-        is_exported_config(text);
+        export_config_is_ours(text);
     free(text);
     Status status = OK;
     for (int i = 0; i < names.count && status == OK; i++)
-        if (!exported || !is_exported_name(names.items[i]))
+        if (!exported || !is_exported_name(folder, names.items[i]))
             status = fail(ERROR_INPUT,
                           "%s holds %s, which export did not write; give a new or empty folder",
                           folder, names.items[i]);
@@ -107,7 +93,8 @@ static Status check_folder(const char *folder) {
 
 static Status check_archive(const char *path) {
     char *text = NEW(char, MAX_CONFIG_BYTES);
-    bool ours = bundle_peek(path, CONFIG_NAME, text, MAX_CONFIG_BYTES) && is_exported_config(text);
+    bool ours =
+        bundle_peek(path, CONFIG_NAME, text, MAX_CONFIG_BYTES) && export_config_is_ours(text);
     free(text);
     return ours
                ? OK

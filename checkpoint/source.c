@@ -17,9 +17,8 @@ static Status configure(ModelSource *source, json_t *json, const Names *changes,
 }
 
 static Status open_config(ModelSource *source, const char *path, const Names *changes) {
-    json_t *json;
-    TRY(json_read(path, &json));
-    return configure(source, json, changes, path);
+    TRY(json_read(path, &source->file_config));
+    return configure(source, json_deep_copy(source->file_config), changes, path);
 }
 
 static Status open_checkpoint(ModelSource *source) {
@@ -130,6 +129,8 @@ void source_close_weights(ModelSource *source) {
 void source_close(ModelSource *source) {
     source_close_weights(source);
     tensor_table_free(&source->table);
+    json_decref(source->file_config);
+    source->file_config = NULL;
 }
 
 Status source_read(void *context, int thread, int tensor, StateKind kind, const Region *region,

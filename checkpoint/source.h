@@ -12,6 +12,7 @@ typedef struct {
     Path where;
     char hub_name[256]; /* empty unless it was found by one */
     ModelConfig config;
+    json_t *file_config; /* its config.json, before any changes; NULL if it has none */
     TensorTable table;
     uint64_t seed; /* of fresh weights */
     Import import;

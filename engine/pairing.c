@@ -5,7 +5,9 @@
 
 #include "base/log.h"
 #include "data/corpus/tuning.h"
+#include "data/tokenizer/classes.h"
 #include "data/tokenizer/tokenizer.h"
+#include "models/family.h"
 
 typedef struct {
     const Options *options;
@@ -27,18 +29,28 @@ static Status open_data_tokenizer(const Pairing *pairing, DataTokenizer *data) {
     if (!path_is_folder(folder.text))
         return OK;
     TRY(tokenizer_find(folder.text, &data->files, &data->tokenizer));
-    if (strcmp(tokenizer_fingerprint(data->tokenizer), fingerprint) != 0)
+    if (strcmp(tokenizer_fingerprint(data->tokenizer), fingerprint) == 0)
+        return OK;
+    if (strcmp(tokenizer_file_fingerprint(data->tokenizer), fingerprint) != 0)
         return fail(ERROR_INPUT,
                     "%s is not the tokenizer that the shards beside it were made with; prepare "
                     "them again",
                     folder.text);
-    return OK;
+    log_warning("%s was prepared without the tokens that only the files beside tokenizer.json "
+                "list, so any in its text are spelt out; prepare it again for a new run",
+                pairing->dataset->name);
+    TokenizerFiles alone = {.data[FILE_TOKENIZER] = data->files.data[FILE_TOKENIZER],
+                            .bytes[FILE_TOKENIZER] = data->files.bytes[FILE_TOKENIZER]};
+    tokenizer_close(data->tokenizer);
+    data->tokenizer = NULL;
+    return tokenizer_open(&alone, &data->tokenizer);
 }
 
 /* Fails with how the data's ids would mean something else to the model. The model's tokenizer may
  * have more tokens, as one does that was given chat tokens. */
 static Status compare(const Tokenizer *own, const Tokenizer *data, const char *fingerprint) {
-    if (!data && strcmp(tokenizer_fingerprint(own), fingerprint) != 0)
+    if (!data && strcmp(tokenizer_fingerprint(own), fingerprint) != 0 &&
+        strcmp(tokenizer_file_fingerprint(own), fingerprint) != 0)
         return fail(ERROR_INPUT, "its fingerprint is %s, and the model's %s", fingerprint,
                     tokenizer_fingerprint(own));
     for (int32_t id = 0; data && id < tokenizer_size(data); id++) {
@@ -63,7 +75,9 @@ static Status check_own(const Pairing *pairing, const DataTokenizer *data, bool 
     const TokenizerFiles *files = &pairing->carried->files;
     Tokenizer *own = NULL;
     *keep = tokenizer_files_have_vocabulary(files);
-    if (!*keep || same_file(files, &data->files, FILE_TOKENIZER))
+    if (!*keep ||
+        (data->tokenizer && same_file(files, &data->files, FILE_TOKENIZER) &&
+         strcmp(tokenizer_file_fingerprint(data->tokenizer), pairing->dataset->tokenizer) == 0))
         return OK;
     if (tokenizer_open(files, &own) != OK) {
         log_warning("cannot check that --data %s was prepared with the model's tokenizer: %s",
@@ -89,8 +103,9 @@ static Status check_own(const Pairing *pairing, const DataTokenizer *data, bool 
 }
 
 static void take_over(const Pairing *pairing, DataTokenizer *data) {
-    carried_free(pairing->carried);
-    *pairing->carried = (Carried){data->files, .from_data = true};
+    tokenizer_files_free(&pairing->carried->files);
+    pairing->carried->files = data->files;
+    pairing->carried->from_data = true;
     data->files = (TokenizerFiles){0};
     if (!data->tokenizer)
         log_warning("the folder '" TOKENIZER_FOLDER "' that prepare wrote is not beside the shards "
@@ -132,7 +147,30 @@ Status pairing_settle(const Options *options, const Inputs *inputs, bool trainin
     }
     for (int i = 0; training && i < inputs->count; i++)
         if (inputs->datasets[i].tokenizer[0])
-            TRY(tuning_adopt(dataset_tokenizer_folder(&inputs->datasets[i]).text, &carried->files));
+            TRY(tuning_adopt(dataset_tokenizer_folder(&inputs->datasets[i]).text,
+                             carried->from_data ? NULL : carried->source_config, &carried->files));
     malloc_trim(0); /* a parsed vocabulary is many small blocks, and no part of the memory plan */
     return OK;
+}
+
+void pairing_warn_of_class(const ModelConfig *config, const Carried *carried) {
+    const char *type = config->family->name;
+    const TokenizerClass *class;
+    ClassReason reason;
+    if (class_that_differs(type, &carried->files, &class, &reason) != OK)
+        log_warning("cannot check how transformers will load the tokenizer: %s", error_message());
+    else if (class && reason == CLASS_NAMED)
+        log_info("text is split as tokenizer.json says; transformers 5 loads it as %s, which has "
+                 "its own pattern and can give other ids",
+                 class->name);
+    else if (class)
+        log_warning("transformers 5 loads the tokenizer of a %s model as %s, which splits text by "
+                    "its own pattern and not by this tokenizer's, so AutoTokenizer will give other "
+                    "ids than training had; %s",
+                    type, class->name,
+                    reason == CLASS_FORCED
+                        ? "load the export's with PreTrainedTokenizerFast.from_pretrained()"
+                        : "set tokenizer_class to PreTrainedTokenizerFast in "
+                          "tokenizer_config.json");
+    malloc_trim(0);
 }

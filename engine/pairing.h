@@ -9,3 +9,7 @@
  * training, a model without one takes the data's, as does any with --accept-changes. */
 Status pairing_settle(const Options *options, const Inputs *inputs, bool training,
                       Carried *carried);
+
+/* Says so if transformers would not split text as the tokenizer does: with a warning where the
+ * model's type is the cause, since the tokenizer alone would load rightly. */
+void pairing_warn_of_class(const ModelConfig *config, const Carried *carried);

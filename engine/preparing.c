@@ -109,6 +109,7 @@ Status preparing_run(const Options *options, const Names *inputs, const char *ou
                                 .end = NO_TOKEN,
                                 .chat_style = (ChatStyle)options->chat_template};
     if (tokenizer) {
+        TRY(error_context(tokenizer_check_settings(tokenizer), "%s", tokenizer_name(options)));
         TRY(choose_end(options, tokenizer, files, &settings.end));
         TRY(error_context(special_complete_files(tokenizer, settings.end, files), "%s",
                           tokenizer_name(options)));

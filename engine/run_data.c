@@ -50,9 +50,8 @@ static uint64_t hash_files(uint64_t key, const char *path, const char *run, int 
 }
 
 /* Named for all that decides the tokens. */
-static Path prepared_folder(const Run *run, const char *input, const Tokenizer *tokenizer) {
-    uint64_t key =
-        hash_text(hash_text(0, input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
+static Path prepared_folder(const Run *run, const char *input, const char *fingerprint) {
+    uint64_t key = hash_text(hash_text(0, input), fingerprint);
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
                        strcmp(option->group, "Tokens") == 0;
@@ -93,7 +92,13 @@ static void *prepare(void *argument) {
     Tokenizer *tokenizer = NULL;
     Status status;
     TRY_OR_DONE(find_tokenizer(run, &carried, &tokenizer));
-    work->out = prepared_folder(run, work->input, tokenizer);
+    work->out =
+        prepared_folder(run, work->input, tokenizer ? tokenizer_fingerprint(tokenizer) : "");
+    if (tokenizer && run->resumed && !path_exists(work->out.text)) {
+        /* A run that began with the tokens of tokenizer.json alone keeps its shards. */
+        Path begun = prepared_folder(run, work->input, tokenizer_file_fingerprint(tokenizer));
+        work->out = path_exists(begun.text) ? begun : work->out;
+    }
     if (path_exists(work->out.text))
         goto done;
     TRY_OR_DONE(run_folder_claim(&run->folder));

@@ -15,8 +15,11 @@ Status run_carry_tokenizer(Run *run, Failure *damage) {
         return OK;
     if (!run->resumed)
         TRY(carried_from_source(&run->source, &run->tokenizer));
+    if (!run->tokenizer.source_config) /* a checkpoint need not have it */
+        run->tokenizer.source_config = json_deep_copy(run->source.file_config);
     TRY(pairing_settle(run->given, &run->inputs, true, &run->tokenizer));
     for (int i = 0; i < run->evaluator.count; i++)
         TRY(pairing_settle(run->given, &run->evaluator.sets[i].inputs, false, &run->tokenizer));
+    pairing_warn_of_class(&run->source.config, &run->tokenizer);
     return OK;
 }

@@ -21,7 +21,7 @@ static Status open_tokenizer(const ModelSource *source, const char *name, const 
                     source->where.text);
     name = name ? name : BYTES_TOKENIZER;
     TRY(tokenizer_find(name, given, tokenizer));
-    if (tokenizer_size(*tokenizer) > source->config.vocabulary)
+    if (tokenizer_file_size(*tokenizer) > source->config.vocabulary)
         return fail(ERROR_INPUT, "the %s tokenizer has %d ids, and the model only %lld", name,
                     tokenizer_size(*tokenizer), (long long)source->config.vocabulary);
     return OK;
@@ -117,6 +117,7 @@ Status transcript_open(const ModelSource *source, const Options *options, Transc
     TRY_OR_DONE(carried_from_source(source, &own));
     TRY_OR_DONE(carried_token_ids(&own, config));
     TRY_OR_DONE(open_tokenizer(source, options->tokenizer, &own, &given, &transcript->tokenizer));
+    TRY_OR_DONE(tokenizer_check_settings(transcript->tokenizer));
     transcript->decoder.tokenizer = transcript->tokenizer;
     transcript->classes =
         (int32_t)min64(source->config.vocabulary, tokenizer_size(transcript->tokenizer));

@@ -134,7 +134,8 @@ static const char *family_of(const char *source) {
 /* A configuration may list several by name. */
 Status chat_template_source(const TokenizerFiles *files, char **source) {
     static const TokenizerFile places[] = {FILE_TOKENIZER_CONFIG, FILE_CHAT_TEMPLATE_JSON};
-    const char *own = files->data[FILE_CHAT_TEMPLATE];
+    const char *own = tokenizer_files_get(files, DEFAULT_TEMPLATE_NAME).data;
+    own = own ? own : files->data[FILE_CHAT_TEMPLATE];
     *source = own ? memory_format("%s", own) : NULL;
     for (int i = 0; i < COUNT_OF(places) && !*source; i++) {
         json_t *config;

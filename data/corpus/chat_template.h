@@ -8,6 +8,8 @@
 #include "data/corpus/chat.h"
 
 #define TEMPLATE_KEY "chat_template"
+/* In transformers it wins over chat_template.jinja. */
+#define DEFAULT_TEMPLATE_NAME TEMPLATES_FOLDER "/default.jinja"
 
 /* A `style` other than CHAT_AUTO, or a tokenizer that has a layout's tokens and no template, gives
  * the plain form. Free the chat even if this fails. */

@@ -34,7 +34,8 @@ static Status list_output(const char *out, const char *inner, Names *found) {
         Path name = path_format("%s%s", inner, names.items[i]);
         bool own = strcmp(name.text, TOKENIZER_FOLDER) == 0 ||
                    strcmp(name.text, HOLDOUT_FOLDER) == 0 ||
-                   strcmp(name.text, HOLDOUT_FOLDER "/" TOKENIZER_FOLDER) == 0;
+                   strcmp(name.text, HOLDOUT_FOLDER "/" TOKENIZER_FOLDER) == 0 ||
+                   path_has_suffix(name.text, TOKENIZER_FOLDER "/" TEMPLATES_FOLDER);
         if (own && path_is_folder(path_join(out, name.text).text))
             status = list_output(out, path_format("%s/", name.text).text, found);
         else
@@ -50,10 +51,9 @@ static Status check_output(const char *out, const Names *found) {
     for (int i = 0; i < found->count; i++)
         has_shards |= shard_number(found->items[i]) >= 0;
     for (int i = 0; i < found->count; i++) {
-        Path name = path_name(found->items[i]);
-        bool own = strstr(found->items[i], TOKENIZER_FOLDER "/")
-                       ? tokenizer_file_named(name.text) >= 0
-                       : shard_number(name.text) >= 0;
+        const char *inner = strstr(found->items[i], TOKENIZER_FOLDER "/");
+        bool own = inner ? tokenizer_file_is_known(inner + strlen(TOKENIZER_FOLDER "/"))
+                         : shard_number(path_name(found->items[i]).text) >= 0;
         if (!own || !has_shards)
             return fail(
                 ERROR_INPUT,

@@ -9,5 +9,6 @@
 Status tuning_note(const Chat *chat, int32_t end, const Tokenizer *tokenizer,
                    TokenizerFiles *files);
 
-/* Gives a model's `files` what was noted in the data's tokenizer folder, if anything was. */
-Status tuning_adopt(const char *folder, TokenizerFiles *files);
+/* Gives a model's `files` what was noted in the data's tokenizer folder, if anything was, and
+ * changes nothing else. `model_config` is its config.json, or NULL. */
+Status tuning_adopt(const char *folder, const json_t *model_config, TokenizerFiles *files);

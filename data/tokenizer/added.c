@@ -25,12 +25,12 @@ static int32_t add_node(AddedTokens *set, char byte, int32_t sibling) {
     return set->node_count;
 }
 
-void added_insert(AddedTokens *set, const char *text, AddedToken token) {
+void added_insert(AddedTokens *set, const char *text, int64_t bytes, AddedToken token) {
     int32_t *root = &set->roots[(unsigned char)*text];
     if (!*root)
         *root = add_node(set, *text, 0);
     int32_t place = *root;
-    while (*++text) {
+    for (const char *end = text + bytes; ++text < end;) {
         int32_t child = child_of(set, place, *text);
         if (!child) {
             child = add_node(set, *text, node_at(set, place)->child);

@@ -16,7 +16,7 @@ typedef struct {
     bool any_strips_left;
 } AddedTokens;
 
-void added_insert(AddedTokens *set, const char *text, AddedToken token);
+void added_insert(AddedTokens *set, const char *text, int64_t bytes, AddedToken token);
 void added_free(AddedTokens *set);
 
 /* Without a token, none can begin before `start`. */

@@ -148,9 +148,7 @@ static int32_t whole_word_id(Merger *merger, const char *word, int64_t bytes) {
     merger->spelling.bytes = 0;
     for (int64_t at = 0; at < bytes;) {
         int32_t code = next_character(merger->bpe, word, &at);
-        if (code == 0)
-            return NO_TOKEN;
-        Character character = character_of(code);
+        Character character = code ? character_of(code) : (Character){SPELT_NUL, 2};
         text_add(&merger->spelling, character.text, character.bytes);
     }
     return bpe_id(merger->bpe, merger->spelling.data);

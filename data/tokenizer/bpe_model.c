@@ -29,7 +29,7 @@ static Status read_settings(const json_t *model, Bpe *bpe) {
 
 static void note_character(Bpe *bpe, int32_t code, int32_t id) {
     if (code >= bpe->characters) {
-        int32_t count = 2 * code;
+        int32_t count = 2 * code + 1;
         bpe->character_ids = memory_resize(bpe->character_ids, count, sizeof(int32_t));
         while (bpe->characters < count)
             bpe->character_ids[bpe->characters++] = NO_TOKEN;
@@ -48,7 +48,7 @@ static Status read_vocabulary(const json_t *model, Bpe *bpe) {
         TRY(error_context(json_need_integer(bpe->vocabulary, token, 0, MAX_TOKEN_ID, &id),
                           "vocab"));
         int32_t code = utf8_next(token, &end);
-        if (code && !token[end])
+        if (*token && !token[end])
             note_character(bpe, code, (int32_t)id);
     }
     return OK;

@@ -51,28 +51,27 @@ static void release_run(TextDecoder *decoder, Text *text) {
 }
 
 /* A token with any character outside the alphabet stands for itself. */
-static void hold_bytes(const char *token, Text *held) {
+static void hold_bytes(const char *token, int64_t bytes, Text *held) {
     int64_t before = held->bytes;
-    for (int64_t at = 0; token[at];) {
+    for (int64_t at = 0; at < bytes;) {
         int byte = alphabet_byte(utf8_next(token, &at));
         if (byte < 0) {
             held->bytes = before;
-            text_add(held, token, (int64_t)strlen(token));
+            text_add(held, token, bytes);
             return;
         }
         text_add(held, &(char){(char)byte}, 1);
     }
 }
 
-static bool is_byte_token(const char *token) {
-    return strlen(token) == 6 && strncmp(token, "<0x", 3) == 0 &&
-           isxdigit((unsigned char)token[3]) && isxdigit((unsigned char)token[4]) &&
-           token[5] == '>';
+static bool is_byte_token(const char *token, int64_t bytes) {
+    return bytes == 6 && strncmp(token, "<0x", 3) == 0 && isxdigit((unsigned char)token[3]) &&
+           isxdigit((unsigned char)token[4]) && token[5] == '>';
 }
 
-static void emit_replaced(TextDecoder *decoder, const char *token, Text *text) {
+static void emit_replaced(TextDecoder *decoder, const char *token, int64_t bytes, Text *text) {
     const Decoding *decoding = &decoder->tokenizer->decoding;
-    for (int64_t at = 0, next = 0; token[at]; at = next) {
+    for (int64_t at = 0, next = 0; at < bytes; at = next) {
         utf8_next(token, &next);
         if (!begins_with(token + at, next - at, &decoding->from))
             emit(decoder, token + at, next - at, text);
@@ -87,19 +86,21 @@ void text_decode(TextDecoder *decoder, int32_t id, Text *text) {
     if (!token)
         return;
     const json_t *normalized = json_object_get(decoder->tokenizer->normalized, token);
-    if (normalized)
-        token = json_string_value(normalized);
+    int64_t bytes = (int64_t)json_string_length(normalized);
+    char *own = normalized ? NULL : json_python_bytes(token, &bytes);
+    token = normalized ? json_string_value(normalized) : own;
     if (decoding->byte_level) {
-        hold_bytes(token, &decoder->held);
+        hold_bytes(token, bytes, &decoder->held);
         release_characters(decoder, false, text);
-    } else if (decoding->byte_fallback && is_byte_token(token)) {
+    } else if (decoding->byte_fallback && is_byte_token(token, bytes)) {
         text_add(&decoder->held, &(char){(char)strtol(token + 3, NULL, 16)}, 1);
     } else {
         release_run(decoder, text);
         if (decoding->joins_with_spaces && decoder->tokens > 0)
             emit(decoder, " ", 1, text);
-        emit_replaced(decoder, token, text);
+        emit_replaced(decoder, token, bytes, text);
     }
+    free(own);
     decoder->tokens++;
 }
 

@@ -282,11 +282,11 @@ int64_t text_encoder_cuts(const TextEncoder *encoder) {
     return encoder->cuts;
 }
 
-Status text_normalize(const Tokenizer *tokenizer, const char *text, Text *result) {
+Status text_normalize(const Tokenizer *tokenizer, const char *text, int64_t bytes, Text *result) {
     Ids unused = {0};
     TextEncoder encoder = {
         .tokenizer = tokenizer, .last_stage = tokenizer->normalized_stage, .ids = &unused};
-    Status status = pass_on(&encoder, 0, text, (int64_t)strlen(text), true);
+    Status status = pass_on(&encoder, 0, text, bytes, true);
     const Text *output = &encoder.states[encoder.last_stage].output;
     text_add(result, output->data, output->bytes);
     free_states(&encoder);

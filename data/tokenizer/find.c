@@ -1,22 +1,15 @@
 /* From the name that a user gives to a tokenizer's files. */
 #include "base/hub.h"
-#include "base/numbers.h"
 #include "data/tokenizer/parts.h"
 
-/* Without a generation_config.json, transformers takes the special ids from config.json. */
 static Status read_folder(const char *folder, TokenizerFiles *files) {
-    static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
     Path path = path_join(folder, "config.json");
     TRY(tokenizer_files_read(folder, files));
     if (files->data[FILE_GENERATION_CONFIG] || !path_exists(path.text))
         return OK;
     json_t *config;
     TRY(json_read(path.text, &config));
-    json_t *generation = json_object();
-    for (int i = 0; i < COUNT_OF(keys); i++)
-        if (json_present(config, keys[i]))
-            json_object_set(generation, keys[i], json_present(config, keys[i]));
-    tokenizer_files_set_json(files, FILE_GENERATION_CONFIG, generation);
+    tokenizer_files_default_generation(files, config);
     json_decref(config);
     return OK;
 }
@@ -44,7 +37,7 @@ static Status read_files(const char *name, TokenizerFiles *files) {
                     name);
     if (strcmp(path_name(name).text, standard) == 0)
         return read_folder(path_parent(name).text, files);
-    return tokenizer_files_load(name, FILE_TOKENIZER, files);
+    return tokenizer_files_load(name, standard, files);
 }
 
 Status tokenizer_find(const char *name, TokenizerFiles *files, Tokenizer **tokenizer) {

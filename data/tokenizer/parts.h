@@ -42,8 +42,9 @@ struct Tokenizer {
     bool raw_bytes;
     Bpe bpe;
     json_t *added_ids;   /* token to id */
+    json_t *added;       /* the entries, by content, of those that are found in a text */
     const char **tokens; /* [size]; they belong to `bpe` and `added_ids` */
-    json_t *normalized;  /* added token to the text that it stands for, where they differ */
+    json_t *normalized;  /* added token to the bytes that it stands for, where they differ */
     int32_t size;
     AddedTokens added_raw, added_normalized;
     Stage stages[MAX_STAGES];
@@ -52,15 +53,26 @@ struct Tokenizer {
     Template template;
     Decoding decoding;
     char fingerprint[17];
+    int32_t file_size; /* these two are of the tokens in tokenizer.json alone */
+    char file_fingerprint[17];
+    Failure refusal; /* of a setting in the files beside it */
 };
 
 /* Each reads its keys of tokenizer.json. */
 Status pipeline_read(const json_t *root, Tokenizer *tokenizer);
+/* Numbers the added tokens of tokenizer.json, and gives its entries by content; release them even
+ * if this fails. */
+Status added_tokens_read(const json_t *root, Tokenizer *tokenizer, json_t **entries);
 Status template_read(const json_t *root, Tokenizer *tokenizer);
 Status decoding_read(const json_t *root, Decoding *decoding);
 
+/* Numbers those of `entries` that are new. Changes nothing if it fails. */
+Status added_tokens_extend(const json_t *entries, Tokenizer *tokenizer);
+/* Makes them the ones that are found in a text, once the pipeline has been read. */
+Status added_tokens_activate(const json_t *entries, Tokenizer *tokenizer);
+
 /* Adds what the normalisers make of `text` to `result`. */
-Status text_normalize(const Tokenizer *tokenizer, const char *text, Text *result);
+Status text_normalize(const Tokenizer *tokenizer, const char *text, int64_t bytes, Text *result);
 
 /* Adds the files with which transformers gives the ids of `bytes`. */
 void bytes_tokenizer_files(TokenizerFiles *files);

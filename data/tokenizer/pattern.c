@@ -5,6 +5,7 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
+#include "base/json_python.h"
 #include "base/numbers.h"
 #include "data/tokenizer/unicode.h"
 #include "data/tokenizer/versions.h"
@@ -91,9 +92,12 @@ Status pattern_compile(const char *source, bool literal, Pattern **pattern) {
         TRY(check_syntax(source));
     int error;
     PCRE2_SIZE offset;
+    int64_t bytes;
+    char *text = json_python_bytes(source, &bytes);
     pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)source, PCRE2_ZERO_TERMINATED,
+        pcre2_compile((PCRE2_SPTR)text, (PCRE2_SIZE)bytes,
                       PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP), &error, &offset, NULL);
+    free(text);
     if (!code)
         return pcre2_failure("the pattern is not valid", error);
     uint32_t matches_empty = 0;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "data/tokenizer/settings.h"
 
 Status special_add_end_ids(const json_t *config, Ids *ids) {
     const json_t *value = json_present(config, "eos_token_id");
@@ -77,23 +78,37 @@ static bool set_missing(json_t *object, const char *key, json_t *value) {
     return false;
 }
 
+/* transformers finds a special token in any text, so naming an ordinary one would change ids. So
+ * would naming one that is numbered by its place among the special tokens, or taking the place of
+ * another file's name or of the class's default. */
+static bool name_token(const Tokenizer *tokenizer, const TokenizerSettings *settings,
+                       const char *key, int32_t id, json_t *config) {
+    const char *token = tokenizer_token(tokenizer, id);
+    return token && tokenizer_is_added(tokenizer, token) && id < tokenizer_file_size(tokenizer) &&
+           !json_object_get(settings->named, key) &&
+           set_missing(config, key, json_string_nocheck(token));
+}
+
 /* Without a class, transformers would take the model family's, and rebuild the pipeline as that. */
 static Status complete_tokenizer_config(const Tokenizer *tokenizer, int32_t begin, int32_t end,
                                         TokenizerFiles *files) {
-    json_t *config;
-    TRY(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &config));
+    Status status;
+    TokenizerSettings settings;
+    json_t *config = NULL;
+    TRY_OR_DONE(settings_read(files, &settings));
+    TRY_OR_DONE(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &config));
     bool changed = set_missing(config, "tokenizer_class", json_string("PreTrainedTokenizerFast"));
     if (changed)
         set_missing(config, "model_input_names",
                     json_pack("[s, s]", "input_ids", "attention_mask"));
-    if (begin != NO_TOKEN)
-        changed |= set_missing(config, "bos_token", json_string(tokenizer_token(tokenizer, begin)));
-    if (end != NO_TOKEN)
-        changed |= set_missing(config, "eos_token", json_string(tokenizer_token(tokenizer, end)));
+    changed |= name_token(tokenizer, &settings, "bos_token", begin, config);
+    changed |= name_token(tokenizer, &settings, "eos_token", end, config);
     if (changed)
         tokenizer_files_set_json(files, FILE_TOKENIZER_CONFIG, json_incref(config));
+done:
     json_decref(config);
-    return OK;
+    settings_free(&settings);
+    return status;
 }
 
 static Status complete_generation_config(int32_t begin, int32_t end, TokenizerFiles *files) {
@@ -116,9 +131,16 @@ static Status complete_generation_config(int32_t begin, int32_t end, TokenizerFi
     return status;
 }
 
-Status special_complete_files(const Tokenizer *tokenizer, int32_t end, TokenizerFiles *files) {
+static int32_t begin_of(const Tokenizer *tokenizer) {
     const Ids *before = &tokenizer_template(tokenizer)->before;
-    int32_t begin = before->count > 0 ? before->items[0] : NO_TOKEN;
-    TRY(complete_tokenizer_config(tokenizer, begin, end, files));
-    return complete_generation_config(begin, end, files);
+    return before->count > 0 ? before->items[0] : NO_TOKEN;
+}
+
+Status special_stop_at(const Tokenizer *tokenizer, int32_t end, TokenizerFiles *files) {
+    return complete_generation_config(begin_of(tokenizer), end, files);
+}
+
+Status special_complete_files(const Tokenizer *tokenizer, int32_t end, TokenizerFiles *files) {
+    TRY(complete_tokenizer_config(tokenizer, begin_of(tokenizer), end, files));
+    return special_stop_at(tokenizer, end, files);
 }

@@ -13,3 +13,5 @@ Status special_add_end_ids(const json_t *config, Ids *ids);
 /* Fills in what transformers needs to load the files beside a model of any family, and to stop at
  * `end`, which may be NO_TOKEN. A file that lacks nothing is left as it is. */
 Status special_complete_files(const Tokenizer *tokenizer, int32_t end, TokenizerFiles *files);
+/* The same for generation_config.json alone. */
+Status special_stop_at(const Tokenizer *tokenizer, int32_t end, TokenizerFiles *files);

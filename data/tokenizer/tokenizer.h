@@ -1,6 +1,6 @@
 /* Tokenizers: `bytes`, and byte-level or byte-fallback BPE as a tokenizer.json describes it, with
- * the ids of Hugging Face's tokenizers library. docs/tokenizers.md lists the components; any other
- * is refused by name.
+ * the ids of Hugging Face's tokenizers library, and with what transformers adds from the files
+ * beside it (settings.h). docs/tokenizers.md lists the components; any other is refused by name.
  *
  * A Tokenizer never changes once open, so threads may share it. Each makes its own TextEncoder
  * (encoder.h) or TextDecoder (decoder.h). */
@@ -22,18 +22,28 @@ typedef struct Tokenizer Tokenizer;
 Status tokenizer_find(const char *name, TokenizerFiles *files, Tokenizer **tokenizer);
 /* The files need not outlive it. */
 Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer);
+/* Call it before encoding. A setting beside tokenizer.json that is not supported is refused here
+ * and not on opening, so that ids which are already stored can still be used and decoded. */
+Status tokenizer_check_settings(const Tokenizer *tokenizer);
 /* Takes NULL too. */
 void tokenizer_close(Tokenizer *tokenizer);
 
 /* One more than the largest id, added tokens included. */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
-/* A token as tokenizer.json spells it, or NULL for an id that has none. */
+/* The same without the tokens that only the files beside tokenizer.json list. A model often has no
+ * row for those, as for a padding token. */
+int32_t tokenizer_file_size(const Tokenizer *tokenizer);
+/* A token as tokenizer.json spells it, with SPELT_NUL for U+0000, or NULL for an id that has none.
+ */
 const char *tokenizer_token(const Tokenizer *tokenizer, int64_t id);
 /* The reverse, or NO_TOKEN. */
 int32_t tokenizer_id(const Tokenizer *tokenizer, const char *token);
 bool tokenizer_is_added(const Tokenizer *tokenizer, const char *token);
 /* "bytes", or 16 hexadecimal digits that depend on the token of each id and on nothing else. */
 const char *tokenizer_fingerprint(const Tokenizer *tokenizer);
+/* That of the tokens in tokenizer.json alone. Shards that have it
+ * were made without any others, and each of their ids means the same to this tokenizer. */
+const char *tokenizer_file_fingerprint(const Tokenizer *tokenizer);
 
 /* The ids that the post-processor puts around a single text. Encoders leave them to the caller. */
 typedef struct {

@@ -2,6 +2,7 @@
 
 #include "base/hub.h"
 #include "engine/commands/commands.h"
+#include "engine/pairing.h"
 
 Status command_export(const Options *options, int *exit_status) {
     (void)exit_status;
@@ -17,6 +18,10 @@ Status command_export(const Options *options, int *exit_status) {
         status = export_model(&source, &(ExportRequest){.target = options->out,
                                                         .dtype = (DType)options->dtype,
                                                         .max_file_bytes = options->max_shard_size});
+    Carried carried = {0};
+    if (status == OK && carried_from_source(&source, &carried) == OK)
+        pairing_warn_of_class(&source.config, &carried);
+    carried_free(&carried);
     source_close(&source);
     return status;
 }

@@ -91,6 +91,7 @@ static json_t *try_tokenizer(const char *name, const json_t *request) {
     json_t *result;
     int32_t end;
     if (tokenizer_find(name, &files, &tokenizer) == OK &&
+        tokenizer_check_settings(tokenizer) == OK &&
         special_end_of_text(tokenizer, &files, &end) == OK &&
         special_complete_files(tokenizer, end, &files) == OK) {
         const json_t *lists = json_object_get(request, "ids");

@@ -51,7 +51,8 @@ tessera_library(kernels tessera_base)
 tessera_library(shard tessera_kernels)
 tessera_library(models tessera_shard)
 tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::PCRE2
-  PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::SIMDJSON)
+  PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
+  PkgConfig::YAML)
 target_sources(tessera_data PRIVATE data/corpus/json_row.cpp)
 tessera_library(checkpoint tessera_models PkgConfig::ZSTD PkgConfig::XXHASH
   PkgConfig::ARCHIVE)

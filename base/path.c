@@ -1,5 +1,6 @@
 #include "base/path.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -53,6 +54,16 @@ Path path_absolute(const char *path) {
 bool path_has_suffix(const char *path, const char *suffix) {
     size_t length = strlen(path), tail = strlen(suffix);
     return length >= tail && strcasecmp(path + length - tail, suffix) == 0;
+}
+
+Path shell_quoted(const char *text) {
+    Path quoted = {"'"};
+    bool plain = *text;
+    for (const char *at = text; *at; at++) {
+        plain &= isalnum((unsigned char)*at) || strchr("/._-+:=,", *at);
+        quoted = path_format(*at == '\'' ? "%s'\\'%c" : "%s%c", quoted.text, *at);
+    }
+    return plain ? path_format("%s", text) : path_format("%s'", quoted.text);
 }
 
 bool path_exists(const char *path) {

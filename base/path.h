@@ -19,6 +19,8 @@ Path path_name(const char *path);
 Path path_absolute(const char *path);
 /* Ignores case. */
 bool path_has_suffix(const char *path, const char *suffix);
+/* As one word for a shell. */
+Path shell_quoted(const char *text);
 
 /* True also where a failing disk cannot say, so that what is there is never taken for absent. */
 bool path_exists(const char *path);

@@ -1,6 +1,7 @@
 #include "checkpoint/source.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/hub.h"
 #include "base/log.h"
@@ -111,6 +112,12 @@ Status source_open(const char *name, const Names *changes, ModelSource *source) 
     return OK;
 }
 
+bool source_is_untrained(const ModelSource *source) {
+    int64_t skipped =
+        json_integer_value(json_object_get(source->checkpoint.manifest, "skipped_steps"));
+    return skipped > 0 && skipped == source->checkpoint.step;
+}
+
 Status source_open_weights(ModelSource *source, int threads) {
     switch (source->kind) {
     case SOURCE_HUGGING_FACE:
@@ -119,6 +126,27 @@ Status source_open_weights(ModelSource *source, int threads) {
     case SOURCE_CHECKPOINT: return checkpoint_index(&source->checkpoint, threads);
     default: return OK;
     }
+}
+
+Status source_fingerprint(ModelSource *source, uint64_t *fingerprint) {
+    enum { PLACES = 3, VALUES = 256 };
+    *fingerprint = 0;
+    if (source->kind == SOURCE_CHECKPOINT) { /* its shards' checksums are quicker still */
+        char *text = json_dumps(json_object_get(source->checkpoint.manifest, "files"), 0);
+        *fingerprint = XXH3_64bits(text, text ? strlen(text) : 0);
+        free(text);
+    }
+    for (int i = 0; source->kind == SOURCE_HUGGING_FACE && i < source->table.count * PLACES; i++) {
+        const Tensor *tensor = &source->table.tensors[i / PLACES];
+        float values[VALUES];
+        int64_t size = tensor->rows * tensor->columns, count = min64(size, VALUES);
+        Region region = {.box = {.rows = tensor->rows, .columns = tensor->columns},
+                         .first = (size - count) * (i % PLACES) / (PLACES - 1),
+                         .count = count};
+        TRY(import_read(&source->import, i / PLACES, &region, values));
+        *fingerprint = XXH3_64bits_withSeed(values, (size_t)count * sizeof *values, *fingerprint);
+    }
+    return OK;
 }
 
 void source_close_weights(ModelSource *source) {

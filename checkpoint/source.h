@@ -24,8 +24,13 @@ bool source_exists(const char *name);
 /* Reads the configuration alone, with the `changes` of --model-set, which may be NULL. A run stands
  * for its newest checkpoint. Close it even if this fails. */
 Status source_open(const char *name, const Names *changes, ModelSource *source);
+/* Whether it is a checkpoint of a run whose steps have all been skipped. */
+bool source_is_untrained(const ModelSource *source);
 /* Checks that all the weights are there, and readies `threads` to read them. */
 Status source_open_weights(ModelSource *source, int threads);
+/* Of weights that are open, from a few values of each tensor, so it is quick at any size and does
+ * not depend on the path or on how they are cut into files. 0 for fresh weights. */
+Status source_fingerprint(ModelSource *source, uint64_t *fingerprint);
 /* Lets the files go, and keeps the configuration and the table. */
 void source_close_weights(ModelSource *source);
 void source_close(ModelSource *source);

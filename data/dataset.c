@@ -22,7 +22,7 @@ static Status open_file(Dataset *dataset, int index) {
     if (dataset->opened++ >= OPEN_FILES)
         token_file_close(&dataset->files[*slot]);
     *slot = index;
-    TRY(token_file_open(dataset->paths.items[index], dataset->hints, file));
+    TRY(token_file_open(dataset->selection.files.items[index], dataset->hints, file));
     if (file->caches && dataset->caching >= 0 && dataset->caching != index)
         token_file_close(&dataset->files[dataset->caching]);
     if (file->caches)
@@ -33,11 +33,13 @@ static Status open_file(Dataset *dataset, int index) {
 static Status add_file(Dataset *dataset, int index) {
     TRY(open_file(dataset, index));
     const TokenFile *file = &dataset->files[index];
-    const char *path = dataset->paths.items[index];
+    const char *path = dataset->selection.files.items[index];
     Extent start = dataset->starts[index];
     if (file->count > MAX_TOKENS - start.tokens || file->documents > MAX_TOKENS - start.documents)
         return fail(ERROR_INPUT, "%s claims %lld tokens; it is damaged", path,
                     (long long)file->count);
+    if (file->format->check && !dataset->selection.reading.legacy)
+        TRY(error_context(file->format->check(&dataset->files[index]), "%s", path));
     dataset->starts[index + 1] =
         (Extent){start.tokens + file->count, start.documents + file->documents};
     if (index == 0) {
@@ -48,7 +50,7 @@ static Status add_file(Dataset *dataset, int index) {
     if (file->masked != dataset->masked || file->shifted != dataset->shifted)
         return fail(ERROR_INPUT,
                     "%s and %s are masked differently; give each kind a --data of its own",
-                    dataset->paths.items[0], path);
+                    dataset->selection.files.items[0], path);
     if (!file->tokenizer[0])
         return OK;
     if (dataset->tokenizer[0] && strcmp(file->tokenizer, dataset->tokenizer) != 0)
@@ -62,12 +64,12 @@ static Status add_file(Dataset *dataset, int index) {
 
 static Status measure_files(Dataset *dataset) {
     bool bounded = true;
-    for (int i = 0; i < dataset->paths.count; i++) {
+    for (int i = 0; i < dataset->selection.files.count; i++) {
         TRY(add_file(dataset, i));
         bounded &= dataset->files[i].documents > 0 || dataset->files[i].count == 0;
     }
-    dataset->tokens = dataset->starts[dataset->paths.count].tokens;
-    dataset->documents = bounded ? dataset->starts[dataset->paths.count].documents : 0;
+    dataset->tokens = dataset->starts[dataset->selection.files.count].tokens;
+    dataset->documents = bounded ? dataset->starts[dataset->selection.files.count].documents : 0;
     return OK;
 }
 
@@ -76,16 +78,27 @@ static void add_to_fingerprint(Dataset *dataset, const int32_t *ids, int64_t cou
         XXH3_64bits_withSeed(ids, (size_t)count * sizeof *ids, dataset->fingerprint);
 }
 
+static bool is_zeros(const int32_t *ids, int64_t count) {
+    return count > 0 && ids[0] == 0 && memcmp(ids, ids + 1, (size_t)(count - 1) * sizeof *ids) == 0;
+}
+
 static Status fingerprint_stream(Dataset *dataset) {
     int32_t window[WINDOW_TOKENS];
-    int64_t size = min64(WINDOW_TOKENS, dataset->tokens);
+    int64_t size = min64(WINDOW_TOKENS, dataset->tokens), empty = 0;
     int64_t windows = min64(WINDOWS, divide_up(dataset->tokens, WINDOW_TOKENS));
     dataset->fingerprint = (uint64_t)dataset->tokens;
     for (int64_t i = 0; i < windows; i++) {
-        TRY(dataset_read(dataset, i * (dataset->tokens - size) / max64(windows - 1, 1), size,
-                         window));
+        int64_t first = i * (dataset->tokens - size) / max64(windows - 1, 1);
+        TRY(dataset_read(dataset, first, size, window));
         add_to_fingerprint(dataset, window, size);
+        if (is_zeros(window, size) && empty++ == 0)
+            dataset->zeros_at = first;
     }
+    if (size > 1 && empty == windows && !dataset->selection.reading.legacy)
+        return fail(ERROR_INPUT,
+                    "%s is filled with zeros (NUL bytes), as a failed copy leaves a file; copy it "
+                    "again",
+                    dataset->name);
     return OK;
 }
 
@@ -105,14 +118,16 @@ static Status fingerprint_examples(Dataset *dataset) {
     return OK;
 }
 
-Status dataset_open(const char *name, TokenHints hints, Dataset *dataset) {
+Status dataset_open(const char *name, TokenHints hints, Reading reading, Dataset *dataset) {
     *dataset = (Dataset){.name = memory_format("%s", name),
                          .hints = hints,
+                         .selection.reading = reading,
+                         .zeros_at = -1,
                          .recent = NEW(int, OPEN_FILES),
                          .caching = -1};
-    Status status = listing_find(name, &dataset->paths);
-    dataset->starts = NEW(Extent, dataset->paths.count + 1);
-    dataset->files = NEW(TokenFile, dataset->paths.count);
+    Status status = listing_find(name, &dataset->selection);
+    dataset->starts = NEW(Extent, dataset->selection.files.count + 1);
+    dataset->files = NEW(TokenFile, dataset->selection.files.count);
     if (status == OK)
         status = measure_files(dataset);
     if (status == OK)
@@ -131,7 +146,7 @@ void dataset_rest(Dataset *dataset) {
 
 void dataset_close(Dataset *dataset) {
     dataset_rest(dataset);
-    names_free(&dataset->paths);
+    selection_free(&dataset->selection);
     free(dataset->name);
     free(dataset->starts);
     free(dataset->files);
@@ -140,13 +155,13 @@ void dataset_close(Dataset *dataset) {
 }
 
 Path dataset_tokenizer_folder(const Dataset *dataset) {
-    return path_join(path_parent(dataset->paths.items[dataset->tokenizer_file]).text,
+    return path_join(path_parent(dataset->selection.files.items[dataset->tokenizer_file]).text,
                      TOKENIZER_FOLDER);
 }
 
 /* Opens the first file that ends past `place`; one of its two counts is INT64_MAX. */
 static Status reach(Dataset *dataset, Extent place, int *index) {
-    int low = 0, high = dataset->paths.count - 1;
+    int low = 0, high = dataset->selection.files.count - 1;
     while (low < high) {
         int middle = (low + high) / 2;
         Extent end = dataset->starts[middle + 1];
@@ -161,7 +176,8 @@ static Status reach(Dataset *dataset, Extent place, int *index) {
     const Extent *start = &dataset->starts[low];
     if (file->count != start[1].tokens - start->tokens ||
         file->documents != start[1].documents - start->documents || file->masked != dataset->masked)
-        return fail(ERROR_INPUT, "%s changed while it was in use", dataset->paths.items[low]);
+        return fail(ERROR_INPUT, "%s changed while it was in use",
+                    dataset->selection.files.items[low]);
     return OK;
 }
 
@@ -190,7 +206,7 @@ static Status read_ids(Dataset *dataset, int64_t first, int64_t count, int32_t *
         int index;
         TRY(reach(dataset, (Extent){first + done, INT64_MAX}, &index));
         TokenFile *file = &dataset->files[index];
-        const char *path = dataset->paths.items[index];
+        const char *path = dataset->selection.files.items[index];
         int64_t offset = first + done - dataset->starts[index].tokens;
         int64_t taken = min64(READ_TOKENS, min64(count - done, file->count - offset));
         TRY(targets ? file->format->read_example(file, offset, taken, ids, labels)
@@ -227,7 +243,8 @@ Status dataset_read_documents(Dataset *dataset, int64_t first, int64_t count, Sp
                 return fail(
                     ERROR_INPUT,
                     "%s: document %lld does not lie within its %lld tokens; its index is damaged",
-                    dataset->paths.items[index], (long long)(offset + i), (long long)file->count);
+                    dataset->selection.files.items[index], (long long)(offset + i),
+                    (long long)file->count);
             spans->first += start.tokens;
         }
         first += taken;

@@ -2,6 +2,7 @@
  * open at once, and one thread reads at a time. */
 #pragma once
 
+#include "data/selection.h"
 #include "data/token_file.h"
 
 /* A place in the stream and in the list. */
@@ -12,7 +13,7 @@ typedef struct {
 typedef struct {
     char *name; /* as it was given */
     TokenHints hints;
-    Names paths;
+    Selection selection;
     Extent *starts;   /* by file, and then the end */
     TokenFile *files; /* by file */
     int *recent;      /* a ring of the open ones */
@@ -28,10 +29,11 @@ typedef struct {
     /* Of the length and of tokens from all along the data, so it is quick at any size, and does
      * not depend on the format, the path or how the stream is cut into files. */
     uint64_t fingerprint;
+    int64_t zeros_at; /* a place where thousands of them were all 0, or -1 */
 } Dataset;
 
 /* An id outside the vocabulary is an error wherever it is read, with its file and position. */
-Status dataset_open(const char *name, TokenHints hints, Dataset *dataset);
+Status dataset_open(const char *name, TokenHints hints, Reading reading, Dataset *dataset);
 /* Closes its files until they are next read. */
 void dataset_rest(Dataset *dataset);
 void dataset_close(Dataset *dataset);

@@ -34,30 +34,35 @@ static void list_matches(const char *pattern, Names *paths) {
     globfree(&found);
 }
 
-Status listing_find(const char *name, Names *paths) {
+Status listing_find(const char *name, Selection *selection) {
+    Status status = OK;
+    Names paths = {0};
     if (strcmp(name, SYNTHETIC_NAME) != 0 && path_is_folder(name)) {
-        TRY(list_folder(name, paths));
-        return paths->count ? OK
-                            : fail(ERROR_INPUT,
-                                   "%s has no .h5, .npy, .bin or .ds files; turn text into tokens "
-                                   "with 'tessera prepare'",
-                                   name);
+        TRY_OR_DONE(list_folder(name, &paths));
+        status = paths.count ? selection_add_folder(selection, name, &paths)
+                             : fail(ERROR_INPUT,
+                                    "%s has no .h5, .npy, .bin or .ds files; turn text into tokens "
+                                    "with 'tessera prepare'",
+                                    name);
+    } else if (!path_exists(name) && strpbrk(name, "*?[")) {
+        list_matches(name, &paths);
+        selection_add_matches(selection, &paths);
+        status = paths.count ? OK : fail(ERROR_INPUT, "no file matches %s", name);
+    } else {
+        Path file = megatron_tokens_path(name);
+        if (has_any_suffix(file.text, side_suffixes))
+            *strrchr(file.text, '.') = '\0';
+        selection_add_file(selection, file.text);
     }
-    if (!path_exists(name) && strpbrk(name, "*?[")) {
-        list_matches(name, paths);
-        return paths->count ? OK : fail(ERROR_INPUT, "no file matches %s", name);
-    }
-    Path file = megatron_tokens_path(name);
-    if (has_any_suffix(file.text, side_suffixes))
-        *strrchr(file.text, '.') = '\0';
-    names_add(paths, file.text);
-    return OK;
+done:
+    names_free(&paths);
+    return status;
 }
 
 bool listing_is_raw(const char *name, TokenHints hints) {
-    Names paths = {0};
-    bool raw = listing_find(name, &paths) == OK ? token_file_is_raw(paths.items[0], hints)
-                                                : path_is_folder(name);
-    names_free(&paths);
+    Selection all = {.reading.legacy = true};
+    bool raw = listing_find(name, &all) == OK ? token_file_is_raw(all.files.items[0], hints)
+                                              : path_is_folder(name);
+    selection_free(&all);
     return raw;
 }

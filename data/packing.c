@@ -22,6 +22,51 @@ static int32_t length_of(const Packing *packing, Span example) {
     return (int32_t)min64(dataset_positions(packing->dataset, example), packing->seq_len);
 }
 
+/* The first target is usually near the start, so the pieces begin small. */
+static Status find_target(const Packing *packing, Span example, bool *found) {
+    enum { FIRST_PIECE = 256, LAST_PIECE = 4096 };
+    int32_t tokens[LAST_PIECE], targets[LAST_PIECE];
+    *found = false;
+    for (int64_t done = 0, piece = FIRST_PIECE; done < packing->seq_len && !*found;
+         done += piece, piece = LAST_PIECE) {
+        int64_t count = min64(piece, packing->seq_len - done);
+        TRY(dataset_read_example(packing->dataset, example.first + done, count, tokens, targets));
+        for (int64_t i = 0; i < count; i++)
+            *found |= targets[i] != NO_TARGET;
+    }
+    return OK;
+}
+
+/* Counts the examples that are cut, and empties those that have no target left. */
+static Status measure(Packing *packing, int64_t first, int64_t count, Span *spans) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t whole = dataset_positions(packing->dataset, spans[i]);
+        bool has_target = true;
+        packing->longest = max64(packing->longest, whole);
+        packing->cut += whole > packing->seq_len;
+        if (whole > packing->seq_len && !packing->dataset->selection.reading.legacy)
+            TRY(find_target(packing, spans[i], &has_target));
+        if (!has_target) {
+            APPEND(packing->emptied, packing->emptied_count) = first + i;
+            spans[i].count = 0;
+        }
+    }
+    return OK;
+}
+
+static void empty_again(const Packing *packing, int64_t first, int64_t count, Span *spans) {
+    int64_t low = 0, high = packing->emptied_count;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (packing->emptied[middle] < first)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    for (; low < packing->emptied_count && packing->emptied[low] < first + count; low++)
+        spans[packing->emptied[low] - first].count = 0;
+}
+
 /* Gives each example its row, and returns how many there are. Rows are numbered in the order of
  * their first examples, so that examples that each fill a row keep theirs. */
 static int pack(const Packing *packing, const Span *spans, int count) {
@@ -57,7 +102,6 @@ static int add_window(Packing *packing, const Span *spans, int held, int64_t fir
         int64_t whole = dataset_positions(packing->dataset, spans[count]);
         positions += min64(whole, packing->seq_len);
         packing->examples += whole > 0;
-        packing->cut += whole > packing->seq_len;
     }
     APPEND(packing->windows, packing->window_count) = (Window){first_document, packing->rows};
     packing->rows += pack(packing, spans, count);
@@ -79,6 +123,7 @@ Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, Packing *
             int64_t more = min64(WINDOW_EXAMPLES, end - first - held);
             next = memmove(packing->spans, next, (size_t)held * sizeof *next);
             TRY(dataset_read_documents(dataset, first + held, more, next + held));
+            TRY(measure(packing, first + held, more, next + held));
             held += more;
         }
         int taken = add_window(packing, next, (int)min64(held, WINDOW_EXAMPLES), first);
@@ -90,6 +135,7 @@ Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, Packing *
 
 void packing_close(Packing *packing) {
     free(packing->windows);
+    free(packing->emptied);
     free(packing->spans);
     free(packing->chosen);
     free(packing->placed);
@@ -113,6 +159,7 @@ static Status pack_again(Packing *packing, int64_t index) {
     int64_t count = window[1].first_document - window->first_document, positions = 0;
     packing->packed = -1;
     TRY(dataset_read_documents(packing->dataset, window->first_document, count, packing->spans));
+    empty_again(packing, window->first_document, count, packing->spans);
     for (int64_t i = 0; i < count; i++)
         positions += length_of(packing, packing->spans[i]);
     if (positions > (WINDOW_ROWS + 1) * packing->seq_len ||

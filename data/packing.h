@@ -21,14 +21,18 @@ typedef struct {
     int64_t window_count;
     int64_t rows, examples;
     int64_t positions; /* that the examples fill */
+    int64_t longest;   /* the most positions that one example has, before it is cut */
     int64_t cut;       /* examples longer than a row, which keep their start */
+    int64_t *emptied;  /* [emptied_count], in order: of those, the ones left with no target */
+    int64_t emptied_count;
 
     int64_t packed; /* the window that `spans` and `placed` hold */
     Span *spans, *chosen;
     Placed *placed;
 } Packing;
 
-/* Reads the length of each of these documents. Close it even if this fails. */
+/* Reads the length of each of these documents, and the targets of each that is cut up to its first.
+ * One that has none within a row is left out. Close it even if this fails. */
 Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, Packing *packing);
 void packing_close(Packing *packing);
 

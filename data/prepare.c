@@ -15,7 +15,8 @@
 
 typedef struct {
     const PrepareSettings *settings;
-    Names files;
+    const Names *files;
+    Selection members; /* of archives */
     Chat chat;
     Failure chat_failure; /* it matters only once a conversation is met */
     RowSettings rows;
@@ -27,9 +28,10 @@ typedef struct {
 
 static void *open_worker(void *context) {
     const RowSettings *rows = &((Work *)context)->rows;
+    const Tokenizer *tokenizer = rows->ends.tokenizer;
     RowReader *reader = NEW(RowReader, 1);
     *reader = (RowReader){.settings = rows,
-                          .encoder = rows->tokenizer ? text_encoder_create(rows->tokenizer) : NULL,
+                          .encoder = tokenizer ? text_encoder_create(tokenizer) : NULL,
                           .parser = row_parser_create()};
     return reader;
 }
@@ -67,7 +69,7 @@ static uint64_t hash_settings(const Work *work) {
     const char *texts[] = {TESSERA_VERSION, settings->field, work->chat.default_system,
                            settings->tokenizer ? tokenizer_fingerprint(settings->tokenizer) : NULL};
     double numbers[] = {(double)settings->shard_tokens, settings->holdout, settings->end,
-                        settings->chat_style};
+                        settings->chat_style, settings->selection->reading.legacy};
     uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
     for (int i = 0; i < COUNT_OF(texts); i++)
         hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
@@ -99,15 +101,26 @@ static Status write_shards(Work *work) {
                     &work->pool));
     Feed feed = {.pool = work->pool,
                  .resume = progress->next,
+                 .selection = &work->members,
                  .field = settings->field,
                  .pipe_flags = settings->pipe_flags};
-    work->meter = meter_begin(&work->files, feed.resume.file, sum(progress->tokens));
-    for (int64_t i = feed.resume.file; i < work->files.count; i++) {
+    work->meter = meter_begin(work->files, feed.resume.file, sum(progress->tokens));
+    for (int64_t i = feed.resume.file; i < work->files->count; i++) {
         feed.position = (Position){i, 0};
-        TRY(read_file(work, work->files.items[i], &feed));
+        TRY(read_file(work, work->files->items[i], &feed));
     }
     TRY(pool_drain(work->pool));
     return output_finish(&work->output);
+}
+
+static void log_unread(const Work *work) {
+    const Names *unused = &work->output.unused;
+    Path list = {""};
+    for (int i = 0; i < unused->count; i++)
+        list = path_format("%s%s%s", list.text, i ? ", " : "", unused->items[i]);
+    selection_log(&work->members, "archives");
+    if (unused->count)
+        log_info("these columns were not used: %s", list.text);
 }
 
 static Status check_counts(const Work *work) {
@@ -116,9 +129,13 @@ static Status check_counts(const Work *work) {
     if (documents == 0 && work->output.first_skipped.status != OK)
         return error_context(failure_raise(&work->output.first_skipped),
                              "everything was skipped, beginning with");
+    if (documents == 0 && progress->unwanted > 0)
+        return fail(
+            ERROR_INPUT,
+            "every row is marked as not to be trained on, by its label, weight or train field");
     if (documents == 0)
         return fail(ERROR_INPUT, "the input holds no text: %s is empty",
-                    work->files.count == 1 ? work->files.items[0] : "every file");
+                    work->files->count == 1 ? work->files->items[0] : "every file");
     if (work->settings->holdout > 0 && progress->documents[PART_HOLDOUT] % documents == 0)
         return fail(ERROR_INPUT,
                     "--holdout %g cannot divide %lld document%s; a text file is one. Give train "
@@ -150,9 +167,16 @@ static Status store_tokenizer(Work *work) {
 
 Status prepare_run(const PrepareSettings *settings, Progress *result) {
     Status status;
+    bool legacy = settings->selection->reading.legacy;
     Work work = {.settings = settings,
-                 .rows = {settings->tokenizer, settings->end, settings->field, &work.chat,
-                          &work.chat_failure, settings->chat_style != CHAT_AUTO},
+                 .files = &settings->selection->files,
+                 .members.reading = settings->selection->reading,
+                 .rows = {{settings->tokenizer, settings->end, legacy},
+                          settings->field,
+                          &work.chat,
+                          &work.chat_failure,
+                          settings->chat_style != CHAT_AUTO,
+                          legacy},
                  .folder = {.lock = -1},
                  .output = {.rows = &work.rows,
                             .folder = &work.folder,
@@ -163,13 +187,13 @@ Status prepare_run(const PrepareSettings *settings, Progress *result) {
     if (settings->tokenizer)
         failure_keep(&work.chat_failure, chat_template_open(settings->tokenizer, settings->files,
                                                             settings->chat_style, &work.chat));
-    TRY_OR_DONE(inputs_list(settings->inputs, settings->out, &work.files));
-    TRY_OR_DONE(folder_open(settings->out, &work.files, hash_settings(&work), settings->skips,
+    TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
                             &work.folder, result));
     if (work.folder.resumable)
         log_info("resuming after %lld documents, in %s", (long long)sum(result->documents),
-                 work.files.items[result->next.file]);
+                 work.files->items[result->next.file]);
     TRY_OR_DONE(write_shards(&work));
+    log_unread(&work);
     TRY_OR_DONE(check_counts(&work));
     TRY_OR_DONE(store_tokenizer(&work));
     if (result->shards[PART_HOLDOUT] > 0)
@@ -183,6 +207,6 @@ done:
     output_free(&work.output);
     folder_close(&work.folder);
     chat_free(&work.chat);
-    names_free(&work.files);
+    selection_free(&work.members);
     return status;
 }

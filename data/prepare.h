@@ -6,9 +6,10 @@
 
 #include "data/corpus/chat.h"
 #include "data/corpus/folder.h"
+#include "data/selection.h"
 
 typedef struct {
-    const Names *inputs; /* files, folders, patterns, or "-" */
+    const Selection *selection; /* as inputs_list() made it */
     const char *out;
     const char *field;      /* may be NULL */
     const char *pipe_flags; /* those of the command, for a remedy that repeats it */

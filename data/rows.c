@@ -12,6 +12,12 @@ enum { READ_DOCUMENTS = 16 };
 
 static Status refuse_empty(const Rows *rows, bool whole) {
     const char *name = rows->dataset->name, *part = whole ? "" : "this part of ";
+    if (rows->packing.emptied_count > 0)
+        return fail(ERROR_INPUT,
+                    "no example of %s%s has a target within --seq-len %lld, so there is nothing to "
+                    "train on; the longest of the %lld needs --seq-len %lld",
+                    part, name, (long long)rows->settings.seq_len,
+                    (long long)rows->packing.emptied_count, (long long)rows->packing.longest);
     if (rows->dataset->masked)
         return fail(ERROR_INPUT, "%s%s has no example of two tokens or more", part, name);
     return fail(ERROR_INPUT, "%s%s has %lld tokens, and one sample of --seq-len %lld needs %lld",

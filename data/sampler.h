@@ -36,6 +36,7 @@ typedef struct {
     int64_t seq_len, global_batch, seed;
     Ramp batch_ramp, length_ramp;
     bool shuffle;
+    bool legacy;             /* as a Reading's */
     int64_t samples, tokens; /* trained on before first_step */
     PhaseSource *sources;
     int source_count;

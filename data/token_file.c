@@ -14,11 +14,13 @@ typedef struct {
     const char *magic;
 } Signature;
 
-/* gzip, zstd, xz, bzip2, zip, tar, Parquet, Arrow's files and streams, and UTF-16. */
-static const Signature raw_signatures[] = {
-    {0, 3, "\x1f\x8b\x08"},     {0, 4, "\x28\xb5\x2f\xfd"}, {0, 6, "\xfd\x37zXZ"}, {4, 6, "1AY&SY"},
-    {0, 4, "PK\3\4"},           {257, 5, "ustar"},          {0, 4, "PAR1"},        {0, 6, "ARROW1"},
-    {0, 4, "\xff\xff\xff\xff"}, {0, 2, "\xff\xfe"},         {0, 2, "\xfe\xff"}};
+/* gzip, zstd, xz, bzip2, lz4, zip, tar, Parquet, Arrow's files and streams, and UTF-16. */
+static const Signature raw_signatures[] = {{0, 3, "\x1f\x8b\x08"},     {0, 4, "\x28\xb5\x2f\xfd"},
+                                           {0, 6, "\xfd\x37zXZ"},      {4, 6, "1AY&SY"},
+                                           {0, 4, "\x04\x22\x4d\x18"}, {0, 4, "PK\3\4"},
+                                           {257, 5, "ustar"},          {0, 4, "PAR1"},
+                                           {0, 6, "ARROW1"},           {0, 4, "\xff\xff\xff\xff"},
+                                           {0, 2, "\xff\xfe"},         {0, 2, "\xfe\xff"}};
 
 /* A tenth or more of the bytes of any tokens are control characters, and almost none of a text's.
  */
@@ -32,11 +34,11 @@ static bool looks_raw(const unsigned char *start, int64_t bytes) {
     return bytes > 0 && controls <= bytes / 50;
 }
 
-/* A width that was given is for every source, so it does not overrule these. */
+/* Neither a width that was given, which is for every source, nor odd content overrules these. */
 static bool is_named_raw(const char *path) {
-    static const char *const suffixes[] = {".txt", ".md",  ".json", ".jsonl",   ".ndjson",
-                                           ".gz",  ".tgz", ".zst",  ".xz",      ".bz2",
-                                           ".lz4", ".tar", ".zip",  ".parquet", ".arrow"};
+    static const char *const suffixes[] = {
+        ".txt", ".md",  ".json", ".jsonl", ".ndjson", ".gz",      ".tgz",   ".zst",
+        ".xz",  ".bz2", ".lz4",  ".tar",   ".zip",    ".parquet", ".arrow", ".zstd"};
     for (int i = 0; i < COUNT_OF(suffixes); i++)
         if (path_has_suffix(path, suffixes[i]))
             return true;
@@ -56,7 +58,7 @@ static Status identify(const char *path, TokenFile *file) {
     for (int i = 0; i < COUNT_OF(described) && !file->format; i++)
         if (described[i]->recognises(path, start))
             file->format = described[i];
-    if (!file->format && ((file->hints.width && !is_named_raw(path)) || !looks_raw(start, bytes)))
+    if (!file->format && !is_named_raw(path) && (file->hints.width || !looks_raw(start, bytes)))
         file->format = &bare_format;
     return OK;
 }

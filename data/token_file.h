@@ -41,6 +41,8 @@ typedef struct {
     Status (*read_example)(TokenFile *file, int64_t first, int64_t count, int64_t *ids,
                            int64_t *targets);
     void (*close)(TokenFile *file); /* may be NULL */
+    /* Refuses a file that records something which training would ignore. May be NULL. */
+    Status (*check)(TokenFile *file);
 } TokenFormat;
 
 struct TokenFile {

@@ -7,6 +7,9 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/random.h"
+#include "data/corpus/inputs.h"
+#include "data/listing.h"
+#include "data/shard_writer.h"
 
 /* Reads up to `most` numbers with commas between; -1 unless they are that and their sum is
  * positive. */
@@ -26,7 +29,9 @@ static int parse_shares(const char *text, double *values, int most) {
 }
 
 static Status read_weights(const Options *options, double weights[MAX_SOURCES]) {
-    if (parse_shares(options->data_weights, weights, MAX_SOURCES) != options->data.count)
+    int count = parse_shares(options->data_weights, weights, MAX_SOURCES);
+    if (count < 0 ||
+        (options->data.count > 0 && count != options->data.count)) /* plan needs none */
         return fail(ERROR_INPUT,
                     "--data-weights is '%s'; it takes a number for each of the %d --data, with "
                     "commas between, none negative and not all 0",
@@ -72,14 +77,36 @@ bool inputs_has_part(const Options *options, Part part) {
     return read_split(options, part, &(RowSettings){0}) == OK;
 }
 
-Status inputs_open(const Options *options, const Names *paths, int64_t vocabulary, Inputs *inputs) {
+static void list_set(const char *name, TokenHints hints, Reading reading, Names *files) {
+    Selection selection = {.reading = reading};
+    if (listing_is_raw(name, hints))
+        (void)inputs_list(&(Names){(char **)&name, 1}, NULL, &selection);
+    else
+        (void)listing_find(name, &selection);
+    for (int i = 0; i < selection.files.count; i++)
+        names_add(files, selection.files.items[i]);
+    selection_free(&selection);
+}
+
+void inputs_list_evaluated(const Options *options, int64_t vocabulary, bool legacy, Names *files) {
+    TokenHints hints = inputs_hints(options, vocabulary);
+    for (int i = 0; i < options->eval_data.count; i++)
+        list_set(option_named_path(options->eval_data.items[i]), hints,
+                 (Reading){SPLIT_VALIDATION, .legacy = legacy}, files);
+    if (options->test_data)
+        list_set(options->test_data, hints, (Reading){SPLIT_TEST, .legacy = legacy}, files);
+}
+
+Status inputs_open(const Options *options, const Names *paths, int64_t vocabulary, Reading reading,
+                   Inputs *inputs) {
     *inputs = (Inputs){.count = paths->count,
                        .datasets = NEW(Dataset, paths->count),
                        .rows = NEW(Rows, paths->count)};
     if (options->data_weights)
         TRY(read_weights(options, inputs->weights = NEW(double, MAX_SOURCES)));
     for (int i = 0; i < inputs->count; i++)
-        TRY(dataset_open(paths->items[i], inputs_hints(options, vocabulary), &inputs->datasets[i]));
+        TRY(dataset_open(paths->items[i], inputs_hints(options, vocabulary), reading,
+                         &inputs->datasets[i]));
     return OK;
 }
 
@@ -148,7 +175,8 @@ Phase inputs_phase(const Inputs *inputs, const Options *options) {
                    .batch_ramp = options_batch_ramp(options),
                    .length_ramp = options_length_ramp(options),
                    .seed = options->seed,
-                   .shuffle = options->shuffle};
+                   .shuffle = options->shuffle,
+                   .legacy = inputs->datasets[0].selection.reading.legacy};
     for (int i = 0; i < inputs->count; i++) {
         const Dataset *dataset = &inputs->datasets[i];
         APPEND(phase.sources, phase.source_count) =
@@ -173,6 +201,28 @@ static Path describe_rows(const Rows *rows) {
                        100 * (double)packing->positions / (double)count / (double)length);
 }
 
+void inputs_log_files(const Dataset *dataset, const char *label) {
+    Selection selection = dataset->selection;
+    /* The shards that prepare wrote need no listing. */
+    selection.expanded &= shard_number(path_name(selection.files.items[0]).text) < 0;
+    selection_log(&selection, label);
+    if (dataset->zeros_at >= 0)
+        log_warning("%s: %s has only zeros around token %lld, as a failed copy leaves a file",
+                    label, dataset->name, (long long)dataset->zeros_at);
+}
+
+void inputs_log_cuts(const Rows *rows, const char *label) {
+    long long emptied = rows->packing.emptied_count, cut = rows->packing.cut - emptied;
+    if (cut > 0)
+        log_warning("%s: %lld of those examples are longer than --seq-len, and lose their ends",
+                    label, cut);
+    if (emptied > 0)
+        log_warning("%s: left out %lld example%s with no target within --seq-len %lld; the longest "
+                    "needs %lld",
+                    label, emptied, emptied == 1 ? "" : "s", (long long)rows->settings.seq_len,
+                    (long long)rows->packing.longest);
+}
+
 void inputs_log(const Inputs *inputs) {
     double total = 0;
     for (int i = 0; i < inputs->count; i++)
@@ -184,8 +234,7 @@ void inputs_log(const Inputs *inputs) {
         log_info("data: %s (%s): %s%s%s", dataset->name, dataset->format, describe_rows(rows).text,
                  rows->settings.separate ? "; documents are kept apart" : "",
                  inputs->count > 1 ? share.text : "");
-        if (rows->packing.cut > 0)
-            log_warning("%lld of those examples are longer than --seq-len, and lose their ends",
-                        (long long)rows->packing.cut);
+        inputs_log_files(dataset, "data");
+        inputs_log_cuts(rows, "data");
     }
 }

@@ -22,8 +22,12 @@ Status inputs_check(const Options *options);
 
 bool inputs_has_part(const Options *options, Part part);
 
+/* Adds the files of --eval-data and --test-data, as far as they can be listed. */
+void inputs_list_evaluated(const Options *options, int64_t vocabulary, bool legacy, Names *files);
+
 /* `paths` are --data's, or where those were prepared. Close the inputs even if this fails. */
-Status inputs_open(const Options *options, const Names *paths, int64_t vocabulary, Inputs *inputs);
+Status inputs_open(const Options *options, const Names *paths, int64_t vocabulary, Reading reading,
+                   Inputs *inputs);
 /* Makes the rows for the options' --seq-len, --split and --document-mask. */
 Status inputs_cut(Inputs *inputs, const Options *options, Part part);
 void inputs_close(Inputs *inputs);
@@ -36,3 +40,6 @@ Phase inputs_phase(const Inputs *inputs, const Options *options);
 Ramp options_batch_ramp(const Options *options);
 Ramp options_length_ramp(const Options *options);
 void inputs_log(const Inputs *inputs);
+/* Its parts: which files are read and which left out, and which examples are cut. */
+void inputs_log_files(const Dataset *dataset, const char *label);
+void inputs_log_cuts(const Rows *rows, const char *label);

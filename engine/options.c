@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/numbers.h"
 
 enum { MAX_NAME = 48, HELP_COLUMN = 30, HELP_WIDTH = 100 };
@@ -48,6 +49,28 @@ Origin option_origin(const Options *options, const char *name) {
     abort();
 }
 
+/* A script's later flag may overrule an earlier one. But to give a part of the data twice is to ask
+ * for both. */
+static Status repeat_flag(const Option *option, const char *value, Options *options) {
+    int64_t *bits = (int64_t *)((char *)options + option->offset);
+    json_t *before = option_get(option, options);
+    Status status = option_set(option, value, options);
+    json_t *now = option_get(option, options);
+    bool changed = status == OK && option->type != TYPE_TEXTS && !json_equal(before, now);
+    if (changed && option->type == TYPE_CHOICES)
+        *bits |= json_integer_value(before);
+    else if (changed && (option->offset == offsetof(Options, field) ||
+                         option->offset == offsetof(Options, test_data)))
+        status = fail(ERROR_INPUT, "--%s is given twice, as %s and %s, and takes only one",
+                      option->name, json_string_value(before), value);
+    else if (changed)
+        log_warning("--%s is given more than once; the later value, %s, counts", option->name,
+                    value);
+    json_decref(before);
+    json_decref(now);
+    return status;
+}
+
 /* Takes one flag, and its value from the next argument if need be. */
 static Status take_flag(CommandBit command, int count, char *const *arguments, int *at,
                         Options *options) {
@@ -64,6 +87,8 @@ static Status take_flag(CommandBit command, int count, char *const *arguments, i
     if (!value)
         return fail(ERROR_INPUT, "--%s needs a value: %s", option->name, option->form);
     Origin *origin = &options->origins[option - option_table];
+    if (*origin == FROM_FLAG)
+        return repeat_flag(option, value, options);
     *origin = FROM_FLAG;
     return option_set(option, value, options);
 }
@@ -82,7 +107,13 @@ Status options_parse(CommandBit command, int count, char *const *arguments, Opti
         else
             TRY(take_flag(command, count, arguments, &at, options));
     }
-    return options->config ? options_read_yaml(command, options->config, options) : OK;
+    if (options->config) {
+        const Option *config;
+        TRY(option_find(command, "config", &config));
+        TRY(option_settle_paths(config, options));
+        TRY(options_read_yaml(command, options->config, options));
+    }
+    return options_settle_paths(command, options);
 }
 
 void options_free(Options *options) {

@@ -82,7 +82,7 @@ typedef struct {
 
     int64_t ranks, ranks_per_node, json, verify, overwrite, dtype, max_new_tokens, shard_tokens;
     char *export_to;
-    int64_t export_every, export_dtype, max_shard_size;
+    int64_t export_every, export_best, export_dtype, max_shard_size;
     char *tokenizer, *eos, *prompt;
     double temperature, top_p;
     char *field, *system;
@@ -145,6 +145,14 @@ Origin option_origin(const Options *options, const char *name);
 Status options_choose_one(const Options *options, const char *const *names, int *chosen);
 /* The name of an option's choice. */
 Path option_choice(const char *name, int64_t value);
+
+/* Expand ~ in paths, and refuse URLs, variables and formats that cannot be written. The second is
+ * for all but --config. */
+Status option_settle_paths(const Option *option, Options *options);
+Status options_settle_paths(CommandBit command, Options *options);
+#define SET_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+/* The PATH of [NAME=]PATH. */
+const char *option_named_path(const char *text);
 
 /* All that a run saves, by name. */
 json_t *options_to_json(const Options *options);

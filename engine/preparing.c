@@ -4,7 +4,6 @@
 
 #include "base/host.h"
 #include "base/log.h"
-#include "data/corpus/columnar.h"
 #include "data/prepare.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
@@ -42,6 +41,15 @@ static void report_losses(const Progress *result) {
                     figure_bytes(ENCODER_MAX_HELD_BYTES).text, COUNTED(result->cuts, "place"));
     if (result->empty > 0)
         log_info("left out %lld %s%s", COUNTED(result->empty, "empty row"));
+    if (result->divided > 0)
+        log_info("took the documents out of %lld %s%s that held several",
+                 COUNTED(result->divided, "row"));
+    if (result->unwanted > 0)
+        log_warning("left out %lld %s%s whose label, weight or train field says not to train",
+                    COUNTED(result->unwanted, "row"));
+    if (result->without_target > 0)
+        log_warning("there is no token to train on in %lld %s%s",
+                    COUNTED(result->without_target, "example"));
     if (result->skipped_rows > 0)
         log_warning("skipped %lld %s%s", COUNTED(result->skipped_rows, "bad row"));
     if (result->skipped_files > 0)
@@ -90,11 +98,11 @@ static Path flags_for_pipe(const Options *options, const char *out) {
     return flags;
 }
 
-Status preparing_run(const Options *options, const Names *inputs, const char *out,
+Status preparing_run(const Options *options, const Selection *selection, const char *out,
                      const Tokenizer *tokenizer, TokenizerFiles *files) {
     Progress result;
     Path pipe_flags = flags_for_pipe(options, out);
-    PrepareSettings settings = {.inputs = inputs,
+    PrepareSettings settings = {.selection = selection,
                                 .out = out,
                                 .field = options->field,
                                 .pipe_flags = pipe_flags.text,

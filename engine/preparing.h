@@ -2,11 +2,12 @@
  */
 #pragma once
 
+#include "data/selection.h"
 #include "data/tokenizer/tokenizer.h"
 #include "engine/options.h"
 
 /* Picks the end token, completes `files`, fills `out` and logs the result. Without a tokenizer and
  * its files, only rows that are already tokens are accepted. HDF5 is used on the calling thread
  * alone. */
-Status preparing_run(const Options *options, const Names *inputs, const char *out,
+Status preparing_run(const Options *options, const Selection *selection, const char *out,
                      const Tokenizer *tokenizer, TokenizerFiles *files);

@@ -11,6 +11,8 @@
 #define MAX_COUNT ((int64_t)1 << 60)
 #define MAX_SIZE ((int64_t)1 << 24)
 
+enum { LEGACY_DATA_VERSION = 1, DATA_VERSION = 2 };
+
 void progress_begin(Progress *progress, uint64_t run_id, bool from_weights) {
     *progress =
         (Progress){.run_id = run_id, .from_weights = from_weights, .branches = json_array()};
@@ -49,6 +51,15 @@ static json_t *ramp_to_json(Ramp ramp) {
                       : NULL;
 }
 
+static bool is_legacy(const json_t *phase) {
+    return json_integer_value(json_object_get(phase, "data_version")) <= LEGACY_DATA_VERSION;
+}
+
+bool progress_is_legacy(const json_t *manifest) {
+    const json_t *phases = json_object_get(manifest, "phases");
+    return is_legacy(json_array_get(phases, json_array_size(phases) - 1));
+}
+
 static Status phase_from_json(const json_t *json, int64_t step, Phase *phase) {
     const json_t *sources = json_object_get(json, "sources");
     TRY(json_need_integer(json, "first_step", 1, step + 1, &phase->first_step));
@@ -56,6 +67,8 @@ static Status phase_from_json(const json_t *json, int64_t step, Phase *phase) {
     TRY(json_need_integer(json, "global_batch", 1, MAX_SIZE, &phase->global_batch));
     TRY(json_need_integer(json, "seed", 0, INT64_MAX, &phase->seed));
     TRY(json_optional_boolean(json, "shuffle", &phase->shuffle));
+    TRY(json_optional_integer(json, "data_version", 1, DATA_VERSION, &(int64_t){0}));
+    phase->legacy = is_legacy(json);
     TRY(json_need_integer(json, "tokens_before", 0, MAX_COUNT, &phase->tokens));
     phase->samples = phase->tokens / phase->seq_len;
     TRY(json_optional_integer(json, "samples_before", 0, MAX_COUNT, &phase->samples));
@@ -84,13 +97,14 @@ static json_t *phase_to_json(const Phase *phase) {
                                "fingerprint", json_hex(source->fingerprint), "tokens",
                                (json_int_t)source->tokens, "rows", (json_int_t)source->rows,
                                "weight", source->weight, "counter", (json_int_t)source->counter));
-    return json_pack("{s:I, s:I, s:I, s:I, s:b, s:I, s:I, s:o*, s:o*, s:o}", "first_step",
+    return json_pack("{s:I, s:I, s:I, s:I, s:b, s:I, s:I, s:o*, s:o*, s:i, s:o}", "first_step",
                      (json_int_t)phase->first_step, "seq_len", (json_int_t)phase->seq_len,
                      "global_batch", (json_int_t)phase->global_batch, "seed",
                      (json_int_t)phase->seed, "shuffle", phase->shuffle, "tokens_before",
                      (json_int_t)phase->tokens, "samples_before", (json_int_t)phase->samples,
                      "batch_ramp", ramp_to_json(phase->batch_ramp), "seq_len_ramp",
-                     ramp_to_json(phase->length_ramp), "sources", sources);
+                     ramp_to_json(phase->length_ramp), "data_version",
+                     phase->legacy ? LEGACY_DATA_VERSION : DATA_VERSION, "sources", sources);
 }
 
 static Status watch_from_json(const json_t *manifest, Progress *progress) {
@@ -135,6 +149,7 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
                           &progress->schedule_origin));
     TRY(json_need_hex(manifest, "run_id", &progress->run_id));
     TRY(json_optional_boolean(manifest, "from_weights", &progress->from_weights));
+    TRY(json_optional_integer(manifest, "context", 0, MAX_SIZE, &progress->context));
     TRY(watch_from_json(manifest, progress));
     json_array_extend(progress->branches, json_object_get(manifest, "branches"));
 
@@ -164,6 +179,10 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
         model_config_to_json(config), "layout", layout, "settings", options_to_json(options),
         "phases", phases, "branches", json_deep_copy(progress->branches));
     json_object_update_new(json, watch_to_json(progress));
+    if (progress->model_fingerprint)
+        json_object_set_new(json, "model_fingerprint", json_hex(progress->model_fingerprint));
+    if (progress->context)
+        json_object_set_new(json, "context", json_integer(progress->context));
     return json;
 }
 
@@ -197,6 +216,7 @@ bool phases_share_data(const Phase *a, const Phase *b) {
 static bool is_continued_by(const Phase *now, const Phase *wanted) {
     if (now->seq_len != wanted->seq_len || now->global_batch != wanted->global_batch ||
         now->seed != wanted->seed || now->shuffle != wanted->shuffle ||
+        now->legacy != wanted->legacy ||
         memcmp(&now->batch_ramp, &wanted->batch_ramp, sizeof(Ramp)) != 0 ||
         memcmp(&now->length_ramp, &wanted->length_ramp, sizeof(Ramp)) != 0 ||
         now->source_count < wanted->source_count || !phases_share_data(now, wanted))

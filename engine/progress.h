@@ -19,7 +19,9 @@ typedef struct {
     ScoreRecord record;
     int64_t schedule_origin;
     uint64_t run_id;
-    bool from_weights; /* the run began with loaded weights */
+    bool from_weights;          /* the run began with loaded weights */
+    uint64_t model_fingerprint; /* of those; 0 if it is not known */
+    int64_t context; /* the usual --seq-len, where a small data set has shortened it; or else 0 */
     Phase *phases;
     int phase_count;
     json_t *branches; /* a list of the --resume PATH and --reset requests already carried out */
@@ -27,6 +29,8 @@ typedef struct {
 
 void progress_begin(Progress *progress, uint64_t run_id, bool from_weights);
 Status progress_from_json(const json_t *manifest, Progress *progress);
+/* Whether its last phase reads data as version 1 did. */
+bool progress_is_legacy(const json_t *manifest);
 void progress_free(Progress *progress);
 
 /* The manifest's keys other than the tokenizer, the tensors and the files. */

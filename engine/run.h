@@ -14,6 +14,7 @@
 #include "engine/run_evaluate.h"
 #include "engine/run_export.h"
 #include "engine/run_folder.h"
+#include "engine/settings.h"
 #include "engine/watch/profile.h"
 
 typedef struct {
@@ -21,7 +22,8 @@ typedef struct {
     double launched;
     Job job;
     RunFolder folder;
-    ModelSource source; /* what --model names */
+    ModelSource source;         /* what --model names */
+    uint64_t model_fingerprint; /* for a resumed run's progress */
     Inputs inputs;
     Evaluator evaluator;
 
@@ -56,6 +58,8 @@ void run_close(Run *run);
 /* Opens the next checkpoint to try into run->checkpoint, or clears run->resumed if the run starts
  * afresh. `tried` is the step of one that proved damaged, or -1 at first. */
 Status run_find_checkpoint(Run *run, int64_t tried);
+/* Opens run->source, and refuses a model that a resumed run did not begin with. */
+Status run_open_model(Run *run);
 /* Opens run->inputs and run->evaluator, preparing any text first. */
 Status run_open_data(Run *run);
 /* The request that --resume PATH and --reset make, as a checkpoint lists it; NULL for none. */
@@ -69,5 +73,7 @@ Status run_settle(Run *run);
  * checkpoint's copy is not sound. */
 Status run_carry_tokenizer(Run *run, Failure *damage);
 
-/* --seq-len auto. */
-int64_t default_seq_len(const ModelConfig *config);
+/* Decides the batch and the sequence length of run->options, and cuts all the data into rows. */
+Status run_choose_sizes(Run *run);
+/* Of too few steps, a step of over an epoch, and ranks without data. */
+void run_warn_of_sizes(const Run *run);

@@ -16,6 +16,7 @@ static void describe(Run *run) {
              (long long)config->layers, (long long)config->hidden, (long long)config->vocabulary,
              dtype_name((DType)options->precision));
     inputs_log(&run->inputs);
+    evaluator_log(&run->evaluator);
     log_info("length: %lld steps of %lld samples, %s tokens", (long long)options->steps,
              (long long)options->global_batch,
              figure_count((double)phase_tokens(progress_phase(&run->progress), options->steps + 1))
@@ -36,6 +37,8 @@ static void describe(Run *run) {
     if (options->seq_len > config->max_positions)
         log_warning("--seq-len %lld is beyond the model's max_position_embeddings, %lld",
                     (long long)options->seq_len, (long long)config->max_positions);
+    if (!run_is_finished(run))
+        run_warn_of_sizes(run);
 }
 
 /* One more than is kept exists while it is being written. */

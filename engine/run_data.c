@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "data/corpus/inputs.h"
 #include "data/listing.h"
 #include "engine/preparing.h"
 #include "engine/run.h"
@@ -21,6 +22,7 @@ enum { MAX_DEPTH = 64 };
 typedef struct {
     Run *run;
     const char *input;
+    Reading reading;
     Path out;
     atomic_bool done;
     Failure failure;
@@ -49,9 +51,13 @@ static uint64_t hash_files(uint64_t key, const char *path, const char *run, int 
     return key;
 }
 
-/* Named for all that decides the tokens. */
-static Path prepared_folder(const Run *run, const char *input, const char *fingerprint) {
-    uint64_t key = hash_text(hash_text(0, input), fingerprint);
+/* Named for all that decides the tokens. A legacy run's keeps the name that it has. */
+static Path prepared_folder(const Run *run, const char *input, const Selection *selection,
+                            const Tokenizer *tokenizer) {
+    bool legacy = selection->reading.legacy;
+    const char *(*fingerprint)(const Tokenizer *) =
+        legacy ? tokenizer_file_fingerprint : tokenizer_fingerprint;
+    uint64_t key = hash_text(hash_text(0, input), tokenizer ? fingerprint(tokenizer) : "");
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
                        strcmp(option->group, "Tokens") == 0;
@@ -62,7 +68,12 @@ static Path prepared_folder(const Run *run, const char *input, const char *finge
     }
     glob_t found = {0};
     Path own = path_absolute(run->folder.path.text);
-    if (path_exists(input))
+    if (!legacy) {
+        key = hash_text(key, path_format("split %d", selection->reading.split).text);
+        for (int i = 0; i < selection->files.count; i++)
+            key = hash_files(hash_text(key, selection->files.items[i]), selection->files.items[i],
+                             own.text, 0);
+    } else if (path_exists(input))
         key = hash_files(key, input, own.text, 0);
     else if (glob(input, 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
@@ -90,27 +101,25 @@ static void *prepare(void *argument) {
     Run *run = work->run;
     Carried carried = {0};
     Tokenizer *tokenizer = NULL;
+    Selection selection = {.reading = work->reading};
     Status status;
     TRY_OR_DONE(find_tokenizer(run, &carried, &tokenizer));
-    work->out =
-        prepared_folder(run, work->input, tokenizer ? tokenizer_fingerprint(tokenizer) : "");
-    if (tokenizer && run->resumed && !path_exists(work->out.text)) {
-        /* A run that began with the tokens of tokenizer.json alone keeps its shards. */
-        Path begun = prepared_folder(run, work->input, tokenizer_file_fingerprint(tokenizer));
-        work->out = path_exists(begun.text) ? begun : work->out;
-    }
+    TRY_OR_DONE(inputs_list(&(Names){(char **)&work->input, 1}, run->folder.path.text, &selection));
+    selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
+    work->out = prepared_folder(run, work->input, &selection, tokenizer);
     if (path_exists(work->out.text))
         goto done;
     TRY_OR_DONE(run_folder_claim(&run->folder));
     log_info("preparing %s", work->input);
-    status = preparing_run(run->given, &(Names){(char **)&work->input, 1}, work->out.text,
-                           tokenizer, tokenizer ? &carried.files : NULL);
+    status = preparing_run(run->given, &selection, work->out.text, tokenizer,
+                           tokenizer ? &carried.files : NULL);
     if (status != OK)
         rmdir(path_parent(work->out.text).text); /* if it holds nothing */
 done:
     failure_keep(&work->failure, status);
     tokenizer_close(tokenizer);
     carried_free(&carried);
+    selection_free(&selection);
     malloc_trim(0);
     work->done = true;
     return NULL;
@@ -138,8 +147,8 @@ static void wait_together(Run *run, Preparation *work) {
     }
 }
 
-static Status prepare_together(Run *run, const char *input, Names *paths) {
-    Preparation work = {.run = run, .input = input};
+static Status prepare_together(Run *run, const char *input, Reading reading, Names *paths) {
+    Preparation work = {.run = run, .input = input, .reading = reading};
     pthread_t thread;
     bool first = run->job.self->rank == 0;
     if (first && pthread_create(&thread, NULL, prepare, &work) != 0)
@@ -153,25 +162,44 @@ static Status prepare_together(Run *run, const char *input, Names *paths) {
     return OK;
 }
 
-static Status locate(void *context, const char *name, Names *paths) {
+static Status locate(void *context, const char *name, Reading reading, Names *paths) {
     Run *run = context;
     if (listing_is_raw(name, inputs_hints(run->given, run->source.config.vocabulary)))
-        return prepare_together(run, name, paths);
+        return prepare_together(run, name, reading, paths);
     names_add(paths, name);
     return OK;
+}
+
+/* A run keeps the way that it reads its data, until it is given other data. */
+static bool reads_as_legacy(const Run *run) {
+    const Options *given = run->given;
+    const json_t *manifest = run->checkpoint.manifest;
+    if (!run->resumed || !progress_is_legacy(manifest) ||
+        (run->branching && given->reset & RESET_DATA))
+        return false;
+    json_t *now = options_to_json(given);
+    bool same = json_equal(json_object_get(now, "data"),
+                           json_object_get(json_object_get(manifest, "settings"), "data"));
+    json_decref(now);
+    return same || !given->accept_changes;
 }
 
 Status run_open_data(Run *run) {
     const Options *options = run->given;
     int64_t vocabulary = run->source.config.vocabulary;
-    TRY(inputs_check(options));
     Status status;
-    Names paths = {0};
+    Names paths = {0}, evaluated = {0};
+    Reading reading = {SPLIT_TRAIN, &evaluated, reads_as_legacy(run)};
+    if (reading.legacy)
+        log_info("the data is read as the earlier version that began this run read it: every file "
+                 "of a folder, and no field of a row but its content");
+    inputs_list_evaluated(options, vocabulary, reading.legacy, &evaluated);
     for (int i = 0; i < options->data.count; i++)
-        TRY_OR_DONE(locate(run, options->data.items[i], &paths));
-    TRY_OR_DONE(inputs_open(options, &paths, vocabulary, &run->inputs));
-    status = evaluator_open(&run->evaluator, options, &paths, vocabulary, locate, run);
+        TRY_OR_DONE(locate(run, options->data.items[i], reading, &paths));
+    TRY_OR_DONE(inputs_open(options, &paths, vocabulary, reading, &run->inputs));
+    status = evaluator_open(&run->evaluator, options, &paths, vocabulary, reading, locate, run);
 done:
     names_free(&paths);
+    names_free(&evaluated);
     return status;
 }

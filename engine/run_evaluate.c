@@ -7,42 +7,49 @@
 #include "base/memory.h"
 #include "base/random.h"
 
-#define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
-
 /* A set of its own is whole, and a part of several sources takes each by its size. */
 static Options options_for(const EvaluationSet *set, const Options *options) {
     Options own = *options;
     own.data_weights = NULL;
-    own.split = set->of_split ? options->split : NULL;
+    own.split = set->path ? NULL : options->split;
     return own;
 }
 
-static Status add_set(Evaluator *evaluator, EvaluationSet set, const Options *options,
-                      const Names *paths, int64_t vocabulary) {
-    for (int i = 0; i < evaluator->count; i++)
-        if (strcmp(evaluator->sets[i].key, set.key) == 0)
-            return fail(ERROR_INPUT,
-                        "two evaluation sets would both report %s_loss; name them, as in "
-                        "--eval-data NAME=PATH",
-                        set.key);
-    APPEND(evaluator->sets, evaluator->count) = set;
-    Options own = options_for(&set, options);
-    return inputs_open(&own, paths, vocabulary, &evaluator->sets[evaluator->count - 1].inputs);
-}
-
-/* Sets the key, and returns the path. Among several, a set without a name takes its file's. */
-static const char *name_set(const char *text, bool alone, EvaluationSet *set) {
-    int length = (int)strspn(text, NAME_LETTERS);
-    bool named = length > 0 && text[length] == '=' && !path_exists(text);
-    Path name = named ? path_format("%.*s", length, text) : path_name(text);
+/* Among several, a set without a name takes its file's. */
+static EvaluationSet name_set(const char *text, bool alone) {
+    EvaluationSet set = {.part = PART_VALIDATION, .path = option_named_path(text)};
+    bool named = set.path != text;
+    Path name = named ? path_format("%.*s", (int)(set.path - 1 - text), text) : path_name(text);
     name.text[strcspn(name.text, ".")] = '\0';
     for (char *at = name.text; *at; at++)
-        *at = strchr(NAME_LETTERS, *at) ? *at : '_';
-    snprintf(set->key, sizeof set->key, named || !alone ? "eval_%.50s" : "eval", name.text);
-    return named ? text + length + 1 : text;
+        *at = strchr(SET_NAME_LETTERS, *at) ? *at : '_';
+    snprintf(set.key, sizeof set.key, named || !alone ? "eval_%.50s" : "eval", name.text);
+    return set;
 }
 
-static Status check_options(const Evaluator *evaluator, const Options *options) {
+/* Leaves their inputs closed. */
+static void list_sets(Evaluator *evaluator, const Options *options) {
+    const Names *given = &options->eval_data;
+    bool splits = inputs_has_part(options, PART_VALIDATION);
+    if (splits)
+        APPEND(evaluator->sets, evaluator->count) =
+            (EvaluationSet){"eval", .part = PART_VALIDATION};
+    for (int i = 0; i < given->count; i++)
+        APPEND(evaluator->sets, evaluator->count) =
+            name_set(given->items[i], given->count == 1 && !splits);
+    if (options->test_data || inputs_has_part(options, PART_TEST))
+        APPEND(evaluator->sets, evaluator->count) =
+            (EvaluationSet){"test", PART_TEST, .path = options->test_data};
+}
+
+static Status check_sets(const Evaluator *evaluator, const Options *options) {
+    for (int i = 0; i < evaluator->count; i++)
+        for (int j = 0; j < i; j++)
+            if (strcmp(evaluator->sets[i].key, evaluator->sets[j].key) == 0)
+                return fail(ERROR_INPUT,
+                            "two evaluation sets would both report %s_loss; name them, as in "
+                            "--eval-data NAME=PATH",
+                            evaluator->sets[i].key);
     bool validates = evaluator->count > 0 && evaluator->sets[0].part == PART_VALIDATION;
     const char *needing = options->keep_best                 ? "keep-best"
                           : options->target_loss != AUTO     ? "target-loss"
@@ -57,32 +64,34 @@ static Status check_options(const Evaluator *evaluator, const Options *options) 
     return OK;
 }
 
-Status evaluator_open(Evaluator *evaluator, const Options *options, const Names *training,
-                      int64_t vocabulary, DataLocator locate, void *context) {
-    const Names *given = &options->eval_data;
-    if (given->count > MAX_EVALUATION_SETS)
+Status evaluator_check(const Options *options) {
+    if (options->eval_data.count > MAX_EVALUATION_SETS)
         return fail(ERROR_INPUT, "--eval-data is given over %d times", MAX_EVALUATION_SETS);
-    bool splits = inputs_has_part(options, PART_VALIDATION);
-    if (splits)
-        TRY(add_set(evaluator, (EvaluationSet){"eval", PART_VALIDATION, .of_split = true}, options,
-                    training, vocabulary));
-    for (int i = 0; i < given->count + (options->test_data != NULL); i++) {
-        EvaluationSet set = {"test", .part = i < given->count ? PART_VALIDATION : PART_TEST};
+    Evaluator evaluator = {0};
+    list_sets(&evaluator, options);
+    Status status = check_sets(&evaluator, options);
+    evaluator_close(&evaluator);
+    return status;
+}
+
+Status evaluator_open(Evaluator *evaluator, const Options *options, const Names *training,
+                      int64_t vocabulary, Reading reading, DataLocator locate, void *context) {
+    Status status = OK;
+    list_sets(evaluator, options);
+    for (int i = 0; i < evaluator->count && status == OK; i++) {
+        EvaluationSet *set = &evaluator->sets[i];
+        Options own = options_for(set, options);
+        Reading held_out = {set->part == PART_TEST ? SPLIT_TEST : SPLIT_VALIDATION,
+                            .legacy = reading.legacy};
         Names paths = {0};
-        Status status =
-            locate(context,
-                   i < given->count ? name_set(given->items[i], given->count == 1 && !splits, &set)
-                                    : options->test_data,
-                   &paths);
+        if (set->path)
+            status = locate(context, set->path, held_out, &paths);
         if (status == OK)
-            status = add_set(evaluator, set, options, &paths, vocabulary);
+            status = inputs_open(&own, set->path ? &paths : training, vocabulary,
+                                 set->path ? held_out : reading, &set->inputs);
         names_free(&paths);
-        TRY(status);
     }
-    if (inputs_has_part(options, PART_TEST) && !options->test_data)
-        TRY(add_set(evaluator, (EvaluationSet){"test", PART_TEST, .of_split = true}, options,
-                    training, vocabulary));
-    return check_options(evaluator, options);
+    return status;
 }
 
 static int64_t samples_of(const EvaluationSet *set, const Options *options) {
@@ -92,21 +101,35 @@ static int64_t samples_of(const EvaluationSet *set, const Options *options) {
                : min64(rows, options->eval_batches * options->global_batch);
 }
 
-Status evaluator_cut(Evaluator *evaluator, const Options *options, ScoreRecord *record) {
+Status evaluator_cut(Evaluator *evaluator, const Options *options) {
     for (EvaluationSet *set = evaluator->sets; set < evaluator->sets + evaluator->count; set++) {
         Options own = options_for(set, options);
-        TRY(error_context(inputs_cut(&set->inputs, &own, set->of_split ? set->part : PART_TRAIN),
+        TRY(error_context(inputs_cut(&set->inputs, &own, set->path ? PART_TRAIN : set->part),
                           "the %s set", option_choice("part", set->part).text));
     }
+    return OK;
+}
+
+void evaluator_log(const Evaluator *evaluator) {
+    for (EvaluationSet *set = evaluator->sets; set < evaluator->sets + evaluator->count; set++) {
+        for (int i = 0; i < set->inputs.count; i++) {
+            if (set->path)
+                inputs_log_files(&set->inputs.datasets[i], set->key);
+            inputs_log_cuts(&set->inputs.rows[i], set->key);
+        }
+    }
+}
+
+void evaluator_match_record(const Evaluator *evaluator, const Options *options,
+                            ScoreRecord *record) {
     if (evaluator->count == 0)
-        return OK;
+        return;
     const EvaluationSet *first = evaluator->sets;
     uint64_t fingerprint = random_bits(
         random_bits(inputs_fingerprint(&first->inputs), (uint64_t)samples_of(first, options)),
         (uint64_t)options->seq_len);
     if (record->fingerprint != fingerprint)
         *record = (ScoreRecord){.fingerprint = fingerprint};
-    return OK;
 }
 
 void evaluator_close(Evaluator *evaluator) {

@@ -10,7 +10,7 @@ enum { MAX_EVALUATION_SETS = 64, EVALUATION_KEY_BYTES = 64 };
 typedef struct {
     char key[EVALUATION_KEY_BYTES];
     Part part;
-    bool of_split; /* a part of --data, rather than a set of its own */
+    const char *path; /* as it was given; NULL for a part of --data */
     Inputs inputs;
 } EvaluationSet;
 
@@ -23,13 +23,21 @@ typedef struct {
 } Evaluator;
 
 /* Resolves a name as --data takes it into the path of its tokens. */
-typedef Status (*DataLocator)(void *context, const char *name, Names *paths);
+typedef Status (*DataLocator)(void *context, const char *name, Reading reading, Names *paths);
 
-/* `training` has --data's paths. Close the evaluator even if this fails. */
+/* Refuses flags that need a set which is not given, and sets of one name. */
+Status evaluator_check(const Options *options);
+/* `training` has --data's paths, which are read with `reading`. Close the evaluator even if this
+ * fails. */
 Status evaluator_open(Evaluator *evaluator, const Options *options, const Names *training,
-                      int64_t vocabulary, DataLocator locate, void *context);
-/* Makes the rows for settled options, and forgets a `record` of other data. */
-Status evaluator_cut(Evaluator *evaluator, const Options *options, ScoreRecord *record);
+                      int64_t vocabulary, Reading reading, DataLocator locate, void *context);
+/* Makes the rows for the options' --seq-len. */
+Status evaluator_cut(Evaluator *evaluator, const Options *options);
+/* Forgets a `record` of other samples than the first set now has. */
+void evaluator_match_record(const Evaluator *evaluator, const Options *options,
+                            ScoreRecord *record);
+/* Says which files and examples the sets leave out. */
+void evaluator_log(const Evaluator *evaluator);
 void evaluator_close(Evaluator *evaluator);
 
 bool evaluator_masks_documents(const Evaluator *evaluator);

@@ -41,13 +41,20 @@ static Status check_place(const Options *options) {
     return OK;
 }
 
+Status exporter_check_place(const Options *options) {
+    return options->export_to ? error_context(check_place(options), "--export") : OK;
+}
+
 Status exporter_check(const Options *options) {
-    if (!options->export_to)
-        return options->export_every ? fail(ERROR_INPUT, "--export-every needs --export DIR") : OK;
-    if (options->save_mode == SAVE_OFF)
+    if (!options->export_to && (options->export_every || options->export_best))
+        return fail(ERROR_INPUT, "--export-%s needs --export DIR",
+                    options->export_every ? "every" : "best");
+    if (options->export_best && !options->keep_best)
+        return fail(ERROR_INPUT, "--export-best needs --keep-best");
+    if (options->export_to && options->save_mode == SAVE_OFF)
         return fail(ERROR_INPUT,
                     "--export reads checkpoints, so it cannot go with --save-mode off");
-    return error_context(check_place(options), "--export");
+    return OK;
 }
 
 static bool is_cancelled(const void *context) {
@@ -59,6 +66,8 @@ static Status export_step(Exporter *exporter, int64_t step, const char *target) 
     ModelSource source;
     Status status = source_open(
         path_absolute(catalog_path(exporter->checkpoints.text, step).text).text, NULL, &source);
+    if (status == OK && source_is_untrained(&source))
+        status = fail(ERROR_INPUT, "no step up to it has updated the weights");
     if (status == OK)
         status = export_model(&source,
                               &(ExportRequest){target, (DType)options->export_dtype,
@@ -149,6 +158,9 @@ Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exi
         return OK;
     exporter->cancelled = *exit_status == EXIT_INTERRUPTED;
     drain(exporter);
+    if (finished && step == 0)
+        return fail(ERROR_SYSTEM, "--export-best: no step has been evaluated, so none is the best; "
+                                  "without that flag, the same command exports the last");
     if (finished) {
         Status status = export_step(exporter, step, options->export_to);
         if (status != OK && is_cancelled(exporter)) {

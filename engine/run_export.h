@@ -29,14 +29,15 @@ typedef struct {
     Failure failure; /* the first; the thread's own while it runs */
 } Exporter;
 
-/* Refuses flags, or a target, that would fail only at the end of the run. */
+/* Refuse flags, and a target, that would fail only at the end of the run. */
 Status exporter_check(const Options *options);
+Status exporter_check_place(const Options *options);
 /* On rank 0. Queues the exports on the way that an earlier launch left undone. */
 Status exporter_start(Exporter *exporter, const Options *options, const char *checkpoints);
 /* A SaveRequest's `committed` for an Exporter, on any thread. */
 void exporter_offer(void *context, int64_t step);
-/* Waits for the queue and, if the run has `finished` at `step`, exports it. A signal abandons both
- * and sets `exit_status`. */
+/* Waits for the queue and, if the run has `finished`, exports `step`, which is 0 if there is none
+ * to export. A signal abandons both and sets `exit_status`. */
 Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exit_status);
 /* Abandons what is left. No save may be in flight. */
 void exporter_close(Exporter *exporter);

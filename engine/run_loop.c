@@ -6,6 +6,7 @@
  */
 #include "base/clock.h"
 #include "base/log.h"
+#include "checkpoint/catalog.h"
 #include "engine/run.h"
 #include "engine/schedule.h"
 #include "engine/signals.h"
@@ -255,6 +256,33 @@ bool run_is_finished(const Run *run) {
            target_reached(&run->options, &run->progress.record, run->progress.step);
 }
 
+static void announce_best(const Run *run) {
+    const Options *options = &run->options;
+    const ScoreRecord *record = &run->progress.record;
+    if (!options->keep_best || record->best_step == 0)
+        return;
+    Path link = path_join(path_join(options->out, CHECKPOINTS_FOLDER).text, BEST_LINK);
+    bool exports_other =
+        options->export_to && !options->export_best && record->best_step != run->progress.step;
+    log_info("the best step is %lld, with eval_loss %.4f; to export it: tessera export %s --out "
+             "DIR%s",
+             (long long)record->best_step, record->best_loss, shell_quoted(link.text).text,
+             exports_other ? ". --export takes the last step, unless you add --export-best" : "");
+}
+
+/* It is not saved, so that a command that mends the cause can start afresh. */
+static Status check_updated(const Loop *loop) {
+    const Progress *progress = &loop->run->progress;
+    if (!run_is_finished(loop->run) || progress->counts.updates > 0)
+        return OK;
+    return fail(loop->skipped_in_a_row > 0 ? ERROR_DEVICE : ERROR_INPUT,
+                "no step updated the weights, so there is no trained model to export: all were "
+                "skipped, %s",
+                loop->skipped_in_a_row > 0
+                    ? "with a loss or a gradient that was not finite"
+                    : "for want of a target; 'tessera inspect' shows what the data trains on");
+}
+
 static void announce_end(const Loop *loop, int *exit_status) {
     static const char *const reasons[] = {[STOP_AFTER_STEPS] = "--stop-after",
                                           [STOP_RUNTIME] = "--max-runtime",
@@ -284,6 +312,7 @@ static void announce_end(const Loop *loop, int *exit_status) {
             "finished at step %lld in %s, with %lld skipped; rank 0 peaked at %s of host memory",
             step, figure_seconds(clock_now() - run->launched).text,
             (long long)run->progress.counts.skipped_steps, figure_bytes(host_peak_bytes()).text);
+    announce_best(run);
 }
 
 Status run_loop(Run *run, int *exit_status) {
@@ -299,6 +328,7 @@ Status run_loop(Run *run, int *exit_status) {
         TRY(take_step(&loop, &stopping));
 
     TRY(collect(&loop, run->progress.step));
+    TRY(check_updated(&loop));
     TRY(save(&loop, true));
     TRY(saver_wait(saver));
     TRY(profile_after_step(&run->profile, run->progress.step, true));

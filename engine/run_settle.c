@@ -1,25 +1,6 @@
-/* The settings that shape a run's result: their automatic values, and what may differ on resuming.
- */
-#include <math.h>
-#include <stdlib.h>
-
+/* The settings that shape a run's result: which a resumed run inherits, and which may differ. */
 #include "base/log.h"
 #include "engine/run.h"
-#include "engine/schedule.h"
-
-enum { DEFAULT_SEQ_LEN = 1024, MAX_AUTO_WARMUP = 1000 };
-static const double DEFAULT_SAVE_MINUTES = 30, MAX_STEPS = 1e10, MAX_TOKENS = 1e18;
-
-int64_t default_seq_len(const ModelConfig *config) {
-    return min64(DEFAULT_SEQ_LEN, config->max_positions);
-}
-
-/* 3e-3 at width 128 and 3e-4 at 4096, in two digits. */
-static double default_rate(const ModelConfig *config, bool from_weights) {
-    double rate =
-        3e-3 * pow(128 / fmax((double)config->hidden, 128), 2.0 / 3) * (from_weights ? 0.1 : 1);
-    return strtod(path_format("%.1e", rate).text, NULL);
-}
 
 static Path text_of(const json_t *value) {
     if (json_is_real(value))
@@ -54,82 +35,12 @@ static Status inherit(Run *run, const json_t *saved) {
     return OK;
 }
 
-/* The fewest steps that take `wanted` tokens or samples from the schedule's origin. Those done
- * count at the sizes that they had. */
-static Status steps_for(Run *run, double wanted, bool tokens) {
-    Options *options = &run->options;
-    const Progress *progress = &run->progress;
-    int64_t origin = progress->schedule_origin, done = progress->step, low = 0;
-    int64_t high =
-        (int64_t)fmin(MAX_STEPS, MAX_TOKENS / (double)(options->global_batch * options->seq_len));
-    Phase phase = {.first_step = done + 1,
-                   .seq_len = options->seq_len,
-                   .global_batch = options->global_batch,
-                   .batch_ramp = options_batch_ramp(options),
-                   .length_ramp = options_length_ramp(options)};
-    int64_t (*taken)(const Phase *, int64_t) = tokens ? phase_tokens : phase_samples;
-    if (progress->phase_count > 0)
-        wanted -= (double)(taken(progress_phase(progress), done + 1) -
-                           taken(progress_phase_at(progress, origin + 1), origin + 1));
-    if ((double)taken(&phase, done + high + 1) < wanted)
-        return fail(
-            ERROR_INPUT,
-            "the run would take over %lld steps; give a shorter length with --steps or --tokens",
-            (long long)high);
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if ((double)taken(&phase, done + middle + 1) >= wanted)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    options->steps = done + low;
-    return OK;
-}
-
-static Status resolve_length(Run *run) {
-    Options *options = &run->options;
-    int chosen;
-    TRY(options_choose_one(run->given, (const char *const[]){"steps", "tokens", "epochs", NULL},
-                           &chosen));
-    if (chosen == 1)
-        TRY(steps_for(run, (double)options->tokens, true));
-    else if (chosen == 2 || options->steps == AUTO)
-        TRY(steps_for(run, (chosen == 2 ? options->epochs : 1) * (double)inputs_rows(&run->inputs),
-                      false));
-
-    int64_t length = max64(0, options->steps - run->progress.schedule_origin);
-    TRY(options_choose_one(
-        run->given, (const char *const[]){"warmup-steps", "warmup-fraction", NULL}, &chosen));
-    if (chosen == 1)
-        options->warmup_steps = llround(options->warmup_fraction * (double)length);
-    else if (options->warmup_steps == AUTO)
-        options->warmup_steps = min64(length / 20, MAX_AUTO_WARMUP);
-    return OK;
-}
-
 static Status resolve(Run *run) {
-    Options *options = &run->options;
-    Progress *progress = &run->progress;
-    if (options->seq_len == AUTO)
-        options->seq_len = default_seq_len(&run->source.config);
-    TRY(inputs_cut(&run->inputs, options, PART_TRAIN));
-    TRY(evaluator_cut(&run->evaluator, options, &progress->record));
-    TRY(resolve_length(run));
-    if (options->lr == AUTO)
-        options->lr = default_rate(&run->source.config, progress->from_weights);
-    if (options->save_every_minutes == AUTO)
-        options->save_every_minutes = options->save_every == AUTO ? DEFAULT_SAVE_MINUTES : 0;
-    if (!schedule_decays(options))
-        options->decay_steps = run->given->decay_steps; /* not an earlier schedule's */
-    TRY(schedule_check(options));
-    if (options->skip_spikes > 0 && options->skip_spikes <= 1)
-        return fail(ERROR_INPUT, "--skip-spikes is a factor above 1, such as 5");
-    if ((double)options->steps * (double)options->global_batch * (double)options->seq_len >
-        MAX_TOKENS)
-        return fail(ERROR_INPUT,
-                    "--steps times --global-batch times --seq-len is over 1e18 tokens");
-    return OK;
+    TRY(run_choose_sizes(run));
+    evaluator_match_record(&run->evaluator, &run->options, &run->progress.record);
+    return settings_resolve(&(SettingsBasis){run->given, &run->source.config, &run->source.table,
+                                             &run->progress, inputs_rows(&run->inputs)},
+                            &run->options);
 }
 
 typedef struct {
@@ -224,6 +135,9 @@ static Status settle_resumed(Run *run) {
         progress->schedule_origin = progress->step;
     if (resetting(run) & RESET_OPTIMIZER)
         progress->counts.updates = progress->counts.averaged = 0;
+    if (resetting(run) & RESET_DATA)
+        progress->context = 0;
+    progress->model_fingerprint = run->model_fingerprint;
     if (run->branching)
         json_array_append_new(progress->branches, run_branch_request(run->given));
     TRY(inherit(run, saved));

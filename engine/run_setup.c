@@ -5,17 +5,6 @@
 #include "engine/signals.h"
 #include "shard/agreement.h"
 
-/* A checkpoint wins over --model, so the weights that a run began with need not be kept. */
-static Status open_model(Run *run) {
-    const char *name = run->given->model;
-    const json_t *saved =
-        json_object_get(json_object_get(run->checkpoint.manifest, "settings"), "model");
-    bool as_before = json_is_string(saved) && strcmp(json_string_value(saved), name) == 0;
-    if (as_before && !source_exists(name))
-        name = run->checkpoint.folder.text;
-    return source_open(name, &run->given->model_set, &run->source);
-}
-
 /* The same command on the same ranks resolves `auto` as it did, so that the bits repeat. */
 static void recall_layout(const Run *run, Options *options) {
     static const char *const names[] = {"shard", "micro-batch", "recompute"};
@@ -105,6 +94,8 @@ static Status try_start(Run *run, Budget budget, Failure *damage) {
                               inputs_fingerprint(&run->inputs) ^ run->progress.record.fingerprint));
     if (!run->resumed)
         TRY(source_open_weights(&run->source, trainer_file_threads(&run->job.settings)));
+    if (!run->resumed && run->job.self->rank == 0)
+        TRY(source_fingerprint(&run->source, &run->progress.model_fingerprint));
     TRY(choose_layout(run, budget));
     TRY(build_trainer(run));
 
@@ -133,15 +124,14 @@ static void drop_trainer(Run *run) {
 Status run_setup(Run *run) {
     TRY(job_start(run->given, &run->job));
     signals_catch();
+    TRY(settings_check(run->given));
     TRY(run_folder_locate(run->given, &run->folder));
     if (run->job.self->rank == 0) {
         TRY(run_folder_lock(&run->folder));
-        TRY(exporter_check(run->given));
+        TRY(exporter_check_place(run->given));
     }
     TRY(run_find_checkpoint(run, -1));
-    TRY(open_model(run));
-    if (run->resumed && !model_config_same_shape(&run->checkpoint.config, &run->source.config))
-        return run_refuse_model(run);
+    TRY(run_open_model(run));
     TRY(run_open_data(run));
     TRY(job_open_device(&run->job));
     Budget budget;

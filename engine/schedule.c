@@ -15,9 +15,9 @@ static double left_at(const Options *options, double progress) {
     }
 }
 
-double schedule_rate(const Options *options, int64_t origin, int64_t step) {
-    double t = (double)(step - origin), warmup = (double)options->warmup_steps;
-    double length = (double)(options->steps - origin), peak = options->lr, least = options->min_lr;
+/* At `t` steps of `length`, counted from 1. */
+static double rate_at(const Options *options, double length, double t) {
+    double warmup = (double)options->warmup_steps, peak = options->lr, least = options->min_lr;
     if (t <= warmup)
         return peak * t / warmup;
     if (options->schedule == SCHEDULE_INVERSE_SQRT)
@@ -33,6 +33,14 @@ double schedule_rate(const Options *options, int64_t origin, int64_t step) {
         return peak * pow(least / peak, progress);
     double left = left_at(options, progress);
     return left == 1 ? peak : least + (peak - least) * left;
+}
+
+/* A step at a rate of 0 learns nothing, and a short run has few steps to spare. */
+double schedule_rate(const Options *options, int64_t origin, int64_t step) {
+    double t = (double)(step - origin), length = (double)(options->steps - origin);
+    double rate = rate_at(options, length, t);
+    bool first_zero = rate == 0 && (t == 1 || rate_at(options, length, t - 1) > 0);
+    return first_zero ? rate_at(options, length, t - 0.5) : rate;
 }
 
 bool schedule_decays(const Options *options) {

@@ -1,7 +1,9 @@
-// tessera-arrow parquet|arrow-file|arrow-stream COLUMN... -- COLUMN...
+// tessera-arrow parquet|arrow-file|arrow-stream COLUMN... -- COLUMN... -- COLUMN...
 //
-// Writes the named columns of the table on standard input as JSON Lines. It must have one of those
-// before the "--". A table that cannot be read gives a line on standard error, and status 2.
+// Writes the named columns of the table on standard input as JSON Lines. It must have one of the
+// first group. Of the last group, it writes only whether they hold anything. Other columns are not
+// read, and appear now and then as empty objects, so that their names are known. A table that
+// cannot be read gives a line on standard error, and status 2.
 #include <algorithm>
 #include <arrow/api.h>
 #include <arrow/io/file.h>
@@ -87,17 +89,22 @@ void write_value(const arrow::Array &array, int64_t row, std::string &out) {
         out += "null";
 }
 
+bool has(const Names &names, const std::string &name) {
+    return std::find(names.begin(), names.end(), name) != names.end();
+}
+
 struct Columns {
-    Names needed, all;
+    Names needed, written, measured, unread;
 
-    bool wants(const std::string &name) const {
-        return std::find(all.begin(), all.end(), name) != all.end();
-    }
+    bool wants(const std::string &name) const { return has(written, name) || has(measured, name); }
 
-    arrow::Status check(const arrow::Schema &schema) const {
+    arrow::Status check(const arrow::Schema &schema) {
+        for (const std::string &name : schema.field_names())
+            if (!wants(name))
+                unread.push_back(name);
         std::string present;
         for (const std::string &name : schema.field_names()) {
-            if (std::find(needed.begin(), needed.end(), name) != needed.end())
+            if (has(needed, name))
                 return arrow::Status::OK();
             present += (present.empty() ? "" : ", ") + name;
         }
@@ -105,6 +112,32 @@ struct Columns {
                                        present, ". Name one with --field");
     }
 };
+
+bool holds_anything(const arrow::Array &array, int64_t row) {
+    if (array.IsNull(row))
+        return false;
+    if (array.type_id() == arrow::Type::LIST)
+        return static_cast<const arrow::ListArray &>(array).value_length(row) > 0;
+    return array.type_id() != arrow::Type::STRING ||
+           static_cast<const arrow::StringArray &>(array).value_length(row) > 0;
+}
+
+void write_row(const arrow::RecordBatch &batch, int64_t row, const Columns &columns,
+               const std::vector<bool> &whole, std::string &out) {
+    out += '{';
+    for (int i = 0; i < batch.num_columns(); i++) {
+        write_string(batch.column_name(i), i ? out += ',' : out);
+        if (whole[i])
+            write_value(*batch.column(i), row, out += ':');
+        else
+            out += holds_anything(*batch.column(i), row) ? ":true" : ":null";
+    }
+    for (size_t i = 0; row == 0 && i < columns.unread.size(); i++) {
+        write_string(columns.unread[i], out += ',');
+        out += ":{}";
+    }
+    out += "}\n";
+}
 
 arrow::Status write_batch(const arrow::RecordBatch &batch, const Columns &columns) {
     std::vector<int> kept;
@@ -116,11 +149,12 @@ arrow::Status write_batch(const arrow::RecordBatch &batch, const Columns &column
     arrow::Status valid = chosen->ValidateFull();
     if (!valid.ok() && valid.message().find("Invalid UTF8") == std::string::npos)
         return valid;
-    ARROW_ASSIGN_OR_RAISE(auto rows, chosen->ToStructArray());
+    std::vector<bool> whole;
+    for (int i : kept)
+        whole.push_back(has(columns.written, batch.column_name(i)));
     std::string line;
-    for (int64_t row = 0; row < rows->length(); row++, line.clear()) {
-        write_value(*rows, row, line);
-        line += '\n';
+    for (int64_t row = 0; row < chosen->num_rows(); row++, line.clear()) {
+        write_row(*chosen, row, columns, whole, line);
         if (fwrite(line.data(), 1, line.size(), stdout) != line.size())
             return arrow::Status::IOError("cannot write");
     }
@@ -136,7 +170,7 @@ arrow::Status write_batches(arrow::RecordBatchReader &reader, const Columns &col
 }
 
 // A page at a time, however large the row groups are.
-arrow::Status write_parquet(const File &file, const Columns &columns) {
+arrow::Status write_parquet(const File &file, Columns &columns) {
     parquet::ReaderProperties pages;
     pages.enable_buffered_stream();
     pages.set_buffer_size(BUFFER_BYTES);
@@ -162,7 +196,7 @@ arrow::Status write_parquet(const File &file, const Columns &columns) {
     return arrow::Status::OK();
 }
 
-arrow::Status write_table(const std::string &format, const Columns &columns) {
+arrow::Status write_table(const std::string &format, Columns &columns) {
     ARROW_ASSIGN_OR_RAISE(File file, arrow::io::ReadableFile::Open(fileno(stdin)));
     if (format == "parquet")
         return write_parquet(file, columns);
@@ -187,9 +221,10 @@ int main(int count, char **arguments) {
         fputs("tessera-arrow is run by tessera prepare\n", stderr);
         return 1;
     }
-    Columns columns{{}, Names(arguments + 2, arguments + count)};
-    columns.needed.assign(columns.all.begin(),
-                          std::find(columns.all.begin() + 1, columns.all.end(), "--"));
+    Names given(arguments + 2, arguments + count);
+    auto first = std::find(given.begin() + 1, given.end(), "--");
+    auto second = std::find(first + (first != given.end()), given.end(), "--");
+    Columns columns{{given.begin(), first}, {given.begin(), second}, {second, given.end()}, {}};
     static char buffer[1 << 16];
     setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
     arrow::Status status;

@@ -36,10 +36,16 @@ typedef struct {
 
 typedef struct {
     int64_t start, bytes, line; /* in the batch's text, and in the source */
+} Row;
+
+/* A row gives one, or several if it packs or wraps them. */
+typedef struct {
+    int row;
     DocumentKind kind;
     int64_t ids_end;
+    bool unwanted; /* the row says not to train on it, so it has no ids */
     Fault fault;
-} Row;
+} Document;
 
 typedef enum { BATCH_OF_ROWS, BATCH_OF_TEXT, BATCH_OF_BAD_ROW, BATCH_OF_BAD_FILE } BatchKind;
 
@@ -58,6 +64,9 @@ typedef struct {
 
     Ids ids;
     Text mask; /* [ids] where rows have one */
+    Document *documents;
+    int64_t document_count;
+    Names unused; /* the rows' fields that were not read */
     int64_t cuts;
     Fault fault;
 } Batch;

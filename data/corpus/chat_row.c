@@ -1,28 +1,36 @@
 /* Rows of messages. */
 #include <stdlib.h>
 
-#include "data/corpus/rows.h"
+#include "data/corpus/row_fields.h"
 
 #define OWN_TEMPLATE "give rows of input_ids and labels, made with apply_chat_template()"
 
 typedef struct {
+    RowReader *reader;
     Message *messages;
-    int64_t count, answers;
+    int64_t count;
+    int64_t answers, trained; /* the assistant's in the field that trains, and all that are */
     const char *field;
     int64_t first; /* of that field's messages */
     bool trains;
 } Conversation;
 
-static void add(Conversation *conversation, Speaker speaker, const Value *content) {
+/* `message` is NULL for a bare string. */
+static Status add(Conversation *conversation, Speaker speaker, const Value *content,
+                  const Value *message) {
     bool trained = conversation->trains && speaker == SPEAKER_ASSISTANT;
+    conversation->answers += trained;
+    if (message)
+        TRY(turn_fields_apply(conversation->reader, message, &trained));
     APPEND(conversation->messages, conversation->count) =
         (Message){speaker, content->text, content->number, trained};
-    conversation->answers += trained;
+    conversation->trained += trained;
+    return OK;
 }
 
 static bool has_any(const Value *object, const char *field) {
     Value value = value_field(object, field);
-    return value.kind == VALUE_OBJECT || (value_is_given(&value) && value.number != 0);
+    return value_has_any(&value);
 }
 
 static Status read_message(Conversation *conversation, const Value *message) {
@@ -34,10 +42,8 @@ static Status read_message(Conversation *conversation, const Value *message) {
                     role.kind != VALUE_STRING ? "role" : "content",
                     value_described(role.kind != VALUE_STRING ? &role : &content));
     for (int speaker = 0; speaker < SPEAKER_COUNT; speaker++)
-        if (strcmp(role.text, chat_roles[speaker]) == 0) {
-            add(conversation, (Speaker)speaker, &content);
-            return OK;
-        }
+        if (strcmp(role.text, chat_roles[speaker]) == 0)
+            return add(conversation, (Speaker)speaker, &content, message);
     return fail(ERROR_INPUT,
                 "the role \"%.40s\" is not system, user or assistant; rename it, or " OWN_TEMPLATE,
                 role.text);
@@ -53,7 +59,7 @@ static Status add_message(void *context, const Value *message) {
 /* A string is one message from `speaker`, unless that is SPEAKER_COUNT. */
 static Status add_field(Conversation *conversation, const Value *row, const char *field,
                         Speaker speaker) {
-    Value value = value_field(row, field);
+    Value value = row_use(conversation->reader, row, field);
     conversation->field = field;
     conversation->first = conversation->count;
     conversation->trains = speaker != SPEAKER_USER;
@@ -62,27 +68,49 @@ static Status add_field(Conversation *conversation, const Value *row, const char
     if (value.kind != VALUE_STRING || speaker == SPEAKER_COUNT)
         return fail(ERROR_INPUT, "the field \"%s\" is %s, not %sa list of messages", field,
                     value_described(&value), speaker == SPEAKER_COUNT ? "" : "a string or ");
-    add(conversation, speaker, &value);
+    return add(conversation, speaker, &value, NULL);
+}
+
+/* The row's own system prompt goes first, unless the messages already begin with it. */
+static Status add_system_prompt(Conversation *conversation, const Value *row) {
+    Value prompt;
+    TRY(row_system_prompt(conversation->reader, row, &prompt));
+    if (!prompt.kind)
+        return OK;
+    if (conversation->messages[0].speaker != SPEAKER_SYSTEM) {
+        APPEND(conversation->messages, conversation->count) = (Message){0};
+        memmove(conversation->messages + 1, conversation->messages,
+                (size_t)(conversation->count - 1) * sizeof(Message));
+    } else if (conversation->messages[0].bytes > 0 &&
+               strcmp(conversation->messages[0].text, prompt.text) != 0) {
+        return fail(ERROR_INPUT, "the row's system prompt differs from the system message that "
+                                 "its conversation begins with; keep one");
+    }
+    Message *first = conversation->messages;
+    *first = (Message){SPEAKER_SYSTEM, prompt.text, prompt.number,
+                       first->speaker == SPEAKER_SYSTEM && first->trained};
     return OK;
 }
 
 Status chat_row_read(RowReader *reader, const Value *row, const char *prompt, const char *field) {
     Status status;
-    Conversation conversation = {0};
+    Conversation conversation = {.reader = reader};
     Marked marked = {0};
-    reader->row->kind = DOCUMENT_CHAT;
+    reader->kind = DOCUMENT_CHAT;
     if (has_any(row, "tools"))
         return fail(ERROR_INPUT, "tools are not supported; " OWN_TEMPLATE);
     if (prompt)
         TRY_OR_DONE(add_field(&conversation, row, prompt, SPEAKER_USER));
     TRY_OR_DONE(add_field(&conversation, row, field, prompt ? SPEAKER_ASSISTANT : SPEAKER_COUNT));
-    if (conversation.answers == 0)
+    if (conversation.answers + conversation.trained == 0)
         TRY_OR_DONE(
             fail(ERROR_INPUT, "\"%s\" has no message from the assistant to train on", field));
-    reader->row->fault.fatal = reader->settings->chat_failure->status != OK;
+    TRY_OR_DONE(add_system_prompt(&conversation, row));
+    reader->unwanted = conversation.trained == 0;
+    reader->fatal = reader->settings->chat_failure->status != OK;
     TRY_OR_DONE(failure_raise(reader->settings->chat_failure));
     chat_render(reader->settings->chat, conversation.messages, conversation.count, false, &marked);
-    status = marked_encode(&marked, reader->encoder, &reader->batch->ids, &reader->batch->mask);
+    status = rows_encode_marked(reader, &marked);
 done:
     marked_free(&marked);
     free(conversation.messages);

@@ -1,6 +1,5 @@
 #include "data/corpus/columnar.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -13,24 +12,14 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "data/corpus/framing.h"
-#include "data/corpus/rows.h"
+#include "data/corpus/row_fields.h"
 
-enum { MAX_ARGUMENTS = 32, EXIT_BAD_TABLE = 2 };
+enum { MAX_ARGUMENTS = 64, EXIT_BAD_TABLE = 2 };
 
 typedef struct {
     pid_t process; /* 0 once it has been waited for */
     int rows, errors;
 } Helper;
-
-Path shell_quoted(const char *text) {
-    Path quoted = {"'"};
-    bool plain = *text;
-    for (const char *at = text; *at; at++) {
-        plain &= isalnum((unsigned char)*at) || strchr("/._-+:=,", *at);
-        quoted = path_format(*at == '\'' ? "%s'\\'%c" : "%s%c", quoted.text, *at);
-    }
-    return plain ? path_format("%s", text) : path_format("%s'", quoted.text);
-}
 
 static Status suggest_pipe(const char *format, bool is_file, const Feed *feed) {
     const char *name = feed->source.name.text;
@@ -74,6 +63,9 @@ static Status start(const char *program, const char *format, const char *field, 
         arguments[count++] = *name;
     arguments[count++] = "--";
     for (const char *const *name = row_companions; *name; name++)
+        arguments[count++] = *name;
+    arguments[count++] = "--";
+    for (const char *const *name = row_media; *name; name++)
         arguments[count++] = *name;
     helper->errors = memfd_create("errors", MFD_CLOEXEC);
     if (helper->errors < 0 || lseek(table, 0, SEEK_SET) != 0 || pipe2(ends, O_CLOEXEC) != 0)

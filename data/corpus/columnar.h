@@ -15,6 +15,3 @@
 
 /* `descriptor` is that of `stream` if it is a whole regular file, or else -1. */
 Status columnar_read(const char *format, Stream *stream, int descriptor, Feed *feed);
-
-/* As one word for a shell. */
-Path shell_quoted(const char *text);

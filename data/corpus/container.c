@@ -2,6 +2,7 @@
 
 #include <archive.h>
 #include <archive_entry.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { TAR_BLOCK = 512, READ_BYTES = 1 << 16 };
@@ -29,6 +30,8 @@ static Status damaged(Container *container, int64_t result, const char *reason) 
     if (archive_format(container->archive) &&
         archive_read_has_encrypted_entries(container->archive) > 0)
         return fail(ERROR_INPUT, "the archive is encrypted; unpack it first");
+    if (reason && strstr(reason, "Unsupported ZIP compression"))
+        return fail(ERROR_INPUT, "libarchive cannot read it (%s); unpack it first", reason);
     return fail(ERROR_INPUT, "the %s data is cut short or damaged (%s)", container->format,
                 reason ? reason : "libarchive gave no reason");
 }
@@ -46,7 +49,6 @@ Status container_open(ContainerKind kind, const char *format, Stream *packed, in
         return fail(ERROR_SYSTEM, "cannot start libarchive");
     bool indexed = kind == CONTAINER_ZIP && descriptor >= 0 && lseek(descriptor, 0, SEEK_SET) == 0;
     if (kind == CONTAINER_COMPRESSED) {
-        archive_read_support_filter_zstd(archive);
         archive_read_support_filter_xz(archive);
         archive_read_support_filter_bzip2(archive);
         archive_read_support_filter_lz4(archive);

@@ -6,12 +6,14 @@
 #pragma once
 
 #include "data/corpus/pool.h"
+#include "data/selection.h"
 
 typedef struct {
     Pool *pool;
     Position position; /* of the next entry */
     Position resume;   /* of the first that is wanted */
     Source source;
+    Selection *selection;   /* chooses among archives' members */
     const char *field;      /* --field, or NULL */
     const char *pipe_flags; /* for the command in a remedy */
 } Feed;

@@ -13,8 +13,11 @@ typedef struct {
     Position next;
     int64_t shards[PART_COUNT], documents[PART_COUNT], tokens[PART_COUNT];
     int64_t trained, empty, skipped_rows, skipped_files, cuts;
-    int64_t kinds; /* a bit for each DocumentKind that there has been */
-    int64_t wide;  /* ids take 32 bits */
+    int64_t unwanted;       /* rows that say not to train on them */
+    int64_t divided;        /* rows of several documents */
+    int64_t without_target; /* examples */
+    int64_t kinds;          /* a bit for each DocumentKind that there has been */
+    int64_t wide;           /* ids take 32 bits */
 } Progress;
 
 typedef struct {

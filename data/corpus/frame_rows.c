@@ -28,7 +28,8 @@ static Status at_line(const Framer *framer, Status status) {
 static Status too_long(const Framer *framer) {
     return at_line(framer,
                    fail(ERROR_INPUT,
-                        "the row is longer than the limit of %s; a plain text file has none",
+                        "the row is longer than the limit of %s; a plain text file has none. If it "
+                        "wraps the rows, take them out, as with: jq -c '.data[]'",
                         figure_bytes(MAX_ROW_BYTES).text));
 }
 

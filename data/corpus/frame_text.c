@@ -36,6 +36,8 @@ Status frame_text(Stream *stream, Feed *feed) {
                               (long long)(line + lines)));
         if (bytes == 0)
             return OK;
+        if (!feed->selection->reading.legacy)
+            TRY(check_no_nuls(&feed->source, stream->data, bytes, line));
         Batch *batch = feed_begin_piece(feed);
         batch->first = first;
         batch->last = last;

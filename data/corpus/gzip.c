@@ -29,9 +29,7 @@ Status gzip_pull(void *context, char *data, int64_t room, int64_t *got) {
     Status status = OK;
     while (status == OK && *got == 0) {
         if (!gzip->in_member) {
-            while (STREAM_STARTS(gzip->packed, "\0")) /* tar pads what it writes to a pipe */
-                stream_take(gzip->packed, 1);
-            if (gzip->packed->bytes == 0)
+            if (!stream_skip_padding(gzip->packed))
                 return stream_status(gzip->packed);
             inflateReset(&gzip->zlib);
         }

@@ -61,34 +61,58 @@ static Status add_path(const Walk *walk, const char *path, int depth) {
     return status;
 }
 
-static Status add_matches(Walk walk, const char *pattern) {
+static Status add_named(Walk walk, const char *path, Selection *selection) {
+    Names found = {0};
+    walk.files = &found;
+    Status status = add_path(&walk, path, 0);
+    if (status == OK && path_is_folder(path))
+        status = selection_add_folder(selection, path, &found);
+    else if (status == OK)
+        selection_add_file(selection, path);
+    names_free(&found);
+    return status;
+}
+
+/* A folder that matches is read as one that is named, unless a double star picks from it. */
+static Status add_matches(Walk walk, const char *pattern, Selection *selection) {
     const char *stars = strstr(pattern, "**/");
     Path start = path_format("%.*s", (int)(stars ? stars - pattern : PATH_MAX), pattern);
+    Names files = {0};
     walk.pattern = stars && stars[3] ? stars + 3 : NULL;
-    int before = walk.files->count;
+    walk.files = &files;
+    int before = selection->files.count;
     glob_t found = {0};
     Status status = OK;
     if (glob(start.text[0] ? start.text : ".", GLOB_BRACE, NULL, &found) == 0)
-        for (size_t i = 0; i < found.gl_pathc && status == OK; i++)
-            status = add_path(&walk, found.gl_pathv[i], 0);
+        for (size_t i = 0; i < found.gl_pathc && status == OK; i++) {
+            if (stars || !path_is_folder(found.gl_pathv[i])) {
+                status = add_path(&walk, found.gl_pathv[i], 0);
+                continue;
+            }
+            selection_add_matches(selection, &files);
+            names_free(&files);
+            status = add_named(walk, found.gl_pathv[i], selection);
+        }
     globfree(&found);
-    if (status == OK && walk.files->count == before)
+    selection_add_matches(selection, &files);
+    names_free(&files);
+    if (status == OK && selection->files.count == before)
         return fail(ERROR_INPUT, "no file matches %s", pattern);
     return status;
 }
 
-Status inputs_list(const Names *named, const char *out, Names *files) {
-    Walk walk = {path_absolute(out), NULL, files};
+Status inputs_list(const Names *named, const char *out, Selection *selection) {
+    Walk walk = {out ? path_absolute(out) : (Path){""}, NULL, NULL};
     for (int i = 0; i < named->count; i++) {
         const char *name = named->items[i];
         if (strcmp(name, STANDARD_INPUT) == 0)
-            names_add(files, name);
+            selection_add_file(selection, name);
         else if (!path_exists(name) && strpbrk(name, "*?[{"))
-            TRY(add_matches(walk, name));
+            TRY(add_matches(walk, name, selection));
         else
-            TRY(add_path(&walk, name, 0));
+            TRY(add_named(walk, name, selection));
     }
-    if (files->count == 0)
+    if (selection->files.count == 0)
         return fail(ERROR_INPUT, "the input holds no text: %s has no files", named->items[0]);
     return OK;
 }

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/random.h"
+#include "data/corpus/row_fields.h"
 
 /* A shard's offsets wait in memory until it is closed. */
 enum { MAX_SHARD_DOCUMENTS = 1 << 22, MAX_WARNINGS = 10 };
@@ -45,7 +46,7 @@ static Status checkpoint(Output *output, Position next) {
 static Status begin_document(Output *output, DocumentKind kind, const Source *source,
                              int64_t line) {
     Progress *progress = output->progress;
-    const Tokenizer *tokenizer = output->rows->tokenizer;
+    const Tokenizer *tokenizer = output->rows->ends.tokenizer;
     bool masked = is_masked(1 << kind);
     if (progress->kinds && masked != is_masked(progress->kinds))
         return fail(
@@ -75,17 +76,23 @@ static Status add_ids(Output *output, const int32_t *ids, const char *mask, int6
     return shard_writer_add(output->writers[output->part], ids, mask, count);
 }
 
-static Status end_document(Output *output, DocumentKind kind, Position position) {
-    ShardWriter *writer = output->writers[output->part];
+static void end_document(Output *output, DocumentKind kind) {
     if (output->document_tokens == 0) {
         output->progress->empty++;
-        return OK;
+        return;
     }
+    ShardWriter *writer = output->writers[output->part];
     output->progress->kinds |= 1 << kind;
     output->progress->documents[output->part]++;
     output->progress->tokens[output->part] += output->document_tokens;
-    bool full = shard_writer_end_document(writer) >= output->shard_tokens ||
-                shard_writer_documents(writer) == MAX_SHARD_DOCUMENTS;
+    output->full |= shard_writer_end_document(writer) >= output->shard_tokens ||
+                    shard_writer_documents(writer) >= MAX_SHARD_DOCUMENTS;
+}
+
+/* A shard never ends within an entry, because a later launch carries on from one. */
+static Status end_entry(Output *output, Position position) {
+    bool full = output->full;
+    output->full = false;
     return full ? checkpoint(output, (Position){position.file, position.entry + 1}) : OK;
 }
 
@@ -110,7 +117,7 @@ static Status take_fault(Output *output, const Fault *fault, int64_t *count) {
 /* Without a tokenizer the largest id is not known ahead, so shards are wide from the first that
  * needs it. */
 static Status widen(Output *output, const int32_t *ids, int64_t count, Position position) {
-    for (int64_t i = 0; i < count && !output->rows->tokenizer && !output->progress->wide; i++)
+    for (int64_t i = 0; i < count && !output->rows->ends.tokenizer && !output->progress->wide; i++)
         if (ids[i] > UINT16_MAX) {
             output->progress->wide = true;
             return output->progress->kinds ? checkpoint(output, position) : OK;
@@ -118,23 +125,48 @@ static Status widen(Output *output, const int32_t *ids, int64_t count, Position 
     return OK;
 }
 
-static Status take_row(Output *output, const Batch *batch, int index) {
-    const Row *row = &batch->rows[index];
-    if (row->fault.message)
-        return take_fault(output, &row->fault, &output->progress->skipped_rows);
-    int64_t start = index > 0 ? row[-1].ids_end : 0, count = row->ids_end - start;
+static int64_t first_id(const Batch *batch, const Document *document) {
+    return document > batch->documents ? document[-1].ids_end : 0;
+}
+
+static Status take_document(Output *output, const Batch *batch, const Document *document) {
+    Progress *progress = output->progress;
+    if (document->fault.message)
+        return take_fault(output, &document->fault, &progress->skipped_rows);
+    int64_t start = first_id(batch, document), count = document->ids_end - start, trained = 0;
     if (count == 0) {
-        output->progress->empty++;
+        ++*(document->unwanted ? &progress->unwanted : &progress->empty);
         return OK;
     }
-    Position position = {batch->position.file, batch->position.entry + index};
-    const char *mask = is_masked(1 << row->kind) ? batch->mask.data + start : NULL;
-    TRY(widen(output, batch->ids.items + start, count, position));
-    TRY(begin_document(output, row->kind, &batch->source, row->line));
+    const char *mask = is_masked(1 << document->kind) ? batch->mask.data + start : NULL;
+    TRY(begin_document(output, document->kind, &batch->source, batch->rows[document->row].line));
     TRY(add_ids(output, batch->ids.items + start, mask, count));
     for (int64_t i = 0; mask && i < count; i++)
-        output->progress->trained += mask[i];
-    return end_document(output, row->kind, position);
+        trained += mask[i];
+    progress->trained += trained;
+    progress->without_target += mask && trained == mask[0];
+    end_document(output, document->kind);
+    return OK;
+}
+
+static Status take_rows(Output *output, const Batch *batch) {
+    for (int64_t first = 0, end = 0; first < batch->document_count; first = end) {
+        const Document *documents = batch->documents;
+        while (end < batch->document_count && documents[end].row == documents[first].row)
+            end++;
+        Position position = {batch->position.file, batch->position.entry + documents[first].row};
+        int64_t start = first_id(batch, &documents[first]);
+        if (documents[end - 1].ids_end > start)
+            TRY(widen(output, batch->ids.items + start, documents[end - 1].ids_end - start,
+                      position));
+        for (int64_t i = first; i < end; i++)
+            TRY(take_document(output, batch, &documents[i]));
+        output->progress->divided += end - first > 1;
+        TRY(end_entry(output, position));
+    }
+    for (int i = 0; i < batch->unused.count; i++)
+        unused_fields_add(&output->unused, batch->unused.items[i]);
+    return OK;
 }
 
 static Status abandon_text(Output *output) {
@@ -144,7 +176,7 @@ static Status abandon_text(Output *output) {
 }
 
 static Status take_piece(Output *output, Batch *batch) {
-    const Tokenizer *tokenizer = output->rows->tokenizer;
+    const Tokenizer *tokenizer = output->rows->ends.tokenizer;
     if (!tokenizer)
         return fail(ERROR_INPUT, "%s: " NEEDS_TOKENIZER, batch->source.name.text);
     if (output->drops_text) {
@@ -158,16 +190,20 @@ static Status take_piece(Output *output, Batch *batch) {
         output->drops_text = !batch->last;
         return abandon_text(output);
     }
-    if (batch->first) {
-        const Ids *before = &tokenizer_template(tokenizer)->before;
+    if (batch->first)
         TRY(begin_document(output, DOCUMENT_TEXT, &batch->source, 1));
-        TRY(add_ids(output, before->items, NULL, before->count));
+    if (batch->first || batch->last) {
+        void (*add_ends)(const TextEnds *, Ids *, Text *, int64_t) = !batch->last    ? text_begin
+                                                                     : !batch->first ? text_end
+                                                                                     : text_wrap;
+        add_ends(&output->rows->ends, &batch->ids, NULL, 0);
     }
     output->in_text = !batch->last;
-    if (batch->last)
-        rows_end_text(output->rows, &batch->ids);
     TRY(add_ids(output, batch->ids.items, NULL, batch->ids.count));
-    return batch->last ? end_document(output, DOCUMENT_TEXT, batch->position) : OK;
+    if (!batch->last)
+        return OK;
+    end_document(output, DOCUMENT_TEXT);
+    return end_entry(output, batch->position);
 }
 
 static Status take_bad_file(Output *output, const Batch *batch) {
@@ -185,8 +221,7 @@ Status output_take(Output *output, Batch *batch) {
         return take_bad_file(output, batch);
     if (batch->kind == BATCH_OF_TEXT)
         TRY(take_piece(output, batch));
-    for (int i = 0; i < batch->row_count; i++)
-        TRY(take_row(output, batch, i));
+    TRY(take_rows(output, batch));
     output->progress->cuts += batch->cuts;
     return OK;
 }
@@ -199,4 +234,5 @@ void output_free(Output *output) {
     for (int part = 0; part < PART_COUNT; part++)
         shard_writer_destroy(output->writers[part]);
     joiner_free(&output->joiner);
+    names_free(&output->unused);
 }

@@ -20,6 +20,8 @@ typedef struct {
     int part; /* of the document in hand */
     int64_t document_tokens;
     bool in_text, drops_text;
+    bool full;    /* a shard is, and ends with the entry in hand */
+    Names unused; /* fields of rows */
     Joiner joiner;
     Failure first_skipped;
 } Output;

@@ -25,6 +25,17 @@ Status check_text(const Source *source, const char *text, int64_t bytes, int64_t
                 source->encoding);
 }
 
+Status check_no_nuls(const Source *source, const char *text, int64_t bytes, int64_t first_line) {
+    static const char run[8];
+    const char *first = memchr(text, '\0', (size_t)bytes);
+    const char *found =
+        first ? memmem(first, (size_t)(text + bytes - first), run, sizeof run) : NULL;
+    if (!found)
+        return OK;
+    return fail(ERROR_INPUT, "%s: %s %lld " FILLED_WITH_NULS, source->name.text, source->unit,
+                (long long)(first_line + count_lines(text, found - text)));
+}
+
 static Status encode_own_text(TextEncoder *encoder, Batch *batch) {
     int64_t cuts = text_encoder_cuts(encoder);
     batch->ids.count = 0;

@@ -11,6 +11,8 @@
 
 enum { PIECE_LEAD_BYTES = 2048 };
 
+#define FILLED_WITH_NULS "is filled with NUL bytes, as a failed copy leaves a file; copy it again"
+
 /* On a worker. */
 void piece_encode(TextEncoder *encoder, Batch *batch);
 
@@ -28,3 +30,5 @@ void joiner_free(Joiner *joiner);
 int64_t count_lines(const char *text, int64_t bytes);
 /* Refuses text that is not UTF-8, by its line. */
 Status check_text(const Source *source, const char *text, int64_t bytes, int64_t first_line);
+/* Refuses a run of NUL bytes, which no text has, by its line. */
+Status check_no_nuls(const Source *source, const char *text, int64_t bytes, int64_t first_line);

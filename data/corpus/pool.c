@@ -75,8 +75,12 @@ static void release_buffers(Batch *batch) {
 }
 
 static void empty(Batch *batch) {
-    for (int i = 0; i < batch->row_count; i++)
-        free(batch->rows[i].fault.message);
+    for (int64_t i = 0; i < batch->document_count; i++)
+        free(batch->documents[i].fault.message);
+    free(batch->documents);
+    batch->documents = NULL;
+    batch->document_count = 0;
+    names_free(&batch->unused);
     free(batch->fault.message);
     batch->fault = (Fault){0};
     if (batch->text.bytes + batch->state_after.bytes > LARGE_BYTES)

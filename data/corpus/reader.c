@@ -9,9 +9,11 @@
 #include "data/corpus/framing.h"
 #include "data/corpus/gzip.h"
 #include "data/corpus/inputs.h"
-#include "data/corpus/rows.h"
+#include "data/corpus/pieces.h"
+#include "data/corpus/row_fields.h"
+#include "data/corpus/zstd.h"
 
-enum { SAMPLE_BYTES = 1 << 16 };
+enum { SAMPLE_BYTES = 1 << 16, EMPTY_TAR_BYTES = 10240 };
 
 typedef struct {
     Stream *stream;
@@ -50,6 +52,14 @@ static Status read_gzip(const Layer *layer, const Format *format) {
     return status;
 }
 
+static Status read_zstd(const Layer *layer, const Format *format) {
+    (void)format;
+    Zstd zstd = {.packed = layer->stream};
+    Status status = read_inner(layer, layer->name, zstd_pull, &zstd);
+    zstd_close(&zstd);
+    return status;
+}
+
 static Status read_members(const Layer *layer, Container *container) {
     for (;;) {
         const char *member;
@@ -58,7 +68,8 @@ static Status read_members(const Layer *layer, Container *container) {
             return OK;
         if (container->kind == CONTAINER_COMPRESSED)
             return read_inner(layer, layer->name, container_pull, container);
-        if (inputs_ignore(member))
+        if (inputs_ignore(member) ||
+            !selection_takes_member(layer->feed->selection, layer->name, member))
             continue;
         Status status = read_inner(layer, path_format("%s:%s", layer->name, member).text,
                                    container_pull, container);
@@ -105,8 +116,8 @@ static const Format formats[] = {
     {"tar", read_container, 257, MAGIC("ustar\0")},
     {"tar", read_container, 257, MAGIC("ustar  \0")},
     {"gzip", read_gzip, 0, MAGIC("\x1F\x8B")},
-    {"zstd", read_container, 0, MAGIC("\x28\xB5\x2F\xFD")},
-    {"zstd", read_container, 0, MAGIC("\x50\x2A\x4D\x18")},
+    {"zstd", read_zstd, 0, MAGIC("\x28\xB5\x2F\xFD")},
+    {"zstd", read_zstd, 0, MAGIC("\x50\x2A\x4D\x18")},
     {"xz", read_container, 0, MAGIC("\xFD\x37zXZ\0")},
     {"bzip2", read_container, 4, MAGIC("1AY&SY")},
     {"bzip2", read_container, 4, MAGIC("\x17\x72\x45\x38\x50\x90")},
@@ -179,10 +190,22 @@ static Status read_characters(const Layer *layer) {
     return status;
 }
 
+/* A tar file of no members is a few blocks of them. */
+static bool is_nuls(const Layer *layer) {
+    Stream *stream = layer->stream;
+    if (!STREAM_STARTS(stream, "\0") ||
+        (!stream_fill(stream, EMPTY_TAR_BYTES + 1) && IS_NAMED(layer->name, ".tar", ".tgz")))
+        return false;
+    size_t bytes = (size_t)min64(stream->bytes, EMPTY_TAR_BYTES + 1);
+    return memcmp(stream->data, stream->data + 1, bytes - 1) == 0;
+}
+
 static Status read_layer(const Layer *layer) {
     if (layer->depth > MAX_LAYERS)
         return fail(ERROR_INPUT, "%s has more than %d layers of archives and compression",
                     layer->name, MAX_LAYERS);
+    if (!layer->feed->selection->reading.legacy && is_nuls(layer))
+        return fail(ERROR_INPUT, "%s " FILLED_WITH_NULS, layer->name);
     for (const Format *format = formats; format < formats + COUNT_OF(formats); format++)
         if (stream_has(layer->stream, format->offset, format->magic, format->magic_bytes))
             return format->read(layer, format);

@@ -1,17 +1,4 @@
-#include "data/corpus/rows.h"
-
-const char *const row_fields[] = {"text", "input_ids", "messages", "prompt", NULL};
-const char *const row_companions[] = {"completion",
-                                      "labels",
-                                      "attention_mask",
-                                      "input_mask",
-                                      "loss_mask",
-                                      "completion_mask",
-                                      "assistant_masks",
-                                      "masked_lm_ids",
-                                      "masked_lm_positions",
-                                      "tools",
-                                      NULL};
+#include "data/corpus/row_fields.h"
 
 const char *value_described(const Value *value) {
     static const char *const names[] = {"missing",  "null",     "true or false", "a number",
@@ -19,48 +6,52 @@ const char *value_described(const Value *value) {
     return names[value->kind];
 }
 
-void rows_end_text(const RowSettings *settings, Ids *ids) {
-    const Ids *after = &tokenizer_template(settings->tokenizer)->after;
-    ids_extend(ids, after);
-    if (settings->end != NO_TOKEN &&
-        (after->count == 0 || after->items[after->count - 1] != settings->end))
-        ids_add(ids, settings->end);
-}
-
 static Status need_tokenizer(RowReader *reader) {
-    reader->row->fault.fatal = !reader->encoder;
+    reader->fatal = !reader->encoder;
     return reader->encoder ? OK : fail(ERROR_INPUT, NEEDS_TOKENIZER);
 }
 
 static Status read_text(RowReader *reader, const Value *text) {
     Ids *ids = &reader->batch->ids;
-    reader->row->kind = DOCUMENT_TEXT;
+    int64_t start = ids->count;
+    reader->kind = DOCUMENT_TEXT;
     TRY(need_tokenizer(reader));
     if (text->number == 0)
         return OK;
-    ids_extend(ids, &tokenizer_template(reader->settings->tokenizer)->before);
+    TRY(row_syntax_check_text(reader, text->text, text->number));
     TRY(text_encode(reader->encoder, text->text, text->number, true, ids));
-    rows_end_text(reader->settings, ids);
+    text_wrap(&reader->settings->ends, ids, NULL, start);
     return OK;
 }
 
+Status rows_encode_marked(RowReader *reader, const Marked *marked) {
+    TRY(row_syntax_check_text(reader, marked->text.data, marked->text.bytes));
+    return marked_encode(marked, reader->encoder, &reader->batch->ids, &reader->batch->mask);
+}
+
 static Status read_completion(RowReader *reader, const Value *row) {
-    Value prompt = value_field(row, "prompt"), completion = value_field(row, "completion");
+    Value prompt = row_use(reader, row, "prompt"), completion = row_use(reader, row, "completion");
     Batch *batch = reader->batch;
+    int64_t start = batch->ids.count;
     TRY(need_tokenizer(reader));
     if (prompt.kind != VALUE_STRING || completion.kind != VALUE_STRING ||
         reader->settings->completions_as_chat)
         return chat_row_read(reader, row, "prompt", "completion");
-    reader->row->kind = DOCUMENT_COMPLETION;
+    Value system;
+    TRY(row_system_prompt(reader, row, &system));
+    if (system.kind)
+        return fail(ERROR_INPUT, "a plain prompt and completion have no place for the row's system "
+                                 "prompt; give --chat-template, or make them messages");
+    reader->kind = DOCUMENT_COMPLETION;
     Marked marked = {0};
     text_add(&marked.text, prompt.text, prompt.number);
     marked_toggle(&marked);
     text_add(&marked.text, completion.text, completion.number);
-    ids_extend(&batch->ids, &tokenizer_template(reader->settings->tokenizer)->before);
-    Status status = marked_encode(&marked, reader->encoder, &batch->ids, &batch->mask);
+    Status status = rows_encode_marked(reader, &marked);
     marked_free(&marked);
-    rows_end_text(reader->settings, &batch->ids);
-    return status;
+    TRY(status);
+    text_wrap(&reader->settings->ends, &batch->ids, &batch->mask, start);
+    return OK;
 }
 
 static Status add_key(void *context, const Value *key) {
@@ -84,7 +75,7 @@ static Status note_object(void *found, const Value *item) {
 }
 
 static Status read_field(RowReader *reader, const Value *row, const char *field) {
-    Value value = value_field(row, field);
+    Value value = row_use(reader, row, field);
     if (value.kind == VALUE_ABSENT)
         return no_such_field(row, field);
     if (value.kind == VALUE_STRING)
@@ -106,10 +97,19 @@ static bool has(const Value *row, const char *field) {
 }
 
 /* Ids beside their text may be another tokenizer's, so they count only where the text cannot. */
-static Status read_content(RowReader *reader, const Value *row) {
-    if (reader->settings->field)
-        return read_field(reader, row, reader->settings->field);
-    if (has(row, "input_ids") && (!has(row, "text") || has(row, "labels") || !reader->encoder))
+static bool needs_ids(const RowReader *reader, const Value *row) {
+    static const char *const records[] = {"loss_mask", "completion_mask", "assistant_masks",
+                                          "seq_lengths", "cu_seqlens"};
+    bool needed = !has(row, "text") || has(row, "labels") || !reader->encoder;
+    for (int i = 0; i < COUNT_OF(records) && !reader->settings->legacy; i++)
+        needed = needed || has(row, records[i]);
+    return needed;
+}
+
+static Status read_content(RowReader *reader, const Value *row, const char *field) {
+    if (field)
+        return read_field(reader, row, field);
+    if (has(row, "input_ids") && needs_ids(reader, row))
         return token_row_read(reader, row, "input_ids");
     if (has(row, "messages")) {
         TRY(need_tokenizer(reader));
@@ -119,7 +119,7 @@ static Status read_content(RowReader *reader, const Value *row) {
         return read_completion(reader, row);
     if (has(row, "prompt") && !has(row, "text"))
         return no_such_field(row, "completion");
-    Value text = value_field(row, "text");
+    Value text = row_use(reader, row, "text");
     if (text.kind == VALUE_ABSENT)
         return no_such_field(row, "text");
     if (text.kind != VALUE_STRING)
@@ -127,29 +127,81 @@ static Status read_content(RowReader *reader, const Value *row) {
     return read_text(reader, &text);
 }
 
-static Status read_row(RowReader *reader) {
+void rows_end_document(RowReader *reader) {
+    Batch *batch = reader->batch;
+    APPEND(batch->documents, batch->document_count) = (Document){
+        (int)(reader->row - batch->rows), reader->kind, batch->ids.count, reader->unwanted, {0}};
+}
+
+static void add_fault(RowReader *reader, Status status) {
+    rows_end_document(reader);
+    reader->batch->documents[reader->batch->document_count - 1].fault =
+        fault_of(status, reader->fatal || status != ERROR_INPUT);
+}
+
+static Status at_line(const RowReader *reader, Status status) {
     const Source *source = &reader->batch->source;
-    Value row;
-    TRY(row_syntax_parse(reader, &row));
-    return error_context(read_content(reader, &row), "%s: %s %lld", source->name.text, source->unit,
+    return error_context(status, "%s: %s %lld", source->name.text, source->unit,
                          (long long)reader->row->line);
+}
+
+/* Leaves the batch as it was if it fails. */
+static Status read_row(RowReader *reader, const Value *row, const char *field) {
+    Batch *batch = reader->batch;
+    int64_t ids = batch->ids.count, documents = batch->document_count;
+    reader->unwanted = reader->fatal = false;
+    reader->used_count = 0;
+    Status status = read_content(reader, row, field);
+    if (status == OK)
+        status = row_fields_apply(reader, row);
+    if (status != OK || reader->unwanted) {
+        batch->ids.count = ids;
+        batch->mask.bytes = min64(batch->mask.bytes, ids);
+        batch->document_count = documents;
+    }
+    TRY(status);
+    row_fields_note_unused(reader, row);
+    rows_end_document(reader);
+    return OK;
+}
+
+typedef struct {
+    RowReader *reader;
+    Wrapped wrapped;
+    long long place;
+} Unwrapping;
+
+static Status read_wrapped_row(void *context, const Value *row) {
+    Unwrapping *unwrapping = context;
+    RowReader *reader = unwrapping->reader;
+    Status status = error_context(read_row(reader, row, unwrapping->wrapped.field), "%.40s[%lld]",
+                                  unwrapping->wrapped.list, unwrapping->place++);
+    if (status != OK)
+        add_fault(reader, at_line(reader, status));
+    return OK;
+}
+
+static Status read_entry(RowReader *reader) {
+    Value row;
+    Wrapped wrapped;
+    reader->fatal = false;
+    TRY(row_syntax_parse(reader, &row));
+    TRY(at_line(reader, row_find_wrapped(reader->settings, &row, &wrapped)));
+    if (!wrapped.list)
+        return at_line(reader, read_row(reader, &row, reader->settings->field));
+    reader->used_count = 0;
+    Value list = row_use(reader, &row, wrapped.list);
+    row_fields_note_unused(reader, &row);
+    return value_each(&list, read_wrapped_row, &(Unwrapping){reader, wrapped, 0});
 }
 
 void rows_encode(RowReader *reader, Batch *batch) {
     int64_t cuts = reader->encoder ? text_encoder_cuts(reader->encoder) : 0;
     reader->batch = batch;
-    for (Row *row = batch->rows; row < batch->rows + batch->row_count; row++) {
-        int64_t start = batch->ids.count;
-        reader->row = row;
-        Status status = read_row(reader);
-        row->fault = fault_of(status, row->fault.fatal || status != ERROR_INPUT);
-        if (status != OK) {
-            batch->ids.count = start;
-            batch->mask.bytes = min64(batch->mask.bytes, start);
-        } else if (row->kind >= DOCUMENT_LABELLED) {
-            mask_extend(&batch->mask, batch->ids.count, true);
-        }
-        row->ids_end = batch->ids.count;
+    for (reader->row = batch->rows; reader->row < batch->rows + batch->row_count; reader->row++) {
+        Status status = read_entry(reader);
+        if (status != OK)
+            add_fault(reader, status);
     }
     batch->cuts = reader->encoder ? text_encoder_cuts(reader->encoder) - cuts : 0;
 }

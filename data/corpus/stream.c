@@ -44,6 +44,12 @@ bool stream_has(Stream *stream, int64_t offset, const char *bytes, int64_t count
            memcmp(stream->data + offset, bytes, (size_t)count) == 0;
 }
 
+bool stream_skip_padding(Stream *stream) {
+    while (STREAM_STARTS(stream, "\0"))
+        stream_take(stream, 1);
+    return stream->bytes > 0;
+}
+
 Status stream_pull_descriptor(void *context, char *data, int64_t room, int64_t *got) {
     ssize_t result;
     do

@@ -40,5 +40,8 @@ static inline Status stream_status(const Stream *stream) {
 bool stream_has(Stream *stream, int64_t offset, const char *bytes, int64_t count);
 #define STREAM_STARTS(stream, literal) stream_has((stream), 0, (literal), sizeof(literal) - 1)
 
+/* Takes the NULs that tar pads with when it writes to a pipe; false if nothing follows them. */
+bool stream_skip_padding(Stream *stream);
+
 /* Its context points to the descriptor. */
 Status stream_pull_descriptor(void *context, char *data, int64_t room, int64_t *got);

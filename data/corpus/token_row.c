@@ -1,13 +1,15 @@
 /* Rows that are already tokens. They are taken as they are: nothing is added to them. */
 #include <stdlib.h>
 
-#include "data/corpus/rows.h"
+#include "data/corpus/row_fields.h"
 
 enum { IGNORED_LABEL = -100 };
 
 typedef struct {
     const char *field;
     bool is_mask;
+    bool may_count; /* a mask may number a packed row's documents: 1, 1, 2, 2, 0 */
+    int64_t highest;
     Ids values;
 } Column;
 
@@ -16,27 +18,36 @@ static Status add_number(void *context, const Value *item) {
     long long place = column->values.count, number = item->number;
     if (item->kind != VALUE_INTEGER && !(column->is_mask && item->kind == VALUE_BOOLEAN))
         return fail(ERROR_INPUT, "%s[%lld] is not a whole number", column->field, place);
-    if (column->is_mask ? number != 0 && number != 1 : llabs(number / 2) > INT32_MAX / 2)
+    if (column->is_mask ? number < 0 || number > 1 + column->highest * column->may_count
+                        : llabs(number / 2) > INT32_MAX / 2)
         return fail(ERROR_INPUT, "%s[%lld] is %lld, %s", column->field, place, number,
                     column->is_mask ? "not 0 or 1" : "which is too large for an id");
+    column->highest = max64(column->highest, number);
     ids_add(&column->values, (int32_t)number);
     return OK;
 }
 
-/* Leaves `values.items` NULL if the row has no such field. `count` is -1 for the ids themselves. */
-static Status read_column(const Value *row, int64_t count, Column *column) {
-    Value list = value_field(row, column->field);
-    if (!value_is_given(&list))
+/* Leaves `values.items` NULL if the row has no such field. `count` is -1 for any number. */
+static Status read_column(const Value *list, int64_t count, Column *column) {
+    if (!value_is_given(list))
         return OK;
-    if (list.kind != VALUE_LIST)
+    if (list->kind != VALUE_LIST)
         return fail(ERROR_INPUT, "the field \"%s\" is %s, not a list of numbers", column->field,
-                    value_described(&list));
+                    value_described(list));
     ids_reserve(&column->values, max64(count, 0));
-    TRY(value_each(&list, add_number, column));
+    TRY(value_each(list, add_number, column));
     if (count >= 0 && column->values.count != count)
         return fail(ERROR_INPUT, "%s has %lld entries for %lld ids", column->field,
                     (long long)column->values.count, (long long)count);
     return OK;
+}
+
+Status token_row_numbers(const Value *row, const char *field, Ids *numbers) {
+    Column column = {.field = field};
+    Value list = value_field(row, field);
+    Status status = read_column(&list, -1, &column);
+    *numbers = column.values;
+    return status;
 }
 
 enum { IDS, LABELS, FIRST_PADDING, FIRST_LOSS = FIRST_PADDING + 2, COLUMNS = FIRST_LOSS + 3 };
@@ -49,7 +60,7 @@ static bool all_set(const Column *columns, int first, int end, int64_t place) {
 }
 
 static Status add_token(RowReader *reader, const Column *columns, int64_t place) {
-    const Tokenizer *tokenizer = reader->settings->tokenizer;
+    const Tokenizer *tokenizer = reader->settings->ends.tokenizer;
     const int32_t *labels = columns[LABELS].values.items;
     int32_t id = columns[IDS].values.items[place];
     if (id < 0)
@@ -66,11 +77,33 @@ static Status add_token(RowReader *reader, const Column *columns, int64_t place)
                     "neither shifted nor hidden as for BERT",
                     (long long)place, labels[place], id);
     ids_add(&reader->batch->ids, id);
-    if (reader->row->kind == DOCUMENT_LABELLED)
+    if (reader->kind == DOCUMENT_LABELLED)
         mask_extend(&reader->batch->mask, reader->batch->ids.count,
                     (!labels || labels[place] == id) &&
                         all_set(columns, FIRST_LOSS, COLUMNS, place));
     return OK;
+}
+
+static Status add_tokens(RowReader *reader, const Value *row, const Column *columns) {
+    Status status;
+    int64_t count = columns[IDS].values.count, begun = reader->batch->ids.count;
+    bool *kept = NEW(bool, count), *starts = NEW(bool, count), ended = false;
+    for (int64_t place = 0; place < count; place++)
+        kept[place] = all_set(columns, FIRST_PADDING, FIRST_LOSS, place);
+    TRY_OR_DONE(token_row_starts(reader, row, &columns[FIRST_PADDING].values, kept, count, starts));
+    for (int64_t place = 0; place < count; place++) {
+        ended |= starts[place];
+        if (!kept[place])
+            continue;
+        if (ended && reader->batch->ids.count > begun)
+            rows_end_document(reader);
+        ended = false;
+        TRY_OR_DONE(add_token(reader, columns, place));
+    }
+done:
+    free(kept);
+    free(starts);
+    return status;
 }
 
 Status token_row_read(RowReader *reader, const Value *row, const char *field) {
@@ -80,21 +113,20 @@ Status token_row_read(RowReader *reader, const Value *row, const char *field) {
     Status status;
     Column columns[COLUMNS] = {{.field = field},
                                {.field = "labels"},
-                               {.field = "attention_mask"},
+                               {.field = "attention_mask", .may_count = !reader->settings->legacy},
                                {.field = "input_mask"},
                                {.field = "loss_mask"},
                                {.field = "completion_mask"},
                                {.field = "assistant_masks"}};
-    reader->row->kind = DOCUMENT_TOKENS;
+    reader->kind = DOCUMENT_TOKENS;
     for (int i = 0; i < COLUMNS; i++) {
+        Value list = row_use(reader, row, columns[i].field);
         columns[i].is_mask = i >= FIRST_PADDING;
-        TRY_OR_DONE(read_column(row, i == IDS ? -1 : columns[IDS].values.count, &columns[i]));
+        TRY_OR_DONE(read_column(&list, i == IDS ? -1 : columns[IDS].values.count, &columns[i]));
         if (columns[i].values.items && (i == LABELS || i >= FIRST_LOSS))
-            reader->row->kind = DOCUMENT_LABELLED;
+            reader->kind = DOCUMENT_LABELLED;
     }
-    for (int64_t place = 0; place < columns[IDS].values.count; place++)
-        if (all_set(columns, FIRST_PADDING, FIRST_LOSS, place))
-            TRY_OR_DONE(add_token(reader, columns, place));
+    status = add_tokens(reader, row, columns);
 done:
     for (int i = 0; i < COLUMNS; i++)
         free(columns[i].values.items);

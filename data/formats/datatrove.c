@@ -31,6 +31,24 @@ static Status read_width(TokenFile *file) {
     return OK;
 }
 
+/* NAME.ds.loss has a byte for each token. It is all ones unless the user has masked something. */
+static Status check_loss(TokenFile *file) {
+    char start[1 << 16];
+    File loss;
+    Path path = path_format("%s.loss", file->file.path);
+    if (!path_exists(path.text))
+        return OK;
+    TRY(file_open(path.text, &loss));
+    int64_t bytes = min64(loss.bytes, sizeof start);
+    Status status = file_read(&loss, 0, start, bytes);
+    file_close(&loss);
+    if (status == OK && memchr(start, 0, (size_t)bytes))
+        return fail(ERROR_INPUT,
+                    "its .loss file masks tokens, and is not read; give prepare rows of "
+                    "input_ids and loss_mask, or remove that file to train on all tokens");
+    return status;
+}
+
 static Status open_datatrove(TokenFile *file) {
     File *index = file->state = NEW(File, 1);
     TRY(read_width(file));
@@ -62,4 +80,5 @@ const TokenFormat datatrove_format = {.name = "datatrove",
                                       .open = open_datatrove,
                                       .read = flat_read,
                                       .read_documents = read_documents,
-                                      .close = close_datatrove};
+                                      .close = close_datatrove,
+                                      .check = check_loss};

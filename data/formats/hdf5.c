@@ -106,6 +106,40 @@ static Status check_offsets(const Shard *shard, TokenFile *file) {
     return OK;
 }
 
+/* Packed data has a boundary in its first rows, so only those are read: positions that start again
+ * at 0, 1, or a mask that numbers a second document. */
+static Status find_boundary(const Hdf5Array *array, bool are_positions, bool *found) {
+    int64_t count = array->name ? min64(SCAN_VALUES, array->rows * array->columns) : 0;
+    int64_t *values = NEW(int64_t, count);
+    Status status = count > 0 ? hdf5_array_read(array, 0, 0, count, values) : OK;
+    for (int64_t i = 0; i < count && status == OK; i++)
+        *found |= are_positions ? i % array->columns >= 2 && values[i - 2] > 1 &&
+                                      values[i - 1] == 0 && values[i] == 1
+                                : values[i] > 1;
+    free(values);
+    return status;
+}
+
+static Status check_unpacked(TokenFile *file) {
+    const Shard *shard = file->state;
+    if (shard->offsets.name)
+        return OK;
+    Status status;
+    Hdf5Array positions;
+    bool packed = hdf5_has(shard->file, "seq_lengths") || hdf5_has(shard->file, "cu_seqlens");
+    TRY_OR_DONE(hdf5_array_open(shard->file, NAMES("position_ids"), &positions));
+    TRY_OR_DONE(find_boundary(&positions, true, &packed));
+    TRY_OR_DONE(find_boundary(&shard->padding, false, &packed));
+    if (packed)
+        status = fail(ERROR_INPUT,
+                      "its seq_lengths, cu_seqlens, position_ids or attention_mask record several "
+                      "documents in a row, which is not read from HDF5; give prepare the rows as "
+                      "JSON or Parquet");
+done:
+    hdf5_array_close(&positions);
+    return status;
+}
+
 static Status open_shard(TokenFile *file) {
     Shard *shard = file->state = NEW(Shard, 1);
     const Hdf5Array *ids = &shard->ids;
@@ -222,5 +256,5 @@ static void close_shard(TokenFile *file) {
     hdf5_release(shard->file);
 }
 
-const TokenFormat hdf5_format = {"HDF5",         recognises,   open_shard, read_shard,
-                                 read_documents, read_example, close_shard};
+const TokenFormat hdf5_format = {"HDF5",         recognises,   open_shard,  read_shard,
+                                 read_documents, read_example, close_shard, check_unpacked};

@@ -25,7 +25,11 @@ static Status open_inputs(Evaluation *evaluation) {
     ModelSource *source = &evaluation->source;
     TRY(source_open(options->model, &options->model_set, source));
     source->seed = (uint64_t)options->seed;
-    TRY(inputs_open(options, &options->data, source->config.vocabulary, &evaluation->inputs));
+    /* --split cuts what train would read. Without it, a folder gives its held-out split. */
+    Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN
+                                                                              : SPLIT_VALIDATION};
+    TRY(inputs_open(options, &options->data, source->config.vocabulary, reading,
+                    &evaluation->inputs));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
     if (options->part == AUTO)

@@ -1,6 +1,7 @@
 #include "checkpoint/export.h"
 
 #include "base/hub.h"
+#include "base/log.h"
 #include "engine/commands/commands.h"
 #include "engine/pairing.h"
 
@@ -14,6 +15,10 @@ Status command_export(const Options *options, int *exit_status) {
     /* The slash keeps a folder from being taken for a preset. */
     Status status =
         source_open(path_format("%s%s", name, is_folder ? "/" : "").text, NULL, &source);
+    if (status == OK && source_is_untrained(&source))
+        log_warning(
+            "every step up to %s was skipped, so its weights are those that the run began with",
+            source.where.text);
     if (status == OK)
         status = export_model(&source, &(ExportRequest){.target = options->out,
                                                         .dtype = (DType)options->dtype,

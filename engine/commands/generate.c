@@ -45,8 +45,10 @@ done:
 
 /* A model does badly past the length that it was trained on, where that is known. */
 static int64_t window_of(const Options *options, const ModelSource *source) {
-    int64_t trained = json_integer_value(
-        json_object_get(json_object_get(source->checkpoint.manifest, "settings"), "seq-len"));
+    const json_t *manifest = source->checkpoint.manifest;
+    int64_t trained =
+        max64(json_integer_value(json_object_get(json_object_get(manifest, "settings"), "seq-len")),
+              json_integer_value(json_object_get(manifest, "context")));
     return options->seq_len != AUTO ? options->seq_len
            : trained > 0            ? trained
                                     : source->config.max_positions;

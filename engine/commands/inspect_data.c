@@ -57,8 +57,9 @@ static Status add_samples(const Options *options, Dataset *dataset, json_t *repo
     Tokenizer *tokenizer = NULL;
     TRY_OR_DONE(rows_open(dataset, &settings, &rows));
     json_object_update_new(
-        report, json_pack("{s:I, s:I, s:I}", "seq_len", (json_int_t)settings.seq_len, "rows",
-                          (json_int_t)rows.count, "cut", (json_int_t)rows.packing.cut));
+        report, json_pack("{s:I, s:I, s:I, s:I}", "seq_len", (json_int_t)settings.seq_len, "rows",
+                          (json_int_t)rows.count, "cut", (json_int_t)rows.packing.cut, "left_out",
+                          (json_int_t)rows.packing.emptied_count));
     TRY_OR_DONE(row_report_tokenizer(options->tokenizer, dataset, &tokenizer));
     for (int64_t i = 0;
          i < min64(rows.count, options->samples == AUTO ? USUAL_SAMPLES : options->samples); i++)
@@ -115,6 +116,9 @@ static void print_text(const json_t *report) {
     printf("at --seq-len %lld: %lld samples, and %lld examples that are cut\n",
            report_number(report, "seq_len"), report_number(report, "rows"),
            report_number(report, "cut"));
+    if (report_number(report, "left_out") > 0)
+        printf("of those, %lld have no target left, and are left out\n",
+               report_number(report, "left_out"));
     row_report_print(json_object_get(report, "samples"));
 }
 
@@ -135,10 +139,11 @@ Status inspect_data(const Options *options, const char *path) {
     Dataset dataset;
     TokenHints hints;
     TRY(find_hints(options, &hints));
-    TRY(dataset_open(path, hints, &dataset));
+    TRY(dataset_open(path, hints, (Reading){0}, &dataset));
+    inputs_log_files(&dataset, "data");
     json_t *report =
         json_pack("{s:s, s:i, s:I, s:I, s:b, s:o}", "format", dataset.format, "files",
-                  dataset.paths.count, "tokens", (json_int_t)dataset.tokens, "documents",
+                  dataset.selection.files.count, "tokens", (json_int_t)dataset.tokens, "documents",
                   (json_int_t)dataset.documents, "masked", dataset.masked, "tokenizer",
                   dataset.tokenizer[0] ? json_text(dataset.tokenizer) : json_null());
     Status status = options->verify ? read_everything(&dataset) : OK;

@@ -19,7 +19,7 @@ typedef struct {
 } History;
 
 static Status read_settings(History *history) {
-    static const char *const names[] = {"split", "token-type", "document-mask"};
+    static const char *const names[] = {"split", "token-type", "document-mask", "test-data"};
     const json_t *saved = json_object_get(history->source.checkpoint.manifest, "settings");
     TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
     history->settings.seq_len = history->phase->seq_len;
@@ -29,6 +29,10 @@ static Status read_settings(History *history) {
         if (*report_text(saved, names[i]))
             TRY(option_set(option, report_text(saved, names[i]), &history->settings));
     }
+    const json_t *sets = json_object_get(saved, "eval-data");
+    for (size_t i = 0; i < json_array_size(sets); i++)
+        if (json_is_string(json_array_get(sets, i)))
+            names_add(&history->settings.eval_data, json_string_value(json_array_get(sets, i)));
     return OK;
 }
 
@@ -41,8 +45,14 @@ static Status open_data(History *history) {
         used--;
     for (int i = 0; i < used; i++)
         names_add(paths, phase->sources[i].path);
-    TRY(inputs_open(&history->settings, paths, history->source.config.vocabulary,
-                    &history->inputs));
+    int64_t vocabulary = history->source.config.vocabulary;
+    Names evaluated = {0};
+    inputs_list_evaluated(&history->settings, vocabulary, phase->legacy, &evaluated);
+    Status status =
+        inputs_open(&history->settings, paths, vocabulary,
+                    (Reading){SPLIT_TRAIN, &evaluated, phase->legacy}, &history->inputs);
+    names_free(&evaluated);
+    TRY(status);
     TRY(inputs_cut(&history->inputs, &history->settings, PART_TRAIN));
     for (int i = 0; i < used; i++)
         if (history->inputs.rows[i].fingerprint != phase->sources[i].fingerprint ||

@@ -147,12 +147,28 @@ static void print_text(const Report *report) {
     print_meshes(report);
 }
 
+/* All but what needs the data or the run's checkpoints. */
+static Status check_as_train_does(const ModelSource *source, const Options *given) {
+    Options options = *given;
+    Progress start = {.from_weights = source->kind != SOURCE_FRESH};
+    TRY(settings_check(given));
+    if (given->out) {
+        TRY(run_folder_locate(given, &(RunFolder){0}));
+        TRY(exporter_check_place(given));
+    }
+    return settings_resolve(
+        &(SettingsBasis){given, &source->config, &source->table, &start, UNKNOWN_ROWS}, &options);
+}
+
 static Status make_request(const ModelSource *source, Report *report) {
     Options *options = &report->options;
     const Backend *backend;
     TRY(find_backend(options, &backend));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
+    if (options->global_batch == AUTO)
+        options->global_batch = DEFAULT_GLOBAL_BATCH;
+    TRY(check_as_train_does(source, options));
     int ranks = (int)(options->ranks == AUTO ? options->nproc : options->ranks);
     int usual = strcmp(backend->name, "cpu") == 0 ? ranks : CARDS_PER_NODE;
     int node_ranks =
@@ -173,6 +189,7 @@ Status command_plan(const Options *options, int *exit_status) {
     Report report = {.options = *options, .meshes = json_array()};
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
     TRY_OR_DONE(make_request(&source, &report));
+    settings_warn_of_idle_ranks(&report.options, report.request.blueprint.ranks);
     planner_choose(&report.request, &report.plan);
     list_meshes(&report);
     (options->json ? print_json : print_text)(&report);

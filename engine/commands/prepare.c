@@ -1,16 +1,20 @@
+#include "data/corpus/inputs.h"
 #include "engine/commands/commands.h"
 #include "engine/preparing.h"
 
 Status command_prepare(const Options *options, int *exit_status) {
     (void)exit_status;
-    Status status = OK;
+    Status status;
     TokenizerFiles files = {0};
     Tokenizer *tokenizer = NULL;
+    Selection selection = {0};
     if (options->tokenizer)
-        status = tokenizer_find(options->tokenizer, &files, &tokenizer);
-    if (status == OK)
-        status = preparing_run(options, &options->arguments, options->out, tokenizer,
-                               tokenizer ? &files : NULL);
+        TRY_OR_DONE(tokenizer_find(options->tokenizer, &files, &tokenizer));
+    TRY_OR_DONE(inputs_list(&options->arguments, options->out, &selection));
+    selection_log(&selection, "input");
+    status = preparing_run(options, &selection, options->out, tokenizer, tokenizer ? &files : NULL);
+done:
+    selection_free(&selection);
     tokenizer_close(tokenizer);
     tokenizer_files_free(&files);
     return status;

@@ -17,9 +17,10 @@ Status command_train(const Options *options, int *exit_status) {
         status = run_loop(run, &ending);
     Failure outcome = {0};
     failure_keep(&outcome, job_conclude(&run->job, status));
+    int64_t exported = options->export_best ? run->progress.record.best_step : run->progress.step;
     if (outcome.status == OK)
-        failure_keep(&outcome, exporter_finish(&run->exporter, run->progress.step,
-                                               run_is_finished(run), &ending));
+        failure_keep(&outcome,
+                     exporter_finish(&run->exporter, exported, run_is_finished(run), &ending));
     run_close(run);
     free(run);
     if (outcome.status == OK)

@@ -17,7 +17,7 @@ static int64_t read_step(const char **text) {
 
 Status profile_choose(Profile *profile, const Options *options) {
     const char *at = options->profile;
-    *profile = (Profile){.folder = path_join(options->out, "profile")};
+    *profile = (Profile){.folder = path_join(options->out ? options->out : "", "profile")};
     if (!at)
         return OK;
     profile->first = profile->last = read_step(&at);
@@ -30,7 +30,7 @@ Status profile_choose(Profile *profile, const Options *options) {
             ERROR_INPUT,
             "--profile is '%s'; give a first and a last step, counted from 1, such as 10:12",
             options->profile);
-    if (profile->first > options->steps)
+    if (options->steps != AUTO && profile->first > options->steps)
         return fail(ERROR_INPUT, "--profile %s begins after the run's last step, %lld",
                     options->profile, (long long)options->steps);
     return OK;

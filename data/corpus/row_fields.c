@@ -1,0 +1,207 @@
+#include "data/corpus/row_fields.h"
+
+#include <assert.h>
+
+#define SYSTEM_FIELDS "system", "system_prompt", "system_message"
+/* KTO's data marks a bad answer with false. A number there is a class, and says nothing of it. */
+#define VERDICT_FIELDS "label", "kto_tag"
+#define WEIGHT_FIELDS "weight", "loss_weight", "sample_weight"
+#define UNSUPPORTED_FIELDS "tools", "functions", "history", "chat_template_kwargs", "loss_mask"
+#define EACH_NAME(name, ...)                                                                       \
+    for (const char *const *(name) = (const char *const[]){__VA_ARGS__, NULL}; *(name); (name)++)
+
+enum { MAX_UNUSED = 32, MAX_NAME_BYTES = 60 };
+
+const char *const row_fields[] = {"text", "input_ids", "messages", "prompt", NULL};
+const char *const row_companions[] = {"completion",
+                                      "labels",
+                                      "attention_mask",
+                                      "input_mask",
+                                      "completion_mask",
+                                      "assistant_masks",
+                                      "masked_lm_ids",
+                                      "masked_lm_positions",
+                                      "train",
+                                      BOUNDARY_FIELDS,
+                                      SYSTEM_FIELDS,
+                                      VERDICT_FIELDS,
+                                      WEIGHT_FIELDS,
+                                      UNSUPPORTED_FIELDS,
+                                      NULL};
+const char *const row_media[] = {"image", "images", "audio", "audios", "video", "videos", NULL};
+
+static bool was_used(const RowReader *reader, const char *name) {
+    for (int i = 0; i < reader->used_count; i++)
+        if (strcmp(reader->used[i], name) == 0)
+            return true;
+    return false;
+}
+
+Value row_use(RowReader *reader, const Value *row, const char *name) {
+    Value value = value_field(row, name);
+    if (value.kind != VALUE_ABSENT && !was_used(reader, name)) {
+        assert(reader->used_count < COUNT_OF(reader->used));
+        reader->used[reader->used_count++] = name;
+    }
+    return value;
+}
+
+bool value_has_any(const Value *value) {
+    return value->kind == VALUE_REAL || value->kind == VALUE_OBJECT ||
+           (value_is_given(value) && value->number != 0);
+}
+
+static bool is_switch(const Value *value) {
+    return (value->kind == VALUE_BOOLEAN || value->kind == VALUE_INTEGER) &&
+           (value->number == 0 || value->number == 1);
+}
+
+static Status refuse_weight(const char *field) {
+    return fail(ERROR_INPUT,
+                "\"%s\" is not 0, 1, true or false; a token is trained on in full, or not at all",
+                field);
+}
+
+static Status note_given(void *context, const Value *key) {
+    Value *object = context, value = value_field(object, key->text);
+    object->number |= value_is_given(&value);
+    return OK;
+}
+
+/* A table gives every row every field of an object, if only as null. */
+static Status refuse_if_given(RowReader *reader, const Value *row, const char *field) {
+    if (was_used(reader, field))
+        return OK;
+    Value value = row_use(reader, row, field);
+    if (value.kind == VALUE_OBJECT)
+        value_each(&value, note_given, &value);
+    return value_is_given(&value) && value.number != 0
+               ? fail(ERROR_INPUT,
+                      "\"%s\" changes what the example means, and is not supported; remove it, or "
+                      "give rows of input_ids and labels",
+                      field)
+               : OK;
+}
+
+static void apply_verdict(RowReader *reader, const Value *row, const char *field) {
+    if (value_field(row, field).kind == VALUE_BOOLEAN)
+        reader->unwanted |= !row_use(reader, row, field).number;
+}
+
+/* Beside a plain document, a label or a weight may describe what the text is about. */
+Status row_fields_apply(RowReader *reader, const Value *row) {
+    if (reader->settings->legacy)
+        return OK;
+    bool is_example = reader->kind >= DOCUMENT_LABELLED;
+    apply_verdict(reader, row, "train");
+    EACH_NAME (field, WEIGHT_FIELDS) {
+        Value weight = value_field(row, *field);
+        if (is_switch(&weight))
+            reader->unwanted |= !row_use(reader, row, *field).number;
+        else if (is_example && value_is_given(&weight))
+            return refuse_weight(*field);
+    }
+    if (!is_example)
+        return OK;
+    EACH_NAME (field, VERDICT_FIELDS)
+        apply_verdict(reader, row, *field);
+    if (reader->kind == DOCUMENT_LABELLED)
+        return OK;
+    EACH_NAME (field, UNSUPPORTED_FIELDS)
+        TRY(refuse_if_given(reader, row, *field));
+    for (const char *const *field = row_media; *field; field++)
+        TRY(refuse_if_given(reader, row, *field));
+    return OK;
+}
+
+typedef struct {
+    RowReader *reader;
+    const Value *message;
+    bool marked, trained;
+} Turn;
+
+/* The names are OpenAI's and Mistral's, axolotl's, LLaMA-Factory's, ms-swift's and torchtune's. */
+static Status apply_turn_field(void *context, const Value *key) {
+    Turn *turn = context;
+    Value value = value_field(turn->message, key->text);
+    if (!value_is_given(&value))
+        return OK;
+    EACH_NAME (field, "role", "content", "tool_calls", "function_call")
+        if (strcmp(key->text, *field) == 0)
+            return OK;
+    EACH_NAME (field, "weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask",
+               "train", "training", "trainable", "masked")
+        if (strcmp(key->text, *field) == 0) {
+            turn->marked = true;
+            turn->trained &= value.number != (strcmp(*field, "masked") == 0);
+            return is_switch(&value) ? OK : refuse_weight(*field);
+        }
+    EACH_NAME (field, "train_detail", "training_detail", "mask")
+        if (strcmp(key->text, *field) == 0 && (value.kind != VALUE_LIST || value.number))
+            return fail(ERROR_INPUT,
+                        "\"%s\" is not supported; give the message a \"weight\" of 0 or 1, or give "
+                        "rows of input_ids and labels",
+                        *field);
+    unused_fields_add(&turn->reader->batch->unused,
+                      path_format("%.*s (of messages)", MAX_NAME_BYTES / 2, key->text).text);
+    return OK;
+}
+
+Status turn_fields_apply(RowReader *reader, const Value *message, bool *trained) {
+    Turn turn = {reader, message, .trained = true};
+    if (!reader->settings->legacy)
+        TRY(value_each(message, apply_turn_field, &turn));
+    if (turn.marked)
+        *trained = turn.trained;
+    return OK;
+}
+
+Status row_system_prompt(RowReader *reader, const Value *row, Value *prompt) {
+    *prompt = (Value){0};
+    if (reader->settings->legacy)
+        return OK;
+    EACH_NAME (field, SYSTEM_FIELDS) {
+        Value value = row_use(reader, row, *field);
+        if (!value_has_any(&value))
+            continue;
+        if (value.kind != VALUE_STRING)
+            return fail(ERROR_INPUT, "the field \"%s\" is %s, not a string", *field,
+                        value_described(&value));
+        if (prompt->kind && strcmp(prompt->text, value.text) != 0)
+            return fail(ERROR_INPUT, "\"%s\" is a second system prompt; keep one", *field);
+        *prompt = value;
+    }
+    return OK;
+}
+
+/* It goes into the log, so it is cut at a control character. */
+void unused_fields_add(Names *unused, const char *name) {
+    int bytes = 0;
+    while (bytes < MAX_NAME_BYTES && (unsigned char)name[bytes] >= ' ')
+        bytes++;
+    for (int i = 0; i < unused->count; i++)
+        if (strncmp(unused->items[i], name, (size_t)bytes) == 0 && !unused->items[i][bytes])
+            return;
+    if (unused->count < MAX_UNUSED)
+        APPEND(unused->items, unused->count) = memory_format("%.*s", bytes, name);
+}
+
+typedef struct {
+    RowReader *reader;
+    const Value *row;
+    int looked_at;
+} Survey;
+
+static Status note_if_unused(void *context, const Value *key) {
+    Survey *survey = context;
+    if (was_used(survey->reader, key->text) || survey->looked_at++ >= 4 * MAX_UNUSED)
+        return OK;
+    Value value = value_field(survey->row, key->text);
+    if (value_is_given(&value))
+        unused_fields_add(&survey->reader->batch->unused, key->text);
+    return OK;
+}
+
+void row_fields_note_unused(RowReader *reader, const Value *row) {
+    value_each(row, note_if_unused, &(Survey){reader, row, 0});
+}

@@ -1,0 +1,71 @@
+/* One object that holds the rows, as in {"version": 1, "data": [{"text": ...}, ...]}. */
+#include "data/corpus/row_fields.h"
+
+enum { MAX_WRAPPER_FIELDS = 256 };
+
+typedef struct {
+    const Value *row;
+    const char *field; /* --field, or NULL */
+    int looked_at;
+    int lists, readable; /* fields that hold objects, and those whose objects can be read */
+    const char *name;    /* of the last that can, or else of the last */
+    Path names;
+} Search;
+
+static Status take_first(void *first, const Value *item) {
+    *(Value *)first = *item;
+    return ERROR_INPUT; /* only to stop */
+}
+
+/* Absent unless the list holds objects that are not messages. */
+static Value first_row(const Value *list) {
+    Value first = {0};
+    if (list->kind == VALUE_LIST)
+        value_each(list, take_first, &first);
+    bool is_message = value_field(&first, "role").kind || value_field(&first, "from").kind;
+    return first.kind == VALUE_OBJECT && !is_message ? first : (Value){0};
+}
+
+static bool has_content(const Value *row, const char *field) {
+    for (const char *const *name = row_fields; !field && *name; name++)
+        if (value_field(row, *name).kind)
+            return true;
+    return field && value_field(row, field).kind;
+}
+
+static Status consider(void *context, const Value *key) {
+    Search *search = context;
+    if (search->looked_at++ >= MAX_WRAPPER_FIELDS)
+        return OK;
+    Value list = value_field(search->row, key->text), first = first_row(&list);
+    bool readable = has_content(&first, search->field);
+    if (first.kind && (readable || !search->readable))
+        search->name = key->text;
+    if (readable)
+        search->names =
+            path_format("%s%s%.40s", search->names.text, search->readable ? ", " : "", key->text);
+    search->lists += first.kind != VALUE_ABSENT;
+    search->readable += readable;
+    return OK;
+}
+
+Status row_find_wrapped(const RowSettings *settings, const Value *row, Wrapped *wrapped) {
+    const char *field = settings->field;
+    *wrapped = (Wrapped){0};
+    if (settings->legacy)
+        return OK;
+    if (has_content(row, field)) {
+        Value list = field ? value_field(row, field) : (Value){0}, first = first_row(&list);
+        *wrapped = (Wrapped){has_content(&first, NULL) ? field : NULL, NULL};
+        return OK;
+    }
+    Search search = {row, field, .names = {""}};
+    value_each(row, consider, &search);
+    if (search.readable > 1)
+        return fail(ERROR_INPUT, "it holds several lists of rows: %s. %s", search.names.text,
+                    field ? "Take one out, as with: jq -c '.NAME[]'" : "Name one with --field");
+    /* With rows that cannot be read, their own refusal names the fields to choose from. */
+    if (search.readable == 1 || (search.lists == 1 && strcmp(search.name, "data") == 0))
+        *wrapped = (Wrapped){search.name, field};
+    return OK;
+}

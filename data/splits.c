@@ -98,6 +98,8 @@ static Entry read_entry(const char *path) {
 
 static bool is_description(const char *path) {
     Path name = path_name(path);
+    if (is_one_of(name.text, strlen(name.text), WORDS("config.json", "dummy_data.zip")))
+        return true;
     return kind_of(path) != KIND_ROWS && is_one_of(name.text, strcspn(name.text, "."),
                                                    WORDS("readme", "license", "licence", "copying",
                                                          "notice", "citation", "changelog"));
@@ -133,6 +135,17 @@ static bool is_undecided(const SplitFiles *files) {
     return false;
 }
 
+/* A folder such as training_data/ may hold all of a data set, and its own names then decide. */
+static bool holds_splits(const SplitFiles *folder) {
+    bool has_training = false, has_held_out = false;
+    for (int i = 0; i < folder->count; i++) {
+        DataSplit split = split_of_path(folder->paths[i] + folder->start);
+        has_training |= split == SPLIT_TRAIN;
+        has_held_out |= split_is_held_out(split);
+    }
+    return has_training && has_held_out;
+}
+
 /* Among many texts or folders, a few may have such a word by chance. So a name that is not certain
  * counts, and takes the unnamed out of training, only where half of the entries have one. */
 void splits_by_entries(const SplitFiles *files) {
@@ -156,6 +169,8 @@ void splits_by_entries(const SplitFiles *files) {
         Entry entry = read_entry(files->paths[i] + files->start);
         i += inner.count;
         DataSplit split = entry.certain || by_design ? entry.split : SPLIT_UNNAMED;
+        if (entry.kind == KIND_FOLDER && split == SPLIT_TRAIN && holds_splits(&inner))
+            continue;
         for (int j = 0; j < inner.count; j++)
             if (inner.splits[j] == SPLIT_UNNAMED)
                 inner.splits[j] = split == SPLIT_UNNAMED && training_alone ? SPLIT_OTHER : split;

@@ -94,7 +94,8 @@ Status option_settle_paths(const Option *option, Options *options) {
     return OK;
 }
 
-/* A folder that is there already, or is written with a slash after it, is meant as one. */
+/* A folder that is there already, or is written with a slash after it, is meant as one. A file that
+ * is there is refused by the command. */
 static Status refuse_format(const char *flag, const char *path, bool may_be_archive,
                             const char *written) {
     static const char *const suffixes[] = {
@@ -104,7 +105,7 @@ static Status refuse_format(const char *flag, const char *path, bool may_be_arch
         ".json", ".jsonl",  ".csv",       ".parquet", ".arrow",       ".tar",     ".zip",
         ".gz",   ".tgz",    ".zst",       ".tzst",    ".xz",          ".txz",     ".bz2",
         ".tbz2", ".lz4",    ".7z",        ".rar",     ".zstd",        ".tfrecord"};
-    if (!path || path_is_folder(path) || (may_be_archive && *bundle_suffix(path)))
+    if (!path || path_exists(path) || (may_be_archive && *bundle_suffix(path)))
         return OK;
     for (int i = 0; i < COUNT_OF(suffixes); i++)
         if (path_has_suffix(path, suffixes[i]))

@@ -54,7 +54,7 @@ install_python() {
     local folder=$PWD/.deps/python
     local common=("transformers>=5" pytest pytest-xdist h5py numpy safetensors pyyaml zstandard
         ruff mypy)
-    local readers=(tensorboard mlperf-logging) # from their makers, by pip on both routes
+    local readers=(tensorboard mlperf-logging datasets) # from their makers, by pip on both routes
     local all="${common[*]} ${readers[*]}"
     [[ $(cat "$folder/installed" 2>/dev/null) != "$all" ]] || return 0
     echo "Installing into $folder: PyTorch $all" >&2

@@ -63,7 +63,8 @@ def weights_of(model):
 def rate(step, lr, steps, warmup_steps, min_lr=0.0, schedule="cosine", **_):
     if step <= warmup_steps:
         return lr * step / warmup_steps
-    done = (step - warmup_steps) / (steps - warmup_steps)
+    ends_at_zero = step == steps and min_lr == 0
+    done = (step - 0.5 * ends_at_zero - warmup_steps) / (steps - warmup_steps)
     shape = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return min_lr + (lr - min_lr) * shape[schedule]
 

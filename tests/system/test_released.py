@@ -1,6 +1,7 @@
 """What an earlier version stored still opens. The folders under released/ never change.
 
-Each has token shards, a run that was stopped on four ranks, and the metrics of the rest of it.
+Each has data, a run that was stopped, and the metrics of the rest of it. v1 has token shards and
+four ranks. v1-corpus has folders and rows that a new run reads differently, and the default batch.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
+import yaml
 from product import Run, assert_same_arrays, command, execute, tessera
 
 pytestmark = pytest.mark.sanitize
@@ -24,6 +26,10 @@ def test_a_stored_run_carries_on_from_its_own_configuration(stored):
     log = execute(command("train", config="run/config.yaml"), cwd=stored).stderr
     assert "resumed from run/checkpoints/step-00000004" in log
     unbroken = [json.loads(line) for line in (stored / "unbroken.jsonl").read_text().splitlines()]
+    if unbroken[-1]["lr"] == 0:  # a last step is no longer wasted
+        saved = yaml.safe_load((stored / "run/config.yaml").read_text())
+        schedule = [saved[key] for key in ("lr", "steps", "warmup-steps")]
+        unbroken[-1]["lr"] = reference.rate(saved["steps"], *schedule)
     for key in ("step", "loss", "grad_norm", "lr", "tokens"):
         wanted = [line[key] for line in unbroken]
         np.testing.assert_allclose(Run(stored / "run").column(key), wanted, 1e-4, err_msg=key)
@@ -35,3 +41,49 @@ def test_a_stored_checkpoint_verifies_and_exports_whole(stored):
     exported = reference.weights_of(reference.load(stored / "model"))
     assert_same_arrays(exported, Run(stored / "run").weights())
     assert (stored / "model/tokenizer.json").exists()
+
+
+CORPUS_RUN = {
+    "model": "config.json",
+    "tokenizer": "tokenizer",
+    "data": ["chats", "texts", "tokens"],
+    "eval_data": "tokens/val.bin",
+    "epochs": 10,
+    "lr": 0.02,
+    "min_lr": 0.001,
+    "precision": "fp32",
+    "device": "cpu",
+}
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "released/v1-corpus", tmp_path / "stored")
+
+
+def train_in(folder, **changes):
+    return execute(command("train", **CORPUS_RUN | changes), cwd=folder).stderr
+
+
+@pytest.mark.parametrize("place", [{"out": "run"}, {"out": "branch", "resume": "run"}], ids=str)
+def test_the_same_command_keeps_the_data_batch_and_length_that_a_run_began_with(corpus, place):
+    train_in(corpus, stop_after=1, **place)
+    log = train_in(corpus, nproc=2, **place)
+    assert "20 examples packed in 8 samples of 256" in log
+    assert "val.bin) will be both trained on and evaluated" in log
+    wanted = [json.loads(line) for line in (corpus / "unbroken.jsonl").read_text().splitlines()]
+    got = Run(corpus / place["out"]).metrics()[-2:]
+    for key in ("step", "loss", "tokens"):
+        np.testing.assert_allclose([m[key] for m in got], [m[key] for m in wanted[4:]], 1e-4)
+    shown = execute(command("inspect", place["out"], step=6), cwd=corpus).stdout
+    assert "step 6 has 32 samples of 256" in shown
+
+
+def test_a_stored_run_reads_as_a_new_one_does_once_its_data_is_reset(corpus):
+    def data(log):
+        return [line.partition("): ")[2] for line in log.splitlines() if " samples of " in line][:3]
+
+    sizes = {"global_batch": 32, "seq_len": 256, "epochs": None, "steps": 6}
+    reset = train_in(corpus, out="run", reset="data", **sizes)
+    assert data(reset) == data(train_in(corpus, out="new", **sizes))
+    assert "11 examples packed" in reset

@@ -97,7 +97,7 @@ def test_keep_best_starts_again_if_the_best_step_was_not_saved(new_run, sets):
 def test_a_signal_during_an_evaluation_saves_its_step_on_all_ranks(job, new_run, group, tmp_path):
     long = reference.make_tokens(tmp_path / "long.npy", count=3000)
     run = new_run(eval_data=long, eval_every=4, micro_batch=1)
-    fault = Fault(tmp_path / "calls", "long.npy", "hold", 20)
+    fault = Fault(tmp_path / "calls", "long.npy", "hold", 40)
     group.start_ranks(run.command(), 2, only=0, fault=fault)
     fault.wait_until_held()
     group[1].terminate()

@@ -25,6 +25,18 @@ function(tessera_find_nvidia prefix name soname)
   find_library(${prefix}_LIBRARY NAMES lib${name}.so.${soname} ${places} PATH_SUFFIXES lib lib64)
 endfunction()
 
+# Sets NCCL_HEADER_VERSION, as in 2.28.9.
+function(tessera_read_nccl_version)
+  set(parts "")
+  file(READ ${NCCL_INCLUDE_DIR}/nccl.h text)
+  foreach(part MAJOR MINOR PATCH)
+    string(REGEX MATCH "#define +NCCL_${part} +([0-9]+)" unused "${text}")
+    list(APPEND parts ${CMAKE_MATCH_1})
+  endforeach()
+  list(JOIN parts . version)
+  set(NCCL_HEADER_VERSION "${version}" PARENT_SCOPE)
+endfunction()
+
 # NVIDIA ships the frontend's headers in a Python package. They are the same for every platform, so
 # one file is pinned. Nothing in it is run or installed.
 function(tessera_fetch_frontend folder)
@@ -83,7 +95,16 @@ else()
     unset(CMAKE_CUDA_COMPILER CACHE)
     set(cuda_lacks "a C++ compiler that ${CUDAToolkit_NVCC_EXECUTABLE} works with (hint: CUDAHOSTCXX)")
   elseif(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
-    set(cuda_lacks "NCCL (hint: NCCL_ROOT)")
+    set(cuda_lacks "NCCL 2.27.3 or later (hint: NCCL_ROOT)")
+  else()
+    tessera_read_nccl_version()
+    if(NCCL_HEADER_VERSION VERSION_LESS 2.27.3)
+      set(cuda_lacks
+        "NCCL 2.27.3 or later; ${NCCL_INCLUDE_DIR} has ${NCCL_HEADER_VERSION} (hint: NCCL_ROOT)")
+      # So that a hint is followed next time.
+      unset(NCCL_INCLUDE_DIR CACHE)
+      unset(NCCL_LIBRARY CACHE)
+    endif()
   endif()
 endif()
 

@@ -16,10 +16,15 @@ Status choose_backend(const Options *options, const Backend **backend, Path *why
     why_cpu->text[0] = '\0';
     if (options->device == DEVICE_CPU)
         return backend_find("cpu", backend);
-    if (find_cuda(backend) == OK)
+    Status status = find_cuda(backend);
+    if (status == OK)
         return OK;
     if (options->device == DEVICE_CUDA)
         return error_context(ERROR_INPUT, "--device cuda");
+    if (status != ERROR_INPUT)
+        return error_context(ERROR_INPUT,
+                             "this host's GPU driver cannot be used, and only --device "
+                             "cpu runs without it");
     *why_cpu = path_format("%s", error_message());
     return error_context(backend_find("cpu", backend), "%s; and", why_cpu->text);
 }
@@ -142,4 +147,16 @@ void job_log_device(Job *job) {
     log_info("device: %s (%s), attention: %s", job->backend->name, info.name, info.attention);
     if (job->why_cpu.text[0])
         log_info("on the CPU because %s", job->why_cpu.text);
+}
+
+Status job_log_free_memory(Job *job, int64_t step) {
+    if (strcmp(job->backend->name, "cpu") == 0)
+        return OK;
+    DeviceInfo info;
+    job->backend->describe(job->device, &info);
+    int64_t negated = -info.free_bytes; /* so that the maximum is the least */
+    TRY(agree_on_maximum(job->control, "free memory", &negated, 1));
+    log_info("memory: %s free on the %sGPU after step %lld", figure_bytes(-negated).text,
+             job->self->size > 1 ? "fullest " : "", (long long)step);
+    return OK;
 }

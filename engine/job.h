@@ -30,8 +30,12 @@ Status job_check_ranks_agree(Job *job, const Blueprint *blueprint, uint64_t data
 Status job_share_layout(Job *job, const Plan *plan, Options *options);
 /* Says which device was taken and, if the CPU was not asked for, why. */
 void job_log_device(Job *job);
+/* Says how much is left on the fullest GPU, now that the libraries have taken theirs in `step`.
+ * Every rank calls it. */
+Status job_log_free_memory(Job *job, int64_t step);
 
-/* The parts of job_start() that need no other rank. */
+/* The parts of job_start() that need no other rank. --device auto takes the CPU only where there is
+ * no GPU or no driver, and refuses a driver that is too old or broken. */
 Status choose_backend(const Options *options, const Backend **backend, Path *why_cpu);
 DeviceSettings device_settings(const Options *options, int local_rank, int local_size,
                                bool cores_are_own);

@@ -72,6 +72,8 @@ static Status report_step(Loop *loop, int64_t step) {
             report.state.skip && !report.state.spike ? loop->skipped_in_a_row + 1 : 0;
     TRY(survey_take(trainer, run->job.control, step, &report.survey));
     TRY(profile_after_step(&run->profile, step, false));
+    if (step == loop->first_step)
+        TRY(job_log_free_memory(&run->job, step));
     if (!is_first_rank(loop))
         return OK;
 

@@ -47,8 +47,8 @@ static Blueprint blueprint_of(const Run *run, const Options *options) {
                        run->job.backend,
                        run->job.settings,
                        run->job.self->size,
-                       .document_mask =
-                           run->inputs.document_mask || evaluator_masks_documents(&run->evaluator)};
+                       .document_mask = run->inputs.document_mask,
+                       .evaluation_mask = evaluator_masks_documents(&run->evaluator)};
 }
 
 static Status choose_layout(Run *run, Budget budget) {

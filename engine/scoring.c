@@ -9,8 +9,9 @@ static const double PROGRESS_SECONDS = 5;
 
 /* The vote also keeps replicas, which exchange nothing until the end, within a timeout of each
  * other. */
-static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count, Control *control,
-                                 int64_t step, bool *abandoned) {
+static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count,
+                                 bool document_mask, Control *control, int64_t step,
+                                 bool *abandoned) {
     double start = clock_now(), shown = start;
     for (int64_t index = 0; index < count; index++) {
         int64_t signal = signals_received();
@@ -19,7 +20,7 @@ static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count
         TRY(agree_on_maximum(control, "the next micro-batch to evaluate", &signal, 1));
         if ((*abandoned = signal != 0))
             return OK;
-        TRY(trainer_score_micro_batch(trainer, loader));
+        TRY(trainer_score_micro_batch(trainer, loader, document_mask));
         if (clock_now() - shown < PROGRESS_SECONDS)
             continue;
         shown = clock_now();
@@ -40,8 +41,8 @@ Status scoring_run(Trainer *trainer, Inputs *inputs, int64_t samples, Control *c
     Status status;
     TRY_OR_DONE(loader_start(inputs->rows, &settings, &loader));
     trainer_score_begin(trainer);
-    TRY_OR_DONE(take_micro_batches(trainer, loader, loader_micro_batches(&settings, 1), control,
-                                   step, abandoned));
+    TRY_OR_DONE(take_micro_batches(trainer, loader, loader_micro_batches(&settings, 1),
+                                   inputs->document_mask, control, step, abandoned));
     TRY_OR_DONE(trainer_score_end(trainer, &totals));
     score->loss = totals.loss / totals.targets;
     score->accuracy = totals.hits / totals.targets;

@@ -147,8 +147,10 @@ void trainer_score_begin(Trainer *trainer) {
     device->backend->zero(device, STREAM_COMPUTE, trainer->score, sizeof(StepTotals));
 }
 
-Status trainer_score_micro_batch(Trainer *trainer, Loader *loader) {
-    TRY(feed(trainer, loader, (MicroBatch){.totals = trainer->score, .forward_only = true}));
+Status trainer_score_micro_batch(Trainer *trainer, Loader *loader, bool document_mask) {
+    TRY(feed(trainer, loader,
+             (MicroBatch){
+                 .document_mask = document_mask, .totals = trainer->score, .forward_only = true}));
     HeadUnits units = forward(trainer);
     head_score(&trainer->decoder, &units);
     return OK;

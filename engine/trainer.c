@@ -3,10 +3,12 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/export.h"
 #include "engine/inputs.h"
 #include "models/tensors.h"
+#include "shard/agreement.h"
 #include "shard/mesh_check.h"
 
 enum { MAX_FILE_THREADS = 8 };
@@ -103,6 +105,7 @@ void trainer_lay_out(Trainer *trainer, const Blueprint *blueprint, int rank, Dev
                                .loss_bytes = habits->loss_bytes,
                                .training = state.training,
                                .document_mask = blueprint->document_mask,
+                               .evaluation_mask = blueprint->evaluation_mask,
                                .recompute = (Recompute)options->recompute,
                                .offload_horizon = options->offload & OFFLOAD_ACTIVATIONS
                                                       ? (int)options->offload_horizon
@@ -124,6 +127,20 @@ void trainer_lay_out(Trainer *trainer, const Blueprint *blueprint, int rank, Dev
     allow_for_libraries(trainer, blueprint, habits);
 }
 
+/* Only rank 0's warnings are shown, and one slow rank slows them all. */
+static Status warn_of_other_ranks_fallback(Device *device, Control *control) {
+    DeviceInfo info;
+    device->backend->describe(device, &info);
+    Failure first;
+    TRY(agree_on_outcome(control, "the attention kernel",
+                         info.attention_fell_back ? fail(ERROR_DEVICE, "%s", info.attention) : OK,
+                         &first));
+    if (first.status != OK && !info.attention_fell_back)
+        log_warning("attention falls back to a kernel about 30 times slower than cuDNN's on %s",
+                    first.message);
+    return OK;
+}
+
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     Device *device = trainer->arena.device;
     trainer->rules = NEW(TensorRule, trainer->layout.table->count);
@@ -133,6 +150,7 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     if (device->backend->self_check)
         TRY(device->backend->self_check(device));
     control_mark(control, step, "connecting");
+    TRY(warn_of_other_ranks_fallback(device, control));
     TRY(mesh_connect(&trainer->mesh, control, device));
     return mesh_check(&trainer->mesh);
 }

@@ -18,8 +18,9 @@ typedef struct {
     const Backend *backend;
     DeviceSettings device;
     int ranks;
-    bool document_mask; /* the micro-batches say where their documents start and end */
-    bool forward_only;  /* for evaluation alone: no gradients, optimizer or saver */
+    bool document_mask;   /* the micro-batches say where their documents start and end */
+    bool evaluation_mask; /* those of some evaluation set do, whether or not training's do */
+    bool forward_only;    /* for evaluation alone: no gradients, optimizer or saver */
 } Blueprint;
 
 /* Micro-batches on their way up, and steps' results on their way down. With two of each the host
@@ -75,7 +76,7 @@ void trainer_update(Trainer *trainer, int64_t step, StepSize size, double lr);
 /* An evaluation is trainer_score_begin(), then its micro-batches, forward only, and then a wait for
  * the totals over all ranks. */
 void trainer_score_begin(Trainer *trainer);
-Status trainer_score_micro_batch(Trainer *trainer, Loader *loader);
+Status trainer_score_micro_batch(Trainer *trainer, Loader *loader, bool document_mask);
 Status trainer_score_end(Trainer *trainer, StepTotals *totals);
 
 /* The event of the end of `step`, and its result once that is done. */

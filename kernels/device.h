@@ -59,12 +59,17 @@ typedef struct {
     AttentionShape attention;
     int64_t norm_width;
     bool also_unwindowed; /* some layers attend without the window */
+    bool also_documents;  /* some forward passes, without dropout, have documents all the same */
+    bool forward_only;    /* there is no backward pass, and no dropout */
 } Workload;
 
 typedef struct {
     char name[128];      /* "NVIDIA H100 80GB HBM3", "CPU, AVX2" */
     char libraries[256]; /* with versions */
-    char attention[256]; /* after prepare: which kernel runs and, if not the fastest, why */
+    /* These three after prepare: */
+    char attention[320];      /* which kernel runs and, if not the fastest, why */
+    bool attention_fell_back; /* to a slower kernel than was asked for */
+    float attention_dropout;  /* the rate that it applies, which may be the workload's rounded */
     int64_t total_bytes, free_bytes;
 } DeviceInfo;
 
@@ -79,7 +84,9 @@ typedef struct {
     /* These three need no device, driver or card. */
     int64_t (*allocation_bytes)(MemoryKind kind, int64_t bytes); /* what allocate() really takes */
     int64_t (*workspace_bytes)(const DeviceSettings *settings, const Workload *workload);
-    Status (*count)(int *devices); /* fails, saying why, where there is none */
+    /* Fails, saying why, with ERROR_INPUT where there is none, and with ERROR_DEVICE where a driver
+     * is installed but cannot be used. */
+    Status (*count)(int *devices);
 
     /* open() allocates a struct that starts with a zeroed Device; close() frees it. Before
      * close(), all work has been waited for unless the device has failed. */
@@ -90,7 +97,7 @@ typedef struct {
     /* Hands over a workspace of workspace_bytes() and builds whatever the workload needs; call it
      * before any operation, and again to change the workload. Attention in the workload's own
      * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions take the
-     * plain one. */
+     * plain one. It warns if the choice is a slower kernel than was asked for. */
     Status (*prepare)(Device *device, const Workload *workload, void *workspace);
     /* After prepare: compares the libraries' results with the plain kernels on small random inputs
      * and names the operation that differs. Frees what it allocates. NULL if there is none. */

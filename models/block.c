@@ -18,6 +18,7 @@ static Attention attention_at(const Decoder *decoder, int layer, void *const *sa
     shape.seq_len = decoder->batch.seq_len;
     shape.window = model_window(decoder->config, layer) ? shape.window : 0;
     shape.dropout = dropout_rate(decoder, shape.dropout);
+    shape.has_documents = decoder->batch.document_mask;
     return (Attention){shape,
                        saved[SAVED_QKV],
                        saved[SAVED_ATTENDED],

@@ -15,7 +15,11 @@ static int windowed_layers(const ModelConfig *config) {
 
 static Workload workload_of(const Decoder *decoder) {
     const ModelConfig *config = decoder->config;
-    return (Workload){decoder->attention, config->hidden, windowed_layers(config) < config->layers};
+    return (Workload){.attention = decoder->attention,
+                      .norm_width = config->hidden,
+                      .also_unwindowed = windowed_layers(config) < config->layers,
+                      .also_documents = decoder->settings.evaluation_mask,
+                      .forward_only = !decoder->settings.training};
 }
 
 static Workload workload_at(const Decoder *decoder, int64_t seq_len) {
@@ -181,7 +185,10 @@ void decoder_free(Decoder *decoder) {
 void decoder_begin(Decoder *decoder, const MicroBatch *batch) {
     decoder->batch = *batch;
     decoder->batch.forward_only |= !decoder->settings.training;
-    if (!decoder->settings.document_mask)
+    assert(!batch->document_mask || decoder->settings.document_mask ||
+           (decoder->settings.evaluation_mask && batch->forward_only));
+    decoder->batch.document_mask |= decoder->settings.document_mask;
+    if (!decoder->batch.document_mask)
         decoder->batch.documents = (Documents){0};
     decoder->activations.passing = decoder->batch.forward_only;
     decoder->residual = NULL;

@@ -29,9 +29,10 @@ typedef struct {
     DType dtype, gradient_dtype;
     int64_t rows, seq_len;                        /* of the largest micro-batch */
     int64_t other_lengths[DECODER_OTHER_LENGTHS]; /* that decoder_set_length() may get; else 0 */
-    int64_t loss_bytes; /* the most that the logits of one chunk may take */
-    bool training;      /* false has no buffers for a backward pass */
-    bool document_mask; /* every micro-batch has documents */
+    int64_t loss_bytes;   /* the most that the logits of one chunk may take */
+    bool training;        /* false has no buffers for a backward pass */
+    bool document_mask;   /* every micro-batch has documents */
+    bool evaluation_mask; /* even if not, one that is forward_only may have */
     Recompute recompute;
     int offload_horizon; /* 0 for no offload */
     /* Positions of one sequence whose keys and values are kept between passes, or 0. A cache needs
@@ -45,7 +46,8 @@ typedef struct {
     int64_t rows, seq_len;
     const int32_t *inputs, *targets; /* [rows · seq_len] */
     const int32_t *order;            /* as embedding_backward takes it */
-    Documents documents; /* that attention and positions stay within; read with document_mask */
+    Documents documents;             /* that attention and positions stay within */
+    bool document_mask;              /* they are read only with this, or with the settings' */
     float loss_scale, z_loss;
     StepTotals *totals;
     /* Of dropout: the step's key, and where the rows lie in the global batch. */

@@ -13,8 +13,9 @@
 #include "kernels/cuda/backend.h"
 #include "shard/collective.h"
 
-/* The first with NCCL_LAUNCH_ORDER_IMPLICIT. */
-enum { OLDEST_VERSION = NCCL_VERSION(2, 26, 0) };
+/* NCCL_LAUNCH_ORDER_IMPLICIT came in 2.26, whose non-blocking communicators are reported to hang.
+ * cmake/Cuda.cmake requires the same of the header. */
+enum { OLDEST_VERSION = NCCL_VERSION(2, 27, 3) };
 
 static const char ID_KEY[] = "nccl-id";
 
@@ -108,9 +109,9 @@ static Status join(Group *group, const CollectiveSettings *settings) {
     TRY(nccl_status(group, ncclGetVersion(&version), "asking for the version"));
     if (version < OLDEST_VERSION)
         return fail(ERROR_DEVICE,
-                    "NCCL %d.%d is too old to overlap collectives safely; install "
-                    "2.26 or later",
-                    version / 10000, version / 100 % 100);
+                    "NCCL %d.%d.%d is too old to overlap collectives without hanging; install "
+                    "2.27.3 or later",
+                    version / 10000, version / 100 % 100, version % 100);
     ncclUniqueId id;
     TRY(share_id(group, &settings->directory, &id));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;

@@ -5,29 +5,40 @@
 #include "kernels/cuda/variables.h"
 #include "kernels/device.h"
 
-/* A workload's attention comes in up to four variants, numbered by what they leave out: evaluation
- * has no dropout, and some layers may have no window. */
-enum { WITHOUT_DROPOUT = 1, WITHOUT_WINDOW = 2, ATTENTION_VARIANTS = 4 };
+/* A workload's attention comes in variants, numbered by how they differ from it: evaluation has no
+ * dropout and may have documents where training has none, and some layers may have no window. */
+enum { WITHOUT_DROPOUT = 1, WITHOUT_WINDOW = 2, WITH_DOCUMENTS = 4, ATTENTION_VARIANTS = 8 };
 
 /* False if the workload has no such variant, or it repeats one with a lower number. */
 bool attention_variant(const Workload *workload, int variant, AttentionShape *shape);
+bool attention_variant_has_backward(const Workload *workload, int variant);
 
 /* Starts zeroed, but for the first two fields. */
 typedef struct {
     cudaStream_t stream;
     int sm_version;
     Cudnn *cudnn;                             /* opened when first needed */
-    FusedAttention fused[ATTENTION_VARIANTS]; /* have plans if cuDNN was chosen */
+    FusedAttention fused[ATTENTION_VARIANTS]; /* have plans where cuDNN was chosen */
     int64_t planned_bytes;                    /* the workspace that they were made for */
-    char description[256];                    /* begins with "cuDNN" or "plain" */
-    bool warned;
+    char description[320];                    /* begins with "cuDNN" or "plain" */
+    bool fell_back;
+    float dropout; /* that the chosen kernel applies */
+    /* What has been warned of. */
+    char fallback_reason[256];
+    bool warned_of_alignment, warned_of_dropout;
 } AttentionKernel;
 
-int64_t attention_workspace_bytes(const DeviceSettings *settings, const AttentionShape *shape);
+int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload);
 
-/* Chooses for all the variants. Fails only if the settings insist on cuDNN and it cannot be had. */
+/* Chooses one kernel for the variants that training takes, and then one for those WITH_DOCUMENTS,
+ * which have no say in the first choice. Where cuDNN cannot be had it warns, or fails if the
+ * settings insist on it. */
 Status attention_prepare(AttentionKernel *kernel, const DeviceSettings *settings,
                          const Workload *workload, int64_t workspace_bytes);
+/* Makes `kernel` take what `model` does, cut as it is, for a workload that differs from the model's
+ * only in being smaller. It borrows the model's cuDNN, so drop its plans and do not close it. */
+Status attention_prepare_like(AttentionKernel *kernel, const AttentionKernel *model,
+                              const Workload *workload, bool deterministic);
 void attention_drop_plans(AttentionKernel *kernel);
 void attention_close(AttentionKernel *kernel);
 

@@ -20,19 +20,32 @@ typedef struct {
     int64_t workspace_bytes[PASS_COUNT]; /* that cuDNN really uses */
 } FusedAttention;
 
-/* The workspace to reserve, or why the shape is not one for cuDNN. Needs no device. */
+/* Fails, saying why, for a shape of which no GPU's cuDNN takes either pass. Needs no device. */
+Status fused_attention_check(const AttentionShape *shape);
+
+/* The workspace to reserve on any GPU, or why the shape is not one for cuDNN. Needs no device.
+ * Where only some architectures would pass the limit it is the others' figure, and create() refuses
+ * the shape on those. */
 Status fused_attention_workspace(const AttentionShape *shape, bool deterministic, int64_t *bytes);
 
 /* The part of it that the seeds take. */
 int64_t fused_seed_bytes(const AttentionShape *whole);
 
-/* A bound on a piece's backward workspace. create() starts from the largest piece for which it
- * fits, and from there a plan's own figure decides. */
+/* A bound on a piece's backward workspace on every architecture. create() starts from the largest
+ * piece for which it fits, and from there a plan's own figure decides. */
 int64_t fused_backward_estimate(const AttentionShape *piece, bool deterministic);
 
-/* On failure `fused` is left zeroed, which is also how destroy() leaves it. */
+/* On failure the message is one line, and `fused` is left zeroed, as destroy() leaves it. */
 Status fused_attention_create(Cudnn *cudnn, const AttentionShape *shape, bool deterministic,
                               int64_t workspace_bytes, FusedAttention *fused);
+/* The forward pass alone, without dropout. It takes more shapes, and next to no workspace. */
+Status fused_attention_create_forward(Cudnn *cudnn, const AttentionShape *shape, bool deterministic,
+                                      int64_t workspace_bytes, FusedAttention *fused);
+/* The passes that `model` has, cut as they are, for a shape with the same heads that is no larger.
+ */
+Status fused_attention_create_like(Cudnn *cudnn, const FusedAttention *model,
+                                   const AttentionShape *shape, bool deterministic,
+                                   int64_t workspace_bytes, FusedAttention *fused);
 void fused_attention_destroy(FusedAttention *fused);
 
 /* Whether there is a plan for this shape and the addresses are aligned as it needs. */

@@ -34,6 +34,14 @@ bool split_start(const AttentionShape *whole, AttentionSplit *split) {
     return true;
 }
 
+AttentionSplit split_like(const AttentionSplit *model, const AttentionShape *whole) {
+    AttentionSplit split = {*whole, *whole};
+    split.piece.batch = next_divisor_below(whole->batch, model->piece.batch + 1);
+    split.piece.heads = model->piece.heads;
+    split.piece.kv_heads = model->piece.kv_heads;
+    return split;
+}
+
 int64_t split_count(const AttentionSplit *split) {
     return split->whole.batch / split->piece.batch * (split->whole.heads / split->piece.heads);
 }
@@ -50,10 +58,10 @@ TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor) {
         return (TensorLayout){.dtype = DTYPE_F32,
                               .sizes = {piece->batch, piece->heads, length, 1},
                               .strides = {piece->heads * length, length, 1, 1}};
-    if (tensor == TENSOR_STARTS)
+    if (tensor == TENSOR_ENDS)
         return (TensorLayout){.dtype = DTYPE_F32,
-                              .sizes = {piece->batch, 1, length, 1},
-                              .strides = {length, length, 1, 1}};
+                              .sizes = {piece->batch, 1, 1, length},
+                              .strides = {length, length, length, 1}};
     int64_t row = tensor == TENSOR_OUT || tensor == TENSOR_D_OUT ? whole->heads * size
                                                                  : attention_qkv_width(whole);
     int64_t heads = has_kv_heads(tensor) ? piece->kv_heads : piece->heads;
@@ -80,7 +88,7 @@ void split_bind(const AttentionSplit *split, AttentionPass pass, const Attention
     addresses[TENSOR_LOG_SUM_EXP] =
         op->log_sum_exp + (sequence * whole->heads + head) * whole->seq_len;
     if (whole->has_documents)
-        addresses[TENSOR_STARTS] = (void *)(op->documents.starts + token);
+        addresses[TENSOR_ENDS] = (void *)(op->documents.ends + token);
     if (pass == PASS_FORWARD)
         return;
     addresses[TENSOR_D_OUT] = dtype_at(whole->dtype, op->d_out, out);

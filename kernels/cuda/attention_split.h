@@ -17,8 +17,8 @@ typedef enum {
     TENSOR_V,
     TENSOR_OUT,
     TENSOR_LOG_SUM_EXP,
-    TENSOR_STARTS, /* of each query's document, where there are documents */
-    TENSOR_D_OUT,  /* this and those below are the backward pass's alone */
+    TENSOR_ENDS,  /* of each key's document, where there are documents */
+    TENSOR_D_OUT, /* this and those below are the backward pass's alone */
     TENSOR_D_Q,
     TENSOR_D_K,
     TENSOR_D_V,
@@ -29,9 +29,10 @@ typedef struct {
     AttentionShape whole, piece;
 } AttentionSplit;
 
-/* One piece's view of a tensor: [sequence, head, position, element], with strides in elements. */
+/* One piece's view of a tensor: [sequence, head, position, element], with strides in elements.
+ * TENSOR_ENDS lines up with the scores instead, so its positions come last. */
 typedef struct {
-    DType dtype; /* F32 for the int32_t of TENSOR_STARTS */
+    DType dtype; /* F32 for the int32_t of TENSOR_ENDS */
     int64_t sizes[4], strides[4];
 } TensorLayout;
 
@@ -46,13 +47,15 @@ static inline bool shapes_equal(const AttentionShape *a, const AttentionShape *b
 bool split_start(const AttentionShape *whole, AttentionSplit *split);
 /* Moves on to the next smaller piece. False, with no change, if there is none. */
 bool split_shrink(AttentionSplit *split);
+/* Cuts a shape with the model's heads into pieces of the same heads and of no more sequences. */
+AttentionSplit split_like(const AttentionSplit *model, const AttentionShape *whole);
 int64_t split_count(const AttentionSplit *split);
 
 TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor);
 
 static inline bool pass_takes(const AttentionShape *shape, AttentionPass pass, int tensor) {
-    return tensor == TENSOR_STARTS ? shape->has_documents
-                                   : pass == PASS_BACKWARD || tensor < TENSOR_D_OUT;
+    return tensor == TENSOR_ENDS ? shape->has_documents
+                                 : pass == PASS_BACKWARD || tensor < TENSOR_D_OUT;
 }
 
 /* Sets the address of each of the pass's tensors in piece number `piece`. */

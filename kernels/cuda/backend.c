@@ -15,7 +15,7 @@
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
     own = max64(own, measure_scratch_bytes());
-    int64_t attention = attention_workspace_bytes(settings, &workload->attention);
+    int64_t attention = attention_workspace_bytes(settings, workload);
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }
 
@@ -27,12 +27,13 @@ static Status count_cards(int *devices) {
         return OK;
     (void)cudaGetLastError();
     if (error == cudaSuccess || error == cudaErrorNoDevice)
-        return fail(ERROR_DEVICE, "no NVIDIA GPU is visible; see nvidia-smi and "
-                                  "CUDA_VISIBLE_DEVICES");
+        return fail(ERROR_INPUT, "no NVIDIA GPU is visible; see nvidia-smi and "
+                                 "CUDA_VISIBLE_DEVICES");
     if (error != cudaErrorInsufficientDriver && error != cudaErrorStubLibrary)
         return cuda_status(error, "looking for GPUs");
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
-        return fail(ERROR_DEVICE, "no NVIDIA driver is installed");
+    if (error == cudaErrorStubLibrary || cudaDriverGetVersion(&driver) != cudaSuccess ||
+        driver == 0)
+        return fail(ERROR_INPUT, "no NVIDIA driver is installed");
     return fail(ERROR_DEVICE,
                 "the NVIDIA driver supports CUDA %d.%d, but this build needs %d.0; update the "
                 "driver or build with an older toolkit",
@@ -52,9 +53,7 @@ static Status take_card(CudaDevice *cuda, int card) {
     TRY(cuda_status(cudaDeviceGetStreamPriorityRange(&least, &greatest),
                     "cudaDeviceGetStreamPriorityRange"));
     for (int stream = 0; stream < STREAM_COUNT; stream++) {
-        bool communicates =
-            stream == STREAM_GATHER || stream == STREAM_REDUCE || stream == STREAM_EXCHANGE;
-        int priority = communicates ? greatest : least;
+        int priority = stream_communicates((Stream)stream) ? greatest : least;
         TRY(cuda_status(
             cudaStreamCreateWithPriority(&cuda->streams[stream], cudaStreamNonBlocking, priority),
             "cudaStreamCreateWithPriority"));
@@ -121,7 +120,10 @@ static void describe(Device *device, DeviceInfo *info) {
         snprintf(cudnn_text, sizeof cudnn_text, "cuDNN %d.%d.%d", cudnn / 10000, cudnn / 100 % 100,
                  cudnn % 100);
 
-    *info = (DeviceInfo){.total_bytes = (int64_t)total_bytes, .free_bytes = (int64_t)free_bytes};
+    *info = (DeviceInfo){.total_bytes = (int64_t)total_bytes,
+                         .free_bytes = (int64_t)free_bytes,
+                         .attention_fell_back = cuda->attention.fell_back,
+                         .attention_dropout = cuda->attention.dropout};
     snprintf(info->name, sizeof info->name, "%.127s", cuda->properties.name);
     snprintf(info->libraries, sizeof info->libraries,
              "CUDA %d.%d (driver %d.%d), cuBLASLt %d.%d.%d, %s, NCCL %d.%d.%d", runtime / 1000,

@@ -27,6 +27,11 @@ static inline CudaDevice *cuda_device(Device *device) {
     return (CudaDevice *)device;
 }
 
+/* Whether it runs collectives beside compute. */
+static inline bool stream_communicates(Stream stream) {
+    return stream == STREAM_GATHER || stream == STREAM_REDUCE || stream == STREAM_EXCHANGE;
+}
+
 /* A stream, for work that is to follow all that it has been given, held back or not. Call it before
  * device_begin_call(). */
 static inline cudaStream_t cuda_stream(Device *device, Stream stream) {

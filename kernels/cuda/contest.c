@@ -12,10 +12,12 @@ Status contest_open(Contest *contest, Device *device, cudaStream_t stream) {
         TRY(cuda_event_create(device, true, &contest->began[i]));
         TRY(cuda_event_create(device, true, &contest->ended[i]));
     }
-    return OK;
+    return cuda_event_create(device, false, &contest->queued);
 }
 
 void contest_close(Contest *contest) {
+    if (contest->queued)
+        (void)cudaEventDestroy((cudaEvent_t)contest->queued);
     for (int i = 0; i < MAX_ENTRANTS && contest->began[i]; i++) {
         (void)cudaEventDestroy((cudaEvent_t)contest->began[i]);
         if (contest->ended[i])
@@ -27,8 +29,25 @@ static Status mark(const Contest *contest, Event *event) {
     return cuda_status(cudaEventRecord((cudaEvent_t)event, contest->stream), "cudaEventRecord");
 }
 
+/* Collectives take multiprocessors and bandwidth from whichever entrant they happen to meet. Those
+ * queued so far end first, and the host queues no more until the contest is over. Every rank has
+ * queued them or will without this one's help, so the wait cannot deadlock. */
+static Status wait_for_collectives(const Contest *contest) {
+    cudaEvent_t queued = (cudaEvent_t)contest->queued;
+    for (Stream stream = 0; stream < STREAM_COUNT; stream++) {
+        if (!stream_communicates(stream))
+            continue;
+        TRY(cuda_status(cudaEventRecord(queued, cuda_device(contest->device)->streams[stream]),
+                        "cudaEventRecord"));
+        TRY(cuda_status(cudaStreamWaitEvent(contest->stream, queued, cudaEventWaitDefault),
+                        "cudaStreamWaitEvent"));
+    }
+    return OK;
+}
+
 Status contest_hold(Contest *contest, int entrants, Attempt attempt, void *context, int *winner) {
     bool able[MAX_ENTRANTS];
+    TRY(wait_for_collectives(contest));
     for (int i = 0; i < entrants; i++) {
         able[i] = true;
         TRY(attempt(context, i, &able[i])); /* untimed: it loads the kernel and fills the cache */

@@ -11,6 +11,7 @@ typedef struct {
     Device *device;
     cudaStream_t stream;
     Event *began[MAX_ENTRANTS], *ended[MAX_ENTRANTS];
+    Event *queued; /* the end of another stream's work */
 } Contest;
 
 /* Queues the work once, in way number `entrant`, or clears `able` if that way cannot do it. */
@@ -20,6 +21,6 @@ typedef Status (*Attempt)(void *context, int entrant, bool *able);
 Status contest_open(Contest *contest, Device *device, cudaStream_t stream);
 void contest_close(Contest *contest);
 
-/* Does the work several times in each way, and waits for the stream once. The earlier entrant wins
- * a tie, and entrant 0 wins if none is able. */
+/* Does the work several times in each way, with no collective beside it, and waits for the stream
+ * once. The earlier entrant wins a tie, and entrant 0 wins if none is able. */
 Status contest_hold(Contest *contest, int entrants, Attempt attempt, void *context, int *winner);

@@ -87,16 +87,20 @@ std::optional<int64_t> left_bound_of(const AttentionShape &shape) {
  * As a power of two it scales exactly, and so cancels that maximum under any rounding. */
 constexpr float HIDDEN_SCORE = -0x1p100f;
 
-Tensor hide_earlier_documents(Graph &graph, const Tensor &scores, const Tensor &starts) {
+/* A key is seen by the queries before its document's end. Comparing keys with each query's start
+ * would be the same mask, but the backward engine of sm_8x and sm_120 takes only two vectors with
+ * a value for each query, and needs both itself. */
+Tensor hide_earlier_documents(Graph &graph, const Tensor &scores, const Tensor &ends) {
     using Step = fe::graph::Pointwise_attributes;
-    const Tensor keys = graph.pointwise(scores, Step()
-                                                    .set_mode(fe::PointwiseMode_t::GEN_INDEX)
-                                                    .set_axis(3)
-                                                    .set_compute_data_type(fe::DataType_t::INT32));
-    keys->set_data_type(fe::DataType_t::INT32);
-    const Tensor inside = graph.pointwise(keys, starts,
+    const Tensor queries =
+        graph.pointwise(scores, Step()
+                                    .set_mode(fe::PointwiseMode_t::GEN_INDEX)
+                                    .set_axis(2)
+                                    .set_compute_data_type(fe::DataType_t::INT32));
+    queries->set_data_type(fe::DataType_t::INT32);
+    const Tensor inside = graph.pointwise(queries, ends,
                                           Step()
-                                              .set_mode(fe::PointwiseMode_t::CMP_GE)
+                                              .set_mode(fe::PointwiseMode_t::CMP_LT)
                                               .set_compute_data_type(fe::DataType_t::BOOLEAN));
     inside->set_data_type(fe::DataType_t::BOOLEAN);
     const Tensor hidden = std::make_shared<fe::graph::Tensor_attributes>(HIDDEN_SCORE);
@@ -111,20 +115,18 @@ auto document_modifier(Graph &graph, const AttentionSplit *split) {
     if (cudnnGetVersion() < 90900)
         throw std::runtime_error("--document-mask needs cuDNN 9.9 or later");
     fe::graph::Tensor_attributes attributes;
-    lay_out(attributes, split, TENSOR_STARTS);
-    const Tensor starts = graph.tensor(attributes.set_data_type(fe::DataType_t::INT32));
-    return [starts, shape = split->whole](const std::shared_ptr<Graph> &inner,
-                                          const Tensor &scores) {
-        return modifiers::sliding_window_mask(inner, hide_earlier_documents(*inner, scores, starts),
-                                              fe::DiagonalAlignment_t::TOP_LEFT,
-                                              left_bound_of(shape), 0, shape.seq_len, shape.seq_len,
-                                              nullptr, nullptr);
+    lay_out(attributes, split, TENSOR_ENDS);
+    const Tensor ends = graph.tensor(attributes.set_data_type(fe::DataType_t::INT32));
+    return [ends, shape = split->whole](const std::shared_ptr<Graph> &inner, const Tensor &scores) {
+        return modifiers::sliding_window_mask(
+            inner, hide_earlier_documents(*inner, scores, ends), fe::DiagonalAlignment_t::TOP_LEFT,
+            left_bound_of(shape), 0, shape.seq_len, shape.seq_len, nullptr, nullptr);
     };
 }
 
 /* What the two passes share. */
 template <typename Options>
-Options options_for(Graph &graph, const AttentionSplit *split) {
+Options options_for(Graph &graph, const AttentionSplit *split, int sm_version) {
     const AttentionShape &shape = split->whole;
     Options options;
     options.set_attn_scale(1 / std::sqrt((float)shape.head_size));
@@ -136,13 +138,13 @@ Options options_for(Graph &graph, const AttentionSplit *split) {
             options.set_diagonal_band_left_bound((int)*bound);
     }
     if (shape.dropout > 0)
-        options.set_dropout(shape.dropout, add_integer(graph, TENSOR_SEED),
-                            add_integer(graph, TENSOR_OFFSET));
+        options.set_dropout(cudnn_dropout_rate(sm_version, shape.dropout),
+                            add_integer(graph, TENSOR_SEED), add_integer(graph, TENSOR_OFFSET));
     return options;
 }
 
 void add_attention(Graph &graph, const AttentionSplit *split, AttentionPass pass,
-                   bool deterministic) {
+                   bool deterministic, int sm_version) {
     auto input = [&](AttentionTensor tensor) {
         fe::graph::Tensor_attributes attributes;
         lay_out(attributes, split, tensor);
@@ -153,20 +155,45 @@ void add_attention(Graph &graph, const AttentionSplit *split, AttentionPass pass
     };
     const Tensor q = input(TENSOR_Q), k = input(TENSOR_K), v = input(TENSOR_V);
     if (pass == PASS_FORWARD) {
-        auto options = options_for<fe::graph::SDPA_attributes>(graph, split);
+        auto options = options_for<fe::graph::SDPA_attributes>(graph, split, sm_version);
         options.set_generate_stats(true);
         const auto [out, log_sum_exp] = graph.sdpa(q, k, v, options);
         output(out, TENSOR_OUT);
         output(log_sum_exp, TENSOR_LOG_SUM_EXP);
         return;
     }
-    auto options = options_for<fe::graph::SDPA_backward_attributes>(graph, split);
+    auto options = options_for<fe::graph::SDPA_backward_attributes>(graph, split, sm_version);
     options.set_deterministic_algorithm(deterministic);
     const auto [d_q, d_k, d_v] = graph.sdpa_backward(
         q, k, v, input(TENSOR_OUT), input(TENSOR_D_OUT), input(TENSOR_LOG_SUM_EXP), options);
     output(d_q, TENSOR_D_Q);
     output(d_k, TENSOR_D_K);
     output(d_v, TENSOR_D_V);
+}
+
+/* The architecture that the frontend is told of; cuDNN itself goes by the device. For deterministic
+ * gradients on sm_100 the frontend picks an engine itself, whose kernel does not compile with a
+ * score modifier. Told of an older GPU it asks cuDNN's heuristics, which offer one that does. That
+ * one draws other dropout masks than the forward pass, so with dropout the frontend's refusal
+ * stays.
+ */
+int frontend_sm_version(int sm_version, const AttentionShape &shape, AttentionPass pass,
+                        bool deterministic) {
+    const bool avoids_own_choice = sm_version / 10 == 10 && pass == PASS_BACKWARD &&
+                                   deterministic && shape.has_documents && shape.dropout == 0;
+    return avoids_own_choice ? 80 : sm_version;
+}
+
+/* As Graph::build_plans(), which does not say why none could be built. */
+void build_first_plan(Graph &graph) {
+    std::string reasons;
+    for (int64_t index = 0; index < graph.get_execution_plan_count(); index++) {
+        fe::error_t error = graph.build_plan_at_index(index);
+        if (error.is_good())
+            return;
+        reasons += error.get_message() + "\n";
+    }
+    throw std::runtime_error(reasons);
 }
 
 } // namespace
@@ -213,16 +240,17 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
         graph.set_io_data_type(fe::DataType_t::BFLOAT16)
             .set_intermediate_data_type(fe::DataType_t::FLOAT)
             .set_compute_data_type(fe::DataType_t::FLOAT)
-            .set_sm_version(cudnn->sm_version)
+            .set_sm_version(
+                frontend_sm_version(cudnn->sm_version, split->whole, pass, deterministic))
             .set_device_properties(cudnn->card);
-        add_attention(graph, split, pass, deterministic);
+        add_attention(graph, split, pass, deterministic, cudnn->sm_version);
         check(graph.validate());
         check(graph.build_operation_graph(made->handle));
         check(graph.create_execution_plans({fe::HeurMode_t::A}));
         if (deterministic)
             graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC});
         check(graph.check_support());
-        check(graph.build_plans());
+        build_first_plan(graph);
         check(graph.get_workspace_size(*workspace_bytes));
         *plan = made.release();
     });

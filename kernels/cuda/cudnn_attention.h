@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <math.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -28,6 +29,14 @@ typedef struct {
     const char *card;
 } CudnnTarget;
 
+/* The dropout rate that plans are made for. The engines of sm_100's family draw four bits for each
+ * probability, so they can only drop sixteenths, yet scale by the rate that they are given. */
+static inline float cudnn_dropout_rate(int sm_version, float rate) {
+    if (rate == 0 || sm_version < 100 || sm_version >= 120)
+        return rate;
+    return fminf(fmaxf(roundf(16 * rate), 1), 15) / 16;
+}
+
 /* As major · 10000 + minor · 100 + patch; 0 without cuDNN. */
 int cudnn_version(void);
 
@@ -35,7 +44,8 @@ Status cudnn_open(const CudnnTarget *target, Cudnn **cudnn);
 /* After its plans have been destroyed. Waits for the device. Accepts NULL. */
 void cudnn_close(Cudnn *cudnn);
 
-/* Compiles kernels, which takes about a second. Fails with cuDNN's reason if it refuses. */
+/* Compiles kernels, which takes about a second. A refusal's message may hold many lines of
+ * cuDNN's log. */
 Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPass pass,
                          bool deterministic, CudnnPlan **plan, int64_t *workspace_bytes);
 /* Accepts NULL. */

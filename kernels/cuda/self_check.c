@@ -181,8 +181,13 @@ static Status check_products(Trial *trial, DType dtype) {
     return OK;
 }
 
+static Documents documents_for(const Trial *trial, const AttentionShape *shape) {
+    return shape->has_documents ? trial->documents : (Documents){0};
+}
+
 /* Runs `kernel`, which has been prepared for `shape`. */
-static Status check_attention(Trial *trial, AttentionKernel *kernel, const AttentionShape *shape) {
+static Status check_attention(Trial *trial, AttentionKernel *kernel, const AttentionShape *shape,
+                              bool backward) {
     const int64_t tokens = shape->batch * shape->seq_len, width = attention_qkv_width(shape);
     const int64_t queries = shape->heads * shape->head_size, keys = (width - queries) / 2;
     Pair *qkv = random_pair(trial, shape->dtype, tokens * width, 2);
@@ -193,8 +198,8 @@ static Status check_attention(Trial *trial, AttentionKernel *kernel, const Atten
     TRY(device_check(trial->device));
 
     Attention op = {*shape,         qkv->checked,   out->checked, log_sum_exp->checked,
-                    d_out->checked, d_qkv->checked, {0},          trial->documents};
-    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+                    d_out->checked, d_qkv->checked, {0},          documents_for(trial, shape)};
+    for (AttentionPass pass = 0; pass < (backward ? PASS_COUNT : PASS_BACKWARD); pass++)
         TRY(attention_run(kernel, pass, &op, NULL, cuda_device(trial->device)->workspace));
     op = (Attention){*shape,
                      qkv->reference,
@@ -203,10 +208,11 @@ static Status check_attention(Trial *trial, AttentionKernel *kernel, const Atten
                      d_out->reference,
                      d_qkv->reference,
                      {0},
-                     trial->documents};
+                     op.documents};
     op.shape.dtype = DTYPE_F32;
     launch_plain_attention_forward(kernel->stream, &op, NULL);
-    launch_plain_attention_backward(kernel->stream, &op, NULL);
+    if (backward)
+        launch_plain_attention_backward(kernel->stream, &op, NULL);
 
     const Result results[] = {
         {"attention's output", out, queries, 0, queries},
@@ -215,7 +221,7 @@ static Status check_attention(Trial *trial, AttentionKernel *kernel, const Atten
         {"attention's gradient of the keys", d_qkv, width, queries, keys},
         {"attention's gradient of the queries", d_qkv, width, 0, queries}};
     /* The output, the probabilities, the scores' gradient and the result are each rounded. */
-    for (int i = 0; i < COUNT_OF(results); i++)
+    for (int i = 0; i < (backward ? COUNT_OF(results) : 2); i++)
         TRY(compare(trial, &results[i], 4 * BF16_ROUNDOFF));
     return OK;
 }
@@ -250,7 +256,7 @@ static Status check_dropout(Trial *trial, AttentionKernel *kernel, const Attenti
     Pair *log_sum_exp = random_pair(trial, DTYPE_F32, tokens * shape->heads, 1);
     TRY(device_check(trial->device));
     Attention op = {*shape,       qkv->checked,   out->checked, log_sum_exp->checked,
-                    out->checked, d_qkv->checked, {1, 0, 1, 0}, trial->documents};
+                    out->checked, d_qkv->checked, {1, 0, 1, 0}, documents_for(trial, shape)};
     for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
         TRY(attention_run(kernel, pass, &op, NULL, cuda_device(trial->device)->workspace));
     double forward = dot(trial, &(Result){NULL, out, queries, 0, queries}, out);
@@ -296,37 +302,29 @@ static int32_t *make_documents(Trial *trial, const AttentionShape *shape) {
     return bounds;
 }
 
-/* A workspace in which `shape` is cut as the run's attention is: by sequence, or by head too. */
-static int64_t workspace_that_cuts_alike(const CudaDevice *cuda, AttentionShape shape) {
-    const AttentionSplit *split = &cuda->attention.fused[0].splits[PASS_BACKWARD];
-    const int64_t seeds = fused_seed_bytes(&shape);
-    shape.batch = min64(shape.batch, split->piece.batch);
-    shape.heads = split->piece.heads;
-    return min64(cuda->workspace_bytes,
-                 seeds + fused_backward_estimate(&shape, cuda->base.settings.deterministic));
-}
-
-/* The run's heads and kernel, on two short sequences: enough for two of cuDNN's tiles, or of the
- * plain kernel's. A window is narrowed until it hides some of their keys. */
+/* The run's heads, kernel and pieces, on two short sequences: enough for two of cuDNN's tiles, or
+ * of the plain kernel's. A window is narrowed until it hides some of their keys. */
 static Status check_chosen_attention(Trial *trial) {
     CudaDevice *cuda = cuda_device(trial->device);
     const bool fused = cuda->attention.fused[0].plans[PASS_FORWARD] != NULL;
-    AttentionShape shape = cuda->workload.attention;
+    Workload workload = cuda->workload;
+    AttentionShape shape = workload.attention;
     shape.batch = min64(shape.batch, fused ? 2 : 1);
     shape.seq_len = fused ? min64(round_up(shape.seq_len, 4), 256) : 40;
     shape.window = min64(shape.window, shape.seq_len / 3);
-    const Workload workload = {shape, 0, cuda->workload.also_unwindowed};
-    DeviceSettings settings = trial->device->settings;
-    settings.attention = fused ? ATTENTION_CUDNN : ATTENTION_PLAIN;
-    AttentionKernel kernel = {.stream = cuda->attention.stream,
-                              .sm_version = cuda->attention.sm_version,
-                              .cudnn = cuda->attention.cudnn};
-    Status status = attention_prepare(&kernel, &settings, &workload,
-                                      fused ? workspace_that_cuts_alike(cuda, shape) : 0);
-    int32_t *bounds = shape.has_documents ? make_documents(trial, &shape) : NULL;
+    workload.attention = shape;
+    AttentionKernel kernel;
+    Status status = attention_prepare_like(&kernel, &cuda->attention, &workload,
+                                           trial->device->settings.deterministic);
+    int32_t *bounds =
+        shape.has_documents || workload.also_documents ? make_documents(trial, &shape) : NULL;
     for (int variant = 0; status == OK && variant < ATTENTION_VARIANTS; variant++) {
-        if (attention_variant(&workload, variant, &shape))
-            status = (shape.dropout > 0 ? check_dropout : check_attention)(trial, &kernel, &shape);
+        if (!attention_variant(&workload, variant, &shape))
+            continue;
+        status = shape.dropout > 0
+                     ? check_dropout(trial, &kernel, &shape)
+                     : check_attention(trial, &kernel, &shape,
+                                       attention_variant_has_backward(&workload, variant));
         trial_end(trial);
     }
     cuda_release(trial->device, MEMORY_DEVICE, bounds);

@@ -1,4 +1,4 @@
-# cuDNN's plans for an H100, built with no card.
+# cuDNN's plans for six architectures, built with no GPU.
 if(NOT TESSERA_CUDNN OR NOT CMOCKA_FOUND)
   return()
 endif()
@@ -19,18 +19,28 @@ target_include_directories(driver_double SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DI
 set_target_properties(driver_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
 # Being linked, the double is what any library gets when it opens libcuda.so.1.
-tessera_test(test_cudnn
-  SOURCES test_cudnn.c recorder.c ${PROJECT_SOURCE_DIR}/kernels/cuda/attention_fused.c
-    ${PROJECT_SOURCE_DIR}/kernels/cuda/attention_split.c
-  LIBRARIES -Wl,--no-as-needed driver_double tessera_cudnn tessera_models)
+function(cudnn_program name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${ARGN} gpus.c
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/attention_fused.c
+    ${PROJECT_SOURCE_DIR}/kernels/cuda/attention_split.c)
+  target_link_libraries(${name} PRIVATE -Wl,--no-as-needed driver_double tessera_cudnn)
+  add_dependencies(tests ${name})
+endfunction()
+
+cudnn_program(cudnn_plan_table plan_table.c)
+cudnn_program(test_cudnn test_cudnn.c audit.c recorder.c)
+target_link_libraries(test_cudnn PRIVATE tessera_models PkgConfig::CMOCKA)
 set_target_properties(test_cudnn PROPERTIES ENABLE_EXPORTS ON)
 if(TESSERA_COVERAGE)
   target_compile_options(test_cudnn PRIVATE --coverage)
   target_link_options(test_cudnn PRIVATE --coverage)
 endif()
+foreach(sm 80 86 89 90 100 120)
+  add_test(NAME test_cudnn_sm${sm} COMMAND test_cudnn ${sm})
+  set_tests_properties(test_cudnn_sm${sm} PROPERTIES COST 100) # the longest, so they start first
+endforeach()
 
 tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/cublaslt.c
   LIBRARIES tessera_base CUDA::toolkit ${CMAKE_DL_LIBS})
 set_tests_properties(test_cublaslt PROPERTIES
   ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_append:$<TARGET_FILE_DIR:CUDA::cublasLt>)
-set_tests_properties(test_cudnn PROPERTIES COST 100) # the longest, so it starts first

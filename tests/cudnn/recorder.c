@@ -10,16 +10,24 @@ enum { MAX_UID = 128, KEPT_PLANS = 8 };
 
 typedef struct {
     BoundTensor of_uid[MAX_UID];
-} Tensors;
+    double kept;
+} Graph;
+
+typedef struct {
+    cudnnBackendDescriptor_t descriptor;
+    Graph graph;
+    int64_t workspace_bytes; /* as its engine's configuration tells them */
+} Plan;
 
 /* A graph's tensors are described one after another, and then its plan is made. */
 static BoundTensor newest;
-static Tensors described;
-static struct {
-    cudnnBackendDescriptor_t descriptor;
-    Tensors tensors;
-} plans[KEPT_PLANS];
+static Graph described = {.kept = 1};
+static Plan plans[KEPT_PLANS];
 static int plan_count;
+static cudnnBackendDescriptor_t unfinished_plan;
+static bool compiling = true;
+
+#define REAL(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
 
 /* The addresses for an execution, which are set just before it. */
 static struct {
@@ -33,6 +41,21 @@ static void *observer_context;
 void recorder_watch(void (*observe)(const Execution *execution, void *context), void *context) {
     observer = observe;
     observer_context = context;
+}
+
+void recorder_set_compiling(bool on) {
+    compiling = on;
+}
+
+static void note_plan(cudnnBackendDescriptor_t descriptor, cudnnBackendDescriptor_t engine_config) {
+    Plan *plan = &plans[plan_count++ % KEPT_PLANS];
+    *plan = (Plan){descriptor, described, 0};
+    cudnnStatus_t status =
+        REAL(cudnnBackendGetAttribute)(engine_config, CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE,
+                                       CUDNN_TYPE_INT64, 1, NULL, &plan->workspace_bytes);
+    assert(status == CUDNN_STATUS_SUCCESS);
+    described.kept = 1;
+    unfinished_plan = descriptor;
 }
 
 static void note(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
@@ -52,8 +75,10 @@ static void note(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_
     case CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT: newest.alignment = *(const int64_t *)values; break;
     case CUDNN_ATTR_TENSOR_IS_BY_VALUE: newest.by_value = *(const bool *)values; break;
     case CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG:
-        plans[plan_count % KEPT_PLANS].descriptor = descriptor;
-        plans[plan_count++ % KEPT_PLANS].tensors = described;
+        note_plan(descriptor, *(const cudnnBackendDescriptor_t *)values);
+        return;
+    case CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY:
+        described.kept = *(const double *)values;
         return;
     case CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS:
     case CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS:
@@ -73,9 +98,9 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor,
                                        cudnnBackendAttributeName_t attributeName,
                                        cudnnBackendAttributeType_t attributeType,
                                        int64_t elementCount, const void *arrayOfElements) {
-    __typeof__(cudnnBackendSetAttribute) *real = dlsym(RTLD_NEXT, "cudnnBackendSetAttribute");
     note(descriptor, attributeName, elementCount, arrayOfElements);
-    return real(descriptor, attributeName, attributeType, elementCount, arrayOfElements);
+    return REAL(cudnnBackendSetAttribute)(descriptor, attributeName, attributeType, elementCount,
+                                          arrayOfElements);
 }
 
 /* With no card there is no handle to ask. */
@@ -85,12 +110,37 @@ cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *streamId) {
     return CUDNN_STATUS_SUCCESS;
 }
 
-static const Tensors *tensors_of(cudnnBackendDescriptor_t plan) {
+static const Plan *plan_of(cudnnBackendDescriptor_t descriptor) {
     int index = plan_count - 1; /* newest first, since a freed descriptor's address comes back */
-    while (index > 0 && plans[index % KEPT_PLANS].descriptor != plan)
+    while (index > 0 && plans[index % KEPT_PLANS].descriptor != descriptor)
         index--;
-    assert(plans[index % KEPT_PLANS].descriptor == plan);
-    return &plans[index % KEPT_PLANS].tensors;
+    assert(plans[index % KEPT_PLANS].descriptor == descriptor);
+    return &plans[index % KEPT_PLANS];
+}
+
+/* Finalizing a plan is what compiles it. */
+cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
+    bool is_plan = descriptor == unfinished_plan;
+    unfinished_plan = NULL;
+    return is_plan && !compiling ? CUDNN_STATUS_SUCCESS : REAL(cudnnBackendFinalize)(descriptor);
+}
+
+/* Each plan that is compiled shows that its configuration's figure can stand in for its own. */
+cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t const descriptor,
+                                       cudnnBackendAttributeName_t attributeName,
+                                       cudnnBackendAttributeType_t attributeType,
+                                       int64_t requestedElementCount, int64_t *elementCount,
+                                       void *arrayOfElements) {
+    bool is_workspace = attributeName == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE;
+    if (is_workspace && !compiling) {
+        *(int64_t *)arrayOfElements = plan_of(descriptor)->workspace_bytes;
+        return CUDNN_STATUS_SUCCESS;
+    }
+    cudnnStatus_t status =
+        REAL(cudnnBackendGetAttribute)(descriptor, attributeName, attributeType,
+                                       requestedElementCount, elementCount, arrayOfElements);
+    assert(!is_workspace || *(int64_t *)arrayOfElements == plan_of(descriptor)->workspace_bytes);
+    return status;
 }
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t executionPlan,
@@ -98,16 +148,15 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     (void)handle, (void)variantPack;
     if (!observer)
         return CUDNN_STATUS_EXECUTION_FAILED;
-    Execution execution = {.count = (int)pack.count, .workspace = pack.workspace};
+    const Plan *plan = plan_of(executionPlan);
+    Execution execution = {.count = (int)pack.count,
+                           .workspace = pack.workspace,
+                           .workspace_bytes = plan->workspace_bytes,
+                           .kept = plan->graph.kept};
     for (int i = 0; i < execution.count; i++) {
-        execution.tensors[i] = tensors_of(executionPlan)->of_uid[pack.uids[i]];
+        execution.tensors[i] = plan->graph.of_uid[pack.uids[i]];
         execution.tensors[i].address = pack.addresses[i];
     }
-    int64_t count;
-    cudnnStatus_t status =
-        cudnnBackendGetAttribute(executionPlan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE,
-                                 CUDNN_TYPE_INT64, 1, &count, &execution.workspace_bytes);
-    assert(status == CUDNN_STATUS_SUCCESS);
     observer(&execution, observer_context);
     return CUDNN_STATUS_SUCCESS;
 }

@@ -19,7 +19,13 @@ typedef struct {
     int count;
     char *workspace; /* the part that cuDNN divides up itself */
     int64_t workspace_bytes;
+    double kept; /* the probability with which dropout keeps a value; 1 without it */
 } Execution;
 
 /* Called in place of each execution. */
 void recorder_watch(void (*observe)(const Execution *execution, void *context), void *context);
+
+/* Compiling a plan's kernels takes a second or more. Without it a plan takes 20 ms, in which cuDNN
+ * still chooses an engine, generates its source, refuses what it cannot do and sizes the workspace.
+ * It is on at first. */
+void recorder_set_compiling(bool on);

@@ -1,11 +1,13 @@
-/* Builds real cuDNN plans for an H100 that is not there, and checks what their executions would
- * touch against the layouts in kernels/operations.h. That shows support and addressing. Only a card
- * shows that the numbers are right. */
-#include <math.h>
+/* test_cudnn SM [--compile]
+ *
+ * Builds real cuDNN plans for a GPU of that architecture which is not there, and audits them. That
+ * shows support, workspace and addressing. Only a GPU shows that the numbers are right. A few
+ * plans' kernels are compiled, or with --compile those of all. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include <cmocka.h>
@@ -13,206 +15,91 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "kernels/cuda/attention_fused.h"
 #include "models/config.h"
 #include "models/presets.h"
+#include "tests/cudnn/audit.h"
+#include "tests/cudnn/gpus.h"
 #include "tests/cudnn/recorder.h"
 
-/* From the data sheet. cuDNN requires every one of these fields. */
-static const char H100[] =
-    "{\"deviceName\":\"NVIDIA H100 80GB HBM3\",\"deviceVer\":900,\"driverVer\":13000,"
-    "\"cudaDeviceId\":0,\"pciDeviceId\":0,\"isTccDriver\":0,\"supportCoopLaunch\":1,"
-    "\"multiProcessorCount\":132,\"warpSize\":32,\"maxCtasPerSM\":32,\"maxThreadsPerSM\":2048,"
-    "\"maxThreadsPerBlock\":1024,\"maxBlockSize\":[1024,1024,64],"
-    "\"maxGridSize\":[2147483647,65535,65535],\"regsPerBlock\":65536,\"maxRegistersPerSM\":65536,"
-    "\"maxSharedMemoryPerBlock\":49152,\"maxSharedMemoryPerBlockOptin\":232448,"
-    "\"reservedSharedMemoryPerBlock\":1024,\"l2CacheSize\":52428800,"
-    "\"totalGlobalMem\":85520809984,\"smClockRateKHz\":1980000,\"memClockRateKHz\":2619000}";
-
+static const Gpu *gpu;
 static Cudnn *cudnn;
+static bool compiles_all;
 
-static void require(Status status) {
-    if (status != OK)
-        print_error("%s\n", error_message());
-    assert_int_equal(status, OK);
+enum { DOCUMENTS = 1, WINDOW = 2, DROPOUT = 4, DETERMINISTIC = 8, FEATURE_SETS = 16 };
+
+static AttentionShape with_features(AttentionShape shape, int features) {
+    shape.has_documents = features & DOCUMENTS;
+    shape.window = features & WINDOW ? shape.seq_len / 2 : 0;
+    shape.dropout = features & DROPOUT ? 0.1f : 0;
+    return shape;
 }
 
-/* Device addresses, a terabyte apart and never read. */
-static void *address(int buffer) {
-    return (void *)((uintptr_t)(buffer + 1) << 40); // NOLINT(performance-no-int-to-ptr)
+/* Some words of the reason for which this architecture refuses a backward pass, or NULL. These are
+ * the refusals that docs/gpu.md lists, for lengths that are a multiple of 4. */
+static const char *known_refusal(const AttentionShape *shape, bool deterministic) {
+    const int64_t group = shape->heads / shape->kv_heads, length = round_up(shape->seq_len, 128);
+    const int64_t scores = group * length * length;
+    if (shape->head_size > 128 && gpu->sm_version != 90)
+        return "hidden_dim";
+    const bool is_sm_100 = gpu->sm_version == 100;
+    if (is_sm_100 && shape->dropout > 0 && deterministic)
+        return "Deterministic algorithm is not supported";
+    int64_t score_bytes = is_sm_100 && shape->dropout > 0 ? scores / 8 : 0;
+    if (deterministic && (!is_sm_100 || shape->has_documents))
+        score_bytes = 2 * scores;
+    return score_bytes >= FUSED_WORKSPACE_LIMIT ? "needs a workspace" : NULL;
 }
 
-static Attention make_op(const AttentionShape *shape) {
-    return (Attention){*shape,     address(0), address(1), address(2),
-                       address(3), address(4), {0},        {address(6), address(7)}};
+static Status in_context(Status status, const AttentionShape *shape, bool deterministic) {
+    return error_context(status, "%d x %d, %d heads on %d of size %d, window %d, dropout %g%s%s",
+                         (int)shape->batch, (int)shape->seq_len, (int)shape->heads,
+                         (int)shape->kv_heads, (int)shape->head_size, (int)shape->window,
+                         shape->dropout, shape->has_documents ? ", documents" : "",
+                         deterministic ? ", deterministic" : "");
 }
 
-typedef struct {
-    Attention op;
-    AttentionPass pass;
-    char *workspace;
-    int64_t workspace_bytes;
-    int64_t seed_bytes, piece_batch, executions;
-    int *visits; /* [TENSOR_COUNT, batch, heads] */
-} Audit;
-
-/* Where the contract puts a tensor: the address of its first head, and steps in bytes. */
-typedef struct {
-    const char *first;
-    int64_t heads, size, element_bytes, sequence_step, head_step, position_step;
-} Place;
-
-static Place place_of(const Attention *op, AttentionTensor tensor) {
-    const AttentionShape *shape = &op->shape;
-    const int64_t length = shape->seq_len, head = 2 * shape->head_size;
-    if (tensor == TENSOR_LOG_SUM_EXP)
-        return (Place){(char *)op->log_sum_exp,   shape->heads, 1, 4,
-                       4 * shape->heads * length, 4 * length,   4};
-    const char *first = tensor == TENSOR_OUT ? op->out : op->d_out;
-    int64_t heads = shape->heads, row = heads * head;
-    if (tensor != TENSOR_OUT && tensor != TENSOR_D_OUT) {
-        int part = (int)(tensor < TENSOR_D_Q ? tensor - TENSOR_Q : tensor - TENSOR_D_Q);
-        first = tensor < TENSOR_D_Q ? op->qkv : op->d_qkv;
-        first += part == 0 ? 0 : row + (part - 1) * shape->kv_heads * head;
-        heads = part == 0 ? shape->heads : shape->kv_heads;
-        row += 2 * shape->kv_heads * head;
-    }
-    return (Place){first, heads, shape->head_size, 2, length * row, head, row};
+/* Both passes must have plans in the workspace that is reserved, within the estimate, unless the
+ * refusal is a known one. Returns the backward pass's pieces, or 0 if it is refused. */
+static int64_t check_shape(const AttentionShape *shape, bool deterministic) {
+    int64_t bytes;
+    FusedAttention fused;
+    require(
+        in_context(fused_attention_workspace(shape, deterministic, &bytes), shape, deterministic));
+    Status status = in_context(fused_attention_create(cudnn, shape, deterministic, bytes, &fused),
+                               shape, deterministic);
+    const char *refusal = known_refusal(shape, deterministic);
+    if (refusal && status != OK && strstr(error_message(), refusal))
+        return 0;
+    require(status);
+    assert_null(refusal);
+    const AttentionSplit *split = &fused.splits[PASS_BACKWARD];
+    assert_true(fused.workspace_bytes[PASS_BACKWARD] <=
+                fused_backward_estimate(&split->piece, deterministic));
+    assert_true(bytes - fused_seed_bytes(shape) <= FUSED_WORKSPACE_TARGET ||
+                split->piece.kv_heads == 1);
+    if (shape->dropout > 0)
+        assert_true(shapes_equal(&fused.splits[PASS_FORWARD].piece, &split->piece));
+    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+        audit_pass(&fused, pass, bytes);
+    int64_t pieces = split_count(split);
+    fused_attention_destroy(&fused);
+    return pieces;
 }
 
-static int64_t extent_of(const BoundTensor *bound) {
-    int64_t last = 0;
-    for (int i = 0; i < 4; i++)
-        last += (bound->sizes[i] - 1) * bound->strides[i];
-    return last + 1;
+static void check_features(AttentionShape shape, int features) {
+    shape = with_features(shape, features);
+    check_shape(&shape, features & DETERMINISTIC);
 }
 
-/* Counts a visit to each head that the tensor covers. Returns the first, numbered as a query head
- * of the whole batch. */
-static int64_t audit_operand(Audit *audit, AttentionTensor tensor, const BoundTensor *bound) {
-    const AttentionShape *shape = &audit->op.shape;
-    const Place place = place_of(&audit->op, tensor);
-    /* The frontend hands keys and values on transposed. */
-    const bool transposed = bound->sizes[2] != shape->seq_len ||
-                            bound->strides[2] * place.element_bytes != place.position_step;
-    assert_true(!transposed || tensor == TENSOR_K || tensor == TENSOR_V);
-    assert_int_equal(bound->element_bytes, place.element_bytes);
-    assert_int_equal(bound->sizes[2 + transposed], shape->seq_len);
-    assert_int_equal(bound->strides[2 + transposed] * place.element_bytes, place.position_step);
-    assert_int_equal(bound->sizes[3 - transposed], place.size);
-    assert_int_equal(bound->strides[3 - transposed], 1);
-    assert_true(extent_of(bound) <= INT32_MAX);
-
-    int64_t first = -1;
-    for (int64_t i = 0; i < bound->sizes[0] * bound->sizes[1]; i++) {
-        int64_t step =
-            i / bound->sizes[1] * bound->strides[0] + i % bound->sizes[1] * bound->strides[1];
-        int64_t offset = bound->address + step * place.element_bytes - place.first;
-        int64_t sequence = offset / place.sequence_step;
-        int64_t head = offset % place.sequence_step / place.head_step;
-        assert_true(offset >= 0 && sequence < shape->batch && head < place.heads);
-        assert_int_equal(offset, sequence * place.sequence_step + head * place.head_step);
-        audit->visits[(tensor * shape->batch + sequence) * shape->heads + head]++;
-        if (i == 0)
-            first = sequence * shape->heads + head * (shape->heads / place.heads);
-    }
-    return first;
-}
-
-/* One for each query of the piece's sequences, shared by all its heads and keys. */
-static void audit_starts(const Audit *audit, const BoundTensor *bound, int64_t first_sequence) {
-    const int64_t length = audit->op.shape.seq_len;
-    const int64_t sizes[] = {audit->piece_batch, 1, length, 1};
-    assert_ptr_equal(bound->address, audit->op.documents.starts + first_sequence * length);
-    assert_int_equal(bound->element_bytes, sizeof(int32_t));
-    assert_memory_equal(bound->sizes, sizes, sizeof sizes);
-    assert_int_equal(bound->strides[0], length);
-    assert_int_equal(bound->strides[2], 1);
-}
-
-static void assert_in_workspace(const Audit *audit, const char *begin, int64_t bytes) {
-    assert_true(audit->workspace + audit->seed_bytes <= begin);
-    assert_true(begin + bytes <= audit->workspace + audit->workspace_bytes);
-}
-
-enum { SEED_UID = TENSOR_COUNT + 1, OFFSET_UID };
-
-/* The frontend passes a bound as an integer or, to some engines, as a float. */
-static bool holds(const BoundTensor *scalar, int64_t value) {
-    return *(const int32_t *)scalar->address == value ||
-           *(const float *)scalar->address == (float)value;
-}
-
-static void audit_execution(const Execution *execution, void *context) {
-    Audit *audit = context;
-    const float scale = 1 / sqrtf((float)audit->op.shape.head_size);
-    int64_t first_head = -1;
-    bool scaled = false, windowed = false;
-    int random_words = 0;
-    const BoundTensor *starts = NULL;
-    audit->executions++;
-    for (const BoundTensor *bound = execution->tensors;
-         bound < execution->tensors + execution->count; bound++) {
-        if (bound->by_value) {
-            scaled |= *(const float *)bound->address == scale;
-            windowed |= holds(bound, audit->op.shape.window);
-            continue;
-        }
-        assert_int_equal((uintptr_t)bound->address % (uintptr_t)bound->alignment, 0);
-        if (audit->op.shape.dropout > 0 && (bound->uid == SEED_UID || bound->uid == OFFSET_UID)) {
-            int64_t offset = bound->address - audit->workspace;
-            assert_int_equal(offset,
-                             bound->uid == SEED_UID ? audit->executions * SEED_STRIDE * 8 : 0);
-            assert_true(offset + 8 <= audit->seed_bytes);
-            random_words++;
-            continue;
-        }
-        const bool is_ours = bound->uid <= TENSOR_COUNT &&
-                             pass_takes(&audit->op.shape, audit->pass, (int)bound->uid - 1);
-        if (is_ours && bound->uid - 1 == TENSOR_STARTS) {
-            starts = bound;
-            continue;
-        }
-        if (!is_ours) {
-            assert_in_workspace(audit, bound->address, extent_of(bound) * bound->element_bytes);
-            continue;
-        }
-        int64_t head = audit_operand(audit, (AttentionTensor)(bound->uid - 1), bound);
-        assert_true(first_head < 0 || head == first_head); /* all of one piece */
-        first_head = head;
-    }
-    assert_int_equal(starts != NULL, audit->op.shape.has_documents);
-    if (starts)
-        audit_starts(audit, starts, first_head / audit->op.shape.heads);
-    assert_true(scaled);
-    assert_true(windowed || audit->op.shape.window == 0);
-    assert_int_equal(random_words, audit->op.shape.dropout > 0 ? 2 : 0);
-    assert_in_workspace(audit, execution->workspace, execution->workspace_bytes);
-    assert_int_equal((uintptr_t)execution->workspace % 16, 0);
-}
-
-/* Over all pieces, every head of every tensor of the pass must be covered once. */
-static void audit_pass(const FusedAttention *fused, AttentionPass pass, int64_t workspace_bytes) {
-    const AttentionShape *shape = &fused->splits[pass].whole;
-    const int64_t heads = shape->batch * shape->heads;
-    Audit audit = {make_op(shape),
-                   pass,
-                   address(5),
-                   workspace_bytes,
-                   fused_seed_bytes(shape),
-                   fused->splits[pass].piece.batch,
-                   0,
-                   NEW(int, TENSOR_COUNT *heads)};
-    recorder_watch(audit_execution, &audit);
-    assert_true(fused_attention_takes(fused, pass, &audit.op));
-    require(fused_attention_run(fused, pass, &audit.op, audit.workspace));
-    recorder_watch(NULL, NULL);
-    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++)
-        for (int64_t i = 0; tensor != TENSOR_STARTS && pass_takes(shape, pass, tensor) && i < heads;
-             i++)
-            assert_int_equal(audit.visits[tensor * heads + i],
-                             i % shape->heads < place_of(&audit.op, tensor).heads);
-    free(audit.visits);
+static void the_kernels_of_each_feature_compile(void **state) {
+    (void)state;
+    recorder_set_compiling(true);
+    check_features((AttentionShape){DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false}, 0);
+    check_features((AttentionShape){DTYPE_BF16, 2, 4096, 32, 8, 128, 0, 0, false}, DOCUMENTS);
+    check_features((AttentionShape){DTYPE_BF16, 2, 1000, 12, 12, 64, 0, 0, false},
+                   DOCUMENTS | WINDOW | DROPOUT);
+    check_features((AttentionShape){DTYPE_BF16, 2, 2048, 9, 3, 64, 0, 0, false},
+                   DOCUMENTS | DETERMINISTIC);
 }
 
 typedef struct {
@@ -231,94 +118,161 @@ static const Model MODELS[] = {
     {"Mistral 7B, windowed", {DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, false}, {2, 16}},
     {"GPT-2, with dropout", {DTYPE_BF16, 128, 1024, 12, 12, 64, 0, 0.1f, false}, {2, 8}},
     {"ungrouped heads, odd sizes", {DTYPE_BF16, 3, 1001, 4, 4, 80, 0, 0, false}, {1, 1}},
+    {"Qwen2.5-7B, long", {DTYPE_BF16, 1, 65536, 28, 4, 128, 0, 0, false}, {4, 4}},
     {"the self-check of 70B", {DTYPE_BF16, 1, 256, 8, 1, 128, 0, 0, false}, {1, 1}},
     {"gpu-check.sh's long case", {DTYPE_BF16, 2, 8192, 4, 2, 64, 0, 0, false}, {1, 4}},
-    {"past 2^31 elements", {DTYPE_BF16, 96, 4096, 32, 8, 128, 0, 0, false}, {32, 384}},
+    {"past 2^31 elements", {DTYPE_BF16, 96, 4096, 32, 8, 128, 0, 0, false}, {48, 384}},
     {"Mistral 7B, packed", {DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, true}, {2, 16}},
     {"GPT-2, packed", {DTYPE_BF16, 128, 1000, 12, 12, 64, 0, 0.1f, true}, {2, 8}},
 };
 
-static void check_models(bool deterministic) {
-    for (const Model *model = MODELS; model < MODELS + COUNT_OF(MODELS); model++) {
-        int64_t bytes;
-        FusedAttention fused;
-        require(fused_attention_workspace(&model->shape, deterministic, &bytes));
-        require(fused_attention_create(cudnn, &model->shape, deterministic, bytes, &fused));
-        const AttentionSplit *split = &fused.splits[PASS_BACKWARD];
-        print_message(
-            "%-28s backward pieces %3d, using %s of %s\n", model->name, (int)split_count(split),
-            figure_bytes(fused.workspace_bytes[PASS_BACKWARD]).text, figure_bytes(bytes).text);
-        assert_int_equal(split_count(split), model->pieces[deterministic]);
-        assert_true(bytes <= FUSED_WORKSPACE_TARGET || split->piece.kv_heads == 1);
-        if (model->shape.dropout > 0)
-            assert_true(shapes_equal(&fused.splits[PASS_FORWARD].piece, &split->piece));
-        for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
-            audit_pass(&fused, pass, bytes);
-        fused_attention_destroy(&fused);
-    }
-}
-
-static void plans_fit_the_reserved_workspace_and_cover_each_head_once(void **state) {
+static void models_are_cut_into_pieces_that_cover_each_head_once(void **state) {
     (void)state;
-    check_models(false);
+    for (const Model *model = MODELS; model < MODELS + COUNT_OF(MODELS); model++)
+        for (int deterministic = 0; deterministic < 2; deterministic++) {
+            int64_t pieces = check_shape(&model->shape, deterministic);
+            if (pieces != model->pieces[deterministic] &&
+                !known_refusal(&model->shape, deterministic))
+                require(fail(ERROR_DEVICE, "%s has %d pieces", model->name, (int)pieces));
+        }
 }
 
-static void deterministic_plans_do_too(void **state) {
-    (void)state;
-    check_models(true);
-}
-
+/* One sequence of the preset's full length. */
 static AttentionShape preset_shape(const char *name) {
     ModelConfig config;
     json_t *json = model_preset(name);
     require(model_config_from_json(json, &config));
     json_decref(json);
-    int64_t length = min64(config.max_positions, 8192);
-    return (AttentionShape){DTYPE_BF16,
-                            1,
-                            length,
-                            config.heads,
-                            config.kv_heads,
-                            config.head_size,
-                            config.window < length ? config.window : 0,
-                            (float)config.attention_dropout,
-                            false};
+    return (AttentionShape){.dtype = DTYPE_BF16,
+                            .batch = 1,
+                            .seq_len = config.max_positions,
+                            .heads = config.heads,
+                            .kv_heads = config.kv_heads,
+                            .head_size = config.head_size};
 }
 
-static void every_preset_has_plans(void **state) {
-    (void)state;
+static void for_each_preset(void (*check)(AttentionShape shape), int64_t longest) {
     Path names = model_preset_names();
     AttentionShape *seen = NULL;
     int count = 0;
     for (char *rest = NULL, *name = strtok_r(names.text, ", ", &rest); name;
          name = strtok_r(NULL, ", ", &rest)) {
         AttentionShape shape = preset_shape(name);
+        shape.seq_len = min64(shape.seq_len, longest);
         bool repeated = false;
         for (int i = 0; i < count; i++)
             repeated |= shapes_equal(&seen[i], &shape);
         if (repeated)
             continue;
         APPEND(seen, count) = shape;
-        print_message("%s\n", name);
-        int64_t bytes;
-        FusedAttention fused;
-        require(fused_attention_workspace(&shape, false, &bytes));
-        require(fused_attention_create(cudnn, &shape, false, bytes, &fused));
-        for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
-            audit_pass(&fused, pass, bytes);
-        fused_attention_destroy(&fused);
+        check(shape);
     }
     free(seen);
     assert_true(count > 10);
+}
+
+static void check_every_feature_set(AttentionShape shape) {
+    for (int features = 0; features < FEATURE_SETS; features++)
+        check_features(shape, features);
+}
+
+static void every_preset_has_plans_with_any_features(void **state) {
+    (void)state;
+    for_each_preset(check_every_feature_set, 4096);
+}
+
+static void check_if_long(AttentionShape shape) {
+    for (int features = 0; shape.seq_len > 4096 && features <= DETERMINISTIC; features += DROPOUT)
+        check_features(shape, features | DOCUMENTS);
+}
+
+static void long_presets_fit_the_workspace_that_is_reserved(void **state) {
+    (void)state;
+    for_each_preset(check_if_long, 65536);
+}
+
+static int64_t pick(uint64_t key, int what, const int64_t *choices, int count) {
+    return choices[random_bits(key, (uint64_t)what) % (uint64_t)count];
+}
+
+static void the_estimate_bounds_the_workspace_of_any_heads_and_length(void **state) {
+    (void)state;
+    static const int64_t batches[] = {1, 2, 5, 64}, groups[] = {1, 2, 3, 7, 12, 16, 32};
+    static const int64_t sizes[] = {8, 24, 64, 64, 80, 96, 120, 128, 128, 192, 256};
+    static const int64_t lengths[] = {4, 36, 128, 132, 256, 1000, 2052, 6000, 20000};
+    for (uint64_t i = 0; i < 100; i++) {
+        const uint64_t key = random_key((uint64_t)gpu->sm_version, i);
+        AttentionShape shape = {.dtype = DTYPE_BF16,
+                                .batch = pick(key, 0, batches, COUNT_OF(batches)),
+                                .seq_len = pick(key, 1, lengths, COUNT_OF(lengths)),
+                                .kv_heads = 1 + (int64_t)i % 3,
+                                .head_size = pick(key, 2, sizes, COUNT_OF(sizes))};
+        shape.heads = shape.kv_heads * pick(key, 3, groups, COUNT_OF(groups));
+        check_features(shape, (int)(i % FEATURE_SETS));
+    }
+}
+
+static void a_short_check_is_cut_as_its_run_is_and_fits_the_same_workspace(void **state) {
+    (void)state;
+    static const AttentionShape runs[] = {{DTYPE_BF16, 1, 256, 12, 1, 128, 0, 0, false},
+                                          {DTYPE_BF16, 4, 8192, 16, 1, 128, 0, 0, true},
+                                          {DTYPE_BF16, 2, 8192, 128, 8, 128, 0, 0.1f, false},
+                                          {DTYPE_BF16, 9, 1024, 12, 2, 128, 0, 0, false}};
+    for (const AttentionShape *run = runs; run < runs + COUNT_OF(runs); run++) {
+        int64_t bytes;
+        FusedAttention model, check;
+        AttentionShape shape = *run;
+        shape.batch = min64(shape.batch, 2), shape.seq_len = 256;
+        require(fused_attention_workspace(run, false, &bytes));
+        require(fused_attention_create(cudnn, run, false, bytes, &model));
+        require(fused_attention_create_like(cudnn, &model, &shape, false, bytes, &check));
+        for (AttentionPass pass = 0; pass < PASS_COUNT; pass++) {
+            const AttentionShape *piece = &model.splits[pass].piece;
+            assert_int_equal(check.splits[pass].piece.heads, piece->heads);
+            assert_int_equal(check.splits[pass].piece.batch, min64(piece->batch, shape.batch));
+            audit_pass(&check, pass, bytes);
+        }
+        fused_attention_destroy(&model);
+        fused_attention_destroy(&check);
+    }
+}
+
+static void check_forward(AttentionShape shape) {
+    FusedAttention fused;
+    shape.has_documents = true;
+    require(
+        in_context(fused_attention_create_forward(cudnn, &shape, true, MIB, &fused), &shape, true));
+    audit_pass(&fused, PASS_FORWARD, MIB);
+    fused_attention_destroy(&fused);
+}
+
+static void every_preset_has_a_forward_plan_for_evaluation(void **state) {
+    (void)state;
+    for_each_preset(check_forward, 65536);
+}
+
+static void dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match(void **state) {
+    (void)state;
+    static const float rates[][2] = {
+        {0.1f, 0.125f}, {0.25f, 0.25f}, {0.01f, 0.0625f}, {0.99f, 0.9375f}};
+    for (int i = 0; i < COUNT_OF(rates); i++) {
+        const AttentionShape shape = {DTYPE_BF16, 2, 256, 4, 4, 64, 0, rates[i][0], false};
+        FusedAttention fused;
+        require(fused_attention_create(cudnn, &shape, false, GIB, &fused));
+        for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+            assert_true((float)audit_pass(&fused, pass, GIB) ==
+                        1 - rates[i][gpu->sm_version == 100]);
+        fused_attention_destroy(&fused);
+    }
 }
 
 static void a_small_workspace_splits_heads_and_a_smaller_is_refused(void **state) {
     (void)state;
     const AttentionShape shape = {DTYPE_BF16, 3, 1001, 12, 3, 64, 0, 0, false};
     FusedAttention fused;
-    require(fused_attention_create(cudnn, &shape, false, 3 * MIB, &fused));
+    require(fused_attention_create(cudnn, &shape, false, 5 * MIB, &fused));
     assert_int_equal(split_count(&fused.splits[PASS_BACKWARD]), 9);
-    audit_pass(&fused, PASS_BACKWARD, 3 * MIB);
+    audit_pass(&fused, PASS_BACKWARD, 5 * MIB);
     fused_attention_destroy(&fused);
 
     assert_int_not_equal(fused_attention_create(cudnn, &shape, false, KIB, &fused), OK);
@@ -330,7 +284,7 @@ static void other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel(void
     (void)state;
     FusedAttention fused;
     require(fused_attention_create(cudnn, &MODELS[0].shape, false, GIB, &fused));
-    Attention shorter = make_op(&MODELS[0].shape), unaligned = shorter, op = shorter;
+    Attention shorter = audit_operation(&MODELS[0].shape), unaligned = shorter, op = shorter;
     shorter.shape.seq_len--;
     unaligned.d_qkv = (Bf16 *)unaligned.d_qkv + 1;
     assert_false(fused_attention_takes(&fused, PASS_FORWARD, &shorter));
@@ -338,7 +292,8 @@ static void other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel(void
     assert_true(fused_attention_takes(&fused, PASS_FORWARD, &unaligned));
 
     /* With no observer, the recorder fails the execution. */
-    assert_int_equal(fused_attention_run(&fused, PASS_FORWARD, &op, address(5)), ERROR_DEVICE);
+    assert_int_equal(fused_attention_run(&fused, PASS_FORWARD, &op, audit_workspace()),
+                     ERROR_DEVICE);
     assert_non_null(strstr(error_message(), "cuDNN attention failed"));
     fused_attention_destroy(&fused);
 }
@@ -353,14 +308,29 @@ static void refusals_give_their_reason(void **state) {
                  {{DTYPE_BF16, 3, 1001, 3, 3, 64, 0, 0, false}, "multiple of 4"},
                  {{DTYPE_BF16, 4, 1001, 4, 4, 64, 0, 0, true}, "with --document-mask"},
                  {{DTYPE_BF16, 1, 1 << 20, 32, 8, 128, 0, 0, false}, "2^31"},
-                 {{DTYPE_BF16, 1, 32768, 32, 8, 128, 0, 0, false},
-                  "deterministic attention needs a workspace"},
+                 {{DTYPE_BF16, 1, 1 << 16, 128, 1, 128, 0, 0, false}, "needs a workspace"},
                  {{DTYPE_BF16, 1, 1, 4, 2, 32, 0, 0, false}, "cuDNN refuses the shape: s_q"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         FusedAttention fused;
         assert_int_not_equal(fused_attention_create(cudnn, &cases[i].shape, true, GIB, &fused), OK);
         assert_non_null(strstr(error_message(), cases[i].reason));
     }
+}
+
+/* No engine's tiles fit this GPU's shared memory, which only cuDNN itself finds out. */
+static void an_engines_refusal_is_one_line_with_its_reason(void **state) {
+    (void)state;
+    Gpu small = *gpu;
+    small.shared_kib = 1;
+    Cudnn *refusing;
+    FusedAttention fused;
+    require(gpu_open_cudnn(&small, &refusing));
+    assert_int_not_equal(fused_attention_create(refusing, &MODELS[2].shape, false, GIB, &fused),
+                         OK);
+    print_message("%s\n", error_message());
+    assert_non_null(strstr(error_message(), "cuDNN refuses the shape. Reason: "));
+    assert_null(strchr(error_message(), '\n'));
+    cudnn_close(refusing);
 }
 
 static void opening_a_device_that_is_not_there_fails(void **state) {
@@ -370,28 +340,48 @@ static void opening_a_device_that_is_not_there_fails(void **state) {
     assert_null(none);
 }
 
-static int open_h100(void **state) {
+static int open_gpu(void **state) {
     (void)state;
-    print_message("cuDNN %d\n", cudnn_version());
-    require(cudnn_open(&(CudnnTarget){.sm_version = 90, .card = H100}, &cudnn));
+    print_message("cuDNN %d for the %s\n", cudnn_version(), gpu->name);
+    require(gpu_open_cudnn(gpu, &cudnn));
     return 0;
 }
 
-static int close_h100(void **state) {
+static int close_gpu(void **state) {
     (void)state;
     cudnn_close(cudnn);
     return 0;
 }
 
-int main(void) {
+static int begin_test(void **state) {
+    (void)state;
+    recorder_set_compiling(compiles_all);
+    return 0;
+}
+
+#define TEST(name) cmocka_unit_test_setup(name, begin_test)
+
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(plans_fit_the_reserved_workspace_and_cover_each_head_once),
-        cmocka_unit_test(deterministic_plans_do_too),
-        cmocka_unit_test(every_preset_has_plans),
-        cmocka_unit_test(a_small_workspace_splits_heads_and_a_smaller_is_refused),
-        cmocka_unit_test(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),
-        cmocka_unit_test(refusals_give_their_reason),
-        cmocka_unit_test(opening_a_device_that_is_not_there_fails),
+        TEST(the_kernels_of_each_feature_compile),
+        TEST(models_are_cut_into_pieces_that_cover_each_head_once),
+        TEST(every_preset_has_plans_with_any_features),
+        TEST(long_presets_fit_the_workspace_that_is_reserved),
+        TEST(the_estimate_bounds_the_workspace_of_any_heads_and_length),
+        TEST(a_short_check_is_cut_as_its_run_is_and_fits_the_same_workspace),
+        TEST(every_preset_has_a_forward_plan_for_evaluation),
+        TEST(dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match),
+        TEST(a_small_workspace_splits_heads_and_a_smaller_is_refused),
+        TEST(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),
+        TEST(refusals_give_their_reason),
+        TEST(an_engines_refusal_is_one_line_with_its_reason),
+        TEST(opening_a_device_that_is_not_there_fails),
     };
-    return cmocka_run_group_tests(tests, open_h100, close_h100) != 0;
+    gpu = argc > 1 ? gpu_find((int)strtol(argv[1], NULL, 10)) : NULL;
+    compiles_all = argc == 3 && strcmp(argv[2], "--compile") == 0;
+    if (!gpu || argc != 2 + compiles_all) {
+        fputs("usage: test_cudnn 80|86|89|90|100|120 [--compile]\n", stderr);
+        return 2;
+    }
+    return cmocka_run_group_tests(tests, open_gpu, close_gpu) != 0;
 }

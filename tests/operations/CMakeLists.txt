@@ -44,6 +44,11 @@ if(TARGET tessera_cuda_sim)
   operations_tests(test_operations_sim cuda)
   add_test(NAME test_operations_sim_fused COMMAND test_operations_sim cuda --only attention)
   set_tests_properties(test_operations_sim_fused PROPERTIES ENVIRONMENT TESSERA_SIM_CUDNN=on)
+  # As gpu-check.sh runs it, on the architecture that refuses most and rounds dropout.
+  add_test(NAME test_operations_sim_cudnn_only
+    COMMAND test_operations_sim cuda --only attention --attention cudnn)
+  set_tests_properties(test_operations_sim_cudnn_only PROPERTIES
+    ENVIRONMENT "TESSERA_SIM_CUDNN=on;TESSERA_SIM_SM=100")
   # As a build without cuDNN is linked.
   operations_program(test_operations_no_cudnn tessera_cuda_sim sim_no_cudnn)
   add_test(NAME test_operations_no_cudnn COMMAND test_operations_no_cudnn cuda --only self_check)

@@ -52,8 +52,14 @@ Status harness_prepare(const Workload *workload) {
     return harness.backend->prepare(harness.device, workload, workspace.allocation + GUARD_BYTES);
 }
 
+/* With the plain kernel, or cuDNN would compile plans that nothing runs before every test. */
 void harness_prepare_norm(int64_t width) {
-    require(harness_prepare(&(Workload){{DTYPE_BF16, 1, 64, 1, 1, 64, 0, 0, false}, width, false}));
+    const AttentionChoice asked = harness.settings.attention;
+    harness.settings.attention = harness.device->settings.attention = ATTENTION_PLAIN;
+    Status status = harness_prepare(
+        &(Workload){.attention = {DTYPE_BF16, 1, 64, 1, 1, 64, 0, 0, false}, .norm_width = width});
+    harness.settings.attention = harness.device->settings.attention = asked;
+    require(status);
 }
 
 int64_t huge_repeats(int64_t elements) {

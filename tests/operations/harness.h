@@ -26,6 +26,8 @@ typedef struct {
     DeviceSettings settings;
     Mode mode;
     int64_t huge_elements; /* which a huge tensor exceeds */
+    /* Of the running test: its cases of attention that ran, and that cuDNN cannot take. */
+    int cases_taken, cases_left_out;
     /* Of the running case: */
     char label[128];
     uint32_t misaligned; /* bit i: the i-th buffer starts one element past a boundary */

@@ -14,7 +14,7 @@ static const char USAGE[] =
     "  --large            check the shapes of real models\n"
     "  --huge[=BITS]      check samples of tensors past 2^BITS elements (31: about 20 GiB)\n"
     "  --time[=tiny]      time each operation at the Qwen2.5-1.5B shape, or a tiny one\n"
-    "  --attention KIND   auto, cudnn or plain\n"
+    "  --attention KIND   auto, cudnn or plain; cudnn leaves out the cases outside its limits\n"
     "  --deterministic    require the same bits from cuDNN too\n"
     "  --threads N        of the CPU back end\n"
     "  --only TEXT        run the tests whose names contain TEXT\n";
@@ -84,6 +84,7 @@ static bool parse(int argc, char **argv, Arguments *arguments) {
 static int set_up(void **state) {
     (void)state;
     harness.label[0] = '\0';
+    harness.cases_taken = harness.cases_left_out = 0;
     harness.misaligned = 0;
     harness.bits_may_vary = false;
     harness_prepare_norm(1);
@@ -93,7 +94,10 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     (void)state;
     buffers_free();
-    return 0;
+    if (harness.cases_left_out == 0 || harness.cases_taken > 0)
+        return 0;
+    print_error("none of its cases reached cuDNN\n");
+    return 1;
 }
 
 static void list_tests(const Test *family, const char *text, struct CMUnitTest **tests,

@@ -149,16 +149,31 @@ static void expect_backward(const Operands *o) {
         expect(o->d_qkv, i, sum[i], slack[i]);
 }
 
+/* The refusals that docs/gpu.md lists. Any other fails the case. */
+static bool is_beyond_cudnn(const AttentionShape *shape) {
+    return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->seq_len % 4 != 0 ||
+           (shape->head_size > 128 && strstr(error_message(), "hidden_dim")) ||
+           (shape->dropout > 0 && strstr(error_message(), "Deterministic algorithm"));
+}
+
+static void skip_if_only_cudnn_will_do(void) {
+    if (harness.settings.attention == ATTENTION_CUDNN)
+        skip();
+}
+
 /* Returns false for a shape that is outside cuDNN's limits when only cuDNN will do. */
 static bool prepare(const Case *size, const AttentionShape *shape) {
-    Workload workload = {*shape, 1, false};
+    Workload workload = {.attention = *shape, .norm_width = 1};
     workload.attention.batch += size->spare_batch;
     workload.attention.seq_len += size->spare_positions;
     Status status = harness_prepare(&workload);
     if (status == ERROR_INPUT && harness.settings.attention == ATTENTION_CUDNN &&
-        (shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->seq_len % 4 != 0))
+        is_beyond_cudnn(shape)) {
+        harness.cases_left_out++;
         return false;
+    }
     require(status);
+    harness.cases_taken++;
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);
     harness.bits_may_vary =
@@ -192,7 +207,7 @@ static Operands make_operands(const Case *size, DType dtype, Lengths lengths) {
 }
 
 /* cuDNN's masks show in the output where the values are rows of the identity. */
-static void observe_masks(const Operands *o) {
+static void observe_masks(const Operands *o, double rate) {
     const AttentionShape *shape = &o->shape;
     const int64_t length = shape->seq_len, size = shape->head_size, count = o->qkv->count;
     double *original = memcpy(case_doubles(count), o->qkv->values, sizeof(double) * (size_t)count);
@@ -210,7 +225,7 @@ static void observe_masks(const Operands *o) {
                                     row % length);
             for (int64_t j = first; j < min64(first + size, length); j++)
                 o->factors[row * length + j] =
-                    (o->out->values[at.out + j - first] != 0) / (1.0 - shape->dropout);
+                    (o->out->values[at.out + j - first] != 0) / (1 - rate);
         }
     }
     for (int64_t i = 0; i < count; i++)
@@ -231,8 +246,10 @@ static void find_masks(Operands *o) {
     }
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);
-    if (strncmp(info.attention, "cuDNN", 5) == 0)
-        observe_masks(o);
+    const bool is_cudnn = strncmp(info.attention, "cuDNN", 5) == 0;
+    const double rate = is_cudnn ? info.attention_dropout : shape->dropout;
+    if (is_cudnn)
+        observe_masks(o, rate);
     double seen = 0, dropped = 0;
     for (int64_t i = 0; i < count; i++) {
         int64_t t = i / length % length, j = i % length;
@@ -240,8 +257,7 @@ static void find_masks(Operands *o) {
         seen += visible;
         dropped += visible && o->factors[i] == 0;
     }
-    if (fabs(dropped - seen * shape->dropout) >
-        5 * sqrt(seen * shape->dropout * (1 - shape->dropout)))
+    if (fabs(dropped - seen * rate) > 5 * sqrt(seen * rate * (1 - rate)))
         case_fail("%g of %g probabilities were dropped", dropped, seen);
     assert_memory_not_equal(o->factors, o->factors + count - square,
                             sizeof(double) * (size_t)square);
@@ -288,7 +304,8 @@ static void attention_is_right_for_any_head_size_and_length(void **state) {
 
 static void attention_survives_scores_that_would_overflow(void **state) {
     (void)state;
-    static const Case cases[] = {{1, 75, 2, 1, 16, 12, 0, 0, 0, 0}};
+    static const Case cases[] = {{1, 75, 2, 1, 16, 12, 0, 0, 0, 0},
+                                 {1, 140, 2, 1, 16, 12, 0, 0, 0, 0}};
     CHECK_CASES(check_attention, cases, PLACE_ALIGNED);
 }
 
@@ -324,6 +341,7 @@ static void attention_stays_inside_each_document(void **state) {
                                        {{1, 52, 1, 1, 136, 2, 0, 0, 0, 0}, {1, 30}},
                                        {{2, 300, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 70}},
                                        {{1, 531, 1, 1, 8, 12, 0, 0, 0, 0}, {100, 260}},
+                                       {{1, 300, 1, 1, 8, 12, 0, 0, 0, 0}, {100, 160}},
                                        {{1, 200, 1, 1, 8, 2, 0, 0, 0, 0}, {96, 96}},
                                        {{6, 260, 1, 1, 8, 2, 0, 0, 0, 0}, {127, 129}}};
     CHECK_CASES(check_packed, cases, PLACE_ALIGNED);
@@ -369,13 +387,13 @@ static void one_document_gives_the_bits_of_no_documents(void **state) {
     (void)state;
     static const Case cases[] = {{2, 135, 2, 1, 6, 2, 0, 0, 0, 0},
                                  {1, 235, 1, 1, 6, 2, 0, 0, 110, 0.1}};
+    skip_if_only_cudnn_will_do();
     CHECK_CASES(check_whole_documents, cases, PLACE_ALIGNED);
 }
 
 static void check_differences(const Case *size, Lengths lengths) {
     Operands o = make_operands(size, DTYPE_F32, lengths);
-    if (!prepare(size, &o.shape))
-        skip();
+    assert_true(prepare(size, &o.shape));
     expect_anything(o.out, 0, o.out->count);
     expect_anything(o.log_sum_exp, 0, o.log_sum_exp->count);
     run(queue_attention_forward, &o.op);
@@ -388,6 +406,7 @@ static void check_differences(const Case *size, Lengths lengths) {
 
 static void attention_backward_matches_finite_differences(void **state) {
     (void)state;
+    skip_if_only_cudnn_will_do(); /* differences need fp32 */
     check_differences(&(Case){1, 4, 4, 2, 2, 1.5, 0, 0, 0, 0}, (Lengths){0});
     check_differences(&(Case){1, 5, 2, 1, 2, 1.5, 0, 0, 3, 0.3}, (Lengths){0});
     check_differences(&(Case){1, 7, 2, 1, 2, 1.5, 0, 0, 0, 0}, (Lengths){2, 4});

@@ -273,7 +273,7 @@ void print_timings(bool tiny) {
     const Shape *shape = tiny ? &TINY : &QWEN;
     const AttentionShape *attention = &shape->attention;
     Timer timer = {.shape = shape, .tokens = attention->batch * attention->seq_len};
-    require(harness_prepare(&(Workload){*attention, shape->hidden, false}));
+    require(harness_prepare(&(Workload){.attention = *attention, .norm_width = shape->hidden}));
     measure_rates(&timer);
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);

@@ -17,11 +17,12 @@ from product import command, execute
 
 ORDERS = ("late", "early", *range(1, 19))
 # A wait's place is its first caller outside these. `move` and `move_chunk` serve both directions.
-PASSED_THROUGH = ("cuda_wait", "cuda_event_done", "device_wait_", "move")
+PASSED_THROUGH = ("cuda_wait", "wait_for_collectives", "cuda_event_done", "device_wait_", "move")
 # Functions with one wait, of which the compiler makes several copies.
 DUPLICATED = ("reducer_open",)
 # Waits whose loss changes no result, by the function that holds them, and why each stays.
-HARMLESS = {
+HARMLESS_STREAM_WAITS = {"contest_hold": "keeps collectives out of autotuning's timings"}
+HARMLESS_HOST_WAITS = {
     "prepare": "lets a second prepare() replace plans that queued work uses; a run prepares once",
     "random_pair": "has a deadline, unlike the same wait inside the cudaFreeHost that follows",
     "optimizer_start": "hands the staging buffer back, although nothing takes it afterwards",
@@ -91,7 +92,8 @@ class Mutation:
 
     def excuse(self):
         function = self.name.partition("@")[0].partition(".")[0]
-        return HARMLESS.get(function) if self.kind == "host wait" else None
+        excuses = {"stream wait": HARMLESS_STREAM_WAITS, "host wait": HARMLESS_HOST_WAITS}
+        return excuses.get(self.kind, {}).get(function)
 
 
 def dropped_waits(scenarios):

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 COMPUTE, GATHER, REDUCE, UPLOAD, DOWNLOAD, EXCHANGE = range(1, 7)
 
 
+def planted(**settings):
+    """The simulator's settings and faults, as an environment."""
+    return {f"TESSERA_SIM_{name.upper()}": value for name, value in settings.items()}
+
+
 @dataclass
 class Work:
     stream: int
@@ -32,7 +37,7 @@ class Watched:
     def __init__(self, run, **settings):
         counters, log = (run.folder.with_suffix(suffix) for suffix in (".counters", ".log"))
         settings |= {"counters": counters, "counters_at": "copy", "log": log}
-        self.run = run.train(env={f"TESSERA_SIM_{k.upper()}": v for k, v in settings.items()})
+        self.run = run.train(env=planted(**settings))
         *copies, self.at_exit = of_first_card(counters)
         self.work = [Work(**line) for line in of_first_card(log)]
         self.updates = [work for work in self.work if work.kernel == "step_decide"]

@@ -1,6 +1,7 @@
 """The CUDA back end, run on the simulator, trains as transformers does in any order of streams."""
 
 import json
+import re
 
 import pytest
 import reference
@@ -139,6 +140,16 @@ def test_all_memory_is_reserved_before_step_one_and_as_planned(sim_run, tmp_path
         assert last["pageable_copies"] == last["device_bytes"] == last["host_bytes"] == 0
         assert 0 < last["peak_device_bytes"] <= plan["device_bytes"]
         assert 0 < last["peak_host_bytes"] <= plan["host_bytes"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_free_memory_is_logged_after_the_first_step_of_each_launch(sim_run, ranks):
+    """The card has 8.1 GiB, of which the run's workspace alone takes 32 MiB."""
+    run, card = sim_run(nproc=ranks), {"TESSERA_SIM_MEMORY": (8 << 30) + (60 << 20)}
+    for first in ("1", "2"):
+        log = run.train(env=card, stop_after=int(first)).log
+        ((free, step),) = re.findall(r"memory: (\S+) GiB free on the .*GPU after step (\d+)", log)
+        assert (free, step) == ("8.0", first)
 
 
 def test_fused_attention_is_chosen_checked_and_bound_as_the_engine_needs(sim_run, wanted):

@@ -5,13 +5,10 @@ import signal
 
 import pytest
 import reference
-from product import assert_follows, errors, report, tessera, wait_for
+from product import BUILD, assert_follows, command, errors, execute, report, tessera, wait_for
+from simulated import planted
 
 pytestmark = pytest.mark.simulator
-
-
-def planted(**settings):
-    return {f"TESSERA_SIM_{name.upper()}": value for name, value in settings.items()}
 
 
 @pytest.fixture
@@ -164,3 +161,49 @@ def test_a_bias_that_cublaslt_cannot_add_takes_a_second_kernel(sim_run, tmp_path
 )
 def test_what_the_machine_lacks_is_refused_by_name(sim_run, machine, changes, named):
     assert named in cause(sim_run(**changes).train(2, machine))
+
+
+def on_any_device(name, job, folder, status, machine):
+    """The log of a command of the simulator's program under --device auto."""
+    flags = {"model": job["model"], "data": job["data"], "seq_len": 8}
+    flags = {
+        "train": flags | {"out": folder / "run", "steps": 1, "global_batch": 1},
+        "eval": flags,
+        "plan": flags,
+        "generate": {"model": "tiny", "tokenizer": "bytes", "prompt": "A", "max_new_tokens": 1},
+        "doctor": {},
+    }[name]
+    return execute([BUILD / "tessera-sim", *command(name, **flags)[1:]], status, machine).stderr
+
+
+@pytest.mark.parametrize("name", ["train", "eval", "plan", "generate", "doctor"])
+@pytest.mark.parametrize(("code", "named"), [(35, "update the driver"), (803, "CUDA error 803")])
+def test_a_driver_that_cannot_be_used_is_not_a_quiet_run_on_the_cpu(
+    job, tmp_path, name, code, named
+):
+    """35 is a driver that is too old, and 803 one that does not match its kernel module."""
+    log = on_any_device(name, job, tmp_path, 2, planted(fail=f"cudaGetDeviceCount:0:{code}"))
+    assert all(words in errors(log)[0] for words in (named, "--device cpu"))
+
+
+@pytest.mark.parametrize(
+    ("machine", "named"),
+    [
+        (planted(devices=0), "no NVIDIA GPU is visible"),
+        (planted(fail="cudaGetDeviceCount:0:34"), "no NVIDIA driver is installed"),
+    ],
+    ids=str,
+)
+def test_a_host_with_no_gpu_or_no_driver_takes_the_cpu(job, tmp_path, machine, named):
+    assert f"on the CPU because {named}" in on_any_device("train", job, tmp_path, 0, machine)
+
+
+@pytest.mark.parametrize("version", ["2.26.5", "2.27.2"])
+def test_an_nccl_that_may_hang_is_refused(sim_run, version):
+    code = "{}{:02}{:02}".format(*map(int, version.split(".")))
+    message = cause(sim_run(nproc=2).train(1, planted(nccl_version=code)))
+    assert all(words in message for words in (f"NCCL {version} is too old", "2.27.3"))
+
+
+def test_the_oldest_nccl_that_is_required_trains(sim_run):
+    assert len(sim_run(nproc=2).train(env=planted(nccl_version=22703)).metrics()) == 2

@@ -1,5 +1,6 @@
 """What a step asks of a card is what docs/performance.md says: launches, bytes, waits, overlap."""
 
+import itertools
 import re
 
 import pytest
@@ -88,6 +89,22 @@ def test_products_are_timed_in_the_first_step_alone_and_then_take_the_fastest(on
     assert last[0] == first[0] > 0
     assert last[2] == first[2] > 0
     assert last[1] > first[1]
+
+
+@pytest.mark.parametrize(
+    "layout", [{"shard": 2}, {"tensor_parallel": 2}, {"shard": 2, "cuda_graphs": True}], ids=str
+)
+def test_no_collective_runs_beside_a_matmul_that_is_being_timed(watch, layout):
+    work = watch(nproc=2, seq_len=8, steps=1, **layout).work
+    alike = itertools.groupby(
+        (each for each in work if each.stream == COMPUTE), lambda each: (each.name, each.bytes)
+    )
+    # Autotuning runs each of three algorithms four times, so the sixth in a row is one of those.
+    rows = [list(row) for (name, _), row in alike if name == "cublasLtMatmul"]
+    timed = [row[5] for row in rows if len(row) >= 12]
+    collectives = [each for each in work if each.name.startswith("nccl")]
+    assert len(timed) > 10
+    assert not [each for each in collectives if any(map(each.runs_beside, timed))]
 
 
 def test_a_deterministic_run_takes_the_first_algorithm_and_times_none(flags, new_run):

@@ -20,8 +20,10 @@ static float *host, *ones, *result;
 
 static void start(bool deterministic, const int64_t times[SIM_ALGORITHMS]) {
     const Backend *backend;
-    const DeviceSettings settings = {.timeout = 300, .deterministic = deterministic};
-    const Workload workload = {{DTYPE_F32, 1, 8, 1, 1, 8, 0, 0, false}, 8, false};
+    const DeviceSettings settings = {
+        .timeout = 300, .attention = ATTENTION_PLAIN, .deterministic = deterministic};
+    const Workload workload = {.attention = {DTYPE_F32, 1, 8, 1, 1, 8, 0, 0, false},
+                               .norm_width = 8};
     assert_int_equal(backend_find("cuda", &backend), OK);
     assert_int_equal(device_open(backend, &settings, &device), OK);
     arena = (Arena){.backend = backend, .device = device};

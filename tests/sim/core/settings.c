@@ -65,6 +65,8 @@ void sim_settings_read(void) {
     sim_settings = (SimSettings){
         .order = SIM_ORDER_LATE,
         .devices = (int)number("TESSERA_SIM_DEVICES", 8, 0, 1024),
+        .sm_version = (int)number("TESSERA_SIM_SM", 90, 10, 999),
+        .nccl_version = (int)number("TESSERA_SIM_NCCL_VERSION", 0, 1, 999999),
         .memory_bytes = number("TESSERA_SIM_MEMORY", 16 * GIB, 0, INT64_MAX),
         .graph_node_bytes = number("TESSERA_SIM_GRAPH_NODE_BYTES", 4096, 0, GIB),
         .protect_pages = says("TESSERA_SIM_PROTECTION", "pages", "keys"),

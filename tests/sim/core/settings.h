@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     SimOrder order;
     uint64_t seed;
-    int devices;
+    int devices, sm_version, nccl_version; /* the last is 0 for the header's */
     int64_t memory_bytes, graph_node_bytes;
     bool protect_pages, check_races, cudnn;
     bool simulates_time;                     /* events tell simulated time, not the host's */

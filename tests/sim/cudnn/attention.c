@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "kernels/cuda/cudnn_attention.h"
 #include "tests/sim/core/call.h"
+#include "tests/sim/core/counters.h"
 #include "tests/sim/core/memory.h"
 #include "tests/sim/core/poison.h"
 #include "tests/sim/core/settings.h"
@@ -65,13 +66,20 @@ static double score(const Execution *execution, Row query, Row key, int64_t size
            sqrt((double)size);
 }
 
+static bool sees(const Execution *execution, Row query, Row key) {
+    const TensorLayout *layout = &execution->plan.layouts[TENSOR_ENDS];
+    const int32_t *ends = execution->addresses[TENSOR_ENDS];
+    return !execution->plan.shape.has_documents || execution->forgets_documents ||
+           query.position <
+               ends[key.sequence * layout->strides[0] + key.position * layout->strides[3]];
+}
+
 static int64_t first_key(const Execution *execution, Row query) {
     int64_t window = execution->plan.shape.window;
-    int64_t first = window > 0 && query.position >= window ? query.position - window + 1 : 0;
-    if (!execution->plan.shape.has_documents || execution->forgets_documents)
-        return first;
-    query.head = 0;
-    return max64(first, *(const int32_t *)row_at(execution, TENSOR_STARTS, query));
+    Row key = {query.sequence, 0, window > 0 ? max64(query.position - window + 1, 0) : 0};
+    while (key.position < query.position && !sees(execution, query, key))
+        key.position++;
+    return key.position;
 }
 
 /* Like cuDNN's, the masks follow from the seed, the offset and the place within the piece. */
@@ -173,17 +181,49 @@ void cudnn_close(Cudnn *cudnn) {
     free(cudnn);
 }
 
+/* What cuDNN 9.19's engines ask for, but for a few hundred bytes. */
+static int64_t workspace_of(const AttentionShape *piece, AttentionPass pass, bool deterministic) {
+    const int sm = sim_settings.sm_version;
+    const int64_t rows = piece->batch * piece->heads * piece->seq_len, size = piece->head_size;
+    const int64_t length = round_up(piece->seq_len, 128);
+    const int64_t masks = sm == 100 && piece->dropout > 0 ? length / 8 : 0;
+    const int64_t shares = piece->heads > piece->kv_heads ? 4 * size : 0;
+    if (pass == PASS_FORWARD)
+        return rows * masks + 256;
+    if (deterministic)
+        return rows * (4 + shares + (sm == 100 && !piece->has_documents ? shares : 2 * length));
+    return rows * (4 + shares + masks + (sm == 90 || sm == 100 ? 4 : 8) * size);
+}
+
+/* A planted refusal has the form of one from cuDNN's heuristics, and the others the frontend's. */
+static Status check_support(const AttentionShape *piece, AttentionPass pass, bool deterministic) {
+    const int sm = sim_settings.sm_version;
+    if (sim_fault_failure("cudnn_plan_create", 1))
+        return fail(ERROR_DEVICE,
+                    "cuDNN refuses the shape: No valid engine configs for ____\n{\"engineId\":7}\n"
+                    "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: it was planted at: planted()\n"
+                    "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: finalize_internal()\n");
+    if (pass == PASS_BACKWARD && piece->head_size > 128 && sm != 90)
+        return fail(ERROR_DEVICE, "cuDNN refuses the shape: hidden_dim is over 128");
+    if (pass == PASS_BACKWARD && deterministic && piece->dropout > 0 && sm == 100)
+        return fail(ERROR_DEVICE, "cuDNN refuses the shape: deterministic dropout on Blackwell");
+    return OK;
+}
+
 Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPass pass,
                          bool deterministic, CudnnPlan **plan, int64_t *workspace_bytes) {
-    (void)deterministic;
+    SIM_ENTER();
     const AttentionShape *piece = &split->piece;
-    *workspace_bytes = 4 * piece->batch * piece->seq_len * piece->heads * piece->head_size;
+    TRY(check_support(piece, pass, deterministic));
+    sim_counters.cudnn_plans++;
+    *workspace_bytes = workspace_of(piece, pass, deterministic);
     *plan = NEW(CudnnPlan, 1);
     **plan = (CudnnPlan){.stream = cudnn->stream,
                          .pass = pass,
                          .workspace_bytes = *workspace_bytes,
                          .shape = *piece,
                          .next = plans};
+    (*plan)->shape.dropout = cudnn_dropout_rate(sim_settings.sm_version, piece->dropout);
     plans = *plan;
     for (int tensor = 0; tensor < TENSOR_COUNT; tensor++)
         (*plan)->layouts[tensor] = split_layout(split, (AttentionTensor)tensor);

@@ -1,5 +1,6 @@
 /* A communicator's life, and its errors. */
 #include "tests/sim/nccl/communicator.h"
+#include "tests/sim/core/settings.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -41,7 +42,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
 
 ncclResult_t ncclGetVersion(int *version) {
     SIM_LIBRARY_CALL(ncclSystemError);
-    *version = NCCL_VERSION_CODE;
+    *version = sim_settings.nccl_version ? sim_settings.nccl_version : NCCL_VERSION_CODE;
     return ncclSuccess;
 }
 

@@ -6,8 +6,6 @@
 
 static const struct cudaDeviceProp PROPERTIES = {
     .name = "Simulated card (runs on the CPU)",
-    .major = 9,
-    .minor = 0,
     .multiProcessorCount = SIM_MULTIPROCESSORS,
     .warpSize = 32,
     .maxThreadsPerBlock = SIM_MAX_BLOCK_THREADS,
@@ -57,6 +55,8 @@ cudaError_t cudaGetDevice(int *device) {
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
     SIM_RUNTIME_CALL();
     *prop = PROPERTIES;
+    prop->major = sim_settings.sm_version / 10;
+    prop->minor = sim_settings.sm_version % 10;
     prop->totalGlobalMem = sim_settings.memory_bytes;
     prop->pciBusID = device;
     return check_device(__func__, device);
@@ -65,8 +65,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int device) {
     SIM_RUNTIME_CALL();
     switch (attr) {
-    case cudaDevAttrComputeCapabilityMajor: *value = PROPERTIES.major; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = PROPERTIES.minor; break;
+    case cudaDevAttrComputeCapabilityMajor: *value = sim_settings.sm_version / 10; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = sim_settings.sm_version % 10; break;
     case cudaDevAttrMultiProcessorCount: *value = PROPERTIES.multiProcessorCount; break;
     case cudaDevAttrWarpSize: *value = PROPERTIES.warpSize; break;
     case cudaDevAttrMaxThreadsPerBlock: *value = PROPERTIES.maxThreadsPerBlock; break;

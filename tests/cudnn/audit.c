@@ -1,0 +1,206 @@
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+#undef fail /* base/error.h has its own */
+
+#include "base/memory.h"
+#include "tests/cudnn/audit.h"
+#include "tests/cudnn/recorder.h"
+
+void require(Status status) {
+    if (status != OK)
+        print_error("%s\n", error_message());
+    assert_int_equal(status, OK);
+}
+
+/* Device addresses, a terabyte apart and never read. */
+static void *address(int buffer) {
+    return (void *)((uintptr_t)(buffer + 1) << 40); // NOLINT(performance-no-int-to-ptr)
+}
+
+void *audit_workspace(void) {
+    return address(5);
+}
+
+Attention audit_operation(const AttentionShape *shape) {
+    return (Attention){*shape,     address(0), address(1), address(2),
+                       address(3), address(4), {0},        {address(6), address(7)}};
+}
+
+typedef struct {
+    Attention op;
+    AttentionPass pass;
+    char *workspace;
+    int64_t workspace_bytes;
+    int64_t seed_bytes, piece_batch, executions;
+    int *visits; /* [TENSOR_COUNT, batch, heads] */
+    double kept;
+} Audit;
+
+/* Where the contract puts a tensor: the address of its first head, and steps in bytes. */
+typedef struct {
+    const char *first;
+    int64_t heads, size, element_bytes, sequence_step, head_step, position_step;
+} Place;
+
+static Place place_of(const Attention *op, AttentionTensor tensor) {
+    const AttentionShape *shape = &op->shape;
+    const int64_t length = shape->seq_len, head = 2 * shape->head_size;
+    if (tensor == TENSOR_LOG_SUM_EXP)
+        return (Place){(char *)op->log_sum_exp,   shape->heads, 1, 4,
+                       4 * shape->heads * length, 4 * length,   4};
+    const char *first = tensor == TENSOR_OUT ? op->out : op->d_out;
+    int64_t heads = shape->heads, row = heads * head;
+    if (tensor != TENSOR_OUT && tensor != TENSOR_D_OUT) {
+        int part = (int)(tensor < TENSOR_D_Q ? tensor - TENSOR_Q : tensor - TENSOR_D_Q);
+        first = tensor < TENSOR_D_Q ? op->qkv : op->d_qkv;
+        first += part == 0 ? 0 : row + (part - 1) * shape->kv_heads * head;
+        heads = part == 0 ? shape->heads : shape->kv_heads;
+        row += 2 * shape->kv_heads * head;
+    }
+    return (Place){first, heads, shape->head_size, 2, length * row, head, row};
+}
+
+static int64_t extent_of(const BoundTensor *bound) {
+    int64_t last = 0;
+    for (int i = 0; i < 4; i++)
+        last += (bound->sizes[i] - 1) * bound->strides[i];
+    return last + 1;
+}
+
+/* Counts a visit to each head that the tensor covers. Returns the first, numbered as a query head
+ * of the whole batch. */
+static int64_t audit_operand(Audit *audit, AttentionTensor tensor, const BoundTensor *bound) {
+    const AttentionShape *shape = &audit->op.shape;
+    const Place place = place_of(&audit->op, tensor);
+    /* The frontend hands keys and values on transposed. */
+    const bool transposed = bound->sizes[2] != shape->seq_len ||
+                            bound->strides[2] * place.element_bytes != place.position_step;
+    assert_true(!transposed || tensor == TENSOR_K || tensor == TENSOR_V);
+    assert_int_equal(bound->element_bytes, place.element_bytes);
+    assert_int_equal(bound->sizes[2 + transposed], shape->seq_len);
+    assert_int_equal(bound->strides[2 + transposed] * place.element_bytes, place.position_step);
+    assert_int_equal(bound->sizes[3 - transposed], place.size);
+    assert_int_equal(bound->strides[3 - transposed], 1);
+    assert_true(extent_of(bound) <= INT32_MAX);
+
+    int64_t first = -1;
+    for (int64_t i = 0; i < bound->sizes[0] * bound->sizes[1]; i++) {
+        int64_t step =
+            i / bound->sizes[1] * bound->strides[0] + i % bound->sizes[1] * bound->strides[1];
+        int64_t offset = bound->address + step * place.element_bytes - place.first;
+        int64_t sequence = offset / place.sequence_step;
+        int64_t head = offset % place.sequence_step / place.head_step;
+        assert_true(offset >= 0 && sequence < shape->batch && head < place.heads);
+        assert_int_equal(offset, sequence * place.sequence_step + head * place.head_step);
+        audit->visits[(tensor * shape->batch + sequence) * shape->heads + head]++;
+        if (i == 0)
+            first = sequence * shape->heads + head * (shape->heads / place.heads);
+    }
+    return first;
+}
+
+/* One for each key of the piece's sequences, shared by all its heads and queries. */
+static void audit_ends(const Audit *audit, const BoundTensor *bound, int64_t first_sequence) {
+    const int64_t length = audit->op.shape.seq_len;
+    const int64_t sizes[] = {audit->piece_batch, 1, 1, length};
+    assert_ptr_equal(bound->address, audit->op.documents.ends + first_sequence * length);
+    assert_int_equal(bound->element_bytes, sizeof(int32_t));
+    assert_memory_equal(bound->sizes, sizes, sizeof sizes);
+    assert_int_equal(bound->strides[0], length);
+    assert_int_equal(bound->strides[3], 1);
+}
+
+static void assert_in_workspace(const Audit *audit, const char *begin, int64_t bytes) {
+    assert_true(audit->workspace + audit->seed_bytes <= begin);
+    assert_true(begin + bytes <= audit->workspace + audit->workspace_bytes);
+}
+
+enum { SEED_UID = TENSOR_COUNT + 1, OFFSET_UID };
+
+/* The frontend passes a bound as an integer or, to some engines, as a float. */
+static bool holds(const BoundTensor *scalar, int64_t value) {
+    return *(const int32_t *)scalar->address == value ||
+           *(const float *)scalar->address == (float)value;
+}
+
+static void audit_execution(const Execution *execution, void *context) {
+    Audit *audit = context;
+    const float scale = 1 / sqrtf((float)audit->op.shape.head_size);
+    int64_t first_head = -1;
+    bool scaled = false, windowed = false, rescaled = false;
+    int random_words = 0;
+    const BoundTensor *ends = NULL;
+    audit->executions++;
+    for (const BoundTensor *bound = execution->tensors;
+         bound < execution->tensors + execution->count; bound++) {
+        if (bound->by_value) {
+            scaled |= *(const float *)bound->address == scale;
+            rescaled |= fabs(*(const float *)bound->address * execution->kept - 1) < 1e-6;
+            windowed |= holds(bound, audit->op.shape.window);
+            continue;
+        }
+        assert_int_equal((uintptr_t)bound->address % (uintptr_t)bound->alignment, 0);
+        if (audit->op.shape.dropout > 0 && (bound->uid == SEED_UID || bound->uid == OFFSET_UID)) {
+            int64_t offset = bound->address - audit->workspace;
+            assert_int_equal(offset,
+                             bound->uid == SEED_UID ? audit->executions * SEED_STRIDE * 8 : 0);
+            assert_true(offset + 8 <= audit->seed_bytes);
+            random_words++;
+            continue;
+        }
+        const bool is_ours = bound->uid <= TENSOR_COUNT &&
+                             pass_takes(&audit->op.shape, audit->pass, (int)bound->uid - 1);
+        if (is_ours && bound->uid - 1 == TENSOR_ENDS) {
+            ends = bound;
+            continue;
+        }
+        if (!is_ours) {
+            assert_in_workspace(audit, bound->address, extent_of(bound) * bound->element_bytes);
+            continue;
+        }
+        int64_t head = audit_operand(audit, (AttentionTensor)(bound->uid - 1), bound);
+        assert_true(first_head < 0 || head == first_head); /* all of one piece */
+        first_head = head;
+    }
+    assert_int_equal(ends != NULL, audit->op.shape.has_documents);
+    if (ends)
+        audit_ends(audit, ends, first_head / audit->op.shape.heads);
+    assert_true(scaled);
+    assert_true(rescaled || execution->kept == 1);
+    audit->kept = execution->kept;
+    assert_true(windowed || audit->op.shape.window == 0);
+    assert_int_equal(random_words, audit->op.shape.dropout > 0 ? 2 : 0);
+    assert_in_workspace(audit, execution->workspace, execution->workspace_bytes);
+    assert_int_equal((uintptr_t)execution->workspace % 16, 0);
+}
+
+double audit_pass(const FusedAttention *fused, AttentionPass pass, int64_t workspace_bytes) {
+    const AttentionShape *shape = &fused->splits[pass].whole;
+    const int64_t heads = shape->batch * shape->heads;
+    Audit audit = {audit_operation(shape),
+                   pass,
+                   audit_workspace(),
+                   workspace_bytes,
+                   fused_seed_bytes(shape),
+                   fused->splits[pass].piece.batch,
+                   0,
+                   NEW(int, TENSOR_COUNT *heads),
+                   1};
+    recorder_watch(audit_execution, &audit);
+    assert_true(fused_attention_takes(fused, pass, &audit.op));
+    require(fused_attention_run(fused, pass, &audit.op, audit.workspace));
+    recorder_watch(NULL, NULL);
+    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++)
+        for (int64_t i = 0; tensor != TENSOR_ENDS && pass_takes(shape, pass, tensor) && i < heads;
+             i++)
+            assert_int_equal(audit.visits[tensor * heads + i],
+                             i % shape->heads < place_of(&audit.op, tensor).heads);
+    free(audit.visits);
+    return audit.kept;
+}

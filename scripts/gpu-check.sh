@@ -1,17 +1,20 @@
 #!/usr/bin/env bash
-# Settles on a real card what the simulator cannot. It goes on after a failure and ends in a table.
+# Settles on a real GPU what the simulator cannot. It prints each result as it comes, goes on after a
+# failure and ends in a table.
 set -uo pipefail
 
 usage() {
     cat <<'END'
 usage: scripts/gpu-check.sh [OPTIONS] [STAGE...]
-Stages, all by default. 1 to 3 take under 8 minutes together, so do 4 and 5, and 6 takes under 4.
+Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
   1  every operation: small, model-sized, past 2^31 elements, and under compute-sanitizer
-  2  training against PyTorch, resuming and export
-  3  two and four NCCL ranks, on one card if there are too few
+  2  training against PyTorch, packed too; resuming and export
+  3  two and four NCCL ranks, on one GPU if there are too few
   4  tokens/s, peak memory and time to the first step, beside PyTorch with torch.compile
   5  each operation's time beside its floor
   6  --cuda-graphs: the same bits, and tokens/s without and with them
+  7  cuDNN's attention on small shapes, with windows, dropout and documents
+  8  cuDNN's attention on models' shapes and past 2^31 elements
 Options:
   --build DIR    where tessera and test_operations are (build)
   --log FILE     where all output goes (gpu-check.log)
@@ -30,7 +33,7 @@ rehearse=
 stages=()
 while (($#)); do
     case $1 in
-    [1-6]) stages+=("$1") ;;
+    [1-8]) stages+=("$1") ;;
     --build) build=${2:?--build takes a folder} && shift ;;
     --log) log=${2:?--log takes a file} && shift ;;
     --patience) patience=${2:-} && shift ;;
@@ -41,7 +44,7 @@ while (($#)); do
     shift
 done
 [[ $patience =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
-((${#stages[@]})) || stages=(1 2 3 4 5 6)
+((${#stages[@]})) || stages=(1 2 3 4 5 6 7 8)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -57,8 +60,13 @@ print(*(lib + ":" for path in nvidia.__path__ for lib in glob.glob(path + "/*/li
     export LD_LIBRARY_PATH=$nvidia${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64
 fi
 
-operations=("$build/test_operations" cuda)
+# Wherever cuDNN is meant it is insisted on, so that a refusal fails and is not timed or checked as
+# the plain kernel.
+plain=("$build/test_operations" cuda --attention plain)
+fused=("$build/test_operations" cuda --attention cudnn)
 only=()
+attention=(--only attention)
+large=--large
 huge=--huge
 timing=--time
 work=(--model qwen2.5-1.5b --seq-len 1024 --global-batch 128 --micro-batch 8 --steps 6)
@@ -66,6 +74,8 @@ work=(--model qwen2.5-1.5b --seq-len 1024 --global-batch 128 --micro-batch 8 --s
 launch_bound=(--model gpt2-124m --seq-len 1024 --global-batch 32 --micro-batch 4 --steps 12)
 if [[ $rehearse ]]; then
     only=(--only rope)
+    attention=(--only attention_survives)
+    large=--deterministic # the model shapes are too slow for the simulator
     huge=--huge=19
     timing=--time=tiny
     work=(--model tiny --seq-len 8 --global-batch 2 --micro-batch 1 --steps 2 --peer-device cpu)
@@ -75,15 +85,18 @@ fi
 
 add_row() {
     rows+=("$(printf '%-6s%-42s%-13s%s' "$@")")
+    echo "stage $1: $2: $3${4:+ after $4 s}" | tee -a "$log"
 }
 
-# attempt SECONDS COMMAND...: leaves the output in $scratch/output and in the log.
+# attempt SECONDS COMMAND...: leaves the output in $scratch/output and in the log as it comes, and
+# shows the lines that match $shown. At the limit it sends $signal, and 15 s later it kills.
+signal=TERM
+shown='^\[ +(OK|FAILED|SKIPPED) +\] [a-z]|::test_.* (PASSED|FAILED|ERROR|SKIPPED)'
 attempt() {
     echo "== ${*:2}" >>"$log"
-    timeout --kill-after=2 $(($1 * patience)) "${@:2}" >"$scratch/output" 2>&1 </dev/null
-    local status=$?
-    cat "$scratch/output" >>"$log"
-    return $status
+    timeout --signal="$signal" --kill-after=15 $(($1 * patience)) "${@:2}" 2>&1 </dev/null |
+        tee "$scratch/output" | tee -a "$log" | grep --text --line-buffered -E "$shown"
+    return "${PIPESTATUS[0]}"
 }
 
 # check TITLE SECONDS COMMAND...: adds a row, and shows the end of a failure's output.
@@ -94,72 +107,86 @@ check() {
     case $? in
     0) result=passed ;;
     124) result="TIMED OUT" ;;
-    *) result=FAILED ;;
+    *) ((SECONDS - began >= $2 * patience)) && result="TIMED OUT" || result=FAILED ;;
     esac
+    [[ $result == passed || $shown == ^ ]] || tail -n 20 "$scratch/output" | cut -c 1-200
     add_row "$stage" "$1" "$result" $((SECONDS - began))
     [[ $result == passed ]] && return
     failures=$((failures + 1))
-    tail -n 20 "$scratch/output" | cut -c 1-200
     return 1
 }
 
 # As check, for a command whose output is the point.
 measure() {
-    check "$@" && cat "$scratch/output"
+    shown=^ check "$@"
 }
 
+# On SIGINT pytest ends the ranks that it started, and reports the failures so far.
 check_with_pytest() {
-    check "$1" "$2" "$python" -m pytest -v --tb=short -rf "$root/tests/gpu/$3"
+    signal=INT check "$1" "$2" "$python" -m pytest -v --tb=short -rf "$root/tests/gpu/$3"
 }
 
+# A stage's limits, with 15 s for each, add up to under 9 minutes. Where cuDNN runs they allow 3 s for
+# each plan that it compiles.
 stage_1() {
     local sanitizer=(compute-sanitizer --error-exitcode 1 --target-processes all)
-    local plain=("${operations[@]}" --attention plain)
-    check "operations, small shapes" 50 "${operations[@]}" "${only[@]}"
-    check "operations, model shapes" 45 "${operations[@]}" --large "${only[@]}"
-    check "operations, past 2^31 elements" 40 "${operations[@]}" "$huge" "${only[@]}"
-    # Some machines lack the tool, and in some sandboxes it refuses the card.
-    if attempt 10 "${sanitizer[@]}" "${plain[@]}" --only never_recorded; then
-        check "compute-sanitizer, memory" 50 "${sanitizer[@]}" --tool memcheck \
+    check "operations, small shapes" 90 "${plain[@]}" "${only[@]}"
+    check "operations, model shapes" 100 "${plain[@]}" --large "${only[@]}"
+    check "operations, past 2^31 elements" 80 "${plain[@]}" "$huge" "${only[@]}"
+    # Some machines lack the tool, and in some sandboxes it refuses the GPU.
+    if attempt 20 "${sanitizer[@]}" "${plain[@]}" --only never_recorded; then
+        check "compute-sanitizer, memory" 100 "${sanitizer[@]}" --tool memcheck \
             "${plain[@]}" "${only[@]}"
-        check "compute-sanitizer, shared-memory races" 20 "${sanitizer[@]}" --tool racecheck \
+        check "compute-sanitizer, shared-memory races" 50 "${sanitizer[@]}" --tool racecheck \
             "${plain[@]}" --only attention_survives
     else
-        add_row 1 compute-sanitizer unavailable -
+        add_row 1 compute-sanitizer unavailable
     fi
 }
 
 stage_2() {
-    measure "tessera doctor" 20 "$build/tessera" doctor --device cuda
-    check_with_pytest "training, resuming and export" 90 test_one_rank.py
+    measure "tessera doctor" 50 "$build/tessera" doctor --device cuda
+    check_with_pytest "training, resuming and export" 300 test_one_rank.py
+    check_with_pytest "packed training and evaluation" 140 test_packed.py
 }
 
 stage_3() {
-    check_with_pytest "two and four ranks" 135 test_ranks.py
+    check_with_pytest "two and four ranks" 400 test_ranks.py
 }
 
 stage_4() {
-    measure "speed and memory beside PyTorch" 360 "$python" "$root/bench/throughput.py" \
-        --device cuda --tessera "$build/tessera" --peer-mode compiled --rounds 1 "${work[@]}"
+    measure "speed and memory beside PyTorch" 510 "$python" "$root/bench/throughput.py" \
+        --device cuda --tessera "$build/tessera" --peer-mode compiled --rounds 1 "${work[@]}" \
+        -- --attention cudnn
 }
 
 stage_5() {
-    measure "time per operation" 110 "${operations[@]}" "$timing"
+    measure "time per operation" 300 "${fused[@]}" "$timing"
 }
 
 # time_training TITLE FLAG...: prints the last step's tokens/s.
 time_training() {
     local run=$scratch/run
     rm -rf "$run"
-    check "$1" 45 "$build/tessera" train --device cuda --data synthetic --save-mode off \
-        --out "$run" "${launch_bound[@]}" "${@:2}" &&
+    check "$1" 90 "$build/tessera" train --device cuda --attention cudnn --data synthetic \
+        --save-mode off --out "$run" "${launch_bound[@]}" "${@:2}" &&
         tail -n 1 "$run/metrics.jsonl" | grep -o '"tokens_per_second": *[0-9]*' | tee -a "$log"
 }
 
 stage_6() {
-    check_with_pytest "graphs change no bit" 135 test_graphs.py
+    check_with_pytest "graphs change no bit" 300 test_graphs.py
     time_training "speed without graphs"
     time_training "speed with graphs" --cuda-graphs
+}
+
+stage_7() {
+    check "cuDNN's attention, small shapes" 400 "${fused[@]}" "${attention[@]}"
+    check "cuDNN's self-check" 90 "${fused[@]}" --only self_check
+}
+
+stage_8() {
+    check "cuDNN's attention, model shapes" 360 "${fused[@]}" "$large" "${attention[@]}"
+    check "cuDNN's attention, past 2^31 elements" 120 "${fused[@]}" "$huge" --only attention
 }
 
 for stage in "${stages[@]}"; do
@@ -170,6 +197,8 @@ for stage in "${stages[@]}"; do
     4) stage_4 ;;
     5) stage_5 ;;
     6) stage_6 ;;
+    7) stage_7 ;;
+    8) stage_8 ;;
     esac
 done
 

@@ -10,7 +10,11 @@ from product import assert_follows, errors, wait_for
     ("ranks", "changes", "tolerance"),
     [
         (2, {}, 1e-4),
-        (2, {"precision": "bf16", "offload": "all", "offload_horizon": 1}, 0.02),
+        (
+            2,
+            {"precision": "bf16", "attention": "cudnn", "offload": "all", "offload_horizon": 1},
+            0.02,
+        ),
         (4, {"shard": 2, "micro_batch": 1}, 1e-4),
         (4, {"tensor_parallel": 2, "recompute": "full"}, 1e-4),
     ],

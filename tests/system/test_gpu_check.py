@@ -28,8 +28,9 @@ def gpu_check(tmp_path_factory):
     machine = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": folder}
     machine["PYTHON"] = sys.executable
 
-    def run(*stages, status=0, env=None):
-        words = ["tessera-gpu-check/scripts/gpu-check.sh", "--rehearse", "--patience", 10, *stages]
+    def run(*stages, status=0, env=None, patience=10):
+        words = ["tessera-gpu-check/scripts/gpu-check.sh", "--rehearse", "--patience", patience]
+        words += stages
         output = execute(words, None, machine | (env or {}), cwd=folder)
         assert output.returncode == status, output.stdout + output.stderr
         return output.stdout
@@ -43,10 +44,14 @@ def table(output):
 
 def test_every_stage_passes(gpu_check):
     output = gpu_check()
-    assert table(output) == [(stage, "passed") for stage in "1111122345666"]
+    assert table(output) == [(stage, "passed") for stage in "111112223456667788"]
     assert len(re.findall(r'"tokens_per_second": *\d+', output)) == 2
     assert len(re.findall(r"tokens/s, +3072 MiB at most, start-up \d", output)) == 2
     assert "floor (us)" in output
+    # Each check's result, and each of its tests', comes before the next check begins.
+    results = ("[       OK ] rope", "small shapes: passed", "stage 1: operations, model shapes")
+    results += ("test_one_rank.py::test_", "stage 2: packed training")
+    assert sorted(results, key=output.index) == list(results)
     assert "no figure above is a GPU's" in output
 
 
@@ -54,3 +59,37 @@ def test_it_goes_on_after_a_failure_and_shows_the_cause(gpu_check):
     output = gpu_check(5, 4, status=1, env={"TESSERA_SIM_FAIL": "cublasLtCreate"})
     assert table(output) == [("5", "FAILED"), ("4", "FAILED")]
     assert output.count("opening GPU 0: cublasLtCreate") == 2
+
+
+def test_a_refusal_by_cudnn_fails_every_check_that_is_meant_for_it(gpu_check):
+    output = gpu_check(4, 5, 7, 8, status=1, env={"TESSERA_SIM_FAIL": "cudnn_plan_create"})
+    assert table(output) == [(stage, "FAILED") for stage in "457788"]
+    assert "Reason: it was planted" in output
+
+
+def on_path(folder, **programs):
+    for name, text in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize("stage", range(1, 9))
+def test_each_stage_is_stopped_within_nine_minutes(gpu_check, tmp_path, stage):
+    calls = tmp_path / "calls"
+    gpu_check(stage, env=on_path(tmp_path, timeout=f'echo "$@" >>{calls}'), patience=1)
+    limits = re.findall(r"--kill-after=(\d+) (\d+) ", calls.read_text())
+    assert len(limits) == len(calls.read_text().splitlines())
+    assert sum(int(grace) + int(limit) for grace, limit in limits) < 9 * 60
+
+
+def test_pytest_is_interrupted_so_that_it_reports_and_cleans_up(gpu_check, tmp_path):
+    """SIGALRM tells `timeout` that the limit has passed."""
+    python = """case $1 in -c) exit ;; esac
+trap 'echo "it had time to clean up"; exit 2' INT
+kill -ALRM $PPID
+while :; do sleep 1; done"""
+    env = on_path(tmp_path, python=python) | {"PYTHON": tmp_path / "python"}
+    output = gpu_check(3, status=1, env=env)
+    assert table(output) == [("3", "TIMED")]
+    assert "it had time to clean up" in output

@@ -43,7 +43,7 @@ static const Command commands[] = {
      {"model"},
      "--model MODEL --ranks N",
      "show a job's memory and traffic, without running it",
-     "--model llama3-8b --ranks 16 --seq-len 8192 --device-memory 79GiB"},
+     "--model llama3-8b --ranks 16 --seq-len 8192 --device-memory 78.6GiB"},
     {"eval",
      COMMAND_EVAL,
      command_eval,

@@ -19,7 +19,7 @@ EXTRAS = ("", SMALL_STATE, f"{SMALL_STATE} --offload all")
 def row(model: str, ranks: int) -> list[object]:
     flags = f"--model {model} --ranks {ranks} --seq-len 8192 --global-batch 512"
     for extra in EXTRAS:
-        words = f"plan --json --device-memory 79GiB {flags} {extra}".split()
+        words = f"plan --json --device-memory 78.6GiB {flags} {extra}".split()
         output = subprocess.run([BUILD / "tessera", *words], capture_output=True, check=False)
         if mesh := json.loads(output.stdout)["recommended"]:
             return [

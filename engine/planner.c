@@ -164,6 +164,16 @@ void planner_choose(const PlanRequest *request, Plan *plan) {
     }
 }
 
+Status planner_check_backend(const PlanRequest *request, const Plan *plan) {
+    Blueprint blueprint = request->blueprint;
+    blueprint.options = &plan->options;
+    Trainer trainer;
+    trainer_lay_out(&trainer, &blueprint, 0, NULL);
+    Status status = decoder_check(&trainer.decoder, blueprint.backend, &blueprint.device);
+    trainer_free(&trainer);
+    return status;
+}
+
 Budget budget_within_options(Budget budget, const Options *options) {
     if (options->device_memory != AUTO)
         budget.device = min64(budget.device, options->device_memory);

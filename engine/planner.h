@@ -34,6 +34,8 @@ Status planner_check(const Blueprint *blueprint);
 /* The part of that which needs no mesh. */
 Status planner_check_length(const ModelConfig *config, int64_t seq_len);
 void planner_choose(const PlanRequest *request, Plan *plan);
+/* Refuses a chosen layout whose settings the back end is sure to refuse. */
+Status planner_check_backend(const PlanRequest *request, const Plan *plan);
 /* Says by how much `plan` does not fit, and which flags would make it. Always fails. */
 Status planner_refuse(const PlanRequest *request, const Plan *plan);
 

@@ -51,6 +51,26 @@ static uint64_t hash_files(uint64_t key, const char *path, const char *run, int 
     return key;
 }
 
+static uint64_t hash_matches(uint64_t key, const char *input, const char *run) {
+    glob_t found = {0};
+    if (path_exists(input))
+        key = hash_files(key, input, run, 0);
+    else if (glob(input, 0, NULL, &found) == 0)
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            key = hash_files(key, found.gl_pathv[i], run, 0);
+    globfree(&found);
+    return key;
+}
+
+/* The split chooses among an archive's members. */
+static uint64_t hash_selection(uint64_t key, const Selection *selection, const char *run) {
+    const Names *files = &selection->files;
+    key = hash_text(key, path_format("split %d", selection->reading.split).text);
+    for (int i = 0; i < files->count; i++)
+        key = hash_files(hash_text(key, files->items[i]), files->items[i], run, 0);
+    return key;
+}
+
 /* Named for all that decides the tokens. A legacy run's keeps the name that it has. */
 static Path prepared_folder(const Run *run, const char *input, const Selection *selection,
                             const Tokenizer *tokenizer) {
@@ -66,19 +86,8 @@ static Path prepared_folder(const Run *run, const char *input, const Selection *
             key = hash_text(hash_text(key, option->name), json_string_value(value));
         json_decref(value);
     }
-    glob_t found = {0};
     Path own = path_absolute(run->folder.path.text);
-    if (!legacy) {
-        key = hash_text(key, path_format("split %d", selection->reading.split).text);
-        for (int i = 0; i < selection->files.count; i++)
-            key = hash_files(hash_text(key, selection->files.items[i]), selection->files.items[i],
-                             own.text, 0);
-    } else if (path_exists(input))
-        key = hash_files(key, input, own.text, 0);
-    else if (glob(input, 0, NULL, &found) == 0)
-        for (size_t i = 0; i < found.gl_pathc; i++)
-            key = hash_files(key, found.gl_pathv[i], own.text, 0);
-    globfree(&found);
+    key = legacy ? hash_matches(key, input, own.text) : hash_selection(key, selection, own.text);
     return path_format("%s/data/%016llx", run->folder.path.text, (unsigned long long)key);
 }
 

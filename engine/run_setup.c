@@ -54,6 +54,7 @@ static Status choose_layout(Run *run, Budget budget) {
             planner_choose(&request, &plan);
         if (!plan.fits)
             return planner_refuse(&request, &plan);
+        TRY(planner_check_backend(&request, &plan));
     }
     return job_share_layout(&run->job, &plan, options);
 }

@@ -5,9 +5,15 @@
 /* How long a wait blocks between looks at the watchers. */
 static const double POLL_SECONDS = 0.05;
 
-Status device_open(const Backend *backend, const DeviceSettings *settings, Device **device) {
+Status device_check_settings(const Backend *backend, const DeviceSettings *settings,
+                             const Workload *workload) {
     if (settings->graphs && !backend->has_graphs)
         return fail(ERROR_INPUT, "--cuda-graphs needs --device cuda; leave it out on the CPU");
+    return backend->check(settings, workload);
+}
+
+Status device_open(const Backend *backend, const DeviceSettings *settings, Device **device) {
+    TRY(device_check_settings(backend, settings, NULL));
     Device *opened;
     TRY(backend->open(settings, &opened));
     opened->backend = backend;

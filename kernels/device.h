@@ -81,7 +81,9 @@ typedef struct {
     const char *name; /* "cpu" or "cuda" */
     bool has_graphs;
 
-    /* These three need no device, driver or card. */
+    /* These four need no device, driver or card. */
+    /* Refuses settings that are sure to fail, alone or with `workload`, which may be NULL. */
+    Status (*check)(const DeviceSettings *settings, const Workload *workload);
     int64_t (*allocation_bytes)(MemoryKind kind, int64_t bytes); /* what allocate() really takes */
     int64_t (*workspace_bytes)(const DeviceSettings *settings, const Workload *workload);
     /* Fails, saying why, with ERROR_INPUT where there is none, and with ERROR_DEVICE where a driver
@@ -184,6 +186,9 @@ struct Device {
 Status backend_find(const char *name, const Backend **backend);
 
 Status device_open(const Backend *backend, const DeviceSettings *settings, Device **device);
+/* What device_open() and prepare() would refuse, as far as that is known without a device. */
+Status device_check_settings(const Backend *backend, const DeviceSettings *settings,
+                             const Workload *workload);
 void device_close(Device *device);
 
 /* Keeps `status`, with the calling thread's message, unless a failure is already kept. */

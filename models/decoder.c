@@ -39,6 +39,16 @@ static int64_t workspace_bytes(const Decoder *decoder, const Backend *backend,
     return bytes;
 }
 
+Status decoder_check(const Decoder *decoder, const Backend *backend, const DeviceSettings *device) {
+    Workload workload = workload_of(decoder);
+    TRY(device_check_settings(backend, device, &workload));
+    for (int i = 0; i < DECODER_OTHER_LENGTHS && decoder->settings.other_lengths[i]; i++) {
+        workload = workload_at(decoder, decoder->settings.other_lengths[i]);
+        TRY(device_check_settings(backend, device, &workload));
+    }
+    return OK;
+}
+
 static int64_t positions_of(const Decoder *decoder) {
     return max64(decoder->settings.seq_len, decoder->settings.cache_positions);
 }

@@ -94,6 +94,8 @@ void decoder_lay_out(Decoder *decoder, const ModelConfig *config, const Layout *
                      const DecoderSettings *settings, const DeviceSettings *device, Arena *arena);
 /* Prepares the device and fills the tables, through `staging`, which is MEMORY_HOST. */
 Status decoder_prepare(Decoder *decoder, void *staging, int64_t staging_bytes);
+/* What the back end would refuse of it at any of its lengths. It needs no device. */
+Status decoder_check(const Decoder *decoder, const Backend *backend, const DeviceSettings *device);
 /* Prepares the device for micro-batches of another length; if it is another, that waits for it. */
 Status decoder_set_length(Decoder *decoder, int64_t seq_len);
 void decoder_free(Decoder *decoder);

@@ -191,6 +191,7 @@ Status command_plan(const Options *options, int *exit_status) {
     TRY_OR_DONE(make_request(&source, &report));
     settings_warn_of_idle_ranks(&report.options, report.request.blueprint.ranks);
     planner_choose(&report.request, &report.plan);
+    TRY_OR_DONE(planner_check_backend(&report.request, &report.plan));
     list_meshes(&report);
     (options->json ? print_json : print_text)(&report);
     if (!report.plan.fits)

@@ -102,9 +102,14 @@ static void close_device(Device *device) {
     free(device);
 }
 
-static Status open_device(const DeviceSettings *settings, Device **device) {
+static Status check_settings(const DeviceSettings *settings, const Workload *workload) {
+    (void)workload;
     if (settings->attention == ATTENTION_CUDNN)
         return fail(ERROR_INPUT, "--attention cudnn needs --device cuda; use auto or plain");
+    return OK;
+}
+
+static Status open_device(const DeviceSettings *settings, Device **device) {
     InstructionSet instructions;
     TRY(choose_instructions(&instructions));
     omp_set_dynamic(0);
@@ -262,6 +267,7 @@ KERNEL(adamw, AdamW, op)
 const Backend cpu_backend = {
     .name = "cpu",
     .allocation_bytes = allocation_bytes,
+    .check = check_settings,
     .workspace_bytes = workspace_bytes,
     .count = count,
     .open = open_device,

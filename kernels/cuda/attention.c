@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "base/path.h"
 #include "kernels/cuda/kernels.h"
 
 int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
@@ -11,6 +12,22 @@ int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload
         fused_attention_workspace(&workload->attention, settings->deterministic, &bytes) != OK)
         return 0;
     return bytes;
+}
+
+/* After cuDNN has failed for `what`, with this thread's message. */
+static Status refuse(const char *what) {
+    Path reason = path_format("%s", error_message());
+    return fail(ERROR_INPUT,
+                "--attention cudnn: %s (with --attention auto, %s takes the plain kernel)",
+                reason.text, what);
+}
+
+Status attention_check(const DeviceSettings *settings, const Workload *workload) {
+    if (settings->attention != ATTENTION_CUDNN || !workload || workload->forward_only ||
+        fused_attention_workspace(&workload->attention, settings->deterministic, &(int64_t){0}) ==
+            OK)
+        return OK;
+    return refuse("attention");
 }
 
 bool attention_variant(const Workload *workload, int variant, AttentionShape *shape) {
@@ -100,9 +117,7 @@ static Status fall_back(AttentionKernel *kernel, const DeviceSettings *settings,
     char reason[sizeof kernel->fallback_reason];
     snprintf(reason, sizeof reason, "%s", error_message());
     if (settings->attention == ATTENTION_CUDNN)
-        return fail(ERROR_INPUT,
-                    "--attention cudnn: %s (with --attention auto, %s takes the plain kernel)",
-                    reason, what);
+        return refuse(what);
     if (strcmp(reason, kernel->fallback_reason) != 0)
         log_warning("%s falls back to the plain kernel, which is about 30 times slower than "
                     "cuDNN's, because %s",

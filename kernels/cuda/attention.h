@@ -29,6 +29,8 @@ typedef struct {
 } AttentionKernel;
 
 int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload);
+/* A Backend's check(): refuses --attention cudnn for a shape that cuDNN cannot train on any GPU. */
+Status attention_check(const DeviceSettings *settings, const Workload *workload);
 
 /* Chooses one kernel for the variants that training takes, and then one for those WITH_DOCUMENTS,
  * which have no say in the first choice. Where cuDNN cannot be had it warns, or fails if the

@@ -155,6 +155,7 @@ static void accumulate(Device *device, Stream stream, const Accumulate *op) {
 const Backend cuda_backend = {.name = "cuda",
                               .has_graphs = true,
                               .allocation_bytes = cuda_allocation_bytes,
+                              .check = attention_check,
                               .workspace_bytes = workspace_bytes,
                               .count = count_cards,
                               .open = open_device,

@@ -51,6 +51,10 @@ Path path_absolute(const char *path) {
     return rest.text[0] ? path_join(result.text, rest.text + 1) : result;
 }
 
+bool path_is_same(const char *one, const char *other) {
+    return strcmp(path_absolute(one).text, path_absolute(other).text) == 0;
+}
+
 bool path_has_suffix(const char *path, const char *suffix) {
     size_t length = strlen(path), tail = strlen(suffix);
     return length >= tail && strcasecmp(path + length - tail, suffix) == 0;

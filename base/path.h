@@ -17,6 +17,7 @@ Path path_parent(const char *path);
 Path path_name(const char *path);
 /* Without links or dots, as far as the path exists. */
 Path path_absolute(const char *path);
+bool path_is_same(const char *one, const char *other);
 /* Ignores case. */
 bool path_has_suffix(const char *path, const char *suffix);
 /* As one word for a shell. */

@@ -30,6 +30,37 @@ static Status open_file(Dataset *dataset, int index) {
     return OK;
 }
 
+static bool is_zeros(const void *data, size_t bytes) {
+    return bytes > 0 && *(const char *)data == 0 &&
+           memcmp(data, (const char *)data + 1, bytes - 1) == 0;
+}
+
+/* Where one of the evenly spaced windows over `total` tokens begins; -1 past the last. */
+static int64_t window_start(int64_t total, int64_t index) {
+    int64_t windows = min64(WINDOWS, divide_up(total, WINDOW_TOKENS));
+    return index < windows ? index * (total - min64(WINDOW_TOKENS, total)) / max64(windows - 1, 1)
+                           : -1;
+}
+
+/* A flat array is valid whatever it holds. Sound data passes at its first window. */
+static Status check_not_zeros(TokenFile *file) {
+    int64_t ids[WINDOW_TOKENS], size = min64(WINDOW_TOKENS, file->count);
+    if (file->format->read != flat_read || size < 2)
+        return OK;
+    for (int64_t i = 0, first; (first = window_start(file->count, i)) >= 0; i++) {
+        TRY(flat_read(file, first, size, ids));
+        if (!is_zeros(ids, (size_t)size * sizeof *ids))
+            return OK;
+    }
+    return fail(ERROR_INPUT,
+                "it is filled with NUL bytes, as a failed copy leaves a file; copy it again");
+}
+
+static Status check_file(TokenFile *file) {
+    TRY(check_not_zeros(file));
+    return file->format->check ? file->format->check(file) : OK;
+}
+
 static Status add_file(Dataset *dataset, int index) {
     TRY(open_file(dataset, index));
     const TokenFile *file = &dataset->files[index];
@@ -38,10 +69,11 @@ static Status add_file(Dataset *dataset, int index) {
     if (file->count > MAX_TOKENS - start.tokens || file->documents > MAX_TOKENS - start.documents)
         return fail(ERROR_INPUT, "%s claims %lld tokens; it is damaged", path,
                     (long long)file->count);
-    if (file->format->check && !dataset->selection.reading.legacy)
-        TRY(error_context(file->format->check(&dataset->files[index]), "%s", path));
+    if (!dataset->selection.reading.legacy)
+        TRY(error_context(check_file(&dataset->files[index]), "%s", path));
     dataset->starts[index + 1] =
         (Extent){start.tokens + file->count, start.documents + file->documents};
+    dataset->apart |= file->masked || file->apart;
     if (index == 0) {
         dataset->format = file->format->name;
         dataset->masked = file->masked;
@@ -78,27 +110,16 @@ static void add_to_fingerprint(Dataset *dataset, const int32_t *ids, int64_t cou
         XXH3_64bits_withSeed(ids, (size_t)count * sizeof *ids, dataset->fingerprint);
 }
 
-static bool is_zeros(const int32_t *ids, int64_t count) {
-    return count > 0 && ids[0] == 0 && memcmp(ids, ids + 1, (size_t)(count - 1) * sizeof *ids) == 0;
-}
-
 static Status fingerprint_stream(Dataset *dataset) {
     int32_t window[WINDOW_TOKENS];
-    int64_t size = min64(WINDOW_TOKENS, dataset->tokens), empty = 0;
-    int64_t windows = min64(WINDOWS, divide_up(dataset->tokens, WINDOW_TOKENS));
+    int64_t size = min64(WINDOW_TOKENS, dataset->tokens);
     dataset->fingerprint = (uint64_t)dataset->tokens;
-    for (int64_t i = 0; i < windows; i++) {
-        int64_t first = i * (dataset->tokens - size) / max64(windows - 1, 1);
+    for (int64_t i = 0, first; (first = window_start(dataset->tokens, i)) >= 0; i++) {
         TRY(dataset_read(dataset, first, size, window));
         add_to_fingerprint(dataset, window, size);
-        if (is_zeros(window, size) && empty++ == 0)
+        if (dataset->zeros_at < 0 && is_zeros(window, (size_t)size * sizeof *window))
             dataset->zeros_at = first;
     }
-    if (size > 1 && empty == windows && !dataset->selection.reading.legacy)
-        return fail(ERROR_INPUT,
-                    "%s is filled with zeros (NUL bytes), as a failed copy leaves a file; copy it "
-                    "again",
-                    dataset->name);
     return OK;
 }
 

@@ -24,6 +24,7 @@ typedef struct {
     int64_t tokens;
     int64_t documents;    /* 0 unless every file stores its boundaries */
     bool masked, shifted; /* as a TokenFile's; all files agree */
+    bool apart;           /* its documents are kept apart unless the user says otherwise */
     char tokenizer[32];   /* its fingerprint; empty if the files do not say */
     int tokenizer_file;   /* one that does */
     /* Of the length and of tokens from all along the data, so it is quick at any size, and does

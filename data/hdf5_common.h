@@ -11,6 +11,7 @@ enum { SHARD_FORMAT_VERSION = 1 };
 #define OFFSETS_DATASET "document_offsets"
 #define VERSION_ATTRIBUTE "tessera_format"
 #define TOKENIZER_ATTRIBUTE "tokenizer"
+#define APART_ATTRIBUTE "documents_apart"
 
 /* File access without locks, which many cluster file systems lack, and with the library's own error
  * printing off for this thread. The caller closes it. */

@@ -121,6 +121,11 @@ static void log_unread(const Work *work) {
     selection_log(&work->members, "archives");
     if (unused->count)
         log_info("these columns were not used: %s", list.text);
+    for (int i = 0; i < unused->count; i++)
+        if (strcmp(unused->items[i], "label") == 0 &&
+            work->output.progress->kinds >= 1 << DOCUMENT_LABELLED)
+            log_warning("the examples' \"label\" is taken for a class; if it marks bad answers, "
+                        "write it as true and false");
 }
 
 static Status check_counts(const Work *work) {

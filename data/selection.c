@@ -122,15 +122,24 @@ void selection_add_file(Selection *selection, const char *path) {
     add_unless_evaluated(selection, &(Names){(char **)&path, 1});
 }
 
-/* An archive that is itself named for a split holds nothing else. */
-bool selection_takes_member(Selection *selection, const char *archive, const char *member) {
-    DataSplit split = split_of_path(member), wanted = selection->reading.split;
-    bool is_rival = split_of_name(path_name(archive).text) == SPLIT_UNNAMED &&
-                    (wanted == SPLIT_TRAIN ? split_is_held_out(split) : split == SPLIT_TRAIN);
-    if (selection->reading.legacy || (split != SPLIT_NOT_DATA && !is_rival))
+/* An archive that is named for a split is meant to give that one. */
+bool selection_takes_member(Selection *selection, SelectedArchive *archive, const char *member) {
+    if (selection->reading.legacy)
         return true;
-    leave_out(selection, path_format("%s:%s", archive, member).text, split);
-    return false;
+    DataSplit split = split_of_path(member), wanted = selection->reading.split;
+    bool is_rival = split != split_of_name(path_name(archive->name).text) &&
+                    (wanted == SPLIT_TRAIN ? split_is_held_out(split) : split == SPLIT_TRAIN);
+    bool takes = split != SPLIT_NOT_DATA && !is_rival;
+    if (takes)
+        archive->taken |= ONLY(split);
+    else
+        leave_out(selection, path_format("%s:%s", archive->name, member).text, split);
+    return takes;
+}
+
+void selection_end_archive(Selection *selection, const SelectedArchive *archive) {
+    if (archive->taken & (archive->taken - 1))
+        names_add(&selection->mixed, archive->name);
 }
 
 /* "2 files (a, b)". */
@@ -169,6 +178,10 @@ static void log_read(const Selection *selection, const char *label) {
     else if (held_out->count)
         log_warning("%s: reading %s named as a validation or test split", label,
                     listed(held_out).text);
+    if (selection->mixed.count)
+        log_warning(
+            "%s: read members of more than one split from %s; once unpacked, a folder gives one",
+            label, listed(&selection->mixed).text);
     names_free(&caught);
 }
 
@@ -191,6 +204,7 @@ void selection_free(Selection *selection) {
     names_free(&selection->files);
     names_free(&selection->also_evaluated);
     names_free(&selection->held_out);
+    names_free(&selection->mixed);
     for (int reason = 0; reason < LEFT_REASON_COUNT; reason++)
         names_free(&selection->left_out[reason]);
 }

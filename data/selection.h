@@ -28,6 +28,7 @@ typedef struct {
     Names files; /* to be read, in order */
     Names left_out[LEFT_REASON_COUNT];
     Names also_evaluated, held_out; /* of `files`: read all the same, with a warning */
+    Names mixed;                    /* archives that have given several splits */
     bool expanded;                  /* the user has not named each file */
 } Selection;
 
@@ -35,8 +36,16 @@ typedef struct {
 Status selection_add_folder(Selection *selection, const char *folder, const Names *files);
 void selection_add_matches(Selection *selection, const Names *files);
 void selection_add_file(Selection *selection, const char *path);
-/* Whether to read a member of an archive, as far as its name alone can say. */
-bool selection_takes_member(Selection *selection, const char *archive, const char *member);
+
+/* An archive is read as it comes, so each member is chosen by its own name. Set `name`. */
+typedef struct {
+    const char *name;
+    unsigned taken; /* a bit for the split of each member that has been read */
+} SelectedArchive;
+
+bool selection_takes_member(Selection *selection, SelectedArchive *archive, const char *member);
+/* After its last member: notes an archive that has given more than one split. */
+void selection_end_archive(Selection *selection, const SelectedArchive *archive);
 
 /* Says what is read, and what is left out. */
 void selection_log(const Selection *selection, const char *label);

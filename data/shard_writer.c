@@ -13,6 +13,7 @@
 enum { CHUNK_TOKENS = 1 << 16 };
 
 struct ShardWriter {
+    bool apart;
     Path path;
     hid_t file, tokens, mask; /* 0 if not open */
     int64_t written, pending;
@@ -152,8 +153,14 @@ int64_t shard_writer_documents(const ShardWriter *writer) {
     return writer->offset_count - 1;
 }
 
+void shard_writer_keep_apart(ShardWriter *writer) {
+    writer->apart = true;
+}
+
 Status shard_writer_finish(ShardWriter *writer) {
     TRY(flush_chunk(writer));
+    if (writer->apart && !writer->mask)
+        TRY(write_attribute(writer->file, APART_ATTRIBUTE, H5T_NATIVE_INT64, &(int64_t){1}));
     hid_t offsets;
     TRY(create_dataset(writer->file, OFFSETS_DATASET, H5T_STD_U64LE, (hsize_t)writer->offset_count,
                        &offsets));

@@ -28,5 +28,8 @@ int64_t shard_writer_end_document(ShardWriter *writer);
 Status shard_writer_drop_document(ShardWriter *writer);
 int64_t shard_writer_documents(const ShardWriter *writer);
 
+/* Records that the documents were packed so as not to see each other. */
+void shard_writer_keep_apart(ShardWriter *writer);
+
 /* Closes and syncs the shard, or removes it if it has no document. */
 Status shard_writer_finish(ShardWriter *writer);

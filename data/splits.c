@@ -1,5 +1,6 @@
 #include "data/splits.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
 #include "base/numbers.h"
@@ -17,7 +18,8 @@ typedef enum { KIND_ROWS, KIND_TOKENS, KIND_PROSE, KIND_FOLDER, KIND_OTHER } Kin
 typedef struct {
     Kind kind;
     DataSplit split;
-    bool certain; /* "blood test.txt" may name a split, and "test.txt" does */
+    bool alone;   /* "blood test.txt" may name a split, and "test.txt" does */
+    bool certain; /* so does any file of rows or tokens that has the word */
 } Entry;
 
 static bool is_one_of(const char *text, size_t length, const char *const *words) {
@@ -34,14 +36,15 @@ static DataSplit split_of_word(const char *word, size_t length) {
     return SPLIT_UNNAMED;
 }
 
-/* Sets `alone` if the name says nothing else. */
+/* The last such word counts, as in training_data_test. Sets `alone` if the name says nothing else.
+ */
 static DataSplit read_words(const char *name, bool *alone) {
     DataSplit found = SPLIT_UNNAMED;
     *alone = true;
     for (size_t length; *(name += strspn(name, SEPARATORS)); name += length) {
         length = strcspn(name, SEPARATORS);
         DataSplit split = split_of_word(name, length);
-        found = split < found ? split : found;
+        found = split == SPLIT_UNNAMED ? found : split;
         *alone &= split != SPLIT_UNNAMED ||
                   is_one_of(name, length, WORDS("of", "data", "set", "split", "part", "shard"));
     }
@@ -89,10 +92,10 @@ bool split_may_be_rows(const char *path) {
 static Entry read_entry(const char *path) {
     size_t length = strcspn(path, "/");
     Path name = path_format("%.*s", (int)length, path);
-    Entry entry = {path[length] ? KIND_FOLDER : cut_suffix(&name), SPLIT_UNNAMED, false};
+    Entry entry = {path[length] ? KIND_FOLDER : cut_suffix(&name), SPLIT_UNNAMED, false, false};
     if (entry.kind != KIND_OTHER)
-        entry.split = read_words(name.text, &entry.certain);
-    entry.certain |= entry.kind == KIND_ROWS || entry.kind == KIND_TOKENS;
+        entry.split = read_words(name.text, &entry.alone);
+    entry.certain = entry.alone || entry.kind == KIND_ROWS || entry.kind == KIND_TOKENS;
     return entry;
 }
 
@@ -100,21 +103,32 @@ static bool is_description(const char *path) {
     Path name = path_name(path);
     if (is_one_of(name.text, strlen(name.text), WORDS("config.json", "dummy_data.zip")))
         return true;
-    return kind_of(path) != KIND_ROWS && is_one_of(name.text, strcspn(name.text, "."),
-                                                   WORDS("readme", "license", "licence", "copying",
-                                                         "notice", "citation", "changelog"));
+    size_t length = strcspn(name.text, ".");
+    const char *suffix = name.text + length;
+    bool capitals = strspn(name.text, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") == length;
+    return is_one_of(suffix, strlen(suffix), WORDS("", ".md", ".txt", ".rst", ".cff")) &&
+           (is_one_of(name.text, length, WORDS("readme")) ||
+            (capitals &&
+             is_one_of(name.text, length,
+                       WORDS("license", "licence", "copying", "notice", "citation", "changelog"))));
 }
 
+/* Without its neighbours, wiki.test.raw is taken at its word, and driving-test.txt is not. A folder
+ * such as training_data/ may hold all of a data set. */
 DataSplit split_of_path(const char *path) {
-    if (is_description(path))
+    if (is_description(path) || fnmatch("cache-*.arrow", path_name(path).text, 0) == 0)
         return SPLIT_NOT_DATA;
-    for (;; path += strcspn(path, "/") + 1) {
+    for (DataSplit outer = SPLIT_UNNAMED;; path += strcspn(path, "/") + 1) {
         Entry entry = read_entry(path);
         bool last = entry.kind != KIND_FOLDER;
-        if (entry.split != SPLIT_UNNAMED && (entry.certain || (last && !strchr(path, ' '))))
-            return entry.split;
-        if (last)
-            return SPLIT_UNNAMED;
+        bool counts =
+            outer == SPLIT_TRAIN
+                ? entry.alone
+                : entry.certain || (last && !strpbrk(path, entry.split == SPLIT_TEST ? " -" : " "));
+        if (counts && entry.split != SPLIT_UNNAMED)
+            outer = entry.split;
+        if (last || split_is_held_out(outer))
+            return outer;
     }
 }
 

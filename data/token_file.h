@@ -56,6 +56,7 @@ struct TokenFile {
     int64_t documents;  /* 0 where no boundaries are stored */
     bool masked;        /* its documents are examples, of which only some tokens are trained on */
     bool shifted;       /* the last token of a document has a target too */
+    bool apart;         /* its documents are not to see each other, masked or not */
     bool caches;        /* it holds much memory while it is open */
     char tokenizer[32]; /* its fingerprint, if the file says */
     int64_t start;      /* of a flat array, for flat_read() */

@@ -117,7 +117,7 @@ Status inputs_cut(Inputs *inputs, const Options *options, Part part) {
     for (int i = 0; i < inputs->count; i++) {
         Dataset *dataset = &inputs->datasets[i];
         settings.separate =
-            options->document_mask == AUTO ? dataset->masked : options->document_mask;
+            options->document_mask == AUTO ? dataset->apart : options->document_mask;
         inputs->document_mask |= settings.separate;
         rows_close(&inputs->rows[i]);
         TRY(rows_open(dataset, &settings, &inputs->rows[i]));

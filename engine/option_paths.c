@@ -16,13 +16,15 @@ const char *option_named_path(const char *text) {
     return length > 0 && text[length] == '=' && !path_exists(text) ? text + length + 1 : text;
 }
 
-/* s3://bucket, the s3:/bucket that Python's pathlib makes of it, host:/folder and C:/folder. */
+/* s3://bucket, the s3:/bucket that Python's pathlib makes of it, rclone's s3:bucket, scp's
+ * user@host:folder, and C:/folder. */
 static Status refuse_url(const char *path) {
-    size_t length = strcspn(path, "/");
-    if (length < 2 || path[length - 1] != ':' || !path[length])
-        return OK;
-    bool is_folder = path_is_folder(path_format("%.*s", (int)length, path).text);
-    if (is_folder && path[length + 1] != '/')
+    size_t length = strcspn(path, "/"), colon = strcspn(path, ":");
+    bool is_remote =
+        colon < length && ((path[length - 1] == ':' && path[length]) || memchr(path, '@', colon) ||
+                           strncmp(path, "s3:", 3) == 0 || strncmp(path, "gs:", 3) == 0);
+    bool is_folder = is_remote && path_exists(path_format("%.*s", (int)length, path).text);
+    if (!is_remote || (is_folder && !strstr(path, "://")))
         return OK;
     return fail(ERROR_INPUT,
                 "%s is a URL or a remote path, which is not supported; mount or copy it, and give "

@@ -32,7 +32,7 @@ const Option option_table[] = {
     {"Data", "shuffle", RUN, ROLE_DATA, TYPE_CHOICE, AT(shuffle), "off|on", "on", 0, 0,
      "take the samples in a new random order each epoch"},
     {"Data", "document-mask", MESH, ROLE_DATA, TYPE_CHOICE, AT(document_mask), "auto|off|on", "auto", 0, 0,
-     "keep attention and positions inside each document; auto does for packed examples"},
+     "keep attention and positions inside each document; auto does for packed examples, and for documents that another tool had packed"},
     {"Data", "token-type", MESH | COMMAND_INSPECT, ROLE_FREE, TYPE_CHOICE, AT(token_type), "auto|uint16|uint32", "auto", 0, 0,
      "of files of bare tokens; auto is uint16 where the vocabulary fits"},
 

@@ -60,6 +60,13 @@ bool progress_is_legacy(const json_t *manifest) {
     return is_legacy(json_array_get(phases, json_array_size(phases) - 1));
 }
 
+ModelOrigin progress_origin(const json_t *manifest) {
+    ModelOrigin origin = {0};
+    (void)json_need_hex(manifest, "model_fingerprint", &origin.fingerprint);
+    (void)json_need_hex(manifest, "model_run_id", &origin.run_id);
+    return origin;
+}
+
 static Status phase_from_json(const json_t *json, int64_t step, Phase *phase) {
     const json_t *sources = json_object_get(json, "sources");
     TRY(json_need_integer(json, "first_step", 1, step + 1, &phase->first_step));
@@ -179,8 +186,10 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
         model_config_to_json(config), "layout", layout, "settings", options_to_json(options),
         "phases", phases, "branches", json_deep_copy(progress->branches));
     json_object_update_new(json, watch_to_json(progress));
-    if (progress->model_fingerprint)
-        json_object_set_new(json, "model_fingerprint", json_hex(progress->model_fingerprint));
+    if (progress->origin.fingerprint)
+        json_object_set_new(json, "model_fingerprint", json_hex(progress->origin.fingerprint));
+    if (progress->origin.run_id)
+        json_object_set_new(json, "model_run_id", json_hex(progress->origin.run_id));
     if (progress->context)
         json_object_set_new(json, "context", json_integer(progress->context));
     return json;

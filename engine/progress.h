@@ -13,14 +13,19 @@ typedef struct {
     double loss, accuracy, best_loss;
 } ScoreRecord;
 
+/* The weights that a run began with. 0 is unknown, or none. */
+typedef struct {
+    uint64_t fingerprint, run_id;
+} ModelOrigin;
+
 typedef struct {
     int64_t step;     /* the last one done */
     StepState counts; /* of it, what lasts from step to step */
     ScoreRecord record;
     int64_t schedule_origin;
     uint64_t run_id;
-    bool from_weights;          /* the run began with loaded weights */
-    uint64_t model_fingerprint; /* of those; 0 if it is not known */
+    bool from_weights; /* the run began with loaded weights */
+    ModelOrigin origin;
     int64_t context; /* the usual --seq-len, where a small data set has shortened it; or else 0 */
     Phase *phases;
     int phase_count;
@@ -31,6 +36,7 @@ void progress_begin(Progress *progress, uint64_t run_id, bool from_weights);
 Status progress_from_json(const json_t *manifest, Progress *progress);
 /* Whether its last phase reads data as version 1 did. */
 bool progress_is_legacy(const json_t *manifest);
+ModelOrigin progress_origin(const json_t *manifest);
 void progress_free(Progress *progress);
 
 /* The manifest's keys other than the tokenizer, the tensors and the files. */

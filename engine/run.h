@@ -22,8 +22,8 @@ typedef struct {
     double launched;
     Job job;
     RunFolder folder;
-    ModelSource source;         /* what --model names */
-    uint64_t model_fingerprint; /* for a resumed run's progress */
+    ModelSource source; /* what --model names */
+    ModelOrigin origin; /* for a resumed run's progress */
     Inputs inputs;
     Evaluator evaluator;
 
@@ -60,6 +60,8 @@ void run_close(Run *run);
 Status run_find_checkpoint(Run *run, int64_t tried);
 /* Opens run->source, and refuses a model that a resumed run did not begin with. */
 Status run_open_model(Run *run);
+/* Of a source whose weights are open. */
+Status run_origin_of(ModelSource *source, ModelOrigin *origin);
 /* Opens run->inputs and run->evaluator, preparing any text first. */
 Status run_open_data(Run *run);
 /* The request that --resume PATH and --reset make, as a checkpoint lists it; NULL for none. */
@@ -75,5 +77,5 @@ Status run_carry_tokenizer(Run *run, Failure *damage);
 
 /* Decides the batch and the sequence length of run->options, and cuts all the data into rows. */
 Status run_choose_sizes(Run *run);
-/* Of too few steps, a step of over an epoch, and ranks without data. */
+/* Of too few steps, a rate of 0, a step of over an epoch, and ranks without data. */
 void run_warn_of_sizes(const Run *run);

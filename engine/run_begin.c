@@ -59,8 +59,7 @@ static void check_disk(const Run *run, int present) {
 static int64_t shared_history(const Run *run) {
     Path own = catalog_path(run->folder.checkpoints.text, run->progress.step);
     const char *loaded = run->checkpoint.folder.text;
-    bool is_own = strcmp(own.text, loaded) == 0 ||
-                  strcmp(path_absolute(own.text).text, path_absolute(loaded).text) == 0;
+    bool is_own = strcmp(own.text, loaded) == 0 || path_is_same(own.text, loaded);
     return run->resumed && is_own ? run->progress.step : -1;
 }
 

@@ -186,10 +186,12 @@ static bool reads_as_legacy(const Run *run) {
     if (!run->resumed || !progress_is_legacy(manifest) ||
         (run->branching && given->reset & RESET_DATA))
         return false;
-    json_t *now = options_to_json(given);
-    bool same = json_equal(json_object_get(now, "data"),
-                           json_object_get(json_object_get(manifest, "settings"), "data"));
-    json_decref(now);
+    const json_t *saved = json_object_get(json_object_get(manifest, "settings"), "data");
+    bool same = (int)json_array_size(saved) == given->data.count;
+    for (int i = 0; i < given->data.count && same; i++) {
+        const char *before = json_string_value(json_array_get(saved, (size_t)i));
+        same = before && path_is_same(before, given->data.items[i]);
+    }
     return same || !given->accept_changes;
 }
 

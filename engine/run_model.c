@@ -4,7 +4,7 @@
 #include "shard/agreement.h"
 
 typedef struct {
-    uint64_t fingerprint; /* for the checkpoints from here on */
+    ModelOrigin origin; /* for the checkpoints from here on */
     bool differs;
 } Verdict;
 
@@ -14,19 +14,27 @@ static const char *saved_name(const Run *run) {
     return name ? name : "";
 }
 
-static bool is_same_path(const char *one, const char *other) {
-    return strcmp(path_absolute(one).text, path_absolute(other).text) == 0;
+/* 0 for what is no checkpoint. */
+static uint64_t run_id_of(const Checkpoint *checkpoint) {
+    uint64_t id = 0;
+    (void)json_need_hex(checkpoint->manifest, "run_id", &id);
+    return id;
 }
 
-/* 0 if its weights are not to be had. */
-static uint64_t fingerprint_of(const char *name) {
+Status run_origin_of(ModelSource *source, ModelOrigin *origin) {
+    origin->run_id = run_id_of(&source->checkpoint);
+    return source_fingerprint(source, &origin->fingerprint);
+}
+
+/* Zeros if its weights are not to be had. */
+static ModelOrigin origin_named(const char *name) {
     ModelSource source;
-    uint64_t fingerprint = 0;
+    ModelOrigin origin;
     if (source_open(name, NULL, &source) != OK || source_open_weights(&source, 1) != OK ||
-        source_fingerprint(&source, &fingerprint) != OK)
-        fingerprint = 0;
+        run_origin_of(&source, &origin) != OK)
+        origin = (ModelOrigin){0};
     source_close(&source);
-    return fingerprint;
+    return origin;
 }
 
 /* A model is known by its weights, so it may move. Under the same name it may also be gone, be a
@@ -34,34 +42,33 @@ static uint64_t fingerprint_of(const char *name) {
 static Verdict judge(const Run *run) {
     const Options *given = run->given;
     const json_t *manifest = run->checkpoint.manifest;
-    const ModelSource *source = &run->source;
-    Verdict kept = {0};
-    (void)json_need_hex(manifest, "model_fingerprint", &kept.fingerprint); /* it is optional */
-    bool same_name = is_same_path(saved_name(run), given->model);
-    if (source->kind == SOURCE_CHECKPOINT &&
-        (same_name || json_equal(json_object_get(source->checkpoint.manifest, "run_id"),
-                                 json_object_get(manifest, "run_id"))))
+    Verdict kept = {.origin = progress_origin(manifest)};
+    bool same_name = path_is_same(saved_name(run), given->model);
+    uint64_t run_id = run_id_of(&run->source.checkpoint);
+    if (run_id &&
+        (run_id == run_id_of(&run->checkpoint) || (same_name && run_id == kept.origin.run_id)))
         return kept;
     bool from_weights = json_is_true(json_object_get(manifest, "from_weights"));
-    if (source->kind == SOURCE_FRESH)
-        return (Verdict){kept.fingerprint, from_weights && !same_name};
+    if (run->source.kind == SOURCE_FRESH)
+        return (Verdict){kept.origin, from_weights && !same_name};
 
-    uint64_t now = fingerprint_of(given->model), before = kept.fingerprint;
-    if (same_name &&
-        (!now || !before || (given->export_to && is_same_path(given->export_to, given->model))))
+    ModelOrigin now = origin_named(given->model);
+    uint64_t before = kept.origin.fingerprint;
+    if (same_name && (!now.fingerprint || !before ||
+                      (given->export_to && path_is_same(given->export_to, given->model))))
         return kept;
-    if (!before && from_weights && !(before = fingerprint_of(saved_name(run)))) {
+    if (!before && from_weights && !(before = origin_named(saved_name(run)).fingerprint)) {
         log_warning("the run began with --model %s, which is gone, so %s is taken to be the same",
                     saved_name(run), given->model);
         return kept;
     }
-    return (Verdict){now, now != before || !now};
+    return (Verdict){now, now.fingerprint != before || !before};
 }
 
 static Status check_origin(Run *run) {
     Verdict verdict = run->job.self->rank == 0 ? judge(run) : (Verdict){0};
     TRY(agree_broadcast(run->job.control, "the model", &verdict, sizeof verdict));
-    run->model_fingerprint = verdict.fingerprint;
+    run->origin = verdict.origin;
     if (!verdict.differs)
         return OK;
     const char *name = run->given->model, *folder = run->checkpoint.folder.text;

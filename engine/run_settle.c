@@ -1,6 +1,7 @@
 /* The settings that shape a run's result: which a resumed run inherits, and which may differ. */
 #include "base/log.h"
 #include "engine/run.h"
+#include "engine/schedule.h"
 
 static Path text_of(const json_t *value) {
     if (json_is_real(value))
@@ -137,7 +138,7 @@ static Status settle_resumed(Run *run) {
         progress->counts.updates = progress->counts.averaged = 0;
     if (resetting(run) & RESET_DATA)
         progress->context = 0;
-    progress->model_fingerprint = run->model_fingerprint;
+    progress->origin = run->origin;
     if (run->branching)
         json_array_append_new(progress->branches, run_branch_request(run->given));
     TRY(inherit(run, saved));
@@ -157,6 +158,12 @@ static Status settle_resumed(Run *run) {
         return fail(ERROR_INPUT,
                     "--steps %lld counts from the run's start, and %s is already at step %lld",
                     (long long)run->options.steps, folder, (long long)progress->step);
+    if (progress_phase(progress)->legacy && progress->step == 1 && run->options.steps == 1 &&
+        schedule_ends_at_zero(&run->options))
+        return fail(ERROR_INPUT,
+                    "%s is of a run whose only step had a learning rate of 0, so no step updated "
+                    "the weights; give another --out to train afresh",
+                    folder);
     if (changes.applied.text[0])
         log_info("changed from step %lld on: %s", (long long)progress->step + 1,
                  changes.applied.text);

@@ -96,7 +96,7 @@ static Status try_start(Run *run, Budget budget, Failure *damage) {
     if (!run->resumed)
         TRY(source_open_weights(&run->source, trainer_file_threads(&run->job.settings)));
     if (!run->resumed && run->job.self->rank == 0)
-        TRY(source_fingerprint(&run->source, &run->progress.model_fingerprint));
+        TRY(run_origin_of(&run->source, &run->progress.origin));
     TRY(choose_layout(run, budget));
     TRY(build_trainer(run));
 

@@ -37,7 +37,7 @@ Status run_choose_sizes(Run *run) {
     options->seq_len = free_length ? usual_length : options->seq_len;
     options->global_batch = free_batch ? DEFAULT_GLOBAL_BATCH : options->global_batch;
     TRY(cut(run));
-    double epochs = settings_epochs(run->given, options);
+    double epochs = settings_epochs(run->given, run->given);
     if (!free_batch || epochs == 0)
         return OK;
     int64_t least_batch = max64(1, options->batch_ramp_from);
@@ -69,6 +69,8 @@ void run_warn_of_sizes(const Run *run) {
         log_warning("the run has only %lld step%s, and a model learns little in under %d; raise "
                     "--epochs or --steps, or lower --global-batch",
                     steps, steps == 1 ? "" : "s", USEFUL_STEPS);
+    if (options->lr == 0)
+        log_warning("--lr is 0, so the run changes no weight");
     if (options->global_batch > rows)
         log_warning("a step of --global-batch %lld holds more than an epoch, which is %lld "
                     "sample%s, so it repeats them; lower --global-batch",

@@ -43,6 +43,10 @@ double schedule_rate(const Options *options, int64_t origin, int64_t step) {
     return first_zero ? rate_at(options, length, t - 0.5) : rate;
 }
 
+bool schedule_ends_at_zero(const Options *options) {
+    return options->lr > 0 && rate_at(options, (double)options->steps, (double)options->steps) == 0;
+}
+
 bool schedule_decays(const Options *options) {
     return options->schedule != SCHEDULE_CONSTANT && options->schedule != SCHEDULE_INVERSE_SQRT;
 }

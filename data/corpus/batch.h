@@ -43,6 +43,7 @@ typedef struct {
     int row;
     DocumentKind kind;
     int64_t ids_end;
+    bool packed;   /* it is followed by another that the same row had packed */
     bool unwanted; /* the row says not to train on it, so it has no ids */
     Fault fault;
 } Document;

@@ -143,6 +143,8 @@ static Status take_document(Output *output, const Batch *batch, const Document *
     TRY(add_ids(output, batch->ids.items + start, mask, count));
     for (int64_t i = 0; mask && i < count; i++)
         trained += mask[i];
+    if (document->packed)
+        shard_writer_keep_apart(output->writers[output->part]);
     progress->trained += trained;
     progress->without_target += mask && trained == mask[0];
     end_document(output, document->kind);

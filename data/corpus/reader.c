@@ -61,15 +61,17 @@ static Status read_zstd(const Layer *layer, const Format *format) {
 }
 
 static Status read_members(const Layer *layer, Container *container) {
-    for (;;) {
+    for (SelectedArchive archive = {.name = layer->name};;) {
         const char *member;
         TRY(named(layer, container_next(container, &member)));
-        if (!member)
+        if (!member) {
+            selection_end_archive(layer->feed->selection, &archive);
             return OK;
+        }
         if (container->kind == CONTAINER_COMPRESSED)
             return read_inner(layer, layer->name, container_pull, container);
         if (inputs_ignore(member) ||
-            !selection_takes_member(layer->feed->selection, layer->name, member))
+            !selection_takes_member(layer->feed->selection, &archive, member))
             continue;
         Status status = read_inner(layer, path_format("%s:%s", layer->name, member).text,
                                    container_pull, container);

@@ -1,6 +1,7 @@
 #include "data/corpus/row_fields.h"
 
 #include <assert.h>
+#include <strings.h>
 
 #define SYSTEM_FIELDS "system", "system_prompt", "system_message"
 /* KTO's data marks a bad answer with false. A number there is a class, and says nothing of it. */
@@ -19,6 +20,8 @@ const char *const row_companions[] = {"completion",
                                       "input_mask",
                                       "completion_mask",
                                       "assistant_masks",
+                                      "assistant_tokens_mask",
+                                      "mask",
                                       "masked_lm_ids",
                                       "masked_lm_positions",
                                       "train",
@@ -83,9 +86,16 @@ static Status refuse_if_given(RowReader *reader, const Value *row, const char *f
                : OK;
 }
 
+/* A table of text, such as a CSV file, spells the two out. */
 static void apply_verdict(RowReader *reader, const Value *row, const char *field) {
-    if (value_field(row, field).kind == VALUE_BOOLEAN)
-        reader->unwanted |= !row_use(reader, row, field).number;
+    Value value = value_field(row, field);
+    bool is_text = value.kind == VALUE_STRING;
+    bool is_false = is_text ? strcasecmp(value.text, "false") == 0 : !value.number;
+    if (value.kind == VALUE_BOOLEAN ||
+        (is_text && (is_false || strcasecmp(value.text, "true") == 0))) {
+        row_use(reader, row, field);
+        reader->unwanted |= is_false;
+    }
 }
 
 /* Beside a plain document, a label or a weight may describe what the text is about. */
@@ -93,8 +103,7 @@ Status row_fields_apply(RowReader *reader, const Value *row) {
     if (reader->settings->legacy)
         return OK;
     bool is_example = reader->kind >= DOCUMENT_LABELLED;
-    apply_verdict(reader, row, "train");
-    EACH_NAME (field, WEIGHT_FIELDS) {
+    EACH_NAME (field, "train", WEIGHT_FIELDS) {
         Value weight = value_field(row, *field);
         if (is_switch(&weight))
             reader->unwanted |= !row_use(reader, row, *field).number;

@@ -69,8 +69,8 @@ static Status no_such_field(const Value *row, const char *field) {
                 field, keys.text[0] ? keys.text : "none");
 }
 
-static Status note_object(void *found, const Value *item) {
-    *(bool *)found |= item->kind == VALUE_OBJECT;
+static Status note_kind(void *kinds, const Value *item) {
+    *(unsigned *)kinds |= 1u << item->kind;
     return OK;
 }
 
@@ -83,9 +83,14 @@ static Status read_field(RowReader *reader, const Value *row, const char *field)
     if (value.kind != VALUE_LIST)
         return fail(ERROR_INPUT, "the field \"%s\" is %s, not text, messages or ids", field,
                     value_described(&value));
-    bool has_objects = false;
-    value_each(&value, note_object, &has_objects);
-    if (!has_objects)
+    unsigned kinds = 0;
+    value_each(&value, note_kind, &kinds);
+    if (kinds == 1u << VALUE_STRING)
+        return fail(ERROR_INPUT,
+                    "the field \"%s\" is a list of strings; make each a row, as with: jq -c "
+                    "'{text: .%s[]}'",
+                    field, field);
+    if (!(kinds & 1u << VALUE_OBJECT))
         return token_row_read(reader, row, field);
     TRY(need_tokenizer(reader));
     return chat_row_read(reader, row, NULL, field);
@@ -98,8 +103,9 @@ static bool has(const Value *row, const char *field) {
 
 /* Ids beside their text may be another tokenizer's, so they count only where the text cannot. */
 static bool needs_ids(const RowReader *reader, const Value *row) {
-    static const char *const records[] = {"loss_mask", "completion_mask", "assistant_masks",
-                                          "seq_lengths", "cu_seqlens"};
+    static const char *const records[] = {"loss_mask",       "completion_mask",
+                                          "assistant_masks", "assistant_tokens_mask",
+                                          "seq_lengths",     "cu_seqlens"};
     bool needed = !has(row, "text") || has(row, "labels") || !reader->encoder;
     for (int i = 0; i < COUNT_OF(records) && !reader->settings->legacy; i++)
         needed = needed || has(row, records[i]);
@@ -127,16 +133,16 @@ static Status read_content(RowReader *reader, const Value *row, const char *fiel
     return read_text(reader, &text);
 }
 
-void rows_end_document(RowReader *reader) {
+Document *rows_end_document(RowReader *reader) {
     Batch *batch = reader->batch;
-    APPEND(batch->documents, batch->document_count) = (Document){
-        (int)(reader->row - batch->rows), reader->kind, batch->ids.count, reader->unwanted, {0}};
+    APPEND(batch->documents, batch->document_count) =
+        (Document){(int)(reader->row - batch->rows), reader->kind, batch->ids.count,
+                   .unwanted = reader->unwanted};
+    return &batch->documents[batch->document_count - 1];
 }
 
 static void add_fault(RowReader *reader, Status status) {
-    rows_end_document(reader);
-    reader->batch->documents[reader->batch->document_count - 1].fault =
-        fault_of(status, reader->fatal || status != ERROR_INPUT);
+    rows_end_document(reader)->fault = fault_of(status, reader->fatal || status != ERROR_INPUT);
 }
 
 static Status at_line(const RowReader *reader, Status status) {
@@ -190,7 +196,13 @@ static Status read_entry(RowReader *reader) {
     if (!wrapped.list)
         return at_line(reader, read_row(reader, &row, reader->settings->field));
     reader->used_count = 0;
-    Value list = row_use(reader, &row, wrapped.list);
+    Value list = row_use(reader, &row, wrapped.list), system;
+    TRY(at_line(reader, row_system_prompt(reader, &row, &system)));
+    if (system.kind)
+        return at_line(
+            reader,
+            fail(ERROR_INPUT,
+                 "a system prompt beside the list of rows is not supported; give it in each row"));
     row_fields_note_unused(reader, &row);
     return value_each(&list, read_wrapped_row, &(Unwrapping){reader, wrapped, 0});
 }

@@ -11,8 +11,8 @@
 
 /* Where other tools' packing records a row's documents, besides the attention mask. */
 #define BOUNDARY_FIELDS                                                                            \
-    "seq_lengths", "cu_seqlens", "cu_seq_lens_q", "position_ids", "document_ids", "sequence_ids",  \
-        "segment_ids", "seq_idx"
+    "seq_lengths", "seq_lens", "seq_start_id", "input_pos", "cu_seqlens", "cu_seq_lens_q",         \
+        "position_ids", "document_ids", "sequence_ids", "segment_ids", "seq_idx"
 
 typedef struct {
     TextEnds ends;     /* its tokenizer may be NULL */
@@ -45,8 +45,8 @@ void rows_encode(RowReader *reader, Batch *batch);
 
 /* The parts of rows_encode(). */
 
-/* The ids so far are a document, and the row has more. */
-void rows_end_document(RowReader *reader);
+/* The ids since the last document are one. It lasts until the next is added. */
+Document *rows_end_document(RowReader *reader);
 /* Adds the ids and the mask of an example's text. */
 Status rows_encode_marked(RowReader *reader, const Marked *marked);
 

@@ -1,5 +1,6 @@
 #include "data/corpus/text_ends.h"
 
+#include "base/numbers.h"
 #include "data/corpus/marked.h"
 
 /* Whether `part` is among the ids from `start` on, at `at`. */
@@ -35,9 +36,30 @@ static bool drop_last(Ids *ids, int64_t start, const Ids *part) {
     return found;
 }
 
+/* The spellings are those of byte-level BPE and of SentencePiece, which may put a space first. */
+static bool is_line_breaks(const char *token) {
+    static const char *const parts[] = {"\n", "\u010A", "<0x0A>", "\u2581"};
+    for (int i = 0; token && i < COUNT_OF(parts); i++)
+        if (strncmp(token, parts[i], strlen(parts[i])) == 0) {
+            token += strlen(parts[i]);
+            i = -1;
+        }
+    return token && !*token;
+}
+
+/* As an editor saves a text, and as a chat template ends its last turn. */
+static bool ends_before_line_break(const TextEnds *ends, const Ids *ids, int64_t start) {
+    int64_t last = ids->count - 1;
+    while (last > start && is_line_breaks(tokenizer_token(ends->tokenizer, ids->items[last])))
+        last--;
+    return last < ids->count - 1 && ids->items[last] == ends->end;
+}
+
 void text_end(const TextEnds *ends, Ids *ids, Text *mask, int64_t start) {
     const Ids *after = &tokenizer_template(ends->tokenizer)->after;
     const Ids end = {&(int32_t){ends->end}, ends->end != NO_TOKEN, 1};
+    if (!ends->repeats && ends_before_line_break(ends, ids, start))
+        return;
     while (!ends->repeats && (drop_last(ids, start, &end) || drop_last(ids, start, after)))
         continue;
     if (mask)

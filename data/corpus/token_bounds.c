@@ -56,11 +56,14 @@ static Status mark_by_field(RowReader *reader, const Value *row, const char *fie
                             const Packed *packed) {
     Ids values = {0};
     Status status = token_row_numbers(row, field, &values);
-    bool are_lengths = strcmp(field, "seq_lengths") == 0, are_sums = strncmp(field, "cu_", 3) == 0;
-    bool are_positions = strcmp(field, "position_ids") == 0;
+    bool are_lengths = strncmp(field, "seq_len", 7) == 0, are_positions = strstr(field, "pos");
+    bool are_starts = strcmp(field, "seq_start_id") == 0;
+    bool are_sums = are_starts || strncmp(field, "cu_", 3) == 0;
     /* The other names are also given to where a text came from. */
     bool applies =
         are_lengths || are_sums || are_positions || (status == OK && values.count == packed->count);
+    if (are_starts && values.items)
+        ids_add(&values, (int32_t)packed->count);
     if (applies && status == OK && values.items)
         status = are_lengths || are_sums ? mark_by_lengths(packed, field, &values, are_sums)
                                          : mark_by_steps(packed, field, &values, are_positions);

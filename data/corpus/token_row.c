@@ -50,7 +50,7 @@ Status token_row_numbers(const Value *row, const char *field, Ids *numbers) {
     return status;
 }
 
-enum { IDS, LABELS, FIRST_PADDING, FIRST_LOSS = FIRST_PADDING + 2, COLUMNS = FIRST_LOSS + 3 };
+enum { IDS, LABELS, FIRST_PADDING, FIRST_LOSS = FIRST_PADDING + 2, COLUMNS = FIRST_LOSS + 4 };
 
 static bool all_set(const Column *columns, int first, int end, int64_t place) {
     for (int i = first; i < end; i++)
@@ -96,7 +96,7 @@ static Status add_tokens(RowReader *reader, const Value *row, const Column *colu
         if (!kept[place])
             continue;
         if (ended && reader->batch->ids.count > begun)
-            rows_end_document(reader);
+            rows_end_document(reader)->packed = true;
         ended = false;
         TRY_OR_DONE(add_token(reader, columns, place));
     }
@@ -110,6 +110,9 @@ Status token_row_read(RowReader *reader, const Value *row, const char *field) {
     if (value_field(row, "masked_lm_ids").kind || value_field(row, "masked_lm_positions").kind)
         return fail(ERROR_INPUT, "the ids are already masked for BERT (the row has masked_lm "
                                  "fields), so they are not the text; prepare the text itself");
+    if (value_field(row, "mask").kind == VALUE_LIST && !reader->settings->legacy)
+        return fail(ERROR_INPUT, "tools differ on whether \"mask\" marks what is trained on or "
+                                 "what is not; give a loss_mask, with 1 for what is");
     Status status;
     Column columns[COLUMNS] = {{.field = field},
                                {.field = "labels"},
@@ -117,9 +120,10 @@ Status token_row_read(RowReader *reader, const Value *row, const char *field) {
                                {.field = "input_mask"},
                                {.field = "loss_mask"},
                                {.field = "completion_mask"},
-                               {.field = "assistant_masks"}};
+                               {.field = "assistant_masks"},
+                               {.field = "assistant_tokens_mask"}};
     reader->kind = DOCUMENT_TOKENS;
-    for (int i = 0; i < COLUMNS; i++) {
+    for (int i = 0; i < COLUMNS - reader->settings->legacy; i++) {
         Value list = row_use(reader, row, columns[i].field);
         columns[i].is_mask = i >= FIRST_PADDING;
         TRY_OR_DONE(read_column(&list, i == IDS ? -1 : columns[IDS].values.count, &columns[i]));

@@ -43,6 +43,9 @@ static Status read_attributes(const Shard *shard, TokenFile *file) {
     if (version > SHARD_FORMAT_VERSION)
         return fail(ERROR_INPUT, "it has format version %lld, from a newer Tessera; upgrade",
                     (long long)version);
+    int64_t apart = 0;
+    read_attribute(shard->file, APART_ATTRIBUTE, H5T_NATIVE_INT64, &apart);
+    file->apart = apart;
     hid_t text = H5Tcopy(H5T_C_S1);
     H5Tset_size(text, sizeof file->tokenizer - 1);
     read_attribute(shard->file, TOKENIZER_ATTRIBUTE, text, file->tokenizer);

@@ -47,7 +47,7 @@ done:
 static Status add_samples(const Options *options, Dataset *dataset, json_t *report) {
     int64_t usual = dataset->masked ? PACKED_SEQ_LEN : min64(STREAM_SEQ_LEN, dataset->tokens - 1);
     RowSettings settings = {options->seq_len == AUTO ? usual : options->seq_len, 0, 1,
-                            dataset->masked};
+                            dataset->apart};
     json_t *samples = json_array();
     json_object_set_new(report, "samples", samples);
     if (settings.seq_len < 1)

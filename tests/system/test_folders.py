@@ -107,8 +107,19 @@ def test_a_saved_data_set_gives_its_training_split_without_its_caches(bench):
         (["books/a.jsonl", "wiki/Train.jsonl", "wiki/VAL.jsonl"], ["wiki/VAL.jsonl"]),
         (["training_data/test.jsonl", "training_data/train.jsonl"], ["training_data/test.jsonl"]),
         (["test.jsonl"], []),
+        (["training_data_test.jsonl", "training_data_train.jsonl"], ["training_data_test.jsonl"]),
+        (["LICENSE", "license.py", "notice.txt"], ["LICENSE"]),
     ],
-    ids=["mixed", "stories", "code", "several sets", "one level down", "nothing else"],
+    ids=[
+        "mixed",
+        "stories",
+        "code",
+        "several sets",
+        "one level down",
+        "nothing else",
+        "two words",
+        "licence",
+    ],
 )
 def test_a_corpus_loses_only_what_is_held_out(bench, names, left_out):
     write(bench, names)
@@ -141,6 +152,13 @@ def test_an_archive_of_a_data_set_gives_its_training_split(bench, pack):
     members = {"s/README.md": b"# S", "s/wiki.train.raw": b"a", "s/wiki.valid.raw": b"b"}
     assert bench.prepare("set", pack(members)) == ids("a")
     assert "set:s/wiki.valid.raw" in bench.log
+    members = {f"training_data/{name}.jsonl": lines([name]) for name in ("test", "train")}
+    members["training_data/cache-0f.arrow"] = b"a copy"
+    assert bench.prepare("training_data.x", pack(members)) == ids("train")
+    assert bench.prepare("set", pack({"driving-test.txt": b"a", "b.txt": b"b"})) == ids("a", "b")
+    assert "warning" not in bench.log
+    bench.prepare("set", pack({"train/a.txt": b"a", "unsupervised/b.txt": b"b"}))
+    assert "warning: archives: read members of more than one split" in bench.log
     assert bench.prepare("valid.x", pack({"valid/0.txt": b"b"})) == ids("b")
 
 

@@ -57,11 +57,14 @@ def test_a_model_may_move_or_go_but_not_change_under_its_name(job, new_run, one_
     assert_identical(run.train(model=run.folder), one_rank)
 
 
-def test_a_run_resumes_although_the_run_that_it_began_from_has_trained_on(new_run):
+def test_the_run_that_a_run_began_from_may_train_on_but_not_be_replaced(new_run):
     parent = new_run().train(stop_after=2)
     child = new_run(model=parent.folder).train(stop_after=2)
     parent.train()
     assert child.train().status()["state"] == "finished"
+    shutil.rmtree(parent.folder)
+    parent.train(stop_after=2, lr=1e-3)
+    assert "has other weights than the run began with" in child.refusal()
 
 
 def test_the_best_step_is_named_and_can_be_exported(new_run, tmp_path):
@@ -96,6 +99,8 @@ def run_in(folder, name, *arguments, status=0, **options):
         ("eval_data", "name=https://localhost/a.bin", "URL"),
         ("out", "gs:/bucket/x", "URL"),
         ("out", "me@host:/runs/x", "remote"),
+        ("export", "me@host:runs/x", "remote"),
+        ("export", "s3:bucket/x", "remote"),
         ("out", "$SCRATCH/x", "variable"),
         ("out", "run.tar.gz", "not supported"),
         *(("export", f"m.{end}", "not supported") for end in ("GGUF", "onnx", "pt", "tar.bz2")),

@@ -40,6 +40,13 @@ def test_a_text_gets_one_begin_and_one_end(bench, begin, end):
     assert mask == [0] * (len(mask) - 2) + [1, 1]
 
 
+@pytest.mark.parametrize(("family", "end"), [("gpt2", "<|endoftext|>"), ("llama2", "</s>")])
+def test_a_line_break_after_the_end_token_brings_no_second_one(bench, family, end):
+    library = save(bench.folder / "t.json", family)
+    for text, more in ((f"rain{end}\n", []), ("rain\n", [library.token_to_id(end)])):
+        assert bench.prepare("a.txt", text, tokenizer="t.json") == [library.encode(text).ids + more]
+
+
 def test_zstd_with_its_longest_window_is_read(bench):
     """A writer that does not know the size ahead declares the whole window."""
     settings = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True, hash_log=8)
@@ -84,6 +91,11 @@ def test_train_takes_no_file_of_nuls_for_tokens(bench):
     run = Run(bench.folder / "run", model="tiny", seq_len=8, global_batch=1, steps=1, threads=1)
     for name in ("a.txt", "a.bin", "a"):
         assert "NUL bytes" in run.train(2, data=bench.write(name, ZEROS)).log
+    bench.write("set/a.bin", np.arange(250, dtype="u2").tobytes())
+    assert (
+        "b.bin: it is filled with NUL"
+        in run.train(2, data=bench.write("set/b.bin", bytes(64)).parent).log
+    )
     half = bench.write("b.bin", np.arange(1, 250, dtype="u2").tobytes() * 40 + ZEROS)
     assert "only zeros around token" in run.train(data=half).log
     assert run.status()["state"] == "finished"

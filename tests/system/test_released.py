@@ -8,6 +8,7 @@ import json
 import shutil
 from pathlib import Path
 
+import checkpoint_format
 import numpy as np
 import pytest
 import reference
@@ -68,7 +69,8 @@ def train_in(folder, **changes):
 @pytest.mark.parametrize("place", [{"out": "run"}, {"out": "branch", "resume": "run"}], ids=str)
 def test_the_same_command_keeps_the_data_batch_and_length_that_a_run_began_with(corpus, place):
     train_in(corpus, stop_after=1, **place)
-    log = train_in(corpus, nproc=2, **place)
+    respelt = {"data": ["chats/", "./texts", "tokens"], "accept_changes": True}
+    log = train_in(corpus, nproc=2, **place, **respelt)
     assert "20 examples packed in 8 samples of 256" in log
     assert "val.bin) will be both trained on and evaluated" in log
     wanted = [json.loads(line) for line in (corpus / "unbroken.jsonl").read_text().splitlines()]
@@ -87,3 +89,12 @@ def test_a_stored_run_reads_as_a_new_one_does_once_its_data_is_reset(corpus):
     reset = train_in(corpus, out="run", reset="data", **sizes)
     assert data(reset) == data(train_in(corpus, out="new", **sizes))
     assert "11 examples packed" in reset
+
+
+def test_a_stored_run_whose_only_step_had_a_rate_of_zero_is_not_exported(new_run, tmp_path):
+    run = new_run(steps=1, warmup_steps=0, min_lr=0).train()
+    manifest = checkpoint_format.read_manifest(run.checkpoint())
+    del manifest["phases"][0]["data_version"]
+    checkpoint_format.write_manifest(run.checkpoint(), manifest)
+    assert "no step updated the weights" in run.refusal(export=tmp_path / "model")
+    assert run.train(steps=3, accept_changes=True).steps()[-1] == 3

@@ -67,8 +67,11 @@ def test_turns_and_rows_that_say_not_to_train_are_not_trained_on(bench, chatml, 
 
 
 def test_a_bad_answer_is_left_out_and_a_class_is_no_verdict(bench):
-    pairs = [{"prompt": "a", "completion": "b", "label": label} for label in (False, True, 0)]
+    pairs = [
+        {"prompt": "a", "completion": "b", "label": label} for label in (False, "False", True, 0)
+    ]
     assert bench.prepare("a", lines(pairs)) == ids("ab", "ab")
+    assert 'warning: the examples\' "label" is taken for a class' in bench.log
     assert bench.prepare("a", lines([{"text": "a", "label": False, "weight": 2.5}])) == ids("a")
     assert "not used: label, weight" in bench.log
     assert "every row is marked" in bench.refusal("a", lines(pairs[:1]))
@@ -103,6 +106,7 @@ def test_a_system_column_is_the_first_message(bench, chatml, form):
         ({"messages": turns("a", "b", system="one"), "system": "two"}, "system prompt differs"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "--chat-template"),
         ({"prompt": "a", "completion": "b", "history": [["c", "d"]]}, '"history" changes'),
+        ({"input_ids": [1, 2], "mask": [0, 1]}, "give a loss_mask"),
         ({"input_ids": [1, 2, 3], "seq_lengths": [1, 1]}, "accounts for 2 of the row's 3"),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 9]}, "skips positions"),
     ],
@@ -117,6 +121,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(bench, chatml, row, words, f
         {"seq_lengths": [2, 1, 3]},
         {"seq_lengths": [2, 1, 3, 2]},
         {"cu_seqlens": [0, 2, 3, 6]},
+        {"seq_start_id": [0, 2, 3]},
+        {"seq_lens": [2, 1, 3], "input_pos": [0, 1, 0, 0, 1, 2, 3, 4]},
         {"position_ids": [0, 1, 0, 0, 1, 2, 0, 0]},
         {"document_ids": [4, 4, 5, 6, 6, 6, -1, -1]},
         {"attention_mask": [1, 1, 2, 3, 3, 3, 0, 0]},
@@ -130,6 +136,15 @@ def test_another_tool_s_packing_gives_the_documents_that_it_packed(bench, record
         got = bench.prepare("a", saved(bench, [row] * 2, form), shard_tokens=1)
         assert got == [[1, 2], [3], [4, 5, 6]] * 2
         assert masks(bench.out) == [[0, 1], [1], [0, 0, 1]] * 2
+
+
+def test_packed_plain_documents_are_kept_apart_by_default(bench):
+    texts = np.arange(40).reshape(4, 10)
+    bench.prepare("a", lines({"input_ids": text.tolist()} for text in texts))
+    flags = {"model": "tiny", "data": bench.out, "seq_len": 39, "threads": 1}
+    joined, apart = (report("eval", document_mask=mask, **flags) for mask in (None, "on"))
+    bench.prepare("a", lines([{"input_ids": texts.ravel().tolist(), "seq_lengths": [10] * 4}]))
+    assert report("eval", **flags) == apart != joined
 
 
 def test_a_mask_beside_a_text_is_not_dropped_for_the_text(bench):
@@ -183,5 +198,7 @@ def test_rows_that_an_object_wraps_are_read_and_any_advice_works(bench):
     splits = json.dumps({"train": rows, "test": rows[:1]})
     assert "lists of rows: train, test. Name one with --field" in bench.refusal("a", splits)
     assert bench.prepare("a", splits, field="train") == ids("a", "b")
+    assert "jq -c" in bench.refusal("a", json.dumps({"data": ["a", "b"]}), field="data")
+    assert "system prompt" in bench.refusal("a", json.dumps({"system": "a", "data": rows}))
     broken = json.dumps({"data": [rows[0], 5, rows[1]]})
     assert bench.prepare("a", broken, on_error="skip") == [[97, END], [98, END]]

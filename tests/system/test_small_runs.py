@@ -1,6 +1,7 @@
 """A small fine-tune learns, and a run that cannot learn says so."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,11 +53,14 @@ def test_a_single_step_makes_pytorch_s_update(job, new_run, tmp_path):
 
 def test_a_small_set_gets_a_useful_number_of_steps_on_any_mesh(new_run, tmp_path):
     data = examples(tmp_path / "a.h5", [61] * 320)
+    new_run = partial(new_run, model=reference.make_model(tmp_path / "model", vocab_size=257))
     run = new_run(data=data, **DEFAULTS).train()
     assert sizes(run) == (8, 128, 21)
     assert "warning" not in run.log
     resumed = new_run(data=data, **DEFAULTS).train(stop_after=3, nproc=3).train()
     assert_follows(resumed, run)
+    reset = new_run(data=data, **DEFAULTS).train(stop_after=1).train(stop_after=1, reset="data")
+    assert sizes(reset) == sizes(run)
     prompt = {"prompt": "a" * 200, "max_new_tokens": 1, "tokenizer": "bytes"}
     assert "the model sees the last" not in tessera("generate", model=run.folder, **prompt).stderr
 

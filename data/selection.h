@@ -10,7 +10,8 @@ typedef struct {
     DataSplit split;        /* the one that is wanted: SPLIT_TRAIN, or one that is held out */
     const Names *evaluated; /* the evaluation sets' files, or NULL; needed only while listing */
     /* For a run of data version 1, which must keep the samples that it began with: every file is
-     * read, rows have no fields but their content, and examples without a target are packed. */
+     * read, rows have no fields but their content, the tokenizer is its tokenizer.json alone, and
+     * examples without a target are packed. */
     bool legacy;
 } Reading;
 

@@ -39,11 +39,7 @@ static Status open_data_tokenizer(const Pairing *pairing, DataTokenizer *data) {
     log_warning("%s was prepared without the tokens that only the files beside tokenizer.json "
                 "list, so any in its text are spelt out; prepare it again for a new run",
                 pairing->dataset->name);
-    TokenizerFiles alone = {.data[FILE_TOKENIZER] = data->files.data[FILE_TOKENIZER],
-                            .bytes[FILE_TOKENIZER] = data->files.bytes[FILE_TOKENIZER]};
-    tokenizer_close(data->tokenizer);
-    data->tokenizer = NULL;
-    return tokenizer_open(&alone, &data->tokenizer);
+    return tokenizer_reopen_alone(&data->files, &data->tokenizer);
 }
 
 /* Fails with how the data's ids would mean something else to the model. The model's tokenizer may

@@ -74,10 +74,8 @@ static uint64_t hash_selection(uint64_t key, const Selection *selection, const c
 /* Named for all that decides the tokens. A legacy run's keeps the name that it has. */
 static Path prepared_folder(const Run *run, const char *input, const Selection *selection,
                             const Tokenizer *tokenizer) {
-    bool legacy = selection->reading.legacy;
-    const char *(*fingerprint)(const Tokenizer *) =
-        legacy ? tokenizer_file_fingerprint : tokenizer_fingerprint;
-    uint64_t key = hash_text(hash_text(0, input), tokenizer ? fingerprint(tokenizer) : "");
+    uint64_t key =
+        hash_text(hash_text(0, input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
                        strcmp(option->group, "Tokens") == 0;
@@ -87,7 +85,8 @@ static Path prepared_folder(const Run *run, const char *input, const Selection *
         json_decref(value);
     }
     Path own = path_absolute(run->folder.path.text);
-    key = legacy ? hash_matches(key, input, own.text) : hash_selection(key, selection, own.text);
+    key = selection->reading.legacy ? hash_matches(key, input, own.text)
+                                    : hash_selection(key, selection, own.text);
     return path_format("%s/data/%016llx", run->folder.path.text, (unsigned long long)key);
 }
 
@@ -113,6 +112,8 @@ static void *prepare(void *argument) {
     Selection selection = {.reading = work->reading};
     Status status;
     TRY_OR_DONE(find_tokenizer(run, &carried, &tokenizer));
+    if (tokenizer && work->reading.legacy)
+        TRY_OR_DONE(tokenizer_reopen_alone(&carried.files, &tokenizer));
     TRY_OR_DONE(inputs_list(&(Names){(char **)&work->input, 1}, run->folder.path.text, &selection));
     selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
     work->out = prepared_folder(run, work->input, &selection, tokenizer);

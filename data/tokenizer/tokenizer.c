@@ -113,6 +113,16 @@ Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer) {
     return status;
 }
 
+Status tokenizer_reopen_alone(const TokenizerFiles *files, Tokenizer **tokenizer) {
+    TokenizerFiles alone = {.data[FILE_TOKENIZER] = files->data[FILE_TOKENIZER],
+                            .bytes[FILE_TOKENIZER] = files->bytes[FILE_TOKENIZER]};
+    if ((*tokenizer)->raw_bytes)
+        return OK;
+    tokenizer_close(*tokenizer);
+    *tokenizer = NULL;
+    return tokenizer_open(&alone, tokenizer);
+}
+
 void tokenizer_close(Tokenizer *tokenizer) {
     if (!tokenizer)
         return;

@@ -25,6 +25,8 @@ Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer);
 /* Call it before encoding. A setting beside tokenizer.json that is not supported is refused here
  * and not on opening, so that ids which are already stored can still be used and decoded. */
 Status tokenizer_check_settings(const Tokenizer *tokenizer);
+/* Replaces one that was opened from `files` with what their tokenizer.json alone gives. */
+Status tokenizer_reopen_alone(const TokenizerFiles *files, Tokenizer **tokenizer);
 /* Takes NULL too. */
 void tokenizer_close(Tokenizer *tokenizer);
 

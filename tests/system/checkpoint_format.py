@@ -69,6 +69,14 @@ def write_manifest(folder, manifest):
     (Path(folder) / "manifest.json").write_bytes(sealed)
 
 
+def drop_data_version(folder):
+    """Makes it a checkpoint of data version 1."""
+    manifest = read_manifest(folder)
+    for phase in manifest["phases"]:
+        del phase["data_version"]
+    write_manifest(folder, manifest)
+
+
 def write_file(path, frames, records):
     """Returns the file's entry for the manifest."""
     footer = b"".join(RECORD.pack(*record) for record in records)

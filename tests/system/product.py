@@ -67,6 +67,13 @@ def errors(log):
     return [line for line in log.splitlines() if "error:" in line]
 
 
+def warnings(log):
+    """Besides the one that every test's short run draws."""
+    return [
+        line for line in log.splitlines() if "warning:" in line and "the run has only" not in line
+    ]
+
+
 def refusal(name, *arguments, **options):
     """The one message of a command that must end with status 2."""
     result = tessera(name, *arguments, status=2, **options)

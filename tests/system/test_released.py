@@ -93,8 +93,6 @@ def test_a_stored_run_reads_as_a_new_one_does_once_its_data_is_reset(corpus):
 
 def test_a_stored_run_whose_only_step_had_a_rate_of_zero_is_not_exported(new_run, tmp_path):
     run = new_run(steps=1, warmup_steps=0, min_lr=0).train()
-    manifest = checkpoint_format.read_manifest(run.checkpoint())
-    del manifest["phases"][0]["data_version"]
-    checkpoint_format.write_manifest(run.checkpoint(), manifest)
+    checkpoint_format.drop_data_version(run.checkpoint())
     assert "no step updated the weights" in run.refusal(export=tmp_path / "model")
     assert run.train(steps=3, accept_changes=True).steps()[-1] == 3

@@ -142,7 +142,7 @@ def test_every_example_is_packed_once_and_whole_with_little_padding(tmp_path, co
     wanted = [
         (*ids[:-1][:100].tolist(), *np.where(mask, ids, None)[1:101].tolist())
         for ids, mask in zip(examples, masks, strict=True)
-        if len(ids) > 1
+        if 1 < len(ids) <= 101 or mask[1:101].any()
     ]
     assert Counter(unpacked(found["samples"])) == Counter(wanted)
     assert found["cut"] == sum(len(ids) > 101 for ids in examples)

@@ -11,7 +11,7 @@ import reference
 import torch
 import xxhash
 from pipelines import description, save
-from product import refusal, tessera
+from product import refusal, tessera, warnings
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
@@ -56,7 +56,7 @@ def test_a_checkpoint_alone_exports_the_models_own_files(new_run, tmp_path):
     wanted = tokenizer_files(model)
     assert {"tokenizer.json", "chat_template.jinja", "generation_config.json"} <= wanted.keys()
     run = new_run(model=model, data=make_data(tmp_path / "data", "qwen"), steps=2, nproc=2)
-    assert "warning" not in run.train(stop_after=1).log
+    assert not warnings(run.train(stop_after=1).log)
     shutil.rmtree(model)
     alone = shutil.move(run.train().checkpoint(), tmp_path / "alone")
     shutil.rmtree(run.folder)
@@ -94,7 +94,7 @@ def test_bytes_exports_as_a_tokenizer_with_the_same_ids(new_run, tmp_path):
     loaded = export(run.folder, tmp_path / "export")
     assert (loaded(SAMPLE).input_ids, loaded.eos_token_id) == (list(SAMPLE.encode()), 256)
     again = new_run(model=tmp_path / "export", data=tmp_path / "data", steps=1).train()
-    assert "warning" not in again.log
+    assert not warnings(again.log)
 
 
 def test_an_export_without_a_tokenizer_says_so(one_rank, tmp_path):
@@ -120,7 +120,7 @@ def test_the_model_may_have_more_tokens_than_the_datas_tokenizer(new_run, tmp_pa
     del fewer["added_tokens"][-1]
     model = make_model(tmp_path / "model", "qwen")
     run = new_run(model=model, data=make_data(tmp_path / "data", fewer), steps=1).train()
-    assert "warning" not in run.log
+    assert not warnings(run.log)
     assert tokenizer_files(run.checkpoint() / "tokenizer") == tokenizer_files(model)
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import checkpoint_format
 import h5py
 import pipelines
 import pytest
@@ -218,9 +219,11 @@ def test_a_run_keeps_shards_made_from_tokenizer_json_alone(new_run, tmp_path, mo
     shards = prepare(tmp_path, model)
     options = {"model": model, "data": tmp_path / "text.txt", "steps": 3}
     unbroken, run = new_run(**options).train(), new_run(**options).train(stop_after=1)
-    (own,) = (run.folder / "data").iterdir()
-    for folder in (model, own / "tokenizer", shards / "tokenizer"):
+    checkpoint_format.drop_data_version(run.checkpoint())
+    shutil.rmtree(run.folder / "data")
+    for folder in (model, shards / "tokenizer"):
         add_to_config(folder, more)
+    (own,) = (run.train(stop_after=1).folder / "data").iterdir()
     assert_identical(run.train(), unbroken)
     assert list((run.folder / "data").iterdir()) == [own]
     assert_identical(new_run(**options | {"data": shards}).train(), unbroken)

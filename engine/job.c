@@ -23,8 +23,7 @@ Status choose_backend(const Options *options, const Backend **backend, Path *why
         return error_context(ERROR_INPUT, "--device cuda");
     if (status != ERROR_INPUT)
         return error_context(ERROR_INPUT,
-                             "this host's GPU driver cannot be used, and only --device "
-                             "cpu runs without it");
+                             "the GPU's driver cannot be used (--device cpu does without it)");
     *why_cpu = path_format("%s", error_message());
     return error_context(backend_find("cpu", backend), "%s; and", why_cpu->text);
 }

@@ -41,8 +41,7 @@ Status fused_attention_create(Cudnn *cudnn, const AttentionShape *shape, bool de
 /* The forward pass alone, without dropout. It takes more shapes, and next to no workspace. */
 Status fused_attention_create_forward(Cudnn *cudnn, const AttentionShape *shape, bool deterministic,
                                       int64_t workspace_bytes, FusedAttention *fused);
-/* The passes that `model` has, cut as they are, for a shape with the same heads that is no larger.
- */
+/* The passes that `model` has, cut as they are, for a smaller shape with the same heads. */
 Status fused_attention_create_like(Cudnn *cudnn, const FusedAttention *model,
                                    const AttentionShape *shape, bool deterministic,
                                    int64_t workspace_bytes, FusedAttention *fused);

@@ -32,8 +32,8 @@ Status gpu_open_cudnn(const Gpu *gpu, Cudnn **cudnn) {
              "\"l2CacheSize\":%lld,\"totalGlobalMem\":%lld,\"smClockRateKHz\":%d,"
              "\"memClockRateKHz\":%d}",
              gpu->name, 10 * gpu->sm_version, gpu->multiprocessors, gpu->blocks_per_multiprocessor,
-             gpu->threads_per_multiprocessor, (long long)(gpu->shared_kib * KIB),
-             (long long)(gpu->l2_mib * MIB), (long long)(gpu->memory_gib * GIB),
-             1000 * gpu->clock_mhz, 1000 * gpu->memory_clock_mhz);
+             gpu->threads_per_multiprocessor, (long long)gpu->shared_kib << 10,
+             (long long)gpu->l2_mib << 20, (long long)gpu->memory_gib << 30, 1000 * gpu->clock_mhz,
+             1000 * gpu->memory_clock_mhz);
     return cudnn_open(&(CudnnTarget){.sm_version = gpu->sm_version, .card = json}, cudnn);
 }

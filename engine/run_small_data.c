@@ -5,8 +5,9 @@
 #include "base/log.h"
 #include "engine/run.h"
 
-/* A batch below a host's GPUs leaves some idle, so sequences are shortened before that. */
-enum { WIDE_BATCH = 8, MIN_SEQ_LEN = 128 };
+/* A batch below a host's GPUs leaves some idle, so sequences are shortened before that. cuDNN
+ * masks documents only at a multiple of 4. */
+enum { WIDE_BATCH = 8, MIN_SEQ_LEN = 128, SEQ_LEN_MULTIPLE = 4 };
 
 /* Whether rows of `seq_len` would give each example the loss that it has now. */
 static bool holds_examples(const Inputs *inputs, int64_t seq_len) {
@@ -18,8 +19,8 @@ static bool holds_examples(const Inputs *inputs, int64_t seq_len) {
 
 static bool may_halve_length(const Run *run) {
     int64_t half = run->options.seq_len / 2;
-    bool may = half >= MIN_SEQ_LEN && run->options.seq_len_ramp_steps == 0 &&
-               holds_examples(&run->inputs, half);
+    bool may = half >= MIN_SEQ_LEN && half % SEQ_LEN_MULTIPLE == 0 &&
+               run->options.seq_len_ramp_steps == 0 && holds_examples(&run->inputs, half);
     for (int i = 0; i < run->evaluator.count; i++)
         may &= holds_examples(&run->evaluator.sets[i].inputs, half);
     return may;

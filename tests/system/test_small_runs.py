@@ -70,6 +70,7 @@ def test_a_small_set_gets_a_useful_number_of_steps_on_any_mesh(new_run, tmp_path
     [
         ({}, [61] * 320 + [300], (2, 512, 21)),
         ({"seq_len": 512}, [61] * 320, (2, 512, 20)),
+        ({"model_set": "max_position_embeddings=500"}, [61] * 320, (2, 500, 20)),
         ({"epochs": 4}, [61] * 320, (8, 512, 20)),
         ({"document_mask": "off"}, [61] * 320, (2, 512, 20)),
         ({"steps": 25}, [61] * 320, (32, 512, 25)),

@@ -111,7 +111,7 @@ static void add_to_fingerprint(Dataset *dataset, const int32_t *ids, int64_t cou
 }
 
 static Status fingerprint_stream(Dataset *dataset) {
-    int32_t window[WINDOW_TOKENS];
+    int32_t window[WINDOW_TOKENS] = {0};
     int64_t size = min64(WINDOW_TOKENS, dataset->tokens);
     dataset->fingerprint = (uint64_t)dataset->tokens;
     for (int64_t i = 0, first; (first = window_start(dataset->tokens, i)) >= 0; i++) {

@@ -85,6 +85,8 @@ static Status add_token(RowReader *reader, const Column *columns, int64_t place)
 }
 
 static Status add_tokens(RowReader *reader, const Value *row, const Column *columns) {
+    if (!columns[IDS].values.items)
+        return OK;
     Status status;
     int64_t count = columns[IDS].values.count, begun = reader->batch->ids.count;
     bool *kept = NEW(bool, count), *starts = NEW(bool, count), ended = false;

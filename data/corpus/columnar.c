@@ -65,7 +65,7 @@ static Status start(const char *program, const char *format, const char *field, 
     for (const char *const *name = row_companions; *name; name++)
         arguments[count++] = *name;
     arguments[count++] = "--";
-    for (const char *const *name = row_media; *name; name++)
+    for (const char *const *name = row_attachments; *name; name++)
         arguments[count++] = *name;
     helper->errors = memfd_create("errors", MFD_CLOEXEC);
     if (helper->errors < 0 || lseek(table, 0, SEEK_SET) != 0 || pipe2(ends, O_CLOEXEC) != 0)

@@ -88,19 +88,24 @@ Value value_field(const Value *object, const char *name) {
     return found;
 }
 
-Status value_each(const Value *value, ValueVisit visit, void *context) {
-    if (value->kind == VALUE_LIST) {
-        dom::array items = element_of(value).get_array().value_unsafe();
-        for (dom::element element : items) {
-            Value item = value_of(element);
-            TRY(visit(context, &item));
-        }
-    } else if (value->kind == VALUE_OBJECT) {
-        dom::object fields = element_of(value).get_object().value_unsafe();
-        for (dom::key_value_pair field : fields) {
-            Value key = string_value(field.key);
-            TRY(visit(context, &key));
-        }
+Status value_each(const Value *list, ValueVisit visit, void *context) {
+    if (list->kind != VALUE_LIST)
+        return OK;
+    dom::array items = element_of(list).get_array().value_unsafe();
+    for (dom::element element : items) {
+        Value item = value_of(element);
+        TRY(visit(context, &item));
+    }
+    return OK;
+}
+
+Status value_each_field(const Value *object, FieldVisit visit, void *context) {
+    if (object->kind != VALUE_OBJECT)
+        return OK;
+    dom::object fields = element_of(object).get_object().value_unsafe();
+    for (dom::key_value_pair field : fields) {
+        Value value = value_of(field.value);
+        TRY(visit(context, field.key.data(), &value));
     }
     return OK;
 }

@@ -41,9 +41,11 @@ Status row_parse(RowParser *parser, const char *text, int64_t bytes, Value *row)
 /* The last of that name. Absent if `object` is none. */
 Value value_field(const Value *object, const char *name);
 
-/* Visits a list's items, or an object's keys as strings, until one fails. */
+/* These visit a list's items, or an object's fields, until one fails. */
 typedef Status (*ValueVisit)(void *context, const Value *item);
-Status value_each(const Value *value, ValueVisit visit, void *context);
+Status value_each(const Value *list, ValueVisit visit, void *context);
+typedef Status (*FieldVisit)(void *context, const char *name, const Value *value);
+Status value_each_field(const Value *object, FieldVisit visit, void *context);
 
 static inline bool value_is_given(const Value *value) {
     return value->kind > VALUE_NULL;

@@ -14,24 +14,13 @@
 enum { MAX_UNUSED = 32, MAX_NAME_BYTES = 60 };
 
 const char *const row_fields[] = {"text", "input_ids", "messages", "prompt", NULL};
-const char *const row_companions[] = {"completion",
-                                      "labels",
-                                      "attention_mask",
-                                      "input_mask",
-                                      "completion_mask",
-                                      "assistant_masks",
-                                      "assistant_tokens_mask",
-                                      "mask",
-                                      "masked_lm_ids",
-                                      "masked_lm_positions",
-                                      "train",
-                                      BOUNDARY_FIELDS,
-                                      SYSTEM_FIELDS,
-                                      VERDICT_FIELDS,
-                                      WEIGHT_FIELDS,
-                                      UNSUPPORTED_FIELDS,
-                                      NULL};
-const char *const row_media[] = {"image", "images", "audio", "audios", "video", "videos", NULL};
+const char *const row_companions[] = {
+    "completion",          "labels",          "attention_mask",        "input_mask",
+    "completion_mask",     "assistant_masks", "assistant_tokens_mask", "masked_lm_ids",
+    "masked_lm_positions", "train",           BOUNDARY_FIELDS,         SYSTEM_FIELDS,
+    VERDICT_FIELDS,        WEIGHT_FIELDS,     UNSUPPORTED_FIELDS,      NULL};
+const char *const row_attachments[] = {"mask",   "image", "images", "audio",
+                                       "audios", "video", "videos", NULL};
 
 static bool was_used(const RowReader *reader, const char *name) {
     for (int i = 0; i < reader->used_count; i++)
@@ -65,9 +54,9 @@ static Status refuse_weight(const char *field) {
                 field);
 }
 
-static Status note_given(void *context, const Value *key) {
-    Value *object = context, value = value_field(object, key->text);
-    object->number |= value_is_given(&value);
+static Status note_given(void *any, const char *name, const Value *value) {
+    (void)name;
+    *(bool *)any |= value_is_given(value);
     return OK;
 }
 
@@ -76,9 +65,9 @@ static Status refuse_if_given(RowReader *reader, const Value *row, const char *f
     if (was_used(reader, field))
         return OK;
     Value value = row_use(reader, row, field);
-    if (value.kind == VALUE_OBJECT)
-        value_each(&value, note_given, &value);
-    return value_is_given(&value) && value.number != 0
+    bool given = value.kind != VALUE_OBJECT && value_has_any(&value);
+    value_each_field(&value, note_given, &given);
+    return given
                ? fail(ERROR_INPUT,
                       "\"%s\" changes what the example means, and is not supported; remove it, or "
                       "give rows of input_ids and labels",
@@ -118,48 +107,46 @@ Status row_fields_apply(RowReader *reader, const Value *row) {
         return OK;
     EACH_NAME (field, UNSUPPORTED_FIELDS)
         TRY(refuse_if_given(reader, row, *field));
-    for (const char *const *field = row_media; *field; field++)
+    for (const char *const *field = row_attachments; *field; field++)
         TRY(refuse_if_given(reader, row, *field));
     return OK;
 }
 
 typedef struct {
     RowReader *reader;
-    const Value *message;
     bool marked, trained;
 } Turn;
 
 /* The names are OpenAI's and Mistral's, axolotl's, LLaMA-Factory's, ms-swift's and torchtune's. */
-static Status apply_turn_field(void *context, const Value *key) {
+static Status apply_turn_field(void *context, const char *name, const Value *value) {
     Turn *turn = context;
-    Value value = value_field(turn->message, key->text);
-    if (!value_is_given(&value))
+    if (!value_is_given(value))
         return OK;
     EACH_NAME (field, "role", "content", "tool_calls", "function_call")
-        if (strcmp(key->text, *field) == 0)
+        if (strcmp(name, *field) == 0)
             return OK;
     EACH_NAME (field, "weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask",
                "train", "training", "trainable", "masked")
-        if (strcmp(key->text, *field) == 0) {
+        if (strcmp(name, *field) == 0) {
             turn->marked = true;
-            turn->trained &= value.number != (strcmp(*field, "masked") == 0);
-            return is_switch(&value) ? OK : refuse_weight(*field);
+            turn->trained &= value->number != (strcmp(*field, "masked") == 0);
+            return is_switch(value) ? OK : refuse_weight(*field);
         }
     EACH_NAME (field, "train_detail", "training_detail", "mask")
-        if (strcmp(key->text, *field) == 0 && (value.kind != VALUE_LIST || value.number))
+        if (strcmp(name, *field) == 0 && value_has_any(value))
             return fail(ERROR_INPUT,
                         "\"%s\" is not supported; give the message a \"weight\" of 0 or 1, or give "
                         "rows of input_ids and labels",
                         *field);
     unused_fields_add(&turn->reader->batch->unused,
-                      path_format("%.*s (of messages)", MAX_NAME_BYTES / 2, key->text).text);
+                      path_format("%.*s (of messages)", MAX_NAME_BYTES / 2, name).text);
     return OK;
 }
 
 Status turn_fields_apply(RowReader *reader, const Value *message, bool *trained) {
-    Turn turn = {reader, message, .trained = true};
+    Turn turn = {reader, .trained = true};
     if (!reader->settings->legacy)
-        TRY(value_each(message, apply_turn_field, &turn));
+        TRY(value_each_field(message, apply_turn_field, &turn));
     if (turn.marked)
         *trained = turn.trained;
     return OK;
@@ -195,22 +182,13 @@ void unused_fields_add(Names *unused, const char *name) {
         APPEND(unused->items, unused->count) = memory_format("%.*s", bytes, name);
 }
 
-typedef struct {
-    RowReader *reader;
-    const Value *row;
-    int looked_at;
-} Survey;
-
-static Status note_if_unused(void *context, const Value *key) {
-    Survey *survey = context;
-    if (was_used(survey->reader, key->text) || survey->looked_at++ >= 4 * MAX_UNUSED)
-        return OK;
-    Value value = value_field(survey->row, key->text);
-    if (value_is_given(&value))
-        unused_fields_add(&survey->reader->batch->unused, key->text);
+static Status note_if_unused(void *context, const char *name, const Value *value) {
+    RowReader *reader = context;
+    if (value_is_given(value) && !was_used(reader, name))
+        unused_fields_add(&reader->batch->unused, name);
     return OK;
 }
 
 void row_fields_note_unused(RowReader *reader, const Value *row) {
-    value_each(row, note_if_unused, &(Survey){reader, row, 0});
+    value_each_field(row, note_if_unused, reader);
 }

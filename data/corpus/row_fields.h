@@ -6,7 +6,7 @@
 
 /* The fields that hold a row's content unless --field names one, those that are read beside them,
  * and those of which it only matters whether they hold anything. Each ends with NULL. */
-extern const char *const row_fields[], *const row_companions[], *const row_media[];
+extern const char *const row_fields[], *const row_companions[], *const row_attachments[];
 
 /* The field, which then counts as used. `name` must outlive the row. */
 Value row_use(RowReader *reader, const Value *row, const char *name);

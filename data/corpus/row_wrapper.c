@@ -1,12 +1,8 @@
 /* One object that holds the rows, as in {"version": 1, "data": [{"text": ...}, ...]}. */
 #include "data/corpus/row_fields.h"
 
-enum { MAX_WRAPPER_FIELDS = 256 };
-
 typedef struct {
-    const Value *row;
-    const char *field; /* --field, or NULL */
-    int looked_at;
+    const char *field;   /* --field, or NULL */
     int lists, readable; /* fields that hold objects, and those whose objects can be read */
     const char *name;    /* of the last that can, or else of the last */
     Path names;
@@ -20,8 +16,7 @@ static Status take_first(void *first, const Value *item) {
 /* Absent unless the list holds objects that are not messages. */
 static Value first_row(const Value *list) {
     Value first = {0};
-    if (list->kind == VALUE_LIST)
-        value_each(list, take_first, &first);
+    value_each(list, take_first, &first);
     bool is_message = value_field(&first, "role").kind || value_field(&first, "from").kind;
     return first.kind == VALUE_OBJECT && !is_message ? first : (Value){0};
 }
@@ -33,17 +28,15 @@ static bool has_content(const Value *row, const char *field) {
     return field && value_field(row, field).kind;
 }
 
-static Status consider(void *context, const Value *key) {
+static Status consider(void *context, const char *name, const Value *value) {
     Search *search = context;
-    if (search->looked_at++ >= MAX_WRAPPER_FIELDS)
-        return OK;
-    Value list = value_field(search->row, key->text), first = first_row(&list);
+    Value first = first_row(value);
     bool readable = has_content(&first, search->field);
     if (first.kind && (readable || !search->readable))
-        search->name = key->text;
+        search->name = name;
     if (readable)
         search->names =
-            path_format("%s%s%.40s", search->names.text, search->readable ? ", " : "", key->text);
+            path_format("%s%s%.40s", search->names.text, search->readable ? ", " : "", name);
     search->lists += first.kind != VALUE_ABSENT;
     search->readable += readable;
     return OK;
@@ -59,8 +52,8 @@ Status row_find_wrapped(const RowSettings *settings, const Value *row, Wrapped *
         *wrapped = (Wrapped){has_content(&first, NULL) ? field : NULL, NULL};
         return OK;
     }
-    Search search = {row, field, .names = {""}};
-    value_each(row, consider, &search);
+    Search search = {field, .names = {""}};
+    value_each_field(row, consider, &search);
     if (search.readable > 1)
         return fail(ERROR_INPUT, "it holds several lists of rows: %s. %s", search.names.text,
                     field ? "Take one out, as with: jq -c '.NAME[]'" : "Name one with --field");

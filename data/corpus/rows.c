@@ -54,17 +54,18 @@ static Status read_completion(RowReader *reader, const Value *row) {
     return OK;
 }
 
-static Status add_key(void *context, const Value *key) {
+static Status add_key(void *context, const char *name, const Value *value) {
+    (void)value;
     Path *keys = context;
     if (strlen(keys->text) < 200)
         *keys = path_format("%s%s%.*s", keys->text, keys->text[0] ? ", " : "",
-                            (int)min64((int64_t)strcspn(key->text, "\r\n"), 60), key->text);
+                            (int)min64((int64_t)strcspn(name, "\r\n"), 60), name);
     return OK;
 }
 
 static Status no_such_field(const Value *row, const char *field) {
     Path keys = {""};
-    value_each(row, add_key, &keys);
+    value_each_field(row, add_key, &keys);
     return fail(ERROR_INPUT, "the field \"%s\" is missing; the row has %s. Name one with --field",
                 field, keys.text[0] ? keys.text : "none");
 }

@@ -84,11 +84,12 @@ def test_each_stage_is_stopped_within_nine_minutes(gpu_check, tmp_path, stage):
 
 
 def test_pytest_is_interrupted_so_that_it_reports_and_cleans_up(gpu_check, tmp_path):
-    """SIGALRM tells `timeout` that the limit has passed."""
+    """SIGALRM tells `timeout` that the limit has passed, once it is waiting for its child."""
     python = """case $1 in -c) exit ;; esac
 trap 'echo "it had time to clean up"; exit 2' INT
+until grep -q '^State:.S' /proc/$PPID/status; do :; done
 kill -ALRM $PPID
-while :; do sleep 1; done"""
+for _ in $(seq 60); do sleep 1; done"""
     env = on_path(tmp_path, python=python) | {"PYTHON": tmp_path / "python"}
     output = gpu_check(3, status=1, env=env)
     assert table(output) == [("3", "TIMED")]

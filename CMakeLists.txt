@@ -37,9 +37,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>")
 # One library a folder. None links the CUDA libraries: a program adds tessera_cuda, or the tests'
 # stand-in for it, itself.
 function(tessera_library folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c ${folder}/commands/*.c ${folder}/formats/*.c
-    ${folder}/tokenizer/*.c ${folder}/corpus/*.c ${folder}/watch/*.c)
-  list(FILTER sources EXCLUDE REGEX "/(main|collective_nccl|collective_gloo)\\.c$")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.c)
+  list(FILTER sources EXCLUDE REGEX "/kernels/(cpu|cuda)/|/(main|collective_nccl|collective_gloo)\\.c$")
   add_library(tessera_${folder} STATIC ${sources})
   target_link_libraries(tessera_${folder} PUBLIC ${ARGN})
 endfunction()
@@ -54,9 +53,9 @@ tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::P
   PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
   PkgConfig::YAML)
 target_sources(tessera_data PRIVATE data/corpus/json_row.cpp)
-tessera_library(checkpoint tessera_models PkgConfig::ZSTD PkgConfig::XXHASH
+tessera_library(checkpoint tessera_models tessera_data PkgConfig::ZSTD PkgConfig::XXHASH
   PkgConfig::ARCHIVE)
-tessera_library(engine tessera_checkpoint tessera_data PkgConfig::YAML)
+tessera_library(engine tessera_checkpoint PkgConfig::YAML)
 if(TESSERA_CPU)
   add_subdirectory(kernels/cpu)
 endif()
@@ -68,7 +67,7 @@ endif()
 add_library(tessera_product INTERFACE)
 target_link_libraries(tessera_product INTERFACE tessera_engine)
 
-add_executable(tessera engine/main.c)
+add_executable(tessera engine/cli/main.c)
 target_link_libraries(tessera PRIVATE tessera_product)
 if(TESSERA_CUDA)
   target_link_libraries(tessera PRIVATE tessera_cuda)

@@ -40,7 +40,7 @@ static inline float sine(uint32_t angle) {
     return float_of(bits_of(x * series) ^ half_turn);
 }
 
-static void fill_pairs(uint64_t key, int64_t first, float deviation, float values[2 * PAIRS]) {
+static void fill_pairs(uint64_t key, int64_t first, float std, float values[2 * PAIRS]) {
     float uniform[PAIRS], squares[PAIRS], cosines[PAIRS], sines[PAIRS];
     uint32_t angles[PAIRS];
     for (int i = 0; i < PAIRS; i++) {
@@ -50,8 +50,8 @@ static void fill_pairs(uint64_t key, int64_t first, float deviation, float value
     }
     for (int i = 0; i < PAIRS; i++) {
         squares[i] = -2 * logarithm((uniform[i] + 0.5f) * 0x1p-32f);
-        cosines[i] = sine(angles[i] + 0x40000000u) * deviation;
-        sines[i] = sine(angles[i]) * deviation;
+        cosines[i] = sine(angles[i] + 0x40000000u) * std;
+        sines[i] = sine(angles[i]) * std;
     }
     for (int i = 0; i < PAIRS; i++) {
         float radius = sqrtf(squares[i]);
@@ -60,11 +60,11 @@ static void fill_pairs(uint64_t key, int64_t first, float deviation, float value
     }
 }
 
-void normal_fill(uint64_t key, int64_t first, int64_t count, float deviation, float *values) {
+void normal_fill(uint64_t key, int64_t first, int64_t count, float std, float *values) {
     float run[2 * PAIRS];
     for (int64_t done = 0; done < count;) {
         int64_t skipped = (first + done) % 2, taken = min64(2 * PAIRS - skipped, count - done);
-        fill_pairs(key, (first + done) / 2, deviation, run);
+        fill_pairs(key, (first + done) / 2, std, run);
         memcpy(values + done, run + skipped, (size_t)taken * sizeof *values);
         done += taken;
     }

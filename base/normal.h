@@ -4,4 +4,4 @@
 #include <stdint.h>
 
 /* The values at positions `first` onwards under `key`, with a mean of 0. */
-void normal_fill(uint64_t key, int64_t first, int64_t count, float deviation, float *values);
+void normal_fill(uint64_t key, int64_t first, int64_t count, float std, float *values);

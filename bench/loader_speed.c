@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "data/loader.h"
+#include "data/sampling/loader.h"
 
 enum { ROWS = 8, SEQ_LEN = 1024, VOCABULARY = 1 << 16 };
 static const double SECONDS = 2;

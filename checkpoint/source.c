@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-#include "base/hub.h"
 #include "base/log.h"
-#include "checkpoint/catalog.h"
-#include "checkpoint/foreign.h"
-#include "models/changes.h"
-#include "models/presets.h"
+#include "checkpoint/hf/foreign.h"
+#include "checkpoint/hf/hub.h"
+#include "checkpoint/sharded/catalog.h"
+#include "models/config/changes.h"
+#include "models/config/presets.h"
 
 /* Releases `json`. */
 static Status configure(ModelSource *source, json_t *json, const Names *changes, const char *from) {

@@ -2,8 +2,8 @@
  * Hugging Face folder or hub name, a run or a checkpoint, which give their own. */
 #pragma once
 
-#include "checkpoint/import.h"
-#include "checkpoint/reader.h"
+#include "checkpoint/hf/import.h"
+#include "checkpoint/sharded/reader.h"
 
 typedef enum { SOURCE_FRESH, SOURCE_HUGGING_FACE, SOURCE_CHECKPOINT } SourceKind;
 

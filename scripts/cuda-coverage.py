@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BACK_END = [
     *(path for kind in ("c", "cpp", "cu") for path in ROOT.glob(f"kernels/cuda/*.{kind}")),
-    ROOT / "shard/collective_nccl.c",
+    ROOT / "shard/collectives/collective_nccl.c",
 ]
 REQUIRED = 0.95
 

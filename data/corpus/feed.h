@@ -6,7 +6,7 @@
 #pragma once
 
 #include "data/corpus/pool.h"
-#include "data/selection.h"
+#include "data/selection/selection.h"
 
 typedef struct {
     Pool *pool;

@@ -8,10 +8,10 @@
 #include "data/corpus/encoding.h"
 #include "data/corpus/framing.h"
 #include "data/corpus/gzip.h"
-#include "data/corpus/inputs.h"
 #include "data/corpus/pieces.h"
 #include "data/corpus/row_fields.h"
 #include "data/corpus/zstd.h"
+#include "data/selection/corpus_files.h"
 
 enum { SAMPLE_BYTES = 1 << 16, EMPTY_TAR_BYTES = 10240 };
 
@@ -70,7 +70,7 @@ static Status read_members(const Layer *layer, Container *container) {
         }
         if (container->kind == CONTAINER_COMPRESSED)
             return read_inner(layer, layer->name, container_pull, container);
-        if (inputs_ignore(member) ||
+        if (corpus_files_ignore(member) ||
             !selection_takes_member(layer->feed->selection, &archive, member))
             continue;
         Status status = read_inner(layer, path_format("%s:%s", layer->name, member).text,

@@ -1,8 +1,8 @@
 /* What a row means: text, tokens, a prompt with its completion, or a conversation. */
 #pragma once
 
+#include "data/chat/chat.h"
 #include "data/corpus/batch.h"
-#include "data/corpus/chat.h"
 #include "data/corpus/json_row.h"
 #include "data/corpus/text_ends.h"
 

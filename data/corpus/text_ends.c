@@ -1,7 +1,7 @@
 #include "data/corpus/text_ends.h"
 
 #include "base/numbers.h"
-#include "data/corpus/marked.h"
+#include "data/chat/marked.h"
 
 /* Whether `part` is among the ids from `start` on, at `at`. */
 static bool has_at(const Ids *ids, int64_t start, int64_t at, const Ids *part) {

@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/token_file.h"
+#include "data/formats/token_file.h"
 
 static bool recognises(const char *path, const unsigned char *start) {
     (void)start;

@@ -2,7 +2,7 @@
  */
 #include <string.h>
 
-#include "data/token_file.h"
+#include "data/formats/token_file.h"
 
 enum { MAGIC_16 = 20240520, MAGIC_32 = 20240801, MAGIC_QUESTIONS = 20240522, HEADER_BYTES = 1024 };
 

@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/token_file.h"
+#include "data/formats/token_file.h"
 
 typedef struct __attribute__((packed)) {
     char magic[9];

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/token_file.h"
+#include "data/formats/token_file.h"
 
 enum { MAX_HEADER_BYTES = 65536 };
 

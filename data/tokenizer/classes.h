@@ -2,7 +2,7 @@
  * vocabulary, the merges and the template from tokenizer.json, and builds its own pipeline. */
 #pragma once
 
-#include "base/tokenizer_files.h"
+#include "data/tokenizer/files.h"
 
 typedef struct {
     const char *name;

@@ -6,8 +6,8 @@
  * (encoder.h) or TextDecoder (decoder.h). */
 #pragma once
 
-#include "base/tokenizer_files.h"
 #include "data/tokenizer/buffers.h"
+#include "data/tokenizer/files.h"
 
 /* A byte of UTF-8 is its own id, and 256 ends a text. */
 #define BYTES_TOKENIZER "bytes"
@@ -17,9 +17,9 @@ enum { NO_TOKEN = -1 };
 
 typedef struct Tokenizer Tokenizer;
 
-/* Opens what a user names: bytes, a tokenizer.json, a model's folder or hub name, or a checkpoint
- * or folder of shards that carries one. Adds its files to `files`; free them even if this fails. */
-Status tokenizer_find(const char *name, TokenizerFiles *files, Tokenizer **tokenizer);
+/* Opens bytes, a tokenizer.json, a model's folder, or a checkpoint or folder of shards that
+ * carries one. Adds its files to `files`; free them even if this fails. */
+Status tokenizer_load(const char *path, TokenizerFiles *files, Tokenizer **tokenizer);
 /* The files need not outlive it. */
 Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer);
 /* Call it before encoding. A setting beside tokenizer.json that is not supported is refused here

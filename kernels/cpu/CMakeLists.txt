@@ -28,6 +28,6 @@ target_include_directories(tessera_kernels SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(tessera_kernels PRIVATE ${DNNL_LIBRARY} OpenMP::OpenMP_C)
 
 target_sources(tessera_shard PRIVATE
-  ${PROJECT_SOURCE_DIR}/shard/collective_gloo.c ${PROJECT_SOURCE_DIR}/shard/gloo_link.cpp)
+  ${PROJECT_SOURCE_DIR}/shard/collectives/collective_gloo.c ${PROJECT_SOURCE_DIR}/shard/collectives/gloo_link.cpp)
 target_include_directories(tessera_shard SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
 target_link_libraries(tessera_shard PRIVATE ${GLOO_LIBRARY})

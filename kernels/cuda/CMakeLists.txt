@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
 if(TESSERA_CUDNN)
   list(FILTER sources EXCLUDE REGEX "/cudnn_absent\\.c$")
 endif()
-add_library(tessera_cuda OBJECT ${sources} ${PROJECT_SOURCE_DIR}/shard/collective_nccl.c)
+add_library(tessera_cuda OBJECT ${sources} ${PROJECT_SOURCE_DIR}/shard/collectives/collective_nccl.c)
 target_include_directories(tessera_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(tessera_cuda PUBLIC tessera_kernels CUDA::cudart ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
 # cuBLASLt is loaded at run time, and need not lie beside the runtime.

@@ -15,8 +15,8 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "models/config.h"
-#include "models/presets.h"
+#include "models/config/config.h"
+#include "models/config/presets.h"
 #include "tests/cudnn/audit.h"
 #include "tests/cudnn/gpus.h"
 #include "tests/cudnn/recorder.h"

@@ -39,7 +39,7 @@ set_source_files_properties(cublaslt/gemm.c PROPERTIES COMPILE_OPTIONS -fno-sani
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
 file(GLOB back_end CONFIGURE_DEPENDS
-  ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/shard/collective_nccl.c)
+  ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/shard/collectives/collective_nccl.c)
 list(FILTER back_end EXCLUDE REGEX "/cudnn_absent\\.c$")
 sim_kernels(${kernels})
 sim_library(tessera_cuda_sim ${kernels} ${back_end})
@@ -56,7 +56,7 @@ if(TESSERA_COVERAGE)
   target_link_options(sim_doubles INTERFACE --coverage)
 endif()
 
-add_executable(tessera-sim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/engine/main.c)
+add_executable(tessera-sim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/engine/cli/main.c)
 target_link_libraries(tessera-sim PRIVATE tessera_product tessera_cuda_sim sim_cudnn)
 add_dependencies(tests tessera-sim)
 

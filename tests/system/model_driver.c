@@ -4,7 +4,7 @@
  * Prints a line of JSON for each: its "error", or its "config" and the "shapes" in its files. */
 #include <stdlib.h>
 
-#include "checkpoint/filing.h"
+#include "checkpoint/hf/hf_layout.h"
 #include "checkpoint/source.h"
 
 enum { CHUNK = 1000 };
@@ -26,8 +26,8 @@ static Status read_weights(ModelSource *source) {
 static json_t *describe(const ModelSource *source) {
     json_t *shapes = json_object();
     for (int i = 0; i < source->table.count; i++) {
-        FileShape shape = filed_shape(&source->table.tensors[i]);
-        json_object_set_new(shapes, filed_name(&source->table.tensors[i]).text,
+        FileShape shape = hf_shape(&source->table.tensors[i]);
+        json_object_set_new(shapes, hf_name(&source->table.tensors[i]).text,
                             json_pack(shape.columns ? "[I, I]" : "[I]", (json_int_t)shape.rows,
                                       (json_int_t)shape.columns));
     }

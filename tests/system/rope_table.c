@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/operations.h"
-#include "models/rope_table.h"
+#include "models/layers/rope_table.h"
 
 int main(int count, char **arguments) {
     json_t *json = NULL;

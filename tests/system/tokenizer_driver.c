@@ -7,6 +7,7 @@
 
 #include "base/numbers.h"
 #include "base/random.h"
+#include "checkpoint/hf/hub.h"
 #include "data/tokenizer/decoder.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"

@@ -1,0 +1,191 @@
+#include "checkpoint/hf/export_writer.h"
+
+#include <archive.h>
+#include <archive_entry.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+
+enum { BLOCK_BYTES = 1 << 16 };
+
+/* Weights barely compress, so each takes its fastest level. */
+static const struct ArchiveKind {
+    const char *suffix;
+    int (*format)(struct archive *), (*filter)(struct archive *);
+    const char *options;
+} kinds[] = {
+#define TAR archive_write_set_format_pax_restricted
+    {".tar", TAR, archive_write_add_filter_none, ""},
+    {".tar.gz", TAR, archive_write_add_filter_gzip, "compression-level=1"},
+    {".tgz", TAR, archive_write_add_filter_gzip, "compression-level=1"},
+    {".tar.zst", TAR, archive_write_add_filter_zstd, "compression-level=1"},
+    {".tar.xz", TAR, archive_write_add_filter_xz, "compression-level=0"},
+    {".zip", archive_write_set_format_zip, archive_write_add_filter_none, "compression-level=1"},
+};
+
+static const struct ArchiveKind *kind_of(const char *target) {
+    for (int i = 0; i < COUNT_OF(kinds); i++)
+        if (path_has_suffix(target, kinds[i].suffix))
+            return &kinds[i];
+    return NULL;
+}
+
+const char *export_writer_suffix(const char *target) {
+    return kind_of(target) ? target + strlen(target) - strlen(kind_of(target)->suffix) : "";
+}
+
+static Path archive_path(const ExportWriter *writer) {
+    return path_join(writer->draft.partial.text, "archive");
+}
+
+static la_ssize_t write_block(struct archive *archive, void *context, const void *data,
+                              size_t bytes) {
+    ExportWriter *writer = context;
+    if (writer->file.path)
+        failure_keep(&writer->write_failure, file_append(&writer->file, data, (int64_t)bytes));
+    if (writer->file.path && writer->write_failure.status == OK)
+        return (la_ssize_t)bytes;
+    archive_set_error(archive, EIO, "the write failed");
+    return -1;
+}
+
+static Status check(const ExportWriter *writer, bool worked) {
+    TRY(failure_raise(&writer->write_failure));
+    if (worked)
+        return OK;
+    const char *reason = archive_error_string(writer->archive);
+    return fail(ERROR_SYSTEM, "cannot write %s: %s", writer->draft.target.text,
+                reason ? reason : "libarchive gave no reason");
+}
+
+static Status open_archive(ExportWriter *writer, const struct ArchiveKind *kind) {
+    TRY(file_create(archive_path(writer).text, &writer->file));
+    struct archive *archive = writer->archive = archive_write_new();
+    if (!archive)
+        return fail(ERROR_SYSTEM, "no memory for an archive");
+    return check(writer,
+                 kind->format(archive) == ARCHIVE_OK && kind->filter(archive) == ARCHIVE_OK &&
+                     archive_write_set_options(archive, kind->options) == ARCHIVE_OK &&
+                     archive_write_set_bytes_per_block(archive, BLOCK_BYTES) == ARCHIVE_OK &&
+                     archive_write_set_bytes_in_last_block(archive, 1) == ARCHIVE_OK &&
+                     archive_write_open(archive, writer, NULL, write_block, NULL) == ARCHIVE_OK);
+}
+
+/* Takes the lock on a folder, if there is one. */
+static Status lock(const char *folder, const char *target, int *descriptor) {
+    *descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (*descriptor < 0 || file_lock(*descriptor, true) != LOCK_BUSY)
+        return OK;
+    close(*descriptor);
+    *descriptor = -1;
+    return fail(ERROR_INPUT, "another process is writing %s; wait for it, or give another name",
+                target);
+}
+
+Status export_writer_open(const char *target, ExportWriter *writer) {
+    *writer = (ExportWriter){.lock = -1};
+    int earlier;
+    Draft draft;
+    TRY(lock(draft_partial_path(target).text, target, &earlier));
+    Status status = draft_begin(target, &draft);
+    if (earlier >= 0)
+        close(earlier);
+    TRY(status);
+    TRY(lock(draft.partial.text, target, &writer->lock));
+    writer->draft = draft;
+    return kind_of(target) ? open_archive(writer, kind_of(target)) : OK;
+}
+
+Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes) {
+    if (!writer->archive) {
+        Path path = path_join(writer->draft.partial.text, name);
+        if (writer->file.path)
+            TRY(file_finish(&writer->file));
+        if (!strchr(name, '/'))
+            return file_create(path.text, &writer->file);
+        TRY(folder_create(path_parent(path.text).text));
+        TRY(file_create(path.text, &writer->file));
+        return folder_sync(path_parent(path.text).text);
+    }
+    struct archive_entry *entry = archive_entry_new();
+    if (!entry)
+        return fail(ERROR_SYSTEM, "no memory for an archive");
+    archive_entry_set_pathname(entry, name);
+    archive_entry_set_size(entry, bytes);
+    archive_entry_set_mode(entry, AE_IFREG | 0644);
+    archive_entry_set_mtime(entry, time(NULL), 0);
+    int result = archive_write_header(writer->archive, entry);
+    archive_entry_free(entry);
+    return check(writer, result == ARCHIVE_OK);
+}
+
+Status export_writer_append(ExportWriter *writer, const void *data, int64_t bytes) {
+    if (!writer->archive || bytes == 0)
+        return file_append(&writer->file, data, bytes);
+    return check(writer, archive_write_data(writer->archive, data, (size_t)bytes) == bytes);
+}
+
+Status export_writer_put(ExportWriter *writer, const char *name, const void *data, int64_t bytes) {
+    TRY(export_writer_add(writer, name, bytes));
+    return export_writer_append(writer, data, bytes);
+}
+
+Status export_writer_put_json(ExportWriter *writer, const char *name, json_t *value) {
+    char *text = json_print(value);
+    json_decref(value);
+    Status status = export_writer_put(writer, name, text, (int64_t)strlen(text));
+    free(text);
+    return status;
+}
+
+Status export_writer_publish(ExportWriter *writer) {
+    if (writer->archive)
+        TRY(check(writer, archive_write_close(writer->archive) == ARCHIVE_OK));
+    TRY(file_finish(&writer->file));
+    if (writer->archive)
+        return path_commit(archive_path(writer).text, writer->draft.target.text);
+    TRY(draft_publish(&writer->draft));
+    writer->draft.partial.text[0] = '\0';
+    return OK;
+}
+
+void export_writer_close(ExportWriter *writer) {
+    if (!writer->draft.target.text[0])
+        return;
+    /* First, so that libarchive cannot pad an unfinished file to its full size. */
+    file_close(&writer->file);
+    archive_write_free(writer->archive);
+    draft_discard(&writer->draft);
+    if (writer->lock >= 0)
+        close(writer->lock);
+    *writer = (ExportWriter){0};
+}
+
+bool export_writer_peek(const char *path, const char *name, char *text, int64_t capacity) {
+    File file;
+    if (file_open(path, &file) != OK)
+        return false;
+    struct archive *archive = archive_read_new();
+    struct archive_entry *entry;
+    la_ssize_t bytes = -1;
+    if (archive) {
+        archive_read_support_format_tar(archive);
+        archive_read_support_format_zip(archive);
+        archive_read_support_filter_gzip(archive);
+        archive_read_support_filter_zstd(archive);
+        archive_read_support_filter_xz(archive);
+        if (archive_read_open_fd(archive, file.descriptor, BLOCK_BYTES) == ARCHIVE_OK &&
+            archive_read_next_header(archive, &entry) == ARCHIVE_OK &&
+            archive_entry_pathname(entry) && strcmp(archive_entry_pathname(entry), name) == 0)
+            bytes = archive_read_data(archive, text, (size_t)capacity - 1);
+    }
+    archive_read_free(archive);
+    file_close(&file);
+    text[max64(bytes, 0)] = '\0';
+    return bytes >= 0;
+}

@@ -1,0 +1,35 @@
+/* Files written one after another that appear together or not at all: as a folder or, where the
+ * target's name ends in .tar, .tar.gz, .tgz, .tar.zst, .tar.xz or .zip, as an archive with the
+ * files at its top level. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+
+typedef struct {
+    Draft draft;
+    int lock;  /* on the draft, so that two writers of one target do not mix their files */
+    File file; /* the one being written, or the archive */
+    struct archive *archive;
+    Failure write_failure;
+} ExportWriter;
+
+/* The ending that makes `target` an archive, or "". */
+const char *export_writer_suffix(const char *target);
+
+/* Close it even if this fails. */
+Status export_writer_open(const char *target, ExportWriter *writer);
+/* Starts the next file, which may be in a folder. Exactly `bytes` must then be appended. */
+Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes);
+Status export_writer_append(ExportWriter *writer, const void *data, int64_t bytes);
+/* A whole file. The second releases `value`. */
+Status export_writer_put(ExportWriter *writer, const char *name, const void *data, int64_t bytes);
+Status export_writer_put_json(ExportWriter *writer, const char *name, json_t *value);
+/* Replaces whatever is at the target. */
+Status export_writer_publish(ExportWriter *writer);
+/* Discards what was not published. Does nothing to a writer that is zeroed. */
+void export_writer_close(ExportWriter *writer);
+
+/* The start of an existing archive's first file, as a string; false if it has none called `name`.
+ */
+bool export_writer_peek(const char *path, const char *name, char *text, int64_t capacity);

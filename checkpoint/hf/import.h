@@ -1,0 +1,31 @@
+/* A Hugging Face folder's weights: model.safetensors, or the files that its index lists. */
+#pragma once
+
+#include "checkpoint/hf/safetensors.h"
+#include "models/units/tensors.h"
+
+typedef struct {
+    bool found;
+    int file;
+    DType dtype;
+    int64_t offset; /* of its data in the file */
+} StoredTensor;
+
+typedef struct {
+    const ModelConfig *config;
+    const TensorTable *table;
+    File *files;
+    int file_count;
+    StoredTensor *tensors;  /* by the table's index; the parts of a fused one are all the same */
+    StoredTensor tied_copy; /* a tied head that was saved as well */
+} Import;
+
+/* Every tensor of the table must be there with its shape, and nothing else may be but the family's
+ * known buffers. Close it even if this fails. */
+Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
+                   Import *import);
+void import_close(Import *import);
+
+/* Reads only the region's bytes, from any thread. Fails where a saved copy of a tied head differs
+ * from the embedding. */
+Status import_read(const Import *import, int tensor, const Region *region, float *values);

@@ -1,0 +1,120 @@
+#include "checkpoint/sharded/cursor.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+int64_t checkpoint_reader_bytes(void) {
+    return CODEC_BYTES + CACHED_FRAMES * (int64_t)FRAME_ELEMENTS * 4;
+}
+
+void cursor_free(Cursor *cursor) {
+    codec_free(&cursor->codec);
+    file_close(&cursor->file);
+    for (int i = 0; i < CACHED_FRAMES; i++)
+        free(cursor->cache[i].values);
+}
+
+static Status decode(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
+                     float *values) {
+    if (!cursor->codec.packed)
+        codec_init(&cursor->codec);
+    if (!cursor->file.path || cursor->shard != frame->shard) {
+        file_close(&cursor->file);
+        cursor->shard = frame->shard;
+        TRY(file_open(path_format("%s/" SHARD_NAME, checkpoint->folder.text, frame->shard).text,
+                      &cursor->file));
+    }
+    TRY(file_read(&cursor->file, frame->record.offset, cursor->codec.packed, frame->record.bytes));
+    return error_context(codec_decode(&cursor->codec, &frame->record, values), "%s is damaged",
+                         cursor->file.path);
+}
+
+/* Takes over an entry that the last read did not use before it takes more memory. */
+static Status decode_cached(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
+                            const float **values) {
+    Decoded *entry = NULL;
+    for (int i = 0; i < CACHED_FRAMES && !entry; i++)
+        if (cursor->cache[i].frame == frame)
+            entry = &cursor->cache[i];
+    for (int i = 0; i < CACHED_FRAMES && !entry; i++)
+        if (!cursor->cache[i].frame || cursor->cache[i].last_read < cursor->reads - 1 ||
+            i == CACHED_FRAMES - 1)
+            entry = &cursor->cache[i];
+    if (entry->frame != frame) {
+        if (!entry->values)
+            entry->values = NEW(float, FRAME_ELEMENTS);
+        entry->frame = NULL;
+        TRY(decode(checkpoint, cursor, frame, entry->values));
+        entry->frame = frame;
+    }
+    entry->last_read = cursor->reads;
+    *values = entry->values;
+    return OK;
+}
+
+/* The columns that a region has in one of the tensor's rows, and where the first is in the region.
+ */
+typedef struct {
+    int64_t first, end, offset;
+} RowPart;
+
+static RowPart part_in_row(const Region *region, int64_t row) {
+    int64_t start = (row - region->box.row) * region->box.columns;
+    int64_t first = max64(start, region->first),
+            end = min64(start + region->box.columns, region->first + region->count);
+    return (RowPart){region->box.column + first - start, region->box.column + end - start,
+                     first - region->first};
+}
+
+static int64_t row_of(const Region *region, int64_t offset) {
+    return region->box.row + (region->first + offset) / region->box.columns;
+}
+
+/* Copies what the frame has of the region, and counts it. */
+static Status copy_overlap(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
+                           const Region *region, float *values, int64_t *copied) {
+    const Region *held = &frame->record.region;
+    if (memcmp(held, region, sizeof *region) == 0) {
+        *copied += region->count;
+        return decode(checkpoint, cursor, frame, values);
+    }
+    const float *decoded = NULL;
+    int64_t last = min64(row_of(held, held->count - 1), row_of(region, region->count - 1));
+    for (int64_t row = max64(row_of(held, 0), row_of(region, 0)); row <= last; row++) {
+        RowPart from = part_in_row(held, row), to = part_in_row(region, row);
+        int64_t first = max64(from.first, to.first), count = min64(from.end, to.end) - first;
+        if (count <= 0)
+            continue;
+        if (!decoded)
+            TRY(decode_cached(checkpoint, cursor, frame, &decoded));
+        memcpy(values + to.offset + first - to.first, decoded + from.offset + first - from.first,
+               (size_t)count * sizeof *values);
+        *copied += count;
+    }
+    return OK;
+}
+
+Status checkpoint_read(void *context, int thread, int tensor, StateKind kind, const Region *region,
+                       float *values) {
+    const Checkpoint *checkpoint = context;
+    Cursor *cursor = &checkpoint->cursors[thread];
+    const int64_t *range = &checkpoint->starts[tensor * STATE_KIND_COUNT + kind];
+    int64_t copied = 0;
+    cursor->reads++;
+    for (int64_t i = range[0]; i < range[1]; i++)
+        TRY(copy_overlap(checkpoint, cursor, &checkpoint->frames[i], region, values, &copied));
+    if (copied != region->count)
+        return fail(ERROR_INPUT, "%s is damaged: its frames do not cover %s exactly once",
+                    checkpoint->folder.text, checkpoint->table.tensors[tensor].name);
+    return OK;
+}
+
+Status checkpoint_verify(Checkpoint *checkpoint) {
+    Status status = OK;
+    float *values = NEW(float, FRAME_ELEMENTS);
+    for (int64_t i = 0; i < checkpoint->frame_count && status == OK; i++)
+        status = decode(checkpoint, &checkpoint->cursors[0], &checkpoint->frames[i], values);
+    free(values);
+    return status;
+}

@@ -1,0 +1,34 @@
+/* The constants and records of the checkpoint format, which docs/formats.md describes. Records are
+ * written as they lie in memory. */
+#pragma once
+
+#include "shard/parallel/state.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endian");
+
+#define CHECKPOINT_FORMAT "tessera-checkpoint"
+#define MANIFEST_NAME "manifest.json"
+#define SHARD_NAME "shard-%05d.zst"
+#define STEP_NAME "step-%08lld"
+#define FOOTER_MAGIC 0x184D2A54u /* one of zstd's skippable frames */
+
+enum { CHECKPOINT_VERSION = 1, FRAME_ELEMENTS = 1 << 20 };
+
+/* One frame of a shard file. */
+typedef struct {
+    int64_t tensor; /* its place in the manifest's list */
+    int64_t kind;   /* StateKind */
+    int64_t dtype;  /* 0 for fp32, 1 for bf16 */
+    Region region;
+    int64_t offset, bytes; /* in the file */
+    uint64_t checksum;     /* XXH3-64 of those bytes */
+} FrameRecord;
+
+_Static_assert(sizeof(FrameRecord) == 96 && DTYPE_F32 == 0 && DTYPE_BF16 == 1,
+               "the format is fixed");
+
+/* What the manifest says of a shard file. */
+typedef struct {
+    int64_t bytes, frames;
+    uint64_t footer_checksum;
+} ShardSummary;

@@ -1,0 +1,108 @@
+#include "checkpoint/sharded/manifest.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "base/file.h"
+
+#define CHECKSUM_LABEL "\n  \"checksum\": \""
+#define MAX_MANIFEST_BYTES (64 * MIB)
+enum { CHECKSUM_DIGITS = 16, MAX_FRAMES = 1 << 24 };
+
+/* The checksum is of the file's own bytes with its digits as zeros, so it covers every one of them.
+ * Zeroes the digits, and returns where they are, or NULL. */
+static char *seal(char *text, int64_t bytes, char digits[CHECKSUM_DIGITS + 1]) {
+    char *place = strstr(text, CHECKSUM_LABEL);
+    if (!place || strlen(place += strlen(CHECKSUM_LABEL)) < CHECKSUM_DIGITS)
+        return NULL;
+    memset(place, '0', CHECKSUM_DIGITS);
+    snprintf(digits, CHECKSUM_DIGITS + 1, "%016" PRIx64,
+             (uint64_t)XXH3_64bits(text, (size_t)bytes));
+    return place;
+}
+
+static json_t *list_tensors(const TensorTable *table) {
+    json_t *list = json_array();
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
+        json_t *shape = json_pack(tensor->is_matrix ? "[I, I]" : "[I]", (json_int_t)tensor->rows,
+                                  (json_int_t)tensor->columns);
+        json_array_append_new(list, json_pack("{s:s, s:o}", "name", tensor->name, "shape", shape));
+    }
+    return list;
+}
+
+static json_t *list_shards(const ShardSummary *shards, int count) {
+    json_t *list = json_array();
+    for (int i = 0; i < count; i++)
+        json_array_append_new(
+            list, json_pack("{s:o, s:I, s:I, s:o}", "name", json_sprintf(SHARD_NAME, i), "bytes",
+                            (json_int_t)shards[i].bytes, "frames", (json_int_t)shards[i].frames,
+                            "footer_checksum", json_hex(shards[i].footer_checksum)));
+    return list;
+}
+
+Status manifest_write(const char *folder, const json_t *description, const TensorTable *table,
+                      const ShardSummary *shards, int shard_count) {
+    json_t *manifest = json_pack("{s:s, s:i, s:o}", "format", CHECKPOINT_FORMAT, "version",
+                                 CHECKPOINT_VERSION, "checksum", json_hex(0));
+    json_object_update_new(manifest, json_deep_copy(description));
+    json_object_set_new(manifest, "tensors", list_tensors(table));
+    json_object_set_new(manifest, "files", list_shards(shards, shard_count));
+    char *text = json_print(manifest), digits[CHECKSUM_DIGITS + 1];
+    json_decref(manifest);
+    int64_t bytes = (int64_t)strlen(text);
+    char *place = seal(text, bytes, digits);
+    Status status = place ? OK : fail(ERROR_SYSTEM, "no memory for the manifest");
+    if (place) {
+        memcpy(place, digits, CHECKSUM_DIGITS); // NOLINT(bugprone-not-null-terminated-result)
+        status = file_save(path_join(folder, MANIFEST_NAME).text, text, bytes);
+    }
+    free(text);
+    return status;
+}
+
+static Status check(const json_t *manifest, char *text, int64_t bytes, bool *too_new) {
+    const char *format = "", *stored = "";
+    int64_t version;
+    char digits[CHECKSUM_DIGITS + 1];
+    TRY(json_optional_string(manifest, "format", &format));
+    TRY(json_optional_string(manifest, "checksum", &stored));
+    if (strcmp(format, CHECKPOINT_FORMAT) != 0)
+        return fail(ERROR_INPUT, "it is not a Tessera checkpoint's manifest");
+    TRY(json_need_integer(manifest, "version", 1, INT32_MAX, &version));
+    bool intact = seal(text, bytes, digits) && strcmp(digits, stored) == 0;
+    *too_new = intact && version > CHECKPOINT_VERSION;
+    if (version > CHECKPOINT_VERSION)
+        return fail(ERROR_INPUT, "it has format version %lld, and this Tessera reads up to %d; %s",
+                    (long long)version, CHECKPOINT_VERSION,
+                    intact ? "upgrade" : "it also fails its checksum");
+    return intact ? OK : fail(ERROR_INPUT, "it is damaged or was edited: it fails its checksum");
+}
+
+Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
+    Path path = path_join(folder, MANIFEST_NAME);
+    char *text;
+    int64_t bytes;
+    json_t *parsed = NULL;
+    *too_new = false;
+    TRY(file_load(path.text, MAX_MANIFEST_BYTES, &text, &bytes));
+    Status status = json_parse(text, bytes, &parsed);
+    if (status == OK)
+        status = check(parsed, text, bytes, too_new);
+    free(text);
+    if (status == OK) {
+        *manifest = parsed;
+        return OK;
+    }
+    json_decref(parsed);
+    error_context(status, "%s", path.text);
+    return status;
+}
+
+Status manifest_shard(const json_t *manifest, int index, ShardSummary *summary) {
+    const json_t *entry = json_array_get(json_object_get(manifest, "files"), (size_t)index);
+    TRY(json_need_integer(entry, "bytes", 0, INT64_MAX, &summary->bytes));
+    TRY(json_need_integer(entry, "frames", 0, MAX_FRAMES, &summary->frames));
+    return json_need_hex(entry, "footer_checksum", &summary->footer_checksum);
+}

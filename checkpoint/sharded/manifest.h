@@ -1,0 +1,16 @@
+/* manifest.json, which is written last and says what a checkpoint holds. */
+#pragma once
+
+#include "base/json.h"
+#include "checkpoint/sharded/format.h"
+
+/* Adds the format, the tensors, the files and a checksum to `description`, and writes and syncs it.
+ */
+Status manifest_write(const char *folder, const json_t *description, const TensorTable *table,
+                      const ShardSummary *shards, int shard_count);
+
+/* Checks the checksum and the format. Sets `too_new` where the failure is only that a later version
+ * wrote it. */
+Status manifest_read(const char *folder, json_t **manifest, bool *too_new);
+
+Status manifest_shard(const json_t *manifest, int index, ShardSummary *summary);

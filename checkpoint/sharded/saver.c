@@ -1,0 +1,138 @@
+#include "checkpoint/sharded/saver.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "checkpoint/sharded/manifest.h"
+#include "shard/cluster/agreement.h"
+
+#define TAG "a checkpoint"
+
+/* What torchrun and Slurm leave between SIGTERM and SIGKILL. */
+static const double GRACE_SECONDS = 30;
+
+void saver_lay_out(Saver *saver, const State *state, bool background, Arena *arena) {
+    *saver = (Saver){.background = background, .saved_step = -1};
+    shard_output_lay_out(&saver->output, state, background, arena);
+}
+
+void saver_free(Saver *saver) {
+    if (saver->in_flight)
+        pthread_join(saver->thread, NULL);
+    saver->in_flight = false;
+    shard_output_free(&saver->output);
+    json_decref(saver->request.description);
+    saver->request.description = NULL;
+}
+
+static Status open_folder(const SaveRequest *request, const char *partial) {
+    TRY(folder_create(request->folder.text));
+    TRY(catalog_tidy(request->folder.text));
+    return folder_create(partial);
+}
+
+static Status commit(const Saver *saver, const char *partial, const ShardSummary *shards,
+                     int count) {
+    const SaveRequest *request = &saver->request;
+    if (request->companion >= 0 && fdatasync(request->companion) != 0)
+        return fail_errno(ERROR_SYSTEM, "cannot sync the metrics");
+    TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
+    TRY(manifest_write(partial, request->description, saver->output.state->layout->table, shards,
+                       count));
+    TRY(folder_sync(partial));
+    /* An earlier try at this step may have failed after its rename. */
+    TRY(catalog_set_aside(request->folder.text, request->step - 1));
+    return path_commit(partial, catalog_path(request->folder.text, request->step).text);
+}
+
+static void report(const Saver *saver, const ShardSummary *shards, int count) {
+    const SaveRequest *request = &saver->request;
+    int64_t bytes = 0;
+    for (int i = 0; i < count; i++)
+        bytes += shards[i].bytes;
+    double seconds = clock_now() - saver->started;
+    log_info("saved %s: %s in %.3f s, of which training waited %.3f s",
+             catalog_path(request->folder.text, request->step).text, figure_bytes(bytes).text,
+             seconds, saver->background ? saver->stall : seconds);
+    if (seconds > GRACE_SECONDS)
+        log_warning("that save took longer than the %g s that launchers allow after SIGTERM; ask "
+                    "for an earlier "
+                    "signal (sbatch --signal=USR1@%.0f) or use --max-runtime",
+                    GRACE_SECONDS, 2 * seconds);
+}
+
+/* Each stage ends with all ranks knowing whether it worked everywhere. */
+static Status run_stages(Saver *saver, const char *partial, ShardSummary *shards) {
+    Control *control = saver->control;
+    const Membership *self = control_membership(control);
+    Failure *outcome = &saver->outcome;
+    TRY(agree_on_outcome(control, TAG, self->rank == 0 ? open_folder(&saver->request, partial) : OK,
+                         outcome));
+    if (outcome->status != OK)
+        return OK;
+
+    ShardSummary mine = {0};
+    Status written = shard_output_write(
+        &saver->output, path_format("%s/" SHARD_NAME, partial, self->rank).text, &mine);
+    TRY(agree_on_outcome(control, TAG, written, outcome));
+    if (outcome->status != OK)
+        return OK;
+
+    TRY(agree_gather(control, TAG, &mine, sizeof mine, shards));
+    return agree_on_outcome(
+        control, TAG, self->rank == 0 ? commit(saver, partial, shards, self->size) : OK, outcome);
+}
+
+static void *run_save(void *argument) {
+    Saver *saver = argument;
+    const SaveRequest *request = &saver->request;
+    const Membership *self = control_membership(saver->control);
+    Path partial = catalog_partial_path(request->folder.text, request->step);
+    ShardSummary *shards = NEW(ShardSummary, self->size);
+    failure_keep(&saver->job_failure, run_stages(saver, partial.text, shards));
+    if (saver->job_failure.status == OK && saver->outcome.status == OK) {
+        saver->saved_step = request->step;
+        saver->failures_in_a_row = 0;
+        report(saver, shards, self->size);
+        if (self->rank == 0 && request->committed)
+            request->committed(request->context, request->step);
+        if (self->rank == 0 &&
+            catalog_retain(request->folder.text, request->step, &request->retention) != OK)
+            log_warning("an old checkpoint was not deleted: %s", error_message());
+    } else if (saver->job_failure.status == OK) {
+        log_warning("the checkpoint of step %lld was not saved, and the earlier ones stand: %s",
+                    (long long)request->step, saver->outcome.message);
+        if (self->rank == 0)
+            (void)path_remove(partial.text); /* frees the disk; the next save tries again */
+        saver->failures_in_a_row++;
+    }
+    free(shards);
+    return NULL;
+}
+
+Status saver_wait(Saver *saver) {
+    if (saver->in_flight)
+        pthread_join(saver->thread, NULL);
+    saver->in_flight = false;
+    return failure_raise(&saver->job_failure);
+}
+
+Status saver_start(Saver *saver, Control *control, const SaveRequest *request) {
+    Status status = saver_wait(saver);
+    json_decref(saver->request.description);
+    saver->request = *request;
+    TRY(status);
+    saver->control = control;
+    saver->started = clock_now();
+    TRY(shard_output_begin(&saver->output));
+    saver->stall = clock_now() - saver->started;
+    saver->in_flight =
+        saver->background && pthread_create(&saver->thread, NULL, run_save, saver) == 0;
+    if (saver->in_flight)
+        return OK;
+    run_save(saver);
+    return failure_raise(&saver->job_failure);
+}

@@ -1,0 +1,95 @@
+#include "data/formats/token_file.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/numbers.h"
+
+/* Those that a neighbour describes come first, since their own bytes may be anything. */
+static const TokenFormat *const described[] = {&megatron_format, &datatrove_format, &hdf5_format,
+                                               &npy_format, &llmc_format};
+
+typedef struct {
+    int offset, bytes;
+    const char *magic;
+} Signature;
+
+/* gzip, zstd, xz, bzip2, lz4, zip, tar, Parquet, Arrow's files and streams, and UTF-16. */
+static const Signature raw_signatures[] = {{0, 3, "\x1f\x8b\x08"},     {0, 4, "\x28\xb5\x2f\xfd"},
+                                           {0, 6, "\xfd\x37zXZ"},      {4, 6, "1AY&SY"},
+                                           {0, 4, "\x04\x22\x4d\x18"}, {0, 4, "PK\3\4"},
+                                           {257, 5, "ustar"},          {0, 4, "PAR1"},
+                                           {0, 6, "ARROW1"},           {0, 4, "\xff\xff\xff\xff"},
+                                           {0, 2, "\xff\xfe"},         {0, 2, "\xfe\xff"}};
+
+/* A tenth or more of the bytes of any tokens are control characters, and almost none of a text's.
+ */
+static bool looks_raw(const unsigned char *start, int64_t bytes) {
+    for (const Signature *s = raw_signatures; s < raw_signatures + COUNT_OF(raw_signatures); s++)
+        if (memcmp(start + s->offset, s->magic, (size_t)s->bytes) == 0)
+            return true;
+    int64_t controls = 0;
+    for (int64_t i = 0; i < bytes; i++)
+        controls += start[i] < '\t' || (start[i] > '\r' && start[i] < ' ' && start[i] != '\033');
+    return bytes > 0 && controls <= bytes / 50;
+}
+
+/* Neither a width that was given, which is for every source, nor odd content overrules these. */
+static bool is_named_raw(const char *path) {
+    static const char *const suffixes[] = {
+        ".txt", ".md",  ".json", ".jsonl", ".ndjson", ".gz",      ".tgz",   ".zst",
+        ".xz",  ".bz2", ".lz4",  ".tar",   ".zip",    ".parquet", ".arrow", ".zstd"};
+    for (int i = 0; i < COUNT_OF(suffixes); i++)
+        if (path_has_suffix(path, suffixes[i]))
+            return true;
+    return false;
+}
+
+/* Leaves `format` NULL for what is not tokens. */
+static Status identify(const char *path, TokenFile *file) {
+    if (synthetic_format.recognises(path, NULL)) {
+        file->format = &synthetic_format;
+        return OK;
+    }
+    unsigned char start[SNIFF_BYTES] = {0};
+    TRY(file_open(path, &file->file));
+    int64_t bytes = min64(sizeof start, file->file.bytes);
+    TRY(file_read(&file->file, 0, start, bytes));
+    for (int i = 0; i < COUNT_OF(described) && !file->format; i++)
+        if (described[i]->recognises(path, start))
+            file->format = described[i];
+    if (!file->format && !is_named_raw(path) && (file->hints.width || !looks_raw(start, bytes)))
+        file->format = &bare_format;
+    return OK;
+}
+
+bool token_file_is_raw(const char *path, TokenHints hints) {
+    TokenFile file = {.hints = hints};
+    bool raw = identify(path, &file) == OK && !file.format;
+    file_close(&file.file);
+    return raw;
+}
+
+Status token_file_open(const char *path, TokenHints hints, TokenFile *file) {
+    *file = (TokenFile){.hints = hints};
+    Status status = identify(path, file);
+    if (status == OK && file->format)
+        status = error_context(file->format->open(file), "%s", path);
+    else if (status == OK)
+        status = fail(ERROR_INPUT,
+                      "%s holds text, not tokens; turn it into tokens with 'tessera prepare', or "
+                      "give --token-type if it is bare tokens after all",
+                      path);
+    if (status != OK)
+        token_file_close(file);
+    return status;
+}
+
+void token_file_close(TokenFile *file) {
+    if (file->format && file->format->close && file->state)
+        file->format->close(file);
+    free(file->state);
+    file->state = NULL;
+    file->format = NULL;
+    file_close(&file->file);
+}

@@ -1,0 +1,45 @@
+/* The folder that prepare fills. It is built under a hidden name beside its place, where a later
+ * launch finds the shards that were finished, and appears whole or not at all. */
+#pragma once
+
+#include "data/corpus/batch.h"
+
+#define HOLDOUT_FOLDER "holdout"
+
+enum { PART_TRAINING, PART_HOLDOUT, PART_COUNT };
+
+/* All that the rest of the work depends on. */
+typedef struct {
+    Position next;
+    int64_t shards[PART_COUNT], documents[PART_COUNT], tokens[PART_COUNT];
+    int64_t trained, empty, skipped_rows, skipped_files, cuts;
+    int64_t unwanted;       /* rows that say not to train on them */
+    int64_t divided;        /* rows of several documents */
+    int64_t without_target; /* examples */
+    int64_t kinds;          /* a bit for each DocumentKind that there has been */
+    int64_t wide;           /* ids take 32 bits */
+} PrepareProgress;
+
+typedef struct {
+    const char *out;
+    Draft draft;
+    int lock; /* -1 until it is held */
+    Names old;
+    /* [inputs]: of the settings and the inputs up to each; 0 from the first pipe on */
+    uint64_t *identities;
+    int input_count;
+    bool resumable;
+} Folder;
+
+/* `settings` is a hash of all that shapes the output. Gives the progress of an earlier launch if
+ * that had the same and its inputs have not changed, or else zeros. Close it even if this fails. */
+Status folder_open(const char *out, const Names *inputs, uint64_t settings, bool may_skip,
+                   Folder *folder, PrepareProgress *progress);
+/* Call it once the shards that `progress` counts are closed. */
+Status folder_record(Folder *folder, const PrepareProgress *progress);
+/* Shards already at `out` are replaced only by equal ones, or with `overwrite`. */
+Status folder_publish(Folder *folder, bool overwrite);
+/* Removes unfinished work, unless another launch can carry it on. */
+void folder_close(Folder *folder);
+
+Path folder_part(const Folder *folder, int part);

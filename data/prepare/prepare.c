@@ -1,0 +1,217 @@
+#include "data/prepare/prepare.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/log.h"
+#include "data/chat/chat_template.h"
+#include "data/chat/tuning.h"
+#include "data/corpus/reader.h"
+#include "data/prepare/meter.h"
+#include "data/prepare/output.h"
+#include "data/selection/corpus_files.h"
+
+typedef struct {
+    const PrepareSettings *settings;
+    const Names *files;
+    Selection members; /* of archives */
+    Chat chat;
+    Failure chat_failure; /* it matters only once a conversation is met */
+    RowSettings rows;
+    Folder folder;
+    Output output;
+    Meter meter;
+    Pool *pool;
+} Work;
+
+static void *open_worker(void *context) {
+    const RowSettings *rows = &((Work *)context)->rows;
+    const Tokenizer *tokenizer = rows->ends.tokenizer;
+    RowReader *reader = NEW(RowReader, 1);
+    *reader = (RowReader){.settings = rows,
+                          .encoder = tokenizer ? text_encoder_create(tokenizer) : NULL,
+                          .parser = row_parser_create()};
+    return reader;
+}
+
+static void encode_batch(void *worker, Batch *batch) {
+    RowReader *reader = worker;
+    if (batch->kind == BATCH_OF_ROWS)
+        rows_encode(reader, batch);
+    else if (batch->kind == BATCH_OF_TEXT && reader->encoder)
+        piece_encode(reader->encoder, batch);
+}
+
+static void close_worker(void *worker) {
+    RowReader *reader = worker;
+    text_encoder_destroy(reader->encoder);
+    row_parser_destroy(reader->parser);
+    free(reader);
+}
+
+static int64_t sum(const int64_t counts[PART_COUNT]) {
+    return counts[PART_TRAINING] + counts[PART_HOLDOUT];
+}
+
+static Status take_batch(void *context, Batch *batch) {
+    Work *work = context;
+    const Output *output = &work->output;
+    TRY(output_take(&work->output, batch));
+    meter_show(&work->meter, sum(output->progress->documents),
+               sum(output->progress->tokens) + (output->in_text ? output->document_tokens : 0));
+    return OK;
+}
+
+static uint64_t hash_settings(const Work *work) {
+    const PrepareSettings *settings = work->settings;
+    const char *texts[] = {TESSERA_VERSION, settings->field, work->chat.default_system,
+                           settings->tokenizer ? tokenizer_fingerprint(settings->tokenizer) : NULL};
+    double numbers[] = {(double)settings->shard_tokens, settings->holdout, settings->end,
+                        settings->chat_style, settings->selection->reading.legacy};
+    uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
+    for (int i = 0; i < COUNT_OF(texts); i++)
+        hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
+    for (int i = 0; settings->files && i < TOKENIZER_FILE_COUNT; i++)
+        if (settings->files->data[i])
+            hash = XXH3_64bits_withSeed(settings->files->data[i], (size_t)settings->files->bytes[i],
+                                        hash);
+    return hash;
+}
+
+static Status read_file(Work *work, const char *name, Feed *feed) {
+    bool standard = strcmp(name, STANDARD_INPUT) == 0;
+    int descriptor = standard ? STDIN_FILENO : open(name, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return feed_bad_file(feed, fail_errno(ERROR_INPUT, "cannot open %s", name));
+    work->meter.descriptor = descriptor;
+    Status status = reader_read(descriptor, standard ? "standard input" : name, feed);
+    meter_end_file(&work->meter);
+    if (!standard)
+        close(descriptor);
+    return status;
+}
+
+static Status write_shards(Work *work) {
+    const PrepareSettings *settings = work->settings;
+    const PrepareProgress *progress = work->output.progress;
+    TRY(pool_create(&(PoolSettings){settings->threads, work, open_worker, encode_batch,
+                                    close_worker, take_batch},
+                    &work->pool));
+    Feed feed = {.pool = work->pool,
+                 .resume = progress->next,
+                 .selection = &work->members,
+                 .field = settings->field,
+                 .pipe_flags = settings->pipe_flags};
+    work->meter = meter_begin(work->files, feed.resume.file, sum(progress->tokens));
+    for (int64_t i = feed.resume.file; i < work->files->count; i++) {
+        feed.position = (Position){i, 0};
+        TRY(read_file(work, work->files->items[i], &feed));
+    }
+    TRY(pool_drain(work->pool));
+    return output_finish(&work->output);
+}
+
+static void log_unread(const Work *work) {
+    const Names *unused = &work->output.unused;
+    Path list = {""};
+    for (int i = 0; i < unused->count; i++)
+        list = path_format("%s%s%s", list.text, i ? ", " : "", unused->items[i]);
+    selection_log(&work->members, "archives");
+    if (unused->count)
+        log_info("these columns were not used: %s", list.text);
+    for (int i = 0; i < unused->count; i++)
+        if (strcmp(unused->items[i], "label") == 0 &&
+            work->output.progress->kinds >= 1 << DOCUMENT_LABELLED)
+            log_warning("the examples' \"label\" is taken for a class; if it marks bad answers, "
+                        "write it as true and false");
+}
+
+static Status check_counts(const Work *work) {
+    const PrepareProgress *progress = work->output.progress;
+    int64_t documents = sum(progress->documents);
+    if (documents == 0 && work->output.first_skipped.status != OK)
+        return error_context(failure_raise(&work->output.first_skipped),
+                             "everything was skipped, beginning with");
+    if (documents == 0 && progress->unwanted > 0)
+        return fail(
+            ERROR_INPUT,
+            "every row is marked as not to be trained on, by its label, weight or train field");
+    if (documents == 0)
+        return fail(ERROR_INPUT, "the input holds no text: %s is empty",
+                    work->files->count == 1 ? work->files->items[0] : "every file");
+    if (work->settings->holdout > 0 && progress->documents[PART_HOLDOUT] % documents == 0)
+        return fail(ERROR_INPUT,
+                    "--holdout %g cannot divide %lld document%s; a text file is one. Give train "
+                    "--split instead",
+                    work->settings->holdout, (long long)documents, documents == 1 ? "" : "s");
+    return OK;
+}
+
+static Status store_tokenizer(Work *work) {
+    const PrepareSettings *settings = work->settings;
+    const PrepareProgress *progress = work->output.progress;
+    if (!settings->tokenizer ||
+        strcmp(tokenizer_fingerprint(settings->tokenizer), BYTES_TOKENIZER) == 0)
+        return OK;
+    if (progress->kinds & 1 << DOCUMENT_CHAT) {
+        log_info("messages are laid out %s %s template",
+                 work->chat.built_in ? "in the plain" : "by the tokenizer's",
+                 work->chat.layout->name);
+        TRY(tuning_note(&work->chat, work->chat.end_of_turn, settings->tokenizer, settings->files));
+    } else if (progress->kinds & 1 << DOCUMENT_COMPLETION && settings->end != NO_TOKEN) {
+        TRY(tuning_note(NULL, settings->end, settings->tokenizer, settings->files));
+    }
+    for (int part = 0; part < PART_COUNT && progress->shards[part] > 0; part++) {
+        Path place = folder_part(&work->folder, part);
+        TRY(tokenizer_files_write(settings->files, path_join(place.text, TOKENIZER_FOLDER).text));
+    }
+    return OK;
+}
+
+Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
+    Status status;
+    bool legacy = settings->selection->reading.legacy;
+    Work work = {.settings = settings,
+                 .files = &settings->selection->files,
+                 .members.reading = settings->selection->reading,
+                 .rows = {{settings->tokenizer, settings->end, legacy},
+                          settings->field,
+                          &work.chat,
+                          &work.chat_failure,
+                          settings->chat_style != CHAT_AUTO,
+                          legacy},
+                 .folder = {.lock = -1},
+                 .output = {.rows = &work.rows,
+                            .folder = &work.folder,
+                            .progress = result,
+                            .shard_tokens = settings->shard_tokens,
+                            .holdout = settings->holdout,
+                            .skips = settings->skips}};
+    if (settings->tokenizer)
+        failure_keep(&work.chat_failure, chat_template_open(settings->tokenizer, settings->files,
+                                                            settings->chat_style, &work.chat));
+    TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
+                            &work.folder, result));
+    if (work.folder.resumable)
+        log_info("resuming after %lld documents, in %s", (long long)sum(result->documents),
+                 work.files->items[result->next.file]);
+    TRY_OR_DONE(write_shards(&work));
+    log_unread(&work);
+    TRY_OR_DONE(check_counts(&work));
+    TRY_OR_DONE(store_tokenizer(&work));
+    if (result->shards[PART_HOLDOUT] > 0)
+        TRY_OR_DONE(folder_sync(folder_part(&work.folder, PART_HOLDOUT).text));
+    status = folder_publish(&work.folder, settings->overwrite);
+done:
+    if (work.folder.resumable)
+        log_info("the finished shards stay in %s, for the next launch to carry on from",
+                 work.folder.draft.partial.text);
+    pool_destroy(work.pool);
+    output_free(&work.output);
+    folder_close(&work.folder);
+    chat_free(&work.chat);
+    selection_free(&work.members);
+    return status;
+}

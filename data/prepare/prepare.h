@@ -1,0 +1,28 @@
+/* A corpus to token shards; docs/prepare.md says what is read.
+ *
+ * The calling thread unpacks the inputs and cuts them into batches, workers turn those into ids,
+ * and the calling thread writes them in their order. The parts are in corpus/. */
+#pragma once
+
+#include "data/chat/chat.h"
+#include "data/prepare/folder.h"
+#include "data/selection/selection.h"
+
+typedef struct {
+    const Selection *selection; /* as corpus_files_list() made it */
+    const char *out;
+    const char *field;      /* may be NULL */
+    const char *pipe_flags; /* those of the command, for a remedy that repeats it */
+    bool overwrite, skips;
+    int threads;
+    int64_t shard_tokens;
+    double holdout;
+    const Tokenizer *tokenizer; /* without one, only rows of tokens are accepted */
+    TokenizerFiles *files;      /* stored with the shards, unless the tokenizer is `bytes` */
+    int32_t end;                /* ends each text, unless it is NO_TOKEN */
+    ChatStyle chat_style;
+} PrepareSettings;
+
+/* `out` appears whole or not at all. Shards already there are replaced only by equal ones, or with
+ * `overwrite`; a folder with anything else in it is refused. */
+Status prepare_run(const PrepareSettings *settings, PrepareProgress *result);

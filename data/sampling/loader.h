@@ -1,0 +1,42 @@
+/* One data rank's micro-batches, read ahead on a thread.
+ *
+ * Row r of a global batch goes to data rank r modulo the number of them. Where a rank's rows do not
+ * fill its micro-batches, the rest are masked: their targets are all NO_TARGET.
+ */
+#pragma once
+
+#include "data/sampling/rows.h"
+#include "data/sampling/sampler.h"
+
+/* A micro-batch is these arrays, each [rows · the step's seq_len]. All but one are a Row's. */
+enum {
+    LOADER_INPUTS,
+    LOADER_TARGETS,
+    LOADER_ORDER, /* the positions, sorted by input and then by position */
+    LOADER_STARTS,
+    LOADER_ENDS,
+    LOADER_ARRAYS,
+};
+
+typedef struct {
+    const Phase *phase;
+    int64_t first_step, last_step;
+    int64_t rows; /* of a micro-batch */
+    int rank, ranks;
+    double timeout;
+} LoaderSettings;
+
+typedef struct Loader Loader;
+
+int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step);
+
+/* The memory that a loader of micro-batches of `tokens` takes. */
+int64_t loader_bytes(int64_t tokens);
+
+/* `sources` has the rows of each of the phase's sources that has a weight. They belong to the
+ * loader's thread until it stops, and the phase must last as long. */
+Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **loader);
+void loader_stop(Loader *loader);
+
+/* Copies the next micro-batch to `to`, and gives its length. */
+Status loader_next(Loader *loader, int32_t *to, int64_t *seq_len);

@@ -1,0 +1,37 @@
+/* A part of a data set as numbered rows of seq_len inputs and targets, whatever the seed and the
+ * layout. Row i of a stream is its tokens i·S to i·S + S; masked examples are packed. */
+#pragma once
+
+#include "data/sampling/packing.h"
+
+typedef struct {
+    int64_t seq_len;
+    double from, to; /* the part, as shares of a stream's tokens or of the examples */
+    bool separate;   /* a token sees only its own document */
+} RowSettings;
+
+typedef struct {
+    Dataset *dataset;
+    RowSettings settings;
+    Span part; /* tokens, or examples */
+    int64_t count;
+    uint64_t fingerprint; /* of the data set and the part */
+    int64_t filled;       /* the positions of the last row read that are not padding */
+    Packing packing;
+    int32_t *tokens; /* [seq_len + 1], of a stream */
+} Rows;
+
+/* Each is [seq_len]. A token's document is the row's positions from its start up to its end;
+ * without `separate` that is the whole row. */
+typedef struct {
+    int32_t *inputs, *targets, *starts, *ends;
+} Row;
+
+/* Refuses a part that is too small for a row. Close them even if this fails. */
+Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows);
+void rows_close(Rows *rows);
+
+Status rows_read(Rows *rows, int64_t index, Row row);
+
+/* Fills a row from `first` on with a document that has no targets. */
+void row_pad(Row row, int64_t first, int64_t seq_len);

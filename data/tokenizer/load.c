@@ -1,0 +1,48 @@
+/* From a path to a tokenizer's files. */
+#include "base/path.h"
+#include "data/tokenizer/parts.h"
+
+static Status read_folder(const char *folder, TokenizerFiles *files) {
+    Path path = path_join(folder, "config.json");
+    TRY(tokenizer_files_read(folder, files));
+    if (files->data[FILE_GENERATION_CONFIG] || !path_exists(path.text))
+        return OK;
+    json_t *config;
+    TRY(json_read(path.text, &config));
+    tokenizer_files_default_generation(files, config);
+    json_decref(config);
+    return OK;
+}
+
+/* Only a file with the standard name is taken to belong with those beside it. */
+static Status read_files(const char *name, TokenizerFiles *files) {
+    const char *standard = tokenizer_file_name(FILE_TOKENIZER);
+    if (path_is_folder(name)) {
+        Path inner = path_join(name, TOKENIZER_FOLDER);
+        bool is_inside = !path_exists(path_join(name, standard).text) && path_is_folder(inner.text);
+        return read_folder(is_inside ? inner.text : name, files);
+    }
+    if (!path_exists(name))
+        return fail(ERROR_INPUT,
+                    "%s does not exist; a tokenizer is bytes, a tokenizer.json, or a model's "
+                    "folder or hub name (owner/model)",
+                    name);
+    if (path_has_suffix(name, ".model"))
+        return fail(ERROR_INPUT,
+                    "%s: SentencePiece files are not supported; give the model's tokenizer.json",
+                    name);
+    if (strcmp(path_name(name).text, standard) == 0)
+        return read_folder(path_parent(name).text, files);
+    return tokenizer_files_load(name, standard, files);
+}
+
+Status tokenizer_load(const char *path, TokenizerFiles *files, Tokenizer **tokenizer) {
+    bool bytes = strcmp(path, BYTES_TOKENIZER) == 0;
+    if (bytes)
+        bytes_tokenizer_files(files);
+    else
+        TRY(read_files(path, files));
+    TRY(error_context(tokenizer_open(files, tokenizer), "%s", path));
+    (*tokenizer)->raw_bytes = bytes;
+    return OK;
+}

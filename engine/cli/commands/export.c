@@ -1,0 +1,32 @@
+#include "checkpoint/hf/export.h"
+
+#include "base/log.h"
+#include "checkpoint/hf/hub.h"
+#include "engine/cli/commands/commands.h"
+#include "engine/run/tokenizer_check.h"
+
+Status command_export(const Options *options, int *exit_status) {
+    (void)exit_status;
+    const char *name = options->arguments.items[0];
+    bool is_folder = path_is_folder(name);
+    if (!is_folder && !(hub_is_name(name) && !path_exists(name)))
+        return fail(ERROR_INPUT, "%s is not a run or a checkpoint: there is no such folder", name);
+    ModelSource source;
+    /* The slash keeps a folder from being taken for a preset. */
+    Status status =
+        source_open(path_format("%s%s", name, is_folder ? "/" : "").text, NULL, &source);
+    if (status == OK && source_is_untrained(&source))
+        log_warning(
+            "every step up to %s was skipped, so its weights are those that the run began with",
+            source.where.text);
+    if (status == OK)
+        status = export_model(&source, &(ExportRequest){.target = options->out,
+                                                        .dtype = (DType)options->dtype,
+                                                        .max_file_bytes = options->max_shard_size});
+    SavedTokenizer saved = {0};
+    if (status == OK && saved_tokenizer_from_source(&source, &saved) == OK)
+        pairing_warn_of_class(&source.config, &saved);
+    saved_tokenizer_free(&saved);
+    source_close(&source);
+    return status;
+}

@@ -1,0 +1,85 @@
+/* Continues a prompt. */
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "engine/cli/commands/commands.h"
+#include "engine/generate/predictor.h"
+#include "engine/generate/sampling.h"
+#include "engine/generate/text_stream.h"
+#include "engine/run/job.h"
+
+/* Where the text outgrows the window, its older half is forgotten, so that the cache is filled
+ * again only now and then. */
+static Status write_text(const Options *options, Predictor *predictor, int64_t window,
+                         TextStream *stream) {
+    Status status = OK;
+    const Ids *ids = &stream->ids;
+    float *logits = NEW(float, stream->classes);
+    Sampling sampling = {options->temperature, options->top_p};
+    if (sampling.temperature == AUTO)
+        sampling.temperature = option_origin(options, "top-p") != FROM_DEFAULT;
+    int64_t start = max64(0, ids->count - window), fed = start;
+    if (start > 0)
+        log_warning("the prompt has %lld tokens, of which the model sees the last %lld",
+                    (long long)ids->count, (long long)window);
+    text_stream_print_prompt(stream);
+    for (int64_t added = 0; added < options->max_new_tokens; added++) {
+        if (ids->count - start > window)
+            fed = start = ids->count - divide_up(window, 2);
+        TRY_OR_DONE(predictor_feed(predictor, ids->items + fed, fed - start, ids->count - fed));
+        fed = ids->count;
+        TRY_OR_DONE(predictor_logits(predictor, logits, stream->classes));
+        int32_t next;
+        TRY_OR_DONE(sampling_choose(
+            sampling, logits, stream->classes,
+            random_uniform(random_key((uint64_t)options->seed, 0), (uint64_t)added), &next));
+        if (!text_stream_add(stream, next))
+            break;
+    }
+    text_stream_end(stream);
+done:
+    free(logits);
+    return status;
+}
+
+/* A model does badly past the length that it was trained on, where that is known. */
+static int64_t window_of(const Options *options, const ModelSource *source) {
+    const json_t *manifest = source->checkpoint.manifest;
+    int64_t trained =
+        max64(json_integer_value(json_object_get(json_object_get(manifest, "settings"), "seq-len")),
+              json_integer_value(json_object_get(manifest, "context")));
+    return options->seq_len != AUTO ? options->seq_len
+           : trained > 0            ? trained
+                                    : source->config.max_positions;
+}
+
+Status command_generate(const Options *options, int *exit_status) {
+    (void)exit_status;
+    Status status;
+    ModelSource source = {0};
+    Predictor predictor = {0};
+    Job job = {.settings = device_settings(options, 0, 1, false)};
+    job.settings.attention = ATTENTION_PLAIN; /* the length changes with every token */
+    job.settings.untimed_products = true;     /* so that a seed gives the same text again */
+    TextStream stream = {0};
+
+    TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
+    TRY_OR_DONE(text_stream_open(&source, options, &stream));
+    if (source.kind == SOURCE_FRESH)
+        log_warning("%s gives fresh weights, which have learnt nothing", options->model);
+    source.seed = (uint64_t)options->seed;
+    int64_t window = min64(window_of(options, &source), stream.ids.count + options->max_new_tokens);
+    TRY_OR_DONE(planner_check_length(&source.config, window));
+    TRY_OR_DONE(choose_backend(options, &job.backend, &job.why_cpu));
+    TRY_OR_DONE(device_open(job.backend, &job.settings, &job.device));
+    TRY_OR_DONE(predictor_open(&predictor, job.device, &source, (DType)options->precision, window));
+    job_log_device(&job);
+    status = write_text(options, &predictor, window, &stream);
+done:
+    predictor_close(&predictor);
+    job_close(&job);
+    source_close(&source);
+    text_stream_close(&stream);
+    return status;
+}

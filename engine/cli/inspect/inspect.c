@@ -1,0 +1,47 @@
+/* Tells what a path is. */
+#include "engine/cli/inspect/inspect.h"
+
+#include <stdlib.h>
+
+#include "checkpoint/sharded/catalog.h"
+#include "checkpoint/source.h"
+#include "engine/cli/commands/commands.h"
+
+long long report_number(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+const char *report_text(const json_t *object, const char *key) {
+    const char *value = json_string_value(json_object_get(object, key));
+    return value ? value : "";
+}
+
+void report_print(const Options *options, json_t *report,
+                  void (*print_text)(const json_t *report)) {
+    if (options->json)
+        command_print_json(json_incref(report));
+    else
+        print_text(report);
+    json_decref(report);
+}
+
+static bool is_model(const char *path) {
+    if (path_is_folder(path))
+        return path_exists(path_join(path, "config.json").text);
+    return path_exists(path) ? path_has_suffix(path, "config.json") : source_exists(path);
+}
+
+Status command_inspect(const Options *options, int *exit_status) {
+    const char *path = options->arguments.items[0];
+    Catalog catalog = {0};
+    if (path_is_folder(path) && !is_checkpoint(path))
+        TRY(catalog_list(catalog_of(path).text, &catalog));
+    free(catalog.steps);
+    if (catalog.count > 0 || is_checkpoint(path) ||
+        (path_is_folder(path) && path_exists(path_join(path, "status.json").text)))
+        return options->step ? inspect_step(options, path)
+                             : inspect_run(options, path, exit_status);
+    if (options->step)
+        return fail(ERROR_INPUT, "--step needs a run or a checkpoint, and %s is neither", path);
+    return is_model(path) ? inspect_model(options, path) : inspect_data(options, path);
+}

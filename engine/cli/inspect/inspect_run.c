@@ -1,0 +1,171 @@
+/* What a run or a checkpoint holds, and whether it is sound. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/reader.h"
+#include "checkpoint/sharded/saved_tokenizer.h"
+#include "engine/cli/inspect/inspect.h"
+#include "engine/telemetry/history.h"
+
+typedef struct {
+    json_int_t raw, stored;
+} Sizes;
+
+static Sizes sizes_of(const Checkpoint *checkpoint, int64_t first_group, int64_t end_group) {
+    Sizes sizes = {0, 0};
+    for (int64_t i = checkpoint->starts[first_group]; i < checkpoint->starts[end_group]; i++) {
+        const FrameRecord *record = &checkpoint->frames[i].record;
+        sizes.raw += record->region.count * dtype_size((DType)record->dtype);
+        sizes.stored += record->bytes;
+    }
+    return sizes;
+}
+
+static void add_contents(const Checkpoint *checkpoint, json_t *report) {
+    json_t *tensors = json_array();
+    Sizes weights = {0, 0},
+          all = sizes_of(checkpoint, 0, checkpoint->table.count * STATE_KIND_COUNT);
+    for (int i = 0; i < checkpoint->table.count; i++) {
+        const Tensor *tensor = &checkpoint->table.tensors[i];
+        int64_t group = i * STATE_KIND_COUNT;
+        Sizes own = sizes_of(checkpoint, group, group + 1),
+              whole = sizes_of(checkpoint, group, group + STATE_KIND_COUNT);
+        weights = (Sizes){weights.raw + own.raw, weights.stored + own.stored};
+        json_array_append_new(
+            tensors,
+            json_pack("{s:s, s:o, s:s, s:I, s:I}", "name", tensor->name, "shape",
+                      json_pack(tensor->is_matrix ? "[I, I]" : "[I]", (json_int_t)tensor->rows,
+                                (json_int_t)tensor->columns),
+                      "dtype",
+                      dtype_name((DType)checkpoint->frames[checkpoint->starts[group]].record.dtype),
+                      "raw_bytes", whole.raw, "stored_bytes", whole.stored));
+    }
+    json_object_update_new(
+        report, json_pack("{s:I, s:O?, s:O?, s:I, s:I, s:I, s:I, s:I, s:o}", "step",
+                          (json_int_t)checkpoint->step, "version",
+                          json_object_get(checkpoint->manifest, "version"), "layout",
+                          json_object_get(checkpoint->manifest, "layout"), "parameters",
+                          (json_int_t)tensor_table_parameters(&checkpoint->table), "raw_bytes",
+                          all.raw, "stored_bytes", all.stored, "weights_raw_bytes", weights.raw,
+                          "weights_stored_bytes", weights.stored, "tensors", tensors));
+}
+
+/* Adds nothing for a checkpoint that a running job has deleted meanwhile. */
+static void add_checkpoint(const char *path, bool verify, json_t *list, Failure *damage) {
+    Checkpoint checkpoint;
+    Status status = checkpoint_open(path, &checkpoint);
+    if (status == OK)
+        status = checkpoint_index(&checkpoint, 1);
+    if (status == OK && verify)
+        status = checkpoint_verify(&checkpoint);
+    if (status == OK && verify)
+        status = saved_tokenizer_verify(&checkpoint);
+    if (status == OK || path_exists(path)) {
+        json_t *report = json_pack("{s:o, s:o, s:b}", "path", json_text(path), "damage",
+                                   status == OK ? json_null() : json_text(error_message()),
+                                   "verified", verify && status == OK);
+        failure_keep(damage, status);
+        if (status == OK)
+            add_contents(&checkpoint, report);
+        json_array_append_new(list, report);
+    }
+    checkpoint_close(&checkpoint);
+}
+
+static double percent(const json_t *object, const char *part, const char *whole) {
+    return 100.0 * (double)report_number(object, part) / (double)report_number(object, whole);
+}
+
+static void print_tensors(const json_t *checkpoint) {
+    const json_t *tensors = json_object_get(checkpoint, "tensors");
+    printf("\ntensors of step %lld, each with AdamW's two moments:\n",
+           report_number(checkpoint, "step"));
+    for (size_t i = 0; i < json_array_size(tensors); i++) {
+        const json_t *tensor = json_array_get(tensors, i);
+        char *shape = json_dumps(json_object_get(tensor, "shape"), 0);
+        printf("  %-48s %-16s %s %11s %5.1f%%\n", report_text(tensor, "name"), shape,
+               report_text(tensor, "dtype"),
+               figure_bytes(report_number(tensor, "stored_bytes")).text,
+               percent(tensor, "stored_bytes", "raw_bytes"));
+        free(shape);
+    }
+}
+
+static void print_text(const json_t *report) {
+    const json_t *status = json_present(report, "status"),
+                 *list = json_object_get(report, "checkpoints"), *newest = NULL;
+    if (status)
+        printf("%s at step %lld of %lld%s%s\n", report_text(status, "state"),
+               report_number(status, "step"), report_number(status, "steps"),
+               *report_text(status, "reason") ? ": " : "", report_text(status, "reason"));
+    if (json_is_true(json_object_get(report, "died")))
+        printf("but its job is gone, and left no word; the same command carries on\n");
+    if (json_present(report, "metrics"))
+        history_print(json_object_get(report, "metrics"));
+    if (json_array_size(list) == 0)
+        printf("no checkpoints\n");
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *entry = json_array_get(list, i), *layout = json_object_get(entry, "layout");
+        if (json_present(entry, "damage")) {
+            printf("%s: DAMAGED: %s\n", report_text(entry, "path"), report_text(entry, "damage"));
+            continue;
+        }
+        newest = entry;
+        printf("%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor, %s, "
+               "compressed to %.1f%% (weights %.1f%%)%s\n",
+               report_text(entry, "path"), report_number(entry, "step"),
+               figure_count((double)report_number(entry, "parameters")).text,
+               report_number(layout, "replicate"), report_number(layout, "shard"),
+               report_number(layout, "tensor"),
+               figure_bytes(report_number(entry, "stored_bytes")).text,
+               percent(entry, "stored_bytes", "raw_bytes"),
+               percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
+               json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
+    }
+    if (newest)
+        print_tensors(newest);
+}
+
+/* A job that was killed could not say so, but its lock went with it. */
+static bool has_died(const char *path, const json_t *status) {
+    if (strcmp(report_text(status, "state"), "running") != 0)
+        return false;
+    int lock = open(path_join(path, ".lock").text, O_RDONLY | O_CLOEXEC);
+    if (lock < 0)
+        return false;
+    bool is_free = file_lock(lock, false) == LOCK_TAKEN;
+    close(lock);
+    return is_free;
+}
+
+Status inspect_run(const Options *options, const char *path, int *exit_status) {
+    Catalog catalog = {0};
+    json_t *state = NULL;
+    if (path_is_folder(path) && !is_checkpoint(path))
+        TRY(catalog_list(catalog_of(path).text, &catalog));
+    (void)json_read(path_join(path, "status.json").text, &state); /* a checkpoint has none */
+
+    Failure damage = {0};
+    json_t *list = json_array();
+    if (is_checkpoint(path))
+        add_checkpoint(path, options->verify, list, &damage);
+    for (int i = catalog.count - 1; i >= 0; i--)
+        add_checkpoint(catalog_path(catalog_of(path).text, catalog.steps[i]).text, options->verify,
+                       list, &damage);
+    free(catalog.steps);
+
+    bool finished = strcmp(report_text(state, "state"), "finished") == 0;
+    json_t *history = history_read(path, finished ? 0 : report_number(state, "steps"));
+    report_print(options,
+                 json_pack("{s:o?, s:b, s:o?, s:o}", "status", state, "died", has_died(path, state),
+                           "metrics", history, "checkpoints", list),
+                 print_text);
+    if (!options->verify || damage.status == OK)
+        return OK;
+    *exit_status = 1;
+    return failure_raise(&damage);
+}

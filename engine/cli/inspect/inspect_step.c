@@ -1,0 +1,120 @@
+/* The samples of one step of a run, worked out from its newest checkpoint's phases. A step past
+ * that checkpoint is shown as the run would take it. */
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "checkpoint/sharded/saved_tokenizer.h"
+#include "data/sampling/blend.h"
+#include "engine/cli/inspect/inspect.h"
+#include "engine/cli/inspect/row_report.h"
+#include "engine/run/progress.h"
+
+typedef struct {
+    ModelSource source;
+    Progress progress;
+    const Phase *phase;
+    Options settings; /* of the run's data */
+    Inputs inputs;
+    Tokenizer *tokenizer;
+} History;
+
+static Status read_settings(History *history) {
+    static const char *const names[] = {"split", "token-type", "document-mask", "test-data"};
+    const json_t *saved = json_object_get(history->source.checkpoint.manifest, "settings");
+    TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
+    history->settings.seq_len = history->phase->seq_len;
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        const Option *option;
+        TRY(option_find(COMMAND_TRAIN, names[i], &option));
+        if (*report_text(saved, names[i]))
+            TRY(option_set(option, report_text(saved, names[i]), &history->settings));
+    }
+    const json_t *sets = json_object_get(saved, "eval-data");
+    for (size_t i = 0; i < json_array_size(sets); i++)
+        if (json_is_string(json_array_get(sets, i)))
+            names_add(&history->settings.eval_data, json_string_value(json_array_get(sets, i)));
+    return OK;
+}
+
+/* Sources that are only remembered come last, and are never drawn from. */
+static Status open_data(History *history) {
+    const Phase *phase = history->phase;
+    Names *paths = &history->settings.data;
+    int used = phase->source_count;
+    while (phase->sources[used - 1].weight == 0)
+        used--;
+    for (int i = 0; i < used; i++)
+        names_add(paths, phase->sources[i].path);
+    int64_t vocabulary = history->source.config.vocabulary;
+    Names evaluated = {0};
+    inputs_list_evaluated(&history->settings, vocabulary, phase->legacy, &evaluated);
+    Status status =
+        inputs_open(&history->settings, paths, vocabulary,
+                    (Reading){SPLIT_TRAIN, &evaluated, phase->legacy}, &history->inputs);
+    names_free(&evaluated);
+    TRY(status);
+    TRY(inputs_cut(&history->inputs, &history->settings, PART_TRAIN));
+    for (int i = 0; i < used; i++)
+        if (history->inputs.rows[i].fingerprint != phase->sources[i].fingerprint ||
+            history->inputs.rows[i].count != phase->sources[i].rows)
+            return fail(ERROR_INPUT, "%s, or its --split, has changed since that step",
+                        paths->items[i]);
+    return OK;
+}
+
+static Status open_tokenizer(const Options *options, History *history) {
+    SavedTokenizer saved = {0};
+    Status status =
+        row_report_tokenizer(options->tokenizer, &history->inputs.datasets[0], &history->tokenizer);
+    if (status == OK && !history->tokenizer)
+        status = saved_tokenizer_from_source(&history->source, &saved);
+    if (status == OK && saved.files.data[FILE_TOKENIZER])
+        status = tokenizer_open(&saved.files, &history->tokenizer);
+    saved_tokenizer_free(&saved);
+    return status;
+}
+
+static Status open_history(const Options *options, const char *path, History *history) {
+    TRY(source_open(path, NULL, &history->source));
+    TRY(progress_from_json(history->source.checkpoint.manifest, &history->progress));
+    history->phase = progress_phase_at(&history->progress, options->step);
+    double steps = (double)(options->step - history->phase->first_step);
+    if (steps < 0 || steps * (double)history->phase->global_batch > 1e18)
+        return fail(ERROR_INPUT, "%s has no step %lld", path, (long long)options->step);
+    TRY(read_settings(history));
+    TRY(open_data(history));
+    return open_tokenizer(options, history);
+}
+
+static void print_text(const json_t *report) {
+    printf("step %lld has %lld samples of %lld\n", report_number(report, "step"),
+           report_number(report, "global_batch"), report_number(report, "seq_len"));
+    row_report_print(json_object_get(report, "samples"));
+}
+
+Status inspect_step(const Options *options, const char *path) {
+    Status status;
+    History history = {0};
+    json_t *samples = json_array();
+    TRY_OR_DONE(open_history(options, path, &history));
+    const Phase *phase = history.phase;
+    StepSize size = phase_step_size(phase, options->step);
+    for (int64_t row = 0; row < size.samples && row != options->samples; row++) {
+        Sample sample = phase_sample(phase, options->step, row);
+        TRY_OR_DONE(row_report_add(&history.inputs.rows[sample.source], sample.row, size.seq_len,
+                                   history.tokenizer, samples));
+    }
+    report_print(options,
+                 json_pack("{s:I, s:I, s:I, s:O}", "step", (json_int_t)options->step,
+                           "global_batch", (json_int_t)size.samples, "seq_len",
+                           (json_int_t)size.seq_len, "samples", samples),
+                 print_text);
+done:
+    json_decref(samples);
+    tokenizer_close(history.tokenizer);
+    inputs_close(&history.inputs);
+    options_free(&history.settings);
+    progress_free(&history.progress);
+    source_close(&history.source);
+    return status;
+}

@@ -1,0 +1,172 @@
+/* tessera COMMAND [FLAGS]: finds the command, parses its options, and prints its failure, once. */
+#include <limits.h>
+#include <string.h>
+
+#include "base/host.h"
+#include "base/log.h"
+#include "engine/cli/commands/commands.h"
+#include "kernels/device.h"
+#include "shard/cluster/launch.h"
+
+enum { MAX_REQUIRED = 3 };
+
+typedef struct {
+    const char *name;
+    CommandBit bit;
+    Status (*run)(const Options *options, int *exit_status);
+    int max_arguments; /* one at least, if any */
+    const char *required[MAX_REQUIRED];
+    const char *usage, *summary, *example;
+} Command;
+
+static const Command commands[] = {
+    {"prepare",
+     COMMAND_PREPARE,
+     command_prepare,
+     INT_MAX,
+     {"out"},
+     "INPUT... --out DIR --tokenizer bytes|tokenizer.json|MODEL_DIR",
+     "turn text, JSON, Parquet or Arrow files into token shards",
+     "corpus/*.jsonl.zst --tokenizer Qwen/Qwen2.5-1.5B --holdout 0.01 --out data"},
+    {"train",
+     COMMAND_TRAIN,
+     command_train,
+     0,
+     {"model", "data", "out"},
+     "--model MODEL --data PATH --out RUN",
+     "train a model, or carry on training it",
+     "--model llama3-1b --data data --tokens 10B --nproc 8 --out run"},
+    {"plan",
+     COMMAND_PLAN,
+     command_plan,
+     0,
+     {"model"},
+     "--model MODEL --ranks N",
+     "show a job's memory and traffic, without running it",
+     "--model llama3-8b --ranks 16 --seq-len 8192 --device-memory 78.6GiB"},
+    {"eval",
+     COMMAND_EVAL,
+     command_eval,
+     0,
+     {"model", "data"},
+     "--model MODEL --data PATH",
+     "measure a model's loss, perplexity and accuracy",
+     "--model run --data data/holdout --seq-len 2048"},
+    {"generate",
+     COMMAND_GENERATE,
+     command_generate,
+     0,
+     {"model", "prompt"},
+     "--model MODEL --prompt TEXT",
+     "continue a text",
+     "--model run --prompt 'Once upon a time' --top-p 0.9"},
+    {"export",
+     COMMAND_EXPORT,
+     command_export,
+     1,
+     {"out"},
+     "RUN|CHECKPOINT --out DIR|FILE.tar.gz",
+     "write a Hugging Face model",
+     "run --out my-model"},
+    {"inspect",
+     COMMAND_INSPECT,
+     command_inspect,
+     1,
+     {NULL},
+     "RUN|CHECKPOINT|MODEL|DATA",
+     "show what a run, a checkpoint, a model or a data set holds",
+     "run --verify"},
+    {"doctor",
+     COMMAND_DOCTOR,
+     command_doctor,
+     0,
+     {NULL},
+     "",
+     "check and measure the device and the collectives",
+     "--nproc 8"},
+};
+
+static bool is_help(const char *argument) {
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+static void print_overview(FILE *stream) {
+    fprintf(stream, "Tessera trains decoder language models, sharded over GPUs or CPUs.\n\nusage: "
+                    "tessera COMMAND [FLAGS]\n\n");
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        fprintf(stream, "  %-10s%s\n", commands[i].name, commands[i].summary);
+    fprintf(stream, "\n'tessera COMMAND --help' lists a command's flags.\n");
+}
+
+static void print_version(void) {
+    const Backend *backend;
+    printf("tessera " TESSERA_VERSION ", back ends:%s%s\n",
+           backend_find("cpu", &backend) == OK ? " cpu" : "",
+           backend_find("cuda", &backend) == OK ? " cuda" : "");
+}
+
+static Status check_usage(const Command *command, const Options *options) {
+    const Names *arguments = &options->arguments;
+    if (arguments->count > command->max_arguments)
+        return fail(ERROR_INPUT, "'%s' was not expected; usage: tessera %s %s",
+                    arguments->items[command->max_arguments], command->name, command->usage);
+    if (arguments->count == 0 && command->max_arguments > 0)
+        return fail(ERROR_INPUT, "a path is missing; usage: tessera %s %s", command->name,
+                    command->usage);
+    for (int i = 0; i < MAX_REQUIRED && command->required[i]; i++)
+        if (option_origin(options, command->required[i]) == FROM_DEFAULT)
+            return fail(ERROR_INPUT, "--%s is missing; usage: tessera %s %s", command->required[i],
+                        command->name, command->usage);
+    return OK;
+}
+
+static Status run_command(const Command *command, int count, char **arguments, int *exit_status) {
+    for (int i = 0; i < count; i++)
+        if (is_help(arguments[i])) {
+            printf("usage: tessera %s %s [FLAGS]\n\n%s\n", command->name, command->usage,
+                   command->summary);
+            options_print_help(command->bit);
+            printf("\nExample:\n  tessera %s %s\n", command->name, command->example);
+            return OK;
+        }
+    Options options;
+    Status status = options_parse(command->bit, count, arguments, &options);
+    if (status == OK)
+        status = check_usage(command, &options);
+    if (status == OK)
+        status = command->run(&options, exit_status);
+    options_free(&options);
+    return status;
+}
+
+static Status dispatch(int count, char **arguments, int *exit_status) {
+    if (is_help(arguments[0]) || strcmp(arguments[0], "help") == 0) {
+        print_overview(stdout);
+        return OK;
+    }
+    if (strcmp(arguments[0], "--version") == 0) {
+        print_version();
+        return OK;
+    }
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(arguments[0], commands[i].name) == 0)
+            return run_command(&commands[i], count - 1, arguments + 1, exit_status);
+    return fail(ERROR_INPUT, "there is no command '%s'; 'tessera --help' lists them", arguments[0]);
+}
+
+int main(int count, char **arguments) {
+    if (count < 2) {
+        print_overview(stderr);
+        return error_exit_status(ERROR_INPUT);
+    }
+    host_unbind_first_thread();
+    int exit_status = 0;
+    Status status = dispatch(count - 1, arguments + 1, &exit_status);
+    if (status == OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = fail_errno(ERROR_SYSTEM, "cannot write the output");
+    if (status == OK)
+        return exit_status;
+    log_error(error_message());
+    launch_report_failure(error_message());
+    return exit_status ? exit_status : error_exit_status(status);
+}

@@ -1,0 +1,148 @@
+/* --config and config.yaml: one mapping from the flags' names to their values. */
+#include <stdlib.h>
+#include <string.h>
+#include <yaml.h>
+
+#include "base/file.h"
+#include "base/numbers.h"
+#include "engine/cli/options/options.h"
+
+#define MAX_CONFIG_BYTES MIB
+
+static const char *scalar(const yaml_node_t *node) {
+    return node && node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : NULL;
+}
+
+static bool is_null(const yaml_node_t *node) {
+    const char *text = scalar(node);
+    return text && node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+           (!*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
+}
+
+/* A list stands for its items with commas between, where the option takes several. */
+static Status value_text(yaml_document_t *document, const Option *option, const yaml_node_t *node,
+                         Path *text) {
+    *text = path_format("%s", scalar(node) ? scalar(node) : "");
+    if (scalar(node))
+        return OK;
+    bool fits = node->type == YAML_SEQUENCE_NODE;
+    for (const yaml_node_item_t *item = fits ? node->data.sequence.items.start : NULL;
+         fits && item < node->data.sequence.items.top; item++) {
+        const char *part = scalar(yaml_document_get_node(document, *item));
+        fits = part && (!text->text[0] || option->type == TYPE_CHOICES);
+        if (fits)
+            *text = path_format("%s%s%s", text->text, text->text[0] ? "," : "", part);
+    }
+    return fits ? OK : fail(ERROR_INPUT, "%s takes one value: %s", option->name, option->form);
+}
+
+static Status apply_items(yaml_document_t *document, const Option *option, const yaml_node_t *list,
+                          Options *options) {
+    for (const yaml_node_item_t *item = list->data.sequence.items.start;
+         item < list->data.sequence.items.top; item++) {
+        const char *text = scalar(yaml_document_get_node(document, *item));
+        if (!text)
+            return fail(ERROR_INPUT, "%s takes a list of %s", option->name, option->form);
+        TRY(option_set(option, text, options));
+    }
+    return OK;
+}
+
+static Status apply_pair(CommandBit command, yaml_document_t *document,
+                         const yaml_node_pair_t *pair, bool *seen, Options *options) {
+    const char *name = scalar(yaml_document_get_node(document, pair->key));
+    const yaml_node_t *value = yaml_document_get_node(document, pair->value);
+    const Option *option;
+    TRY(option_find(command, name ? name + strspn(name, "-") : "", &option));
+    ptrdiff_t index = option - option_table;
+    if (seen[index] || option->offset == offsetof(Options, config))
+        return fail(ERROR_INPUT, "%s is given twice", option->name);
+    seen[index] = true;
+    if (options->origins[index] == FROM_FLAG || is_null(value))
+        return OK;
+    options->origins[index] = FROM_CONFIG;
+    if (option->type == TYPE_TEXTS && value->type == YAML_SEQUENCE_NODE)
+        return apply_items(document, option, value, options);
+    Path text;
+    TRY(value_text(document, option, value, &text));
+    return option_set(option, text.text, options);
+}
+
+static Status apply_document(CommandBit command, yaml_document_t *document, Options *options) {
+    const yaml_node_t *root = yaml_document_get_root_node(document);
+    if (!root || is_null(root))
+        return OK;
+    if (root->type != YAML_MAPPING_NODE)
+        return fail(ERROR_INPUT, "it must hold lines such as 'seq-len: 1024'");
+    bool seen[MAX_OPTIONS] = {false};
+    for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
+         pair < root->data.mapping.pairs.top; pair++)
+        TRY(error_context(apply_pair(command, document, pair, seen, options), "line %zu",
+                          yaml_document_get_node(document, pair->key)->start_mark.line + 1));
+    return OK;
+}
+
+/* Reads one document; a later one must be empty, or it would be ignored. */
+static Status read_document(CommandBit command, yaml_parser_t *parser, bool first,
+                            Options *options) {
+    yaml_document_t document;
+    if (!yaml_parser_load(parser, &document))
+        return fail(ERROR_INPUT, "line %zu is not valid YAML: %s", parser->problem_mark.line + 1,
+                    parser->problem ? parser->problem : "no memory");
+    const yaml_node_t *root = yaml_document_get_root_node(&document);
+    Status status = OK;
+    if (first)
+        status = apply_document(command, &document, options);
+    else if (root && !is_null(root))
+        status =
+            fail(ERROR_INPUT, "line %zu starts a second document", document.start_mark.line + 1);
+    yaml_document_delete(&document);
+    return status;
+}
+
+Status options_read_yaml(CommandBit command, const char *path, Options *options) {
+    char *text;
+    int64_t bytes;
+    TRY(file_load(path, MAX_CONFIG_BYTES, &text, &bytes));
+    yaml_parser_t parser;
+    yaml_parser_initialize(&parser);
+    yaml_parser_set_input_string(&parser, (const unsigned char *)text, (size_t)bytes);
+    Status status = read_document(command, &parser, true, options);
+    if (status == OK)
+        status = read_document(command, &parser, false, options);
+    yaml_parser_delete(&parser);
+    free(text);
+    return error_context(status, "%s", path);
+}
+
+/* JSON's scalars are YAML's too, except that YAML 1.1 reads 1e-08 as text and wants a point. */
+static void print_value(FILE *stream, const json_t *value) {
+    if (!json_is_real(value)) {
+        json_dumpf(value, stream, JSON_ENCODE_ANY);
+        return;
+    }
+    Digits digits = digits_of(json_real_value(value));
+    int mantissa = (int)strcspn(digits.text, "e");
+    fprintf(stream, "%.*s%s%s", mantissa, digits.text, strchr(digits.text, '.') ? "" : ".0",
+            digits.text + mantissa);
+}
+
+Status options_write_yaml(const Options *options, const char *path) {
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *stream = open_memstream(&text, &bytes);
+    if (!stream)
+        return fail_errno(ERROR_SYSTEM, "cannot write %s", path);
+    json_t *settings = options_to_json(options), *value;
+    const char *name;
+    json_object_foreach(settings, name, value) {
+        fprintf(stream, "%s: ", name);
+        print_value(stream, value);
+        fputc('\n', stream);
+    }
+    json_decref(settings);
+    fclose(stream);
+    Status status = file_replace(path, text);
+    free(text);
+    return status;
+}

@@ -1,0 +1,27 @@
+/* A whole model on one device, forward only: the logits that follow a sequence of tokens. */
+#pragma once
+
+#include "checkpoint/source.h"
+#include "models/units/decoder.h"
+
+/* It holds pointers into itself, so it stays where it was opened. */
+typedef struct {
+    Arena arena;
+    Mesh mesh;
+    Layout layout;
+    State state;
+    Decoder decoder;
+    int32_t *inputs; /* on the device: the tokens of one pass */
+    void *staging;   /* on the host: the tokens, then the logits */
+} Predictor;
+
+/* The source must outlive it. Close it even if this fails. */
+Status predictor_open(Predictor *predictor, Device *device, ModelSource *source, DType dtype,
+                      int64_t window);
+void predictor_close(Predictor *predictor);
+
+/* Puts `count` tokens at the positions from `first` on, within the window. The tokens before them
+ * are those that were last put there. */
+Status predictor_feed(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count);
+/* The first `classes` logits that follow the last token fed. */
+Status predictor_logits(Predictor *predictor, float *logits, int64_t classes);

@@ -1,0 +1,43 @@
+/* --export and --export-every. Rank 0 exports from committed checkpoints, never from the live
+ * state, so no rank waits for it and a failure costs the run nothing. Exports on the way are made
+ * on a thread, in order; the last is made once the ranks have parted. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "base/file.h"
+#include "engine/cli/options/options.h"
+
+typedef struct {
+    int64_t step;
+    File pin; /* keeps retention away from the checkpoint */
+} QueuedExport;
+
+/* Zeroed, it does nothing. */
+typedef struct {
+    const Options *options;
+    Path checkpoints;
+    pthread_t thread;
+    bool running;
+    atomic_bool cancelled;
+    pthread_mutex_t mutex; /* guards the next four */
+    pthread_cond_t changed;
+    QueuedExport *queue;
+    int queued;
+    bool closing;
+    Failure failure; /* the first; the thread's own while it runs */
+} Exporter;
+
+/* Refuse flags, and a target, that would fail only at the end of the run. */
+Status exporter_check(const Options *options);
+Status exporter_check_place(const Options *options);
+/* On rank 0. Queues the exports on the way that an earlier launch left undone. */
+Status exporter_start(Exporter *exporter, const Options *options, const char *checkpoints);
+/* A SaveRequest's `committed` for an Exporter, on any thread. */
+void exporter_offer(void *context, int64_t step);
+/* Waits for the queue and, if the run has `finished`, exports `step`, which is 0 if there is none
+ * to export. A signal abandons both and sets `exit_status`. */
+Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exit_status);
+/* Abandons what is left. No save may be in flight. */
+void exporter_close(Exporter *exporter);

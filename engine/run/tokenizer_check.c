@@ -1,0 +1,172 @@
+#include "engine/run/tokenizer_check.h"
+
+#include <malloc.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "data/chat/tuning.h"
+#include "data/tokenizer/classes.h"
+#include "data/tokenizer/tokenizer.h"
+#include "models/config/family.h"
+
+typedef struct {
+    const Options *options;
+    const Dataset *dataset;
+    SavedTokenizer *saved;
+    bool training;
+} Pairing;
+
+typedef struct {
+    TokenizerFiles files;
+    Tokenizer *tokenizer; /* NULL for shards that were moved away from their tokenizer's files */
+} DataTokenizer;
+
+static Status open_data_tokenizer(const Pairing *pairing, DataTokenizer *data) {
+    const char *fingerprint = pairing->dataset->tokenizer;
+    if (strcmp(fingerprint, BYTES_TOKENIZER) == 0)
+        return tokenizer_load(BYTES_TOKENIZER, &data->files, &data->tokenizer);
+    Path folder = dataset_tokenizer_folder(pairing->dataset);
+    if (!path_is_folder(folder.text))
+        return OK;
+    TRY(tokenizer_load(folder.text, &data->files, &data->tokenizer));
+    if (strcmp(tokenizer_fingerprint(data->tokenizer), fingerprint) == 0)
+        return OK;
+    if (strcmp(tokenizer_file_fingerprint(data->tokenizer), fingerprint) != 0)
+        return fail(ERROR_INPUT,
+                    "%s is not the tokenizer that the shards beside it were made with; prepare "
+                    "them again",
+                    folder.text);
+    log_warning("%s was prepared without the tokens that only the files beside tokenizer.json "
+                "list, so any in its text are spelt out; prepare it again for a new run",
+                pairing->dataset->name);
+    return tokenizer_reopen_alone(&data->files, &data->tokenizer);
+}
+
+/* Fails with how the data's ids would mean something else to the model. The model's tokenizer may
+ * have more tokens, as one does that was given chat tokens. */
+static Status compare(const Tokenizer *own, const Tokenizer *data, const char *fingerprint) {
+    if (!data && strcmp(tokenizer_fingerprint(own), fingerprint) != 0 &&
+        strcmp(tokenizer_file_fingerprint(own), fingerprint) != 0)
+        return fail(ERROR_INPUT, "its fingerprint is %s, and the model's %s", fingerprint,
+                    tokenizer_fingerprint(own));
+    for (int32_t id = 0; data && id < tokenizer_size(data); id++) {
+        const char *theirs = tokenizer_token(data, id), *ours = tokenizer_token(own, id);
+        if (theirs && !ours)
+            return fail(ERROR_INPUT, "id %d is \"%.60s\" in the data and unknown to the model", id,
+                        theirs);
+        if (theirs && strcmp(theirs, ours) != 0)
+            return fail(ERROR_INPUT, "id %d is \"%.60s\" in the data and \"%.60s\" to the model",
+                        id, theirs, ours);
+    }
+    return OK;
+}
+
+static bool same_file(const TokenizerFiles *a, const TokenizerFiles *b, TokenizerFile file) {
+    return a->data[file] && b->data[file] && a->bytes[file] == b->bytes[file] &&
+           memcmp(a->data[file], b->data[file], (size_t)a->bytes[file]) == 0;
+}
+
+/* Sets `keep` unless the data's tokenizer is to replace the model's. */
+static Status check_own(const Pairing *pairing, const DataTokenizer *data, bool *keep) {
+    const TokenizerFiles *files = &pairing->saved->files;
+    Tokenizer *own = NULL;
+    *keep = tokenizer_files_have_vocabulary(files);
+    if (!*keep ||
+        (data->tokenizer && same_file(files, &data->files, FILE_TOKENIZER) &&
+         strcmp(tokenizer_file_fingerprint(data->tokenizer), pairing->dataset->tokenizer) == 0))
+        return OK;
+    if (tokenizer_open(files, &own) != OK) {
+        log_warning("cannot check that --data %s was prepared with the model's tokenizer: %s",
+                    pairing->dataset->name, error_message());
+        return OK;
+    }
+    *keep = compare(own, data->tokenizer, pairing->dataset->tokenizer) == OK;
+    tokenizer_close(own);
+    if (*keep)
+        return OK;
+    Path difference =
+        path_format("--data %s was prepared with another tokenizer than the model's: %s",
+                    pairing->dataset->name, error_message());
+    if (!pairing->training)
+        return fail(ERROR_INPUT, "%s. Prepare it with the model's", difference.text);
+    if (!pairing->options->accept_changes)
+        return fail(ERROR_INPUT,
+                    "%s. Prepare it with the model's, or add --accept-changes to go on with the "
+                    "data's",
+                    difference.text);
+    log_warning("%s; the model's is dropped", difference.text);
+    return OK;
+}
+
+static void take_over(const Pairing *pairing, DataTokenizer *data) {
+    tokenizer_files_free(&pairing->saved->files);
+    pairing->saved->files = data->files;
+    pairing->saved->from_data = true;
+    data->files = (TokenizerFiles){0};
+    if (!data->tokenizer)
+        log_warning("the folder '" TOKENIZER_FOLDER "' that prepare wrote is not beside the shards "
+                    "of %s, so checkpoints and exports will have no tokenizer",
+                    pairing->dataset->name);
+    else if (tokenizer_size(data->tokenizer) > pairing->dataset->hints.vocabulary)
+        log_warning("the data's tokenizer has %d ids and the model only %lld; the run will fail "
+                    "at the first token beyond them",
+                    tokenizer_size(data->tokenizer), (long long)pairing->dataset->hints.vocabulary);
+}
+
+static Status settle_one(const Pairing *pairing) {
+    Status status;
+    DataTokenizer data = {0};
+    bool keep;
+    TRY_OR_DONE(open_data_tokenizer(pairing, &data));
+    TRY_OR_DONE(check_own(pairing, &data, &keep));
+    if (!keep && pairing->training)
+        take_over(pairing, &data);
+done:
+    tokenizer_close(data.tokenizer);
+    tokenizer_files_free(&data.files);
+    return status;
+}
+
+Status pairing_settle(const Options *options, const Inputs *inputs, bool training,
+                      SavedTokenizer *saved) {
+    const Dataset *first = NULL;
+    for (const Dataset *dataset = inputs->datasets; dataset < inputs->datasets + inputs->count;
+         dataset++) {
+        if (!dataset->tokenizer[0] || (first && strcmp(first->tokenizer, dataset->tokenizer) == 0))
+            continue;
+        /* Only the first source may replace the tokenizer; the rest must go with it. */
+        TRY(settle_one(&(Pairing){options, dataset, saved, training && !first}));
+        if (first && !tokenizer_files_have_vocabulary(&saved->files))
+            return fail(ERROR_INPUT, "%s and %s were prepared with different tokenizers",
+                        first->name, dataset->name);
+        first = first ? first : dataset;
+    }
+    for (int i = 0; training && i < inputs->count; i++)
+        if (inputs->datasets[i].tokenizer[0])
+            TRY(tuning_adopt(dataset_tokenizer_folder(&inputs->datasets[i]).text,
+                             saved->from_data ? NULL : saved->source_config, &saved->files));
+    malloc_trim(0); /* a parsed vocabulary is many small blocks, and no part of the memory plan */
+    return OK;
+}
+
+void pairing_warn_of_class(const ModelConfig *config, const SavedTokenizer *saved) {
+    const char *type = config->family->name;
+    const TokenizerClass *class;
+    ClassReason reason;
+    if (class_that_differs(type, &saved->files, &class, &reason) != OK)
+        log_warning("cannot check how transformers will load the tokenizer: %s", error_message());
+    else if (class && reason == CLASS_NAMED)
+        log_info("text is split as tokenizer.json says; transformers 5 loads it as %s, which has "
+                 "its own pattern and can give other ids",
+                 class->name);
+    else if (class)
+        log_warning("transformers 5 loads the tokenizer of a %s model as %s, which splits text by "
+                    "its own pattern and not by this tokenizer's, so AutoTokenizer will give other "
+                    "ids than training had; %s",
+                    type, class->name,
+                    reason == CLASS_FORCED
+                        ? "load the export's with PreTrainedTokenizerFast.from_pretrained()"
+                        : "set tokenizer_class to PreTrainedTokenizerFast in "
+                          "tokenizer_config.json");
+    malloc_trim(0);
+}

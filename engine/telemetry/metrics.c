@@ -1,0 +1,105 @@
+#include "engine/telemetry/metrics.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "engine/telemetry/lines.h"
+#include "engine/telemetry/tensorboard.h"
+
+Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start) {
+    *metrics = (Metrics){.facts = *facts};
+    return lines_open(&metrics->lines, start->folder, start->kept_step);
+}
+
+/* As config.yaml has them, indented so that Markdown leaves them as they are. */
+static void add_configuration(Metrics *metrics, int64_t step) {
+    json_t *settings = options_to_json(metrics->facts.options), *value;
+    char *text = memory_format("%s", "");
+    const char *name;
+    json_object_foreach(settings, name, value) {
+        char *shown = json_is_real(value)
+                          ? memory_format("%s", digits_of(json_real_value(value)).text)
+                          : json_dumps(value, JSON_ENCODE_ANY);
+        char *longer = memory_format("%s    %s: %s\n", text, name, shown);
+        free(shown);
+        free(text);
+        text = longer;
+    }
+    tensorboard_add_text(&metrics->by_step, step, "config", text);
+    free(text);
+    json_decref(settings);
+}
+
+static Status open_tensorboard(Metrics *metrics, const MetricsStart *start) {
+    const char *elsewhere = metrics->facts.options->tensorboard_dir;
+    Path folder =
+        elsewhere ? path_format("%s", elsewhere) : path_join(start->folder, "tensorboard");
+    TRY(tensorboard_open(&metrics->by_step, folder.text, start->kept_step + 1));
+    add_configuration(metrics, start->launch.step + 1);
+    return tensorboard_open(&metrics->by_tokens, path_join(folder.text, "tokens").text,
+                            start->kept_step < 0 ? 0 : start->kept_tokens + 1);
+}
+
+void metrics_begin(Metrics *metrics, const MetricsStart *start) {
+    if (metrics->facts.options->tensorboard && open_tensorboard(metrics, start) != OK)
+        log_warning("%s; training goes on without TensorBoard's events", error_message());
+    if (mllog_open(&metrics->mllog, &metrics->facts, &start->launch) != OK)
+        log_warning("%s; training goes on without MLPerf's events", error_message());
+}
+
+/* Against tokens go only the values that say how well the model learns. */
+static void add_scalars(Journal *events, int64_t at, const Values *values, bool by_tokens) {
+    Scalar *scalars = NEW(Scalar, values->count);
+    int count = 0;
+    for (const Value *value = values->items; value < values->items + values->count; value++) {
+        bool of_learning = value->is_score || strcmp(value->group, "train") == 0;
+        if (by_tokens && !(of_learning && value->type == VALUE_REAL))
+            continue;
+        snprintf(scalars[count].tag, sizeof scalars->tag, "%s%s/%s", value->group,
+                 by_tokens ? "_by_tokens" : "", value->name);
+        scalars[count++].value = (float)value->number;
+    }
+    tensorboard_add_scalars(events, at, scalars, count);
+    free(scalars);
+}
+
+void metrics_add(Metrics *metrics, const StepReport *report) {
+    Values values = report_values(report, &metrics->facts);
+    lines_add(&metrics->lines, report->step, &values);
+    add_scalars(&metrics->by_step, report->step, &values, false);
+    add_scalars(&metrics->by_tokens, report->tokens, &values, true);
+    free(values.items);
+    if (report->state.targets == 0)
+        log_warning("step %lld was skipped: all its targets are masked, or cut off by its length",
+                    (long long)report->step);
+    else if (report->state.skip)
+        log_warning(
+            "step %lld was skipped: its loss is %g and its gradient norm %g (%lld skipped so far)",
+            (long long)report->step, report->state.loss, report->state.gradient_norm,
+            (long long)report->state.skipped_steps);
+    Tally interval;
+    bool ended = display_step(&metrics->display, report, &metrics->facts, &interval);
+    mllog_add(&metrics->mllog, report, ended ? &interval : NULL);
+}
+
+int metrics_flush(Metrics *metrics) {
+    journal_flush(&metrics->by_step);
+    journal_flush(&metrics->by_tokens);
+    journal_flush(&metrics->lines);
+    return metrics->lines.file.descriptor;
+}
+
+void metrics_finish(Metrics *metrics, bool success) {
+    display_summary(&metrics->display, &metrics->facts);
+    mllog_finish(&metrics->mllog, success);
+}
+
+void metrics_close(Metrics *metrics) {
+    journal_close(&metrics->lines);
+    journal_close(&metrics->by_step);
+    journal_close(&metrics->by_tokens);
+    mllog_close(&metrics->mllog);
+    display_free(&metrics->display);
+}

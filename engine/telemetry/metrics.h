@@ -1,0 +1,31 @@
+/* Sends each step's report to metrics.jsonl, TensorBoard, MLPerf's log and the screen. Only rank 0
+ * has one. Once it is open, nothing that fails here is more than a warning. */
+#pragma once
+
+#include "engine/telemetry/display.h"
+#include "engine/telemetry/mllog.h"
+
+typedef struct {
+    RunFacts facts;
+    Journal lines, by_step, by_tokens;
+    Mllog mllog;
+    Display display;
+} Metrics;
+
+typedef struct {
+    const char *folder;
+    /* What the folder's files hold past this point is dropped. The step is -1 to drop it all. */
+    int64_t kept_step, kept_tokens;
+    MllogStart launch;
+} MetricsStart;
+
+/* Drops the lines past the kept step, which is all that a launch with no step to take needs. */
+Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start);
+/* Starts this launch's other records. */
+void metrics_begin(Metrics *metrics, const MetricsStart *start);
+void metrics_add(Metrics *metrics, const StepReport *report);
+/* Tries again to write any lines that the disk refused, and gives the descriptor of their file. */
+int metrics_flush(Metrics *metrics);
+/* Prints the summary. `success` is whether the run reached its target or, with none, its end. */
+void metrics_finish(Metrics *metrics, bool success);
+void metrics_close(Metrics *metrics);

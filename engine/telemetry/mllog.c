@@ -1,0 +1,144 @@
+#include "engine/telemetry/mllog.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+
+#define POINT "POINT_IN_TIME"
+#define START "INTERVAL_START"
+#define END "INTERVAL_END"
+
+/* It owns its value and metadata, either of which may be NULL. */
+typedef struct {
+    const char *type, *key;
+    json_t *value, *metadata;
+    double time; /* 0 for now */
+} Entry;
+
+static void emit(Mllog *mllog, Entry entry) {
+    json_t *event = json_pack("{s:s, s:I, s:s, s:s, s:o?, s:o}", "namespace", "", "time_ms",
+                              (json_int_t)(1e3 * (entry.time > 0 ? entry.time : clock_wall())),
+                              "event_type", entry.type, "key", entry.key, "value", entry.value,
+                              "metadata", entry.metadata ? entry.metadata : json_object());
+    char *text = json_dumps(event, 0), *line = memory_format(":::MLLOG %s\n", text);
+    if (mllog->journal.file.path) {
+        journal_add(&mllog->journal, line, (int64_t)strlen(line));
+    } else {
+        fputs(line, stdout);
+        fflush(stdout);
+    }
+    free(line);
+    free(text);
+    json_decref(event);
+}
+
+static json_t *position(const Mllog *mllog) {
+    return json_pack("{s:I, s:I}", "step", (json_int_t)mllog->step, "samples_count",
+                     (json_int_t)mllog->samples);
+}
+
+static void emit_edge(Mllog *mllog, const char *type, const char *key, double time) {
+    emit(mllog, (Entry){type, key, .metadata = position(mllog), .time = time});
+}
+
+static void emit_settings(Mllog *mllog, const Options *options, int64_t micro_batches) {
+    static const struct {
+        const char *key, *option;
+    } settings[] = {{"seed", "seed"},
+                    {"global_batch_size", "global-batch"},
+                    {"max_sequence_length", "seq-len"},
+                    {"opt_base_learning_rate", "lr"},
+                    {"opt_end_learning_rate", "min-lr"},
+                    {"opt_learning_rate_warmup_steps", "warmup-steps"},
+                    {"opt_learning_rate_training_steps", "steps"},
+                    {"opt_learning_rate_decay_schedule", "schedule"},
+                    {"opt_adamw_beta_1", "beta1"},
+                    {"opt_adamw_beta_2", "beta2"},
+                    {"opt_adamw_epsilon", "eps"},
+                    {"opt_adamw_weight_decay", "weight-decay"},
+                    {"opt_gradient_clip_norm", "grad-clip"}};
+    json_t *all = options_to_json(options);
+    for (int i = 0; i < COUNT_OF(settings); i++)
+        emit(mllog, (Entry){POINT, settings[i].key,
+                            .value = json_incref(json_object_get(all, settings[i].option))});
+    json_decref(all);
+    emit(mllog, (Entry){POINT, "opt_name", .value = json_string("adamw")});
+    emit(mllog,
+         (Entry){POINT, "gradient_accumulation_steps", .value = json_integer(micro_batches)});
+}
+
+Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start) {
+    const char *path = facts->options->mllog;
+    *mllog = (Mllog){.step = start->step, .samples = start->samples};
+    if (!path)
+        return OK;
+    if (strcmp(path, "-") != 0) {
+        TRY(folder_create(path_parent(path).text));
+        TRY(journal_open(&mllog->journal, path));
+    }
+    mllog->on = mllog->in_block = true;
+    emit(mllog, (Entry){START, "init_start", .time = start->launched});
+    emit_settings(mllog, facts->options, start->micro_batches);
+    emit(mllog, (Entry){END, .key = "init_stop"});
+    emit_edge(mllog, START, "run_start", 0);
+    emit_edge(mllog, START, "block_start", 0);
+    return OK;
+}
+
+void mllog_begin_evaluation(Mllog *mllog) {
+    mllog->step_ended = clock_wall();
+}
+
+/* A real that is not finite becomes null. */
+static void emit_scores(Mllog *mllog, const StepReport *report) {
+    emit_edge(mllog, END, "block_stop", mllog->step_ended);
+    emit_edge(mllog, START, "eval_start", mllog->step_ended);
+    for (const Score *score = report->scores; score < report->scores + report->score_count;
+         score++) {
+        emit(mllog, (Entry){POINT, path_format("%s_loss", score->key).text, json_real(score->loss),
+                            position(mllog), 0});
+        emit(mllog, (Entry){POINT, path_format("%s_accuracy", score->key).text,
+                            json_real(score->accuracy), position(mllog), 0});
+    }
+    mllog->evaluation_ended = clock_wall();
+    emit_edge(mllog, END, "eval_stop", mllog->evaluation_ended);
+    mllog->in_block = false;
+}
+
+void mllog_add(Mllog *mllog, const StepReport *report, const Tally *interval) {
+    if (!mllog->on)
+        return;
+    if (!mllog->in_block)
+        emit_edge(mllog, START, "block_start", mllog->evaluation_ended);
+    mllog->in_block = true;
+    mllog->step = report->step;
+    mllog->samples = report->samples;
+    if (interval) {
+        json_t *means =
+            json_pack("{s:o?, s:o?}", "train_loss",
+                      json_real(interval->loss / (double)interval->trained_steps),
+                      "tokens_per_second", json_real(interval->tokens / interval->seconds));
+        emit(mllog, (Entry){POINT, "tracked_stats", means, position(mllog),
+                            report->score_count > 0 ? mllog->step_ended : 0});
+    }
+    if (report->score_count > 0)
+        emit_scores(mllog, report);
+}
+
+void mllog_finish(Mllog *mllog, bool success) {
+    if (!mllog->on)
+        return;
+    if (mllog->in_block)
+        emit_edge(mllog, END, "block_stop", 0);
+    json_t *metadata = position(mllog);
+    json_object_set_new(metadata, "status", json_string(success ? "success" : "aborted"));
+    emit(mllog, (Entry){END, "run_stop", .metadata = metadata});
+    mllog->on = false;
+}
+
+void mllog_close(Mllog *mllog) {
+    mllog_finish(mllog, false);
+    journal_close(&mllog->journal);
+}

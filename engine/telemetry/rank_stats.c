@@ -1,0 +1,44 @@
+#include "engine/telemetry/rank_stats.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "shard/cluster/agreement.h"
+
+_Static_assert((int)TIMELINE_STEPS > (int)RESULT_SLOTS + 1, "a step's times must last until read");
+
+static double own_work(const RankStats *stats) {
+    double seconds = 0;
+    for (int cost = 0; cost < COST_COUNT; cost++)
+        seconds += cost == COST_COMMUNICATION ? 0 : stats->seconds[cost];
+    return seconds;
+}
+
+RankStats rank_stats_combine(const RankStats *all, int ranks) {
+    RankStats whole = {0};
+    double work = 0;
+    for (int rank = 0; rank < ranks; rank++) {
+        work += own_work(&all[rank]);
+        if (own_work(&all[rank]) > own_work(&all[whole.slowest_rank]))
+            whole.slowest_rank = rank;
+        whole.host_peak_bytes = max64(whole.host_peak_bytes, all[rank].host_peak_bytes);
+        for (int kind = 0; kind < MEASURED_COUNT; kind++)
+            measures_add(&whole.measures.of[kind], &all[rank].measures.of[kind]);
+    }
+    memcpy(whole.seconds, all[whole.slowest_rank].seconds, sizeof whole.seconds);
+    whole.lag_seconds = own_work(&whole) - work / ranks;
+    return whole;
+}
+
+Status rank_stats_take(Trainer *trainer, Control *control, int64_t step, RankStats *stats) {
+    const Membership *self = control_membership(control);
+    *stats = (RankStats){.host_peak_bytes = host_peak_bytes(),
+                         .measures = statistics_result(&trainer->statistics, step)};
+    timeline_take(&trainer->timeline, step, stats->seconds);
+    RankStats *all = NEW(RankStats, self->rank == 0 ? self->size : 0);
+    Status status = agree_gather(control, "a step's metrics", stats, sizeof *stats, all);
+    if (status == OK && self->rank == 0)
+        *stats = rank_stats_combine(all, self->size);
+    free(all);
+    return status;
+}

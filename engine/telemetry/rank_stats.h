@@ -1,0 +1,20 @@
+/* What all the ranks saw of a step, brought to rank 0 over the control channel. */
+#pragma once
+
+#include "engine/train/trainer.h"
+
+typedef struct {
+    /* The slowest rank is the one with the most work of its own: all but communication, in which
+     * the others wait for it. */
+    int64_t slowest_rank;
+    double seconds[COST_COUNT]; /* of that rank */
+    double lag_seconds;         /* by which its own work exceeds the ranks' mean */
+    int64_t host_peak_bytes;    /* of the rank with the most */
+    StepMeasures measures;
+} RankStats;
+
+/* Combines each rank's own into the job's. */
+RankStats rank_stats_combine(const RankStats *all, int ranks);
+/* Every rank calls it at the same point, once the step has ended. Only rank 0 waits, and only its
+ * `stats` are of them all. */
+Status rank_stats_take(Trainer *trainer, Control *control, int64_t step, RankStats *stats);

@@ -1,0 +1,134 @@
+#include "engine/telemetry/report.h"
+
+#include <fnmatch.h>
+#include <math.h>
+
+#include "base/memory.h"
+
+static const struct {
+    const char *name, *key;
+} costs[COST_COUNT] = {[COST_FORWARD] = {"forward", "forward_seconds"},
+                       [COST_BACKWARD] = {"backward", "backward_seconds"},
+                       [COST_COMMUNICATION] = {"communication", "communication_seconds"},
+                       [COST_OPTIMIZER] = {"optimizer", "optimizer_seconds"},
+                       [COST_DATA] = {"data", "data_seconds"},
+                       [COST_SAVING] = {"saving", "saving_seconds"}};
+
+const char *cost_name(Cost cost) {
+    return costs[cost].name;
+}
+
+/* The data sheets' figures without sparsity. The first pattern that matches counts. */
+double gpu_peak_flops(const char *name) {
+    static const struct {
+        const char *pattern;
+        double tflops;
+    } cards[] = {{"*MIG*", 0},
+                 {"NVIDIA A100[- ]*", 312},
+                 {"NVIDIA RTX A6000", 154.85},
+                 {"NVIDIA L40S", 362},
+                 {"NVIDIA H100 PCIe", 756},
+                 {"NVIDIA H100 NVL", 835},
+                 {"NVIDIA H100 80GB HBM3", 989},
+                 {"NVIDIA H200", 989},
+                 {"NVIDIA GH200 *", 989},
+                 {"NVIDIA B200", 2250},
+                 {"NVIDIA GB200", 2500}};
+    for (int i = 0; i < COUNT_OF(cards); i++)
+        if (fnmatch(cards[i].pattern, name, 0) == 0)
+            return cards[i].tflops * 1e12;
+    return 0;
+}
+
+static double step_flops(const StepReport *report, const RunFacts *facts) {
+    return (double)report->step_tokens * model_flops_per_token(facts->config, report->seq_len);
+}
+
+static void add(Values *values, Value value) {
+    APPEND(values->items, values->count) = value;
+}
+
+static void add_real(Values *values, const char *group, const char *name, double number) {
+    add(values, (Value){group, name, VALUE_REAL, number, false});
+}
+
+static void add_whole(Values *values, const char *group, const char *name, int64_t number) {
+    add(values, (Value){group, name, VALUE_WHOLE, (double)number, false});
+}
+
+static void add_training(Values *values, const StepReport *report) {
+    add_real(values, "train", "loss", report->state.loss);
+    add_real(values, "train", "grad_norm", report->state.gradient_norm);
+    add_real(values, "train", "lr", report->lr);
+    add_whole(values, "train", "samples", report->samples);
+    add_whole(values, "train", "tokens", report->tokens);
+    add(values, (Value){"train", "skipped", VALUE_TRUTH, (double)report->state.skip, false});
+    add_whole(values, "train", "skipped_steps", report->state.skipped_steps);
+    add_whole(values, "train", "spikes", report->state.spikes);
+}
+
+static void add_costs(Values *values, const StepReport *report, const RunFacts *facts) {
+    double rate = step_flops(report, facts) / report->seconds / facts->ranks;
+    add_real(values, "speed", "tokens_per_second", (double)report->step_tokens / report->seconds);
+    add_real(values, "speed", "tflops_per_rank", rate / 1e12);
+    if (facts->peak_flops > 0)
+        add_real(values, "speed", "mfu", rate / facts->peak_flops);
+    add_real(values, "time", "step_seconds", report->seconds);
+    for (int cost = 0; cost < COST_COUNT; cost++)
+        add_real(values, "time", costs[cost].key, report->stats.seconds[cost]);
+    add_whole(values, "time", "slowest_rank", report->stats.slowest_rank);
+    add_real(values, "time", "lag_seconds", report->stats.lag_seconds);
+    add_whole(values, "memory", "device_bytes", facts->device_bytes);
+    add_whole(values, "memory", "host_peak_bytes", report->stats.host_peak_bytes);
+    add_whole(values, "traffic", "shard_bytes", report->sent.shard);
+    add_whole(values, "traffic", "replicate_bytes", report->sent.replicate);
+    add_whole(values, "traffic", "tensor_bytes", report->sent.tensor);
+}
+
+static void add_statistics(Values *values, const Measures *of, const RunFacts *facts) {
+    const char *group = "statistics";
+    int64_t wanted = facts->options->statistics;
+    if (wanted & STATISTICS_PARAMETERS) {
+        add_real(values, group, "param_norm", sqrt(of[STATE_MASTER].squares));
+        add_real(values, group, "param_max", of[STATE_MASTER].largest);
+    }
+    if (wanted & STATISTICS_GRADIENTS)
+        add_whole(values, group, "zero_gradients",
+                  facts->parameters - (int64_t)of[MEASURED_GRADIENTS].nonzeros);
+    if (wanted & STATISTICS_ADAM) {
+        add_real(values, group, "adam_m_norm", sqrt(of[STATE_FIRST].squares));
+        add_real(values, group, "adam_m_max", of[STATE_FIRST].largest);
+        add_real(values, group, "adam_v_mean",
+                 of[STATE_SECOND].magnitudes / (double)facts->parameters);
+        add_real(values, group, "adam_v_max", of[STATE_SECOND].largest);
+    }
+}
+
+Values report_values(const StepReport *report, const RunFacts *facts) {
+    Values values = {0};
+    add_training(&values, report);
+    for (int i = 0; i < report->score_count; i++) {
+        const Score *score = &report->scores[i];
+        add(&values, (Value){score->key, "loss", VALUE_REAL, score->loss, true});
+        add(&values, (Value){score->key, "perplexity", VALUE_REAL, exp(score->loss), true});
+        add(&values, (Value){score->key, "accuracy", VALUE_REAL, score->accuracy, true});
+        add(&values, (Value){score->key, "tokens", VALUE_WHOLE, (double)score->tokens, true});
+    }
+    add_costs(&values, report, facts);
+    add_statistics(&values, report->stats.measures.of, facts);
+    return values;
+}
+
+void tally_add(Tally *tally, const StepReport *report, const RunFacts *facts) {
+    tally->steps++;
+    if (!report->state.skip) {
+        tally->trained_steps++;
+        tally->loss += report->state.loss;
+        tally->gradient_norm += report->state.gradient_norm;
+    }
+    tally->tokens += (double)report->step_tokens;
+    tally->flops += step_flops(report, facts);
+    tally->seconds += report->seconds;
+    for (int cost = 0; cost < COST_COUNT; cost++)
+        tally->costs[cost] += report->stats.seconds[cost];
+}

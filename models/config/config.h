@@ -1,0 +1,86 @@
+/* The decoder's configuration, and its form in Hugging Face's config.json.
+ *
+ * There is one decoder, and these fields are all that it knows of a model. A family (family.h) only
+ * says how keys and tensor names map onto them. */
+#pragma once
+
+#include "base/json.h"
+#include "models/config/rope_config.h"
+
+/* Far above any real model, and low enough that no product of sizes overflows. */
+enum {
+    MODEL_MAX_VOCABULARY = 1 << 24,
+    MODEL_MAX_WIDTH = 1 << 20,
+    MODEL_MAX_LAYERS = 4096,
+    MODEL_MAX_HEADS = 4096,
+};
+
+typedef enum {
+    MODEL_NORM_RMS,   /* x / rms(x) · weight */
+    MODEL_NORM_LAYER, /* (x − mean) / std · weight + bias */
+} ModelNorm;
+
+typedef enum {
+    FEED_FORWARD_SWIGLU,    /* down(silu(gate(x)) · up(x)) */
+    FEED_FORWARD_GELU_ERF,  /* down(gelu(up(x))), with no gate */
+    FEED_FORWARD_GELU_TANH, /* the same with GELU's tanh form */
+} FeedForwardKind;
+
+typedef struct Family Family;
+
+/* Attention is causal, and its scores are scaled by 1 / √head_size. */
+typedef struct {
+    const Family *family;
+    int64_t vocabulary, hidden, feed_forward, layers, heads, kv_heads, head_size;
+    int64_t max_positions; /* advice, except with learned positions, which end there */
+    bool tied;
+
+    ModelNorm norm; /* of the blocks and the head */
+    double norm_epsilon;
+    FeedForwardKind feed_forward_kind;
+    const char *gelu_name; /* as config.json has it, for the export; NULL for the usual one */
+    /* Which products add a bias: Q, K and V; attention's output; gate, up and down. */
+    bool qkv_bias, output_bias, feed_forward_bias;
+    /* x + attention(norm₁(x)) + feed_forward(norm₂(x)), rather than one after the other. */
+    bool parallel_residual;
+    /* An RMS norm of each query head and each key head, with norm_epsilon, before the rotation. */
+    bool qk_norm;
+
+    /* A row of a table is added to each token's embedding. Nothing is rotated then. */
+    bool learned_positions;
+    /* The leading dimensions of a head that are rotated, i with i + rotary_size / 2. Even. */
+    int64_t rotary_size;
+    RopeConfig rope;
+
+    /* In a windowed layer, query i sees key j where 0 ≤ i − j < window. Use model_window(). */
+    int64_t window;
+    uint8_t windowed[MODEL_MAX_LAYERS / 8]; /* a bit for each layer */
+
+    /* Rates below 1, for training only: of the embedding, positions included; of attention's
+     * probabilities; and of each of a block's two branches, bias included, before it is added. */
+    double embedding_dropout, attention_dropout, residual_dropout;
+
+    double std; /* of fresh weights */
+    /* SavedTokenizer through to the export: the special token ids, as the text of a JSON object. */
+    char special_tokens[256];
+} ModelConfig;
+
+static inline bool model_is_gated(const ModelConfig *config) {
+    return config->feed_forward_kind == FEED_FORWARD_SWIGLU;
+}
+
+/* 0 where the layer sees all earlier keys. */
+static inline int64_t model_window(const ModelConfig *config, int layer) {
+    return config->windowed[layer / 8] >> (layer % 8) & 1 ? config->window : 0;
+}
+
+/* Reads the spellings of transformers 4 and 5. A setting that would change the result and is not
+ * supported is refused by name. */
+Status model_config_from_json(const json_t *json, ModelConfig *config);
+/* In a form that both versions read alike. */
+json_t *model_config_to_json(const ModelConfig *config);
+
+/* Whether tensors of one fit the other. */
+bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b);
+/* 6 × the parameters in matrix products, plus the causal half of attention. */
+double model_flops_per_token(const ModelConfig *config, int64_t seq_len);

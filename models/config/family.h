@@ -1,0 +1,76 @@
+/* A family is a table that maps one of transformers' model types onto the decoder: the keys of its
+ * config.json, their defaults, and its tensors' names. families.c has them all. */
+#pragma once
+
+#include <stddef.h>
+
+#include "models/units/tensors.h"
+
+typedef enum {
+    KEY_SIZE,       /* a whole number from 1; required where the family's default is 0 */
+    KEY_DERIVED,    /* the same, but null, like a default of 0, derives it from other sizes */
+    KEY_NUMBER,     /* from 0 */
+    KEY_RATE,       /* from 0 to below 1 */
+    KEY_SWITCH,     /* true or false */
+    KEY_ACTIVATION, /* sets a FeedForwardKind; whether there is a gate is the family's */
+} KeyType;
+
+typedef enum {
+    WRITE_ALWAYS,
+    WRITE_UNLESS_ZERO,
+    WRITE_NEVER, /* a second name for a field, which wins over the first */
+} KeyWriting;
+
+/* A key that sets two fields is listed twice. */
+typedef struct {
+    const char *name;
+    KeyType type;
+    KeyWriting writing;
+    size_t offset; /* in ModelConfig */
+    int64_t max;   /* of a size */
+} FamilyKey;
+
+/* A key that changes what transformers computes, with the one value that is supported, as JSON. */
+typedef struct {
+    const char *name, *supported;
+} FixedKey;
+
+typedef enum {
+    WINDOW_NEVER,
+    WINDOW_ALL_LAYERS, /* sliding_window, where null means none */
+    WINDOW_BY_LAYER,   /* with use_sliding_window, and max_window_layers or layer_types */
+} WindowSpelling;
+
+/* How a file holds Q, K and V, and their biases. */
+typedef enum {
+    QKV_APART,
+    QKV_FUSED,         /* all of Q, all of K, all of V */
+    QKV_FUSED_BY_HEAD, /* [head][q, k, v][head size] */
+} QkvStorage;
+
+/* Modules, to which ".weight" or ".bias" is added. All but the head's follow the prefix. */
+typedef struct {
+    const char *prefix; /* which a file may leave out */
+    const char *embedding, *positions, *final_norm, *head;
+    const char *blocks;                    /* before a block's number */
+    const char *block[BLOCK_TENSOR_COUNT]; /* by weight; a bias has its weight's module */
+    const char *buffers[4];                /* ends of the names in a file that are not weights */
+    QkvStorage qkv;
+    bool transposed; /* a block's matrices are [in, out] */
+} FamilyNames;
+
+struct Family {
+    const char *name, *architecture;
+    const FamilyKey *keys; /* like `fixed`, it ends with a NULL name */
+    const FixedKey *fixed;
+    const FamilyNames *names;
+    RopeSpelling rope;
+    WindowSpelling window;
+    bool heads_divide_hidden; /* transformers insists on it, whatever the head size */
+    /* The two products that end a block's branches start √(2 · layers) times smaller. */
+    bool scales_residual;
+    ModelConfig defaults;
+};
+
+/* The family that a config.json's model_type names. */
+Status family_of(const json_t *json, const Family **family);

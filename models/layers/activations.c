@@ -1,0 +1,103 @@
+#include "models/layers/activations.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "kernels/span.h"
+
+static bool is_kept(const ActivationSettings *settings, int saved) {
+    bool cheap = saved == SAVED_INPUT_SCALE || saved == SAVED_INPUT_NORMED ||
+                 saved == SAVED_MIDDLE_SCALE || saved == SAVED_MIDDLE_NORMED ||
+                 saved == SAVED_GATED;
+    if (settings->recompute == RECOMPUTE_FULL)
+        return saved == SAVED_INPUT;
+    return settings->recompute == RECOMPUTE_NONE || !cheap;
+}
+
+void activations_lay_out(Activations *activations, const ActivationSettings *settings,
+                         Arena *arena) {
+    int layers = settings->layers;
+    int slots = !settings->training ? 1
+                : settings->horizon ? (int)min64(settings->horizon + 1, layers)
+                                    : layers;
+    *activations = (Activations){.device = arena->device,
+                                 .settings = *settings,
+                                 .slot_count = slots,
+                                 .offloaded = settings->training ? layers - slots : 0,
+                                 .slots = NEW(ActivationSlot, slots),
+                                 .on_host = NEW(BlockBuffers, layers)};
+    for (int saved = 0; saved < SAVED_COUNT; saved++) {
+        int64_t bytes = settings->bytes[saved];
+        for (int slot = 0; slot < slots; slot++)
+            activations->slots[slot].block.buffers[saved] =
+                slot == 0 || is_kept(settings, saved)
+                    ? arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes)
+                    : activations->slots[0].block.buffers[saved];
+        for (int layer = 0; layer < activations->offloaded && is_kept(settings, saved); layer++)
+            activations->on_host[layer].buffers[saved] =
+                arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS, bytes);
+    }
+    if (!activations->offloaded)
+        return;
+    activations->computed = arena_event(arena, false);
+    for (int slot = 0; slot < slots; slot++) {
+        activations->slots[slot].left = arena_event(arena, false);
+        activations->slots[slot].returned = arena_event(arena, false);
+    }
+}
+
+void activations_free(Activations *activations) {
+    free(activations->slots);
+    free(activations->on_host);
+    *activations = (Activations){0};
+}
+
+static ActivationSlot *slot_of(const Activations *activations, int layer) {
+    return &activations->slots[layer % activations->slot_count];
+}
+
+/* Moves a layer's kept buffers once the compute queued so far is done with its slot. */
+static void move(Activations *activations, int layer, CopyDirection direction) {
+    Device *device = activations->device;
+    ActivationSlot *slot = slot_of(activations, layer);
+    bool leaving = direction == COPY_TO_HOST;
+    Stream stream = leaving ? STREAM_DOWNLOAD : STREAM_UPLOAD;
+    device->backend->record(device, STREAM_COMPUTE, activations->computed);
+    device->backend->wait(device, stream, activations->computed);
+    span_begin_at(device, stream, (WorkSpan){COST_UNSAID, "activations of block", layer});
+    for (int saved = 0; saved < SAVED_COUNT; saved++) {
+        void *host = activations->on_host[layer].buffers[saved], *here = slot->block.buffers[saved];
+        if (host)
+            device->backend->copy(device, stream,
+                                  &(Copy){direction, leaving ? host : here, leaving ? here : host,
+                                          activations->settings.bytes[saved]});
+    }
+    span_end_at(device, stream);
+    device->backend->record(device, stream, leaving ? slot->left : slot->returned);
+}
+
+const BlockBuffers *activations_begin_forward(Activations *activations, int layer) {
+    if (activations->passing)
+        return &activations->slots[0].block;
+    ActivationSlot *slot = slot_of(activations, layer);
+    if (activations->offloaded && layer >= activations->slot_count)
+        activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->left);
+    return &slot->block;
+}
+
+void activations_end_forward(Activations *activations, int layer) {
+    if (layer < activations->offloaded && !activations->passing)
+        move(activations, layer, COPY_TO_HOST);
+}
+
+const BlockBuffers *activations_begin_backward(Activations *activations, int layer) {
+    ActivationSlot *slot = slot_of(activations, layer);
+    if (layer < activations->offloaded)
+        activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->returned);
+    return &slot->block;
+}
+
+void activations_end_backward(Activations *activations, int layer) {
+    if (activations->offloaded && layer >= activations->slot_count)
+        move(activations, layer - activations->slot_count, COPY_TO_DEVICE);
+}

@@ -1,0 +1,196 @@
+#include <assert.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "shard/cluster/agreement.h"
+#include "shard/cluster/control_internal.h"
+
+/* How long a failed rank waits for the verdict before it goes by its own failure. */
+static const double VERDICT_SECONDS = 3;
+
+Status control_open(const Launch *launch, double timeout, Control **control) {
+    Membership membership;
+    Contact *contacts;
+    TRY(rendezvous_meet(launch, timeout, &membership, &contacts));
+
+    Control *opened = NEW(Control, 1);
+    *opened = (Control){.membership = membership,
+                        .timeout = timeout,
+                        .peer_count = membership.rank == 0 ? membership.size : 1,
+                        .last_letter = &opened->letters,
+                        .activity.operation = "start-up",
+                        .wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+    pthread_mutex_init(&opened->mutex, NULL);
+    clock_condition_init(&opened->changed);
+    opened->peers = NEW(Peer, opened->peer_count);
+    for (int i = 0; i < opened->peer_count; i++)
+        opened->peers[i] = (Peer){.wire.socket = contacts[i].socket,
+                                  .host = contacts[i].host,
+                                  .activity = opened->activity,
+                                  .heard = clock_now(),
+                                  .gone = contacts[i].socket < 0};
+    free(contacts);
+    if (opened->wake < 0 ||
+        pthread_create(&opened->thread, NULL, control_thread_run, opened) != 0) {
+        control_close(opened);
+        return fail(ERROR_SYSTEM, "cannot start the control thread");
+    }
+    opened->running = true;
+    log_set_quiet(membership.rank != 0);
+    *control = opened;
+    return OK;
+}
+
+const Membership *control_membership(const Control *control) {
+    return &control->membership;
+}
+
+void control_attach(Control *control, Device *device) {
+    pthread_mutex_lock(&control->mutex);
+    control->device = device;
+    if (device)
+        device_fail(device, failure_raise(&control->verdict));
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void control_on_failure(Control *control, void (*record)(void *context, const char *cause),
+                        void *context) {
+    pthread_mutex_lock(&control->mutex);
+    control->record = record;
+    control->record_context = context;
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void control_mark(Control *control, int64_t step, const char *operation) {
+    pthread_mutex_lock(&control->mutex);
+    control->activity.count++;
+    control->moved = clock_now();
+    control->activity.step = step;
+    snprintf(control->activity.operation, OPERATION_BYTES, "%s", operation);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void control_send(Control *control, int to, const char *tag, const void *data, int64_t bytes) {
+    assert(strlen(tag) < TAG_BYTES && bytes <= MAX_MESSAGE_BYTES);
+    Header header = {
+        .kind = MESSAGE_DATA, .from = control->membership.rank, .to = to, .bytes = bytes};
+    snprintf(header.tag, sizeof header.tag, "%s", tag);
+    pthread_mutex_lock(&control->mutex);
+    control_route(control, header, data);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+static Letter *unlink_letter(Control *control, Letter **link) {
+    Letter *letter = *link;
+    *link = letter->next;
+    if (!letter->next)
+        control->last_letter = link;
+    return letter;
+}
+
+static Letter *take_letter(Control *control, int from, const char *tag) {
+    for (Letter **link = &control->letters; *link; link = &(*link)->next)
+        if ((from == ANY_RANK || (*link)->header.from == from) &&
+            strcmp((*link)->header.tag, tag) == 0)
+            return unlink_letter(control, link);
+    return NULL;
+}
+
+static void await_verdict(Control *control, Status status, const char *tag) {
+    Failure own = {0};
+    failure_keep(&own, status);
+    control_report(control, control->membership.rank, status, tag);
+    double deadline = clock_now() + VERDICT_SECONDS;
+    while (control->verdict.status == OK &&
+           clock_wait(&control->changed, &control->mutex, deadline))
+        continue;
+    if (control->verdict.status != OK)
+        return;
+    failure_raise(&own);
+    control->rank0_lost = true;
+    control_decide(control,
+                   error_context(status, "rank 0 on %s has stalled in %s at step %lld",
+                                 control->peers[0].host.text, control->peers[0].activity.operation,
+                                 (long long)control->peers[0].activity.step));
+}
+
+Status control_receive(Control *control, int from, const char *tag, void **data, int64_t *bytes) {
+    double deadline = clock_now() + control->timeout;
+    Letter *letter;
+    pthread_mutex_lock(&control->mutex);
+    Wait wait = {control->waits, from, tag};
+    control->waits = &wait;
+    while (!(letter = take_letter(control, from, tag)) && control->verdict.status == OK)
+        if (!clock_wait(&control->changed, &control->mutex, deadline))
+            await_verdict(control,
+                          fail(ERROR_TIMEOUT, "the ranks did not agree on '%s' in %g s", tag,
+                               control->timeout),
+                          from == ANY_RANK ? "" : tag);
+    Wait **link = &control->waits;
+    while (*link != &wait)
+        link = &(*link)->next;
+    *link = wait.next;
+    Status status = letter ? OK : failure_raise(&control->verdict);
+    pthread_mutex_unlock(&control->mutex);
+    if (letter) {
+        *data = letter->body;
+        *bytes = letter->header.bytes;
+        free(letter);
+    }
+    return status;
+}
+
+void control_discard(Control *control, const char *prefix) {
+    pthread_mutex_lock(&control->mutex);
+    for (Letter **link = &control->letters; *link;) {
+        if (strncmp((*link)->header.tag, prefix, strlen(prefix)) != 0) {
+            link = &(*link)->next;
+            continue;
+        }
+        Letter *letter = unlink_letter(control, link);
+        free(letter->body);
+        free(letter);
+    }
+    pthread_mutex_unlock(&control->mutex);
+}
+
+Status control_conclude(Control *control, Status status) {
+    if (status == OK)
+        status = agree_to_go_on(control, "the end");
+    pthread_mutex_lock(&control->mutex);
+    if (status != OK && control->verdict.status == OK)
+        await_verdict(control, status, "");
+    if (status != OK)
+        status = control_announce(control);
+    /* Past the last agreement a rank may leave at any moment without that being a failure. */
+    control->closing = status == OK;
+    for (int i = 0; i < control->peer_count && status == OK; i++)
+        if (!control->peers[i].gone)
+            wire_send(&control->peers[i].wire, &(Header){.kind = MESSAGE_GOODBYE}, NULL);
+    pthread_mutex_unlock(&control->mutex);
+    return status;
+}
+
+void control_close(Control *control) {
+    if (!control)
+        return;
+    pthread_mutex_lock(&control->mutex);
+    control->closing = true;
+    pthread_mutex_unlock(&control->mutex);
+    control_wake(control);
+    if (control->running)
+        pthread_join(control->thread, NULL);
+    control_discard(control, "");
+    double deadline = clock_now() + 0.5;
+    for (int i = 0; i < control->peer_count; i++)
+        wire_close(&control->peers[i].wire, deadline);
+    failure_raise(&control->verdict);
+    close(control->wake);
+    free(control->peers);
+    free(control);
+}

@@ -1,0 +1,26 @@
+/* The meeting at start-up: every rank connects to rank 0 and learns its place.
+ *
+ * Rank 0 listens on MASTER_PORT itself, unless torchrun's agent holds that port; then it takes a
+ * free one and gives it out through the agent's store. It stops listening once all have come, and
+ * until then it ignores any connection that is not one of its job's ranks.
+ */
+#pragma once
+
+#include "base/host.h"
+#include "shard/cluster/launch.h"
+#include "shard/cluster/net.h"
+
+typedef struct {
+    int rank, size, local_rank, local_size;
+    bool one_host;
+    Address address; /* this rank's, as the others reach it */
+} Membership;
+
+typedef struct {
+    int socket; /* -1 for rank 0's own entry */
+    HostName host;
+} Contact;
+
+/* Rank 0 gets a contact for every rank, any other rank one for rank 0; the caller frees them. */
+Status rendezvous_meet(const Launch *launch, double timeout, Membership *membership,
+                       Contact **contacts);

@@ -1,0 +1,237 @@
+/* Collectives through NCCL.
+ *
+ * Communicators are non-blocking, since only those can be aborted safely. Any call on one may
+ * return before it has taken effect, and a collective is not in its stream until then, so each call
+ * is followed by a wait, with a deadline, for the communicator to settle. That wait is for NCCL's
+ * host side only: the GPU's work stays asynchronous.
+ */
+#include <nccl.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "kernels/cuda/backend.h"
+#include "shard/collectives/collective.h"
+
+/* NCCL_LAUNCH_ORDER_IMPLICIT came in 2.26, whose non-blocking communicators are reported to hang.
+ * cmake/Cuda.cmake requires the same of the header. */
+enum { OLDEST_VERSION = NCCL_VERSION(2, 27, 3) };
+
+static const char ID_KEY[] = "nccl-id";
+
+/* An abort that takes longer is left behind, to end with the process. */
+static const double ABORT_SECONDS = 10;
+
+typedef struct Group {
+    Collective base;
+    ncclComm_t communicator; /* NULL once aborted */
+    DeviceWatcher watcher;
+    struct Group *next;
+} Group;
+
+/* All that this thread drives, because they must be aborted together. */
+static _Thread_local Group *groups;
+
+static Status nccl_status(const Group *group, ncclResult_t result, const char *what) {
+    if (result == ncclSuccess || result == ncclInProgress)
+        return OK;
+    Status status = result == ncclRemoteError   ? ERROR_PEER
+                    : result == ncclSystemError ? ERROR_SYSTEM
+                                                : ERROR_DEVICE;
+    const char *detail = ncclGetLastError(group->communicator);
+    return fail(status, "NCCL, %s: %s; %s", what, ncclGetErrorString(result),
+                detail && *detail ? detail : "NCCL_DEBUG=WARN shows more");
+}
+
+static ncclResult_t state_of(const Group *group) {
+    ncclResult_t state = ncclSuccess;
+    if (!group->communicator)
+        return state;
+    ncclResult_t result = ncclCommGetAsyncError(group->communicator, &state);
+    return result == ncclSuccess ? state : result;
+}
+
+static Status poll_group(void *group) {
+    return nccl_status(group, state_of(group), "in a running collective");
+}
+
+/* Waits for the call that returned `result` to take effect. */
+static Status settle(const Group *group, ncclResult_t result, const char *what) {
+    Device *device = group->base.device;
+    TRY(nccl_status(group, result, what));
+    for (double began = clock_now(); (result = state_of(group)) == ncclInProgress;) {
+        TRY(device_check(device));
+        if (clock_now() - began > device->settings.timeout)
+            return fail(ERROR_TIMEOUT,
+                        "NCCL, %s: no answer from the other ranks in %g s; check the network and "
+                        "NCCL_SOCKET_IFNAME, or raise --timeout",
+                        what, device->settings.timeout);
+        cuda_pause(began);
+    }
+    return nccl_status(group, result, what);
+}
+
+/* NCCL reads these once, when it is first used. */
+static void configure(const CollectiveSettings *settings) {
+    static bool done;
+    if (done)
+        return;
+    done = true;
+    /* Kernels of several communicators are in flight at once, on different streams, and deadlock
+     * unless they start in the same order on every rank. */
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 1);
+    if (settings->one_host)
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    /* Sums made inside an NVSwitch have no promised order. */
+    if (settings->device->settings.deterministic)
+        setenv("NCCL_NVLS_ENABLE", "0", 0);
+}
+
+static Status share_id(const Group *group, const Directory *directory, ncclUniqueId *id) {
+    if (group->base.rank == 0) {
+        TRY(nccl_status(group, ncclGetUniqueId(id), "making a group's id"));
+        return directory->publish(directory->context, ID_KEY, id, sizeof *id);
+    }
+    void *value;
+    int64_t bytes;
+    TRY(directory->lookup(directory->context, ID_KEY, &value, &bytes));
+    if (bytes == sizeof *id)
+        memcpy(id, value, sizeof *id);
+    free(value);
+    if (bytes != sizeof *id)
+        return fail(ERROR_PEER, "NCCL's id has the wrong size; run the same build on every rank");
+    return OK;
+}
+
+static Status join(Group *group, const CollectiveSettings *settings) {
+    int version;
+    configure(settings);
+    TRY(nccl_status(group, ncclGetVersion(&version), "asking for the version"));
+    if (version < OLDEST_VERSION)
+        return fail(ERROR_DEVICE,
+                    "NCCL %d.%d.%d is too old to overlap collectives without hanging; install "
+                    "2.27.3 or later",
+                    version / 10000, version / 100 % 100, version % 100);
+    ncclUniqueId id;
+    TRY(share_id(group, &settings->directory, &id));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t result =
+        ncclCommInitRankConfig(&group->communicator, settings->size, id, settings->rank, &config);
+    return settle(group, result, "joining a group");
+}
+
+typedef struct {
+    ncclComm_t communicator;
+    int card;
+} Abort;
+
+/* A new thread is on card 0, where any CUDA call would make this rank a second context. */
+static void *abort_communicator(void *argument) {
+    Abort *order = argument;
+    (void)cudaSetDevice(order->card);
+    (void)ncclCommAbort(order->communicator);
+    free(order);
+    return NULL;
+}
+
+/* An abort waits for the whole device, and so for any other communicator's kernel that is stuck on
+ * a dead rank. They are therefore all aborted at once, each on its own thread. */
+static void abort_all(void) {
+    pthread_t *threads = NULL;
+    int64_t count = 0;
+    for (Group *group = groups; group; group = group->next) {
+        pthread_t thread;
+        Abort *order = NEW(Abort, 1);
+        *order = (Abort){group->communicator, cuda_device(group->base.device)->card};
+        if (group->communicator && pthread_create(&thread, NULL, abort_communicator, order) == 0)
+            APPEND(threads, count) = thread;
+        else
+            free(order);
+        group->communicator = NULL;
+    }
+    for (double began = clock_now(); count > 0; cuda_pause(began))
+        if (pthread_tryjoin_np(threads[count - 1], NULL) == 0)
+            count--;
+        else if (clock_now() - began > ABORT_SECONDS)
+            pthread_detach(threads[--count]);
+    free(threads);
+}
+
+static void forget(Group *group) {
+    Group **link = &groups;
+    while (*link != group)
+        link = &(*link)->next;
+    *link = group->next;
+    free(group);
+}
+
+static Status create(const CollectiveSettings *settings, Collective **collective) {
+    Group *group = NEW(Group, 1);
+    group->base = (Collective){.device = settings->device, .rank = settings->rank};
+    group->next = groups;
+    groups = group;
+    Status status = join(group, settings);
+    if (status != OK) {
+        device_fail(settings->device, status);
+        abort_all();
+        forget(group);
+        return status;
+    }
+    group->watcher = (DeviceWatcher){.poll = poll_group, .context = group};
+    device_watch(settings->device, &group->watcher);
+    *collective = &group->base;
+    return OK;
+}
+
+static void destroy(Collective *collective) {
+    Group *group = (Group *)collective;
+    Device *device = collective->device;
+    device_unwatch(device, &group->watcher);
+    if (!device_failed(device))
+        device_fail(device,
+                    settle(group, ncclCommFinalize(group->communicator), "closing a group"));
+    if (device_failed(device))
+        abort_all();
+    else
+        (void)ncclCommDestroy(group->communicator);
+    forget(group);
+}
+
+static ncclDataType_t type_of(DType dtype) {
+    return dtype == DTYPE_F64 ? ncclFloat64 : dtype == DTYPE_F32 ? ncclFloat32 : ncclBfloat16;
+}
+
+static void all_gather(Collective *collective, DType dtype, int64_t count, const void *part,
+                       void *whole) {
+    const Group *group = (Group *)collective;
+    cudaStream_t stream = cuda_stream(collective->device, collective->stream);
+    if (device_failed(collective->device))
+        return;
+    ncclResult_t result =
+        ncclAllGather(part, whole, (size_t)count, type_of(dtype), group->communicator, stream);
+    device_fail(collective->device, settle(group, result, "starting an all-gather"));
+}
+
+static void reduce_scatter(Collective *collective, DType dtype, int64_t count, const void *whole,
+                           void *part) {
+    const Group *group = (Group *)collective;
+    cudaStream_t stream = cuda_stream(collective->device, collective->stream);
+    if (device_failed(collective->device))
+        return;
+    ncclResult_t result = ncclReduceScatter(whole, part, (size_t)count, type_of(dtype), ncclSum,
+                                            group->communicator, stream);
+    device_fail(collective->device, settle(group, result, "starting a reduce-scatter"));
+}
+
+static void all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
+    const Group *group = (Group *)collective;
+    cudaStream_t stream = cuda_stream(collective->device, collective->stream);
+    if (device_failed(collective->device))
+        return;
+    ncclResult_t result = ncclAllReduce(buffer, buffer, (size_t)count, type_of(dtype), ncclSum,
+                                        group->communicator, stream);
+    device_fail(collective->device, settle(group, result, "starting an all-reduce"));
+}
+
+const CollectiveBackend nccl_backend = {create, destroy, all_gather, reduce_scatter, all_reduce};

@@ -1,0 +1,36 @@
+/* Whole weights for one unit at a time.
+ *
+ * Gathers run on STREAM_GATHER, ahead of compute, into a small ring of block-sized buffers; the
+ * embedding and the head have their own. Weights that are still in their buffer are not gathered
+ * again. Without sharding there are no buffers and no copies: the state is used where it lies.
+ */
+#pragma once
+
+#include "shard/parallel/state.h"
+
+typedef struct {
+    void *data;
+    int unit; /* whose weights are there or on their way; -1 for none */
+    Event *arrived;
+} GatherSlot;
+
+typedef struct {
+    const State *state;
+    GatherSlot *slots; /* the embedding, the head, then the ring */
+    int ring;
+    Event *computed;
+} Gatherer;
+
+/* Without `reshard` every block has a buffer, and is gathered once a step. */
+void gatherer_lay_out(Gatherer *gatherer, const State *state, bool reshard, Arena *arena);
+void gatherer_free(Gatherer *gatherer);
+
+/* The unit's weights, for work queued on STREAM_COMPUTE from now until the next call for a block.
+ * Also starts on the units that come next in `direction`: 1, -1, or 0 for none. */
+const void *gatherer_get(Gatherer *gatherer, int unit, int direction);
+
+/* Forgets all gathered weights, once the optimizer has been queued. */
+void gatherer_invalidate(Gatherer *gatherer);
+
+/* What this rank sends in a step. */
+int64_t gatherer_planned_bytes(const Gatherer *gatherer, int64_t micro_batches);

@@ -1,0 +1,50 @@
+/* Where each tensor lies on one rank.
+ *
+ * A unit's tensors, after the tensor-parallel split, lie in one flat buffer at the same offsets on
+ * every tensor rank, each product's operand on a 256-byte boundary. The buffer is padded to equal
+ * shards, and a rank's shards of all units, end to end, are its state. Offsets count elements.
+ */
+#pragma once
+
+#include "kernels/operations.h"
+#include "shard/parallel/mesh.h"
+#include "shard/parallel/tensor_table.h"
+
+typedef struct {
+    Box box;        /* this tensor rank's part, stored densely; may be empty */
+    int64_t share;  /* the rows, or columns if they are split, that every part has room for */
+    int64_t offset; /* in the unit */
+    int replicas;   /* tensor ranks that hold this same part */
+    int replica;    /* which of them this is */
+} Placement;
+
+typedef struct {
+    int64_t size, shard_size;
+    int64_t offset; /* of its shard in the state */
+    int first_piece, end_piece;
+} Unit;
+
+/* The part of one tensor that falls in this rank's shard. */
+typedef struct {
+    int tensor;
+    Region region;
+    int64_t offset; /* in the state */
+} Piece;
+
+typedef struct {
+    const TensorTable *table;
+    const Mesh *mesh;
+    Placement *placements; /* by tensor */
+    Unit *units;
+    Piece *pieces; /* in state order */
+    int piece_count;
+    int64_t size; /* of the state, padding included */
+} Layout;
+
+void layout_build(const TensorTable *table, const Mesh *mesh, Layout *layout);
+void layout_free(Layout *layout);
+
+/* Elements `skip` to `skip + count` of a piece. */
+Piece piece_slice(const Piece *piece, int64_t skip, int64_t count);
+/* Keys stochastic rounding by the piece's logical position. */
+Rounding piece_rounding(const Layout *layout, const Piece *piece, uint64_t key);

@@ -1,0 +1,113 @@
+#include "shard/parallel/mesh_check.h"
+
+#include "base/clock.h"
+#include "kernels/arena.h"
+
+enum { COUNT = 136, MEASURED_ROUNDS = 4 };
+
+typedef enum { ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE } Kind;
+
+typedef struct {
+    Collective *group;
+    DType dtype;
+    void *host, *device; /* [size, COUNT] */
+} Trial;
+
+/* Small whole numbers, from at most 16 ranks an element, so that bf16 sums are exact too. */
+static double contribution(const Trial *trial, int rank, int64_t i) {
+    bool takes_part = (rank + i) % divide_up(trial->group->size, 16) == 0;
+    return takes_part ? (double)(random_bits((uint64_t)rank, (uint64_t)i) % 15) - 7 : 0;
+}
+
+static void put(const Trial *trial, int64_t i, double value) {
+    if (trial->dtype == DTYPE_F64)
+        ((double *)trial->host)[i] = value;
+    else
+        dtype_from_floats(trial->dtype, dtype_at(trial->dtype, trial->host, i),
+                          &(float){(float)value}, 1);
+}
+
+static double get(const Trial *trial, int64_t i) {
+    if (trial->dtype == DTYPE_F64)
+        return ((double *)trial->host)[i];
+    float value;
+    dtype_to_floats(&value, trial->dtype, dtype_at(trial->dtype, trial->host, i), 1);
+    return value;
+}
+
+static Status run_trial(const Trial *trial, Kind kind) {
+    static const char *const names[] = {"all-gather", "reduce-scatter", "all-reduce"};
+    Collective *group = trial->group;
+    Device *device = group->device;
+    int64_t total = group->size * (int64_t)COUNT, bytes = total * dtype_size(trial->dtype);
+    int64_t first = kind == REDUCE_SCATTER ? group->rank * (int64_t)COUNT : 0;
+    void *part = dtype_at(trial->dtype, trial->device, group->rank * (int64_t)COUNT);
+    for (int64_t i = 0; i < total; i++)
+        put(trial, i, contribution(trial, group->rank, i));
+
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_DEVICE, trial->device, trial->host, bytes});
+    if (kind == ALL_GATHER)
+        collective_all_gather(group, trial->dtype, COUNT, part, trial->device);
+    else if (kind == REDUCE_SCATTER)
+        collective_reduce_scatter(group, trial->dtype, COUNT, trial->device, part);
+    else
+        collective_all_reduce(group, trial->dtype, COUNT, trial->device);
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_HOST, trial->host, trial->device, bytes});
+    TRY(device_wait_stream(device, group->stream));
+
+    for (int64_t i = first; i < (kind == ALL_GATHER ? total : first + COUNT); i++) {
+        double expected = kind == ALL_GATHER ? contribution(trial, (int)(i / COUNT), i) : 0;
+        for (int rank = 0; kind != ALL_GATHER && rank < group->size; rank++)
+            expected += contribution(trial, rank, i);
+        if (get(trial, i) != expected)
+            return fail(ERROR_DEVICE, "%s in %s gave %g for %g", names[kind],
+                        dtype_name(trial->dtype), get(trial, i), expected);
+    }
+    return OK;
+}
+
+static Status check_group(Collective *group) {
+    static const DType dtypes[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F64};
+    Arena arena = {.backend = group->device->backend, .device = group->device};
+    int64_t bytes = group->size * (int64_t)COUNT * dtype_size(DTYPE_F64), sent = group->bytes_sent;
+    Trial trial = {.group = group,
+                   .host = arena_take(&arena, MEMORY_HOST, PURPOSE_WORKSPACE, bytes),
+                   .device = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, bytes)};
+    Status status = device_check(group->device);
+    for (int i = 0; i < COUNT_OF(dtypes); i++)
+        for (Kind kind = ALL_GATHER; kind <= ALL_REDUCE && status == OK; kind++) {
+            trial.dtype = dtypes[i];
+            status = run_trial(&trial, kind);
+        }
+    group->bytes_sent = sent;
+    arena_free(&arena);
+    return status;
+}
+
+Status mesh_check(const Mesh *mesh) {
+    for (Group group = 0; group < GROUP_COUNT; group++)
+        if (mesh->groups[group])
+            TRY(error_context(check_group(mesh->groups[group]), "self-check of the %s group",
+                              mesh_group_name(group)));
+    return OK;
+}
+
+Status mesh_measure(Collective *group, int64_t bytes, double *bytes_per_second) {
+    Device *device = group->device;
+    Arena arena = {.backend = device->backend, .device = device};
+    char *whole = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, group->size * bytes);
+    Status status = device_check(device);
+    double start = 0;
+    for (int round = 0; round <= MEASURED_ROUNDS && status == OK; round++) {
+        if (round == 1) /* round 0 sets connections up */
+            start = clock_now();
+        collective_all_gather(group, DTYPE_F32, bytes / 4, whole + group->rank * bytes, whole);
+        status = device_wait_stream(device, group->stream);
+    }
+    *bytes_per_second =
+        MEASURED_ROUNDS * (double)((group->size - 1) * bytes) / (clock_now() - start);
+    arena_free(&arena);
+    return status;
+}

@@ -1,0 +1,160 @@
+#include "shard/parallel/reducer.h"
+
+#include "kernels/span.h"
+
+static DType dtype_of(const Reducer *reducer) {
+    return reducer->state->settings.gradient_dtype;
+}
+
+/* bf16 sums need stochastic rounding, which a product cannot do, so they always use a buffer. */
+static bool is_buffered(const Reducer *reducer) {
+    return reducer->state->layout->mesh->size.shard > 1 || dtype_of(reducer) == DTYPE_BF16;
+}
+
+static bool is_block(const Reducer *reducer, int unit) {
+    return unit > 0 && unit < reducer->state->layout->table->units - 1;
+}
+
+/* Whether the unit's gradients leave their buffer after every micro-batch. */
+static bool is_eager(const Reducer *reducer, int unit) {
+    return is_buffered(reducer) && (is_block(reducer, unit) || dtype_of(reducer) == DTYPE_BF16);
+}
+
+static ReduceSlot *slot_of(Reducer *reducer, int unit) {
+    return &reducer->slots[is_block(reducer, unit) ? 2 + unit % REDUCER_RING : unit > 0];
+}
+
+static void *in_state(const Reducer *reducer, int64_t offset) {
+    return dtype_at(dtype_of(reducer), reducer->state->gradients, offset);
+}
+
+void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena) {
+    *reducer = (Reducer){.state = state,
+                         .computed = arena_event(arena, false),
+                         .finished = arena_event(arena, false)};
+    int units = state->layout->table->units;
+    for (int unit = 0; unit < units && is_buffered(reducer); unit++)
+        if (unit <= REDUCER_RING || unit == units - 1)
+            *slot_of(reducer, unit) = (ReduceSlot){
+                arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED,
+                           state->layout->units[unit].size * dtype_size(dtype_of(reducer))),
+                arena_event(arena, false)};
+}
+
+void reducer_begin_micro_batch(Reducer *reducer, bool first, bool last, uint64_t key) {
+    reducer->first = first;
+    reducer->last = last;
+    reducer->key = key;
+}
+
+GradientTarget reducer_open(Reducer *reducer, int unit) {
+    bool accumulate = !reducer->first && !is_eager(reducer, unit);
+    if (!is_buffered(reducer))
+        return (GradientTarget){in_state(reducer, reducer->state->layout->units[unit].offset),
+                                accumulate};
+    Device *device = reducer->state->device;
+    span_begin(device, COST_COMMUNICATION, "wait for a gradient buffer");
+    device->backend->wait(device, STREAM_COMPUTE, slot_of(reducer, unit)->reduced);
+    span_end(device);
+    return (GradientTarget){slot_of(reducer, unit)->data, accumulate};
+}
+
+static void add_to_shard(const Reducer *reducer, const Unit *unit, const void *part) {
+    const Layout *layout = reducer->state->layout;
+    Device *device = reducer->state->device;
+    DType dtype = dtype_of(reducer);
+    if (dtype == DTYPE_F32) {
+        Accumulate all = {.dtype = dtype,
+                          .count = unit->shard_size,
+                          .x = part,
+                          .sum = in_state(reducer, unit->offset)};
+        device->backend->accumulate(device, STREAM_REDUCE, &all);
+        return;
+    }
+    for (const Piece *piece = layout->pieces + unit->first_piece;
+         piece < layout->pieces + unit->end_piece; piece++) {
+        Accumulate op = {
+            dtype, piece->region.count, dtype_at(dtype, part, piece->offset - unit->offset),
+            in_state(reducer, piece->offset), piece_rounding(layout, piece, reducer->key)};
+        device->backend->accumulate(device, STREAM_REDUCE, &op);
+    }
+}
+
+static void empty_buffer(Reducer *reducer, int index) {
+    const Mesh *mesh = reducer->state->layout->mesh;
+    const Unit *unit = &reducer->state->layout->units[index];
+    Device *device = reducer->state->device;
+    DType dtype = dtype_of(reducer);
+    ReduceSlot *slot = slot_of(reducer, index);
+    void *shard = in_state(reducer, unit->offset);
+    void *part = dtype_at(dtype, slot->data, mesh->place.shard * unit->shard_size);
+    bool add = is_eager(reducer, index) && !reducer->first;
+
+    if (mesh->groups[GROUP_REDUCE])
+        collective_reduce_scatter(mesh->groups[GROUP_REDUCE], dtype, unit->shard_size, slot->data,
+                                  add ? part : shard);
+    else if (!add)
+        device->backend->copy(device, STREAM_REDUCE,
+                              &(Copy){COPY_ON_DEVICE, shard, part, unit->size * dtype_size(dtype)});
+    if (add)
+        add_to_shard(reducer, unit, part);
+    device->backend->record(device, STREAM_REDUCE, slot->reduced);
+}
+
+void reducer_close(Reducer *reducer, int unit) {
+    const Layout *layout = reducer->state->layout;
+    Collective *replicas = reducer->last ? layout->mesh->groups[GROUP_REPLICATE] : NULL;
+    bool empties = is_buffered(reducer) && (reducer->last || is_eager(reducer, unit));
+    if (!empties && !replicas)
+        return;
+    Device *device = reducer->state->device;
+    device->backend->record(device, STREAM_COMPUTE, reducer->computed);
+    device->backend->wait(device, STREAM_REDUCE, reducer->computed);
+    if (empties)
+        empty_buffer(reducer, unit);
+    if (replicas)
+        collective_all_reduce(replicas, dtype_of(reducer), layout->units[unit].shard_size,
+                              in_state(reducer, layout->units[unit].offset));
+}
+
+/* The tensor ranks that hold the same piece, or GROUP_COUNT if no other does. */
+static Group replica_group(const Layout *layout, const Piece *piece) {
+    if (layout->placements[piece->tensor].replicas == 1)
+        return GROUP_COUNT;
+    return layout->table->tensors[piece->tensor].by_kv_head ? GROUP_KV : GROUP_TENSOR;
+}
+
+void reducer_finish(Reducer *reducer) {
+    const Layout *layout = reducer->state->layout;
+    Device *device = reducer->state->device;
+    if (is_buffered(reducer) || layout->mesh->groups[GROUP_REPLICATE]) {
+        device->backend->record(device, STREAM_REDUCE, reducer->finished);
+        span_begin(device, COST_COMMUNICATION, "wait for gradients");
+        device->backend->wait(device, STREAM_COMPUTE, reducer->finished);
+        span_end(device);
+    }
+    for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count;
+         piece++) {
+        Group group = replica_group(layout, piece);
+        if (group != GROUP_COUNT)
+            collective_all_reduce(layout->mesh->groups[group], dtype_of(reducer),
+                                  piece->region.count, in_state(reducer, piece->offset));
+    }
+}
+
+int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro_batches) {
+    const Layout *layout = reducer->state->layout;
+    int ranks = mesh_group_size(layout->mesh, group);
+    int64_t elements = 0;
+    for (int unit = 0; unit < layout->table->units; unit++) {
+        int64_t size = layout->units[unit].shard_size;
+        if (group == GROUP_REDUCE)
+            elements += size * (is_eager(reducer, unit) ? micro_batches : 1);
+        else if (group == GROUP_REPLICATE)
+            elements += 2 * divide_up(size, ranks);
+    }
+    for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)
+        if (replica_group(layout, piece) == group)
+            elements += 2 * divide_up(piece->region.count, ranks);
+    return (ranks - 1) * elements * dtype_size(dtype_of(reducer));
+}

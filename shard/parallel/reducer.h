@@ -1,0 +1,45 @@
+/* From the gradients that a unit's backward pass writes to the summed gradient shards.
+ *
+ * Reductions trail compute on STREAM_REDUCE. A block's gradients are reduce-scattered and added to
+ * the shard after every micro-batch. The embedding and the head have buffers of their own, and in
+ * fp32 add up there until the last one. Data replicas are summed unit by unit during the last
+ * micro-batch, and tensor replicas at the very end, so that their bits agree. In fp32 without
+ * sharding, the backward pass adds straight into the state.
+ */
+#pragma once
+
+#include "shard/parallel/state.h"
+
+enum { REDUCER_RING = 2 };
+
+typedef struct {
+    void *data;
+    Event *reduced;
+} ReduceSlot;
+
+typedef struct {
+    const State *state;
+    ReduceSlot slots[2 + REDUCER_RING]; /* the embedding, the head, then the ring */
+    Event *computed, *finished;
+    bool first, last; /* the micro-batch's place in its step */
+    uint64_t key;
+} Reducer;
+
+/* A whole unit's gradients, in the state's gradient type. */
+typedef struct {
+    void *data;
+    bool accumulate; /* add to what is there, rather than overwrite it */
+} GradientTarget;
+
+void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena);
+
+/* `key` is the micro-batch's own, for stochastic rounding. */
+void reducer_begin_micro_batch(Reducer *reducer, bool first, bool last, uint64_t key);
+/* Between these two, work on STREAM_COMPUTE writes the unit's gradients. */
+GradientTarget reducer_open(Reducer *reducer, int unit);
+void reducer_close(Reducer *reducer, int unit);
+/* After this, STREAM_COMPUTE sees the step's gradient shards. */
+void reducer_finish(Reducer *reducer);
+
+/* What this rank sends in a step within a group. */
+int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro_batches);

@@ -1,0 +1,26 @@
+#include "shard/parallel/tensor_table.h"
+
+#include <stdlib.h>
+
+#include "base/numbers.h"
+
+Stretch region_stretch(const Region *region, int64_t columns, int64_t offset) {
+    const Box *box = &region->box;
+    int64_t row = (region->first + offset) / box->columns,
+            column = (region->first + offset) % box->columns;
+    int64_t left = region->count - offset;
+    return (Stretch){offset, (box->row + row) * columns + box->column + column,
+                     box->columns == columns ? left : min64(left, box->columns - column)};
+}
+
+int64_t tensor_table_parameters(const TensorTable *table) {
+    int64_t total = 0;
+    for (int i = 0; i < table->count; i++)
+        total += table->tensors[i].rows * table->tensors[i].columns;
+    return total;
+}
+
+void tensor_table_free(TensorTable *table) {
+    free(table->tensors);
+    *table = (TensorTable){0};
+}

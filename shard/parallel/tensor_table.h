@@ -1,0 +1,69 @@
+/* A model as a list of logical tensors. Sharding, the optimizer, the gradient norm, checkpoints and
+ * export read this table and know nothing else about the model. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { TENSOR_NAME_BYTES = 96 };
+
+typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS } Split;
+
+/* How Hugging Face's file holds a tensor. `parts` neighbours in the table, of one shape, may be
+ * fused into one there: it has `run` rows of each in turn. The whole may then be transposed. */
+typedef struct {
+    int parts, part;
+    int64_t run;
+    bool transposed;
+} HfLayout;
+
+/* Unit 0 is the embedding, the last is the head, and those between are blocks, all of one shape. */
+typedef struct {
+    char name[TENSOR_NAME_BYTES]; /* as in Hugging Face's files; a part adds "[q]" or the like */
+    int64_t rows, columns;        /* [out, in]; a vector is one column */
+    bool is_matrix;               /* matrices are decayed and start random */
+    bool is_bias;                 /* starts at 0; other vectors start at 1 */
+    double std;                   /* of a matrix's first values */
+    int unit;
+    bool follows; /* lies directly after the tensor before it, so that one product covers both */
+    Split split;  /* over the tensor axis; every tensor rank holds all of one that is not split */
+    bool by_kv_head; /* ranks that share a key/value head hold the same part */
+    int64_t granule; /* a part's rows or columns are stored padded to a multiple of this */
+    HfLayout in_hf;
+} Tensor;
+
+typedef struct {
+    Tensor *tensors; /* in unit order */
+    int count, units;
+    int head;                /* the tensor that gives the logits, which may be the embedding */
+    const char *head_module; /* what Hugging Face's files call it, even if it is tied */
+    const char *prefix;      /* of all names but the head's; a file may leave it out */
+} TensorTable;
+
+/* A rectangle of a logical tensor. */
+typedef struct {
+    int64_t row, column, rows, columns;
+} Box;
+
+/* Elements `first` to `first + count` of a box, counted row by row. */
+typedef struct {
+    Box box;
+    int64_t first, count;
+} Region;
+
+/* A part of a region that is contiguous in the tensor too. */
+typedef struct {
+    int64_t offset;   /* in the region */
+    int64_t position; /* in the tensor, row by row */
+    int64_t count;
+} Stretch;
+
+/* The longest stretch from element `offset` of the region, in a tensor `columns` wide. */
+Stretch region_stretch(const Region *region, int64_t columns, int64_t offset);
+
+static inline Box tensor_box(const Tensor *tensor) {
+    return (Box){0, 0, tensor->rows, tensor->columns};
+}
+
+int64_t tensor_table_parameters(const TensorTable *table);
+void tensor_table_free(TensorTable *table);

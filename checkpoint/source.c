@@ -8,7 +8,9 @@
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/catalog.h"
 #include "models/config/changes.h"
+#include "models/config/config_json.h"
 #include "models/config/presets.h"
+#include "models/units/decoder.h"
 
 /* Releases `json`. */
 static Status configure(ModelSource *source, json_t *json, const Names *changes, const char *from) {
@@ -161,15 +163,40 @@ void source_close(ModelSource *source) {
     source->file_config = NULL;
 }
 
-Status source_read(void *context, int thread, int tensor, StateKind kind, const Region *region,
+Status source_read(void *context, int thread, int tensor, const char *slot, const Region *region,
                    float *values) {
     ModelSource *source = context;
     switch (source->kind) {
     case SOURCE_HUGGING_FACE: return import_read(&source->import, tensor, region, values);
     case SOURCE_CHECKPOINT:
-        return checkpoint_read(&source->checkpoint, thread, tensor, kind, region, values);
+        return checkpoint_read(&source->checkpoint, thread, tensor, slot, region, values);
     default:
         tensor_initialise(&source->table.tensors[tensor], source->seed, region, values);
         return OK;
     }
+}
+
+Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved) {
+    if (source->kind == SOURCE_CHECKPOINT)
+        return saved_tokenizer_from_checkpoint(&source->checkpoint, saved);
+    *saved = (SavedTokenizer){.source_config = json_deep_copy(source->file_config)};
+    return source->kind == SOURCE_HUGGING_FACE
+               ? tokenizer_files_read(source->where.text, &saved->files)
+               : OK;
+}
+
+Status source_export(ModelSource *source, const ExportRequest *request) {
+    TRY(source_open_weights(source, 1));
+    SavedTokenizer tokenizer;
+    Status status = source_tokenizer(source, &tokenizer);
+    if (status == OK)
+        status = export_model(&(ExportedModel){.name = source->where.text,
+                                               .config = &source->config,
+                                               .table = &source->table,
+                                               .tokenizer = &tokenizer,
+                                               .read = source_read,
+                                               .context = source},
+                              request);
+    saved_tokenizer_free(&tokenizer);
+    return status;
 }

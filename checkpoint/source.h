@@ -2,6 +2,7 @@
  * Hugging Face folder or hub name, a run or a checkpoint, which give their own. */
 #pragma once
 
+#include "checkpoint/hf/export.h"
 #include "checkpoint/hf/import.h"
 #include "checkpoint/sharded/reader.h"
 
@@ -35,6 +36,12 @@ Status source_fingerprint(ModelSource *source, uint64_t *fingerprint);
 void source_close_weights(ModelSource *source);
 void source_close(ModelSource *source);
 
-/* A StateSource on a ModelSource, for STATE_MASTER. */
-Status source_read(void *context, int thread, int tensor, StateKind kind, const Region *region,
+/* A StateSource on a ModelSource, for MASTER_SLOT. */
+Status source_read(void *context, int thread, int tensor, const char *slot, const Region *region,
                    float *values);
+
+/* The tokenizer that goes with the weights; fresh ones have none. Call it before
+ * source_close_weights(), and free the result even if it fails. */
+Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved);
+/* Opens the weights, and exports them with that tokenizer. */
+Status source_export(ModelSource *source, const ExportRequest *request);

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "checkpoint/hf/export_config.h"
 #include "checkpoint/hf/export_weights.h"
+#include "checkpoint/hf/safetensors.h"
 
 enum { MAX_CONFIG_BYTES = 1 << 22 };
 
@@ -16,14 +17,12 @@ int64_t export_bytes(void) {
 }
 
 /* The configuration goes first, where export_check_target() looks for it in an archive. */
-static Status write_small_files(const ModelSource *source, DType dtype, ExportWriter *writer) {
+static Status write_small_files(const ExportedModel *model, DType dtype, ExportWriter *writer) {
     Status status;
-    SavedTokenizer saved;
     NamedFile file;
     json_t *config = NULL;
-    const TokenizerFiles *files = &saved.files;
-    TRY_OR_DONE(saved_tokenizer_from_source(source, &saved));
-    TRY_OR_DONE(export_config(&source->config, &saved, dtype, &config));
+    const TokenizerFiles *files = &model->tokenizer->files;
+    TRY_OR_DONE(export_config(model->config, model->tokenizer, dtype, &config));
     TRY_OR_DONE(export_writer_put_json(writer, CONFIG_NAME, json_incref(config)));
     for (int cursor = 0; tokenizer_files_next(files, &cursor, &file);)
         TRY_OR_DONE(export_writer_put(writer, file.name, file.data, file.bytes));
@@ -32,23 +31,21 @@ static Status write_small_files(const ModelSource *source, DType dtype, ExportWr
                     "copy the tokenizer's files into it");
 done:
     json_decref(config);
-    saved_tokenizer_free(&saved);
     return status;
 }
 
-Status export_model(ModelSource *source, const ExportRequest *request) {
+Status export_model(const ExportedModel *model, const ExportRequest *request) {
     Status status;
     ExportWriter writer = {0};
-    TRY_OR_DONE(source_open_weights(source, 1));
     TRY_OR_DONE(export_check_target(request->target));
     TRY_OR_DONE(export_writer_open(request->target, &writer));
-    TRY_OR_DONE(write_small_files(source, request->dtype, &writer));
-    TRY_OR_DONE(export_weights(source, request, &writer));
+    TRY_OR_DONE(write_small_files(model, request->dtype, &writer));
+    TRY_OR_DONE(export_weights(model, request, &writer));
     /* Someone may have put a file there in the meantime. */
     TRY_OR_DONE(export_check_target(request->target));
     TRY_OR_DONE(export_writer_publish(&writer));
-    log_info("exported %s to %s: %s parameters in %s", source->where.text, request->target,
-             figure_count((double)tensor_table_parameters(&source->table)).text,
+    log_info("exported %s to %s: %s parameters in %s", model->name, request->target,
+             figure_count((double)tensor_table_parameters(model->table)).text,
              dtype_name(request->dtype));
 done:
     export_writer_close(&writer);

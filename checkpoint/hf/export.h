@@ -3,19 +3,10 @@
  */
 #pragma once
 
-#include "checkpoint/source.h"
+#include "checkpoint/hf/export_request.h"
 
-typedef struct {
-    const char *target;
-    DType dtype;
-    int64_t max_file_bytes; /* of the tensors in one file; a larger tensor has a file to itself */
-    /* Asked between chunks, if it is not NULL. True makes the export fail and leave nothing. */
-    bool (*cancelled)(const void *context);
-    const void *context;
-} ExportRequest;
-
-/* Opens the source's weights. The target changes only once the whole export is on the disk. */
-Status export_model(ModelSource *source, const ExportRequest *request);
+/* The target changes only once the whole export is on the disk. */
+Status export_model(const ExportedModel *model, const ExportRequest *request);
 
 /* Refuses a target that exists and holds anything but an earlier export. */
 Status export_check_target(const char *target);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "models/config/config_json.h"
 #include "models/config/family.h"
 
 /* The key that an export adds. */

@@ -9,7 +9,7 @@
 _Static_assert(4 * MODEL_MAX_WIDTH <= EXPORT_STRIPE, "a stripe holds a row of any tensor");
 
 typedef struct {
-    ModelSource *source;
+    const ExportedModel *model;
     const ExportRequest *request;
     ExportWriter *output;
     float *values;   /* [EXPORT_STRIPE] */
@@ -21,11 +21,11 @@ static Status fetch(Writer *writer, int index, const Region *region, float *valu
     const ExportRequest *request = writer->request;
     if (request->cancelled && request->cancelled(request->context))
         return fail(ERROR_SYSTEM, "it was interrupted");
-    TRY(source_read(writer->source, 0, index, STATE_MASTER, region, values));
+    TRY(writer->model->read(writer->model->context, 0, index, MASTER_SLOT, region, values));
     for (int64_t i = 0; request->dtype == DTYPE_F16 && i < region->count; i++)
         if (isfinite(values[i]) && fabsf(values[i]) >= 65520)
             return fail(ERROR_INPUT, "%s has a value of %g, which fp16 cannot hold; export in bf16",
-                        writer->source->table.tensors[index].name, values[i]);
+                        writer->model->table->tensors[index].name, values[i]);
     return OK;
 }
 
@@ -45,7 +45,7 @@ static Status emit(Writer *writer, const float *values, int64_t count, int64_t s
 
 /* `index` is that of a tensor's first part, here and below. */
 static Status write_rows(Writer *writer, int index) {
-    const Tensor *tensor = &writer->source->table.tensors[index];
+    const Tensor *tensor = &writer->model->table->tensors[index];
     int64_t run = tensor->in_hf.run * tensor->columns;
     for (int64_t start = 0; start < tensor->rows * tensor->columns; start += run)
         for (int part = 0; part < tensor->in_hf.parts; part++)
@@ -58,7 +58,7 @@ static Status write_rows(Writer *writer, int index) {
 }
 
 static Status write_columns(Writer *writer, int index) {
-    const Tensor *tensor = &writer->source->table.tensors[index];
+    const Tensor *tensor = &writer->model->table->tensors[index];
     int64_t most = EXPORT_STRIPE / hf_rows(tensor), run = tensor->in_hf.run;
     for (int64_t first = 0; first < tensor->columns; first += most) {
         int64_t width = min64(most, tensor->columns - first);
@@ -74,7 +74,7 @@ static Status write_columns(Writer *writer, int index) {
 
 /* Where the file that starts with tensor `first` ends. */
 static int file_end(const Writer *writer, int first) {
-    const TensorTable *table = &writer->source->table;
+    const TensorTable *table = writer->model->table;
     int end = first;
     for (int64_t bytes = 0; end < table->count; end += table->tensors[end].in_hf.parts) {
         const Tensor *tensor = &table->tensors[end];
@@ -86,7 +86,7 @@ static int file_end(const Writer *writer, int first) {
 }
 
 static Status write_file(Writer *writer, const char *name, int first, json_t *weight_map) {
-    const Tensor *tensors = writer->source->table.tensors;
+    const Tensor *tensors = writer->model->table->tensors;
     int end = file_end(writer, first);
     SafetensorsHeader header = {0};
     for (int i = first; i < end; i += tensors[i].in_hf.parts) {
@@ -107,16 +107,17 @@ done:
 }
 
 static Status write_index(Writer *writer, json_t *weight_map) {
-    json_int_t parameters = tensor_table_parameters(&writer->source->table);
+    json_int_t parameters = tensor_table_parameters(writer->model->table);
     return export_writer_put_json(
         writer->output, SAFETENSORS_INDEX_NAME,
         json_pack("{s:{s:I, s:I}, s:O}", "metadata", "total_parameters", parameters, "total_size",
                   parameters * dtype_size(writer->request->dtype), "weight_map", weight_map));
 }
 
-Status export_weights(ModelSource *source, const ExportRequest *request, ExportWriter *output) {
+Status export_weights(const ExportedModel *model, const ExportRequest *request,
+                      ExportWriter *output) {
     Status status = OK;
-    Writer writer = {source,
+    Writer writer = {model,
                      request,
                      output,
                      NEW(float, EXPORT_STRIPE),
@@ -124,7 +125,7 @@ Status export_weights(ModelSource *source, const ExportRequest *request, ExportW
                      NEW(float, EXPORT_CHUNK)};
     json_t *weight_map = json_object();
     int files = 0;
-    for (int first = 0; first < source->table.count; first = file_end(&writer, first))
+    for (int first = 0; first < model->table->count; first = file_end(&writer, first))
         files++;
     for (int file = 1, first = 0; file <= files; file++, first = file_end(&writer, first))
         TRY_OR_DONE(write_file(&writer,

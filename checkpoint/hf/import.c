@@ -23,9 +23,8 @@ static json_t *names_of(const Import *import) {
     /* Whatever a family's files call the head, this is its name inside transformers 5. */
     const char *heads[] = {"lm_head", family->head};
     for (int i = 0; i < COUNT_OF(heads); i++)
-        json_object_set_new(
-            names, path_format("%s.weight", heads[i]).text,
-            json_integer(import->config->tied ? TIED_COPY : head_tensor(import->config)));
+        json_object_set_new(names, path_format("%s.weight", heads[i]).text,
+                            json_integer(import->config->tied ? TIED_COPY : import->table->head));
     return names;
 }
 
@@ -127,7 +126,7 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
         if (!import->tensors[i].found)
             return fail(ERROR_INPUT, "%s: the weights lack %s%s", folder,
                         hf_name(&table->tensors[i]).text,
-                        i > 0 && i == head_tensor(config)
+                        i > 0 && i == table->head
                             ? "; if it is the embedding, set tie_word_embeddings to true"
                             : "");
     return OK;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "checkpoint/hf/safetensors.h"
-#include "models/units/tensors.h"
+#include "models/config/config.h"
+#include "shard/parallel/tensor_table.h"
 
 typedef struct {
     bool found;

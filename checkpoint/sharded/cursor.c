@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 
-int64_t checkpoint_reader_bytes(void) {
+int64_t cursor_bytes(void) {
     return CODEC_BYTES + CACHED_FRAMES * (int64_t)FRAME_ELEMENTS * 4;
 }
 
@@ -15,14 +15,13 @@ void cursor_free(Cursor *cursor) {
         free(cursor->cache[i].values);
 }
 
-static Status decode(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
-                     float *values) {
+Status cursor_decode(Cursor *cursor, const Frame *frame, float *values) {
     if (!cursor->codec.packed)
         codec_init(&cursor->codec);
     if (!cursor->file.path || cursor->shard != frame->shard) {
         file_close(&cursor->file);
         cursor->shard = frame->shard;
-        TRY(file_open(path_format("%s/" SHARD_NAME, checkpoint->folder.text, frame->shard).text,
+        TRY(file_open(path_format("%s/" SHARD_NAME, cursor->folder, frame->shard).text,
                       &cursor->file));
     }
     TRY(file_read(&cursor->file, frame->record.offset, cursor->codec.packed, frame->record.bytes));
@@ -31,8 +30,7 @@ static Status decode(const Checkpoint *checkpoint, Cursor *cursor, const Frame *
 }
 
 /* Takes over an entry that the last read did not use before it takes more memory. */
-static Status decode_cached(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
-                            const float **values) {
+static Status decode_cached(Cursor *cursor, const Frame *frame, const float **values) {
     Decoded *entry = NULL;
     for (int i = 0; i < CACHED_FRAMES && !entry; i++)
         if (cursor->cache[i].frame == frame)
@@ -45,7 +43,7 @@ static Status decode_cached(const Checkpoint *checkpoint, Cursor *cursor, const 
         if (!entry->values)
             entry->values = NEW(float, FRAME_ELEMENTS);
         entry->frame = NULL;
-        TRY(decode(checkpoint, cursor, frame, entry->values));
+        TRY(cursor_decode(cursor, frame, entry->values));
         entry->frame = frame;
     }
     entry->last_read = cursor->reads;
@@ -72,12 +70,12 @@ static int64_t row_of(const Region *region, int64_t offset) {
 }
 
 /* Copies what the frame has of the region, and counts it. */
-static Status copy_overlap(const Checkpoint *checkpoint, Cursor *cursor, const Frame *frame,
-                           const Region *region, float *values, int64_t *copied) {
+static Status copy_overlap(Cursor *cursor, const Frame *frame, const Region *region, float *values,
+                           int64_t *copied) {
     const Region *held = &frame->record.region;
     if (memcmp(held, region, sizeof *region) == 0) {
         *copied += region->count;
-        return decode(checkpoint, cursor, frame, values);
+        return cursor_decode(cursor, frame, values);
     }
     const float *decoded = NULL;
     int64_t last = min64(row_of(held, held->count - 1), row_of(region, region->count - 1));
@@ -87,7 +85,7 @@ static Status copy_overlap(const Checkpoint *checkpoint, Cursor *cursor, const F
         if (count <= 0)
             continue;
         if (!decoded)
-            TRY(decode_cached(checkpoint, cursor, frame, &decoded));
+            TRY(decode_cached(cursor, frame, &decoded));
         memcpy(values + to.offset + first - to.first, decoded + from.offset + first - from.first,
                (size_t)count * sizeof *values);
         *copied += count;
@@ -95,26 +93,11 @@ static Status copy_overlap(const Checkpoint *checkpoint, Cursor *cursor, const F
     return OK;
 }
 
-Status checkpoint_read(void *context, int thread, int tensor, StateKind kind, const Region *region,
-                       float *values) {
-    const Checkpoint *checkpoint = context;
-    Cursor *cursor = &checkpoint->cursors[thread];
-    const int64_t *range = &checkpoint->starts[tensor * STATE_KIND_COUNT + kind];
-    int64_t copied = 0;
+Status cursor_copy(Cursor *cursor, const Frame *frames, int64_t count, const Region *region,
+                   float *values, int64_t *copied) {
     cursor->reads++;
-    for (int64_t i = range[0]; i < range[1]; i++)
-        TRY(copy_overlap(checkpoint, cursor, &checkpoint->frames[i], region, values, &copied));
-    if (copied != region->count)
-        return fail(ERROR_INPUT, "%s is damaged: its frames do not cover %s exactly once",
-                    checkpoint->folder.text, checkpoint->table.tensors[tensor].name);
+    *copied = 0;
+    for (int64_t i = 0; i < count; i++)
+        TRY(copy_overlap(cursor, &frames[i], region, values, copied));
     return OK;
-}
-
-Status checkpoint_verify(Checkpoint *checkpoint) {
-    Status status = OK;
-    float *values = NEW(float, FRAME_ELEMENTS);
-    for (int64_t i = 0; i < checkpoint->frame_count && status == OK; i++)
-        status = decode(checkpoint, &checkpoint->cursors[0], &checkpoint->frames[i], values);
-    free(values);
-    return status;
 }

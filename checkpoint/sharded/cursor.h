@@ -1,7 +1,13 @@
 /* One thread's state while it reads frames. */
 #pragma once
 
-#include "checkpoint/sharded/reader.h"
+#include "base/file.h"
+#include "checkpoint/sharded/codec.h"
+
+typedef struct {
+    FrameRecord record; /* with `tensor` as the table's index */
+    int shard;
+} Frame;
 
 /* Whole rows of a tensor that was saved split by columns draw on one frame of each tensor rank in
  * turn, so that many are kept decoded. */
@@ -13,7 +19,8 @@ typedef struct {
     int64_t last_read;
 } Decoded;
 
-typedef struct Cursor {
+typedef struct {
+    const char *folder; /* the checkpoint's */
     Codec codec;
     File file;
     int shard;
@@ -21,4 +28,12 @@ typedef struct Cursor {
     Decoded cache[CACHED_FRAMES];
 } Cursor;
 
+/* The most that one allocates. */
+int64_t cursor_bytes(void);
 void cursor_free(Cursor *cursor);
+
+/* Reads and checks a whole frame. */
+Status cursor_decode(Cursor *cursor, const Frame *frame, float *values);
+/* Copies what the frames have of a region into its `values`, and counts the elements. */
+Status cursor_copy(Cursor *cursor, const Frame *frames, int64_t count, const Region *region,
+                   float *values, int64_t *copied);

@@ -14,10 +14,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endi
 
 enum { CHECKPOINT_VERSION = 1, FRAME_ELEMENTS = 1 << 20 };
 
+/* A tensor's entry in the manifest names its slots under this key, unless they are these. */
+#define SLOTS_KEY "slots"
+#define USUAL_SLOTS MASTER_SLOT, "exp_avg", "exp_avg_sq"
+
 /* One frame of a shard file. */
 typedef struct {
     int64_t tensor; /* its place in the manifest's list */
-    int64_t kind;   /* StateKind */
+    int64_t kind;   /* its slot's place in the tensor's list; 0 is the master weights */
     int64_t dtype;  /* 0 for fp32, 1 for bf16 */
     Region region;
     int64_t offset, bytes; /* in the file */

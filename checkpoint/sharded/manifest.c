@@ -22,12 +22,39 @@ static char *seal(char *text, int64_t bytes, char digits[CHECKSUM_DIGITS + 1]) {
     return place;
 }
 
-static json_t *list_tensors(const TensorTable *table) {
+SlotNames manifest_slots(const json_t *entry) {
+    const json_t *list = json_object_get(entry, SLOTS_KEY);
+    if (!list)
+        return (SlotNames){{USUAL_SLOTS}, COUNT_OF(((const char *[]){USUAL_SLOTS}))};
+    SlotNames slots = {0};
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (i == MAX_STATE_SLOTS ||
+            !(slots.names[slots.count++] = json_string_value(json_array_get(list, i))))
+            return (SlotNames){0};
+    return slots;
+}
+
+/* NULL for the usual ones. */
+static json_t *list_slots(const State *state) {
+    SlotNames usual = manifest_slots(NULL);
+    bool is_usual = state->slot_count == usual.count;
+    for (int i = 0; i < usual.count && is_usual; i++)
+        is_usual = strcmp(state->slots[i].name, usual.names[i]) == 0;
+    json_t *list = is_usual ? NULL : json_array();
+    for (int i = 0; list && i < state->slot_count; i++)
+        json_array_append_new(list, json_string(state->slots[i].name));
+    return list;
+}
+
+static json_t *list_tensors(const ParamGroup *groups) {
+    const TensorTable *table = groups->layout.table;
     json_t *list = json_array();
     for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
         json_t *shape = json_pack(tensor->is_matrix ? "[I, I]" : "[I]", (json_int_t)tensor->rows,
                                   (json_int_t)tensor->columns);
-        json_array_append_new(list, json_pack("{s:s, s:o}", "name", tensor->name, "shape", shape));
+        json_array_append_new(list,
+                              json_pack("{s:s, s:o, s:o*}", "name", tensor->name, "shape", shape,
+                                        SLOTS_KEY, list_slots(&groups[tensor->group].state)));
     }
     return list;
 }
@@ -42,12 +69,12 @@ static json_t *list_shards(const ShardSummary *shards, int count) {
     return list;
 }
 
-Status manifest_write(const char *folder, const json_t *description, const TensorTable *table,
+Status manifest_write(const char *folder, const json_t *description, const ParamGroup *groups,
                       const ShardSummary *shards, int shard_count) {
     json_t *manifest = json_pack("{s:s, s:i, s:o}", "format", CHECKPOINT_FORMAT, "version",
                                  CHECKPOINT_VERSION, "checksum", json_hex(0));
     json_object_update_new(manifest, json_deep_copy(description));
-    json_object_set_new(manifest, "tensors", list_tensors(table));
+    json_object_set_new(manifest, "tensors", list_tensors(groups));
     json_object_set_new(manifest, "files", list_shards(shards, shard_count));
     char *text = json_print(manifest), digits[CHECKSUM_DIGITS + 1];
     json_decref(manifest);

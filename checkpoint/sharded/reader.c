@@ -1,11 +1,12 @@
-/* Opening a checkpoint and indexing its frames. */
+#include "checkpoint/sharded/reader.h"
+
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "checkpoint/sharded/cursor.h"
 #include "checkpoint/sharded/footer.h"
-#include "checkpoint/sharded/manifest.h"
+#include "models/config/config_json.h"
+#include "models/units/decoder.h"
 
 Status checkpoint_open(const char *folder, Checkpoint *checkpoint) {
     *checkpoint = (Checkpoint){.folder = path_format("%s", folder)};
@@ -30,6 +31,7 @@ void checkpoint_close(Checkpoint *checkpoint) {
     for (int i = 0; i < checkpoint->cursor_count; i++)
         cursor_free(&checkpoint->cursors[i]);
     free(checkpoint->cursors);
+    free(checkpoint->slots);
     free(checkpoint->frames);
     free(checkpoint->starts);
     tensor_table_free(&checkpoint->table);
@@ -53,12 +55,24 @@ static int table_index(const Checkpoint *checkpoint, int64_t listed) {
     return -1;
 }
 
+/* A tensor that the manifest leaves out, or gives no valid list, is found to lack its frames. */
+static void index_slots(Checkpoint *checkpoint) {
+    const json_t *listed = json_object_get(checkpoint->manifest, "tensors");
+    checkpoint->slots = NEW(SlotNames, checkpoint->table.count);
+    for (size_t i = 0; i < json_array_size(listed); i++) {
+        int index = table_index(checkpoint, (int64_t)i);
+        if (index >= 0)
+            checkpoint->slots[index] = manifest_slots(json_array_get(listed, i));
+    }
+}
+
 static bool is_within(int64_t first, int64_t count, int64_t size) {
     return first >= 0 && count >= 1 && first < size && count <= size - first;
 }
 
 static bool is_valid(const Checkpoint *checkpoint, const FrameRecord *record) {
-    if (record->tensor < 0 || record->kind < 0 || record->kind >= STATE_KIND_COUNT ||
+    if (record->tensor < 0 || record->kind < 0 ||
+        record->kind >= checkpoint->slots[record->tensor].count ||
         (record->dtype != DTYPE_F32 && record->dtype != DTYPE_BF16))
         return false;
     const Tensor *tensor = &checkpoint->table.tensors[record->tensor];
@@ -91,7 +105,7 @@ static Status index_shard(Checkpoint *checkpoint, int shard) {
 }
 
 static int64_t group_of(const Frame *frame) {
-    return frame->record.tensor * STATE_KIND_COUNT + frame->record.kind;
+    return frame->record.tensor * MAX_STATE_SLOTS + frame->record.kind;
 }
 
 static int compare_frames(const void *left, const void *right) {
@@ -105,25 +119,60 @@ static int compare_frames(const void *left, const void *right) {
 Status checkpoint_index(Checkpoint *checkpoint, int threads) {
     checkpoint->cursors = NEW(Cursor, threads);
     checkpoint->cursor_count = threads;
+    for (int i = 0; i < threads; i++)
+        checkpoint->cursors[i].folder = checkpoint->folder.text;
+    index_slots(checkpoint);
     int shards = (int)json_array_size(json_object_get(checkpoint->manifest, "files"));
     for (int shard = 0; shard < shards; shard++)
         TRY(index_shard(checkpoint, shard));
     if (checkpoint->frames)
         qsort(checkpoint->frames, (size_t)checkpoint->frame_count, sizeof(Frame), compare_frames);
 
-    int groups = checkpoint->table.count * STATE_KIND_COUNT;
+    int groups = checkpoint->table.count * MAX_STATE_SLOTS;
     checkpoint->starts = NEW(int64_t, groups + 1);
     for (int64_t group = 0, at = 0; group < groups; checkpoint->starts[++group] = at) {
-        const Tensor *tensor = &checkpoint->table.tensors[group / STATE_KIND_COUNT];
+        const Tensor *tensor = &checkpoint->table.tensors[group / MAX_STATE_SLOTS];
         int64_t elements = 0;
         for (; checkpoint->frames && at < checkpoint->frame_count &&
                group_of(&checkpoint->frames[at]) == group;
              at++)
             elements += checkpoint->frames[at].record.region.count;
-        if (elements != tensor->rows * tensor->columns)
+        int slot = (int)(group % MAX_STATE_SLOTS);
+        bool is_stored =
+            slot == STATE_MASTER || slot < checkpoint->slots[group / MAX_STATE_SLOTS].count;
+        if (is_stored && elements != tensor->rows * tensor->columns)
             return fail(ERROR_INPUT, "%s is damaged: it has %lld of the %lld values of %s",
                         checkpoint->folder.text, (long long)elements,
                         (long long)(tensor->rows * tensor->columns), tensor->name);
     }
     return OK;
+}
+
+Status checkpoint_read(void *context, int thread, int tensor, const char *slot,
+                       const Region *region, float *values) {
+    const Checkpoint *checkpoint = context;
+    const SlotNames *slots = &checkpoint->slots[tensor];
+    const char *name = checkpoint->table.tensors[tensor].name;
+    int index = 0;
+    while (index < slots->count && strcmp(slots->names[index], slot) != 0)
+        index++;
+    if (index == slots->count)
+        return fail(ERROR_INPUT, "%s has no %s for %s", checkpoint->folder.text, slot, name);
+    const int64_t *range = &checkpoint->starts[tensor * MAX_STATE_SLOTS + index];
+    int64_t copied;
+    TRY(cursor_copy(&checkpoint->cursors[thread], checkpoint->frames + range[0],
+                    range[1] - range[0], region, values, &copied));
+    if (copied != region->count)
+        return fail(ERROR_INPUT, "%s is damaged: its frames do not cover %s exactly once",
+                    checkpoint->folder.text, name);
+    return OK;
+}
+
+Status checkpoint_verify(Checkpoint *checkpoint) {
+    Status status = OK;
+    float *values = NEW(float, FRAME_ELEMENTS);
+    for (int64_t i = 0; i < checkpoint->frame_count && status == OK; i++)
+        status = cursor_decode(&checkpoint->cursors[0], &checkpoint->frames[i], values);
+    free(values);
+    return status;
 }

@@ -2,14 +2,9 @@
  * touches are read, and each is verified as it is. Damage is ERROR_INPUT, with the file named. */
 #pragma once
 
-#include "base/file.h"
-#include "checkpoint/sharded/codec.h"
-#include "models/units/tensors.h"
-
-typedef struct {
-    FrameRecord record; /* with `tensor` as the table's index */
-    int shard;
-} Frame;
+#include "checkpoint/sharded/cursor.h"
+#include "checkpoint/sharded/manifest.h"
+#include "models/config/config.h"
 
 typedef struct {
     Path folder;
@@ -21,10 +16,11 @@ typedef struct {
     TensorTable table;
 
     /* After checkpoint_index(). */
-    Frame *frames; /* by tensor, then kind */
+    SlotNames *slots; /* by tensor */
+    Frame *frames;    /* by tensor, then slot */
     int64_t frame_count;
-    int64_t *starts; /* [tensors · kinds + 1]: where each one's frames begin */
-    struct Cursor *cursors;
+    int64_t *starts; /* [tensors · MAX_STATE_SLOTS + 1]: where each one's frames begin */
+    Cursor *cursors;
     int cursor_count;
 } Checkpoint;
 
@@ -36,10 +32,7 @@ Status checkpoint_index(Checkpoint *checkpoint, int threads);
 void checkpoint_close(Checkpoint *checkpoint);
 
 /* A StateSource on a Checkpoint. */
-Status checkpoint_read(void *context, int thread, int tensor, StateKind kind, const Region *region,
-                       float *values);
+Status checkpoint_read(void *context, int thread, int tensor, const char *slot,
+                       const Region *region, float *values);
 /* Reads and checks every frame. */
 Status checkpoint_verify(Checkpoint *checkpoint);
-
-/* The most that one reading thread allocates. */
-int64_t checkpoint_reader_bytes(void);

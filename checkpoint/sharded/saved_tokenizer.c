@@ -2,6 +2,8 @@
 
 #include <xxhash.h>
 
+#include "base/path.h"
+
 #define MANIFEST_KEY "tokenizer"
 #define CONFIG_KEY "source_config"
 
@@ -33,15 +35,6 @@ Status saved_tokenizer_from_checkpoint(const Checkpoint *checkpoint, SavedTokeni
     for (size_t i = 0; i < json_array_size(list); i++)
         TRY(read_listed(checkpoint->folder.text, json_array_get(list, i), &saved->files));
     return OK;
-}
-
-Status saved_tokenizer_from_source(const ModelSource *source, SavedTokenizer *saved) {
-    if (source->kind == SOURCE_CHECKPOINT)
-        return saved_tokenizer_from_checkpoint(&source->checkpoint, saved);
-    *saved = (SavedTokenizer){.source_config = json_deep_copy(source->file_config)};
-    return source->kind == SOURCE_HUGGING_FACE
-               ? tokenizer_files_read(source->where.text, &saved->files)
-               : OK;
 }
 
 void saved_tokenizer_free(SavedTokenizer *saved) {

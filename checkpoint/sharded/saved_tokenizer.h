@@ -3,7 +3,7 @@
  * under the manifest's optional key "tokenizer". The configuration is under "source_config". */
 #pragma once
 
-#include "checkpoint/source.h"
+#include "checkpoint/sharded/reader.h"
 #include "data/tokenizer/files.h"
 
 /* Zeroed, it is no tokenizer. */
@@ -14,10 +14,8 @@ typedef struct {
     json_t *source_config; /* as it was before --model-set; NULL for a preset */
 } SavedTokenizer;
 
-/* Free the result even if these fail. Damage is ERROR_INPUT, with the file named. Call the second
- * before source_close_weights(); fresh weights carry no tokenizer. */
+/* Free the result even if this fails. Damage is ERROR_INPUT, with the file named. */
 Status saved_tokenizer_from_checkpoint(const Checkpoint *checkpoint, SavedTokenizer *saved);
-Status saved_tokenizer_from_source(const ModelSource *source, SavedTokenizer *saved);
 void saved_tokenizer_free(SavedTokenizer *saved);
 
 /* Writes the files into a checkpoint's folder, and lists them in the manifest's `description`. */

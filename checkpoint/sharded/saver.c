@@ -14,9 +14,10 @@
 /* What torchrun and Slurm leave between SIGTERM and SIGKILL. */
 static const double GRACE_SECONDS = 30;
 
-void saver_lay_out(Saver *saver, const State *state, bool background, Arena *arena) {
+void saver_lay_out(Saver *saver, const ParamGroup *groups, int group_count, bool background,
+                   Arena *arena) {
     *saver = (Saver){.background = background, .saved_step = -1};
-    shard_output_lay_out(&saver->output, state, background, arena);
+    shard_output_lay_out(&saver->output, groups, group_count, background, arena);
 }
 
 void saver_free(Saver *saver) {
@@ -40,8 +41,7 @@ static Status commit(const Saver *saver, const char *partial, const ShardSummary
     if (request->companion >= 0 && fdatasync(request->companion) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot sync the metrics");
     TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
-    TRY(manifest_write(partial, request->description, saver->output.state->layout->table, shards,
-                       count));
+    TRY(manifest_write(partial, request->description, saver->output.groups, shards, count));
     TRY(folder_sync(partial));
     /* An earlier try at this step may have failed after its rename. */
     TRY(catalog_set_aside(request->folder.text, request->step - 1));

@@ -43,7 +43,8 @@ typedef struct {
     atomic_int failures_in_a_row;
 } Saver;
 
-void saver_lay_out(Saver *saver, const State *state, bool background, Arena *arena);
+void saver_lay_out(Saver *saver, const ParamGroup *groups, int group_count, bool background,
+                   Arena *arena);
 /* Waits for a save in flight. If the job has failed, that is only until its next frame. */
 void saver_free(Saver *saver);
 

@@ -12,54 +12,59 @@ _Static_assert((int)FRAME_ELEMENTS == (int)STATE_CHUNK,
 /* The part of a piece that this rank saves. */
 static Piece own_part(const Layout *layout, const Piece *piece) {
     const Placement *placement = &layout->placements[piece->tensor];
-    int64_t holders = layout->mesh->size.replicate * placement->replicas;
-    int64_t holder = layout->mesh->place.replicate * placement->replicas + placement->replica;
+    int64_t holders = layout->copies * placement->replicas;
+    int64_t holder = layout->copy * placement->replicas + placement->replica;
     int64_t first = piece->region.count * holder / holders;
     return piece_slice(piece, first, piece->region.count * (holder + 1) / holders - first);
 }
 
-static void list_frames(ShardOutput *output) {
-    const State *state = output->state;
-    int64_t offsets = 0;
+static void list_frames(ShardOutput *output, const State *state) {
+    int64_t offsets = output->count;
     for (int i = 0; i < state->layout->piece_count; i++) {
         Piece part = own_part(state->layout, &state->layout->pieces[i]);
         for (int64_t skip = 0; skip < part.region.count; skip += FRAME_ELEMENTS) {
             Piece frame = piece_slice(&part, skip, min64(FRAME_ELEMENTS, part.region.count - skip));
-            for (int kind = 0; kind < STATE_KIND_COUNT; kind++) {
+            for (int kind = 0; kind < state->slot_count; kind++) {
                 APPEND(output->records, output->count) =
                     (FrameRecord){.tensor = frame.tensor,
                                   .kind = kind,
-                                  .dtype = state->arrays[kind].dtype,
+                                  .dtype = state->slots[kind].dtype,
                                   .region = frame.region};
                 APPEND(output->state_offsets, offsets) = frame.offset;
             }
         }
     }
-    output->buffer_offsets = NEW(int64_t, output->count);
 }
 
-void shard_output_lay_out(ShardOutput *output, const State *state, bool snapshot, Arena *arena) {
+/* A bound that is the same on every rank, so that all plan alike. */
+static int64_t buffer_bytes(const State *state, bool snapshot) {
     const Layout *layout = state->layout;
-    int threads = state->settings.threads;
-    /* Bounds that are the same on every rank, so that all plan alike. */
-    int64_t share = layout->size / layout->mesh->size.replicate + layout->table->count;
-    int64_t elements = STATE_KIND_COUNT * share;
+    int64_t elements = state->slot_count * (layout->size / layout->copies + layout->table->count);
     if (!snapshot)
-        elements = min64(elements, 2 * (int64_t)threads * FRAME_ELEMENTS);
-    *output = (ShardOutput){.state = state,
-                            .capacity = elements * dtype_size(state->settings.state_dtype)};
+        elements = min64(elements, 2 * (int64_t)state->settings.threads * FRAME_ELEMENTS);
+    return elements * dtype_size(state->slots[STATE_MASTER].dtype);
+}
+
+void shard_output_lay_out(ShardOutput *output, const ParamGroup *groups, int group_count,
+                          bool snapshot, Arena *arena) {
+    int threads = groups->state.settings.threads;
+    *output = (ShardOutput){.groups = groups, .device = arena->device, .threads = threads};
+    for (int i = 0; i < group_count; i++)
+        output->capacity += buffer_bytes(&groups[i].state, snapshot);
     output->buffer = arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, output->capacity);
     arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, threads * CODEC_BYTES);
     if (!arena->device)
         return;
-    list_frames(output);
+    for (int i = 0; i < group_count; i++)
+        list_frames(output, &groups[i].state);
+    output->buffer_offsets = NEW(int64_t, output->count);
     output->codecs = NEW(Codec, threads);
     for (int i = 0; i < threads; i++)
         codec_init(&output->codecs[i]);
 }
 
 void shard_output_free(ShardOutput *output) {
-    for (int i = 0; output->codecs && i < output->state->settings.threads; i++)
+    for (int i = 0; output->codecs && i < output->threads; i++)
         codec_free(&output->codecs[i]);
     free(output->codecs);
     free(output->records);
@@ -74,12 +79,14 @@ static Status fill_buffer(ShardOutput *output) {
         int64_t bytes = record->region.count * dtype_size((DType)record->dtype);
         if (used + bytes > output->capacity)
             break;
-        state_read(output->state, (StateKind)record->kind, output->state_offsets[output->buffered],
-                   record->region.count, output->buffer + used);
+        int group = output->groups->layout.table->tensors[record->tensor].group;
+        state_read(&output->groups[group].state, (int)record->kind,
+                   output->state_offsets[output->buffered], record->region.count,
+                   output->buffer + used);
         output->buffer_offsets[output->buffered] = used;
         used += bytes;
     }
-    return device_wait_stream(output->state->device, STREAM_COMPUTE);
+    return device_wait_stream(output->device, STREAM_COMPUTE);
 }
 
 Status shard_output_begin(ShardOutput *output) {
@@ -91,7 +98,7 @@ Status shard_output_begin(ShardOutput *output) {
 static Status write_buffer(ShardOutput *output, File *file) {
     Failure failure = {0};
     bool failed = false;
-#pragma omp parallel for ordered schedule(dynamic) num_threads(output->state->settings.threads)
+#pragma omp parallel for ordered schedule(dynamic) num_threads(output->threads)
     for (int64_t i = output->written; i < output->buffered; i++) {
         Codec *codec = &output->codecs[omp_get_thread_num()];
         FrameRecord *record = &output->records[i];
@@ -103,7 +110,7 @@ static Status write_buffer(ShardOutput *output, File *file) {
             record->offset = file->bytes;
             if (status == OK && failure.status == OK)
                 status = file_append(file, codec->packed, record->bytes);
-            if (status == OK && device_failed(output->state->device))
+            if (status == OK && device_failed(output->device))
                 status = fail(ERROR_PEER, "the job has failed");
             failure_keep(&failure, status);
             __atomic_store_n(&failed, failure.status != OK, __ATOMIC_RELAXED);

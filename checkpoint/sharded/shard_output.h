@@ -8,9 +8,12 @@
 
 #include "base/file.h"
 #include "checkpoint/sharded/codec.h"
+#include "shard/parallel/param_group.h"
 
 typedef struct {
-    const State *state;
+    const ParamGroup *groups;
+    Device *device;
+    int threads;
     FrameRecord *records;
     int64_t *state_offsets, *buffer_offsets; /* by record */
     int64_t count;
@@ -20,7 +23,8 @@ typedef struct {
     Codec *codecs;             /* by thread */
 } ShardOutput;
 
-void shard_output_lay_out(ShardOutput *output, const State *state, bool snapshot, Arena *arena);
+void shard_output_lay_out(ShardOutput *output, const ParamGroup *groups, int group_count,
+                          bool snapshot, Arena *arena);
 void shard_output_free(ShardOutput *output);
 
 /* Starts a save: copies as many frames as fit into the buffer. On the device's driving thread. */

@@ -1,45 +1,55 @@
-/* The data that the flags name: its sources, their weights, and the rows of one part of each. */
+/* A blend of data sets: its sources, their weights, and the rows of one part of each. */
 #pragma once
 
+#include "base/auto.h"
 #include "data/sampling/rows.h"
 #include "data/sampling/sampler.h"
-#include "engine/cli/options/options.h"
 
-/* Of --split. */
 typedef enum { PART_TRAIN, PART_VALIDATION, PART_TEST, PART_COUNT } Part;
 
+const char *part_name(Part part);
+
+/* The lists are numbers with commas between, as the flags take them, or NULL. */
 typedef struct {
+    const char *weights; /* a share of the samples for each source */
+    const char *split;   /* a share of each source for each Part */
+    int token_bytes;     /* of bare tokens; 0 to go by the vocabulary */
+} BlendSettings;
+
+typedef struct {
+    const char *split;
     int count;
     Dataset *datasets;
-    Rows *rows;         /* after inputs_cut() */
+    Rows *rows;         /* after blend_cut() */
     double *weights;    /* NULL to go by the numbers of rows */
     bool document_mask; /* of any source */
-} Inputs;
+} Blend;
 
-TokenHints inputs_hints(const Options *options, int64_t vocabulary);
-/* Refuses a --data-weights or a --split that makes no sense, without opening anything. */
-Status inputs_check(const Options *options);
+typedef struct {
+    int64_t seq_len;
+    int64_t document_mask; /* true, false, or AUTO for what suits each source */
+} RowShape;
 
-bool inputs_has_part(const Options *options, Part part);
+TokenHints blend_hints(const BlendSettings *settings, int64_t vocabulary);
+/* Refuses settings that make no sense, without opening anything. With 0 sources, any number of
+ * weights passes. */
+Status blend_check(const BlendSettings *settings, int sources);
+bool blend_has_part(const BlendSettings *settings, Part part);
 
-/* Adds the files of --eval-data and --test-data, as far as they can be listed. */
-void inputs_list_evaluated(const Options *options, int64_t vocabulary, bool legacy, Names *files);
+/* Close the blend even if this fails. */
+Status blend_open(const BlendSettings *settings, const Names *paths, int64_t vocabulary,
+                  Reading reading, Blend *blend);
+/* Makes the rows, or makes them again. */
+Status blend_cut(Blend *blend, RowShape shape, Part part);
+void blend_close(Blend *blend);
 
-/* `paths` are --data's, or where those were prepared. Close the inputs even if this fails. */
-Status inputs_open(const Options *options, const Names *paths, int64_t vocabulary, Reading reading,
-                   Inputs *inputs);
-/* Makes the rows for the options' --seq-len, --split and --document-mask. */
-Status inputs_cut(Inputs *inputs, const Options *options, Part part);
-void inputs_close(Inputs *inputs);
+int64_t blend_rows(const Blend *blend);
+uint64_t blend_fingerprint(const Blend *blend);
+/* `phase`, which has its sizes and its order, from step 1 and with the blend's sources. The caller
+ * frees it. */
+Phase blend_phase(const Blend *blend, Phase phase);
 
-int64_t inputs_rows(const Inputs *inputs);
-uint64_t inputs_fingerprint(const Inputs *inputs);
-/* A phase from step 1, with a source for each input. The caller frees it. */
-Phase inputs_phase(const Inputs *inputs, const Options *options);
-/* The ramps that the options ask for. */
-Ramp options_batch_ramp(const Options *options);
-Ramp options_length_ramp(const Options *options);
-void inputs_log(const Inputs *inputs);
+void blend_log(const Blend *blend);
 /* Its parts: which files are read and which left out, and which examples are cut. */
-void inputs_log_files(const Dataset *dataset, const char *label);
-void inputs_log_cuts(const Rows *rows, const char *label);
+void blend_log_files(const Dataset *dataset, const char *label);
+void blend_log_cuts(const Rows *rows, const char *label);

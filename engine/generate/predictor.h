@@ -1,16 +1,15 @@
-/* A whole model on one device, forward only: the logits that follow a sequence of tokens. */
+/* A whole model on one device, with a KV cache: the logits that follow a sequence of tokens. */
 #pragma once
 
 #include "checkpoint/source.h"
-#include "models/units/decoder.h"
+#include "engine/train/step.h"
 
 /* It holds pointers into itself, so it stays where it was opened. */
 typedef struct {
     Arena arena;
     Mesh mesh;
-    Layout layout;
-    State state;
-    Decoder decoder;
+    ShardedModel model;
+    HeadInput last;  /* of the last pass */
     int32_t *inputs; /* on the device: the tokens of one pass */
     void *staging;   /* on the host: the tokens, then the logits */
 } Predictor;

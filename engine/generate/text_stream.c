@@ -8,6 +8,7 @@
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
 #include "data/tokenizer/unicode.h"
+#include "models/config/config_json.h"
 
 /* `given` receives the files of a tokenizer other than the model's own. */
 static Status open_tokenizer(const ModelSource *source, const char *name, const SavedTokenizer *own,
@@ -54,10 +55,12 @@ static Status encode(const char *text, TextStream *stream) {
     return error_context(status, "--prompt");
 }
 
-static Status encode_chat(const Options *options, const TokenizerFiles *files, TextStream *stream) {
-    const char *system = options->system ? options->system : "";
-    Message messages[] = {{SPEAKER_SYSTEM, system, (int64_t)strlen(system), false},
-                          {SPEAKER_USER, options->prompt, (int64_t)strlen(options->prompt), false}};
+static Status encode_chat(const PromptSettings *settings, const TokenizerFiles *files,
+                          TextStream *stream) {
+    const char *system = settings->system ? settings->system : "";
+    Message messages[] = {
+        {SPEAKER_SYSTEM, system, (int64_t)strlen(system), false},
+        {SPEAKER_USER, settings->prompt, (int64_t)strlen(settings->prompt), false}};
     for (int i = 0; i < COUNT_OF(messages); i++)
         if (!utf8_is_valid(messages[i].text, messages[i].bytes))
             return fail(ERROR_INPUT, "%s is not valid UTF-8", i ? "--prompt" : "--system");
@@ -65,9 +68,8 @@ static Status encode_chat(const Options *options, const TokenizerFiles *files, T
     Chat chat;
     Marked marked = {0};
     TRY_OR_DONE(error_context(
-        chat_template_open(stream->tokenizer, files, (ChatStyle)options->chat_template, &chat),
-        "--chat"));
-    chat_render(&chat, messages + !options->system, 2 - !options->system, true, &marked);
+        chat_template_open(stream->tokenizer, files, settings->chat_style, &chat), "--chat"));
+    chat_render(&chat, messages + !settings->system, 2 - !settings->system, true, &marked);
     TRY_OR_DONE(encode(marked.text.data, stream));
     stream->hidden = stream->ids.count;
     ids_add(&stream->ends, chat.end_of_turn);
@@ -106,24 +108,23 @@ static Status check_ids(const TextStream *stream) {
     return OK;
 }
 
-Status text_stream_open(const ModelSource *source, const Options *options, TextStream *stream) {
+Status text_stream_open(const ModelSource *source, const PromptSettings *settings,
+                        TextStream *stream) {
     *stream = (TextStream){0};
-    if (!options->chat && (options->system || options->chat_template != AUTO))
-        return fail(ERROR_INPUT, "--system and --chat-template need --chat");
     Status status;
     SavedTokenizer own;
     TokenizerFiles given = {0};
     json_t *config = model_config_to_json(&source->config);
-    TRY_OR_DONE(saved_tokenizer_from_source(source, &own));
+    TRY_OR_DONE(source_tokenizer(source, &own));
     TRY_OR_DONE(saved_tokenizer_token_ids(&own, config));
-    TRY_OR_DONE(open_tokenizer(source, options->tokenizer, &own, &given, &stream->tokenizer));
+    TRY_OR_DONE(open_tokenizer(source, settings->tokenizer, &own, &given, &stream->tokenizer));
     TRY_OR_DONE(tokenizer_check_settings(stream->tokenizer));
     stream->decoder.tokenizer = stream->tokenizer;
     stream->classes = (int32_t)min64(source->config.vocabulary, tokenizer_size(stream->tokenizer));
     TRY_OR_DONE(find_ends(config, &own, &given, stream));
     const TokenizerFiles *files = given.data[FILE_TOKENIZER] ? &given : &own.files;
-    TRY_OR_DONE(options->chat ? encode_chat(options, files, stream)
-                              : encode_prompt(options->prompt, stream));
+    TRY_OR_DONE(settings->chat ? encode_chat(settings, files, stream)
+                               : encode_prompt(settings->prompt, stream));
     status = check_ids(stream);
 done:
     json_decref(config);

@@ -3,8 +3,16 @@
 #pragma once
 
 #include "checkpoint/source.h"
+#include "data/chat/chat.h"
 #include "data/tokenizer/decoder.h"
-#include "engine/cli/options/options.h"
+
+typedef struct {
+    const char *prompt;
+    const char *tokenizer; /* NULL for the model's own */
+    bool chat;             /* the prompt is a user's message */
+    const char *system;    /* a message before it, or NULL */
+    ChatStyle chat_style;
+} PromptSettings;
 
 typedef struct {
     Ids ids;         /* all so far; never empty */
@@ -18,7 +26,8 @@ typedef struct {
 } TextStream;
 
 /* Call it before source_close_weights(), and close it even if this fails. */
-Status text_stream_open(const ModelSource *source, const Options *options, TextStream *stream);
+Status text_stream_open(const ModelSource *source, const PromptSettings *settings,
+                        TextStream *stream);
 void text_stream_close(TextStream *stream);
 
 void text_stream_print_prompt(TextStream *stream);

@@ -1,71 +1,113 @@
-/* For a job that does not fit: the flags that would make it, each one tried before it is named. */
+#include "engine/plan/fit_suggestions.h"
+
 #include "base/log.h"
-#include "engine/plan/planner.h"
 
-enum { MAX_FLAGS = 4, MAX_NAMED = 3 };
+enum { MAX_CHANGES = 4, MAX_NAMED = 3 };
 
-typedef struct {
-    const char *name, *value;
-} Flag;
+typedef enum {
+    NO_CHANGE,
+    SAVE_IN_FOREGROUND,
+    ANY_MICRO_BATCH,
+    RESHARD,
+    ANY_SHARD,
+    ANY_RECOMPUTE,
+    BF16_WEIGHTS,
+    TENSOR_2,
+    TENSOR_4,
+    TENSOR_8,
+    OFFLOAD_ACTIVATIONS_ALONE,
+    OFFLOAD_OPTIMIZER_ALONE,
+    OFFLOAD_ALL,
+    BF16_STATE,
+} Change;
 
 /* From the least to the most costly. */
-static const Flag remedies[][MAX_FLAGS] = {
-    {{"save-mode", "sync"}},
-    {{"micro-batch", "auto"}},
-    {{"reshard-after-forward", "on"}},
-    {{"shard", "auto"}},
-    {{"recompute", "auto"}},
-    {{"micro-batch", "auto"},
-     {"recompute", "auto"},
-     {"shard", "auto"},
-     {"reshard-after-forward", "on"}},
-    {{"precision", "bf16"}},
-    {{"tensor-parallel", "2"}},
-    {{"tensor-parallel", "4"}},
-    {{"tensor-parallel", "8"}},
-    {{"offload", "activations"}},
-    {{"offload", "optimizer"}},
-    {{"offload", "all"}},
-    {{"optimizer-state", "bf16"}, {"grad-dtype", "bf16"}},
-    {{"optimizer-state", "bf16"}, {"grad-dtype", "bf16"}, {"offload", "all"}},
+static const Change suggestions[][MAX_CHANGES] = {
+    {SAVE_IN_FOREGROUND},
+    {ANY_MICRO_BATCH},
+    {RESHARD},
+    {ANY_SHARD},
+    {ANY_RECOMPUTE},
+    {ANY_MICRO_BATCH, ANY_RECOMPUTE, ANY_SHARD, RESHARD},
+    {BF16_WEIGHTS},
+    {TENSOR_2},
+    {TENSOR_4},
+    {TENSOR_8},
+    {OFFLOAD_ACTIVATIONS_ALONE},
+    {OFFLOAD_OPTIMIZER_ALONE},
+    {OFFLOAD_ALL},
+    {BF16_STATE},
+    {BF16_STATE, OFFLOAD_ALL},
 };
 
-static bool would_fit(PlanRequest request, const Options *options, int ranks) {
-    request.blueprint.options = options;
-    request.blueprint.ranks = ranks;
+static void offload(Strategy *strategy, bool activations, bool optimizer) {
+    strategy->offload_activations = activations;
+    strategy->offload_optimizer = optimizer;
+}
+
+/* These two make a change and give its flags, or give NULL for one that is not theirs. */
+static const char *change_any_job(Change change, TrainerConfig *config) {
+    Strategy *strategy = &config->strategy;
+    switch (change) {
+    case ANY_MICRO_BATCH: strategy->micro_batch = AUTO; return "--micro-batch auto";
+    case RESHARD: strategy->reshard_after_forward = true; return "--reshard-after-forward on";
+    case ANY_SHARD: strategy->shard = AUTO; return "--shard auto";
+    case BF16_WEIGHTS: config->dtype = DTYPE_BF16; return "--precision bf16";
+    case TENSOR_2: strategy->tensor = 2; return "--tensor-parallel 2";
+    case TENSOR_4: strategy->tensor = 4; return "--tensor-parallel 4";
+    case TENSOR_8: strategy->tensor = 8; return "--tensor-parallel 8";
+    default: return NULL;
+    }
+}
+
+static const char *change_training(Change change, TrainerConfig *config) {
+    Strategy *strategy = &config->strategy;
+    switch (change) {
+    case SAVE_IN_FOREGROUND: strategy->save_mode = SAVE_SYNC; return "--save-mode sync";
+    case ANY_RECOMPUTE: strategy->recompute = AUTO; return "--recompute auto";
+    case OFFLOAD_ACTIVATIONS_ALONE: offload(strategy, true, false); return "--offload activations";
+    case OFFLOAD_OPTIMIZER_ALONE: offload(strategy, false, true); return "--offload optimizer";
+    case OFFLOAD_ALL: offload(strategy, true, true); return "--offload all";
+    case BF16_STATE:
+        config->state_dtype = config->gradient_dtype = DTYPE_BF16;
+        return "--optimizer-state bf16 --grad-dtype bf16";
+    default: return change_any_job(change, config);
+    }
+}
+
+static bool would_fit(const PlanRequest *request) {
     Plan plan;
-    if (planner_check(&request.blueprint) != OK)
+    if (planner_check(&request->config) != OK)
         return false;
-    planner_choose(&request, &plan);
+    planner_choose(request, &plan);
     return plan.fits;
 }
 
-static bool try_remedy(const PlanRequest *request, const Flag *flags, Path *text) {
-    CommandBit command = request->blueprint.forward_only ? COMMAND_EVAL : COMMAND_TRAIN;
-    Options options = *request->blueprint.options;
+static bool try_suggestion(PlanRequest request, const Change *changes, Path *text) {
     *text = (Path){""};
-    for (int i = 0; i < MAX_FLAGS && flags[i].name; i++) {
-        const Option *option;
-        if (option_find(command, flags[i].name, &option) != OK ||
-            option_set(option, flags[i].value, &options) != OK)
+    for (int i = 0; i < MAX_CHANGES && changes[i] != NO_CHANGE; i++) {
+        const char *flags = (request.config.forward_only ? change_any_job : change_training)(
+            changes[i], &request.config);
+        if (!flags)
             return false;
-        *text = path_format("%s%s--%s %s", text->text, i ? " " : "", flags[i].name, flags[i].value);
+        *text = path_format("%s%s%s", text->text, i ? " " : "", flags);
     }
-    return would_fit(*request, &options, request->blueprint.ranks);
+    return would_fit(&request);
 }
 
-static Path find_remedies(const PlanRequest *request) {
+static Path find_suggestions(PlanRequest request) {
     Path found = {""}, text;
-    for (int i = 0, named = 0; i < COUNT_OF(remedies) && named < MAX_NAMED; i++)
-        if (try_remedy(request, remedies[i], &text))
+    for (int i = 0, named = 0; i < COUNT_OF(suggestions) && named < MAX_NAMED; i++)
+        if (try_suggestion(request, suggestions[i], &text))
             found = path_format("%s%s%s", found.text, named++ ? ", or " : "", text.text);
-    for (int ranks = 2 * request->blueprint.ranks; ranks <= MAX_RANKS; ranks *= 2)
-        if (would_fit(*request, request->blueprint.options, ranks))
-            return path_format("%s%s%d ranks", found.text, found.text[0] ? ", or " : "", ranks);
+    while ((request.config.ranks *= 2) <= MAX_RANKS)
+        if (would_fit(&request))
+            return path_format("%s%s%d ranks", found.text, found.text[0] ? ", or " : "",
+                               request.config.ranks);
     return found;
 }
 
-Status planner_refuse(const PlanRequest *request, const Plan *plan) {
+Status refuse_with_fit_suggestions(const PlanRequest *request, const Plan *plan) {
     const Budget *budget = &request->budget;
     int64_t device = memory_use_total(&plan->use, MEMORY_DEVICE),
             host = memory_use_total(&plan->use, MEMORY_HOST);
@@ -74,7 +116,7 @@ Status planner_refuse(const PlanRequest *request, const Plan *plan) {
     int64_t has = device > budget->device ? budget->device
                   : host > budget->host   ? budget->host
                                           : budget->total;
-    Path found = find_remedies(request);
+    Path found = find_suggestions(*request);
     return fail(ERROR_INPUT, "the run does not fit: a rank needs %s of %smemory and has %s. %s%s",
                 figure_bytes(needs).text, kind, figure_bytes(has).text,
                 found.text[0] ? "It would fit with " : "Try a shorter --seq-len or a smaller model",

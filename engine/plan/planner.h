@@ -1,4 +1,4 @@
-/* Chooses the layout that a job leaves to `auto`, by laying candidates out against a counting
+/* Chooses the strategy that a job leaves to `auto`, by laying candidates out against a counting
  * arena.
  *
  * A host's ranks shard together, and the group widens until the job fits. Within a group size it
@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "engine/train/trainer.h"
+#include "engine/train/config.h"
 
 #define NO_LIMIT INT64_MAX
 
@@ -16,30 +16,25 @@ typedef struct {
 } Budget;
 
 typedef struct {
-    TrainerConfig blueprint; /* its options may still say AUTO */
+    TrainerConfig config; /* its strategy may still say AUTO */
     int node_ranks;
     Budget budget;
 } PlanRequest;
 
 typedef struct {
-    Options options; /* the request's, sharing its strings, with the layout decided */
-    bool fits;       /* if not, this is the smallest layout that was allowed */
+    TrainerConfig config; /* the request's, with the strategy decided */
+    bool fits;            /* if not, this is the smallest strategy that was allowed */
     MemoryUse use;
-    Traffic traffic; /* of rank 0 */
+    Traffic traffic; /* of rank 0, in a step */
     int64_t micro_batches;
 } Plan;
 
 /* Refuses a mesh or types that cannot work at any size, with the values that can. */
-Status planner_check(const TrainerConfig *blueprint);
-/* The part of that which needs no mesh. */
-Status planner_check_length(const ModelConfig *config, int64_t seq_len);
+Status planner_check(const TrainerConfig *config);
+/* For a configuration that passes that check. */
 void planner_choose(const PlanRequest *request, Plan *plan);
-/* Refuses a chosen layout whose settings the back end is sure to refuse. */
-Status planner_check_backend(const PlanRequest *request, const Plan *plan);
-/* Says by how much `plan` does not fit, and which flags would make it. Always fails. */
-Status planner_refuse(const PlanRequest *request, const Plan *plan);
+/* Refuses a plan whose settings the back end is sure to refuse. */
+Status planner_check_backend(const Plan *plan);
 
-/* Narrows a budget to --device-memory and --host-memory. */
-Budget budget_within_options(Budget budget, const Options *options);
 /* Uncompressed. */
-int64_t plan_checkpoint_bytes(const TrainerConfig *blueprint);
+int64_t plan_checkpoint_bytes(const TrainerConfig *config);

@@ -6,14 +6,14 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/hf/export.h"
 #include "checkpoint/hf/export_writer.h"
 #include "checkpoint/sharded/catalog.h"
+#include "checkpoint/source.h"
 #include "shard/cluster/signals.h"
 
 /* DIR-step-00000100, or model-step-00000100.tar.gz. */
-static Path target_on_the_way(const Options *options, int64_t step) {
-    Path last = path_absolute(options->export_to);
+static Path target_on_the_way(const ExportSettings *settings, int64_t step) {
+    Path last = path_absolute(settings->target);
     const char *suffix = export_writer_suffix(last.text);
     return path_format("%.*s-" STEP_NAME "%s", (int)(strlen(last.text) - strlen(suffix)), last.text,
                        (long long)step, suffix);
@@ -25,13 +25,11 @@ static bool is_within(const char *path, const char *folder) {
     return strncmp(inner.text, outer.text, strlen(outer.text)) == 0;
 }
 
-static Status check_place(const Options *options) {
-    const char *target = options->export_to;
-    if (is_within(options->out, target) ||
-        is_within(target, path_join(options->out, CHECKPOINTS_FOLDER).text) ||
-        (options->checkpoint_dir && is_within(options->checkpoint_dir, target)))
+static Status check_place(const char *target, const char *run, const char *checkpoint_dir) {
+    if (is_within(run, target) || is_within(target, path_join(run, CHECKPOINTS_FOLDER).text) ||
+        (checkpoint_dir && is_within(checkpoint_dir, target)))
         return fail(ERROR_INPUT, "%s would replace the run's own files; give another, such as %s",
-                    target, path_join(options->out, "export").text);
+                    target, path_join(run, "export").text);
     TRY(export_check_target(target));
     Path parent = path_parent(path_absolute(target).text);
     while (!path_exists(parent.text))
@@ -41,20 +39,8 @@ static Status check_place(const Options *options) {
     return OK;
 }
 
-Status exporter_check_place(const Options *options) {
-    return options->export_to ? error_context(check_place(options), "--export") : OK;
-}
-
-Status exporter_check(const Options *options) {
-    if (!options->export_to && (options->export_every || options->export_best))
-        return fail(ERROR_INPUT, "--export-%s needs --export DIR",
-                    options->export_every ? "every" : "best");
-    if (options->export_best && !options->keep_best)
-        return fail(ERROR_INPUT, "--export-best needs --keep-best");
-    if (options->export_to && options->save_mode == SAVE_OFF)
-        return fail(ERROR_INPUT,
-                    "--export reads checkpoints, so it cannot go with --save-mode off");
-    return OK;
+Status exporter_check_place(const char *target, const char *run, const char *checkpoint_dir) {
+    return target ? error_context(check_place(target, run, checkpoint_dir), "--export") : OK;
 }
 
 static bool is_cancelled(const void *context) {
@@ -62,16 +48,16 @@ static bool is_cancelled(const void *context) {
 }
 
 static Status export_step(Exporter *exporter, int64_t step, const char *target) {
-    const Options *options = exporter->options;
+    const ExportSettings *settings = exporter->settings;
     ModelSource source;
     Status status = source_open(
         path_absolute(catalog_path(exporter->checkpoints.text, step).text).text, NULL, &source);
     if (status == OK && source_is_untrained(&source))
         status = fail(ERROR_INPUT, "no step up to it has updated the weights");
     if (status == OK)
-        status = export_model(&source,
-                              &(ExportRequest){target, (DType)options->export_dtype,
-                                               options->max_shard_size, is_cancelled, exporter});
+        status = source_export(&source,
+                               &(ExportRequest){target, settings->dtype, settings->max_file_bytes,
+                                                is_cancelled, exporter});
     source_close(&source);
     malloc_trim(0);
     return error_context(status, "step %lld was not exported to %s", (long long)step, target);
@@ -92,7 +78,7 @@ static void *work(void *context) {
     Exporter *exporter = context;
     QueuedExport next;
     for (int index = 0; take_next(exporter, index, &next); index++) {
-        Path target = target_on_the_way(exporter->options, next.step);
+        Path target = target_on_the_way(exporter->settings, next.step);
         Status status = is_cancelled(exporter) ? OK : export_step(exporter, next.step, target.text);
         if (status != OK && !is_cancelled(exporter)) {
             failure_keep(&exporter->failure, status);
@@ -105,7 +91,7 @@ static void *work(void *context) {
 
 void exporter_offer(void *context, int64_t step) {
     Exporter *exporter = context;
-    if (!exporter->running || step % exporter->options->export_every != 0)
+    if (!exporter->running || step % exporter->settings->every != 0)
         return;
     QueuedExport entry = {.step = step};
     Path manifest = path_join(catalog_path(exporter->checkpoints.text, step).text, MANIFEST_NAME);
@@ -117,12 +103,12 @@ void exporter_offer(void *context, int64_t step) {
     pthread_mutex_unlock(&exporter->mutex);
 }
 
-Status exporter_start(Exporter *exporter, const Options *options, const char *checkpoints) {
-    if (!options->export_to)
+Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints) {
+    if (!settings->target)
         return OK;
-    exporter->options = options;
+    exporter->settings = settings;
     exporter->checkpoints = path_format("%s", checkpoints);
-    if (!options->export_every)
+    if (!settings->every)
         return OK;
     pthread_mutex_init(&exporter->mutex, NULL);
     pthread_cond_init(&exporter->changed, NULL);
@@ -132,7 +118,7 @@ Status exporter_start(Exporter *exporter, const Options *options, const char *ch
     Catalog catalog;
     TRY(catalog_list(checkpoints, &catalog));
     for (int i = catalog.count - 1; i >= 0; i--)
-        if (!path_exists(target_on_the_way(options, catalog.steps[i]).text))
+        if (!path_exists(target_on_the_way(settings, catalog.steps[i]).text))
             exporter_offer(exporter, catalog.steps[i]);
     free(catalog.steps);
     return OK;
@@ -153,8 +139,8 @@ static void drain(Exporter *exporter) {
 }
 
 Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exit_status) {
-    const Options *options = exporter->options;
-    if (!options)
+    const ExportSettings *settings = exporter->settings;
+    if (!settings)
         return OK;
     exporter->cancelled = *exit_status == EXIT_INTERRUPTED;
     drain(exporter);
@@ -162,7 +148,7 @@ Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exi
         return fail(ERROR_SYSTEM, "--export-best: no step has been evaluated, so none is the best; "
                                   "without that flag, the same command exports the last");
     if (finished) {
-        Status status = export_step(exporter, step, options->export_to);
+        Status status = export_step(exporter, step, settings->target);
         if (status != OK && is_cancelled(exporter)) {
             log_info("the export was interrupted; the same command makes it");
             *exit_status = EXIT_INTERRUPTED;

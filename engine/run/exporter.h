@@ -6,8 +6,17 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/dtype.h"
 #include "base/file.h"
-#include "engine/cli/options/options.h"
+#include "base/path.h"
+
+typedef struct {
+    const char *target; /* NULL for no export */
+    int64_t every;      /* steps; 0 for only at the end */
+    bool best;          /* the last export is of the best step */
+    DType dtype;
+    int64_t max_file_bytes;
+} ExportSettings;
 
 typedef struct {
     int64_t step;
@@ -16,7 +25,7 @@ typedef struct {
 
 /* Zeroed, it does nothing. */
 typedef struct {
-    const Options *options;
+    const ExportSettings *settings;
     Path checkpoints;
     pthread_t thread;
     bool running;
@@ -29,11 +38,11 @@ typedef struct {
     Failure failure; /* the first; the thread's own while it runs */
 } Exporter;
 
-/* Refuse flags, and a target, that would fail only at the end of the run. */
-Status exporter_check(const Options *options);
-Status exporter_check_place(const Options *options);
+/* Refuses a target, unless it is NULL, that would fail only at the end of the run. `checkpoint_dir`
+ * may be NULL too. */
+Status exporter_check_place(const char *target, const char *run, const char *checkpoint_dir);
 /* On rank 0. Queues the exports on the way that an earlier launch left undone. */
-Status exporter_start(Exporter *exporter, const Options *options, const char *checkpoints);
+Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints);
 /* A SaveRequest's `committed` for an Exporter, on any thread. */
 void exporter_offer(void *context, int64_t step);
 /* Waits for the queue and, if the run has `finished`, exports `step`, which is 0 if there is none

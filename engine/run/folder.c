@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -21,13 +22,13 @@ static bool is_elsewhere(const RunFolder *folder) {
     return strcmp(folder->checkpoints.text, own_checkpoints(folder).text) != 0;
 }
 
-Status run_folder_locate(const Options *options, RunFolder *folder) {
-    *folder = (RunFolder){.path = path_format("%s", options->out), .locks = {-1, -1}};
+Status run_folder_locate(const char *path, const char *checkpoint_dir, RunFolder *folder) {
+    *folder = (RunFolder){.path = path_format("%s", path), .locks = {-1, -1}};
     Path own = folder->checkpoints = own_checkpoints(folder), target;
-    if (path_exists(options->out) && !path_is_folder(options->out))
-        return fail(ERROR_INPUT, "--out %s is a file, not a folder", options->out);
-    if (is_checkpoint(options->out))
-        return fail(ERROR_INPUT, "--out %s is a checkpoint; give the run's folder", options->out);
+    if (path_exists(path) && !path_is_folder(path))
+        return fail(ERROR_INPUT, "--out %s is a file, not a folder", path);
+    if (is_checkpoint(path))
+        return fail(ERROR_INPUT, "--out %s is a checkpoint; give the run's folder", path);
     ssize_t length = readlink(own.text, target.text, PATH_MAX);
     if (length > 0 && !path_exists(own.text))
         return fail(
@@ -36,9 +37,9 @@ Status run_folder_locate(const Options *options, RunFolder *folder) {
             own.text, (int)length, target.text);
     if (length > 0)
         folder->checkpoints = path_absolute(own.text);
-    if (!options->checkpoint_dir)
+    if (!checkpoint_dir)
         return OK;
-    Path wanted = path_absolute(options->checkpoint_dir), present = path_absolute(own.text);
+    Path wanted = path_absolute(checkpoint_dir), present = path_absolute(own.text);
     if (strcmp(wanted.text, present.text) == 0)
         return OK;
     if (path_exists(own.text))
@@ -100,6 +101,38 @@ void run_folder_close(RunFolder *folder) {
     for (int i = 0; i < 2 && folder->path.text[0]; i++)
         if (folder->locks[i] >= 0)
             close(folder->locks[i]);
+}
+
+/* JSON's scalars are YAML's too, except that YAML 1.1 reads 1e-08 as text and wants a point. */
+static void print_value(FILE *stream, const json_t *value) {
+    if (!json_is_real(value)) {
+        json_dumpf(value, stream, JSON_ENCODE_ANY);
+        return;
+    }
+    Digits digits = digits_of(json_real_value(value));
+    int mantissa = (int)strcspn(digits.text, "e");
+    fprintf(stream, "%.*s%s%s", mantissa, digits.text, strchr(digits.text, '.') ? "" : ".0",
+            digits.text + mantissa);
+}
+
+Status run_folder_write_config(const RunFolder *folder, json_t *settings) {
+    Path path = path_join(folder->path.text, "config.yaml");
+    char *text = NULL;
+    size_t bytes = 0;
+    FILE *stream = open_memstream(&text, &bytes);
+    if (!stream)
+        return fail_errno(ERROR_SYSTEM, "cannot write %s", path.text);
+    json_t *value;
+    const char *name;
+    json_object_foreach(settings, name, value) {
+        fprintf(stream, "%s: ", name);
+        print_value(stream, value);
+        fputc('\n', stream);
+    }
+    fclose(stream);
+    Status status = file_replace(path.text, text);
+    free(text);
+    return status;
 }
 
 void run_folder_set_status(const RunFolder *folder, const char *state, int64_t step, int64_t steps,

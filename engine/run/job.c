@@ -4,7 +4,10 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/host.h"
 #include "base/log.h"
+#include "engine/plan/fit_suggestions.h"
+#include "models/config/config_json.h"
 #include "shard/cluster/agreement.h"
 
 static Status find_cuda(const Backend **backend) {
@@ -12,14 +15,14 @@ static Status find_cuda(const Backend **backend) {
     return (*backend)->count(&(int){0});
 }
 
-Status choose_backend(const Options *options, const Backend **backend, Path *why_cpu) {
+Status choose_backend(const char *name, const Backend **backend, Path *why_cpu) {
     why_cpu->text[0] = '\0';
-    if (options->device == DEVICE_CPU)
+    if (name && strcmp(name, "cpu") == 0)
         return backend_find("cpu", backend);
     Status status = find_cuda(backend);
     if (status == OK)
         return OK;
-    if (options->device == DEVICE_CUDA)
+    if (name)
         return error_context(ERROR_INPUT, "--device cuda");
     if (status != ERROR_INPUT)
         return error_context(ERROR_INPUT,
@@ -38,48 +41,57 @@ static int default_threads(int local_size, bool cores_are_own) {
     return (int)max64(1, min64(host_cores(), shared));
 }
 
-DeviceSettings device_settings(const Options *options, int local_rank, int local_size,
-                               bool cores_are_own) {
-    return (DeviceSettings){.local_rank = local_rank,
-                            .threads = options->threads == AUTO
-                                           ? default_threads(local_size, cores_are_own)
-                                           : (int)options->threads,
-                            .timeout = options->timeout,
-                            .attention = (AttentionChoice)(options->attention + 1),
-                            .deterministic = options->deterministic,
-                            .graphs = options->cuda_graphs};
+DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int local_size,
+                                  bool cores_are_own) {
+    settings.local_rank = local_rank;
+    if (settings.threads == AUTO)
+        settings.threads = default_threads(local_size, cores_are_own);
+    return settings;
 }
 
-Status job_start(const Options *options, Job *job) {
+Status job_start(const JobSettings *settings, Job *job) {
     *job = (Job){0};
     TRY(launch_from_environment(&job->launch));
-    /* A saved configuration may carry --nproc to a launcher, which then decides. */
-    if (options->nproc > 1 && job->launch.size > 1 && option_origin(options, "nproc") == FROM_FLAG)
+    if (settings->nproc > 1 && job->launch.size > 1 && !settings->nproc_is_saved)
         return fail(ERROR_INPUT,
                     "--nproc starts its own ranks, and %s has started %d; use one or the other",
                     job->launch.launcher, job->launch.size);
-    bool forks = options->nproc > 1 && job->launch.size == 1;
+    bool forks = settings->nproc > 1 && job->launch.size == 1;
     if (forks)
-        TRY(launch_local_ranks((int)options->nproc, &job->launch));
-    TRY(control_open(&job->launch, options->timeout, &job->control));
+        TRY(launch_local_ranks(settings->nproc, &job->launch));
+    TRY(control_open(&job->launch, settings->device.timeout, &job->control));
     job->self = control_membership(job->control);
-    job->settings = device_settings(options, job->self->local_rank, job->self->local_size,
-                                    job->launch.cores_are_own);
-    TRY(choose_backend(options, &job->backend, &job->why_cpu));
-    int cards = 0;
-    if (forks && strcmp(job->backend->name, "cuda") == 0 && job->backend->count(&cards) == OK &&
-        cards < options->nproc)
+    job->settings = device_settings_at(settings->device, job->self->local_rank,
+                                       job->self->local_size, job->launch.cores_are_own);
+    TRY(choose_backend(settings->backend, &job->backend, &job->why_cpu));
+    int gpus = 0;
+    if (forks && strcmp(job->backend->name, "cuda") == 0 && job->backend->count(&gpus) == OK &&
+        gpus < settings->nproc)
         return fail(ERROR_INPUT,
-                    "--nproc %lld needs a card for each rank, and there %s %d; lower it, or use "
+                    "--nproc %d needs a GPU for each rank, and there %s %d; lower it, or use "
                     "--device cpu",
-                    (long long)options->nproc, cards == 1 ? "is" : "are", cards);
+                    settings->nproc, gpus == 1 ? "is" : "are", gpus);
+    return OK;
+}
+
+static Status measure_memory(Job *job) {
+    DeviceInfo info;
+    job->backend->describe(job->device, &info);
+    int64_t installed, available;
+    host_memory(&installed, &available);
+    /* Negated, so that the maximum is the least. */
+    int64_t values[2] = {-info.free_bytes, -available / job->self->local_size};
+    TRY(agree_on_maximum(job->control, "memory", values, COUNT_OF(values)));
+    bool is_cpu = strcmp(job->backend->name, "cpu") == 0;
+    job->memory = is_cpu ? (Budget){NO_LIMIT, NO_LIMIT, -values[1]}
+                         : (Budget){-values[0], -values[1], NO_LIMIT};
     return OK;
 }
 
 Status job_open_device(Job *job) {
     TRY(device_open(job->backend, &job->settings, &job->device));
     control_attach(job->control, job->device);
-    return OK;
+    return measure_memory(job);
 }
 
 Status job_conclude(Job *job, Status status) {
@@ -95,29 +107,10 @@ void job_close(Job *job) {
     control_close(job->control);
 }
 
-Status job_budget(Job *job, Budget *budget) {
-    DeviceInfo info;
-    job->backend->describe(job->device, &info);
-    int64_t installed, available;
-    host_memory(&installed, &available);
-    /* Negated, so that the maximum is the least. */
-    int64_t values[2] = {-info.free_bytes, -available / job->self->local_size};
-    TRY(agree_on_maximum(job->control, "memory", values, COUNT_OF(values)));
-    bool is_cpu = strcmp(job->backend->name, "cpu") == 0;
-    *budget = is_cpu ? (Budget){NO_LIMIT, NO_LIMIT, -values[1]}
-                     : (Budget){-values[0], -values[1], NO_LIMIT};
-    return OK;
-}
-
-Status job_check_ranks_agree(Job *job, const TrainerConfig *blueprint, uint64_t data_fingerprint) {
-    Options shared = *blueprint->options;
-    shared.model = shared.out = shared.tokenizer = NULL;
-    shared.data = (Names){0};
-    shared.threads = shared.device = shared.device_memory = shared.host_memory = shared.nproc =
-        AUTO;
-    json_t *all = json_pack("[o, o, o, s, I]", options_to_json(&shared),
-                            model_config_to_json(blueprint->config), json_hex(data_fingerprint),
-                            job->backend->name, (json_int_t)shared.stop_after);
+Status job_check_ranks_agree(Job *job, json_t *settings, const ModelConfig *model,
+                             uint64_t data_fingerprint) {
+    json_t *all = json_pack("[o, o, o, s]", settings, model_config_to_json(model),
+                            json_hex(data_fingerprint), job->backend->name);
     char *text = json_print(all);
     uint64_t mine = XXH3_64bits(text, strlen(text)), first = mine;
     free(text);
@@ -129,15 +122,30 @@ Status job_check_ranks_agree(Job *job, const TrainerConfig *blueprint, uint64_t 
     return agree_to_go_on(job->control, "the settings");
 }
 
-Status job_share_layout(Job *job, const Plan *plan, Options *options) {
-    int64_t chosen[] = {plan->options.shard, plan->options.micro_batch, plan->options.recompute,
-                        plan->options.save_mode};
-    TRY(agree_broadcast(job->control, "the layout", chosen, sizeof chosen));
-    options->shard = chosen[0];
-    options->micro_batch = chosen[1];
-    options->recompute = chosen[2];
-    options->save_mode = chosen[3];
-    return OK;
+static Status choose_plan(const PlanRequest *request, const Strategy *preferred, Plan *plan) {
+    PlanRequest first = *request;
+    first.config.strategy = preferred ? *preferred : first.config.strategy;
+    if (preferred && planner_check(&first.config) == OK)
+        planner_choose(&first, plan);
+    if (!plan->fits)
+        planner_choose(request, plan);
+    return plan->fits ? planner_check_backend(plan) : refuse_with_fit_suggestions(request, plan);
+}
+
+Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,
+                TrainerConfig *planned) {
+    PlanRequest request = {.config = *config,
+                           .node_ranks = job->self->local_size,
+                           .budget = {min64(job->memory.device, limits.device),
+                                      min64(job->memory.host, limits.host),
+                                      min64(job->memory.total, limits.total)}};
+    Plan plan = {0};
+    if (job->self->rank == 0)
+        TRY(choose_plan(&request, preferred, &plan));
+    *planned = *config;
+    planned->strategy = plan.config.strategy;
+    return agree_broadcast(job->control, "the layout", &planned->strategy,
+                           sizeof planned->strategy);
 }
 
 void job_log_device(Job *job) {

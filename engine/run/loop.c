@@ -5,10 +5,11 @@
  * has not happened, because a step can outlast the time that a launcher allows.
  */
 #include "base/clock.h"
+#include "base/host.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/run.h"
-#include "engine/train/lr_schedule.h"
+#include "engine/train/step.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -30,7 +31,11 @@ typedef struct {
 } Loop;
 
 static bool is_first_rank(const Loop *loop) {
-    return loop->run->job.self->rank == 0;
+    return loop->run->job->self->rank == 0;
+}
+
+static bool saves(const Run *run) {
+    return run->trainer.config.strategy.save_mode != SAVE_OFF;
 }
 
 /* After the first few, only where an epoch takes long enough not to flood the log. */
@@ -49,8 +54,8 @@ static void announce_epochs(const Phase *phase, int64_t step) {
 static Status report_step(Loop *loop, int64_t step) {
     Run *run = loop->run;
     Trainer *trainer = &run->trainer;
-    Device *device = run->job.device;
-    const Phase *phase = progress_phase(&run->progress);
+    Device *device = run->job->device;
+    const Phase *phase = progress_phase(run->progress);
     StepSize size = phase_step_size(phase, step);
     StepReport report = {
         .step = step,
@@ -58,23 +63,25 @@ static Status report_step(Loop *loop, int64_t step) {
         .step_tokens = size.samples * size.seq_len,
         .seq_len = size.seq_len,
         .tokens = phase_tokens(phase, step + 1),
-        .lr = schedule_rate(&run->options, run->progress.schedule_origin, step),
+        .lr = lr_schedule_rate(&run->config->lr, step),
         .seconds = device->backend->event_seconds(device, trainer_step_end(trainer, step - 1),
                                                   trainer_step_end(trainer, step)),
         .sent = loop->sent[step % RESULT_SLOTS],
         .state = *trainer_result(trainer, step),
+        .terms = trainer->config.objective->terms(trainer_result(trainer, step)),
         .scores = run->evaluator.scores,
         .score_count = run->evaluator.score_count};
     run->evaluator.score_count = 0;
     run->reported = step;
-    run->progress.counts = report.state;
+    run->progress->counts = report.state;
     if (report.state.targets > 0) /* a step without any says nothing of the weights */
         loop->skipped_in_a_row =
             report.state.skip && !report.state.spike ? loop->skipped_in_a_row + 1 : 0;
-    TRY(rank_stats_take(trainer, run->job.control, step, &report.stats));
+    TRY(rank_stats_take(&trainer->timeline, &trainer->statistics, run->job->control, step,
+                        &report.stats));
     TRY(profile_after_step(&run->profile, step, false));
     if (step == loop->first_step)
-        TRY(job_log_free_memory(&run->job, step));
+        TRY(job_log_free_memory(run->job, step));
     if (!is_first_rank(loop))
         return OK;
 
@@ -82,9 +89,9 @@ static Status report_step(Loop *loop, int64_t step) {
     metrics_add(&run->metrics, &report);
     if (clock_now() - loop->last_status > STATUS_SECONDS) {
         loop->last_status = clock_now();
-        run_folder_set_status(&run->folder, "running", step, run->options.steps, NULL);
+        run_folder_set_status(&run->start->folder, "running", step, run->config->steps, NULL);
     }
-    if (loop->skipped_in_a_row >= run->options.max_skipped_steps)
+    if (loop->skipped_in_a_row >= run->config->stop.max_skipped_steps)
         return fail(ERROR_DEVICE,
                     "%lld steps in a row were not finite, up to step %lld, and nothing has been "
                     "saved since they began; "
@@ -97,44 +104,44 @@ static Status report_step(Loop *loop, int64_t step) {
 static Status collect(Loop *loop, int64_t last) {
     Run *run = loop->run;
     for (int64_t step = run->reported + 1; step <= last; step++) {
-        TRY(device_wait_event(run->job.device, trainer_step_end(&run->trainer, step)));
+        TRY(device_wait_event(run->job->device, trainer_step_end(&run->trainer, step)));
         TRY(report_step(loop, step));
     }
     return OK;
 }
 
 static int64_t steps_under_way(const Run *run) {
-    Device *device = run->job.device;
+    Device *device = run->job->device;
     int64_t ended = run->reported;
-    while (ended < run->progress.step &&
+    while (ended < run->progress->step &&
            device->backend->event_done(device, trainer_step_end(&run->trainer, ended + 1), 0))
         ended++;
-    return run->progress.step - ended;
+    return run->progress->step - ended;
 }
 
 /* Also reports the steps that have ended on every rank. */
 static Status count_votes(Loop *loop) {
     Run *run = loop->run;
-    const Options *options = &run->options;
+    const RunConfig *config = run->config;
     Votes *votes = &loop->votes;
     /* Another rank may be waiting for a collective that this one failed to queue, and never vote.
      */
-    TRY(device_check(run->job.device));
+    TRY(device_check(run->job->device));
     votes->signal = signals_received();
     if (is_first_rank(loop)) {
         double now = clock_now();
-        if (options->max_runtime > 0 && now - run->launched >= options->max_runtime)
+        if (config->stop.max_runtime > 0 && now - run->launched >= config->stop.max_runtime)
             votes->stop = STOP_RUNTIME;
-        if (run_folder_take_request(&run->folder, "stop"))
+        if (run_folder_take_request(&run->start->folder, "stop"))
             votes->stop = STOP_FILE;
-        votes->save |= options->save_every_minutes > 0 &&
-                       now - loop->last_save >= 60 * options->save_every_minutes;
-        votes->save |= run_folder_take_request(&run->folder, "save");
+        votes->save |=
+            config->save.every_seconds > 0 && now - loop->last_save >= config->save.every_seconds;
+        votes->save |= run_folder_take_request(&run->start->folder, "save");
     }
     int64_t values[] = {votes->signal, votes->stop, votes->save, steps_under_way(run)};
-    TRY(agree_on_maximum(run->job.control, "the next micro-batch", values, COUNT_OF(values)));
+    TRY(agree_on_maximum(run->job->control, "the next micro-batch", values, COUNT_OF(values)));
     *votes = (Votes){values[0], values[1], values[2]};
-    return collect(loop, run->progress.step - values[3]);
+    return collect(loop, run->progress->step - values[3]);
 }
 
 static Status check_saves(Loop *loop) {
@@ -147,7 +154,8 @@ static Status check_saves(Loop *loop) {
 }
 
 static bool is_best(const Run *run) {
-    return run->options.keep_best && run->progress.record.best_step == run->progress.step;
+    return run->config->evaluation.keep_best &&
+           run->progress->record.best_step == run->progress->step;
 }
 
 /* While steps are being skipped the weights may be at fault, so only a run's last save is made, and
@@ -155,29 +163,29 @@ static bool is_best(const Run *run) {
 static Status save(Loop *loop, bool last) {
     Run *run = loop->run;
     Saver *saver = &run->trainer.saver;
-    int64_t step = run->progress.step;
+    int64_t step = run->progress->step;
     loop->votes.save = false;
     loop->last_save = clock_now();
-    if (run->options.save_mode == SAVE_OFF)
+    if (!saves(run))
         return OK;
-    control_mark(run->job.control, step, "saving");
+    control_mark(run->job->control, step, "saving");
     TRY(collect(loop, step));
     TRY(saver_wait(saver));
     TRY(check_saves(loop));
     if (saver->saved_step == step || (loop->skipped_in_a_row > 0 && !last))
         return OK;
-    SaveRequest request = {.folder = run->folder.checkpoints,
+    SaveRequest request = {.folder = run->start->folder.checkpoints,
                            .step = step,
-                           .description = progress_to_json(&run->progress, &run->source.config,
-                                                           &run->options, run->job.self->size),
-                           .tokenizer = &run->tokenizer,
+                           .description = progress_to_json(run->progress, &run->start->model.config,
+                                                           run->settings, &run->trainer.mesh),
+                           .tokenizer = &run->start->tokenizer,
                            .committed = exporter_offer,
                            .context = &run->exporter,
-                           .retention = {loop->skipped_in_a_row ? 0 : run->options.keep,
-                                         run->options.keep_every, run->progress.run_id,
+                           .retention = {loop->skipped_in_a_row ? 0 : run->config->save.keep,
+                                         run->config->save.keep_every, run->progress->run_id,
                                          is_best(run)},
                            .companion = is_first_rank(loop) ? metrics_flush(&run->metrics) : -1};
-    return saver_start(saver, run->job.control, &request);
+    return saver_start(saver, run->job->control, &request);
 }
 
 static bool is_multiple(int64_t step, int64_t period) {
@@ -187,15 +195,15 @@ static bool is_multiple(int64_t step, int64_t period) {
 /* The step is reported with its scores, and the next one's time and traffic start after them. */
 static Status evaluate(Loop *loop, int64_t step) {
     Run *run = loop->run;
-    Device *device = run->job.device;
+    Device *device = run->job->device;
     mllog_begin_evaluation(&run->metrics.mllog);
     span_begin(device, COST_NONE, "evaluation");
-    TRY(evaluator_run(&run->evaluator, &run->trainer, run->job.control, step,
-                      &run->progress.record));
+    TRY(evaluator_run(&run->evaluator, &run->trainer, run->job->control, step,
+                      &run->progress->record));
     span_end(device);
     TRY(collect(loop, step));
     device->backend->record(device, STREAM_COMPUTE, trainer_step_end(&run->trainer, step));
-    loop->counted = trainer_counted_traffic(&run->trainer);
+    loop->counted = mesh_traffic(&run->trainer.mesh);
     loop->votes.save |= is_best(run);
     return OK;
 }
@@ -206,66 +214,83 @@ static Status begin_step(Loop *loop, int64_t step) {
     timeline_begin_step(&run->trainer.timeline, step);
     if (!loop->votes.save)
         return OK;
-    span_begin(run->job.device, COST_SAVING, "saving");
+    span_begin(run->job->device, COST_SAVING, "saving");
     TRY(save(loop, false));
-    span_end(run->job.device);
+    span_end(run->job->device);
     return OK;
+}
+
+static int64_t next_step(const Loop *loop) {
+    return loop->run->progress->step + 1;
+}
+
+static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop) {
+    Loop *loop = context;
+    Run *run = loop->run;
+    control_mark(run->job->control, next_step(loop), "the vote");
+    TRY(check_saves(loop));
+    TRY(count_votes(loop));
+    *stop = loop->votes.signal || (micro_batch == 0 && loop->votes.stop);
+    if (*stop && micro_batch > 0)
+        timeline_end_step(&run->trainer.timeline);
+    if (*stop)
+        return OK;
+    if (micro_batch == 0)
+        TRY(begin_step(loop, next_step(loop)));
+    control_mark(run->job->control, next_step(loop), "forward and backward");
+    return OK;
+}
+
+/* A step that is evaluated is reported with its scores, so all before it are reported first. */
+static Status before_update(void *context) {
+    Loop *loop = context;
+    int64_t step = next_step(loop);
+    control_mark(loop->run->job->control, step, "the update");
+    return collect(loop, step - (evaluator_is_due(&loop->run->evaluator, step) ? 1 : RESULT_SLOTS));
+}
+
+static void count_traffic(Loop *loop, int64_t step) {
+    Traffic now = mesh_traffic(&loop->run->trainer.mesh);
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+        loop->sent[step % RESULT_SLOTS].bytes[axis] = now.bytes[axis] - loop->counted.bytes[axis];
+    loop->counted = now;
 }
 
 /* Sets `stopping`, without finishing the step, if the votes say so. */
 static Status take_step(Loop *loop, bool *stopping) {
     Run *run = loop->run;
-    Trainer *trainer = &run->trainer;
-    int64_t step = run->progress.step + 1;
-    StepSize size = phase_step_size(progress_phase(&run->progress), step);
-    bool evaluates = evaluator_is_due(&run->evaluator, &run->options, step);
-    for (int64_t index = 0; index < trainer_micro_batches(trainer, size); index++) {
-        control_mark(run->job.control, step, "the vote");
-        TRY(check_saves(loop));
-        TRY(count_votes(loop));
-        *stopping = loop->votes.signal || (index == 0 && loop->votes.stop);
-        if (*stopping && index > 0)
-            timeline_end_step(&trainer->timeline);
-        if (*stopping)
-            return OK;
-        if (index == 0)
-            TRY(begin_step(loop, step));
-        control_mark(run->job.control, step, "forward and backward");
-        TRY(trainer_micro_batch(trainer, run->loader, step, size, index));
-    }
-    control_mark(run->job.control, step, "the update");
-    TRY(collect(loop, step - (evaluates ? 1 : RESULT_SLOTS)));
-    trainer_update(trainer, step, size,
-                   schedule_rate(&run->options, run->progress.schedule_origin, step));
-    Traffic now = trainer_counted_traffic(trainer), before = loop->counted;
-    loop->sent[step % RESULT_SLOTS] = (Traffic){
-        now.shard - before.shard, now.replicate - before.replicate, now.tensor - before.tensor};
-    loop->counted = now;
-    run->progress.step = step;
-    if (evaluates)
+    const RunConfig *config = run->config;
+    int64_t step = next_step(loop);
+    TRY(step_run(&run->trainer,
+                 &(Step){.number = step,
+                         .size = phase_step_size(progress_phase(run->progress), step),
+                         .lr = lr_schedule_rate(&config->lr, step),
+                         .loader = run->loader},
+                 &(StepHooks){before_micro_batch, before_update, loop}, stopping));
+    if (*stopping)
+        return OK;
+    count_traffic(loop, step);
+    run->progress->step = step;
+    if (evaluator_is_due(&run->evaluator, step))
         TRY(evaluate(loop, step));
 
-    loop->votes.save |= is_multiple(step, run->options.save_every) ||
-                        is_multiple(step, run->options.keep_every) ||
-                        is_multiple(step, run->options.export_every);
-    if (step - loop->first_step + 1 == run->options.stop_after)
+    loop->votes.save |= is_multiple(step, config->save.every) ||
+                        is_multiple(step, config->save.keep_every) ||
+                        is_multiple(step, config->export.every);
+    if (step - loop->first_step + 1 == config->stop.after_steps)
         loop->votes.stop = STOP_AFTER_STEPS;
     return OK;
 }
 
-bool run_is_finished(const Run *run) {
-    return run->progress.step == run->options.steps ||
-           target_reached(&run->options, &run->progress.record, run->progress.step);
-}
-
 static void announce_best(const Run *run) {
-    const Options *options = &run->options;
-    const ScoreRecord *record = &run->progress.record;
-    if (!options->keep_best || record->best_step == 0)
+    const RunConfig *config = run->config;
+    const ScoreRecord *record = &run->progress->record;
+    if (!config->evaluation.keep_best || record->best_step == 0)
         return;
-    Path link = path_join(path_join(options->out, CHECKPOINTS_FOLDER).text, BEST_LINK);
+    Path link =
+        path_join(path_join(run->start->folder.path.text, CHECKPOINTS_FOLDER).text, BEST_LINK);
     bool exports_other =
-        options->export_to && !options->export_best && record->best_step != run->progress.step;
+        config->export.target && !config->export.best && record->best_step != run->progress->step;
     log_info("the best step is %lld, with eval_loss %.4f; to export it: tessera export %s --out "
              "DIR%s",
              (long long)record->best_step, record->best_loss, shell_quoted(link.text).text,
@@ -274,7 +299,7 @@ static void announce_best(const Run *run) {
 
 /* It is not saved, so that a command that mends the cause can start afresh. */
 static Status check_updated(const Loop *loop) {
-    const Progress *progress = &loop->run->progress;
+    const Progress *progress = loop->run->progress;
     if (!run_is_finished(loop->run) || progress->counts.updates > 0)
         return OK;
     return fail(loop->skipped_in_a_row > 0 ? ERROR_DEVICE : ERROR_INPUT,
@@ -290,53 +315,54 @@ static void announce_end(const Loop *loop, int *exit_status) {
                                           [STOP_RUNTIME] = "--max-runtime",
                                           [STOP_FILE] = "the stop file"};
     Run *run = loop->run;
-    long long step = run->progress.step, steps = run->options.steps;
+    long long step = run->progress->step, steps = run->config->steps;
     bool finished = run_is_finished(run), interrupted = !finished && loop->votes.signal;
     const char *state = finished ? "finished" : interrupted ? "interrupted" : "stopped";
-    const char *reason = finished      ? target_reached(&run->options, &run->progress.record, step)
-                         : interrupted ? signals_name((int)loop->votes.signal)
-                                       : reasons[loop->votes.stop];
+    const char *reason =
+        finished      ? target_reached(&run->config->evaluation, &run->progress->record, step)
+        : interrupted ? signals_name((int)loop->votes.signal)
+                      : reasons[loop->votes.stop];
     *exit_status = interrupted ? EXIT_INTERRUPTED : 0;
-    if (is_first_rank(loop) && !run_folder_is_finished(&run->folder, step))
-        run_folder_set_status(&run->folder, state, step, steps, reason);
-    bool has_target = run->options.target_loss != AUTO || run->options.target_accuracy != AUTO;
+    if (is_first_rank(loop) && !run_folder_is_finished(&run->start->folder, step))
+        run_folder_set_status(&run->start->folder, state, step, steps, reason);
+    bool has_target = run->config->evaluation.target_loss != AUTO ||
+                      run->config->evaluation.target_accuracy != AUTO;
     metrics_finish(&run->metrics, finished && (reason || !has_target));
     if (finished && reason)
         log_info("%s has been reached", reason);
     if (!finished)
         log_info("%s at step %lld of %lld by %s; %s", state, step, steps, reason,
-                 run->options.save_mode == SAVE_OFF ? "saving is off"
-                                                    : "the same command carries on");
+                 !saves(run) ? "saving is off" : "the same command carries on");
     else if (step < loop->first_step)
         log_info("the run has already finished, at step %lld", step);
     else
         log_info(
             "finished at step %lld in %s, with %lld skipped; rank 0 peaked at %s of host memory",
             step, figure_seconds(clock_now() - run->launched).text,
-            (long long)run->progress.counts.skipped_steps, figure_bytes(host_peak_bytes()).text);
+            (long long)run->progress->counts.skipped_steps, figure_bytes(host_peak_bytes()).text);
     announce_best(run);
 }
 
 Status run_loop(Run *run, int *exit_status) {
     Loop loop = {.run = run,
-                 .first_step = run->progress.step + 1,
+                 .first_step = run->progress->step + 1,
                  .last_save = clock_now(),
                  .last_status = clock_now()};
-    Device *device = run->job.device;
+    Device *device = run->job->device;
     Saver *saver = &run->trainer.saver;
     device->backend->record(device, STREAM_COMPUTE,
-                            trainer_step_end(&run->trainer, run->progress.step));
+                            trainer_step_end(&run->trainer, run->progress->step));
     for (bool stopping = false; !run_is_finished(run) && !stopping;)
         TRY(take_step(&loop, &stopping));
 
-    TRY(collect(&loop, run->progress.step));
+    TRY(collect(&loop, run->progress->step));
     TRY(check_updated(&loop));
     TRY(save(&loop, true));
     TRY(saver_wait(saver));
-    TRY(profile_after_step(&run->profile, run->progress.step, true));
-    if (run->options.save_mode != SAVE_OFF && saver->saved_step != run->progress.step)
+    TRY(profile_after_step(&run->profile, run->progress->step, true));
+    if (saves(run) && saver->saved_step != run->progress->step)
         return fail(ERROR_SYSTEM, "the last checkpoint, of step %lld, could not be saved: %s",
-                    (long long)run->progress.step, saver->outcome.message);
+                    (long long)run->progress->step, saver->outcome.message);
     announce_end(&loop, exit_status);
     return OK;
 }

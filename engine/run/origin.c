@@ -1,6 +1,7 @@
-/* What --model names, and whether a run that is resumed began with it. */
+#include "engine/run/origin.h"
+
 #include "base/log.h"
-#include "engine/run/run.h"
+#include "engine/run/differences.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {
@@ -8,9 +9,8 @@ typedef struct {
     bool differs;
 } Verdict;
 
-static const char *saved_name(const Run *run) {
-    const char *name = json_string_value(
-        json_object_get(json_object_get(run->checkpoint.manifest, "settings"), "model"));
+static const char *saved_name(const Resume *resume) {
+    const char *name = json_string_value(json_object_get(resume_saved_settings(resume), "model"));
     return name ? name : "";
 }
 
@@ -21,7 +21,7 @@ static uint64_t run_id_of(const Checkpoint *checkpoint) {
     return id;
 }
 
-Status run_origin_of(ModelSource *source, ModelOrigin *origin) {
+Status origin_of(ModelSource *source, ModelOrigin *origin) {
     origin->run_id = run_id_of(&source->checkpoint);
     return source_fingerprint(source, &origin->fingerprint);
 }
@@ -31,7 +31,7 @@ static ModelOrigin origin_named(const char *name) {
     ModelSource source;
     ModelOrigin origin;
     if (source_open(name, NULL, &source) != OK || source_open_weights(&source, 1) != OK ||
-        run_origin_of(&source, &origin) != OK)
+        origin_of(&source, &origin) != OK)
         origin = (ModelOrigin){0};
     source_close(&source);
     return origin;
@@ -39,43 +39,37 @@ static ModelOrigin origin_named(const char *name) {
 
 /* A model is known by its weights, so it may move. Under the same name it may also be gone, be a
  * run that has trained on, or be this run's own export. */
-static Verdict judge(const Run *run) {
-    const Options *given = run->given;
-    const json_t *manifest = run->checkpoint.manifest;
+static Verdict judge(const ModelRequest *request, const Resume *resume, const ModelSource *source) {
+    const json_t *manifest = resume->checkpoint.manifest;
     Verdict kept = {.origin = progress_origin(manifest)};
-    bool same_name = path_is_same(saved_name(run), given->model);
-    uint64_t run_id = run_id_of(&run->source.checkpoint);
+    bool same_name = path_is_same(saved_name(resume), request->name);
+    uint64_t run_id = run_id_of(&source->checkpoint);
     if (run_id &&
-        (run_id == run_id_of(&run->checkpoint) || (same_name && run_id == kept.origin.run_id)))
+        (run_id == run_id_of(&resume->checkpoint) || (same_name && run_id == kept.origin.run_id)))
         return kept;
     bool from_weights = json_is_true(json_object_get(manifest, "from_weights"));
-    if (run->source.kind == SOURCE_FRESH)
+    if (source->kind == SOURCE_FRESH)
         return (Verdict){kept.origin, from_weights && !same_name};
 
-    ModelOrigin now = origin_named(given->model);
+    ModelOrigin now = origin_named(request->name);
     uint64_t before = kept.origin.fingerprint;
     if (same_name && (!now.fingerprint || !before ||
-                      (given->export_to && path_is_same(given->export_to, given->model))))
+                      (request->export_to && path_is_same(request->export_to, request->name))))
         return kept;
-    if (!before && from_weights && !(before = origin_named(saved_name(run)).fingerprint)) {
+    if (!before && from_weights && !(before = origin_named(saved_name(resume)).fingerprint)) {
         log_warning("the run began with --model %s, which is gone, so %s is taken to be the same",
-                    saved_name(run), given->model);
+                    saved_name(resume), request->name);
         return kept;
     }
     return (Verdict){now, now.fingerprint != before || !before};
 }
 
-static Status check_origin(Run *run) {
-    Verdict verdict = run->job.self->rank == 0 ? judge(run) : (Verdict){0};
-    TRY(agree_broadcast(run->job.control, "the model", &verdict, sizeof verdict));
-    run->origin = verdict.origin;
-    if (!verdict.differs)
-        return OK;
-    const char *name = run->given->model, *folder = run->checkpoint.folder.text;
-    Path change = strcmp(saved_name(run), name) == 0
+static Status report_other_weights(const ModelRequest *request, const Resume *resume) {
+    const char *name = request->name, *folder = resume->checkpoint.folder.text;
+    Path change = strcmp(saved_name(resume), name) == 0
                       ? path_format("--model %s has other weights than the run began with", name)
-                      : path_format("--model was %s and is now %s", saved_name(run), name);
-    if (!run->given->accept_changes)
+                      : path_format("--model was %s and is now %s", saved_name(resume), name);
+    if (!request->accept_changes)
         return fail(ERROR_INPUT,
                     "%s is of a run with other settings: %s. To train this model, give another "
                     "--out; to carry on from the checkpoint, put it back or add --accept-changes",
@@ -85,15 +79,28 @@ static Status check_origin(Run *run) {
     return OK;
 }
 
-/* A checkpoint wins over --model, so the weights that a run began with need not be kept. */
-Status run_open_model(Run *run) {
-    const char *name = run->given->model;
-    if (strcmp(saved_name(run), name) == 0 && !source_exists(name))
-        name = run->checkpoint.folder.text;
-    TRY(source_open(name, &run->given->model_set, &run->source));
-    if (!run->resumed)
+Status origin_check_shape(const char *name, const Resume *resume, const ModelSource *source) {
+    if (model_config_same_shape(&resume->checkpoint.config, &source->config))
         return OK;
-    if (!model_config_same_shape(&run->checkpoint.config, &run->source.config))
-        return run_refuse_model(run);
-    return check_origin(run);
+    Path differences = {""};
+    differences_add_models(&differences, &resume->checkpoint.config, &source->config);
+    return fail(ERROR_INPUT, "%s holds another model than --model %s: %s. Give another --out",
+                resume->checkpoint.folder.text, name, differences.text);
+}
+
+/* A checkpoint wins over --model, so the weights that a run began with need not be kept. */
+Status origin_open_model(const ModelRequest *request, const Resume *resume, Control *control,
+                         ModelSource *source, ModelOrigin *origin) {
+    const char *name = request->name;
+    if (strcmp(saved_name(resume), name) == 0 && !source_exists(name))
+        name = resume->checkpoint.folder.text;
+    TRY(source_open(name, &request->changes, source));
+    if (!resume->found)
+        return OK;
+    TRY(origin_check_shape(request->name, resume, source));
+    Verdict verdict =
+        control_membership(control)->rank == 0 ? judge(request, resume, source) : (Verdict){0};
+    TRY(agree_broadcast(control, "the model", &verdict, sizeof verdict));
+    *origin = verdict.origin;
+    return verdict.differs ? report_other_weights(request, resume) : OK;
 }

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "models/config/config_json.h"
 
 /* Bounds that keep every product of counts inside 64 bits. */
 #define MAX_COUNT ((int64_t)1 << 60)
@@ -169,21 +170,20 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
 }
 
 json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
-                         const Options *options, int ranks) {
+                         const json_t *settings, const Mesh *mesh) {
     json_t *phases = json_array();
     for (int i = 0; i < progress->phase_count; i++)
         json_array_append_new(phases, phase_to_json(&progress->phases[i]));
-    json_t *layout =
-        json_pack("{s:i, s:I, s:I, s:I}", "ranks", ranks, "replicate",
-                  (json_int_t)(ranks / options->shard / options->tensor_parallel), "shard",
-                  (json_int_t)options->shard, "tensor", (json_int_t)options->tensor_parallel);
+    json_t *layout = json_pack("{s:i, s:i, s:i, s:i}", "ranks", mesh_group_size(mesh, GROUP_WORLD),
+                               "replicate", mesh->size[AXIS_REPLICATE], "shard",
+                               mesh->size[AXIS_SHARD], "tensor", mesh->size[AXIS_TENSOR]);
     json_t *json = json_pack(
         "{s:s, s:o, s:I, s:I, s:I, s:I, s:b, s:o, s:o, s:o, s:o, s:o}", "tessera_version",
         TESSERA_VERSION, "run_id", json_hex(progress->run_id), "step", (json_int_t)progress->step,
         "updates", (json_int_t)progress->counts.updates, "skipped_steps",
         (json_int_t)progress->counts.skipped_steps, "schedule_origin",
         (json_int_t)progress->schedule_origin, "from_weights", progress->from_weights, "model",
-        model_config_to_json(config), "layout", layout, "settings", options_to_json(options),
+        model_config_to_json(config), "layout", layout, "settings", json_deep_copy(settings),
         "phases", phases, "branches", json_deep_copy(progress->branches));
     json_object_update_new(json, watch_to_json(progress));
     if (progress->origin.fingerprint)

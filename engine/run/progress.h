@@ -2,9 +2,9 @@
 #pragma once
 
 #include "data/sampling/sampler.h"
-#include "engine/cli/options/options.h"
 #include "kernels/operations.h"
 #include "models/config/config.h"
+#include "shard/parallel/mesh.h"
 
 /* The first validation set's last and best scores. A step of 0 is none. */
 typedef struct {
@@ -41,7 +41,7 @@ void progress_free(Progress *progress);
 
 /* The manifest's keys other than the tokenizer, the tensors and the files. */
 json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
-                         const Options *options, int ranks);
+                         const json_t *settings, const Mesh *mesh);
 
 const Phase *progress_phase(const Progress *progress);
 /* The phase that `step` is, or would be, in. */

@@ -1,8 +1,9 @@
-/* Which checkpoint a launch starts from. Rank 0 decides, and every rank opens its choice. */
+#include "engine/run/resume.h"
+
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "engine/run/run.h"
+#include "checkpoint/sharded/catalog.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {
@@ -10,8 +11,8 @@ typedef struct {
     Path path;
 } Choice;
 
-static bool resumes_from_path(const Options *options) {
-    return strcmp(options->resume, "auto") != 0 && strcmp(options->resume, "never") != 0;
+static bool resumes_from_path(const ResumeSettings *settings) {
+    return strcmp(settings->from, "auto") != 0 && strcmp(settings->from, "never") != 0;
 }
 
 /* The link to the best checkpoint moves, and a request for it must stay the same request. */
@@ -21,16 +22,17 @@ static Path lasting_name(const char *path) {
     return path_join(path_absolute(path_parent(path).text).text, BEST_LINK);
 }
 
-json_t *run_branch_request(const Options *options) {
-    if (!resumes_from_path(options) && !options->reset)
+json_t *resume_request(const ResumeSettings *settings) {
+    static const char *const names[] = {"optimizer", "schedule", "data"};
+    if (!resumes_from_path(settings) && !settings->reset)
         return NULL;
     json_t *parts = json_array();
-    for (int bit = 0; options->reset >> bit; bit++)
-        if (options->reset >> bit & 1)
-            json_array_append_new(parts, json_string(option_choice("reset", bit).text));
+    for (int bit = 0; bit < COUNT_OF(names); bit++)
+        if (settings->reset >> bit & 1)
+            json_array_append_new(parts, json_string(names[bit]));
     return json_pack("{s:o, s:o}", "resume",
-                     resumes_from_path(options) ? json_text(lasting_name(options->resume).text)
-                                                : json_null(),
+                     resumes_from_path(settings) ? json_text(lasting_name(settings->from).text)
+                                                 : json_null(),
                      "reset", parts);
 }
 
@@ -42,7 +44,7 @@ static bool lists(const json_t *manifest, const json_t *request) {
     return false;
 }
 
-/* The newest in `folder` before `tried` whose manifest is sound. `any` says if there were any at
+/* The newest in `folder` before `tried` whose manifest is valid. `any` says if there were any at
  * all. Finding one from a later version is a failure, because going back would set it aside. */
 static Status newest_readable(const char *folder, int64_t tried, Checkpoint *checkpoint,
                               bool *any) {
@@ -67,9 +69,9 @@ static Status newest_readable(const char *folder, int64_t tried, Checkpoint *che
     return status;
 }
 
-static Status none_is_sound(const char *folder) {
+static Status none_is_valid(const char *folder) {
     return fail(ERROR_INPUT,
-                "no checkpoint in %s is sound; restore one, or move them away to start afresh",
+                "no checkpoint in %s is valid; restore one, or move them away to start afresh",
                 folder);
 }
 
@@ -80,53 +82,84 @@ static Status open_given(const char *path, int64_t tried, Checkpoint *checkpoint
     bool any;
     TRY(newest_readable(catalog_of(path).text, tried, checkpoint, &any));
     if (!checkpoint->manifest)
-        return any ? none_is_sound(path)
+        return any ? none_is_valid(path)
                    : fail(ERROR_INPUT, "--resume %s is neither a checkpoint nor a run that has one",
                           path);
     return OK;
 }
 
-static Status choose(Run *run, int64_t tried, const json_t *request, Checkpoint *checkpoint,
-                     Choice *choice) {
-    const Options *options = run->given;
-    const char *folder = run->folder.checkpoints.text;
-    bool from_path = run->branching && resumes_from_path(options), any = false;
+static Status choose(const ResumeSettings *settings, const RunFolder *run, int64_t tried,
+                     const json_t *request, Resume *resume, Choice *choice) {
+    Checkpoint *checkpoint = &resume->checkpoint;
+    const char *folder = run->checkpoints.text;
+    bool from_path = resume->branching && resumes_from_path(settings), any = false;
     if (!from_path)
         TRY(newest_readable(folder, tried, checkpoint, &any));
-    if (any && strcmp(options->resume, "never") == 0)
+    if (any && strcmp(settings->from, "never") == 0)
         return fail(ERROR_INPUT, "--resume never, but %s holds a checkpoint; give another --out",
                     folder);
 
     choice->branching = request && !lists(checkpoint->manifest, request);
-    if (choice->branching && resumes_from_path(options)) {
+    if (choice->branching && resumes_from_path(settings)) {
         checkpoint_close(checkpoint);
-        TRY(open_given(options->resume, from_path ? tried : -1, checkpoint));
+        TRY(open_given(settings->from, from_path ? tried : -1, checkpoint));
     } else if (any && !checkpoint->manifest) {
-        return none_is_sound(folder);
+        return none_is_valid(folder);
     } else if (request && !checkpoint->manifest) {
         return fail(ERROR_INPUT,
                     "--reset needs a checkpoint to start from, and %s has none; add --resume PATH",
-                    options->out);
+                    run->path.text);
     }
     choice->found = checkpoint->manifest != NULL;
     choice->path = checkpoint->folder;
     return OK;
 }
 
-Status run_find_checkpoint(Run *run, int64_t tried) {
+Status resume_find(const ResumeSettings *settings, const RunFolder *folder, Control *control,
+                   int64_t tried, Resume *resume) {
     Choice choice = {0};
-    checkpoint_close(&run->checkpoint);
-    if (run->job.self->rank == 0) {
-        json_t *request = run_branch_request(run->given);
-        Status status = choose(run, tried, request, &run->checkpoint, &choice);
+    bool first = control_membership(control)->rank == 0;
+    checkpoint_close(&resume->checkpoint);
+    if (first) {
+        json_t *request = resume_request(settings);
+        Status status = choose(settings, folder, tried, request, resume, &choice);
         json_decref(request);
         TRY(status);
     }
-    TRY(agree_broadcast(run->job.control, "the checkpoint to resume", &choice, sizeof choice));
-    run->resumed = choice.found;
-    run->branching = choice.branching;
-    if (choice.found && run->job.self->rank != 0)
-        return error_context(checkpoint_open(choice.path.text, &run->checkpoint),
+    TRY(agree_broadcast(control, "the checkpoint to resume", &choice, sizeof choice));
+    resume->found = choice.found;
+    resume->branching = choice.branching;
+    resume->reset = choice.branching ? settings->reset : 0;
+    if (choice.found && !first)
+        return error_context(checkpoint_open(choice.path.text, &resume->checkpoint),
                              "all ranks must share the run's file system");
     return OK;
+}
+
+const json_t *resume_saved_settings(const Resume *resume) {
+    return json_object_get(resume->checkpoint.manifest, "settings");
+}
+
+static int64_t integer_at(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+Strategy resume_strategy(const Resume *resume, const TrainerConfig *config) {
+    Strategy strategy = config->strategy;
+    const json_t *saved = resume_saved_settings(resume);
+    const json_t *layout = json_object_get(resume->checkpoint.manifest, "layout");
+    if (integer_at(layout, "ranks") != config->ranks ||
+        integer_at(layout, "tensor") != strategy.tensor ||
+        integer_at(saved, "seq-len") != config->seq_len ||
+        integer_at(saved, "global-batch") != config->global_batch)
+        return strategy;
+    if (strategy.shard == AUTO && integer_at(saved, "shard") > 0)
+        strategy.shard = integer_at(saved, "shard");
+    if (strategy.micro_batch == AUTO && integer_at(saved, "micro-batch") > 0)
+        strategy.micro_batch = integer_at(saved, "micro-batch");
+    const char *recompute = json_string_value(json_object_get(saved, "recompute"));
+    for (Recompute mode = RECOMPUTE_NONE; recompute && mode <= RECOMPUTE_FULL; mode++)
+        if (strategy.recompute == AUTO && strcmp(recompute, recompute_name(mode)) == 0)
+            strategy.recompute = mode;
+    return strategy;
 }

@@ -41,15 +41,14 @@ static void follow(Display *display, const StepReport *report, const RunFacts *f
 }
 
 static Figure time_left(const Display *display, const StepReport *report, const RunFacts *facts) {
-    return figure_seconds((double)(facts->options->steps - report->step) *
-                          display->typical_seconds);
+    return figure_seconds((double)(facts->steps - report->step) * display->typical_seconds);
 }
 
 static void show_line(const Display *display, const StepReport *report, const RunFacts *facts) {
     const Tally *sums = &display->interval;
     double trained = sums->trained_steps > 0 ? (double)sums->trained_steps : NAN;
     log_info("step %lld/%lld  loss %.4f  grad norm %.3g  lr %.2e  %s  %s left",
-             (long long)report->step, (long long)facts->options->steps, sums->loss / trained,
+             (long long)report->step, (long long)facts->steps, sums->loss / trained,
              sums->gradient_norm / trained, report->lr,
              speed_of(sums->tokens, sums->flops, sums->seconds, facts).text,
              time_left(display, report, facts).text);
@@ -59,7 +58,7 @@ static void show_line(const Display *display, const StepReport *report, const Ru
 static void show_bar(const Display *display, const StepReport *report, const RunFacts *facts) {
     static const char full[MAX_BAR + 1] = "##############################";
     static const char empty[MAX_BAR + 1] = "..............................";
-    long long step = report->step, steps = facts->options->steps;
+    long long step = report->step, steps = facts->steps;
     Path count = path_format("step %lld/%lld", step, steps);
     Path figures = path_format(
         "loss %.4f  %s left  %s", report->state.loss, time_left(display, report, facts).text,
@@ -85,14 +84,13 @@ static void show_score(Display *display, const Score *score, int64_t step) {
 
 bool display_step(Display *display, const StepReport *report, const RunFacts *facts,
                   Tally *interval) {
-    const Options *options = facts->options;
-    bool terminal = log_terminal_width() > 0, by_clock = options->log_every == AUTO;
+    bool terminal = log_terminal_width() > 0, by_clock = facts->wanted.log_every == AUTO;
     double now = clock_now();
     follow(display, report, facts);
-    bool last = report->step == options->steps;
+    bool last = report->step == facts->steps;
     bool due =
         last || (by_clock ? display->launch.steps == 1 || now - display->last_line >= LINE_SECONDS
-                          : report->step % options->log_every == 0);
+                          : report->step % facts->wanted.log_every == 0);
     if (due && (!terminal || !by_clock || last))
         show_line(display, report, facts);
     for (int i = 0; i < report->score_count; i++)

@@ -1,6 +1,7 @@
 #include "engine/telemetry/lines.h"
 
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>

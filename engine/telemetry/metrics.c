@@ -15,7 +15,7 @@ Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart 
 
 /* As config.yaml has them, indented so that Markdown leaves them as they are. */
 static void add_configuration(Metrics *metrics, int64_t step) {
-    json_t *settings = options_to_json(metrics->facts.options), *value;
+    json_t *settings = json_deep_copy(metrics->facts.settings), *value;
     char *text = memory_format("%s", "");
     const char *name;
     json_object_foreach(settings, name, value) {
@@ -33,7 +33,7 @@ static void add_configuration(Metrics *metrics, int64_t step) {
 }
 
 static Status open_tensorboard(Metrics *metrics, const MetricsStart *start) {
-    const char *elsewhere = metrics->facts.options->tensorboard_dir;
+    const char *elsewhere = metrics->facts.wanted.tensorboard_dir;
     Path folder =
         elsewhere ? path_format("%s", elsewhere) : path_join(start->folder, "tensorboard");
     TRY(tensorboard_open(&metrics->by_step, folder.text, start->kept_step + 1));
@@ -43,7 +43,7 @@ static Status open_tensorboard(Metrics *metrics, const MetricsStart *start) {
 }
 
 void metrics_begin(Metrics *metrics, const MetricsStart *start) {
-    if (metrics->facts.options->tensorboard && open_tensorboard(metrics, start) != OK)
+    if (metrics->facts.wanted.tensorboard && open_tensorboard(metrics, start) != OK)
         log_warning("%s; training goes on without TensorBoard's events", error_message());
     if (mllog_open(&metrics->mllog, &metrics->facts, &start->launch) != OK)
         log_warning("%s; training goes on without MLPerf's events", error_message());

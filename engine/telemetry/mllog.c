@@ -43,7 +43,7 @@ static void emit_edge(Mllog *mllog, const char *type, const char *key, double ti
     emit(mllog, (Entry){type, key, .metadata = position(mllog), .time = time});
 }
 
-static void emit_settings(Mllog *mllog, const Options *options, int64_t micro_batches) {
+static void emit_settings(Mllog *mllog, const RunFacts *facts, int64_t micro_batches) {
     static const struct {
         const char *key, *option;
     } settings[] = {{"seed", "seed"},
@@ -59,18 +59,17 @@ static void emit_settings(Mllog *mllog, const Options *options, int64_t micro_ba
                     {"opt_adamw_epsilon", "eps"},
                     {"opt_adamw_weight_decay", "weight-decay"},
                     {"opt_gradient_clip_norm", "grad-clip"}};
-    json_t *all = options_to_json(options);
     for (int i = 0; i < COUNT_OF(settings); i++)
-        emit(mllog, (Entry){POINT, settings[i].key,
-                            .value = json_incref(json_object_get(all, settings[i].option))});
-    json_decref(all);
-    emit(mllog, (Entry){POINT, "opt_name", .value = json_string("adamw")});
+        emit(mllog,
+             (Entry){POINT, settings[i].key,
+                     .value = json_incref(json_object_get(facts->settings, settings[i].option))});
+    emit(mllog, (Entry){POINT, "opt_name", .value = json_string(facts->optimizer)});
     emit(mllog,
          (Entry){POINT, "gradient_accumulation_steps", .value = json_integer(micro_batches)});
 }
 
 Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start) {
-    const char *path = facts->options->mllog;
+    const char *path = facts->wanted.mllog;
     *mllog = (Mllog){.step = start->step, .samples = start->samples};
     if (!path)
         return OK;
@@ -80,7 +79,7 @@ Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start) 
     }
     mllog->on = mllog->in_block = true;
     emit(mllog, (Entry){START, "init_start", .time = start->launched});
-    emit_settings(mllog, facts->options, start->micro_batches);
+    emit_settings(mllog, facts, start->micro_batches);
     emit(mllog, (Entry){END, .key = "init_stop"});
     emit_edge(mllog, START, "run_start", 0);
     emit_edge(mllog, START, "block_start", 0);

@@ -15,24 +15,23 @@ static int64_t read_step(const char **text) {
     return step;
 }
 
-Status profile_choose(Profile *profile, const Options *options) {
-    const char *at = options->profile;
-    *profile = (Profile){.folder = path_join(options->out ? options->out : "", "profile")};
+Status profile_parse(const char *text, int64_t steps, ProfileRange *range) {
+    const char *at = text;
+    *range = (ProfileRange){0};
     if (!at)
         return OK;
-    profile->first = profile->last = read_step(&at);
+    range->first = range->last = read_step(&at);
     if (*at == ':') {
         at++;
-        profile->last = read_step(&at);
+        range->last = read_step(&at);
     }
-    if (*at || profile->first < 1 || profile->last < profile->first)
+    if (*at || range->first < 1 || range->last < range->first)
         return fail(
             ERROR_INPUT,
-            "--profile is '%s'; give a first and a last step, counted from 1, such as 10:12",
-            options->profile);
-    if (options->steps != AUTO && profile->first > options->steps)
-        return fail(ERROR_INPUT, "--profile %s begins after the run's last step, %lld",
-                    options->profile, (long long)options->steps);
+            "--profile is '%s'; give a first and a last step, counted from 1, such as 10:12", text);
+    if (steps != AUTO && range->first > steps)
+        return fail(ERROR_INPUT, "--profile %s begins after the run's last step, %lld", text,
+                    (long long)steps);
     return OK;
 }
 
@@ -43,25 +42,26 @@ static void capture(const Profile *profile, bool on) {
 }
 
 Status profile_before_step(Profile *profile, int64_t step) {
-    if (profile->open || step < profile->first || step > profile->last)
+    if (profile->open || step < profile->range.first || step > profile->range.last)
         return OK;
     /* The trace's time is the wall clock's, from when the earliest rank got here. */
     int64_t negated_microseconds = -(int64_t)(clock_wall() * 1e6);
     TRY(agree_on_maximum(profile->control, "the profile", &negated_microseconds, 1));
     trace_open(&profile->trace, profile->folder.text, control_membership(profile->control)->rank);
-    profile->first = step;
+    profile->range.first = step;
     profile->open = true;
     capture(profile, true);
     return timeline_begin_trace(profile->timeline, &profile->trace,
-                                clock_wall() + (double)negated_microseconds / 1e6, profile->last);
+                                clock_wall() + (double)negated_microseconds / 1e6,
+                                profile->range.last);
 }
 
 Status profile_after_step(Profile *profile, int64_t step, bool last) {
-    if (!profile->open || (step < profile->last && !last))
+    if (!profile->open || (step < profile->range.last && !last))
         return OK;
     const Membership *self = control_membership(profile->control);
-    Path name = path_format("steps-%lld-%lld.json", (long long)profile->first,
-                            (long long)max64(step, profile->first));
+    Path name = path_format("steps-%lld-%lld.json", (long long)profile->range.first,
+                            (long long)max64(step, profile->range.first));
     TRY(timeline_end_trace(profile->timeline));
     capture(profile, false);
     profile->open = false;

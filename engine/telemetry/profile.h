@@ -2,12 +2,17 @@
  * make the same calls. A trace that cannot be written is a warning. */
 #pragma once
 
-#include "engine/cli/options/options.h"
+#include "base/auto.h"
 #include "engine/telemetry/timeline.h"
 #include "shard/cluster/control.h"
 
 typedef struct {
     int64_t first, last; /* 0 and 0 for no profile */
+} ProfileRange;
+
+/* The first four are set before the first step. */
+typedef struct {
+    ProfileRange range;
     Path folder;
     Timeline *timeline;
     Control *control;
@@ -15,8 +20,8 @@ typedef struct {
     bool open;
 } Profile;
 
-/* Reads the range. The caller sets `timeline` and `control` before the first step. */
-Status profile_choose(Profile *profile, const Options *options);
+/* Reads "A:B", "A" or NULL, for a run of `steps`, which may be AUTO. */
+Status profile_parse(const char *text, int64_t steps, ProfileRange *range);
 
 /* Before anything of `step` is queued. */
 Status profile_before_step(Profile *profile, int64_t step);

@@ -2,10 +2,9 @@
 
 #include <stdlib.h>
 
+#include "base/host.h"
 #include "base/memory.h"
 #include "shard/cluster/agreement.h"
-
-_Static_assert((int)TIMELINE_STEPS > (int)RESULT_SLOTS + 1, "a step's times must last until read");
 
 static double own_work(const RankStats *stats) {
     double seconds = 0;
@@ -30,11 +29,12 @@ RankStats rank_stats_combine(const RankStats *all, int ranks) {
     return whole;
 }
 
-Status rank_stats_take(Trainer *trainer, Control *control, int64_t step, RankStats *stats) {
+Status rank_stats_take(Timeline *timeline, const Statistics *statistics, Control *control,
+                       int64_t step, RankStats *stats) {
     const Membership *self = control_membership(control);
     *stats = (RankStats){.host_peak_bytes = host_peak_bytes(),
-                         .measures = statistics_result(&trainer->statistics, step)};
-    timeline_take(&trainer->timeline, step, stats->seconds);
+                         .measures = statistics_result(statistics, step)};
+    timeline_take(timeline, step, stats->seconds);
     RankStats *all = NEW(RankStats, self->rank == 0 ? self->size : 0);
     Status status = agree_gather(control, "a step's metrics", stats, sizeof *stats, all);
     if (status == OK && self->rank == 0)

@@ -1,7 +1,8 @@
 /* What all the ranks saw of a step, brought to rank 0 over the control channel. */
 #pragma once
 
-#include "engine/train/trainer.h"
+#include "engine/telemetry/statistics.h"
+#include "engine/telemetry/timeline.h"
 
 typedef struct {
     /* The slowest rank is the one with the most work of its own: all but communication, in which
@@ -17,4 +18,5 @@ typedef struct {
 RankStats rank_stats_combine(const RankStats *all, int ranks);
 /* Every rank calls it at the same point, once the step has ended. Only rank 0 waits, and only its
  * `stats` are of them all. */
-Status rank_stats_take(Trainer *trainer, Control *control, int64_t step, RankStats *stats);
+Status rank_stats_take(Timeline *timeline, const Statistics *statistics, Control *control,
+                       int64_t step, RankStats *stats);

@@ -23,20 +23,20 @@ double gpu_peak_flops(const char *name) {
     static const struct {
         const char *pattern;
         double tflops;
-    } cards[] = {{"*MIG*", 0},
-                 {"NVIDIA A100[- ]*", 312},
-                 {"NVIDIA RTX A6000", 154.85},
-                 {"NVIDIA L40S", 362},
-                 {"NVIDIA H100 PCIe", 756},
-                 {"NVIDIA H100 NVL", 835},
-                 {"NVIDIA H100 80GB HBM3", 989},
-                 {"NVIDIA H200", 989},
-                 {"NVIDIA GH200 *", 989},
-                 {"NVIDIA B200", 2250},
-                 {"NVIDIA GB200", 2500}};
-    for (int i = 0; i < COUNT_OF(cards); i++)
-        if (fnmatch(cards[i].pattern, name, 0) == 0)
-            return cards[i].tflops * 1e12;
+    } gpus[] = {{"*MIG*", 0},
+                {"NVIDIA A100[- ]*", 312},
+                {"NVIDIA RTX A6000", 154.85},
+                {"NVIDIA L40S", 362},
+                {"NVIDIA H100 PCIe", 756},
+                {"NVIDIA H100 NVL", 835},
+                {"NVIDIA H100 80GB HBM3", 989},
+                {"NVIDIA H200", 989},
+                {"NVIDIA GH200 *", 989},
+                {"NVIDIA B200", 2250},
+                {"NVIDIA GB200", 2500}};
+    for (int i = 0; i < COUNT_OF(gpus); i++)
+        if (fnmatch(gpus[i].pattern, name, 0) == 0)
+            return gpus[i].tflops * 1e12;
     return 0;
 }
 
@@ -57,7 +57,8 @@ static void add_whole(Values *values, const char *group, const char *name, int64
 }
 
 static void add_training(Values *values, const StepReport *report) {
-    add_real(values, "train", "loss", report->state.loss);
+    for (int i = 0; i < report->terms.count; i++)
+        add_real(values, "train", report->terms.items[i].name, report->terms.items[i].value);
     add_real(values, "train", "grad_norm", report->state.gradient_norm);
     add_real(values, "train", "lr", report->lr);
     add_whole(values, "train", "samples", report->samples);
@@ -80,27 +81,27 @@ static void add_costs(Values *values, const StepReport *report, const RunFacts *
     add_real(values, "time", "lag_seconds", report->stats.lag_seconds);
     add_whole(values, "memory", "device_bytes", facts->device_bytes);
     add_whole(values, "memory", "host_peak_bytes", report->stats.host_peak_bytes);
-    add_whole(values, "traffic", "shard_bytes", report->sent.shard);
-    add_whole(values, "traffic", "replicate_bytes", report->sent.replicate);
-    add_whole(values, "traffic", "tensor_bytes", report->sent.tensor);
+    add_whole(values, "traffic", "shard_bytes", report->sent.bytes[AXIS_SHARD]);
+    add_whole(values, "traffic", "replicate_bytes", report->sent.bytes[AXIS_REPLICATE]);
+    add_whole(values, "traffic", "tensor_bytes", report->sent.bytes[AXIS_TENSOR]);
 }
 
 static void add_statistics(Values *values, const Measures *of, const RunFacts *facts) {
     const char *group = "statistics";
-    int64_t wanted = facts->options->statistics;
+    int64_t wanted = facts->wanted.statistics;
     if (wanted & STATISTICS_PARAMETERS) {
-        add_real(values, group, "param_norm", sqrt(of[STATE_MASTER].squares));
-        add_real(values, group, "param_max", of[STATE_MASTER].largest);
+        add_real(values, group, "param_norm", sqrt(of[MEASURED_WEIGHTS].squares));
+        add_real(values, group, "param_max", of[MEASURED_WEIGHTS].largest);
     }
     if (wanted & STATISTICS_GRADIENTS)
         add_whole(values, group, "zero_gradients",
                   facts->parameters - (int64_t)of[MEASURED_GRADIENTS].nonzeros);
     if (wanted & STATISTICS_ADAM) {
-        add_real(values, group, "adam_m_norm", sqrt(of[STATE_FIRST].squares));
-        add_real(values, group, "adam_m_max", of[STATE_FIRST].largest);
+        add_real(values, group, "adam_m_norm", sqrt(of[MEASURED_EXP_AVG].squares));
+        add_real(values, group, "adam_m_max", of[MEASURED_EXP_AVG].largest);
         add_real(values, group, "adam_v_mean",
-                 of[STATE_SECOND].magnitudes / (double)facts->parameters);
-        add_real(values, group, "adam_v_max", of[STATE_SECOND].largest);
+                 of[MEASURED_EXP_AVG_SQ].magnitudes / (double)facts->parameters);
+        add_real(values, group, "adam_v_max", of[MEASURED_EXP_AVG_SQ].largest);
     }
 }
 

@@ -1,8 +1,27 @@
 /* What is known of a step once it has ended, and the named values that are written of it. */
 #pragma once
 
+#include "base/auto.h"
 #include "engine/telemetry/rank_stats.h"
-#include "engine/train/scoring.h"
+#include "models/config/config.h"
+
+/* An evaluation's result. */
+typedef struct {
+    const char *key; /* of its metrics: "eval", "eval_NAME" or "test" */
+    double loss, accuracy;
+    int64_t tokens;
+} Score;
+
+enum { MAX_LOSS_TERMS = 8 };
+
+/* What an objective says of a step, by the names that the metrics take. */
+typedef struct {
+    struct {
+        const char *name;
+        double value;
+    } items[MAX_LOSS_TERMS];
+    int count;
+} LossTerms;
 
 typedef struct {
     int64_t step, samples, tokens; /* so far, this step's included */
@@ -10,18 +29,29 @@ typedef struct {
     double lr, seconds; /* from the end of the step before to the end of this one */
     Traffic sent;
     StepState state;
+    LossTerms terms;
     RankStats stats;
     const Score *scores; /* of an evaluation after this step */
     int score_count;
 } StepReport;
 
+typedef struct {
+    int64_t log_every;  /* or AUTO, by the clock */
+    int64_t statistics; /* STATISTICS_ bits */
+    bool tensorboard;
+    const char *tensorboard_dir, *mllog; /* or NULL */
+} MetricsSettings;
+
 /* What holds for every step of a launch. */
 typedef struct {
-    const Options *options;
+    MetricsSettings wanted;
+    const json_t *settings; /* as a checkpoint saves them */
+    const char *optimizer;
+    int64_t steps;
     const ModelConfig *config;
     int ranks;
     int64_t parameters, device_bytes;
-    double peak_flops; /* of one rank's card; 0 where there is none to compare with */
+    double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */
 } RunFacts;
 
 typedef enum { VALUE_REAL, VALUE_WHOLE, VALUE_TRUTH } ValueType;
@@ -53,5 +83,5 @@ typedef struct {
 void tally_add(Tally *tally, const StepReport *report, const RunFacts *facts);
 
 const char *cost_name(Cost cost);
-/* The dense bf16 FLOP/s of the card that calls itself `name`; 0 if that is not known. */
+/* The dense bf16 FLOP/s of the GPU that calls itself `name`; 0 if that is not known. */
 double gpu_peak_flops(const char *name);

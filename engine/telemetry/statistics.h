@@ -3,18 +3,24 @@
  * combine to the logical model's. */
 #pragma once
 
-#include "engine/cli/options/options.h"
 #include "shard/parallel/state.h"
 
-/* The kinds of state, and then the gradients. */
-enum { MEASURED_GRADIENTS = STATE_KIND_COUNT, MEASURED_COUNT };
+enum { STATISTICS_PARAMETERS = 1, STATISTICS_GRADIENTS = 2, STATISTICS_ADAM = 4 };
+
+enum {
+    MEASURED_WEIGHTS,
+    MEASURED_EXP_AVG,
+    MEASURED_EXP_AVG_SQ,
+    MEASURED_GRADIENTS,
+    MEASURED_COUNT
+};
 
 typedef struct {
     Measures of[MEASURED_COUNT];
 } StepMeasures;
 
 typedef struct {
-    const State *state;
+    Device *device;
     int64_t wanted;        /* STATISTICS_ bits */
     StepMeasures *totals;  /* on the device */
     StepMeasures *results; /* [slots] in host memory */
@@ -22,13 +28,12 @@ typedef struct {
 } Statistics;
 
 /* `slots` steps' results may be on their way at once. */
-void statistics_lay_out(Statistics *statistics, const State *state, int64_t wanted, int slots,
-                        Arena *arena);
+void statistics_lay_out(Statistics *statistics, int64_t wanted, int slots, Arena *arena);
 
-/* On STREAM_COMPUTE, around and during an update. `arrays` is where the piece's state now lies. */
+/* On STREAM_COMPUTE, around and during an update. `arrays` is where the piece's slots now lie. */
 void statistics_begin(const Statistics *statistics);
-void statistics_add(const Statistics *statistics, const Piece *piece,
-                    void *const arrays[STATE_KIND_COUNT]);
+void statistics_add(const Statistics *statistics, const State *state, const Piece *piece,
+                    void *const arrays[MAX_STATE_SLOTS]);
 void statistics_end(const Statistics *statistics, int64_t step);
 
 /* This rank's, once the step has ended; zeros for what was not wanted. */

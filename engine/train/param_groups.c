@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "checkpoint/hf/hf_layout.h"
 
 /* The head's in transformers' named_parameters(), whatever a family's files call it. */
@@ -33,7 +34,7 @@ static bool matches(const char *pattern, const TensorTable *table, int index, Na
 }
 
 static Status apply(const char *flag, const char *text, bool is_decay, const TensorTable *table,
-                    TensorRule *rules) {
+                    ParamOptions *options) {
     const char *equals = strrchr(text, '=');
     char *end = NULL;
     double value = equals ? strtod(equals + 1, &end) : -1;
@@ -46,7 +47,7 @@ static Status apply(const char *flag, const char *text, bool is_decay, const Ten
     for (NameKind kind = 0; kind < NAME_KIND_COUNT && !matched; kind++)
         for (int i = 0; i < table->count; i++)
             if (matches(pattern.text, table, i, kind)) {
-                *(is_decay ? &rules[i].weight_decay : &rules[i].lr_factor) = value;
+                *(is_decay ? &options[i].weight_decay : &options[i].lr_factor) = value;
                 matched = true;
             }
     return matched
@@ -56,12 +57,24 @@ static Status apply(const char *flag, const char *text, bool is_decay, const Ten
                       hf_name(&table->tensors[table->count / 2]).text);
 }
 
-Status tensor_rules_make(const Options *options, const TensorTable *table, TensorRule *rules) {
+Status param_groups_make(const ParamGroupSettings *settings, const TensorTable *table,
+                         ParamGroups *groups) {
+    ParamOptions *options = NEW(ParamOptions, table->count);
+    *groups = (ParamGroups){.count = 1, .optimizers = {settings->optimizer}, .options = options};
     for (int i = 0; i < table->count; i++)
-        rules[i] = (TensorRule){table->tensors[i].is_matrix ? options->weight_decay : 0, 1};
-    for (int i = 0; i < options->weight_decay_for.count; i++)
-        TRY(apply("weight-decay-for", options->weight_decay_for.items[i], true, table, rules));
-    for (int i = 0; i < options->lr_factor.count; i++)
-        TRY(apply("lr-factor", options->lr_factor.items[i], false, table, rules));
+        options[i] =
+            (ParamOptions){.weight_decay = table->tensors[i].is_matrix ? settings->weight_decay : 0,
+                           .lr_factor = 1};
+    const Names *decays = &settings->weight_decay_rules, *factors = &settings->lr_factor_rules;
+    for (int i = 0; i < decays->count; i++)
+        TRY(apply("weight-decay-for", decays->items[i], true, table, options));
+    for (int i = 0; i < factors->count; i++)
+        TRY(apply("lr-factor", factors->items[i], false, table, options));
     return OK;
+}
+
+void param_groups_free(ParamGroups *groups) {
+    free(groups->group_of);
+    free(groups->options);
+    *groups = (ParamGroups){0};
 }

@@ -1,13 +1,33 @@
-/* --weight-decay-for and --lr-factor: what AdamW does differently to tensors of some names. */
+/* How each tensor is trained: its parameter group, that group's optimizer, and the weight decay and
+ * rate that --weight-decay-for and --lr-factor give to tensors of some names. */
 #pragma once
 
-#include "engine/cli/options/options.h"
-#include "shard/parallel/tensor_table.h"
+#include "base/path.h"
+#include "engine/train/optimizers/optimizer.h"
+#include "shard/parallel/param_group.h"
 
 typedef struct {
     double weight_decay, lr_factor;
-} TensorRule;
+} ParamOptions;
 
-/* Fills one rule for each tensor. Patterns are globs on the names in Hugging Face's files and in
+typedef struct {
+    int count;
+    const Optimizer *optimizers[MAX_PARAM_GROUPS]; /* NULL for a group that is frozen */
+    int *group_of;                                 /* by tensor; NULL puts them all in the first */
+    ParamOptions *options;                         /* by tensor */
+} ParamGroups;
+
+#define ALL_FROZEN ((ParamGroups){.count = 1})
+
+/* Each rule is PATTERN=X, with a glob on the names in Hugging Face's files and in
  * named_parameters(). The last that matches wins, and one that matches no tensor is refused. */
-Status tensor_rules_make(const Options *options, const TensorTable *table, TensorRule *rules);
+typedef struct {
+    const Optimizer *optimizer;
+    double weight_decay; /* of matrices */
+    Names weight_decay_rules, lr_factor_rules;
+} ParamGroupSettings;
+
+/* Free the groups even if this fails. */
+Status param_groups_make(const ParamGroupSettings *settings, const TensorTable *table,
+                         ParamGroups *groups);
+void param_groups_free(ParamGroups *groups);

@@ -2,10 +2,41 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/train/step.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
 static const double PROGRESS_SECONDS = 5;
+
+static Status score_micro_batch(Trainer *trainer, Loader *loader, bool document_mask) {
+    Pass *pass = trainer->model.passes;
+    TRY(feed_next(&trainer->feed, loader, pass, (MicroBatch){.forward_only = true}, document_mask));
+    HeadInput input = step_forward(&trainer->model, pass);
+    trainer->config.objective->evaluate(
+        &(ObjectiveInput){.decoder = &trainer->model.decoder,
+                          .params = &input.params,
+                          .pass = pass,
+                          .fields = feed_fields(&trainer->feed, pass),
+                          .hidden = input.hidden,
+                          .totals = trainer->score});
+    return OK;
+}
+
+/* Waits for the totals over all ranks. */
+static Status sum_totals(Trainer *trainer, StepTotals *totals) {
+    Device *device = trainer->model.device;
+    Collective *world = trainer->mesh.groups[GROUP_WORLD];
+    if (world)
+        collective_all_reduce(world, DTYPE_F64, sizeof(StepTotals) / sizeof(double),
+                              trainer->score);
+    device->backend->copy(
+        device, STREAM_COMPUTE,
+        &(Copy){COPY_TO_HOST, trainer->score_result, trainer->score, sizeof(StepTotals)});
+    TRY(device_wait_stream(device, STREAM_COMPUTE));
+    *totals = *trainer->score_result;
+    sharded_model_reshard(&trainer->model); /* so that every step sends what was planned */
+    return OK;
+}
 
 /* The vote also keeps replicas, which exchange nothing until the end, within a timeout of each
  * other. */
@@ -20,7 +51,7 @@ static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count
         TRY(agree_on_maximum(control, "the next micro-batch to evaluate", &signal, 1));
         if ((*abandoned = signal != 0))
             return OK;
-        TRY(trainer_score_micro_batch(trainer, loader, document_mask));
+        TRY(score_micro_batch(trainer, loader, document_mask));
         if (clock_now() - shown < PROGRESS_SECONDS)
             continue;
         shown = clock_now();
@@ -31,30 +62,31 @@ static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count
     return OK;
 }
 
-Status scoring_run(Trainer *trainer, Inputs *inputs, int64_t samples, Control *control,
-                   int64_t step, Score *score, bool *abandoned) {
-    Phase phase = inputs_phase(
-        inputs, &(Options){.seq_len = trainer->options->seq_len, .global_batch = samples});
+Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *control, int64_t step,
+                   Score *score, bool *abandoned) {
+    Phase phase =
+        blend_phase(blend, (Phase){.seq_len = trainer->config.seq_len, .global_batch = samples});
     LoaderSettings settings = trainer_loader_settings(trainer, &phase, 1, 1);
     Loader *loader = NULL;
     StepTotals totals;
     Status status;
-    TRY_OR_DONE(loader_start(inputs->rows, &settings, &loader));
-    trainer_score_begin(trainer);
+    TRY_OR_DONE(loader_start(blend->rows, &settings, &loader));
+    Device *device = trainer->model.device;
+    device->backend->zero(device, STREAM_COMPUTE, trainer->score, sizeof(StepTotals));
     TRY_OR_DONE(take_micro_batches(trainer, loader, loader_micro_batches(&settings, 1),
-                                   inputs->document_mask, control, step, abandoned));
-    TRY_OR_DONE(trainer_score_end(trainer, &totals));
+                                   blend->document_mask, control, step, abandoned));
+    TRY_OR_DONE(sum_totals(trainer, &totals));
     score->loss = totals.loss / totals.targets;
     score->accuracy = totals.hits / totals.targets;
     score->tokens = (int64_t)totals.targets;
     if (totals.targets == 0 && !*abandoned)
         status =
             fail(ERROR_INPUT, "every target that was evaluated of %s is masked, so it has no loss",
-                 inputs->datasets[0].name);
+                 blend->datasets[0].name);
 done:
     loader_stop(loader);
-    for (int i = 0; i < inputs->count; i++)
-        dataset_rest(&inputs->datasets[i]);
+    for (int i = 0; i < blend->count; i++)
+        dataset_rest(&blend->datasets[i]);
     phase_free(&phase);
     return status;
 }

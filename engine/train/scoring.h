@@ -5,13 +5,7 @@
 #include "data/sampling/blend.h"
 #include "engine/train/trainer.h"
 
-typedef struct {
-    const char *key; /* of its metrics: "eval", "eval_NAME" or "test" */
-    double loss, accuracy;
-    int64_t tokens;
-} Score;
-
 /* Takes the first `samples`, with the sources in proportion to their sizes. If any rank has had a
  * signal it stops early, on all of them, and sets `abandoned`. */
-Status scoring_run(Trainer *trainer, Inputs *inputs, int64_t samples, Control *control,
-                   int64_t step, Score *score, bool *abandoned);
+Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *control, int64_t step,
+                   Score *score, bool *abandoned);

@@ -1,180 +1,161 @@
-/* The passes over the model. Training only queues work: its one wait is for a free staging slot. */
-#include "engine/train/trainer.h"
+/* The training step, top to bottom: forward, backward, the update, and the executor that runs them
+ * in the order of a list of actions.
+ *
+ * As in FSDP (ZeRO-3), a unit's weights are all-gathered just before it runs, while the next units'
+ * are prefetched, and its gradients are reduce-scattered just after.
+ */
+#include "engine/train/step.h"
 
-_Static_assert((int)NO_TARGET == (int)TARGET_MASKED,
-               "the loader's targets go to the loss as they are");
+#include <stdlib.h>
 
-static double nominal_targets(StepSize size) {
-    return (double)size.samples * (double)size.seq_len;
+#include "kernels/span.h"
+
+/* What a step draws random numbers for. Each micro-batch has a key after the last of these. */
+enum { KEY_DROPOUT = -1, KEY_UPDATE = 0, KEY_FIRST_MICRO_BATCH = 1 };
+
+static uint64_t step_key(const Trainer *trainer, const Step *step, int64_t purpose) {
+    return random_key(random_key(~trainer->config.seed, (uint64_t)step->number), (uint64_t)purpose);
 }
 
-LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phase,
-                                       int64_t first_step, int64_t last_step) {
-    return (LoaderSettings){.phase = phase,
-                            .first_step = first_step,
-                            .last_step = last_step,
-                            .rows = trainer->options->micro_batch,
-                            .rank = mesh_data_rank(&trainer->mesh),
-                            .ranks = mesh_data_ranks(&trainer->mesh),
-                            .timeout = trainer->options->timeout};
-}
-
-int64_t trainer_micro_batches(const Trainer *trainer, StepSize size) {
-    return divide_up(size.samples, trainer->options->micro_batch * mesh_data_ranks(&trainer->mesh));
-}
-
-/* Purpose −1 is dropout's, 0 is the update's, and each micro-batch has the next. */
-static uint64_t step_key(const Options *options, int64_t step, int64_t purpose) {
-    return random_key(random_key(~(uint64_t)options->seed, (uint64_t)step), (uint64_t)purpose);
-}
-
-/* `batch` has all but the tokens. */
-static Status feed(Trainer *trainer, Loader *loader, MicroBatch batch) {
-    const Options *options = trainer->options;
-    Device *device = trainer->arena.device;
-    int64_t slot = trainer->fed++ % FEED_SLOTS;
-    TRY(device_wait_event(device, trainer->uploaded[slot]));
-    span_begin(device, COST_DATA, "data");
-    TRY(loader_next(loader, trainer->staged[slot], &batch.seq_len));
-    TRY(decoder_set_length(&trainer->decoder, batch.seq_len));
-    int64_t tokens = options->micro_batch * batch.seq_len;
-    device->backend->copy(
-        device, STREAM_COMPUTE,
-        &(Copy){COPY_TO_DEVICE, trainer->batch, trainer->staged[slot], LOADER_ARRAYS * tokens * 4});
-    device->backend->record(device, STREAM_COMPUTE, trainer->uploaded[slot]);
-    span_end(device);
-    batch.rows = options->micro_batch;
-    batch.inputs = trainer->batch + LOADER_INPUTS * tokens;
-    batch.targets = trainer->batch + LOADER_TARGETS * tokens;
-    batch.order = trainer->batch + LOADER_ORDER * tokens;
-    batch.documents =
-        (Documents){trainer->batch + LOADER_STARTS * tokens, trainer->batch + LOADER_ENDS * tokens};
-    decoder_begin(&trainer->decoder, &batch);
-    return OK;
-}
-
-static void begin_block(Device *device, int layer) {
+static void begin_block_span(Device *device, int layer) {
     span_begin_at(device, STREAM_COMPUTE, (WorkSpan){COST_UNSAID, "block", layer});
 }
 
-/* Runs everything before the head, and gives the head's weights. */
-static HeadUnits forward(Trainer *trainer) {
-    Decoder *decoder = &trainer->decoder;
-    Gatherer *gatherer = &trainer->gatherer;
-    int layers = (int)decoder->config->layers;
-    span_begin(decoder->device, COST_FORWARD, "forward");
-    const void *embedding = gatherer_get(gatherer, 0, 1);
-    embedding_forward(decoder, embedding);
-    for (int layer = 0; layer < layers; layer++) {
-        const void *weights = gatherer_get(gatherer, layer + 1, 1);
-        begin_block(decoder->device, layer);
-        block_forward(decoder, layer, weights);
-        span_end(decoder->device);
-    }
-    const void *head = gatherer_get(gatherer, layers + 1, 0);
-    span_end(decoder->device);
-    return (HeadUnits){.weights = head, .matrix_weights = decoder->config->tied ? embedding : head};
-}
-
-Status trainer_micro_batch(Trainer *trainer, Loader *loader, int64_t step, StepSize size,
-                           int64_t index) {
-    Decoder *decoder = &trainer->decoder;
-    Gatherer *gatherer = &trainer->gatherer;
-    Reducer *reducer = &trainer->reducer;
-    int layers = (int)decoder->config->layers, head = layers + 1;
+/* Row r of the global batch is on data rank r modulo their number. Dropout goes by that place. */
+static Status load(Trainer *trainer, const Step *step, int64_t micro_batch, Pass *pass) {
     int64_t data_ranks = mesh_data_ranks(&trainer->mesh);
-    int64_t rows_before = index * trainer->options->micro_batch * data_ranks;
-    TRY(feed(trainer, loader,
-             (MicroBatch){.loss_scale = (float)(1 / nominal_targets(size)),
-                          .z_loss = (float)trainer->options->z_loss,
-                          .totals = trainer->optimizer.totals,
-                          .mask_key = step_key(trainer->options, step, -1),
-                          .first_sequence = rows_before + mesh_data_rank(&trainer->mesh),
-                          .sequence_step = data_ranks}));
-    reducer_begin_micro_batch(reducer, index == 0,
-                              index == trainer_micro_batches(trainer, size) - 1,
-                              step_key(trainer->options, step, index + 1));
-
-    HeadUnits units = forward(trainer);
-    span_begin(decoder->device, COST_BACKWARD, "backward");
-    units.gradients = reducer_open(reducer, head);
-    GradientTarget d_embedding = reducer_open(reducer, 0);
-    units.matrix_gradients = decoder->config->tied ? d_embedding : units.gradients;
-    head_forward_backward(decoder, &units);
-    reducer_close(reducer, head);
-
-    for (int layer = layers - 1; layer >= 0; layer--) {
-        const void *weights = gatherer_get(gatherer, layer + 1, -1);
-        begin_block(decoder->device, layer);
-        block_backward(decoder, layer, weights, reducer_open(reducer, layer + 1));
-        span_end(decoder->device);
-        reducer_close(reducer, layer + 1);
-    }
-    embedding_backward(decoder, d_embedding);
-    reducer_close(reducer, 0);
-    span_end(decoder->device);
-    return OK;
+    int64_t rows_before = micro_batch * trainer->config.strategy.micro_batch * data_ranks;
+    MicroBatch batch = {.mask_key = step_key(trainer, step, KEY_DROPOUT),
+                        .first_sequence = rows_before + mesh_data_rank(&trainer->mesh),
+                        .sequence_step = data_ranks};
+    return feed_next(&trainer->feed, step->loader, pass, batch, trainer->config.document_mask);
 }
 
-void trainer_update(Trainer *trainer, int64_t step, StepSize size, double lr) {
-    const Options *options = trainer->options;
-    Device *device = trainer->arena.device;
+HeadInput step_forward(ShardedModel *model, const Pass *pass) {
+    const Decoder *decoder = &model->decoder;
+    span_begin(pass->device, COST_FORWARD, "forward");
+    Params embedding = sharded_model_gather(model, EMBEDDING_UNIT, TOWARD_HEAD);
+    Hidden hidden = embedding_forward(&decoder->embedding, &embedding, pass);
+
+    for (int layer = 0; layer < decoder->layers; layer++) {
+        Params block = sharded_model_gather(model, block_unit(layer), TOWARD_HEAD);
+        begin_block_span(pass->device, layer);
+        hidden = block_forward(&decoder->blocks[layer], &block, pass, hidden);
+        span_end(pass->device);
+    }
+
+    Params head = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
+    span_end(pass->device);
+    return (HeadInput){hidden, {.own = head, .embedding = embedding}};
+}
+
+/* The head runs forward and backward at once. Gives the gradient of its input. */
+static void *loss_and_gradient(Trainer *trainer, const Step *step, const Pass *pass,
+                               const HeadInput *input) {
+    const TrainerConfig *config = &trainer->config;
+    return config->objective->train(&(ObjectiveInput){.decoder = &trainer->model.decoder,
+                                                      .params = &input->params,
+                                                      .pass = pass,
+                                                      .fields = feed_fields(&trainer->feed, pass),
+                                                      .hidden = input->hidden,
+                                                      .totals = trainer->updater.totals},
+                                    &config->loss,
+                                    (float)(1 / config->objective->nominal_count(step->size)));
+}
+
+/* With `resident`, the last block's activations are still in the buffers that blocks share. */
+static void backward(Trainer *trainer, const Step *step, const Pass *pass, HeadInput input,
+                     Accumulation accumulation, bool resident) {
+    ShardedModel *model = &trainer->model;
+    const Decoder *decoder = &model->decoder;
+    span_begin(pass->device, COST_BACKWARD, "backward");
+
+    /* The embedding's gradients are opened now, because a tied head writes them first. */
+    sharded_model_open_gradients(model, head_unit(&model->table), accumulation, &input.params.own);
+    sharded_model_open_gradients(model, EMBEDDING_UNIT, accumulation, &input.params.embedding);
+    void *d_hidden = loss_and_gradient(trainer, step, pass, &input);
+    sharded_model_reduce_gradients(model, head_unit(&model->table), accumulation);
+
+    for (int layer = decoder->layers - 1; layer >= 0; layer--) {
+        bool is_there = resident && layer == decoder->layers - 1;
+        Recompute recompute = is_there ? RECOMPUTE_NONE : model->settings.recompute;
+        Params block = sharded_model_gather(model, block_unit(layer), TOWARD_EMBEDDING);
+        begin_block_span(pass->device, layer);
+        sharded_model_open_gradients(model, block_unit(layer), accumulation, &block);
+        d_hidden = block_backward(&decoder->blocks[layer], &block, pass, recompute, d_hidden);
+        span_end(pass->device);
+        sharded_model_reduce_gradients(model, block_unit(layer), accumulation);
+    }
+
+    embedding_backward(&decoder->embedding, &input.params.embedding, pass, d_hidden);
+    sharded_model_reduce_gradients(model, EMBEDDING_UNIT, accumulation);
+    span_end(pass->device);
+}
+
+/* The norm, the clipping factor and the decision to skip stay on the device, and the step's result
+ * follows them down, so the host never waits here. */
+static void update(Trainer *trainer, const Step *step) {
+    Device *device = trainer->model.device;
     span_begin(device, COST_OPTIMIZER, "optimizer");
     statistics_begin(&trainer->statistics);
-    reducer_finish(&trainer->reducer);
-    optimizer_step(&trainer->optimizer, &(Update){.lr = lr,
-                                                  .beta1 = options->beta1,
-                                                  .beta2 = options->beta2,
-                                                  .epsilon = options->eps,
-                                                  .rules = trainer->rules,
-                                                  .spike_factor = options->skip_spikes,
-                                                  .clip = options->grad_clip,
-                                                  .nominal_targets = nominal_targets(size),
-                                                  .key = step_key(options, step, 0),
-                                                  .statistics = &trainer->statistics});
-    statistics_end(&trainer->statistics, step);
-    gatherer_invalidate(&trainer->gatherer);
+    sharded_model_finish_gradients(&trainer->model);
+    updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size));
+    updater_apply(&trainer->updater, step->lr, step_key(trainer, step, KEY_UPDATE));
+    statistics_end(&trainer->statistics, step->number);
+    sharded_model_reshard(&trainer->model);
+
     device->backend->copy(device, STREAM_COMPUTE,
-                          &(Copy){COPY_TO_HOST, &trainer->results[step % RESULT_SLOTS],
-                                  trainer->optimizer.step_state, sizeof(StepState)});
+                          &(Copy){COPY_TO_HOST, trainer_result(trainer, step->number),
+                                  trainer->updater.step_state, sizeof(StepState)});
     span_end(device);
     timeline_end_step(&trainer->timeline);
-    device->backend->record(device, STREAM_COMPUTE, trainer_step_end(trainer, step));
+    device->backend->record(device, STREAM_COMPUTE, trainer_step_end(trainer, step->number));
 }
 
-void trainer_score_begin(Trainer *trainer) {
-    Device *device = trainer->arena.device;
-    device->backend->zero(device, STREAM_COMPUTE, trainer->score, sizeof(StepTotals));
-}
+static Status execute(Trainer *trainer, const Step *step, const Actions *actions, int64_t index) {
+    int64_t micro_batch = actions->items[index].micro_batch;
+    int64_t slot = micro_batch % trainer->config.order->passes;
+    Pass *pass = &trainer->model.passes[slot];
+    HeadInput *input = &trainer->in_flight[slot];
 
-Status trainer_score_micro_batch(Trainer *trainer, Loader *loader, bool document_mask) {
-    TRY(feed(trainer, loader,
-             (MicroBatch){
-                 .document_mask = document_mask, .totals = trainer->score, .forward_only = true}));
-    HeadUnits units = forward(trainer);
-    head_score(&trainer->decoder, &units);
+    switch (actions->items[index].kind) {
+    case ACTION_FORWARD:
+        TRY(load(trainer, step, micro_batch, pass));
+        *input = step_forward(&trainer->model, pass);
+        if (!actions_continue(actions, index + 1)) /* another pass will use the shared buffers */
+            input->hidden = hidden_add(pass, input->hidden);
+        break;
+    case ACTION_BACKWARD: {
+        Accumulation accumulation = {
+            .first = micro_batch == 0,
+            .last = micro_batch == trainer_micro_batches(trainer, step->size.samples) - 1,
+            .key = step_key(trainer, step, KEY_FIRST_MICRO_BATCH + micro_batch)};
+        backward(trainer, step, pass, *input, accumulation, actions_continue(actions, index));
+        break;
+    }
+    }
     return OK;
 }
 
-Status trainer_score_end(Trainer *trainer, StepTotals *totals) {
-    Device *device = trainer->arena.device;
-    Collective *world = trainer->mesh.groups[GROUP_WORLD];
-    if (world)
-        collective_all_reduce(world, DTYPE_F64, sizeof(StepTotals) / sizeof(double),
-                              trainer->score);
-    device->backend->copy(
-        device, STREAM_COMPUTE,
-        &(Copy){COPY_TO_HOST, trainer->score_result, trainer->score, sizeof(StepTotals)});
-    TRY(device_wait_stream(device, STREAM_COMPUTE));
-    *totals = *trainer->score_result;
-    gatherer_invalidate(&trainer->gatherer); /* so that every step sends what was planned */
-    return OK;
-}
+Status step_run(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped) {
+    Status status = OK;
+    Actions actions = {0};
+    *stopped = false;
+    trainer->config.order->list(trainer_micro_batches(trainer, step->size.samples), &actions);
 
-Event *trainer_step_end(const Trainer *trainer, int64_t step) {
-    return trainer->step_ended[step % (RESULT_SLOTS + 1)];
-}
+    for (int64_t index = 0; index < actions.count; index++) {
+        Action action = actions.items[index];
+        if (action.kind == ACTION_FORWARD && hooks->before_micro_batch)
+            TRY_OR_DONE(hooks->before_micro_batch(hooks->context, action.micro_batch, stopped));
+        if (*stopped)
+            goto done;
+        TRY_OR_DONE(execute(trainer, step, &actions, index));
+    }
 
-const StepState *trainer_result(const Trainer *trainer, int64_t step) {
-    return &trainer->results[step % RESULT_SLOTS];
+    if (hooks->before_update)
+        TRY_OR_DONE(hooks->before_update(hooks->context));
+    update(trainer, step);
+done:
+    free(actions.items);
+    return status;
 }

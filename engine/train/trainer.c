@@ -1,4 +1,3 @@
-/* A trainer's buffers and its traffic. */
 #include "engine/train/trainer.h"
 
 #include <stdlib.h>
@@ -6,61 +5,93 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hf/export.h"
-#include "data/sampling/blend.h"
-#include "models/units/tensors.h"
 #include "shard/cluster/agreement.h"
 #include "shard/parallel/mesh_check.h"
 
 enum { MAX_FILE_THREADS = 8 };
 
+_Static_assert((int)TIMELINE_STEPS > (int)RESULT_SLOTS + 1, "a step's times must last until read");
+_Static_assert((int)RAMP_STAGES <= (int)MAX_OTHER_LENGTHS, "a length for each stage");
+
 /* The logits of a chunk: on the CPU about a last-level cache, on a GPU enough tokens for the
- * weight-gradient product to be bound by arithmetic. The allowances are for what the program and
+ * weight-gradient matmul to be bound by arithmetic. The allowances are for what the program and
  * its libraries allocate by themselves: code, contexts, handles and communicators' buffers. */
 typedef struct {
     int64_t loss_bytes, host, host_per_thread, host_per_group, device, device_per_group;
-} Habits;
+} Allowances;
 
-static const Habits cpu_habits = {32 * MIB, 64 * MIB, 4 * MIB, 5 * MIB, 0, 0};
-static const Habits cuda_habits = {GIB, 2 * GIB, 0, 64 * MIB, GIB, 768 * MIB};
+static const Allowances cpu_allowances = {32 * MIB, 64 * MIB, 4 * MIB, 5 * MIB, 0, 0};
+static const Allowances cuda_allowances = {GIB, 2 * GIB, 0, 64 * MIB, GIB, 768 * MIB};
 
 int trainer_file_threads(const DeviceSettings *device) {
     return (int)min64(device->threads, MAX_FILE_THREADS);
 }
 
-static void allow_for_libraries(Trainer *trainer, const TrainerConfig *blueprint,
-                                const Habits *habits) {
+static const Allowances *allowances_of(const TrainerConfig *config) {
+    return strcmp(config->backend->name, "cpu") == 0 ? &cpu_allowances : &cuda_allowances;
+}
+
+static void allow_for_libraries(Trainer *trainer) {
+    const TrainerConfig *config = &trainer->config;
+    const Allowances *allowed = allowances_of(config);
     int groups = 0;
     for (Group group = 0; group < GROUP_COUNT; group++)
         groups += mesh_group_size(&trainer->mesh, group) > 1;
     Arena *arena = &trainer->arena;
     arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES,
-                habits->host + blueprint->device.threads * habits->host_per_thread +
-                    groups * habits->host_per_group);
+                allowed->host + config->device.threads * allowed->host_per_thread +
+                    groups * allowed->host_per_group);
     arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES,
-                habits->device + groups * habits->device_per_group);
-    if (blueprint->device.graphs && blueprint->backend->has_graphs) {
+                allowed->device + groups * allowed->device_per_group);
+    if (config->device.graphs && config->backend->has_graphs) {
         arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES, GRAPH_HOST_BYTES);
         arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES, GRAPH_DEVICE_BYTES);
     }
     arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
-                trainer->state.settings.threads * checkpoint_reader_bytes());
-    if (trainer->options->export_to)
+                trainer_file_threads(&config->device) * cursor_bytes());
+    if (config->exports)
         arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, export_bytes());
 }
 
-static void lay_out_transfers(Trainer *trainer) {
+static ParamGroupSpec group_spec(const TrainerConfig *config, const Optimizer *optimizer) {
+    ParamGroupSpec spec = {.state = {.trainable = optimizer != NULL,
+                                     .dtype = config->dtype,
+                                     .state_dtype = config->state_dtype,
+                                     .gradient_dtype = config->gradient_dtype,
+                                     .offload_optimizer = config->strategy.offload_optimizer,
+                                     .threads = trainer_file_threads(&config->device)},
+                           .sharding = DATA_PARALLEL_SHARDING,
+                           .reshard_after_forward = config->strategy.reshard_after_forward};
+    if (optimizer)
+        memcpy(spec.state.optimizer_slots, optimizer->slots, sizeof optimizer->slots);
+    return spec;
+}
+
+static ModelSettings model_settings(const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    ModelSettings settings = {.dtype = config->dtype,
+                              .group_count = config->param_groups.count,
+                              .group_of = config->param_groups.group_of,
+                              .rows = strategy->micro_batch,
+                              .seq_len = config->seq_len,
+                              .passes = config->order->passes,
+                              .backward = !config->forward_only,
+                              .document_mask = config->document_mask,
+                              .evaluation_mask = config->evaluation_mask,
+                              .recompute = (Recompute)strategy->recompute,
+                              .offload_horizon =
+                                  strategy->offload_activations ? strategy->offload_horizon : 0,
+                              .logit_bytes = allowances_of(config)->loss_bytes};
+    for (int i = 0; i < settings.group_count; i++)
+        settings.groups[i] = group_spec(config, config->param_groups.optimizers[i]);
+    for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.steps > 0; stage++)
+        settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
+    return settings;
+}
+
+static void lay_out_results(Trainer *trainer) {
     Arena *arena = &trainer->arena;
-    int64_t tokens = trainer->options->micro_batch * trainer->options->seq_len;
-    int64_t bytes = LOADER_ARRAYS * tokens * (int64_t)sizeof(int32_t);
-    trainer->batch = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, bytes);
-    for (int i = 0; i < FEED_SLOTS; i++) {
-        trainer->staged[i] = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, bytes);
-        trainer->uploaded[i] = arena_event(arena, false);
-    }
-    arena_allow(arena, MEMORY_HOST, PURPOSE_DATA, 2 * loader_bytes(tokens)); /* one evaluates */
-    const Options *options = trainer->options;
-    if (!trainer->state.settings.training || options->eval_data.count > 0 || options->test_data ||
-        options->split) {
+    if (trainer->config.evaluates) {
         trainer->score = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, sizeof(StepTotals));
         trainer->score_result = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, sizeof(StepTotals));
     }
@@ -70,61 +101,33 @@ static void lay_out_transfers(Trainer *trainer) {
         trainer->step_ended[i] = arena_event(arena, true);
 }
 
-void trainer_lay_out(Trainer *trainer, const TrainerConfig *blueprint, int rank, Device *device) {
-    const Options *options = blueprint->options;
-    const Habits *habits =
-        strcmp(blueprint->backend->name, "cpu") == 0 ? &cpu_habits : &cuda_habits;
-    int shard = (int)options->shard, tensor = (int)options->tensor_parallel;
-    *trainer =
-        (Trainer){.options = options,
-                  .micro_batches = divide_up(options->global_batch,
-                                             blueprint->ranks / tensor * options->micro_batch),
-                  .arena = {.backend = blueprint->backend, .device = device},
-                  .mesh = mesh_at((MeshPoint){blueprint->ranks / shard / tensor, shard, tensor},
-                                  model_kv_replicas(blueprint->config, tensor), rank)};
+void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, Device *device) {
+    const Strategy *strategy = &config->strategy;
+    MeshShape shape = {
+        .size = {[AXIS_TENSOR] = (int)strategy->tensor,
+                 [AXIS_SHARD] = (int)strategy->shard,
+                 [AXIS_REPLICATE] = trainer_data_ranks(config) / (int)strategy->shard},
+        .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor)};
+    *trainer = (Trainer){.config = *config,
+                         .arena = {.backend = config->backend, .device = device},
+                         .mesh = mesh_at(shape, rank),
+                         .in_flight = NEW(HeadInput, config->order->passes)};
     Arena *arena = &trainer->arena;
-    layout_build(blueprint->table, &trainer->mesh, &trainer->layout);
-
-    StateSettings state = {.dtype = (DType)options->precision,
-                           .state_dtype = (DType)options->optimizer_state,
-                           .gradient_dtype = (DType)options->grad_dtype,
-                           .training = !blueprint->forward_only,
-                           .offload_optimizer = options->offload & OFFLOAD_OPTIMIZER,
-                           .threads = trainer_file_threads(&blueprint->device)};
-    state_lay_out(&trainer->state, &trainer->layout, &state, arena);
-    gatherer_lay_out(&trainer->gatherer, &trainer->state, options->reshard_after_forward, arena);
-    if (state.training) {
-        reducer_lay_out(&trainer->reducer, &trainer->state, arena);
-        optimizer_lay_out(&trainer->optimizer, &trainer->state, arena);
+    ShardedModel *model = &trainer->model;
+    ModelSettings settings = model_settings(config);
+    sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
+    feed_lay_out(&trainer->feed, config->objective, model, arena);
+    lay_out_results(trainer);
+    if (strategy->save_mode != SAVE_OFF)
+        saver_lay_out(&trainer->saver, model->groups, model->group_count,
+                      strategy->save_mode == SAVE_ASYNC, arena);
+    if (!config->forward_only) {
+        timeline_lay_out(&trainer->timeline, config->profiles, arena);
+        statistics_lay_out(&trainer->statistics, config->statistics, RESULT_SLOTS, arena);
+        updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model->groups,
+                        &trainer->statistics, arena);
     }
-
-    DecoderSettings decoder = {.dtype = state.dtype,
-                               .gradient_dtype = state.gradient_dtype,
-                               .rows = options->micro_batch,
-                               .seq_len = options->seq_len,
-                               .loss_bytes = habits->loss_bytes,
-                               .training = state.training,
-                               .document_mask = blueprint->document_mask,
-                               .evaluation_mask = blueprint->evaluation_mask,
-                               .recompute = (Recompute)options->recompute,
-                               .offload_horizon = options->offload & OFFLOAD_ACTIVATIONS
-                                                      ? (int)options->offload_horizon
-                                                      : 0};
-    Ramp ramp = options_length_ramp(options);
-    _Static_assert((int)RAMP_STAGES <= (int)DECODER_OTHER_LENGTHS, "a length for each stage");
-    for (int stage = 0; stage < RAMP_STAGES && ramp.steps > 0; stage++)
-        decoder.other_lengths[stage] = ramp_length(ramp, options->seq_len, stage);
-    decoder_lay_out(&trainer->decoder, blueprint->config, &trainer->layout, &decoder,
-                    &blueprint->device, arena);
-    if (options->save_mode != SAVE_OFF)
-        saver_lay_out(&trainer->saver, &trainer->state, options->save_mode == SAVE_ASYNC, arena);
-    lay_out_transfers(trainer);
-    if (state.training) {
-        timeline_lay_out(&trainer->timeline, options->profile != NULL, arena);
-        statistics_lay_out(&trainer->statistics, &trainer->state, options->statistics, RESULT_SLOTS,
-                           arena);
-    }
-    allow_for_libraries(trainer, blueprint, habits);
+    allow_for_libraries(trainer);
 }
 
 /* Only rank 0's warnings are shown, and one slow rank slows them all. */
@@ -143,10 +146,7 @@ static Status warn_of_other_ranks_fallback(Device *device, Control *control) {
 
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     Device *device = trainer->arena.device;
-    trainer->rules = NEW(TensorRule, trainer->layout.table->count);
-    TRY(tensor_rules_make(trainer->options, trainer->layout.table, trainer->rules));
-    TRY(device_check(device));
-    TRY(decoder_prepare(&trainer->decoder, trainer->state.staging, STATE_CHUNK));
+    TRY(sharded_model_prepare(&trainer->model));
     if (device->backend->self_check)
         TRY(device->backend->self_check(device));
     control_mark(control, step, "connecting");
@@ -157,32 +157,34 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
 
 void trainer_free(Trainer *trainer) {
     timeline_free(&trainer->timeline);
-    free(trainer->rules);
     saver_free(&trainer->saver);
     mesh_disconnect(&trainer->mesh);
-    decoder_free(&trainer->decoder);
-    gatherer_free(&trainer->gatherer);
-    layout_free(&trainer->layout);
+    free(trainer->in_flight);
+    sharded_model_free(&trainer->model);
     arena_free(&trainer->arena);
+    *trainer = (Trainer){0};
 }
 
-Traffic trainer_planned_traffic(const Trainer *trainer) {
-    const Reducer *reducer = &trainer->reducer;
-    int64_t passes = trainer->micro_batches;
-    return (Traffic){.shard = gatherer_planned_bytes(&trainer->gatherer, passes) +
-                              reducer_planned_bytes(reducer, GROUP_REDUCE, passes),
-                     .replicate = reducer_planned_bytes(reducer, GROUP_REPLICATE, passes),
-                     .tensor = passes * decoder_planned_bytes(&trainer->decoder) +
-                               reducer_planned_bytes(reducer, GROUP_TENSOR, passes) +
-                               reducer_planned_bytes(reducer, GROUP_KV, passes)};
+LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phase,
+                                       int64_t first_step, int64_t last_step) {
+    return (LoaderSettings){.phase = phase,
+                            .first_step = first_step,
+                            .last_step = last_step,
+                            .rows = trainer->config.strategy.micro_batch,
+                            .rank = mesh_data_rank(&trainer->mesh),
+                            .ranks = mesh_data_ranks(&trainer->mesh),
+                            .timeout = trainer->config.device.timeout};
 }
 
-static int64_t sent(const Trainer *trainer, Group group) {
-    return trainer->mesh.groups[group] ? trainer->mesh.groups[group]->bytes_sent : 0;
+int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples) {
+    return divide_up(samples,
+                     trainer->config.strategy.micro_batch * mesh_data_ranks(&trainer->mesh));
 }
 
-Traffic trainer_counted_traffic(const Trainer *trainer) {
-    return (Traffic){.shard = sent(trainer, GROUP_GATHER) + sent(trainer, GROUP_REDUCE),
-                     .replicate = sent(trainer, GROUP_REPLICATE),
-                     .tensor = sent(trainer, GROUP_TENSOR) + sent(trainer, GROUP_KV)};
+Event *trainer_step_end(const Trainer *trainer, int64_t step) {
+    return trainer->step_ended[step % (RESULT_SLOTS + 1)];
+}
+
+StepState *trainer_result(const Trainer *trainer, int64_t step) {
+    return &trainer->results[step % RESULT_SLOTS];
 }

@@ -1,7 +1,8 @@
-/* The end of a step: the global gradient norm, the decision to clip or skip, and AdamW.
+/* The end of a step: the global gradient norm, the decision to clip or skip, and each parameter
+ * group's optimizer.
  *
- * All of it is queued, and the decision stays on the device. Offloaded masters and moments pass
- * through a double buffer: while one chunk is updated, the next comes up and the last goes down.
+ * All of it is queued, and the decision stays on the device. Offloaded state passes through a
+ * double buffer: while one chunk is updated, the next comes up and the last goes down.
  */
 #pragma once
 
@@ -9,31 +10,41 @@
 #include "engine/train/param_groups.h"
 
 typedef struct {
-    void *arrays[STATE_KIND_COUNT];
+    OptimizerSettings optimizer;
+    double clip, spike_factor; /* as StepDecide has them */
+} UpdateSettings;
+
+typedef struct {
+    void *slots[MAX_STATE_SLOTS];
     Event *arrived, *updated, *left;
-} OptimizerSlot;
+} OffloadBuffer;
 
 typedef struct {
     const State *state;
-    StepTotals *totals; /* on the device, as is step_state */
-    StepState *step_state;
-    OptimizerSlot slots[2];
-    int64_t chunk; /* elements a slot */
-} Optimizer;
+    const Optimizer *optimizer;
+    OffloadBuffer buffers[2];
+    int64_t chunk; /* elements a buffer */
+} UpdatedGroup;
 
 typedef struct {
-    double lr, beta1, beta2, epsilon, clip, spike_factor;
-    const TensorRule *rules; /* by tensor */
-    double nominal_targets;
-    uint64_t key; /* the step's own, for stochastic rounding */
+    UpdateSettings settings;
+    const ParamOptions *options; /* by tensor */
     const Statistics *statistics;
-} Update;
+    UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train */
+    int group_count;
+    StepTotals *totals; /* on the device, as is step_state */
+    StepState *step_state;
+} Updater;
 
-void optimizer_lay_out(Optimizer *optimizer, const State *state, Arena *arena);
+void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGroups *trained,
+                     const ParamGroup *groups, const Statistics *statistics, Arena *arena);
 
 /* Takes the counts and the typical norm, which a checkpoint carries. */
-Status optimizer_start(Optimizer *optimizer, const StepState *carried);
+Status updater_start(Updater *updater, const StepState *counts);
 
-/* Call it once STREAM_COMPUTE sees the step's gradients. When that stream has passed it, all the
+/* Call it once STREAM_COMPUTE sees the step's gradients, which were divided by `nominal_count`.
+ * Turns the totals into the step's state. */
+void updater_clip(const Updater *updater, double nominal_count);
+/* `key` is the step's own, for stochastic rounding. When STREAM_COMPUTE has passed it, all the
  * state is up to date. */
-void optimizer_step(Optimizer *optimizer, const Update *update);
+void updater_apply(const Updater *updater, double lr, uint64_t key);

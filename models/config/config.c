@@ -1,171 +1,22 @@
 #include "models/config/config.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include "base/numbers.h"
 
-#include "kernels/operations.h"
-#include "models/config/family.h"
-#include "models/config/window_config.h"
-
-/* The first name of a kind is the usual one. */
-static const struct {
-    const char *name;
-    FeedForwardKind kind;
-} activations[] = {
-    {"silu", FEED_FORWARD_SWIGLU},         {"swish", FEED_FORWARD_SWIGLU},
-    {"gelu", FEED_FORWARD_GELU_ERF},       {"gelu_python", FEED_FORWARD_GELU_ERF},
-    {"gelu_new", FEED_FORWARD_GELU_TANH},  {"gelu_pytorch_tanh", FEED_FORWARD_GELU_TANH},
-    {"gelu_fast", FEED_FORWARD_GELU_TANH}, {"gelu_accurate", FEED_FORWARD_GELU_TANH},
-};
-
-static Status check_fixed_keys(const json_t *json, const FixedKey *fixed) {
-    if (json_present(json, "quantization_config"))
-        return fail(ERROR_INPUT, "it has a quantization_config, and quantised models are not "
-                                 "supported; use the model that it was made from");
-    for (; fixed->name; fixed++) {
-        const json_t *given = json_present(json, fixed->name);
-        json_t *supported = json_loads(fixed->supported, JSON_DECODE_ANY, NULL);
-        bool same = !given || json_equal(given, supported);
-        json_decref(supported);
-        if (!same)
-            return fail(ERROR_INPUT, "%s is supported only as %s", fixed->name, fixed->supported);
-    }
-    return OK;
-}
-
-static Status read_activation(const json_t *json, const char *key, ModelConfig *config) {
-    const char *name = NULL;
-    bool gated = model_is_gated(config);
-    TRY(json_optional_string(json, key, &name));
-    if (!name)
-        return OK;
-    for (int i = 0; i < COUNT_OF(activations); i++)
-        if (strcmp(name, activations[i].name) == 0 &&
-            gated == (activations[i].kind == FEED_FORWARD_SWIGLU)) {
-            config->feed_forward_kind = activations[i].kind;
-            config->gelu_name = gated ? NULL : activations[i].name;
-            return OK;
-        }
-    return fail(ERROR_INPUT, "%s %.60s is not supported; it must be %s", key, name,
-                gated ? "silu" : "gelu or gelu_new");
-}
-
-static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *config) {
-    void *field = (char *)config + key->offset;
-    switch (key->type) {
-    case KEY_SIZE:
-        return *(int64_t *)field ? json_optional_integer(json, key->name, 1, key->max, field)
-                                 : json_need_integer(json, key->name, 1, key->max, field);
-    case KEY_DERIVED:
-        if (json_is_null(json_object_get(json, key->name)))
-            *(int64_t *)field = 0;
-        return json_optional_integer(json, key->name, 1, key->max, field);
-    case KEY_NUMBER: return json_optional_number(json, key->name, 0, 1e3, field);
-    case KEY_RATE: return json_optional_number(json, key->name, 0, 0.999, field);
-    case KEY_SWITCH: return json_optional_boolean(json, key->name, field);
-    default: return read_activation(json, key->name, config);
-    }
-}
-
-/* NULL for a key that is left out. */
-static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
-    const void *field = (const char *)config + key->offset;
-    if (key->writing == WRITE_NEVER)
-        return NULL;
-    switch (key->type) {
-    case KEY_SIZE:
-    case KEY_DERIVED: return json_integer(*(const int64_t *)field);
-    case KEY_NUMBER:
-    case KEY_RATE:
-        return key->writing == WRITE_UNLESS_ZERO && *(const double *)field == 0
-                   ? NULL
-                   : json_real(*(const double *)field);
-    case KEY_SWITCH: return json_boolean(*(const bool *)field);
-    default:
-        for (int i = 0; i < COUNT_OF(activations); i++)
-            if (activations[i].kind == config->feed_forward_kind)
-                return json_string(config->gelu_name ? config->gelu_name : activations[i].name);
-        return NULL;
-    }
-}
-
-static const char *key_of(const ModelConfig *config, const int64_t *field) {
-    const FamilyKey *key = config->family->keys;
-    while (key->name && (const char *)config + key->offset != (const char *)field)
-        key++;
-    return key->name ? key->name : "the head size";
-}
-
-static Status check_multiple(const ModelConfig *config, const int64_t *whole, const int64_t *part) {
-    if (*whole % *part == 0)
-        return OK;
-    return fail(ERROR_INPUT, "%s %lld is not a multiple of %s %lld", key_of(config, whole),
-                (long long)*whole, key_of(config, part), (long long)*part);
-}
-
-static Status derive_sizes(ModelConfig *config) {
-    if (config->family->heads_divide_hidden || config->head_size == 0)
-        TRY(check_multiple(config, &config->hidden, &config->heads));
-    if (config->head_size == 0)
-        config->head_size = config->hidden / config->heads;
-    if (config->kv_heads == 0)
-        config->kv_heads = config->heads;
-    if (config->feed_forward == 0)
-        config->feed_forward = 4 * config->hidden;
-    TRY(check_multiple(config, &config->heads, &config->kv_heads));
-    if (config->head_size % 2 != 0 || config->head_size > ATTENTION_MAX_HEAD_SIZE)
-        return fail(ERROR_INPUT, "%s is %lld; it must be even and at most %d",
-                    key_of(config, &config->head_size), (long long)config->head_size,
-                    ATTENTION_MAX_HEAD_SIZE);
-    config->rotary_size = (int64_t)((double)config->head_size * config->rope.fraction);
-    if (config->rotary_size % 2 != 0)
-        return fail(ERROR_INPUT,
-                    "rotary_pct (partial_rotary_factor) %g rotates %lld of a head's %lld "
-                    "dimensions; it must be an even number",
-                    config->rope.fraction, (long long)config->rotary_size,
-                    (long long)config->head_size);
-    return OK;
-}
-
-static Status read_special_tokens(const json_t *json, ModelConfig *config) {
-    static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
-    json_t *tokens = json_object();
-    for (int i = 0; i < COUNT_OF(keys); i++)
-        if (json_object_get(json, keys[i]))
-            json_object_set(tokens, keys[i], json_object_get(json, keys[i]));
-    size_t capacity = sizeof config->special_tokens - 1;
-    size_t bytes = json_dumpb(tokens, config->special_tokens, capacity, JSON_COMPACT);
-    json_decref(tokens);
-    return bytes <= capacity ? OK : fail(ERROR_INPUT, "eos_token_id lists too many tokens");
-}
-
-Status model_config_from_json(const json_t *json, ModelConfig *config) {
-    const Family *family;
-    TRY(family_of(json, &family));
-    *config = family->defaults;
-    config->family = family;
-    TRY(check_fixed_keys(json, family->fixed));
-    for (const FamilyKey *key = family->keys; key->name; key++)
-        TRY(read_key(json, key, config));
-    TRY(rope_config_read(json, family->rope, config->max_positions, &config->rope));
-    TRY(derive_sizes(config));
-    TRY(window_config_read(json, config));
-    return read_special_tokens(json, config);
-}
-
-json_t *model_config_to_json(const ModelConfig *config) {
-    const Family *family = config->family;
-    json_t *json = json_pack("{s:[s], s:s}", "architectures", family->architecture, "model_type",
-                             family->name);
-    for (const FamilyKey *key = family->keys; key->name; key++) {
-        json_t *value = key_value(key, config);
-        if (value)
-            json_object_set_new(json, key->name, value);
-    }
-    window_config_write(config, json);
-    rope_config_write(&config->rope, family->rope, json);
-    json_object_update_new(json, json_loads(config->special_tokens, 0, NULL));
-    return json;
+LayerSpec model_layer(const ModelConfig *config, int layer) {
+    return (LayerSpec){.attention = {.heads = config->heads,
+                                     .kv_heads = config->kv_heads,
+                                     .head_size = config->head_size,
+                                     .window = model_window(config, layer),
+                                     .rotary_size = config->rotary_size,
+                                     .qk_norm = config->qk_norm,
+                                     .qkv_bias = config->qkv_bias,
+                                     .output_bias = config->output_bias,
+                                     .dropout = config->attention_dropout},
+                       .feed_forward = {.kind = config->feed_forward_kind,
+                                        .width = config->feed_forward,
+                                        .bias = config->feed_forward_bias},
+                       .parallel_residual = config->parallel_residual,
+                       .residual_dropout = config->residual_dropout};
 }
 
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
@@ -184,4 +35,22 @@ double model_flops_per_token(const ModelConfig *config, int64_t seq_len) {
     double block = (double)config->hidden * (2 * attention + 2 * keys + wide);
     return 6 * ((double)config->layers * (block + (double)seq_len * attention) +
                 (double)(config->hidden * config->vocabulary));
+}
+
+Status model_check_length(const ModelConfig *config, int64_t seq_len) {
+    if (config->learned_positions && seq_len > config->max_positions)
+        return fail(ERROR_INPUT, "--seq-len %lld is beyond the model's %lld learned positions",
+                    (long long)seq_len, (long long)config->max_positions);
+    return OK;
+}
+
+bool model_splits_over(const ModelConfig *config, int ranks) {
+    bool every_rank_is_wide =
+        (ranks - 1) * divide_up(config->feed_forward, ranks) < config->feed_forward;
+    return config->heads % ranks == 0 && every_rank_is_wide &&
+           (config->kv_heads % ranks == 0 || ranks % config->kv_heads == 0);
+}
+
+int model_kv_replicas(const ModelConfig *config, int ranks) {
+    return (int)max64(1, ranks / config->kv_heads);
 }

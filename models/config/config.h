@@ -1,13 +1,12 @@
-/* The decoder's configuration, and its form in Hugging Face's config.json.
+/* The decoder's configuration.
  *
  * There is one decoder, and these fields are all that it knows of a model. A family (family.h) only
  * says how keys and tensor names map onto them. */
 #pragma once
 
-#include "base/json.h"
 #include "models/config/rope_config.h"
 
-/* Far above any real model, and low enough that no product of sizes overflows. */
+/* Far above any real model, and low enough that no multiplication of sizes overflows. */
 enum {
     MODEL_MAX_VOCABULARY = 1 << 24,
     MODEL_MAX_WIDTH = 1 << 20,
@@ -39,7 +38,7 @@ typedef struct {
     double norm_epsilon;
     FeedForwardKind feed_forward_kind;
     const char *gelu_name; /* as config.json has it, for the export; NULL for the usual one */
-    /* Which products add a bias: Q, K and V; attention's output; gate, up and down. */
+    /* Which matmuls add a bias: Q, K and V; attention's output; gate, up and down. */
     bool qkv_bias, output_bias, feed_forward_bias;
     /* x + attention(norm₁(x)) + feed_forward(norm₂(x)), rather than one after the other. */
     bool parallel_residual;
@@ -65,6 +64,28 @@ typedef struct {
     char special_tokens[256];
 } ModelConfig;
 
+typedef struct {
+    int64_t heads, kv_heads, head_size;
+    int64_t window; /* 0 to see all earlier keys */
+    int64_t rotary_size;
+    bool qk_norm, qkv_bias, output_bias;
+    double dropout;
+} AttentionSpec;
+
+typedef struct {
+    FeedForwardKind kind;
+    int64_t width;
+    bool bias;
+} FeedForwardSpec;
+
+/* What one block is made of. A block knows its spec, and assumes nothing of the others'. */
+typedef struct {
+    AttentionSpec attention;
+    FeedForwardSpec feed_forward;
+    bool parallel_residual;
+    double residual_dropout;
+} LayerSpec;
+
 static inline bool model_is_gated(const ModelConfig *config) {
     return config->feed_forward_kind == FEED_FORWARD_SWIGLU;
 }
@@ -74,13 +95,17 @@ static inline int64_t model_window(const ModelConfig *config, int layer) {
     return config->windowed[layer / 8] >> (layer % 8) & 1 ? config->window : 0;
 }
 
-/* Reads the spellings of transformers 4 and 5. A setting that would change the result and is not
- * supported is refused by name. */
-Status model_config_from_json(const json_t *json, ModelConfig *config);
-/* In a form that both versions read alike. */
-json_t *model_config_to_json(const ModelConfig *config);
+LayerSpec model_layer(const ModelConfig *config, int layer);
 
 /* Whether tensors of one fit the other. */
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b);
-/* 6 × the parameters in matrix products, plus the causal half of attention. */
+/* 6 × the parameters in matmuls, plus the causal half of attention. */
 double model_flops_per_token(const ModelConfig *config, int64_t seq_len);
+
+/* Refuses a sequence that is longer than the learned positions. */
+Status model_check_length(const ModelConfig *config, int64_t seq_len);
+
+/* Whether the model can be split over this many tensor ranks, and how many of them then share a
+ * GQA head. */
+bool model_splits_over(const ModelConfig *config, int ranks);
+int model_kv_replicas(const ModelConfig *config, int ranks);

@@ -1,10 +1,39 @@
 /* A family is a table that maps one of transformers' model types onto the decoder: the keys of its
- * config.json, their defaults, and its tensors' names. families.c has them all. */
+ * config.json, their defaults, and its tensors' names. models/families has a file for each. */
 #pragma once
 
 #include <stddef.h>
 
-#include "models/units/tensors.h"
+#include "models/config/config.h"
+
+/* A block's tensors, in the table's order. Those that a model lacks take no place.
+ *
+ * Q, K and V lie side by side, as do gate and up, and so do their biases. The biases of those five
+ * are split like their matrices' rows. Every tensor rank holds the whole of the other vectors, and
+ * their gradients are summed over the tensor ranks. */
+typedef enum {
+    BLOCK_ATTENTION_NORM,
+    BLOCK_FEED_FORWARD_NORM,
+    BLOCK_QUERY,
+    BLOCK_KEY,
+    BLOCK_VALUE,
+    BLOCK_OUTPUT,
+    BLOCK_GATE, /* if model_is_gated() */
+    BLOCK_UP,
+    BLOCK_DOWN,
+    BLOCK_QUERY_NORM, /* [head size], with qk_norm */
+    BLOCK_KEY_NORM,
+    BLOCK_ATTENTION_NORM_BIAS, /* with MODEL_NORM_LAYER */
+    BLOCK_FEED_FORWARD_NORM_BIAS,
+    BLOCK_QUERY_BIAS,
+    BLOCK_KEY_BIAS,
+    BLOCK_VALUE_BIAS,
+    BLOCK_OUTPUT_BIAS,
+    BLOCK_GATE_BIAS,
+    BLOCK_UP_BIAS,
+    BLOCK_DOWN_BIAS,
+    BLOCK_TENSOR_COUNT,
+} BlockTensor;
 
 typedef enum {
     KEY_SIZE,       /* a whole number from 1; required where the family's default is 0 */
@@ -67,10 +96,10 @@ struct Family {
     RopeSpelling rope;
     WindowSpelling window;
     bool heads_divide_hidden; /* transformers insists on it, whatever the head size */
-    /* The two products that end a block's branches start √(2 · layers) times smaller. */
+    /* The two matmuls that end a block's branches start √(2 · layers) times smaller. */
     bool scales_residual;
     ModelConfig defaults;
 };
 
-/* The family that a config.json's model_type names. */
+/* From the list in models/families/registry.c: the family that a config.json's model_type names. */
 Status family_of(const json_t *json, const Family **family);

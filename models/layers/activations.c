@@ -5,6 +5,11 @@
 #include "base/memory.h"
 #include "kernels/span.h"
 
+const char *recompute_name(Recompute recompute) {
+    static const char *const names[] = {"none", "selective", "full"};
+    return names[recompute];
+}
+
 static bool is_kept(const ActivationSettings *settings, int saved) {
     bool cheap = saved == SAVED_INPUT_SCALE || saved == SAVED_INPUT_NORMED ||
                  saved == SAVED_MIDDLE_SCALE || saved == SAVED_MIDDLE_NORMED ||
@@ -15,7 +20,7 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
 }
 
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
-                         Arena *arena) {
+                         const Activations *shared, Arena *arena) {
     int layers = settings->layers;
     int slots = !settings->training ? 1
                 : settings->horizon ? (int)min64(settings->horizon + 1, layers)
@@ -28,11 +33,12 @@ void activations_lay_out(Activations *activations, const ActivationSettings *set
                                  .on_host = NEW(BlockBuffers, layers)};
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
         int64_t bytes = settings->bytes[saved];
+        const ActivationSlot *first = shared ? shared->slots : activations->slots;
         for (int slot = 0; slot < slots; slot++)
             activations->slots[slot].block.buffers[saved] =
-                slot == 0 || is_kept(settings, saved)
+                &activations->slots[slot] == first || is_kept(settings, saved)
                     ? arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes)
-                    : activations->slots[0].block.buffers[saved];
+                    : first->block.buffers[saved];
         for (int layer = 0; layer < activations->offloaded && is_kept(settings, saved); layer++)
             activations->on_host[layer].buffers[saved] =
                 arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS, bytes);
@@ -57,7 +63,7 @@ static ActivationSlot *slot_of(const Activations *activations, int layer) {
 }
 
 /* Moves a layer's kept buffers once the compute queued so far is done with its slot. */
-static void move(Activations *activations, int layer, CopyDirection direction) {
+static void move(const Activations *activations, int layer, CopyDirection direction) {
     Device *device = activations->device;
     ActivationSlot *slot = slot_of(activations, layer);
     bool leaving = direction == COPY_TO_HOST;
@@ -76,8 +82,9 @@ static void move(Activations *activations, int layer, CopyDirection direction) {
     device->backend->record(device, stream, leaving ? slot->left : slot->returned);
 }
 
-const BlockBuffers *activations_begin_forward(Activations *activations, int layer) {
-    if (activations->passing)
+const BlockBuffers *activations_begin_forward(const Activations *activations, int layer,
+                                              bool keeps) {
+    if (!keeps)
         return &activations->slots[0].block;
     ActivationSlot *slot = slot_of(activations, layer);
     if (activations->offloaded && layer >= activations->slot_count)
@@ -85,19 +92,19 @@ const BlockBuffers *activations_begin_forward(Activations *activations, int laye
     return &slot->block;
 }
 
-void activations_end_forward(Activations *activations, int layer) {
-    if (layer < activations->offloaded && !activations->passing)
+void activations_end_forward(const Activations *activations, int layer, bool keeps) {
+    if (layer < activations->offloaded && keeps)
         move(activations, layer, COPY_TO_HOST);
 }
 
-const BlockBuffers *activations_begin_backward(Activations *activations, int layer) {
+const BlockBuffers *activations_begin_backward(const Activations *activations, int layer) {
     ActivationSlot *slot = slot_of(activations, layer);
     if (layer < activations->offloaded)
         activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->returned);
     return &slot->block;
 }
 
-void activations_end_backward(Activations *activations, int layer) {
+void activations_end_backward(const Activations *activations, int layer) {
     if (activations->offloaded && layer >= activations->slot_count)
         move(activations, layer - activations->slot_count, COPY_TO_DEVICE);
 }

@@ -1,8 +1,9 @@
 /* The buffers that a block's forward pass leaves for its backward pass.
  *
- * Recomputation decides which of them each block keeps; the others exist once and are computed
- * again. With offload, only the last few blocks' kept buffers stay on the device, in a ring: the
- * rest go to pinned host memory on STREAM_DOWNLOAD and come back on STREAM_UPLOAD.
+ * Activation checkpointing decides which of them each block keeps; the others exist once, for all
+ * blocks and passes, and are computed again. With offload, only the last few blocks' kept buffers
+ * stay on the device, in a ring: the rest go to pinned host memory on STREAM_DOWNLOAD and come back
+ * on STREAM_UPLOAD.
  */
 #pragma once
 
@@ -25,11 +26,18 @@ typedef enum {
     SAVED_COUNT,
 } Saved;
 
+/* Blocks take turns in the same buffers, so each is as large as any block needs it. */
+static inline void saved_need(int64_t bytes[SAVED_COUNT], Saved saved, int64_t needed) {
+    bytes[saved] = max64(bytes[saved], needed);
+}
+
 typedef enum {
     RECOMPUTE_NONE,
-    RECOMPUTE_SELECTIVE, /* the norms and the activation, which have no product */
+    RECOMPUTE_SELECTIVE, /* the norms and the activation, which have no matmul */
     RECOMPUTE_FULL,      /* all but the block's input */
 } Recompute;
+
+const char *recompute_name(Recompute recompute);
 
 typedef struct {
     void *buffers[SAVED_COUNT];
@@ -55,15 +63,17 @@ typedef struct {
     BlockBuffers *on_host; /* by layer, for those that leave the device */
     int slot_count, offloaded;
     Event *computed;
-    bool passing; /* set for a forward pass that keeps nothing: all its blocks use one slot */
 } Activations;
 
+/* The buffers that are not kept are those of `shared`, unless that is NULL. */
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
-                         Arena *arena);
+                         const Activations *shared, Arena *arena);
 void activations_free(Activations *activations);
 
-/* Each pass over a block on STREAM_COMPUTE goes between a begin and an end. */
-const BlockBuffers *activations_begin_forward(Activations *activations, int layer);
-void activations_end_forward(Activations *activations, int layer);
-const BlockBuffers *activations_begin_backward(Activations *activations, int layer);
-void activations_end_backward(Activations *activations, int layer);
+/* Each pass over a block on STREAM_COMPUTE goes between a begin and an end. Where a forward pass
+ * keeps nothing, all its blocks use one slot. */
+const BlockBuffers *activations_begin_forward(const Activations *activations, int layer,
+                                              bool keeps);
+void activations_end_forward(const Activations *activations, int layer, bool keeps);
+const BlockBuffers *activations_begin_backward(const Activations *activations, int layer);
+void activations_end_backward(const Activations *activations, int layer);

@@ -1,60 +1,84 @@
-/* The embedding. Each tensor rank looks up the ids in its part of the vocabulary and gives zeros
- * for the rest, so its result is summed like any split product's. */
-#include "models/layers/layers.h"
+#include "models/units/embedding.h"
 
-static Branch embedding_branch(const Decoder *decoder) {
-    return (Branch){positions_tensor(decoder->config),
-                    decoder->batch.first_position,
-                    decoder->batch.seq_len,
-                    dropout_rate(decoder, decoder->config->embedding_dropout),
-                    mask_place(decoder, 0, MASK_EMBEDDING),
-                    decoder->batch.documents};
+#include "models/config/family.h"
+
+/* Logits in rows of a multiple of this keep matmuls and 16-byte accesses on their fast paths. */
+enum { VOCABULARY_GRANULE = 64 };
+
+Tensor vocabulary_matrix(const ModelConfig *config) {
+    return (Tensor){.rows = config->vocabulary,
+                    .columns = config->hidden,
+                    .split = SPLIT_ROWS,
+                    .granule = VOCABULARY_GRANULE};
 }
 
-void embedding_forward(Decoder *decoder, const void *weights) {
-    const Placement *table = &decoder->layout->placements[EMBEDDING_TENSOR];
-    DType dtype = decoder->settings.dtype;
-    decoder->device->backend->embedding_forward(
-        decoder->device, &(EmbeddingForward){.dtype = dtype,
-                                             .tokens = decoder->tokens,
-                                             .width = decoder->config->hidden,
-                                             .first_id = table->box.row,
-                                             .table_rows = table->box.rows,
-                                             .ids = decoder->batch.inputs,
-                                             .table = dtype_at(dtype, weights, table->offset),
-                                             .out = decoder->exchange});
-    Branch branch = embedding_branch(decoder);
-    branch_forward(decoder, &(UnitData){.weights = weights}, &branch);
+Embedding embedding_declare(const Declaration *at) {
+    const ModelConfig *config = at->config;
+    const FamilyNames *names = config->family->names;
+    int words = declare_tensor(at, names->prefix, names->embedding, vocabulary_matrix(config));
+    Tensor positions = {.rows = config->max_positions, .columns = config->hidden};
+    return (Embedding){.words = words,
+                       .part = declared_part(at, words),
+                       .positions =
+                           config->learned_positions
+                               ? declare_tensor(at, names->prefix, names->positions, positions)
+                               : NO_TENSOR,
+                       .max_positions = config->max_positions,
+                       .dropout = config->embedding_dropout,
+                       .tied = config->tied};
 }
 
-void embedding_backward(Decoder *decoder, GradientTarget gradients) {
-    const Placement *table = &decoder->layout->placements[EMBEDDING_TENSOR];
-    Device *device = decoder->device;
-    DType dtype = decoder->settings.gradient_dtype;
-    int64_t hidden = decoder->config->hidden;
-    void *d_table = dtype_at(dtype, gradients.data, table->offset);
-    /* A tied head has already written its gradient here. */
-    if (!gradients.accumulate && !decoder->config->tied)
-        device->backend->zero(device, STREAM_COMPUTE, d_table,
-                              table->share * hidden * dtype_size(dtype));
-    UnitData unit = {.gradients = gradients};
-    Branch branch = embedding_branch(decoder);
-    int64_t unused = decoder->config->max_positions - branch.period;
-    if (!gradients.accumulate && branch.addend != NO_TENSOR && unused > 0)
-        device->backend->zero(
-            device, STREAM_COMPUTE,
-            dtype_at(dtype, gradient_of(decoder, &unit, branch.addend), branch.period * hidden),
-            unused * hidden * dtype_size(dtype));
-    const void *d_out = branch_backward(decoder, &unit, &branch);
-    device->backend->embedding_backward(device,
-                                        &(EmbeddingBackward){.dtype = decoder->settings.dtype,
-                                                             .gradient_dtype = dtype,
-                                                             .tokens = decoder->tokens,
-                                                             .width = hidden,
-                                                             .first_id = table->box.row,
-                                                             .table_rows = table->box.rows,
-                                                             .ids = decoder->batch.inputs,
-                                                             .order = decoder->batch.order,
-                                                             .d_out = d_out,
-                                                             .d_table = d_table});
+static Branch branch_of(const Embedding *embedding, const Pass *pass) {
+    return (Branch){.addend = embedding->positions,
+                    .first_row = pass->batch.first_position,
+                    .period = pass->batch.seq_len,
+                    .documents = pass->batch.documents,
+                    .dropout = pass_dropout(pass, embedding->dropout),
+                    .place = pass_mask_place(pass, 0, MASK_EMBEDDING)};
+}
+
+Hidden embedding_forward(const Embedding *embedding, const Params *params, const Pass *pass) {
+    void *partial = pass->scratch->exchange;
+    pass->device->backend->embedding_forward(
+        pass->device, &(EmbeddingForward){.dtype = pass->dtype,
+                                          .tokens = pass->tokens,
+                                          .width = pass->hidden,
+                                          .first_id = embedding->part.box.row,
+                                          .table_rows = embedding->part.box.rows,
+                                          .ids = pass->batch.inputs,
+                                          .table = params_weight(params, embedding->words),
+                                          .out = partial});
+    Branch branch = branch_of(embedding, pass);
+    return (Hidden){.branch = branch_forward(&branch, params, pass, partial)};
+}
+
+/* The rows that no token writes must not keep an earlier step's gradient. */
+static void zero_rows(const Pass *pass, Gradient gradient, int64_t first, int64_t end) {
+    if (!gradient.accumulate && first < end)
+        pass->device->backend->zero(pass->device, STREAM_COMPUTE,
+                                    dtype_at(gradient.dtype, gradient.data, first * pass->hidden),
+                                    (end - first) * pass->hidden * dtype_size(gradient.dtype));
+}
+
+void embedding_backward(const Embedding *embedding, const Params *params, const Pass *pass,
+                        const void *d_hidden) {
+    Gradient d_words = params_gradient(params, embedding->words);
+    if (!embedding->tied)
+        zero_rows(pass, d_words, 0, embedding->part.share);
+    if (embedding->positions != NO_TENSOR)
+        zero_rows(pass, params_gradient(params, embedding->positions), pass->batch.seq_len,
+                  embedding->max_positions);
+    Branch branch = branch_of(embedding, pass);
+    const void *d_out = branch_backward(&branch, params, pass, d_hidden);
+    pass->device->backend->embedding_backward(
+        pass->device, &(EmbeddingBackward){.dtype = pass->dtype,
+                                           .gradient_dtype = d_words.dtype,
+                                           .tokens = pass->tokens,
+                                           .width = pass->hidden,
+                                           .first_id = embedding->part.box.row,
+                                           .table_rows = embedding->part.box.rows,
+                                           .ids = pass->batch.inputs,
+                                           .order = pass->batch.order,
+                                           .d_out = d_out,
+                                           .d_table = d_words.data});
 }

@@ -1,109 +1,133 @@
-/* The head: the final norm, the product with the vocabulary, and the loss. */
+#include "models/units/head.h"
+
 #include "kernels/span.h"
-#include "models/layers/layers.h"
+#include "models/config/family.h"
 
-static Norm final_norm(const Decoder *decoder) {
-    return (Norm){final_norm_tensor(decoder->config), final_norm_bias_tensor(decoder->config),
-                  decoder->final, decoder->final_scale, decoder->final_normed};
+Head head_declare(const Declaration *at, const Embedding *embedding) {
+    const ModelConfig *config = at->config;
+    const FamilyNames *names = config->family->names;
+    Tensor vector = {.rows = config->hidden};
+    Norm norm = {declare_tensor(at, names->prefix, names->final_norm, vector), NO_TENSOR,
+                 (float)config->norm_epsilon};
+    if (config->norm == MODEL_NORM_LAYER)
+        norm.bias = declare_tensor(at, names->prefix, names->final_norm, bias_of(vector));
+    int weight = config->tied ? embedding->words
+                              : declare_tensor(at, "", names->head, vocabulary_matrix(config));
+    Placement part = declared_part(at, weight);
+    return (Head){.norm = norm,
+                  .logits = {.weight = weight,
+                             .bias = NO_TENSOR,
+                             .in = config->hidden,
+                             .out = part.share,
+                             .in_stride = config->hidden},
+                  .tied = config->tied,
+                  .words = part.box};
 }
 
-static Linear vocabulary_product(const Decoder *decoder, int64_t tokens) {
-    int tensor = head_tensor(decoder->config);
-    int64_t hidden = decoder->config->hidden;
-    return (Linear){tensor, NO_TENSOR, tokens, hidden, decoder->layout->placements[tensor].share,
-                    hidden};
+void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int64_t logit_bytes,
+                  Arena *arena) {
+    int64_t row_bytes = head->logits.out * dtype_size(dtype), own = divide_up(tokens, tensor_ranks);
+    int64_t most = max64(logit_bytes / row_bytes / 8 * 8, 8);
+    int64_t even = round_up(divide_up(tokens, divide_up(tokens, most)), 8);
+    head->chunk = logit_bytes == 0 ? 1 : min64(even, tokens);
+    head->chunk_logits = arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS, head->chunk * row_bytes);
+    head->scores =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS, 2 * tokens * (int64_t)sizeof(float));
+    if (tensor_ranks > 1)
+        head->statistics =
+            arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS,
+                       tensor_ranks * head->chunk * (int64_t)sizeof(LogitStatistics));
+    head->normed = arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS,
+                              tensor_ranks * own * head->logits.in * dtype_size(dtype));
+    head->scale =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, norm_scale_bytes(&head->norm, own));
 }
 
-static void *from_token(const Decoder *decoder, void *buffer, int64_t token) {
-    return dtype_at(decoder->settings.dtype, buffer, token * decoder->config->hidden);
+static const Params *matrix_of(const Head *head, const HeadParams *params) {
+    return head->tied ? &params->embedding : &params->own;
 }
 
-static float *hits_of(const Decoder *decoder) {
-    return decoder->losses + decoder->tokens;
+static NormBuffers normalise(const Head *head, const HeadParams *params, const Pass *pass,
+                             Hidden hidden) {
+    NormBuffers kept = {pass->output, head->scale, head->normed};
+    norm_forward(&head->norm, &params->own, pass, hidden, kept);
+    return kept;
 }
 
-/* The loss of a chunk's logits, with every tensor rank's statistics at hand. */
-static CrossEntropy chunk_loss(Decoder *decoder, int64_t first, int64_t count) {
-    const Placement *words = &decoder->layout->placements[head_tensor(decoder->config)];
-    Device *device = decoder->device;
-    Collective *group = decoder->layout->mesh->groups[GROUP_TENSOR];
-    CrossEntropy op = {.dtype = decoder->settings.dtype,
+/* Makes a chunk's logits, and gives their loss operation with every tensor rank's statistics. */
+static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const Pass *pass,
+                                  const Targets *targets, int64_t first) {
+    int64_t count = min64(head->chunk, pass->tokens - first);
+    Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
+    linear_forward(&head->logits, matrix, pass, count, pass_rows(pass, head->normed, first),
+                   head->chunk_logits);
+    CrossEntropy op = {.dtype = pass->dtype,
                        .tokens = count,
-                       .first_id = words->box.row,
-                       .classes = words->box.rows,
-                       .stride = words->share,
-                       .scale = decoder->batch.loss_scale,
-                       .z_loss = decoder->batch.z_loss,
-                       .logits = decoder->logits,
-                       .targets = decoder->batch.targets + first,
-                       .losses = decoder->losses + first,
-                       .hits = hits_of(decoder) + first};
+                       .first_id = head->words.row,
+                       .classes = head->words.rows,
+                       .stride = head->logits.out,
+                       .scale = targets->scale,
+                       .z_loss = targets->z_loss,
+                       .logits = head->chunk_logits,
+                       .targets = targets->ids + first,
+                       .losses = head->scores + first,
+                       .hits = head->scores + pass->tokens + first};
     if (group) {
-        op.statistics = decoder->statistics + group->rank * count;
-        device->backend->logit_statistics(device, &op);
+        op.statistics = head->statistics + group->rank * count;
+        pass->device->backend->logit_statistics(pass->device, &op);
         collective_all_gather(group, DTYPE_F32, count * (int64_t)sizeof(LogitStatistics) / 4,
-                              op.statistics, decoder->statistics);
-        op.statistics = decoder->statistics;
+                              op.statistics, head->statistics);
+        op.statistics = head->statistics;
         op.parts = group->size;
         op.part = group->rank;
     }
     return op;
 }
 
-void head_forward_backward(Decoder *decoder, const HeadUnits *units) {
-    UnitData own = {units->weights, units->gradients};
-    UnitData matrix = {units->matrix_weights, units->matrix_gradients};
-    norm_add_forward(decoder, &own, final_norm(decoder));
-    for (int64_t first = 0; first < decoder->tokens; first += decoder->chunk) {
-        Linear product =
-            vocabulary_product(decoder, min64(decoder->chunk, decoder->tokens - first));
-        const void *normed = from_token(decoder, decoder->final_normed, first);
-        span_begin(decoder->device, COST_FORWARD, "logits and loss");
-        linear_forward(decoder, &matrix, product, normed, decoder->logits);
-        CrossEntropy loss = chunk_loss(decoder, first, product.tokens);
-        decoder->device->backend->cross_entropy(decoder->device, &loss);
-        span_end(decoder->device);
-        if (first + product.tokens < decoder->tokens)
-            linear_backward(decoder, &matrix, product, normed, decoder->logits,
-                            from_token(decoder, decoder->exchange, first));
+TokenScores head_forward(const Head *head, const HeadParams *params, const Pass *pass,
+                         Hidden hidden, const Targets *targets) {
+    normalise(head, params, pass, hidden);
+    for (int64_t first = 0; first < pass->tokens; first += head->chunk) {
+        CrossEntropy loss = chunk_forward(head, matrix_of(head, params), pass, targets, first);
+        pass->device->backend->score_targets(pass->device, &loss);
+    }
+    return (TokenScores){.nll = head->scores, .hits = head->scores + pass->tokens};
+}
+
+void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
+                            Hidden hidden, const Targets *targets, TokenScores *scores) {
+    NormBuffers kept = normalise(head, params, pass, hidden);
+    Params matrix = *matrix_of(head, params);
+    void *d_logits = head->chunk_logits, *d_hidden = pass->scratch->d_hidden;
+    for (int64_t first = 0; first < pass->tokens; first += head->chunk) {
+        span_begin(pass->device, COST_FORWARD, "logits and loss");
+        CrossEntropy loss = chunk_forward(head, &matrix, pass, targets, first);
+        pass->device->backend->cross_entropy(pass->device, &loss);
+        span_end(pass->device);
+        if (first + loss.tokens < pass->tokens)
+            linear_backward(&head->logits, &matrix, pass, loss.tokens,
+                            pass_rows(pass, kept.normed, first), d_logits,
+                            pass_rows(pass, pass->scratch->exchange, first));
         else
-            normed_linear_backward(decoder, &(NormedLinear){.norm_unit = &own,
-                                                            .linear_unit = &matrix,
-                                                            .norm = final_norm(decoder),
-                                                            .linear = product,
-                                                            .first = first,
-                                                            .d_y = decoder->logits,
-                                                            .starts = true,
-                                                            .gathers = true});
-        matrix.gradients.accumulate = true;
+            normed_linear_backward(&(NormedLinear){.norm = &head->norm,
+                                                   .linear = &head->logits,
+                                                   .norm_params = &params->own,
+                                                   .linear_params = &matrix,
+                                                   .kept = kept,
+                                                   .first = first,
+                                                   .starts = true,
+                                                   .gathers = true},
+                                   pass, d_logits, d_hidden);
+        params_accumulate(&matrix);
     }
-    /* Every tensor rank has every loss, and counts those of its own tokens. */
-    decoder->device->backend->loss_sum(
-        decoder->device,
-        &(LossSum){decoder->own_count, decoder->losses + decoder->own_first,
-                   decoder->batch.targets + decoder->own_first, decoder->batch.totals, NULL});
+    *scores = (TokenScores){.nll = head->scores};
+    return d_hidden;
 }
 
-void head_score(Decoder *decoder, const HeadUnits *units) {
-    Device *device = decoder->device;
-    norm_add_forward(decoder, &(UnitData){.weights = units->weights}, final_norm(decoder));
-    for (int64_t first = 0; first < decoder->tokens; first += decoder->chunk) {
-        int64_t count = min64(decoder->chunk, decoder->tokens - first);
-        linear_forward(decoder, &(UnitData){.weights = units->matrix_weights},
-                       vocabulary_product(decoder, count),
-                       from_token(decoder, decoder->final_normed, first), decoder->logits);
-        CrossEntropy loss = chunk_loss(decoder, first, count);
-        device->backend->score_targets(device, &loss);
-    }
-    /* Every tensor rank has every loss, but only the hits in its own part of the vocabulary. */
-    const float *losses = decoder->layout->mesh->place.tensor == 0 ? decoder->losses : NULL;
-    device->backend->loss_sum(device, &(LossSum){decoder->tokens, losses, decoder->batch.targets,
-                                                 decoder->batch.totals, hits_of(decoder)});
-}
-
-void head_last_logits(Decoder *decoder, const HeadUnits *units) {
-    norm_add_forward(decoder, &(UnitData){.weights = units->weights}, final_norm(decoder));
-    linear_forward(
-        decoder, &(UnitData){.weights = units->matrix_weights}, vocabulary_product(decoder, 1),
-        from_token(decoder, decoder->final_normed, decoder->tokens - 1), decoder->logits);
+const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
+                             Hidden hidden) {
+    NormBuffers kept = normalise(head, params, pass, hidden);
+    linear_forward(&head->logits, matrix_of(head, params), pass, 1,
+                   pass_rows(pass, kept.normed, pass->tokens - 1), head->chunk_logits);
+    return head->chunk_logits;
 }

@@ -1,4 +1,4 @@
-/* Whole weights for one unit at a time.
+/* FSDP's all-gather: a parameter group's whole weights, for one unit at a time.
  *
  * Gathers run on STREAM_GATHER, ahead of compute, into a small ring of block-sized buffers; the
  * embedding and the head have their own. Weights that are still in their buffer are not gathered
@@ -8,9 +8,12 @@
 
 #include "shard/parallel/state.h"
 
+/* Which units are gathered ahead of the one in use. */
+typedef enum { TOWARD_EMBEDDING = -1, NO_PREFETCH = 0, TOWARD_HEAD = 1 } Prefetch;
+
 typedef struct {
     void *data;
-    int unit; /* whose weights are there or on their way; -1 for none */
+    int unit; /* whose weights are there or on their way; NO_UNIT for none */
     Event *arrived;
 } GatherSlot;
 
@@ -26,8 +29,8 @@ void gatherer_lay_out(Gatherer *gatherer, const State *state, bool reshard, Aren
 void gatherer_free(Gatherer *gatherer);
 
 /* The unit's weights, for work queued on STREAM_COMPUTE from now until the next call for a block.
- * Also starts on the units that come next in `direction`: 1, -1, or 0 for none. */
-const void *gatherer_get(Gatherer *gatherer, int unit, int direction);
+ */
+const void *gatherer_get(Gatherer *gatherer, int unit, Prefetch prefetch);
 
 /* Forgets all gathered weights, once the optimizer has been queued. */
 void gatherer_invalidate(Gatherer *gatherer);

@@ -1,7 +1,7 @@
-/* Where each tensor lies on one rank.
+/* Where each tensor of a parameter group lies on one rank.
  *
  * A unit's tensors, after the tensor-parallel split, lie in one flat buffer at the same offsets on
- * every tensor rank, each product's operand on a 256-byte boundary. The buffer is padded to equal
+ * every tensor rank, each matmul's operand on a 256-byte boundary. The buffer is padded to equal
  * shards, and a rank's shards of all units, end to end, are its state. Offsets count elements.
  */
 #pragma once
@@ -31,18 +31,36 @@ typedef struct {
     int64_t offset; /* in the state */
 } Piece;
 
+/* The mesh's groups over which parameters are sharded, and over which the shards are copied. */
+typedef struct {
+    Group gather, reduce, replicate;
+} Sharding;
+
+#define DATA_PARALLEL_SHARDING ((Sharding){GROUP_GATHER, GROUP_REDUCE, GROUP_REPLICATE})
+
 typedef struct {
     const TensorTable *table;
     const Mesh *mesh;
-    Placement *placements; /* by tensor */
+    Sharding sharding;
+    int shards, shard, copies, copy; /* how many there are of each, and which is this rank's */
+    Placement *placements;           /* by tensor; zeros for those of other groups */
     Unit *units;
     Piece *pieces; /* in state order */
     int piece_count;
     int64_t size; /* of the state, padding included */
 } Layout;
 
-void layout_build(const TensorTable *table, const Mesh *mesh, Layout *layout);
+/* This rank's part of a tensor along the tensor axis, with no offset yet. */
+Placement tensor_place(const Tensor *tensor, const Mesh *mesh);
+
+void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,
+                  Layout *layout);
 void layout_free(Layout *layout);
+/* The size of a buffer that holds any block whole. */
+int64_t layout_largest_block(const Layout *layout);
+
+/* Of the ranks that hold the same values, true on one, so that a sum counts each value once. */
+bool piece_is_counted(const Layout *layout, const Piece *piece);
 
 /* Elements `skip` to `skip + count` of a piece. */
 Piece piece_slice(const Piece *piece, int64_t skip, int64_t count);

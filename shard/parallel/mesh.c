@@ -8,46 +8,57 @@
 static const struct {
     const char *name;
     Stream stream;
+    Axis inner, outer;
 } kinds[GROUP_COUNT] = {
-    [GROUP_GATHER] = {"gather", STREAM_GATHER},       [GROUP_REDUCE] = {"reduce", STREAM_REDUCE},
-    [GROUP_REPLICATE] = {"replicate", STREAM_REDUCE}, [GROUP_TENSOR] = {"tensor", STREAM_COMPUTE},
-    [GROUP_KV] = {"key/value", STREAM_COMPUTE},       [GROUP_WORLD] = {"world", STREAM_COMPUTE},
+    [GROUP_GATHER] = {"gather", STREAM_GATHER, AXIS_CONTEXT, AXIS_SHARD},
+    [GROUP_REDUCE] = {"reduce", STREAM_REDUCE, AXIS_CONTEXT, AXIS_SHARD},
+    [GROUP_REPLICATE] = {"replicate", STREAM_REDUCE, AXIS_REPLICATE, AXIS_REPLICATE},
+    [GROUP_TENSOR] = {"tensor", STREAM_COMPUTE, AXIS_TENSOR, AXIS_TENSOR},
+    [GROUP_KV] = {"key/value", STREAM_COMPUTE, AXIS_TENSOR, AXIS_TENSOR},
+    [GROUP_WORLD] = {"world", STREAM_COMPUTE, AXIS_TENSOR, AXIS_PIPELINE},
 };
 
-Mesh mesh_at(MeshPoint size, int kv_replicas, int rank) {
-    MeshPoint place = {rank / size.tensor / size.shard, rank / size.tensor % size.shard,
-                       rank % size.tensor};
-    return (Mesh){.size = size, .place = place, .kv_replicas = kv_replicas};
+/* The distance between neighbours along an axis, in ranks. Past the last axis it is all ranks. */
+static int stride_of(const Mesh *mesh, Axis axis) {
+    int stride = 1;
+    for (Axis inner = 0; inner < axis; inner++)
+        stride *= mesh->size[inner];
+    return stride;
+}
+
+Mesh mesh_at(MeshShape shape, int rank) {
+    Mesh mesh = {.rank = rank, .kv_replicas = (int)max64(shape.kv_replicas, 1)};
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
+        mesh.size[axis] = (int)max64(shape.size[axis], 1);
+        mesh.place[axis] = rank / stride_of(&mesh, axis) % mesh.size[axis];
+    }
+    return mesh;
 }
 
 int mesh_group_size(const Mesh *mesh, Group group) {
-    switch (group) {
-    case GROUP_GATHER:
-    case GROUP_REDUCE: return mesh->size.shard;
-    case GROUP_REPLICATE: return mesh->size.replicate;
-    case GROUP_TENSOR: return mesh->size.tensor;
-    case GROUP_KV: return mesh->kv_replicas;
-    default: return mesh_data_ranks(mesh) * mesh->size.tensor;
-    }
+    if (group == GROUP_KV)
+        return mesh->kv_replicas;
+    return stride_of(mesh, kinds[group].outer + 1) / stride_of(mesh, kinds[group].inner);
 }
 
-/* The distance between neighbours of a group, in ranks. */
-static int group_stride(const Mesh *mesh, Group group) {
-    if (group == GROUP_REPLICATE)
-        return mesh->size.shard * mesh->size.tensor;
-    return group == GROUP_GATHER || group == GROUP_REDUCE ? mesh->size.tensor : 1;
-}
-
-int mesh_data_ranks(const Mesh *mesh) {
-    return mesh->size.replicate * mesh->size.shard;
-}
-
-int mesh_data_rank(const Mesh *mesh) {
-    return mesh->place.replicate * mesh->size.shard + mesh->place.shard;
+int mesh_group_rank(const Mesh *mesh, Group group) {
+    return mesh->rank / stride_of(mesh, kinds[group].inner) % mesh_group_size(mesh, group);
 }
 
 const char *mesh_group_name(Group group) {
     return kinds[group].name;
+}
+
+Axis mesh_group_axis(Group group) {
+    return kinds[group].outer;
+}
+
+int mesh_data_ranks(const Mesh *mesh) {
+    return mesh->size[AXIS_REPLICATE] * mesh->size[AXIS_SHARD];
+}
+
+int mesh_data_rank(const Mesh *mesh) {
+    return mesh->place[AXIS_REPLICATE] * mesh->size[AXIS_SHARD] + mesh->place[AXIS_SHARD];
 }
 
 typedef struct {
@@ -75,10 +86,10 @@ static Status lookup(void *context, const char *key, void **value, int64_t *byte
 Status mesh_connect(Mesh *mesh, Control *control, Device *device) {
     const Membership *self = control_membership(control);
     for (Group group = 0; group < GROUP_COUNT; group++) {
-        int size = mesh_group_size(mesh, group), stride = group_stride(mesh, group);
+        int size = mesh_group_size(mesh, group), stride = stride_of(mesh, kinds[group].inner);
         if (size == 1)
             continue;
-        int index = self->rank / stride % size;
+        int index = mesh_group_rank(mesh, group);
         Members members = {control, group, self->rank - index * stride, stride, size};
         CollectiveSettings settings = {.device = device,
                                        .stream = kinds[group].stream,
@@ -100,4 +111,12 @@ void mesh_disconnect(Mesh *mesh) {
         collective_destroy(mesh->groups[group]);
         mesh->groups[group] = NULL;
     }
+}
+
+Traffic mesh_traffic(const Mesh *mesh) {
+    Traffic traffic = {0};
+    for (Group group = 0; group < GROUP_WORLD; group++)
+        if (mesh->groups[group])
+            traffic.bytes[mesh_group_axis(group)] += mesh->groups[group]->bytes_sent;
+    return traffic;
 }

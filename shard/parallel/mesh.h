@@ -1,36 +1,61 @@
-/* The mesh: ranks = replicate × shard × tensor, tensor innermost, and the collectives along it. */
+/* The device mesh: a job's ranks as a grid with named axes, and the process groups along them. */
 #pragma once
 
 #include "shard/cluster/control.h"
 #include "shard/collectives/collective.h"
 
-typedef struct {
-    int replicate, shard, tensor;
-} MeshPoint; /* the mesh's sizes, or one rank's place in it */
-
+/* Innermost first: neighbours along the tensor axis are neighbouring ranks. */
 typedef enum {
-    GROUP_GATHER,    /* the shard axis, for weights */
-    GROUP_REDUCE,    /* the shard axis, for gradients */
-    GROUP_REPLICATE, /* the replicate axis */
-    GROUP_TENSOR,    /* the tensor axis */
-    GROUP_KV,        /* the tensor ranks that hold the same key/value head */
+    AXIS_TENSOR,    /* splits each layer */
+    AXIS_CONTEXT,   /* splits each sequence */
+    AXIS_SHARD,     /* splits the batch and the state, as FSDP does */
+    AXIS_REPLICATE, /* splits the batch and copies the state, as DDP does */
+    AXIS_PIPELINE,  /* splits the layers */
+    AXIS_COUNT,
+} Axis;
+
+typedef struct {
+    int size[AXIS_COUNT]; /* an axis that is left out has one rank */
+    int kv_replicas;      /* tensor ranks that share a GQA head, likewise */
+} MeshShape;
+
+#define ONE_RANK ((MeshShape){.kv_replicas = 1})
+
+/* A group spans a run of neighbouring axes, and has a communicator of its own. */
+typedef enum {
+    GROUP_GATHER, /* the ranks that shard one copy of the state, for its weights */
+    GROUP_REDUCE, /* the same ranks, for its gradients */
+    GROUP_REPLICATE,
+    GROUP_TENSOR,
+    GROUP_KV, /* the tensor ranks that hold the same GQA head */
     GROUP_WORLD,
     GROUP_COUNT,
 } Group;
 
 typedef struct {
-    MeshPoint size, place;
-    int kv_replicas;                 /* 1 unless there are more tensor ranks than key/value heads */
+    int rank;
+    int size[AXIS_COUNT], place[AXIS_COUNT];
+    int kv_replicas;
     Collective *groups[GROUP_COUNT]; /* NULL for a group of one, and until connected */
 } Mesh;
 
-Mesh mesh_at(MeshPoint size, int kv_replicas, int rank);
+/* What one rank sends along each axis. */
+typedef struct {
+    int64_t bytes[AXIS_COUNT];
+} Traffic;
+
+Mesh mesh_at(MeshShape shape, int rank);
 
 int mesh_group_size(const Mesh *mesh, Group group);
-/* Ranks that differ only along the tensor axis see the same data. */
+int mesh_group_rank(const Mesh *mesh, Group group);
+const char *mesh_group_name(Group group);
+/* The axis that a group's traffic counts toward; any but GROUP_WORLD has one. */
+Axis mesh_group_axis(Group group);
+/* Data-parallel ranks: those that differ along other axes take the same sequences. */
 int mesh_data_ranks(const Mesh *mesh);
 int mesh_data_rank(const Mesh *mesh);
-const char *mesh_group_name(Group group);
 
 Status mesh_connect(Mesh *mesh, Control *control, Device *device);
 void mesh_disconnect(Mesh *mesh);
+/* Since it was connected. */
+Traffic mesh_traffic(const Mesh *mesh);

@@ -6,13 +6,13 @@ static DType dtype_of(const Reducer *reducer) {
     return reducer->state->settings.gradient_dtype;
 }
 
-/* bf16 sums need stochastic rounding, which a product cannot do, so they always use a buffer. */
+/* bf16 sums need stochastic rounding, which a matmul cannot do, so they always use a buffer. */
 static bool is_buffered(const Reducer *reducer) {
-    return reducer->state->layout->mesh->size.shard > 1 || dtype_of(reducer) == DTYPE_BF16;
+    return reducer->state->layout->shards > 1 || dtype_of(reducer) == DTYPE_BF16;
 }
 
 static bool is_block(const Reducer *reducer, int unit) {
-    return unit > 0 && unit < reducer->state->layout->table->units - 1;
+    return is_block_unit(reducer->state->layout->table, unit);
 }
 
 /* Whether the unit's gradients leave their buffer after every micro-batch. */
@@ -21,7 +21,8 @@ static bool is_eager(const Reducer *reducer, int unit) {
 }
 
 static ReduceSlot *slot_of(Reducer *reducer, int unit) {
-    return &reducer->slots[is_block(reducer, unit) ? 2 + unit % REDUCER_RING : unit > 0];
+    return &reducer
+                ->slots[is_block(reducer, unit) ? 2 + unit % REDUCER_RING : unit != EMBEDDING_UNIT];
 }
 
 static void *in_state(const Reducer *reducer, int64_t offset) {
@@ -32,23 +33,20 @@ void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena) {
     *reducer = (Reducer){.state = state,
                          .computed = arena_event(arena, false),
                          .finished = arena_event(arena, false)};
-    int units = state->layout->table->units;
-    for (int unit = 0; unit < units && is_buffered(reducer); unit++)
-        if (unit <= REDUCER_RING || unit == units - 1)
-            *slot_of(reducer, unit) = (ReduceSlot){
-                arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED,
-                           state->layout->units[unit].size * dtype_size(dtype_of(reducer))),
-                arena_event(arena, false)};
+    const Layout *layout = state->layout;
+    for (int unit = 0; unit < layout->table->units && is_buffered(reducer); unit++) {
+        if (unit >= block_unit(REDUCER_RING) && is_block(reducer, unit))
+            continue;
+        int64_t size =
+            is_block(reducer, unit) ? layout_largest_block(layout) : layout->units[unit].size;
+        *slot_of(reducer, unit) = (ReduceSlot){arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED,
+                                                          size * dtype_size(dtype_of(reducer))),
+                                               arena_event(arena, false)};
+    }
 }
 
-void reducer_begin_micro_batch(Reducer *reducer, bool first, bool last, uint64_t key) {
-    reducer->first = first;
-    reducer->last = last;
-    reducer->key = key;
-}
-
-GradientTarget reducer_open(Reducer *reducer, int unit) {
-    bool accumulate = !reducer->first && !is_eager(reducer, unit);
+GradientTarget reducer_open(Reducer *reducer, int unit, Accumulation accumulation) {
+    bool accumulate = !accumulation.first && !is_eager(reducer, unit);
     if (!is_buffered(reducer))
         return (GradientTarget){in_state(reducer, reducer->state->layout->units[unit].offset),
                                 accumulate};
@@ -59,7 +57,7 @@ GradientTarget reducer_open(Reducer *reducer, int unit) {
     return (GradientTarget){slot_of(reducer, unit)->data, accumulate};
 }
 
-static void add_to_shard(const Reducer *reducer, const Unit *unit, const void *part) {
+static void add_to_shard(const Reducer *reducer, const Unit *unit, const void *part, uint64_t key) {
     const Layout *layout = reducer->state->layout;
     Device *device = reducer->state->device;
     DType dtype = dtype_of(reducer);
@@ -73,45 +71,46 @@ static void add_to_shard(const Reducer *reducer, const Unit *unit, const void *p
     }
     for (const Piece *piece = layout->pieces + unit->first_piece;
          piece < layout->pieces + unit->end_piece; piece++) {
-        Accumulate op = {
-            dtype, piece->region.count, dtype_at(dtype, part, piece->offset - unit->offset),
-            in_state(reducer, piece->offset), piece_rounding(layout, piece, reducer->key)};
+        Accumulate op = {dtype, piece->region.count,
+                         dtype_at(dtype, part, piece->offset - unit->offset),
+                         in_state(reducer, piece->offset), piece_rounding(layout, piece, key)};
         device->backend->accumulate(device, STREAM_REDUCE, &op);
     }
 }
 
-static void empty_buffer(Reducer *reducer, int index) {
-    const Mesh *mesh = reducer->state->layout->mesh;
-    const Unit *unit = &reducer->state->layout->units[index];
+static void empty_buffer(Reducer *reducer, int index, Accumulation accumulation) {
+    const Layout *layout = reducer->state->layout;
+    Collective *shards = layout->mesh->groups[layout->sharding.reduce];
+    const Unit *unit = &layout->units[index];
     Device *device = reducer->state->device;
     DType dtype = dtype_of(reducer);
     ReduceSlot *slot = slot_of(reducer, index);
     void *shard = in_state(reducer, unit->offset);
-    void *part = dtype_at(dtype, slot->data, mesh->place.shard * unit->shard_size);
-    bool add = is_eager(reducer, index) && !reducer->first;
+    void *part = dtype_at(dtype, slot->data, layout->shard * unit->shard_size);
+    bool add = is_eager(reducer, index) && !accumulation.first;
 
-    if (mesh->groups[GROUP_REDUCE])
-        collective_reduce_scatter(mesh->groups[GROUP_REDUCE], dtype, unit->shard_size, slot->data,
-                                  add ? part : shard);
+    if (shards)
+        collective_reduce_scatter(shards, dtype, unit->shard_size, slot->data, add ? part : shard);
     else if (!add)
         device->backend->copy(device, STREAM_REDUCE,
                               &(Copy){COPY_ON_DEVICE, shard, part, unit->size * dtype_size(dtype)});
     if (add)
-        add_to_shard(reducer, unit, part);
+        add_to_shard(reducer, unit, part, accumulation.key);
     device->backend->record(device, STREAM_REDUCE, slot->reduced);
 }
 
-void reducer_close(Reducer *reducer, int unit) {
+void reducer_close(Reducer *reducer, int unit, Accumulation accumulation) {
     const Layout *layout = reducer->state->layout;
-    Collective *replicas = reducer->last ? layout->mesh->groups[GROUP_REPLICATE] : NULL;
-    bool empties = is_buffered(reducer) && (reducer->last || is_eager(reducer, unit));
-    if (!empties && !replicas)
+    Collective *replicas =
+        accumulation.last ? layout->mesh->groups[layout->sharding.replicate] : NULL;
+    bool empties = is_buffered(reducer) && (accumulation.last || is_eager(reducer, unit));
+    if ((!empties && !replicas) || layout->units[unit].size == 0)
         return;
     Device *device = reducer->state->device;
     device->backend->record(device, STREAM_COMPUTE, reducer->computed);
     device->backend->wait(device, STREAM_REDUCE, reducer->computed);
     if (empties)
-        empty_buffer(reducer, unit);
+        empty_buffer(reducer, unit, accumulation);
     if (replicas)
         collective_all_reduce(replicas, dtype_of(reducer), layout->units[unit].shard_size,
                               in_state(reducer, layout->units[unit].offset));
@@ -127,7 +126,7 @@ static Group replica_group(const Layout *layout, const Piece *piece) {
 void reducer_finish(Reducer *reducer) {
     const Layout *layout = reducer->state->layout;
     Device *device = reducer->state->device;
-    if (is_buffered(reducer) || layout->mesh->groups[GROUP_REPLICATE]) {
+    if (is_buffered(reducer) || layout->mesh->groups[layout->sharding.replicate]) {
         device->backend->record(device, STREAM_REDUCE, reducer->finished);
         span_begin(device, COST_COMMUNICATION, "wait for gradients");
         device->backend->wait(device, STREAM_COMPUTE, reducer->finished);
@@ -148,9 +147,9 @@ int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro
     int64_t elements = 0;
     for (int unit = 0; unit < layout->table->units; unit++) {
         int64_t size = layout->units[unit].shard_size;
-        if (group == GROUP_REDUCE)
+        if (group == layout->sharding.reduce)
             elements += size * (is_eager(reducer, unit) ? micro_batches : 1);
-        else if (group == GROUP_REPLICATE)
+        else if (group == layout->sharding.replicate)
             elements += 2 * divide_up(size, ranks);
     }
     for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)

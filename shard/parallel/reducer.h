@@ -1,4 +1,5 @@
-/* From the gradients that a unit's backward pass writes to the summed gradient shards.
+/* FSDP's reduce-scatter: from the gradients that a unit's backward pass writes to a parameter
+ * group's summed gradient shards.
  *
  * Reductions trail compute on STREAM_REDUCE. A block's gradients are reduce-scattered and added to
  * the shard after every micro-batch. The embedding and the head have buffers of their own, and in
@@ -21,9 +22,13 @@ typedef struct {
     const State *state;
     ReduceSlot slots[2 + REDUCER_RING]; /* the embedding, the head, then the ring */
     Event *computed, *finished;
-    bool first, last; /* the micro-batch's place in its step */
-    uint64_t key;
 } Reducer;
+
+/* A backward pass's place in its step's gradient accumulation. */
+typedef struct {
+    bool first, last;
+    uint64_t key; /* the micro-batch's own, for stochastic rounding */
+} Accumulation;
 
 /* A whole unit's gradients, in the state's gradient type. */
 typedef struct {
@@ -33,11 +38,9 @@ typedef struct {
 
 void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena);
 
-/* `key` is the micro-batch's own, for stochastic rounding. */
-void reducer_begin_micro_batch(Reducer *reducer, bool first, bool last, uint64_t key);
 /* Between these two, work on STREAM_COMPUTE writes the unit's gradients. */
-GradientTarget reducer_open(Reducer *reducer, int unit);
-void reducer_close(Reducer *reducer, int unit);
+GradientTarget reducer_open(Reducer *reducer, int unit, Accumulation accumulation);
+void reducer_close(Reducer *reducer, int unit, Accumulation accumulation);
 /* After this, STREAM_COMPUTE sees the step's gradient shards. */
 void reducer_finish(Reducer *reducer);
 

@@ -4,62 +4,71 @@
 
 #include "base/memory.h"
 
-enum { SLOT_BYTES = STATE_CHUNK * 6 };
+enum { STAGING_BYTES = STATE_CHUNK * 6 };
+
+/* The slots from here on have buffers of their own. */
+static StateSlot *first_own_slot(State *state) {
+    return &state->slots[state->has_master ? STATE_MASTER : STATE_MASTER + 1];
+}
 
 void state_lay_out(State *state, const Layout *layout, const StateSettings *settings,
                    Arena *arena) {
     *state = (State){.layout = layout,
                      .device = arena->device,
                      .settings = *settings,
-                     .has_master = settings->training && settings->state_dtype != settings->dtype};
+                     .slot_count = 1,
+                     .has_master = settings->trainable && settings->state_dtype != settings->dtype};
     int64_t size = layout->size;
     state->weights =
         arena_take(arena, MEMORY_DEVICE, PURPOSE_WEIGHTS, size * dtype_size(settings->dtype));
-    state->arrays[STATE_MASTER] = (StateArray){state->weights, settings->dtype, MEMORY_DEVICE};
-    state->staging =
-        arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, settings->threads * (int64_t)SLOT_BYTES);
-    if (!settings->training)
+    state->slots[STATE_MASTER] =
+        (StateSlot){MASTER_SLOT, state->weights, settings->dtype, MEMORY_DEVICE};
+    state->staging = arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
+                                settings->threads * (int64_t)STAGING_BYTES);
+    if (!settings->trainable)
         return;
     state->gradients = arena_take(arena, MEMORY_DEVICE, PURPOSE_GRADIENTS,
                                   size * dtype_size(settings->gradient_dtype));
-    MemoryKind memory = settings->offload_optimizer ? MEMORY_HOST : MEMORY_DEVICE;
-    DType dtype = settings->state_dtype;
-    for (int kind = state->has_master ? STATE_MASTER : STATE_FIRST; kind < STATE_KIND_COUNT; kind++)
-        state->arrays[kind] = (StateArray){
-            arena_take(arena, memory, PURPOSE_OPTIMIZER, size * dtype_size(dtype)), dtype, memory};
+    for (int i = 0; i < MAX_OPTIMIZER_SLOTS && settings->optimizer_slots[i]; i++)
+        state->slots[state->slot_count++].name = settings->optimizer_slots[i];
+    for (StateSlot *slot = first_own_slot(state); slot < state->slots + state->slot_count; slot++) {
+        slot->dtype = settings->state_dtype;
+        slot->memory = settings->offload_optimizer ? MEMORY_HOST : MEMORY_DEVICE;
+        slot->data =
+            arena_take(arena, slot->memory, PURPOSE_OPTIMIZER, size * dtype_size(slot->dtype));
+    }
 }
 
-Status state_clear(State *state) {
+static Status clear(State *state) {
     Device *device = state->device;
     int64_t size = state->layout->size;
     device->backend->zero(device, STREAM_COMPUTE, state->weights,
                           size * dtype_size(state->settings.dtype));
-    for (int kind = state->has_master ? STATE_MASTER : STATE_FIRST; kind < STATE_KIND_COUNT;
-         kind++) {
-        const StateArray *array = &state->arrays[kind];
-        if (array->data && array->memory == MEMORY_HOST)
-            memset(array->data, 0, (size_t)(size * dtype_size(array->dtype)));
-        else if (array->data)
-            device->backend->zero(device, STREAM_COMPUTE, array->data,
-                                  size * dtype_size(array->dtype));
-    }
+    for (StateSlot *slot = first_own_slot(state); slot < state->slots + state->slot_count; slot++)
+        if (slot->memory == MEMORY_HOST)
+            memset(slot->data, 0, (size_t)(size * dtype_size(slot->dtype)));
+        else
+            device->backend->zero(device, STREAM_COMPUTE, slot->data,
+                                  size * dtype_size(slot->dtype));
     return device_check(device);
 }
 
 typedef struct {
     Piece piece;
-    StateKind kind;
+    int slot;
     Failure failure;
 } Chunk;
 
-static void *slot_of(const State *state, int slot, DType dtype) {
-    return state->staging + slot * (int64_t)SLOT_BYTES + (dtype == DTYPE_F32 ? 0 : 4 * STATE_CHUNK);
+static void *staging_of(const State *state, int thread, DType dtype) {
+    return state->staging + thread * (int64_t)STAGING_BYTES +
+           (dtype == DTYPE_F32 ? 0 : 4 * STATE_CHUNK);
 }
 
-static void write_array(const State *state, StateArray array, const Piece *piece, int slot) {
-    Copy copy = {COPY_TO_DEVICE, dtype_at(array.dtype, array.data, piece->offset),
-                 slot_of(state, slot, array.dtype), piece->region.count * dtype_size(array.dtype)};
-    if (array.memory == MEMORY_HOST)
+static void write_slot(const State *state, StateSlot slot, const Piece *piece, int thread) {
+    Copy copy = {COPY_TO_DEVICE, dtype_at(slot.dtype, slot.data, piece->offset),
+                 staging_of(state, thread, slot.dtype),
+                 piece->region.count * dtype_size(slot.dtype)};
+    if (slot.memory == MEMORY_HOST)
         memcpy(copy.to, copy.from, (size_t)copy.bytes);
     else
         state->device->backend->copy(state->device, STREAM_COMPUTE, &copy);
@@ -68,40 +77,42 @@ static void write_array(const State *state, StateArray array, const Piece *piece
 static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource source,
                           void *context) {
 #pragma omp parallel for num_threads(state->settings.threads)
-    for (int slot = 0; slot < count; slot++) {
-        Chunk *chunk = &chunks[slot];
-        float *values = slot_of(state, slot, DTYPE_F32);
-        failure_keep(&chunk->failure, source(context, slot, chunk->piece.tensor, chunk->kind,
+    for (int thread = 0; thread < count; thread++) {
+        Chunk *chunk = &chunks[thread];
+        const StateSlot *slot = &state->slots[chunk->slot];
+        float *values = staging_of(state, thread, DTYPE_F32);
+        failure_keep(&chunk->failure, source(context, thread, chunk->piece.tensor, slot->name,
                                              &chunk->piece.region, values));
-        DType narrowest =
-            chunk->kind == STATE_MASTER ? state->settings.dtype : state->arrays[chunk->kind].dtype;
+        DType narrowest = chunk->slot == STATE_MASTER ? state->settings.dtype : slot->dtype;
         if (chunk->failure.status == OK && narrowest == DTYPE_BF16)
-            dtype_from_floats(DTYPE_BF16, slot_of(state, slot, DTYPE_BF16), values,
+            dtype_from_floats(DTYPE_BF16, staging_of(state, thread, DTYPE_BF16), values,
                               chunk->piece.region.count);
     }
-    for (int slot = 0; slot < count; slot++)
-        TRY(failure_raise(&chunks[slot].failure));
-    for (int slot = 0; slot < count; slot++) {
-        write_array(state, state->arrays[chunks[slot].kind], &chunks[slot].piece, slot);
-        if (chunks[slot].kind == STATE_MASTER && state->has_master)
-            write_array(state, (StateArray){state->weights, state->settings.dtype, MEMORY_DEVICE},
-                        &chunks[slot].piece, slot);
+    for (int thread = 0; thread < count; thread++)
+        TRY(failure_raise(&chunks[thread].failure));
+    StateSlot weights = {
+        .data = state->weights, .dtype = state->settings.dtype, .memory = MEMORY_DEVICE};
+    for (int thread = 0; thread < count; thread++) {
+        write_slot(state, state->slots[chunks[thread].slot], &chunks[thread].piece, thread);
+        if (chunks[thread].slot == STATE_MASTER && state->has_master)
+            write_slot(state, weights, &chunks[thread].piece, thread);
     }
     return device_wait_stream(state->device, STREAM_COMPUTE);
 }
 
-/* The kinds of one chunk follow each other, which keeps the threads' shares equal. */
-Status state_fill(State *state, int kinds, StateSource source, void *context) {
+/* The slots of one chunk follow each other, which keeps the threads' shares equal. */
+Status state_fill(State *state, StateFill fill, StateSource source, void *context) {
+    TRY(clear(state));
     const Layout *layout = state->layout;
     Chunk *chunks = NEW(Chunk, state->settings.threads);
-    int count = 0;
+    int count = 0, slots = fill == FILL_WEIGHTS ? 1 : state->slot_count;
     Status status = OK;
     for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)
         for (int64_t skip = 0; skip < piece->region.count; skip += STATE_CHUNK)
-            for (int kind = 0; kind < kinds; kind++) {
+            for (int slot = 0; slot < slots; slot++) {
                 chunks[count].piece =
                     piece_slice(piece, skip, min64(STATE_CHUNK, piece->region.count - skip));
-                chunks[count++].kind = (StateKind)kind;
+                chunks[count++].slot = slot;
                 if (count < state->settings.threads)
                     continue;
                 TRY_OR_DONE(fill_chunks(state, chunks, count, source, context));
@@ -113,11 +124,11 @@ done:
     return status;
 }
 
-void state_read(const State *state, StateKind kind, int64_t offset, int64_t count, void *to) {
-    const StateArray *array = &state->arrays[kind];
-    Copy copy = {COPY_TO_HOST, to, dtype_at(array->dtype, array->data, offset),
-                 count * dtype_size(array->dtype)};
-    if (array->memory == MEMORY_HOST)
+void state_read(const State *state, int slot, int64_t offset, int64_t count, void *to) {
+    const StateSlot *from = &state->slots[slot];
+    Copy copy = {COPY_TO_HOST, to, dtype_at(from->dtype, from->data, offset),
+                 count * dtype_size(from->dtype)};
+    if (from->memory == MEMORY_HOST)
         memcpy(copy.to, copy.from, (size_t)copy.bytes);
     else
         state->device->backend->copy(state->device, STREAM_COMPUTE, &copy);

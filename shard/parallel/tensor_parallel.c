@@ -6,7 +6,7 @@
 
 void tensor_parallel_lay_out(TensorParallel *parallel, const Mesh *mesh, Arena *arena) {
     *parallel = (TensorParallel){.mesh = mesh};
-    if (mesh->size.tensor == 1)
+    if (mesh->size[AXIS_TENSOR] == 1)
         return;
     parallel->computed = arena_event(arena, false);
     parallel->exchanged = arena_event(arena, false);

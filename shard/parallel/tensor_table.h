@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { TENSOR_NAME_BYTES = 96 };
+enum { TENSOR_NAME_BYTES = 96, NO_TENSOR = -1, EMBEDDING_TENSOR = 0 };
 
 typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS } Split;
 
@@ -17,17 +17,17 @@ typedef struct {
     bool transposed;
 } HfLayout;
 
-/* Unit 0 is the embedding, the last is the head, and those between are blocks, all of one shape. */
+/* A unit is what is gathered and reduced as one: the embedding, each block, and the head. */
 typedef struct {
     char name[TENSOR_NAME_BYTES]; /* as in Hugging Face's files; a part adds "[q]" or the like */
     int64_t rows, columns;        /* [out, in]; a vector is one column */
     bool is_matrix;               /* matrices are decayed and start random */
     bool is_bias;                 /* starts at 0; other vectors start at 1 */
     double std;                   /* of a matrix's first values */
-    int unit;
-    bool follows; /* lies directly after the tensor before it, so that one product covers both */
+    int unit, group;              /* its unit, and its parameter group */
+    bool follows; /* lies directly after the tensor before it, so that one matmul covers both */
     Split split;  /* over the tensor axis; every tensor rank holds all of one that is not split */
-    bool by_kv_head; /* ranks that share a key/value head hold the same part */
+    bool by_kv_head; /* ranks that share a GQA head hold the same part */
     int64_t granule; /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
 } Tensor;
@@ -63,6 +63,20 @@ Stretch region_stretch(const Region *region, int64_t columns, int64_t offset);
 
 static inline Box tensor_box(const Tensor *tensor) {
     return (Box){0, 0, tensor->rows, tensor->columns};
+}
+
+enum { EMBEDDING_UNIT = 0 };
+
+static inline int block_unit(int layer) {
+    return layer + 1;
+}
+
+static inline int head_unit(const TensorTable *table) {
+    return table->units - 1;
+}
+
+static inline bool is_block_unit(const TensorTable *table, int unit) {
+    return unit != EMBEDDING_UNIT && unit != head_unit(table);
 }
 
 int64_t tensor_table_parameters(const TensorTable *table);

@@ -6,6 +6,7 @@
 
 #include "checkpoint/hf/hf_layout.h"
 #include "checkpoint/source.h"
+#include "models/config/config_json.h"
 
 enum { CHUNK = 1000 };
 
@@ -16,7 +17,7 @@ static Status read_weights(ModelSource *source) {
         const Tensor *tensor = &source->table.tensors[i];
         int64_t size = tensor->rows * tensor->columns;
         for (int64_t first = 0; first < size; first += CHUNK)
-            TRY(source_read(source, 0, i, STATE_MASTER,
+            TRY(source_read(source, 0, i, MASTER_SLOT,
                             &(Region){tensor_box(tensor), first, min64(CHUNK, size - first)},
                             values));
     }

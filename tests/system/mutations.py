@@ -25,7 +25,7 @@ HARMLESS_STREAM_WAITS = {"contest_hold": "keeps collectives out of autotuning's 
 HARMLESS_HOST_WAITS = {
     "prepare": "lets a second prepare() replace plans that queued work uses; a run prepares once",
     "random_pair": "has a deadline, unlike the same wait inside the cudaFreeHost that follows",
-    "optimizer_start": "hands the staging buffer back, although nothing takes it afterwards",
+    "updater_start": "hands the staging buffer back, although nothing takes it afterwards",
     "job_conclude": "reports a late device error before the ranks agree that all went well",
 }
 SHAPE = {"model_type": "llama", "num_attention_heads": 2, "num_key_value_heads": 1}

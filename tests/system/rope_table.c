@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "kernels/operations.h"
+#include "models/config/config_json.h"
 #include "models/layers/rope_table.h"
 
 int main(int count, char **arguments) {

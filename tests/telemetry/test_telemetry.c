@@ -1,4 +1,4 @@
-/* The parts of the metrics that no run without a card, or without a straggler, can show. */
+/* The parts of the metrics that no run without a GPU, or without a straggler, can show. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -24,7 +24,7 @@ static void the_slowest_rank_is_the_one_that_the_others_wait_for(void **state) {
     assert_int_equal(whole.host_peak_bytes, 8);
 }
 
-static void only_a_whole_card_of_a_known_kind_has_a_peak(void **state) {
+static void only_a_whole_gpu_of_a_known_kind_has_a_peak(void **state) {
     (void)state;
     assert_true(gpu_peak_flops("NVIDIA H100 80GB HBM3") == 989e12);
     assert_true(gpu_peak_flops("NVIDIA H100 PCIe") == 756e12);
@@ -37,14 +37,12 @@ static void only_a_whole_card_of_a_known_kind_has_a_peak(void **state) {
 
 static void mfu_is_a_ranks_share_of_the_flops_over_its_peak(void **state) {
     (void)state;
-    static const Options options;
     ModelConfig config = {.layers = 2, .hidden = 64, .vocabulary = 100};
     StepReport report = {.step_tokens = 1000, .seq_len = 10, .seconds = 2};
     double flops = 1000 * model_flops_per_token(&config, 10), mfu = NAN;
     assert_true(flops > 0);
-    Values values = report_values(
-        &report,
-        &(RunFacts){.options = &options, .config = &config, .ranks = 4, .peak_flops = flops});
+    Values values =
+        report_values(&report, &(RunFacts){.config = &config, .ranks = 4, .peak_flops = flops});
     for (int i = 0; i < values.count; i++)
         if (strcmp(values.items[i].name, "mfu") == 0)
             mfu = values.items[i].number;
@@ -55,7 +53,7 @@ static void mfu_is_a_ranks_share_of_the_flops_over_its_peak(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_slowest_rank_is_the_one_that_the_others_wait_for),
-        cmocka_unit_test(only_a_whole_card_of_a_known_kind_has_a_peak),
+        cmocka_unit_test(only_a_whole_gpu_of_a_known_kind_has_a_peak),
         cmocka_unit_test(mfu_is_a_ranks_share_of_the_flops_over_its_peak)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

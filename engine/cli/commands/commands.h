@@ -12,6 +12,3 @@ Status command_generate(const Options *options, int *exit_status);
 Status command_export(const Options *options, int *exit_status);
 Status command_inspect(const Options *options, int *exit_status);
 Status command_doctor(const Options *options, int *exit_status);
-
-/* Prints to standard output, and releases `value`. */
-void command_print_json(json_t *value);

@@ -2,7 +2,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/cli/commands/commands.h"
-#include "engine/run/job.h"
+#include "engine/cli/config/settings.h"
+#include "engine/cli/inspect/report.h"
 #include "shard/parallel/mesh_check.h"
 
 /* A trial doubles its size until it takes this long, or reaches the largest. */
@@ -18,7 +19,7 @@ typedef struct {
     void *host, *first, *second; /* LARGEST_BYTES each */
 } Doctor;
 
-/* Copies if `side` is 0, else a bf16 product of that side. Runs twice and times the second. */
+/* Copies if `side` is 0, else a bf16 matmul of that side. Runs twice and times the second. */
 static Status time_trial(Doctor *doctor, const Copy *copy, int64_t side, double *seconds) {
     Device *device = doctor->job.device;
     for (int round = 0; round < 2; round++) {
@@ -56,7 +57,7 @@ static Status measure_copy(Doctor *doctor, Copy copy, const char *key, json_t *r
 
 static Status measure(Doctor *doctor, json_t *report) {
     Device *device = doctor->job.device;
-    /* Random values, because a card multiplies zeros faster than real data. */
+    /* Random values, because a GPU multiplies zeros faster than real data. */
     for (int64_t i = 0; i < LARGEST_BYTES / 8; i++)
         ((uint64_t *)doctor->host)[i] =
             (random_bits(0, (uint64_t)i) & 0x80FF80FF80FF80FFULL) | 0x3C003C003C003C00ULL;
@@ -99,7 +100,7 @@ static Status examine(Doctor *doctor, json_t *report) {
     TRY(job->backend->prepare(device, &workload, workspace));
     if (job->backend->self_check)
         TRY(job->backend->self_check(device));
-    doctor->mesh = mesh_at((MeshPoint){1, job->self->size, 1}, 1, job->self->rank);
+    doctor->mesh = mesh_at((MeshShape){.size[AXIS_SHARD] = job->self->size}, job->self->rank);
     TRY(mesh_connect(&doctor->mesh, job->control, device));
     TRY(mesh_check(&doctor->mesh));
 
@@ -147,13 +148,14 @@ Status command_doctor(const Options *options, int *exit_status) {
     (void)exit_status;
     Doctor doctor = {0};
     json_t *report = json_object();
-    Status status = job_start(options, &doctor.job);
+    JobSettings settings = job_settings(options);
+    Status status = job_start(&settings, &doctor.job);
     if (status == OK)
         status = examine(&doctor, report);
     Failure outcome = {0};
     failure_keep(&outcome, job_conclude(&doctor.job, status));
     if (outcome.status == OK && doctor.job.self->rank == 0 && options->json)
-        command_print_json(json_incref(report));
+        report_print_json(json_incref(report));
     else if (outcome.status == OK && doctor.job.self->rank == 0)
         print_text(report);
     json_decref(report);

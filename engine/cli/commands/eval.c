@@ -6,109 +6,102 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/cli/commands/commands.h"
-#include "engine/run/run.h"
-#include "engine/run/tokenizer_check.h"
+#include "engine/cli/config/auto_values.h"
+#include "engine/cli/config/settings.h"
+#include "engine/cli/inspect/report.h"
+#include "engine/run/data/tokenizer_check.h"
 
 typedef struct {
-    Options options; /* the given ones, sharing their strings, with every value decided */
     Job job;
     ModelSource source;
-    Inputs inputs;
+    Blend blend;
     SavedTokenizer tokenizer;
     Trainer trainer;
-    bool laid_out;
     Score score;
 } Evaluation;
 
-static Status open_inputs(Evaluation *evaluation) {
-    Options *options = &evaluation->options;
+/* Decides the sizes of `options`: the samples make one global batch. */
+static Status open_inputs(Options *options, Evaluation *evaluation) {
     ModelSource *source = &evaluation->source;
     TRY(source_open(options->model, &options->model_set, source));
     source->seed = (uint64_t)options->seed;
     /* --split cuts what train would read. Without it, a folder gives its held-out split. */
     Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN
                                                                               : SPLIT_VALIDATION};
-    TRY(inputs_open(options, &options->data, source->config.vocabulary, reading,
-                    &evaluation->inputs));
+    BlendSettings settings = blend_settings(options);
+    TRY(blend_open(&settings, &options->data, source->config.vocabulary, reading,
+                   &evaluation->blend));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
-    if (options->part == AUTO)
-        options->part = options->split ? PART_VALIDATION : PART_TRAIN;
-    TRY(inputs_cut(&evaluation->inputs, options, (Part)options->part));
-    options->global_batch = inputs_rows(&evaluation->inputs);
-    options->recompute = RECOMPUTE_NONE;
-    options->save_mode = SAVE_OFF;
+    Part usual = options->split ? PART_VALIDATION : PART_TRAIN;
+    TRY(blend_cut(&evaluation->blend, row_shape(options),
+                  options->part == AUTO ? usual : (Part)options->part));
+    options->global_batch = blend_rows(&evaluation->blend);
     if (evaluation->job.self->rank > 0)
         return OK;
-    TRY(saved_tokenizer_from_source(source, &evaluation->tokenizer));
-    return pairing_settle(options, &evaluation->inputs, false, &evaluation->tokenizer);
+    TRY(source_tokenizer(source, &evaluation->tokenizer));
+    return tokenizer_check(&evaluation->blend, false, false, &evaluation->tokenizer);
 }
 
-static Status load_model(Evaluation *evaluation) {
+static TrainerConfig config_of(const Options *options, const Evaluation *evaluation) {
+    Cluster cluster = cluster_of(&evaluation->job);
+    TrainerConfig config = trainer_settings(options, &evaluation->source, &cluster);
+    config.forward_only = config.evaluates = true;
+    config.document_mask = evaluation->blend.document_mask;
+    config.strategy.recompute = RECOMPUTE_NONE;
+    config.strategy.save_mode = SAVE_OFF;
+    return config;
+}
+
+static Status load_model(const Options *options, Evaluation *evaluation) {
     Job *job = &evaluation->job;
-    Options *options = &evaluation->options;
     ModelSource *source = &evaluation->source;
     Trainer *trainer = &evaluation->trainer;
-    TrainerConfig blueprint = {options,
-                               &source->config,
-                               &source->table,
-                               job->backend,
-                               job->settings,
-                               job->self->size,
-                               .document_mask = evaluation->inputs.document_mask,
-                               .forward_only = true};
-    TRY(planner_check(&blueprint));
-    TRY(job_check_ranks_agree(job, &blueprint, inputs_fingerprint(&evaluation->inputs)));
+    TrainerConfig config = config_of(options, evaluation), planned;
+    TRY(planner_check(&config));
+    TRY(job_check_ranks_agree(job, shared_settings(options), &source->config,
+                              blend_fingerprint(&evaluation->blend)));
     TRY(source_open_weights(source, trainer_file_threads(&job->settings)));
     TRY(job_open_device(job));
-    Budget budget;
-    TRY(job_budget(job, &budget));
-    PlanRequest request = {blueprint, job->self->local_size,
-                           budget_within_options(budget, options)};
-    Plan plan;
-    planner_choose(&request, &plan);
-    if (!plan.fits && job->self->rank == 0)
-        return planner_refuse(&request, &plan);
-    TRY(job_share_layout(job, &plan, options));
+    TRY(job_plan(job, &config, memory_limits(options), NULL, &planned));
 
-    trainer_lay_out(trainer, &blueprint, job->self->rank, job->device);
-    evaluation->laid_out = true;
+    trainer_lay_out(trainer, &planned, job->self->rank, job->device);
     TRY(trainer_prepare(trainer, job->control, 0));
     control_mark(job->control, 0, "loading");
-    TRY(state_clear(&trainer->state));
-    return state_fill(&trainer->state, 1, source_read, source);
+    return sharded_model_load(&trainer->model, FILL_WEIGHTS, source_read, source);
 }
 
-static void describe(Evaluation *evaluation) {
-    const Options *options = &evaluation->options;
+static void describe(const Options *options, Evaluation *evaluation) {
     if (evaluation->source.kind == SOURCE_FRESH)
         log_warning("%s gives fresh weights, which have learnt nothing", options->model);
     else
         log_info("weights: loaded from %s", evaluation->source.where.text);
     job_log_device(&evaluation->job);
-    inputs_log(&evaluation->inputs);
+    blend_log(&evaluation->blend);
 }
 
 static void print_result(const Options *options, const Score *score) {
     if (options->json)
-        command_print_json(json_pack("{s:f, s:o?, s:f, s:I}", "loss", score->loss, "perplexity",
-                                     json_real(exp(score->loss)), "accuracy", score->accuracy,
-                                     "tokens", (json_int_t)score->tokens));
+        report_print_json(json_pack("{s:f, s:o?, s:f, s:I}", "loss", score->loss, "perplexity",
+                                    json_real(exp(score->loss)), "accuracy", score->accuracy,
+                                    "tokens", (json_int_t)score->tokens));
     else
         printf("loss %.6f  perplexity %.6g  accuracy %.2f%%  over %lld tokens\n", score->loss,
                exp(score->loss), 100 * score->accuracy, (long long)score->tokens);
 }
 
-static Status evaluate(Evaluation *evaluation) {
-    TRY(job_start(&evaluation->options, &evaluation->job));
-    TRY(open_inputs(evaluation));
-    TRY(load_model(evaluation));
-    describe(evaluation);
-    TRY(scoring_run(&evaluation->trainer, &evaluation->inputs, evaluation->options.global_batch,
+static Status evaluate(const Options *given, Evaluation *evaluation) {
+    Options options = *given; /* it shares the texts */
+    JobSettings job = job_settings(given);
+    TRY(job_start(&job, &evaluation->job));
+    TRY(open_inputs(&options, evaluation));
+    TRY(load_model(&options, evaluation));
+    describe(&options, evaluation);
+    TRY(scoring_run(&evaluation->trainer, &evaluation->blend, options.global_batch,
                     evaluation->job.control, 0, &evaluation->score, &(bool){false}));
     if (!isfinite(evaluation->score.loss))
         return fail(ERROR_DEVICE, "the loss is not finite; the weights of %s may not be",
-                    evaluation->options.model);
+                    options.model);
     return OK;
 }
 
@@ -116,18 +109,16 @@ Status command_eval(const Options *options, int *exit_status) {
     (void)exit_status;
     double start = clock_now();
     Evaluation *evaluation = NEW(Evaluation, 1);
-    evaluation->options = *options;
     Failure outcome = {0};
-    failure_keep(&outcome, job_conclude(&evaluation->job, evaluate(evaluation)));
+    failure_keep(&outcome, job_conclude(&evaluation->job, evaluate(options, evaluation)));
     if (outcome.status == OK && evaluation->job.self->rank == 0) {
         log_info("evaluated in %s", figure_seconds(clock_now() - start).text);
         print_result(options, &evaluation->score);
     }
-    if (evaluation->laid_out)
-        trainer_free(&evaluation->trainer);
+    trainer_free(&evaluation->trainer);
     job_close(&evaluation->job);
     saved_tokenizer_free(&evaluation->tokenizer);
-    inputs_close(&evaluation->inputs);
+    blend_close(&evaluation->blend);
     source_close(&evaluation->source);
     free(evaluation);
     return failure_raise(&outcome);

@@ -1,9 +1,8 @@
-#include "checkpoint/hf/export.h"
-
 #include "base/log.h"
 #include "checkpoint/hf/hub.h"
+#include "checkpoint/source.h"
 #include "engine/cli/commands/commands.h"
-#include "engine/run/tokenizer_check.h"
+#include "engine/run/data/tokenizer_check.h"
 
 Status command_export(const Options *options, int *exit_status) {
     (void)exit_status;
@@ -20,12 +19,13 @@ Status command_export(const Options *options, int *exit_status) {
             "every step up to %s was skipped, so its weights are those that the run began with",
             source.where.text);
     if (status == OK)
-        status = export_model(&source, &(ExportRequest){.target = options->out,
-                                                        .dtype = (DType)options->dtype,
-                                                        .max_file_bytes = options->max_shard_size});
+        status =
+            source_export(&source, &(ExportRequest){.target = options->out,
+                                                    .dtype = (DType)options->dtype,
+                                                    .max_file_bytes = options->max_shard_size});
     SavedTokenizer saved = {0};
-    if (status == OK && saved_tokenizer_from_source(&source, &saved) == OK)
-        pairing_warn_of_class(&source.config, &saved);
+    if (status == OK && source_tokenizer(&source, &saved) == OK)
+        tokenizer_warn_of_class(&source.config, &saved);
     saved_tokenizer_free(&saved);
     source_close(&source);
     return status;

@@ -4,10 +4,10 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/cli/commands/commands.h"
+#include "engine/cli/config/settings.h"
 #include "engine/generate/predictor.h"
 #include "engine/generate/sampling.h"
 #include "engine/generate/text_stream.h"
-#include "engine/run/job.h"
 
 /* Where the text outgrows the window, its older half is forgotten, so that the cache is filled
  * again only now and then. */
@@ -56,22 +56,30 @@ static int64_t window_of(const Options *options, const ModelSource *source) {
 
 Status command_generate(const Options *options, int *exit_status) {
     (void)exit_status;
+    if (!options->chat && (options->system || options->chat_template != AUTO))
+        return fail(ERROR_INPUT, "--system and --chat-template need --chat");
     Status status;
     ModelSource source = {0};
     Predictor predictor = {0};
-    Job job = {.settings = device_settings(options, 0, 1, false)};
+    JobSettings settings = job_settings(options);
+    Job job = {.settings = device_settings_at(settings.device, 0, 1, false)};
     job.settings.attention = ATTENTION_PLAIN; /* the length changes with every token */
     job.settings.untimed_products = true;     /* so that a seed gives the same text again */
+    PromptSettings prompt = {.prompt = options->prompt,
+                             .tokenizer = options->tokenizer,
+                             .chat = options->chat,
+                             .system = options->system,
+                             .chat_style = (ChatStyle)options->chat_template};
     TextStream stream = {0};
 
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
-    TRY_OR_DONE(text_stream_open(&source, options, &stream));
+    TRY_OR_DONE(text_stream_open(&source, &prompt, &stream));
     if (source.kind == SOURCE_FRESH)
         log_warning("%s gives fresh weights, which have learnt nothing", options->model);
     source.seed = (uint64_t)options->seed;
     int64_t window = min64(window_of(options, &source), stream.ids.count + options->max_new_tokens);
-    TRY_OR_DONE(planner_check_length(&source.config, window));
-    TRY_OR_DONE(choose_backend(options, &job.backend, &job.why_cpu));
+    TRY_OR_DONE(model_check_length(&source.config, window));
+    TRY_OR_DONE(choose_backend(settings.backend, &job.backend, &job.why_cpu));
     TRY_OR_DONE(device_open(job.backend, &job.settings, &job.device));
     TRY_OR_DONE(predictor_open(&predictor, job.device, &source, (DType)options->precision, window));
     job_log_device(&job);

@@ -1,28 +1,86 @@
+/* A run flows one way: the flags, a resolved configuration, a plan, the resources, the loop. */
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/cli/commands/commands.h"
+#include "engine/cli/config/conflicts.h"
+#include "engine/cli/config/resolve_config.h"
 #include "engine/run/run.h"
+#include "shard/cluster/signals.h"
+
+typedef struct {
+    StartSettings settings;
+    Job job;
+    Start start;
+    RunConfig config;
+    Progress progress;
+    Run run;
+} Training;
+
+/* All that depends on which checkpoint it is. `damage` is set, on all ranks, if that is not valid.
+ */
+static Status open_run(const Options *options, Training *training, Failure *damage) {
+    Job *job = &training->job;
+    Start *start = &training->start;
+    const RunConfig *config = &training->config;
+    Cluster cluster = cluster_of(job);
+    TRY(resolve_config(options, &cluster, start, &training->config, &training->progress));
+    TRY(start_check_tokenizer(start, damage));
+    if (damage->status != OK)
+        return OK;
+    uint64_t data =
+        blend_fingerprint(&start->data.training) ^ training->progress.record.fingerprint;
+    TRY(job_check_ranks_agree(job, json_incref(config->shared_settings), &start->model.config,
+                              data));
+
+    Strategy before = resume_strategy(&start->resume, &config->trainer);
+    TrainerConfig planned;
+    TRY(job_plan(job, &config->trainer, config->memory_limits, &before, &planned));
+    return run_open(&training->run, &planned, damage);
+}
+
+static Status train(const Options *options, Training *training, int *exit_status) {
+    JobSettings job = job_settings(options);
+    TRY(job_start(&job, &training->job));
+    signals_catch();
+    TRY(refuse_conflicts(options));
+    TRY(start_open(&training->settings, training->job.control, &training->start));
+    TRY(job_open_device(&training->job));
+    for (;;) {
+        Failure damage = {0};
+        TRY(open_run(options, training, &damage));
+        if (damage.status == OK)
+            break;
+        run_config_free(&training->config);
+        progress_free(&training->progress);
+        TRY(start_skip_checkpoint(&training->start, &damage));
+    }
+    TRY(run_begin(&training->run));
+    return run_loop(&training->run, exit_status);
+}
 
 Status command_train(const Options *options, int *exit_status) {
-    Run *run = NEW(Run, 1);
-    run->given = options;
-    run->launched = clock_now();
+    Training *training = NEW(Training, 1);
+    training->settings = start_settings(options);
+    training->run = (Run){.config = &training->config,
+                          .job = &training->job,
+                          .start = &training->start,
+                          .progress = &training->progress,
+                          .launched = clock_now()};
     int ending = 0;
-    Status status = run_setup(run);
-    if (status == OK)
-        status = run_begin(run);
-    if (status == OK)
-        status = run_loop(run, &ending);
     Failure outcome = {0};
-    failure_keep(&outcome, job_conclude(&run->job, status));
-    int64_t exported = options->export_best ? run->progress.record.best_step : run->progress.step;
+    failure_keep(&outcome, job_conclude(&training->job, train(options, training, &ending)));
     if (outcome.status == OK)
-        failure_keep(&outcome,
-                     exporter_finish(&run->exporter, exported, run_is_finished(run), &ending));
-    run_close(run);
-    free(run);
+        failure_keep(&outcome, run_finish(&training->run, &ending));
+
+    run_close(&training->run);
+    job_close(&training->job);
+    progress_free(&training->progress);
+    run_config_free(&training->config);
+    start_close(&training->start);
+    start_settings_free(&training->settings);
+    free(training);
     if (outcome.status == OK)
         *exit_status = ending;
     return failure_raise(&outcome);

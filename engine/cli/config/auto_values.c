@@ -3,13 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/log.h"
-#include "base/memory.h"
-#include "engine/run/evaluator.h"
-#include "engine/run/exporter.h"
-#include "engine/telemetry/profile.h"
-#include "engine/train/lr_schedule.h"
-#include "engine/train/param_groups.h"
+#include "engine/cli/config/settings.h"
 
 enum { DEFAULT_SEQ_LEN = 1024, MAX_AUTO_WARMUP = 1000 };
 static const double DEFAULT_SAVE_MINUTES = 30, MAX_STEPS = 1e10, MAX_TOKENS = 1e18;
@@ -18,24 +12,19 @@ enum { BY_STEPS, BY_TOKENS, BY_EPOCHS };
 static const char *const lengths[] = {"steps", "tokens", "epochs", NULL};
 static const char *const warmups[] = {"warmup-steps", "warmup-fraction", NULL};
 
-Status settings_check(const Options *given) {
+Status auto_values_check(const Options *given) {
     TRY(options_choose_one(given, lengths, &(int){0}));
-    TRY(options_choose_one(given, warmups, &(int){0}));
-    if (given->skip_spikes > 0 && given->skip_spikes <= 1)
-        return fail(ERROR_INPUT, "--skip-spikes is a factor above 1, such as 5");
-    TRY(inputs_check(given));
-    TRY(evaluator_check(given));
-    return exporter_check(given);
+    return options_choose_one(given, warmups, &(int){0});
 }
 
-/* settings_check() has refused a tie. */
+/* auto_values_check() has refused a tie. */
 static int chosen_of(const Options *given, const char *const *names) {
     int chosen = 0;
     (void)options_choose_one(given, names, &chosen);
     return chosen;
 }
 
-double settings_epochs(const Options *given, const Options *options) {
+double length_in_epochs(const Options *given, const Options *options) {
     int chosen = chosen_of(given, lengths);
     return chosen == BY_EPOCHS ? options->epochs : chosen == BY_STEPS && options->steps == AUTO;
 }
@@ -57,11 +46,8 @@ static Status steps_for(const Progress *progress, double wanted, bool tokens, Op
     int64_t origin = progress->schedule_origin, done = progress->step, low = 0;
     int64_t high =
         (int64_t)fmin(MAX_STEPS, MAX_TOKENS / (double)(options->global_batch * options->seq_len));
-    Phase phase = {.first_step = done + 1,
-                   .seq_len = options->seq_len,
-                   .global_batch = options->global_batch,
-                   .batch_ramp = options_batch_ramp(options),
-                   .length_ramp = options_length_ramp(options)};
+    Phase phase = phase_settings(options);
+    phase.first_step = done + 1;
     int64_t (*taken)(const Phase *, int64_t) = tokens ? phase_tokens : phase_samples;
     if (progress->phase_count > 0)
         wanted -= (double)(taken(progress_phase(progress), done + 1) -
@@ -82,8 +68,8 @@ static Status steps_for(const Progress *progress, double wanted, bool tokens, Op
     return OK;
 }
 
-static Status resolve_length(const SettingsBasis *basis, Options *options) {
-    double epochs = settings_epochs(basis->given, options);
+static Status resolve_length(const AutoBasis *basis, Options *options) {
+    double epochs = length_in_epochs(basis->given, options);
     if (chosen_of(basis->given, lengths) == BY_TOKENS)
         TRY(steps_for(basis->progress, (double)options->tokens, true, options));
     else if (epochs > 0 && basis->rows == UNKNOWN_ROWS)
@@ -103,30 +89,13 @@ static Status resolve_length(const SettingsBasis *basis, Options *options) {
     return OK;
 }
 
-static Status check_patterns(const Options *options, const TensorTable *table) {
-    TensorRule *rules = NEW(TensorRule, table->count);
-    Status status = tensor_rules_make(options, table, rules);
-    free(rules);
-    return status;
-}
-
-Status settings_resolve(const SettingsBasis *basis, Options *options) {
+Status auto_values_decide(const AutoBasis *basis, Options *options) {
     TRY(resolve_length(basis, options));
     if (options->lr == AUTO)
-        options->lr = default_rate(basis->config, basis->progress->from_weights);
+        options->lr = default_rate(basis->model, basis->progress->from_weights);
     if (options->save_every_minutes == AUTO)
         options->save_every_minutes = options->save_every == AUTO ? DEFAULT_SAVE_MINUTES : 0;
-    if (!schedule_decays(options))
+    if (!lr_schedule_decays((LrScheduleKind)options->schedule))
         options->decay_steps = basis->given->decay_steps; /* not an earlier schedule's */
-    TRY(schedule_check(options));
-    TRY(profile_choose(&(Profile){0}, options));
-    return check_patterns(options, basis->table);
-}
-
-void settings_warn_of_idle_ranks(const Options *options, int ranks) {
-    long long batch = options->global_batch, tensor = options->tensor_parallel;
-    if (batch * tensor < ranks)
-        log_warning("%lld of the %d ranks get no data, because --global-batch is %lld; raise it to "
-                    "%lld, or use fewer ranks",
-                    ranks - batch * tensor, ranks, batch, ranks / tensor);
+    return OK;
 }

@@ -1,31 +1,25 @@
-/* A run's settings, as far as they follow from the flags and the model: what is refused, and what
- * `auto` stands for. `train` and `plan` share this, so that they refuse the same. */
+/* What `auto` stands for in a run's length, its schedule and its saving. */
 #pragma once
 
+#include "engine/cli/options/options.h"
 #include "engine/run/progress.h"
-#include "shard/parallel/tensor_table.h"
 
-enum { DEFAULT_GLOBAL_BATCH = 32, USEFUL_STEPS = 20 };
-enum { UNKNOWN_ROWS = -1 };
+enum { DEFAULT_GLOBAL_BATCH = 32, UNKNOWN_ROWS = -1 };
 
-/* What can be refused before anything is opened. */
-Status settings_check(const Options *given);
+/* Refuses two flags that give the same value in different ways. */
+Status auto_values_check(const Options *given);
 
 /* --seq-len auto. */
 int64_t default_seq_len(const ModelConfig *config);
 /* The passes over the data that make the run's length; 0 if the length is given in another way. */
-double settings_epochs(const Options *given, const Options *options);
+double length_in_epochs(const Options *given, const Options *options);
 
 typedef struct {
     const Options *given;
-    const ModelConfig *config;
-    const TensorTable *table;
+    const ModelConfig *model;
     const Progress *progress;
     int64_t rows; /* of the training data; with UNKNOWN_ROWS, the steps may stay AUTO */
-} SettingsBasis;
+} AutoBasis;
 
-/* Decides the length and the schedule of `options`, whose batch and sequence length are decided. */
-Status settings_resolve(const SettingsBasis *basis, Options *options);
-
-/* Warns if the batch leaves ranks without a sample. */
-void settings_warn_of_idle_ranks(const Options *options, int ranks);
+/* Decides them in `options`, whose batch and sequence length are decided. */
+Status auto_values_decide(const AutoBasis *basis, Options *options);

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "checkpoint/hf/hub.h"
-#include "data/sampling/blend.h"
+#include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
 #include "models/config/config.h"
@@ -125,7 +125,8 @@ static void print_text(const json_t *report) {
 
 /* Bare tokens are as wide as the tokenizer needs, and 16 bits if there is none. */
 static Status find_hints(const Options *options, TokenHints *hints) {
-    *hints = inputs_hints(options, MODEL_MAX_VOCABULARY);
+    BlendSettings settings = blend_settings(options);
+    *hints = blend_hints(&settings, MODEL_MAX_VOCABULARY);
     Tokenizer *tokenizer = NULL;
     TokenizerFiles files = {0};
     Status status =
@@ -141,7 +142,7 @@ Status inspect_data(const Options *options, const char *path) {
     TokenHints hints;
     TRY(find_hints(options, &hints));
     TRY(dataset_open(path, hints, (Reading){0}, &dataset));
-    inputs_log_files(&dataset, "data");
+    blend_log_files(&dataset, "data");
     json_t *report =
         json_pack("{s:s, s:i, s:I, s:I, s:b, s:o}", "format", dataset.format, "files",
                   dataset.selection.files.count, "tokens", (json_int_t)dataset.tokens, "documents",

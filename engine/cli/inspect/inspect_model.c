@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "checkpoint/source.h"
 #include "engine/cli/inspect/inspect.h"
+#include "models/config/config_json.h"
 
 static void print_text(const json_t *report) {
     char *config = json_print(json_object_get(report, "config"));

@@ -1,4 +1,4 @@
-/* What a run or a checkpoint holds, and whether it is sound. */
+/* What a run or a checkpoint holds, and whether it is valid. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -28,12 +28,12 @@ static Sizes sizes_of(const Checkpoint *checkpoint, int64_t first_group, int64_t
 static void add_contents(const Checkpoint *checkpoint, json_t *report) {
     json_t *tensors = json_array();
     Sizes weights = {0, 0},
-          all = sizes_of(checkpoint, 0, checkpoint->table.count * STATE_KIND_COUNT);
+          all = sizes_of(checkpoint, 0, checkpoint->table.count * MAX_STATE_SLOTS);
     for (int i = 0; i < checkpoint->table.count; i++) {
         const Tensor *tensor = &checkpoint->table.tensors[i];
-        int64_t group = i * STATE_KIND_COUNT;
+        int64_t group = i * MAX_STATE_SLOTS;
         Sizes own = sizes_of(checkpoint, group, group + 1),
-              whole = sizes_of(checkpoint, group, group + STATE_KIND_COUNT);
+              whole = sizes_of(checkpoint, group, group + MAX_STATE_SLOTS);
         weights = (Sizes){weights.raw + own.raw, weights.stored + own.stored};
         json_array_append_new(
             tensors,

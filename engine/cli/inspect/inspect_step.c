@@ -4,7 +4,7 @@
 
 #include "base/numbers.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
-#include "data/sampling/blend.h"
+#include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
 #include "engine/run/progress.h"
@@ -14,7 +14,7 @@ typedef struct {
     Progress progress;
     const Phase *phase;
     Options settings; /* of the run's data */
-    Inputs inputs;
+    Blend blend;
     Tokenizer *tokenizer;
 } History;
 
@@ -47,16 +47,17 @@ static Status open_data(History *history) {
         names_add(paths, phase->sources[i].path);
     int64_t vocabulary = history->source.config.vocabulary;
     Names evaluated = {0};
-    inputs_list_evaluated(&history->settings, vocabulary, phase->legacy, &evaluated);
-    Status status =
-        inputs_open(&history->settings, paths, vocabulary,
-                    (Reading){SPLIT_TRAIN, &evaluated, phase->legacy}, &history->inputs);
+    BlendSettings settings = blend_settings(&history->settings);
+    EvaluationPaths sets = evaluation_paths(&history->settings);
+    evaluation_files(&sets, blend_hints(&settings, vocabulary), phase->legacy, &evaluated);
+    Status status = blend_open(&settings, paths, vocabulary,
+                               (Reading){SPLIT_TRAIN, &evaluated, phase->legacy}, &history->blend);
     names_free(&evaluated);
     TRY(status);
-    TRY(inputs_cut(&history->inputs, &history->settings, PART_TRAIN));
+    TRY(blend_cut(&history->blend, row_shape(&history->settings), PART_TRAIN));
     for (int i = 0; i < used; i++)
-        if (history->inputs.rows[i].fingerprint != phase->sources[i].fingerprint ||
-            history->inputs.rows[i].count != phase->sources[i].rows)
+        if (history->blend.rows[i].fingerprint != phase->sources[i].fingerprint ||
+            history->blend.rows[i].count != phase->sources[i].rows)
             return fail(ERROR_INPUT, "%s, or its --split, has changed since that step",
                         paths->items[i]);
     return OK;
@@ -65,9 +66,9 @@ static Status open_data(History *history) {
 static Status open_tokenizer(const Options *options, History *history) {
     SavedTokenizer saved = {0};
     Status status =
-        row_report_tokenizer(options->tokenizer, &history->inputs.datasets[0], &history->tokenizer);
+        row_report_tokenizer(options->tokenizer, &history->blend.datasets[0], &history->tokenizer);
     if (status == OK && !history->tokenizer)
-        status = saved_tokenizer_from_source(&history->source, &saved);
+        status = source_tokenizer(&history->source, &saved);
     if (status == OK && saved.files.data[FILE_TOKENIZER])
         status = tokenizer_open(&saved.files, &history->tokenizer);
     saved_tokenizer_free(&saved);
@@ -101,7 +102,7 @@ Status inspect_step(const Options *options, const char *path) {
     StepSize size = phase_step_size(phase, options->step);
     for (int64_t row = 0; row < size.samples && row != options->samples; row++) {
         Sample sample = phase_sample(phase, options->step, row);
-        TRY_OR_DONE(row_report_add(&history.inputs.rows[sample.source], sample.row, size.seq_len,
+        TRY_OR_DONE(row_report_add(&history.blend.rows[sample.source], sample.row, size.seq_len,
                                    history.tokenizer, samples));
     }
     report_print(options,
@@ -112,7 +113,7 @@ Status inspect_step(const Options *options, const char *path) {
 done:
     json_decref(samples);
     tokenizer_close(history.tokenizer);
-    inputs_close(&history.inputs);
+    blend_close(&history.blend);
     options_free(&history.settings);
     progress_free(&history.progress);
     source_close(&history.source);

@@ -10,11 +10,7 @@
 #include "base/numbers.h"
 #include "checkpoint/hf/export_writer.h"
 #include "engine/cli/options/options.h"
-
-const char *option_named_path(const char *text) {
-    size_t length = strspn(text, SET_NAME_LETTERS);
-    return length > 0 && text[length] == '=' && !path_exists(text) ? text + length + 1 : text;
-}
+#include "engine/run/data/evaluation_sets.h"
 
 /* s3://bucket, the s3:/bucket that Python's pathlib makes of it, rclone's s3:bucket, scp's
  * user@host:folder, and C:/folder. */
@@ -66,7 +62,7 @@ static Status expand_home(const char *path, Path *expanded) {
 }
 
 static Status settle_path(char **text, bool may_be_named) {
-    const char *path = may_be_named ? option_named_path(*text) : *text;
+    const char *path = may_be_named ? evaluation_set_path(*text) : *text;
     Path expanded;
     TRY(refuse_url(path));
     TRY(refuse_variable(path));

@@ -1,9 +1,11 @@
 /* Every setting of every command. One table, in option_table.c, drives the flags, --help, --config,
- * the saved configuration and the comparison on resuming. */
+ * the saved configuration and the comparison on resuming. Only engine/cli knows it; cli/config
+ * turns it into each module's own settings. */
 #pragma once
 
 #include <stddef.h>
 
+#include "base/auto.h"
 #include "base/json.h"
 #include "base/path.h"
 
@@ -18,24 +20,10 @@ typedef enum {
     COMMAND_EVAL = 1 << 7,
 } CommandBit;
 
-/* The value of a number or a choice that was left to the program. */
-enum { AUTO = -1 };
-
-/* A choice's value is its place in the table's list, which these follow. */
+/* A choice's value is its place in the table's list. These follow that, as do the enumerations of
+ * the modules that take a choice. */
 enum { DEVICE_CUDA, DEVICE_CPU };
-enum {
-    SCHEDULE_CONSTANT,
-    SCHEDULE_LINEAR,
-    SCHEDULE_COSINE,
-    SCHEDULE_WSD,
-    SCHEDULE_POLYNOMIAL,
-    SCHEDULE_EXPONENTIAL,
-    SCHEDULE_INVERSE_SQRT
-};
 enum { OFFLOAD_ACTIVATIONS = 1, OFFLOAD_OPTIMIZER = 2 };
-enum { SAVE_ASYNC, SAVE_SYNC, SAVE_OFF };
-enum { RESET_OPTIMIZER = 1, RESET_SCHEDULE = 2, RESET_DATA = 4 };
-enum { STATISTICS_PARAMETERS = 1, STATISTICS_GRADIENTS = 2, STATISTICS_ADAM = 4 };
 
 enum { MAX_OPTIONS = 128 };
 
@@ -107,9 +95,9 @@ typedef enum {
 /* What a setting is to a run. The first three shape its result: changing one on resuming needs
  * --accept-changes, or a --reset of that part. */
 typedef enum {
-    ROLE_OPTIMIZER = RESET_OPTIMIZER,
-    ROLE_SCHEDULE = RESET_SCHEDULE,
-    ROLE_DATA = RESET_DATA,
+    ROLE_OPTIMIZER = 1,
+    ROLE_SCHEDULE = 2,
+    ROLE_DATA = 4,
     ROLE_FREE = 8,    /* saved, and may change */
     ROLE_LAUNCH = 16, /* belongs to one launch, and is not saved */
 } OptionRole;
@@ -123,7 +111,7 @@ typedef struct {
     const char *form; /* "N", "PATH" or the choices with '|' between; "auto" first allows AUTO */
     const char *fallback; /* the default, as it would be typed; NULL for none */
     double min, max;
-    const char *help;
+    const char *help; /* whole sentences */
 } Option;
 
 extern const Option option_table[];
@@ -150,11 +138,7 @@ Path option_choice(const char *name, int64_t value);
  * for all but --config. */
 Status option_settle_paths(const Option *option, Options *options);
 Status options_settle_paths(CommandBit command, Options *options);
-#define SET_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
-/* The PATH of [NAME=]PATH. */
-const char *option_named_path(const char *text);
 
 /* All that a run saves, by name. */
 json_t *options_to_json(const Options *options);
 Status options_read_yaml(CommandBit command, const char *path, Options *options);
-Status options_write_yaml(const Options *options, const char *path);

@@ -1,4 +1,4 @@
-/* --config and config.yaml: one mapping from the flags' names to their values. */
+/* --config, which may be a run's config.yaml: one mapping from the flags' names to their values. */
 #include <stdlib.h>
 #include <string.h>
 #include <yaml.h>
@@ -113,36 +113,4 @@ Status options_read_yaml(CommandBit command, const char *path, Options *options)
     yaml_parser_delete(&parser);
     free(text);
     return error_context(status, "%s", path);
-}
-
-/* JSON's scalars are YAML's too, except that YAML 1.1 reads 1e-08 as text and wants a point. */
-static void print_value(FILE *stream, const json_t *value) {
-    if (!json_is_real(value)) {
-        json_dumpf(value, stream, JSON_ENCODE_ANY);
-        return;
-    }
-    Digits digits = digits_of(json_real_value(value));
-    int mantissa = (int)strcspn(digits.text, "e");
-    fprintf(stream, "%.*s%s%s", mantissa, digits.text, strchr(digits.text, '.') ? "" : ".0",
-            digits.text + mantissa);
-}
-
-Status options_write_yaml(const Options *options, const char *path) {
-    char *text = NULL;
-    size_t bytes = 0;
-    FILE *stream = open_memstream(&text, &bytes);
-    if (!stream)
-        return fail_errno(ERROR_SYSTEM, "cannot write %s", path);
-    json_t *settings = options_to_json(options), *value;
-    const char *name;
-    json_object_foreach(settings, name, value) {
-        fprintf(stream, "%s: ", name);
-        print_value(stream, value);
-        fputc('\n', stream);
-    }
-    json_decref(settings);
-    fclose(stream);
-    Status status = file_replace(path, text);
-    free(text);
-    return status;
 }

@@ -1,4 +1,4 @@
-#include "engine/run/tokenizer_check.h"
+#include "engine/run/data/tokenizer_check.h"
 
 #include <malloc.h>
 #include <string.h>
@@ -10,22 +10,21 @@
 #include "models/config/family.h"
 
 typedef struct {
-    const Options *options;
     const Dataset *dataset;
     SavedTokenizer *saved;
-    bool training;
-} Pairing;
+    bool training, replaces;
+} Check;
 
 typedef struct {
     TokenizerFiles files;
     Tokenizer *tokenizer; /* NULL for shards that were moved away from their tokenizer's files */
 } DataTokenizer;
 
-static Status open_data_tokenizer(const Pairing *pairing, DataTokenizer *data) {
-    const char *fingerprint = pairing->dataset->tokenizer;
+static Status open_data_tokenizer(const Check *check, DataTokenizer *data) {
+    const char *fingerprint = check->dataset->tokenizer;
     if (strcmp(fingerprint, BYTES_TOKENIZER) == 0)
         return tokenizer_load(BYTES_TOKENIZER, &data->files, &data->tokenizer);
-    Path folder = dataset_tokenizer_folder(pairing->dataset);
+    Path folder = dataset_tokenizer_folder(check->dataset);
     if (!path_is_folder(folder.text))
         return OK;
     TRY(tokenizer_load(folder.text, &data->files, &data->tokenizer));
@@ -38,7 +37,7 @@ static Status open_data_tokenizer(const Pairing *pairing, DataTokenizer *data) {
                     folder.text);
     log_warning("%s was prepared without the tokens that only the files beside tokenizer.json "
                 "list, so any in its text are spelt out; prepare it again for a new run",
-                pairing->dataset->name);
+                check->dataset->name);
     return tokenizer_reopen_alone(&data->files, &data->tokenizer);
 }
 
@@ -67,29 +66,29 @@ static bool same_file(const TokenizerFiles *a, const TokenizerFiles *b, Tokenize
 }
 
 /* Sets `keep` unless the data's tokenizer is to replace the model's. */
-static Status check_own(const Pairing *pairing, const DataTokenizer *data, bool *keep) {
-    const TokenizerFiles *files = &pairing->saved->files;
+static Status check_own(const Check *check, const DataTokenizer *data, bool *keep) {
+    const TokenizerFiles *files = &check->saved->files;
     Tokenizer *own = NULL;
     *keep = tokenizer_files_have_vocabulary(files);
     if (!*keep ||
         (data->tokenizer && same_file(files, &data->files, FILE_TOKENIZER) &&
-         strcmp(tokenizer_file_fingerprint(data->tokenizer), pairing->dataset->tokenizer) == 0))
+         strcmp(tokenizer_file_fingerprint(data->tokenizer), check->dataset->tokenizer) == 0))
         return OK;
     if (tokenizer_open(files, &own) != OK) {
         log_warning("cannot check that --data %s was prepared with the model's tokenizer: %s",
-                    pairing->dataset->name, error_message());
+                    check->dataset->name, error_message());
         return OK;
     }
-    *keep = compare(own, data->tokenizer, pairing->dataset->tokenizer) == OK;
+    *keep = compare(own, data->tokenizer, check->dataset->tokenizer) == OK;
     tokenizer_close(own);
     if (*keep)
         return OK;
     Path difference =
         path_format("--data %s was prepared with another tokenizer than the model's: %s",
-                    pairing->dataset->name, error_message());
-    if (!pairing->training)
+                    check->dataset->name, error_message());
+    if (!check->training)
         return fail(ERROR_INPUT, "%s. Prepare it with the model's", difference.text);
-    if (!pairing->options->accept_changes)
+    if (!check->replaces)
         return fail(ERROR_INPUT,
                     "%s. Prepare it with the model's, or add --accept-changes to go on with the "
                     "data's",
@@ -98,58 +97,57 @@ static Status check_own(const Pairing *pairing, const DataTokenizer *data, bool 
     return OK;
 }
 
-static void take_over(const Pairing *pairing, DataTokenizer *data) {
-    tokenizer_files_free(&pairing->saved->files);
-    pairing->saved->files = data->files;
-    pairing->saved->from_data = true;
+static void take_over(const Check *check, DataTokenizer *data) {
+    tokenizer_files_free(&check->saved->files);
+    check->saved->files = data->files;
+    check->saved->from_data = true;
     data->files = (TokenizerFiles){0};
     if (!data->tokenizer)
         log_warning("the folder '" TOKENIZER_FOLDER "' that prepare wrote is not beside the shards "
                     "of %s, so checkpoints and exports will have no tokenizer",
-                    pairing->dataset->name);
-    else if (tokenizer_size(data->tokenizer) > pairing->dataset->hints.vocabulary)
+                    check->dataset->name);
+    else if (tokenizer_size(data->tokenizer) > check->dataset->hints.vocabulary)
         log_warning("the data's tokenizer has %d ids and the model only %lld; the run will fail "
                     "at the first token beyond them",
-                    tokenizer_size(data->tokenizer), (long long)pairing->dataset->hints.vocabulary);
+                    tokenizer_size(data->tokenizer), (long long)check->dataset->hints.vocabulary);
 }
 
-static Status settle_one(const Pairing *pairing) {
+static Status check_source(const Check *check) {
     Status status;
     DataTokenizer data = {0};
     bool keep;
-    TRY_OR_DONE(open_data_tokenizer(pairing, &data));
-    TRY_OR_DONE(check_own(pairing, &data, &keep));
-    if (!keep && pairing->training)
-        take_over(pairing, &data);
+    TRY_OR_DONE(open_data_tokenizer(check, &data));
+    TRY_OR_DONE(check_own(check, &data, &keep));
+    if (!keep && check->training)
+        take_over(check, &data);
 done:
     tokenizer_close(data.tokenizer);
     tokenizer_files_free(&data.files);
     return status;
 }
 
-Status pairing_settle(const Options *options, const Inputs *inputs, bool training,
-                      SavedTokenizer *saved) {
+Status tokenizer_check(const Blend *blend, bool training, bool replaces, SavedTokenizer *saved) {
     const Dataset *first = NULL;
-    for (const Dataset *dataset = inputs->datasets; dataset < inputs->datasets + inputs->count;
+    for (const Dataset *dataset = blend->datasets; dataset < blend->datasets + blend->count;
          dataset++) {
         if (!dataset->tokenizer[0] || (first && strcmp(first->tokenizer, dataset->tokenizer) == 0))
             continue;
         /* Only the first source may replace the tokenizer; the rest must go with it. */
-        TRY(settle_one(&(Pairing){options, dataset, saved, training && !first}));
+        TRY(check_source(&(Check){dataset, saved, training && !first, replaces}));
         if (first && !tokenizer_files_have_vocabulary(&saved->files))
             return fail(ERROR_INPUT, "%s and %s were prepared with different tokenizers",
                         first->name, dataset->name);
         first = first ? first : dataset;
     }
-    for (int i = 0; training && i < inputs->count; i++)
-        if (inputs->datasets[i].tokenizer[0])
-            TRY(tuning_adopt(dataset_tokenizer_folder(&inputs->datasets[i]).text,
+    for (int i = 0; training && i < blend->count; i++)
+        if (blend->datasets[i].tokenizer[0])
+            TRY(tuning_adopt(dataset_tokenizer_folder(&blend->datasets[i]).text,
                              saved->from_data ? NULL : saved->source_config, &saved->files));
     malloc_trim(0); /* a parsed vocabulary is many small blocks, and no part of the memory plan */
     return OK;
 }
 
-void pairing_warn_of_class(const ModelConfig *config, const SavedTokenizer *saved) {
+void tokenizer_warn_of_class(const ModelConfig *config, const SavedTokenizer *saved) {
     const char *type = config->family->name;
     const TokenizerClass *class;
     ClassReason reason;

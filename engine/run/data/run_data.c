@@ -1,7 +1,9 @@
-/* A run's data. Text is first prepared into the run's folder by rank 0, while the others wait. */
+#include "engine/run/data/run_data.h"
+
 #include <glob.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -13,15 +15,14 @@
 #include "checkpoint/hf/hub.h"
 #include "data/formats/listing.h"
 #include "data/selection/corpus_files.h"
-#include "engine/run/preparing.h"
-#include "engine/run/run.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
 enum { MAX_DEPTH = 64 };
 
 typedef struct {
-    Run *run;
+    const DataSettings *settings;
+    const DataOwner *owner;
     const char *input;
     Reading reading;
     Path out;
@@ -73,32 +74,27 @@ static uint64_t hash_selection(uint64_t key, const Selection *selection, const c
 }
 
 /* Named for all that decides the tokens. A legacy run's keeps the name that it has. */
-static Path prepared_folder(const Run *run, const char *input, const Selection *selection,
+static Path prepared_folder(const Preparation *work, const Selection *selection,
                             const Tokenizer *tokenizer) {
     uint64_t key =
-        hash_text(hash_text(0, input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
-    for (const Option *option = option_table; option < option_table + option_count; option++) {
-        bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
-                       strcmp(option->group, "Tokens") == 0;
-        json_t *value = decides ? option_get(option, run->given) : NULL;
-        if (json_is_string(value))
-            key = hash_text(hash_text(key, option->name), json_string_value(value));
-        json_decref(value);
-    }
-    Path own = path_absolute(run->folder.path.text);
-    key = selection->reading.legacy ? hash_matches(key, input, own.text)
+        hash_text(hash_text(0, work->input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
+    for (int i = 0; i < work->settings->deciding.count; i++)
+        key = hash_text(key, work->settings->deciding.items[i]);
+    Path own = path_absolute(work->owner->folder);
+    key = selection->reading.legacy ? hash_matches(key, work->input, own.text)
                                     : hash_selection(key, selection, own.text);
-    return path_format("%s/data/%016llx", run->folder.path.text, (unsigned long long)key);
+    return path_format("%s/data/%016llx", work->owner->folder, (unsigned long long)key);
 }
 
 /* Leaves `tokenizer` NULL where there is none, which serves rows that are already tokens. */
-static Status find_tokenizer(const Run *run, SavedTokenizer *saved, Tokenizer **tokenizer) {
-    if (run->given->tokenizer)
-        return tokenizer_find(run->given->tokenizer, &saved->files, tokenizer);
-    TRY(saved_tokenizer_from_source(&run->source, saved));
+static Status find_tokenizer(const Preparation *work, SavedTokenizer *saved,
+                             Tokenizer **tokenizer) {
+    if (work->settings->preparing.tokenizer)
+        return tokenizer_find(work->settings->preparing.tokenizer, &saved->files, tokenizer);
+    TRY(source_tokenizer(work->owner->model, saved));
     bool has_own = tokenizer_files_have_vocabulary(&saved->files);
     bool takes_bytes =
-        run->source.config.vocabulary == BYTES_VOCABULARY && (!has_own || saved->from_data);
+        work->owner->model->config.vocabulary == BYTES_VOCABULARY && (!has_own || saved->from_data);
     if (!takes_bytes)
         return has_own ? tokenizer_open(&saved->files, tokenizer) : OK;
     saved_tokenizer_free(saved);
@@ -107,23 +103,22 @@ static Status find_tokenizer(const Run *run, SavedTokenizer *saved, Tokenizer **
 
 static void *prepare(void *argument) {
     Preparation *work = argument;
-    Run *run = work->run;
     SavedTokenizer saved = {0};
     Tokenizer *tokenizer = NULL;
     Selection selection = {.reading = work->reading};
     Status status;
-    TRY_OR_DONE(find_tokenizer(run, &saved, &tokenizer));
+    TRY_OR_DONE(find_tokenizer(work, &saved, &tokenizer));
     if (tokenizer && work->reading.legacy)
         TRY_OR_DONE(tokenizer_reopen_alone(&saved.files, &tokenizer));
     TRY_OR_DONE(
-        corpus_files_list(&(Names){(char **)&work->input, 1}, run->folder.path.text, &selection));
+        corpus_files_list(&(Names){(char **)&work->input, 1}, work->owner->folder, &selection));
     selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
-    work->out = prepared_folder(run, work->input, &selection, tokenizer);
+    work->out = prepared_folder(work, &selection, tokenizer);
     if (path_exists(work->out.text))
         goto done;
-    TRY_OR_DONE(run_folder_claim(&run->folder));
+    TRY_OR_DONE(work->owner->claim_folder(work->owner->context));
     log_info("preparing %s", work->input);
-    status = preparing_run(run->given, &selection, work->out.text, tokenizer,
+    status = preparing_run(&work->settings->preparing, &selection, work->out.text, tokenizer,
                            tokenizer ? &saved.files : NULL);
     if (status != OK)
         rmdir(path_parent(work->out.text).text); /* if it holds nothing */
@@ -139,18 +134,18 @@ done:
 
 /* It may take longer than any timeout, so the ranks keep meeting meanwhile. The thread cannot be
  * called back; an interrupted preparation is taken up again, as after a crash. */
-static void wait_together(Run *run, Preparation *work) {
+static void wait_together(Control *control, Preparation *work) {
     for (double pause = 0.001;; pause = pause < 0.2 ? 2 * pause : pause) {
         int64_t votes[] = {work->done, signals_received()};
-        control_mark(run->job.control, 0, "preparing the data");
-        Status status = agree_on_maximum(run->job.control, "preparing", votes, COUNT_OF(votes));
+        control_mark(control, 0, "preparing the data");
+        Status status = agree_on_maximum(control, "preparing", votes, COUNT_OF(votes));
         if (status != OK) {
             log_error(error_message());
             _exit(error_exit_status(status));
         }
         if (votes[1]) {
             log_info("interrupted by %s; the same command carries on", signals_name((int)votes[1]));
-            (void)control_conclude(run->job.control, OK);
+            (void)control_conclude(control, OK);
             _exit(EXIT_INTERRUPTED);
         }
         if (votes[0])
@@ -159,61 +154,79 @@ static void wait_together(Run *run, Preparation *work) {
     }
 }
 
-static Status prepare_together(Run *run, const char *input, Reading reading, Names *paths) {
-    Preparation work = {.run = run, .input = input, .reading = reading};
+static Status prepare_together(Preparation *work, Names *paths) {
+    Control *control = work->owner->control;
     pthread_t thread;
-    bool first = run->job.self->rank == 0;
-    if (first && pthread_create(&thread, NULL, prepare, &work) != 0)
-        return fail(ERROR_SYSTEM, "cannot start a thread to prepare %s", input);
-    wait_together(run, &work);
+    bool first = control_membership(control)->rank == 0;
+    if (first && pthread_create(&thread, NULL, prepare, work) != 0)
+        return fail(ERROR_SYSTEM, "cannot start a thread to prepare %s", work->input);
+    wait_together(control, work);
     if (first)
         pthread_join(thread, NULL);
-    TRY(failure_raise(&work.failure));
-    TRY(agree_broadcast(run->job.control, "the prepared data", &work.out, sizeof work.out));
-    names_add(paths, work.out.text);
+    TRY(failure_raise(&work->failure));
+    TRY(agree_broadcast(control, "the prepared data", &work->out, sizeof work->out));
+    names_add(paths, work->out.text);
     return OK;
 }
 
-static Status locate(void *context, const char *name, Reading reading, Names *paths) {
-    Run *run = context;
-    if (listing_is_raw(name, inputs_hints(run->given, run->source.config.vocabulary)))
-        return prepare_together(run, name, reading, paths);
+/* Adds the path of the tokens that a name stands for. */
+static Status locate(const DataSettings *settings, const DataOwner *owner, const char *name,
+                     Reading reading, Names *paths) {
+    if (listing_is_raw(name, blend_hints(&settings->blend, owner->model->config.vocabulary)))
+        return prepare_together(
+            &(Preparation){.settings = settings, .owner = owner, .input = name, .reading = reading},
+            paths);
     names_add(paths, name);
     return OK;
 }
 
-/* A run keeps the way that it reads its data, until it is given other data. */
-static bool reads_as_legacy(const Run *run) {
-    const Options *given = run->given;
-    const json_t *manifest = run->checkpoint.manifest;
-    if (!run->resumed || !progress_is_legacy(manifest) ||
-        (run->branching && given->reset & RESET_DATA))
-        return false;
-    const json_t *saved = json_object_get(json_object_get(manifest, "settings"), "data");
-    bool same = (int)json_array_size(saved) == given->data.count;
-    for (int i = 0; i < given->data.count && same; i++) {
-        const char *before = json_string_value(json_array_get(saved, (size_t)i));
-        same = before && path_is_same(before, given->data.items[i]);
-    }
-    return same || !given->accept_changes;
+/* A set of its own is whole, and a part of several sources takes each by its size. */
+static Status open_set(const DataSettings *settings, const DataOwner *owner, const Names *training,
+                       Reading reading, EvaluationSet *set) {
+    int64_t vocabulary = owner->model->config.vocabulary;
+    BlendSettings own = {.split = set->path ? NULL : settings->blend.split,
+                         .token_bytes = settings->blend.token_bytes};
+    if (!set->path)
+        return blend_open(&own, training, vocabulary, reading, &set->blend);
+    Reading held_out = {set->part == PART_TEST ? SPLIT_TEST : SPLIT_VALIDATION,
+                        .legacy = reading.legacy};
+    Names paths = {0};
+    Status status = locate(settings, owner, set->path, held_out, &paths);
+    if (status == OK)
+        status = blend_open(&own, &paths, vocabulary, held_out, &set->blend);
+    names_free(&paths);
+    return status;
 }
 
-Status run_open_data(Run *run) {
-    const Options *options = run->given;
-    int64_t vocabulary = run->source.config.vocabulary;
+Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunData *data) {
+    int64_t vocabulary = owner->model->config.vocabulary;
     Status status;
     Names paths = {0}, evaluated = {0};
-    Reading reading = {SPLIT_TRAIN, &evaluated, reads_as_legacy(run)};
+    Reading reading = {SPLIT_TRAIN, &evaluated, owner->legacy};
+    *data = (RunData){0};
     if (reading.legacy)
         log_info("the data is read as the earlier version that began this run read it: every file "
                  "of a folder, and no field of a row but its content");
-    inputs_list_evaluated(options, vocabulary, reading.legacy, &evaluated);
-    for (int i = 0; i < options->data.count; i++)
-        TRY_OR_DONE(locate(run, options->data.items[i], reading, &paths));
-    TRY_OR_DONE(inputs_open(options, &paths, vocabulary, reading, &run->inputs));
-    status = evaluator_open(&run->evaluator, options, &paths, vocabulary, reading, locate, run);
+    evaluation_files(&settings->evaluation, blend_hints(&settings->blend, vocabulary),
+                     reading.legacy, &evaluated);
+    for (int i = 0; i < settings->paths.count; i++)
+        TRY_OR_DONE(locate(settings, owner, settings->paths.items[i], reading, &paths));
+    TRY_OR_DONE(blend_open(&settings->blend, &paths, vocabulary, reading, &data->training));
+    TRY_OR_DONE(evaluation_sets_list(&settings->evaluation, &settings->blend, &data->evaluation));
+    for (int i = 0; i < data->evaluation.count; i++)
+        TRY_OR_DONE(open_set(settings, owner, &paths, reading, &data->evaluation.items[i]));
 done:
     names_free(&paths);
     names_free(&evaluated);
     return status;
+}
+
+Status run_data_cut(RunData *data, RowShape shape) {
+    TRY(blend_cut(&data->training, shape, PART_TRAIN));
+    return evaluation_sets_cut(&data->evaluation, shape);
+}
+
+void run_data_close(RunData *data) {
+    evaluation_sets_close(&data->evaluation);
+    blend_close(&data->training);
 }

@@ -1,4 +1,4 @@
-#include "engine/run/preparing.h"
+#include "engine/run/data/preparing.h"
 
 #include <stdlib.h>
 
@@ -8,28 +8,27 @@
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
 
-static const char *tokenizer_name(const Options *options) {
-    return options->tokenizer ? options->tokenizer : "the model's tokenizer";
+static const char *tokenizer_name(const PreparingSettings *given) {
+    return given->tokenizer ? given->tokenizer : "the model's tokenizer";
 }
 
-static Status choose_end(const Options *options, const Tokenizer *tokenizer,
+static Status choose_end(const PreparingSettings *given, const Tokenizer *tokenizer,
                          const TokenizerFiles *files, int32_t *end) {
     *end = NO_TOKEN;
-    if (options->eos && strcmp(options->eos, "none") == 0)
+    if (given->eos && strcmp(given->eos, "none") == 0)
         return OK;
-    if (options->eos)
-        *end = tokenizer_id(tokenizer, options->eos);
+    if (given->eos)
+        *end = tokenizer_id(tokenizer, given->eos);
     else
-        TRY(error_context(special_end_of_text(tokenizer, files, end), "%s",
-                          tokenizer_name(options)));
+        TRY(error_context(special_end_of_text(tokenizer, files, end), "%s", tokenizer_name(given)));
     if (*end != NO_TOKEN)
         return OK;
-    return options->eos ? fail(ERROR_INPUT, "--eos %s is not a token of %s", options->eos,
-                               tokenizer_name(options))
-                        : fail(ERROR_INPUT,
-                               "%s does not say which token ends a text; give --eos TOKEN, or "
-                               "--eos none",
-                               tokenizer_name(options));
+    return given->eos ? fail(ERROR_INPUT, "--eos %s is not a token of %s", given->eos,
+                             tokenizer_name(given))
+                      : fail(ERROR_INPUT,
+                             "%s does not say which token ends a text; give --eos TOKEN, or "
+                             "--eos none",
+                             tokenizer_name(given));
 }
 
 #define COUNTED(count, noun) (long long)(count), noun, (count) == 1 ? "" : "s"
@@ -77,50 +76,29 @@ static void report(const PrepareSettings *settings, const PrepareProgress *resul
              ended ? tokenizer_token(settings->tokenizer, settings->end) : "");
 }
 
-/* The flags that have been given, to be typed again. */
-static Path flags_for_pipe(const Options *options, const char *out) {
-    Path flags = path_format("--out %s", shell_quoted(out).text);
-    for (int i = 0; i < option_count; i++) {
-        const Option *option = &option_table[i];
-        if (!(option->commands & COMMAND_PREPARE) || options->origins[i] == FROM_DEFAULT ||
-            strcmp(option->name, "out") == 0)
-            continue;
-        json_t *value = option_get(option, options);
-        char *text = json_is_string(value) ? memory_format("%s", json_string_value(value))
-                                           : json_dumps(value, JSON_ENCODE_ANY);
-        if (text)
-            flags = path_format("%s --%s=%s", flags.text, option->name, shell_quoted(text).text);
-        free(text);
-        json_decref(value);
-    }
-    if (options->model && !options->tokenizer)
-        flags = path_format("%s --tokenizer %s", flags.text, shell_quoted(options->model).text);
-    return flags;
-}
-
-Status preparing_run(const Options *options, const Selection *selection, const char *out,
+Status preparing_run(const PreparingSettings *given, const Selection *selection, const char *out,
                      const Tokenizer *tokenizer, TokenizerFiles *files) {
     PrepareProgress result;
-    Path pipe_flags = flags_for_pipe(options, out);
+    Path pipe_flags = path_format("--out %s%s", shell_quoted(out).text, given->flags.text);
     PrepareSettings settings = {.selection = selection,
                                 .out = out,
-                                .field = options->field,
+                                .field = given->field,
                                 .pipe_flags = pipe_flags.text,
-                                .overwrite = options->overwrite,
-                                .skips = options->on_error,
+                                .overwrite = given->overwrite,
+                                .skips = given->skips,
                                 .threads =
-                                    options->threads == AUTO ? host_cores() : (int)options->threads,
-                                .shard_tokens = options->shard_tokens,
-                                .holdout = options->holdout,
+                                    given->threads == AUTO ? host_cores() : (int)given->threads,
+                                .shard_tokens = given->shard_tokens,
+                                .holdout = given->holdout,
                                 .tokenizer = tokenizer,
                                 .files = files,
                                 .end = NO_TOKEN,
-                                .chat_style = (ChatStyle)options->chat_template};
+                                .chat_style = given->chat_style};
     if (tokenizer) {
-        TRY(error_context(tokenizer_check_settings(tokenizer), "%s", tokenizer_name(options)));
-        TRY(choose_end(options, tokenizer, files, &settings.end));
+        TRY(error_context(tokenizer_check_settings(tokenizer), "%s", tokenizer_name(given)));
+        TRY(choose_end(given, tokenizer, files, &settings.end));
         TRY(error_context(special_complete_files(tokenizer, settings.end, files), "%s",
-                          tokenizer_name(options)));
+                          tokenizer_name(given)));
     }
     TRY(prepare_run(&settings, &result));
     report(&settings, &result);

@@ -1,29 +1,10 @@
 /* Tells what a path is. */
-#include "engine/cli/inspect/inspect.h"
-
 #include <stdlib.h>
 
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/source.h"
 #include "engine/cli/commands/commands.h"
-
-long long report_number(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
-}
-
-const char *report_text(const json_t *object, const char *key) {
-    const char *value = json_string_value(json_object_get(object, key));
-    return value ? value : "";
-}
-
-void report_print(const Options *options, json_t *report,
-                  void (*print_text)(const json_t *report)) {
-    if (options->json)
-        command_print_json(json_incref(report));
-    else
-        print_text(report);
-    json_decref(report);
-}
+#include "engine/cli/inspect/inspect.h"
 
 static bool is_model(const char *path) {
     if (path_is_folder(path))

@@ -1,0 +1,186 @@
+#include "engine/cli/config/settings.h"
+
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+
+JobSettings job_settings(const Options *options) {
+    return (JobSettings){.backend = options->device == AUTO         ? NULL
+                                    : options->device == DEVICE_CPU ? "cpu"
+                                                                    : "cuda",
+                         .device = {.threads = (int)options->threads,
+                                    .timeout = options->timeout,
+                                    .attention = (AttentionChoice)(options->attention - AUTO),
+                                    .deterministic = options->deterministic,
+                                    .graphs = options->cuda_graphs},
+                         .nproc = (int)options->nproc,
+                         .nproc_is_saved = option_origin(options, "nproc") != FROM_FLAG};
+}
+
+BlendSettings blend_settings(const Options *options) {
+    return (BlendSettings){.weights = options->data_weights,
+                           .split = options->split,
+                           .token_bytes =
+                               options->token_type == AUTO ? 0 : 2 << options->token_type};
+}
+
+EvaluationPaths evaluation_paths(const Options *options) {
+    return (EvaluationPaths){.validation = options->eval_data, .test = options->test_data};
+}
+
+/* The flags that have been given, to be typed again. */
+static Path flags_for_prepare(const Options *options) {
+    Path flags = {""};
+    for (int i = 0; i < option_count; i++) {
+        const Option *option = &option_table[i];
+        if (!(option->commands & COMMAND_PREPARE) || options->origins[i] == FROM_DEFAULT ||
+            strcmp(option->name, "out") == 0)
+            continue;
+        json_t *value = option_get(option, options);
+        char *text = json_is_string(value) ? memory_format("%s", json_string_value(value))
+                                           : json_dumps(value, JSON_ENCODE_ANY);
+        if (text)
+            flags = path_format("%s --%s=%s", flags.text, option->name, shell_quoted(text).text);
+        free(text);
+        json_decref(value);
+    }
+    if (options->model && !options->tokenizer)
+        flags = path_format("%s --tokenizer %s", flags.text, shell_quoted(options->model).text);
+    return flags;
+}
+
+PreparingSettings preparing_settings(const Options *options) {
+    return (PreparingSettings){.tokenizer = options->tokenizer,
+                               .eos = options->eos,
+                               .field = options->field,
+                               .chat_style = (ChatStyle)options->chat_template,
+                               .overwrite = options->overwrite,
+                               .skips = options->on_error,
+                               .threads = options->threads,
+                               .shard_tokens = options->shard_tokens,
+                               .holdout = options->holdout,
+                               .flags = flags_for_prepare(options)};
+}
+
+Budget memory_limits(const Options *options) {
+    return (Budget){.device = options->device_memory == AUTO ? NO_LIMIT : options->device_memory,
+                    .host = options->host_memory == AUTO ? NO_LIMIT : options->host_memory,
+                    .total = NO_LIMIT};
+}
+
+/* They name the folders that a run prepares text into, so a stored run depends on their order. */
+static Names token_settings(const Options *options) {
+    Names names = {0};
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
+        bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
+                       strcmp(option->group, "Tokens") == 0;
+        json_t *value = decides ? option_get(option, options) : NULL;
+        if (json_is_string(value)) {
+            names_add(&names, option->name);
+            names_add(&names, json_string_value(value));
+        }
+        json_decref(value);
+    }
+    return names;
+}
+
+StartSettings start_settings(const Options *options) {
+    return (StartSettings){.out = options->out,
+                           .checkpoint_dir = options->checkpoint_dir,
+                           .resume = {.from = options->resume,
+                                      .reset = options->reset,
+                                      .accept_changes = options->accept_changes},
+                           .model = {.name = options->model,
+                                     .changes = options->model_set,
+                                     .export_to = options->export_to,
+                                     .accept_changes = options->accept_changes},
+                           .data = {.paths = options->data,
+                                    .blend = blend_settings(options),
+                                    .evaluation = evaluation_paths(options),
+                                    .preparing = preparing_settings(options),
+                                    .deciding = token_settings(options)}};
+}
+
+void start_settings_free(StartSettings *settings) {
+    names_free(&settings->data.deciding);
+}
+
+RowShape row_shape(const Options *options) {
+    return (RowShape){.seq_len = options->seq_len, .document_mask = options->document_mask};
+}
+
+static Ramp ramp_of(int64_t from, int64_t steps, int64_t full) {
+    return steps == 0 ? (Ramp){0, 0}
+                      : (Ramp){from == AUTO ? divide_up(full, RAMP_STAGES) : from, steps};
+}
+
+Phase phase_settings(const Options *options) {
+    return (Phase){.seq_len = options->seq_len,
+                   .global_batch = options->global_batch,
+                   .batch_ramp = ramp_of(options->batch_ramp_from, options->batch_ramp_steps,
+                                         options->global_batch),
+                   .length_ramp = ramp_of(options->seq_len_ramp_from, options->seq_len_ramp_steps,
+                                          options->seq_len),
+                   .seed = options->seed,
+                   .shuffle = options->shuffle};
+}
+
+Cluster cluster_of(const Job *job) {
+    return (Cluster){job->backend, job->settings, job->self->size};
+}
+
+static Strategy strategy_of(const Options *options) {
+    return (Strategy){.shard = options->shard,
+                      .micro_batch = options->micro_batch,
+                      .recompute = options->recompute,
+                      .save_mode = options->save_mode,
+                      .tensor = options->tensor_parallel,
+                      .reshard_after_forward = options->reshard_after_forward,
+                      .offload_activations = options->offload & OFFLOAD_ACTIVATIONS,
+                      .offload_optimizer = options->offload & OFFLOAD_OPTIMIZER,
+                      .offload_horizon = (int)options->offload_horizon};
+}
+
+TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
+                               const Cluster *cluster) {
+    Phase sizes = phase_settings(options);
+    return (TrainerConfig){.model = &model->config,
+                           .table = &model->table,
+                           .backend = cluster->backend,
+                           .device = cluster->device,
+                           .ranks = cluster->ranks,
+                           .strategy = strategy_of(options),
+                           .order = &gradient_accumulation,
+                           .seq_len = sizes.seq_len,
+                           .global_batch = sizes.global_batch,
+                           .batch_ramp = sizes.batch_ramp,
+                           .length_ramp = sizes.length_ramp,
+                           .dtype = (DType)options->precision,
+                           .gradient_dtype = (DType)options->grad_dtype,
+                           .state_dtype = (DType)options->optimizer_state,
+                           .seed = (uint64_t)options->seed,
+                           .objective = &next_token_objective,
+                           .loss = {.z_loss = options->z_loss},
+                           .param_groups = ALL_FROZEN,
+                           .update = {.optimizer = {.beta1 = options->beta1,
+                                                    .beta2 = options->beta2,
+                                                    .epsilon = options->eps},
+                                      .clip = options->grad_clip,
+                                      .spike_factor = options->skip_spikes},
+                           .evaluates =
+                               options->eval_data.count > 0 || options->test_data || options->split,
+                           .exports = options->export_to != NULL,
+                           .profiles = options->profile != NULL,
+                           .statistics = options->statistics};
+}
+
+json_t *shared_settings(const Options *options) {
+    static const char *const own[] = {"model",  "out",           "tokenizer",   "data", "threads",
+                                      "device", "device-memory", "host-memory", "nproc"};
+    json_t *settings = options_to_json(options);
+    for (int i = 0; i < COUNT_OF(own); i++)
+        json_object_del(settings, own[i]);
+    json_object_set_new(settings, "stop-after", json_integer(options->stop_after));
+    return settings;
+}

@@ -1,0 +1,37 @@
+/* The options as each module takes them. The results point into the options' texts. */
+#pragma once
+
+#include "engine/cli/options/options.h"
+#include "engine/run/config.h"
+#include "engine/run/job.h"
+#include "engine/run/start.h"
+
+JobSettings job_settings(const Options *options);
+BlendSettings blend_settings(const Options *options);
+EvaluationPaths evaluation_paths(const Options *options);
+PreparingSettings preparing_settings(const Options *options);
+Budget memory_limits(const Options *options);
+
+/* Free it with start_settings_free(). */
+StartSettings start_settings(const Options *options);
+void start_settings_free(StartSettings *settings);
+
+/* Those below take options whose batch and sequence length are decided. */
+
+RowShape row_shape(const Options *options);
+/* The sizes and the order of the samples, without any source. */
+Phase phase_settings(const Options *options);
+
+/* The ranks that will run a job. */
+typedef struct {
+    const Backend *backend;
+    DeviceSettings device;
+    int ranks;
+} Cluster;
+
+Cluster cluster_of(const Job *job);
+/* With every parameter frozen, and no documents kept apart. */
+TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
+                               const Cluster *cluster);
+/* What every rank must have been given alike; hosts may differ in the rest. */
+json_t *shared_settings(const Options *options);

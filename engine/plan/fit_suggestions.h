@@ -1,0 +1,7 @@
+/* For a job that does not fit: the flags that would make it, each one tried before it is named. */
+#pragma once
+
+#include "engine/plan/planner.h"
+
+/* Says by how much `plan` does not fit, and what would. Always fails. */
+Status refuse_with_fit_suggestions(const PlanRequest *request, const Plan *plan);

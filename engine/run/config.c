@@ -1,0 +1,43 @@
+#include "engine/run/config.h"
+
+#include "base/log.h"
+
+void run_config_free(RunConfig *config) {
+    param_groups_free(&config->trainer.param_groups);
+    json_decref(config->settings);
+    json_decref(config->shared_settings);
+    *config = (RunConfig){0};
+}
+
+json_t *run_config_planned_settings(const RunConfig *config, const Strategy *strategy) {
+    json_t *settings = json_deep_copy(config->settings);
+    json_object_update_new(settings,
+                           json_pack("{s:I, s:I, s:s, s:s}", "shard", (json_int_t)strategy->shard,
+                                     "micro-batch", (json_int_t)strategy->micro_batch, "recompute",
+                                     recompute_name((Recompute)strategy->recompute), "save-mode",
+                                     save_mode_name((SaveMode)strategy->save_mode)));
+    return settings;
+}
+
+void run_config_warn_of_sizes(const RunConfig *config, int64_t rows) {
+    long long steps = config->steps - config->lr.origin, batch = config->trainer.global_batch;
+    if (steps < USEFUL_STEPS)
+        log_warning("the run has only %lld step%s, and a model learns little in under %d; raise "
+                    "--epochs or --steps, or lower --global-batch",
+                    steps, steps == 1 ? "" : "s", USEFUL_STEPS);
+    if (config->lr.lr == 0)
+        log_warning("--lr is 0, so the run changes no weight");
+    if (batch > rows)
+        log_warning("a step of --global-batch %lld holds more than an epoch, which is %lld "
+                    "sample%s, so it repeats them; lower --global-batch",
+                    batch, (long long)rows, rows == 1 ? "" : "s");
+}
+
+void run_config_warn_of_idle_ranks(const RunConfig *config) {
+    long long batch = config->trainer.global_batch, tensor = config->trainer.strategy.tensor;
+    int ranks = config->trainer.ranks;
+    if (batch * tensor < ranks)
+        log_warning("%lld of the %d ranks get no data, because --global-batch is %lld; raise it to "
+                    "%lld, or use fewer ranks",
+                    ranks - batch * tensor, ranks, batch, ranks / tensor);
+}

@@ -1,0 +1,22 @@
+/* What --model names, and whether a run that is resumed began with it. */
+#pragma once
+
+#include "checkpoint/source.h"
+#include "engine/run/progress.h"
+#include "engine/run/resume.h"
+
+typedef struct {
+    const char *name;
+    Names changes;         /* to its config.json */
+    const char *export_to; /* which the run may have written over it; or NULL */
+    bool accept_changes;
+} ModelRequest;
+
+/* Opens the source, and refuses a model that a resumed run did not begin with. `origin` is then the
+ * one for its checkpoints. Close the source even if this fails. */
+Status origin_open_model(const ModelRequest *request, const Resume *resume, Control *control,
+                         ModelSource *source, ModelOrigin *origin);
+/* Refuses a source whose tensors do not fit the checkpoint's, with the differences. */
+Status origin_check_shape(const char *name, const Resume *resume, const ModelSource *source);
+/* Of a source whose weights are open. */
+Status origin_of(ModelSource *source, ModelOrigin *origin);

@@ -1,0 +1,88 @@
+#include "engine/run/start.h"
+
+#include "base/log.h"
+#include "engine/run/data/tokenizer_check.h"
+#include "engine/run/exporter.h"
+#include "shard/cluster/agreement.h"
+
+/* A run keeps the way that it reads its data, until it is given other data. */
+static bool reads_as_legacy(const Start *start) {
+    const Resume *resume = &start->resume;
+    if (!resume->found || !progress_is_legacy(resume->checkpoint.manifest) ||
+        resume->reset & RESET_DATA)
+        return false;
+    const Names *paths = &start->settings->data.paths;
+    const json_t *saved = json_object_get(resume_saved_settings(resume), "data");
+    bool same = (int)json_array_size(saved) == paths->count;
+    for (int i = 0; i < paths->count && same; i++) {
+        const char *before = json_string_value(json_array_get(saved, (size_t)i));
+        same = before && path_is_same(before, paths->items[i]);
+    }
+    return same || !start->settings->resume.accept_changes;
+}
+
+static Status claim_folder(void *folder) {
+    return run_folder_claim(folder);
+}
+
+Status start_open(const StartSettings *settings, Control *control, Start *start) {
+    *start = (Start){.settings = settings, .control = control};
+    TRY(run_folder_locate(settings->out, settings->checkpoint_dir, &start->folder));
+    if (control_membership(control)->rank == 0) {
+        TRY(run_folder_lock(&start->folder));
+        TRY(exporter_check_place(settings->model.export_to, settings->out,
+                                 settings->checkpoint_dir));
+    }
+    TRY(resume_find(&settings->resume, &start->folder, control, NONE_TRIED, &start->resume));
+    TRY(origin_open_model(&settings->model, &start->resume, control, &start->model,
+                          &start->origin));
+    return run_data_open(&settings->data,
+                         &(DataOwner){.control = control,
+                                      .model = &start->model,
+                                      .legacy = reads_as_legacy(start),
+                                      .folder = start->folder.path.text,
+                                      .claim_folder = claim_folder,
+                                      .context = &start->folder},
+                         &start->data);
+}
+
+Status start_check_tokenizer(Start *start, Failure *damage) {
+    SavedTokenizer *tokenizer = &start->tokenizer;
+    bool first = control_membership(start->control)->rank == 0, resumed = start->resume.found;
+    saved_tokenizer_free(tokenizer);
+    Status status = first && resumed
+                        ? saved_tokenizer_from_checkpoint(&start->resume.checkpoint, tokenizer)
+                        : OK;
+    if (status != OK && status != ERROR_INPUT)
+        return status;
+    TRY(agree_on_outcome(start->control, "the tokenizer", status, damage));
+    if (!first || damage->status != OK)
+        return OK;
+    if (!resumed)
+        TRY(source_tokenizer(&start->model, tokenizer));
+    if (!tokenizer->source_config) /* a checkpoint need not have it */
+        tokenizer->source_config = json_deep_copy(start->model.file_config);
+    TRY(tokenizer_check(&start->data.training, true, start->settings->resume.accept_changes,
+                        tokenizer));
+    for (int i = 0; i < start->data.evaluation.count; i++)
+        TRY(tokenizer_check(&start->data.evaluation.items[i].blend, false, false, tokenizer));
+    tokenizer_warn_of_class(&start->model.config, tokenizer);
+    return OK;
+}
+
+Status start_skip_checkpoint(Start *start, const Failure *damage) {
+    Resume *resume = &start->resume;
+    log_warning("skipping %s: %s", resume->checkpoint.folder.text, damage->message);
+    TRY(resume_find(&start->settings->resume, &start->folder, start->control,
+                    resume->checkpoint.step, resume));
+    return resume->found ? origin_check_shape(start->settings->model.name, resume, &start->model)
+                         : OK;
+}
+
+void start_close(Start *start) {
+    saved_tokenizer_free(&start->tokenizer);
+    checkpoint_close(&start->resume.checkpoint);
+    run_data_close(&start->data);
+    source_close(&start->model);
+    run_folder_close(&start->folder);
+}

@@ -1,0 +1,54 @@
+/* All that decides a trainer's buffers and its arithmetic. */
+#pragma once
+
+#include "engine/train/actions.h"
+#include "engine/train/objectives/objective.h"
+#include "engine/train/update.h"
+
+typedef enum { SAVE_ASYNC, SAVE_SYNC, SAVE_OFF } SaveMode;
+
+static inline const char *save_mode_name(SaveMode mode) {
+    return mode == SAVE_ASYNC ? "async" : mode == SAVE_SYNC ? "sync" : "off";
+}
+
+/* How the work is spread over ranks and memory, which never changes the mathematics. The first four
+ * may be AUTO until there is a plan. */
+typedef struct {
+    int64_t shard, micro_batch;
+    int64_t recompute; /* Recompute */
+    int64_t save_mode; /* SaveMode */
+    int64_t tensor;
+    bool reshard_after_forward, offload_activations, offload_optimizer;
+    int offload_horizon;
+} Strategy;
+
+/* What it points to outlives the trainer. */
+typedef struct {
+    const ModelConfig *model;
+    const TensorTable *table;
+    const Backend *backend;
+    DeviceSettings device;
+    int ranks;
+    Strategy strategy;
+    const StepOrder *order;
+
+    int64_t seq_len, global_batch;
+    Ramp batch_ramp, length_ramp;
+    bool document_mask;   /* the micro-batches say where their documents start and end */
+    bool evaluation_mask; /* those of some evaluation set do, whether or not training's do */
+
+    DType dtype, gradient_dtype, state_dtype;
+    uint64_t seed;
+    const Objective *objective;
+    ObjectiveSettings loss;
+    ParamGroups param_groups;
+    UpdateSettings update;
+
+    bool forward_only; /* for evaluation alone: no backward pass, update or telemetry */
+    bool evaluates, exports, profiles;
+    int64_t statistics; /* STATISTICS_ bits */
+} TrainerConfig;
+
+static inline int trainer_data_ranks(const TrainerConfig *config) {
+    return config->ranks / (int)config->strategy.tensor;
+}

@@ -1,0 +1,45 @@
+#include "engine/train/feed.h"
+
+#include "kernels/span.h"
+
+void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena) {
+    int64_t tokens = model->settings.rows * model->settings.seq_len;
+    *feed = (Feed){.objective = objective, .model = model, .capacity = objective->fields * tokens};
+    int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);
+    feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, model->settings.passes * bytes);
+    for (int i = 0; i < FEED_SLOTS; i++) {
+        feed->staged[i] = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, bytes);
+        feed->uploaded[i] = arena_event(arena, false);
+    }
+    arena_allow(arena, MEMORY_HOST, PURPOSE_DATA, 2 * loader_bytes(tokens)); /* one evaluates */
+}
+
+static int32_t *fields_of(const Feed *feed, const Pass *pass) {
+    return feed->fields + (pass - feed->model->passes) * feed->capacity;
+}
+
+const int32_t *feed_fields(const Feed *feed, const Pass *pass) {
+    return fields_of(feed, pass);
+}
+
+Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool document_mask) {
+    Device *device = pass->device;
+    int64_t slot = feed->fed++ % FEED_SLOTS;
+    TRY(device_wait_event(device, feed->uploaded[slot]));
+    span_begin(device, COST_DATA, "data");
+    batch.rows = feed->model->settings.rows;
+    TRY(loader_next(loader, feed->staged[slot], &batch.seq_len));
+    TRY(sharded_model_set_length(feed->model, batch.seq_len));
+    int64_t bytes = feed->objective->fields * batch.rows * batch.seq_len * (int64_t)sizeof(int32_t);
+    device->backend->copy(
+        device, STREAM_COMPUTE,
+        &(Copy){COPY_TO_DEVICE, fields_of(feed, pass), feed->staged[slot], bytes});
+    device->backend->record(device, STREAM_COMPUTE, feed->uploaded[slot]);
+    span_end(device);
+
+    feed->objective->bind(fields_of(feed, pass), &batch);
+    if (!document_mask && !feed->model->settings.document_mask)
+        batch.documents = (Documents){0};
+    pass_begin(pass, &batch);
+    return OK;
+}

@@ -1,0 +1,39 @@
+/* An objective: what a batch holds, which head it runs, and the loss that comes of it. */
+#pragma once
+
+#include "data/sampling/sampler.h"
+#include "engine/telemetry/report.h"
+#include "models/units/decoder.h"
+
+typedef struct {
+    double z_loss;
+} ObjectiveSettings;
+
+/* A micro-batch that has been through the blocks. */
+typedef struct {
+    const Decoder *decoder;
+    const HeadParams *params;
+    const Pass *pass;
+    const int32_t *fields; /* [fields, tokens], on the device */
+    Hidden hidden;
+    StepTotals *totals; /* on the device; summed over all ranks, they count each target once */
+} ObjectiveInput;
+
+typedef struct {
+    int fields; /* arrays that the loader gives for a micro-batch, each with an int32 a token */
+    /* Points the model's inputs into them. `batch` has its sizes. */
+    void (*bind)(const int32_t *fields, MicroBatch *batch);
+    /* What a step's summed loss is divided by in its backward passes. The true count is known only
+     * after them, and the update makes up the difference. */
+    double (*nominal_count)(StepSize size);
+
+    /* Adds to the totals, and gives the gradient of the hidden states for the loss times `scale`.
+     */
+    void *(*train)(const ObjectiveInput *input, const ObjectiveSettings *settings, float scale);
+    /* Adds to the totals, hits included. */
+    void (*evaluate)(const ObjectiveInput *input);
+    /* Of a step that has ended. The first is "loss". */
+    LossTerms (*terms)(const StepState *step);
+} Objective;
+
+extern const Objective next_token_objective;

@@ -1,0 +1,23 @@
+/* What Llama shares with the families that descend from it. */
+#pragma once
+
+#include "models/families/keys.h"
+
+// clang-format off
+/* Llama and its descendants differ in the keys that go in the middle. */
+#define LLAMA_KEYS_BEFORE \
+    SHAPE_KEYS, \
+    DERIVED("num_key_value_heads", kv_heads, MODEL_MAX_HEADS), \
+    DERIVED("head_dim", head_size, MODEL_MAX_WIDTH), \
+    SIZE("max_position_embeddings", max_positions, MODEL_MAX_POSITIONS), \
+    VALUE("tie_word_embeddings", KEY_SWITCH, tied), \
+    VALUE("hidden_act", KEY_ACTIVATION, feed_forward_kind)
+#define LLAMA_KEYS_AFTER \
+    VALUE("rms_norm_eps", KEY_NUMBER, norm_epsilon), \
+    VALUE("initializer_range", KEY_NUMBER, std), \
+    KEY("attention_dropout", KEY_RATE, WRITE_UNLESS_ZERO, attention_dropout, 0), \
+    {0}
+#define LLAMA_DEFAULTS .norm_epsilon = 1e-6, .std = 0.02
+// clang-format on
+
+extern const FamilyNames llama_names;

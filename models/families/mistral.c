@@ -1,0 +1,15 @@
+/* Mistral: Llama with a sliding window in every layer. */
+#include "models/families/llama.h"
+
+// clang-format off
+static const FamilyKey keys[] = {LLAMA_KEYS_BEFORE, LLAMA_KEYS_AFTER};
+/* With layer_types, transformers loads it as another model type. */
+static const FixedKey fixed[] = {{"layer_types", "null"}, ALWAYS_FIXED};
+
+const Family mistral_family = {
+    .name = "mistral", .architecture = "MistralForCausalLM",
+    .keys = keys, .fixed = fixed, .names = &llama_names,
+    .window = WINDOW_ALL_LAYERS,
+    .defaults = {LLAMA_DEFAULTS, .max_positions = 131072, .kv_heads = 8},
+};
+// clang-format on

@@ -1,0 +1,123 @@
+#include "models/layers/attention.h"
+
+AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int64_t rows,
+                               int64_t seq_len, int64_t positions) {
+    const AttentionSpec *spec = &attention->spec;
+    return (AttentionShape){.dtype = dtype,
+                            .batch = rows,
+                            .seq_len = seq_len,
+                            .heads = spec->heads,
+                            .kv_heads = spec->kv_heads,
+                            .head_size = spec->head_size,
+                            .window = spec->window < positions ? spec->window : 0,
+                            .dropout = (float)spec->dropout};
+}
+
+void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
+                          int64_t bytes[SAVED_COUNT]) {
+    int64_t tokens = shape->batch * shape->seq_len, column = tokens * dtype_size(shape->dtype);
+    int64_t normed_heads = attention->spec.qk_norm ? shape->heads + shape->kv_heads : 0;
+    saved_need(bytes, SAVED_RAW_HEADS, column * normed_heads * shape->head_size);
+    saved_need(bytes, SAVED_QKV, column * attention->qkv.out);
+    saved_need(bytes, SAVED_ATTENDED, column * attention->output.in);
+    saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
+}
+
+/* `qkv` holds the values in a forward pass and their gradients in a backward pass, here and in
+ * rotate(). */
+static void normalise_heads(const SelfAttention *attention, const Params *params, const Pass *pass,
+                            void *qkv, void *raw_heads, bool backward) {
+    const AttentionSpec *spec = &attention->spec;
+    const Backend *backend = pass->device->backend;
+    for (int keys = 0; spec->qk_norm && keys < 2; keys++) {
+        int tensor = keys ? attention->key_norm : attention->query_norm;
+        int64_t column = keys * spec->heads * spec->head_size;
+        Gradient d_weight = backward ? params_gradient(params, tensor) : (Gradient){0};
+        HeadNorm op = {.dtype = pass->dtype,
+                       .gradient_dtype = d_weight.dtype,
+                       .tokens = pass->tokens,
+                       .heads = keys ? spec->kv_heads : spec->heads,
+                       .stride = attention->qkv.out,
+                       .head_size = spec->head_size,
+                       .epsilon = attention->norm_epsilon,
+                       .x = dtype_at(pass->dtype, qkv, column),
+                       .saved = dtype_at(pass->dtype, raw_heads, pass->tokens * column),
+                       .weight = params_weight(params, tensor),
+                       .d_weight = d_weight.data,
+                       .accumulate = d_weight.accumulate};
+        (backward ? backend->head_norm_backward : backend->head_norm_forward)(pass->device, &op);
+    }
+}
+
+static void rotate(const SelfAttention *attention, const Pass *pass, void *qkv, bool backward) {
+    const AttentionSpec *spec = &attention->spec;
+    if (spec->rotary_size == 0)
+        return;
+    const float *table = pass->scratch->rope + pass->batch.first_position * spec->rotary_size;
+    pass->device->backend->rope(pass->device, &(Rope){.dtype = pass->dtype,
+                                                      .tokens = pass->tokens,
+                                                      .seq_len = pass->batch.seq_len,
+                                                      .heads = spec->heads + spec->kv_heads,
+                                                      .head_size = spec->head_size,
+                                                      .stride = attention->qkv.out,
+                                                      .rotated = spec->rotary_size,
+                                                      .x = qkv,
+                                                      .table = table,
+                                                      .inverse = backward,
+                                                      .documents = pass->batch.documents});
+}
+
+static Attention operation_of(const SelfAttention *attention, const Pass *pass,
+                              const BlockBuffers *saved) {
+    const MicroBatch *batch = &pass->batch;
+    Attention op = {.shape = attention_shape(attention, pass->dtype, batch->rows, batch->seq_len,
+                                             pass->scratch->positions),
+                    .qkv = saved->buffers[SAVED_QKV],
+                    .out = saved->buffers[SAVED_ATTENDED],
+                    .log_sum_exp = saved->buffers[SAVED_LOG_SUM_EXP],
+                    .place = pass_mask_place(pass, attention->layer, MASK_PROBABILITIES),
+                    .documents = batch->documents};
+    op.shape.dropout = pass_dropout(pass, attention->spec.dropout);
+    op.shape.has_documents = batch->documents.starts != NULL;
+    op.place.first_head = pass_mesh(pass)->place[AXIS_TENSOR] * attention->spec.heads;
+    return op;
+}
+
+/* The start of a sequence needs nothing from the KV cache, and takes the tiled kernel. */
+static void attend(const SelfAttention *attention, const Pass *pass, const Attention *op) {
+    Device *device = pass->device;
+    const Scratch *scratch = pass->scratch;
+    int64_t first = pass->batch.first_position;
+    if (first == 0)
+        device->backend->attention_forward(device, op);
+    if (!scratch->kv_cache)
+        return;
+    void *cache =
+        dtype_at(pass->dtype, scratch->kv_cache, attention->layer * scratch->kv_cache_stride);
+    device->backend->cached_attention(
+        device, &(CachedAttention){op->shape, first, op->qkv, cache, first ? op->out : NULL});
+}
+
+const void *attention_forward(const SelfAttention *attention, const Params *params,
+                              const Pass *pass, const void *normed, const BlockBuffers *saved) {
+    void *qkv = saved->buffers[SAVED_QKV];
+    linear_forward(&attention->qkv, params, pass, pass->tokens, normed, qkv);
+    normalise_heads(attention, params, pass, qkv, saved->buffers[SAVED_RAW_HEADS], false);
+    rotate(attention, pass, qkv, false);
+    Attention op = operation_of(attention, pass, saved);
+    attend(attention, pass, &op);
+    return op.out;
+}
+
+const void *attention_backward(const SelfAttention *attention, const Params *params,
+                               const Pass *pass, const void *d_attended,
+                               const BlockBuffers *saved) {
+    void *d_qkv = pass->scratch->d_qkv;
+    Attention op = operation_of(attention, pass, saved);
+    op.d_out = d_attended;
+    op.d_qkv = d_qkv;
+    pass->device->backend->attention_backward(pass->device, &op);
+    rotate(attention, pass, d_qkv, true);
+    normalise_heads(attention, params, pass, d_qkv, saved->buffers[SAVED_RAW_HEADS], true);
+    return d_qkv;
+}

@@ -1,0 +1,27 @@
+/* Self-attention with GQA and rotary positions, on this tensor rank's heads. Its buffers are a
+ * block's, by Saved. */
+#pragma once
+
+#include "models/layers/residual.h"
+
+typedef struct {
+    int layer;
+    AttentionSpec spec;       /* with this rank's counts of heads */
+    Linear qkv, output;       /* the output's bias belongs to its branch */
+    int query_norm, key_norm; /* or NO_TENSOR */
+    float norm_epsilon;
+} SelfAttention;
+
+/* Of a micro-batch with dropout and no documents. A window that hides none of `positions` is 0. */
+AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int64_t rows,
+                               int64_t seq_len, int64_t positions);
+/* Raises the sizes of the buffers that it uses to what a shape needs. */
+void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
+                          int64_t bytes[SAVED_COUNT]);
+
+/* From the normed input, [tokens, hidden], up to the output's matmul; gives that one's input. */
+const void *attention_forward(const SelfAttention *attention, const Params *params,
+                              const Pass *pass, const void *normed, const BlockBuffers *saved);
+/* From that result's gradient to the gradient of the QKV matmul's, which it gives. */
+const void *attention_backward(const SelfAttention *attention, const Params *params,
+                               const Pass *pass, const void *d_attended, const BlockBuffers *saved);

@@ -1,0 +1,46 @@
+#include "models/layers/feed_forward.h"
+
+void feed_forward_need_bytes(const FeedForward *mlp, DType dtype, int64_t tokens,
+                             int64_t bytes[SAVED_COUNT]) {
+    saved_need(bytes, SAVED_GATE_UP, tokens * mlp->gate_up.out * dtype_size(dtype));
+    saved_need(bytes, SAVED_GATED, tokens * mlp->down.in_stride * dtype_size(dtype));
+}
+
+static void activate(const FeedForward *mlp, const Pass *pass, const BlockBuffers *saved,
+                     bool backward) {
+    const Backend *backend = pass->device->backend;
+    int64_t width = mlp->down.in_stride;
+    void *in = saved->buffers[SAVED_GATE_UP], *out = saved->buffers[SAVED_GATED];
+    if (mlp->kind == FEED_FORWARD_SWIGLU) {
+        Swiglu op = {pass->dtype, pass->tokens, width, in, out, .d_out = out, .d_gate_up = in};
+        (backward ? backend->swiglu_backward : backend->swiglu_forward)(pass->device, &op);
+    } else {
+        Gelu op = {pass->dtype,
+                   pass->tokens * width,
+                   mlp->kind == FEED_FORWARD_GELU_TANH,
+                   in,
+                   out,
+                   .d_out = out,
+                   .d_in = in};
+        (backward ? backend->gelu_backward : backend->gelu_forward)(pass->device, &op);
+    }
+}
+
+void feed_forward_forward(const FeedForward *mlp, const Params *params, const Pass *pass,
+                          const void *normed, const BlockBuffers *saved) {
+    linear_forward(&mlp->gate_up, params, pass, pass->tokens, normed,
+                   saved->buffers[SAVED_GATE_UP]);
+    activate(mlp, pass, saved, false);
+}
+
+void feed_forward_recompute(const FeedForward *mlp, const Pass *pass, const BlockBuffers *saved) {
+    activate(mlp, pass, saved, false);
+}
+
+const void *feed_forward_backward(const FeedForward *mlp, const Params *params, const Pass *pass,
+                                  const void *d_down, const BlockBuffers *saved) {
+    void *gated = saved->buffers[SAVED_GATED];
+    linear_backward(&mlp->down, params, pass, pass->tokens, gated, d_down, gated);
+    activate(mlp, pass, saved, true);
+    return saved->buffers[SAVED_GATE_UP];
+}

@@ -1,0 +1,25 @@
+/* The MLP of a block, on this tensor rank's columns. Its buffers are a block's, by Saved. */
+#pragma once
+
+#include "models/layers/residual.h"
+
+/* Where the width does not divide, the last rank's gate and up end in rows of zeros. */
+typedef struct {
+    FeedForwardKind kind;
+    Linear gate_up; /* up alone, where there is no gate */
+    Linear down;    /* its bias belongs to its branch */
+} FeedForward;
+
+/* Raises the sizes of the buffers that it uses to what `tokens` need. */
+void feed_forward_need_bytes(const FeedForward *mlp, DType dtype, int64_t tokens,
+                             int64_t bytes[SAVED_COUNT]);
+
+/* From the normed input, [tokens, hidden], to the down matmul's input, SAVED_GATED. */
+void feed_forward_forward(const FeedForward *mlp, const Params *params, const Pass *pass,
+                          const void *normed, const BlockBuffers *saved);
+/* The activation alone, from the saved result of the first matmul. */
+void feed_forward_recompute(const FeedForward *mlp, const Pass *pass, const BlockBuffers *saved);
+/* From the gradient of the down matmul's result to that of the first's, which it gives. Gradients
+ * overwrite the saved values that they belong to. */
+const void *feed_forward_backward(const FeedForward *mlp, const Params *params, const Pass *pass,
+                                  const void *d_down, const BlockBuffers *saved);

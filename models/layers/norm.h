@@ -1,0 +1,42 @@
+/* RMSNorm and LayerNorm of the residual stream. Each tensor rank normalises its own tokens, and
+ * then all ranks gather the result. */
+#pragma once
+
+#include "models/layers/residual.h"
+
+typedef struct {
+    int weight, bias; /* LayerNorm has a bias, and RMSNorm NO_TENSOR */
+    float epsilon;
+} Norm;
+
+/* What a norm's backward pass needs. */
+typedef struct {
+    void *input;  /* [own, hidden] */
+    float *scale; /* [own]: 1 / RMS; for LayerNorm, then the means */
+    void *normed; /* [tokens, hidden] */
+} NormBuffers;
+
+int64_t norm_scale_bytes(const Norm *norm, int64_t own_tokens);
+
+/* Adds `hidden` up into kept.input, where it may be already, and normalises it. */
+void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
+                  NormBuffers kept);
+/* The same from kept.input, for a backward pass: other ranks' tokens arrive by the next
+ * normed_linear_backward(). */
+void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept);
+
+/* A norm, and the linear layer that takes its tokens from `first` to the last. The gradient of any
+ * before those is already in the scratch's `exchange`. */
+typedef struct {
+    const Norm *norm;
+    const Linear *linear;
+    const Params *norm_params, *linear_params;
+    NormBuffers kept;
+    int64_t first;
+    bool starts;  /* d_hidden is overwritten rather than added to */
+    bool gathers; /* d_hidden is then made whole on every tensor rank */
+} NormedLinear;
+
+/* Both backward passes, from the linear layer's d_y into this rank's rows of d_hidden. */
+void normed_linear_backward(const NormedLinear *layers, const Pass *pass, const void *d_y,
+                            void *d_hidden);

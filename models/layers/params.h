@@ -1,0 +1,49 @@
+/* A model's parameters, as its layers see them.
+ *
+ * A layer declares its tensors once, and keeps their indices in the table. In a pass it is handed
+ * its unit's whole flat weights and gradients, and knows nothing of how they are sharded.
+ */
+#pragma once
+
+#include "models/config/config.h"
+#include "shard/parallel/param_group.h"
+
+/* Where tensors are being declared. */
+typedef struct {
+    const ModelConfig *config;
+    const Mesh *mesh;
+    TensorTable *table;
+    int unit;
+} Declaration;
+
+/* Adds the weight or the bias of a module to the table, and gives its index. A vector has 0
+ * columns. */
+int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor);
+/* The bias that goes with a matrix or a vector. */
+Tensor bias_of(Tensor weight);
+/* This tensor rank's part of a declared tensor. */
+Placement declared_part(const Declaration *at, int tensor);
+
+/* Fresh values, which depend only on the seed, the tensor's name and the logical position. */
+void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values);
+
+/* One unit's flat buffers, by parameter group. A forward pass has no gradients. */
+typedef struct {
+    const TensorTable *table;
+    const ParamGroup *groups;
+    const void *weights[MAX_PARAM_GROUPS];
+    GradientTarget gradients[MAX_PARAM_GROUPS];
+} Params;
+
+typedef struct {
+    void *data;
+    DType dtype;
+    bool accumulate; /* add to what is there, rather than overwrite it */
+} Gradient;
+
+/* NULL for NO_TENSOR. */
+const void *params_weight(const Params *params, int tensor);
+/* Of a tensor that trains. */
+Gradient params_gradient(const Params *params, int tensor);
+/* From now on, gradients are added to those that were written. */
+void params_accumulate(Params *params);

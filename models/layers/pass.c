@@ -1,0 +1,40 @@
+#include "models/layers/pass.h"
+
+#include <assert.h>
+
+void pass_begin(Pass *pass, const MicroBatch *batch) {
+    const Mesh *mesh = pass_mesh(pass);
+    pass->batch = *batch;
+    pass->tokens = batch->rows * batch->seq_len;
+    pass->share = divide_up(pass->tokens, mesh->size[AXIS_TENSOR]);
+    pass->own_first = mesh->place[AXIS_TENSOR] * pass->share;
+    pass->own_count = min64(pass->share, pass->tokens - pass->own_first);
+    assert(pass->own_count > 0 &&
+           batch->first_position + batch->seq_len <= pass->scratch->positions);
+    assert(batch->first_position == 0 || pass->scratch->kv_cache);
+}
+
+void *pass_rows(const Pass *pass, const void *buffer, int64_t token) {
+    return dtype_at(pass->dtype, buffer, token * pass->hidden);
+}
+
+void *pass_own_rows(const Pass *pass, const void *buffer) {
+    return pass_rows(pass, buffer, pass->own_first);
+}
+
+/* Rows past the last token fill the last rank's share. They travel, and nothing reads them. */
+void pass_exchange(const Pass *pass, ExchangeKind kind, void *buffer, bool beside) {
+    tensor_parallel_exchange(
+        pass->parallel, &(Exchange){kind, pass->dtype, pass->share * pass->hidden, buffer, beside});
+}
+
+MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site) {
+    const MicroBatch *batch = &pass->batch;
+    return (MaskPlace){.key = random_key(batch->mask_key, (uint64_t)layer * MASK_SITES + site),
+                       .first_sequence = batch->first_sequence,
+                       .sequence_step = batch->sequence_step};
+}
+
+float pass_dropout(const Pass *pass, double rate) {
+    return pass->batch.forward_only ? 0 : (float)rate;
+}

@@ -1,0 +1,83 @@
+/* One micro-batch on its way through the model, forward and then backward.
+ *
+ * A Pass holds all that lasts between the two, so several can be in flight. What is dead between
+ * one pass's work and the next's lies in the Scratch, which they share. Layers change neither
+ * struct, only the buffers that they point to. Work is queued on STREAM_COMPUTE, but for some
+ * exchanges, which end within their unit.
+ *
+ * With tensor parallelism each rank has some of the heads, feed-forward columns and vocabulary, and
+ * between those it has some of the tokens (sequence parallelism): norms and the residual stream run
+ * on its own tokens, which are gathered before a split matmul and reduce-scattered after the next.
+ * That matmul's bias and dropout, and the gradient of every tensor that all ranks hold, also take
+ * only its own tokens or heads, so each counts once in the sum over the ranks.
+ */
+#pragma once
+
+#include "models/layers/activations.h"
+#include "shard/parallel/tensor_parallel.h"
+
+/* The model's inputs, on the device. */
+typedef struct {
+    int64_t rows, seq_len;
+    const int32_t *inputs; /* [rows · seq_len] */
+    const int32_t *order;  /* as the embedding_backward operation takes it */
+    Documents documents;   /* that attention and positions stay within */
+    /* Of dropout: the step's key, and where the rows lie in the global batch. */
+    uint64_t mask_key;
+    int64_t first_sequence, sequence_step;
+    /* No backward pass follows, so nothing is kept, offloaded or dropped out. */
+    bool forward_only;
+    /* With a KV cache: the first token's position. The tokens before it are those that earlier
+     * passes last put at their positions, so 0 starts a new sequence. */
+    int64_t first_position;
+} MicroBatch;
+
+typedef struct {
+    int64_t positions;       /* of the longest sequence */
+    float *rope;             /* [positions, rotary size] */
+    void *kv_cache;          /* for each layer [positions, 2 · KV heads · head size]; or NULL */
+    int64_t kv_cache_stride; /* between layers */
+    void *exchange;          /* [tokens, hidden]: matmuls' results on their way to their owners */
+    void *d_hidden;          /* [tokens, hidden] */
+    void *d_attended, *d_qkv;
+} Scratch;
+
+typedef struct {
+    Device *device;
+    DType dtype;
+    int64_t hidden; /* the model's width */
+    TensorParallel *parallel;
+    const Scratch *scratch;
+
+    MicroBatch batch;
+    int64_t tokens;                      /* rows · seq_len */
+    int64_t share, own_first, own_count; /* tokens a tensor rank at most, and this rank's */
+    Activations saved;
+    void *output; /* [own, hidden]: the residual stream where no block's norm keeps it */
+} Pass;
+
+/* Gives the pass its next micro-batch, which is no larger than it was laid out for. */
+void pass_begin(Pass *pass, const MicroBatch *batch);
+
+static inline const Mesh *pass_mesh(const Pass *pass) {
+    return pass->parallel->mesh;
+}
+
+/* A [tokens, hidden] buffer from a token on, and from this rank's first. */
+void *pass_rows(const Pass *pass, const void *buffer, int64_t token);
+void *pass_own_rows(const Pass *pass, const void *buffer);
+/* Exchanges such a buffer among the tensor ranks. */
+void pass_exchange(const Pass *pass, ExchangeKind kind, void *buffer, bool beside);
+
+/* The places in a layer that have dropout masks of their own. The embedding counts as layer 0's. */
+typedef enum {
+    MASK_EMBEDDING,
+    MASK_PROBABILITIES,
+    MASK_ATTENTION,
+    MASK_FEED_FORWARD,
+    MASK_SITES
+} MaskSite;
+
+MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site);
+/* 0 in a pass that is forward only. */
+float pass_dropout(const Pass *pass, double rate);

@@ -1,0 +1,74 @@
+#include "models/layers/residual.h"
+
+Hidden hidden_add(const Pass *pass, Hidden hidden) {
+    pass->device->backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
+                                                             .tokens = pass->own_count,
+                                                             .width = pass->hidden,
+                                                             .period = pass->own_count,
+                                                             .in = hidden.residual,
+                                                             .rows = hidden.branch,
+                                                             .out = pass->output});
+    return (Hidden){.residual = pass->output};
+}
+
+/* Of `count` tokens from `first` on, between [tokens, hidden] buffers. */
+static void drop(const Branch *branch, const Pass *pass, const void *in, void *out, int64_t first,
+                 int64_t count) {
+    pass->device->backend->dropout(pass->device, &(Dropout){.dtype = pass->dtype,
+                                                            .tokens = count,
+                                                            .width = pass->hidden,
+                                                            .seq_len = pass->batch.seq_len,
+                                                            .first = first,
+                                                            .rate = branch->dropout,
+                                                            .place = branch->place,
+                                                            .in = pass_rows(pass, in, first),
+                                                            .out = pass_rows(pass, out, first)});
+}
+
+const void *branch_forward(const Branch *branch, const Params *params, const Pass *pass,
+                           void *partial) {
+    void *own = pass_own_rows(pass, partial);
+    pass_exchange(pass, EXCHANGE_SUM, partial, false);
+    if (branch->addend != NO_TENSOR) {
+        const void *rows =
+            pass_rows(pass, params_weight(params, branch->addend), branch->first_row);
+        pass->device->backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
+                                                                 .tokens = pass->own_count,
+                                                                 .width = pass->hidden,
+                                                                 .period = branch->period,
+                                                                 .first = pass->own_first,
+                                                                 .in = own,
+                                                                 .rows = rows,
+                                                                 .out = own,
+                                                                 .documents = branch->documents});
+    }
+    if (branch->dropout > 0)
+        drop(branch, pass, partial, partial, pass->own_first, pass->own_count);
+    return own;
+}
+
+/* Without tensor parallelism the matmul is already the whole sum, and can take the bias. */
+const void *linear_branch_forward(Linear linear, Branch branch, const Params *params,
+                                  const Pass *pass, const void *x) {
+    if (pass_mesh(pass)->size[AXIS_TENSOR] == 1)
+        linear.bias = branch.addend, branch.addend = NO_TENSOR;
+    linear_forward(&linear, params, pass, pass->tokens, x, pass->scratch->exchange);
+    return branch_forward(&branch, params, pass, pass->scratch->exchange);
+}
+
+const void *branch_backward(const Branch *branch, const Params *params, const Pass *pass,
+                            const void *d_hidden) {
+    const void *d_partial = d_hidden;
+    if (branch->dropout > 0) {
+        drop(branch, pass, d_hidden, pass->scratch->exchange, 0, pass->tokens);
+        d_partial = pass->scratch->exchange;
+    }
+    added_rows_gradient(branch->addend, params, pass,
+                        (SumRows){.tokens = pass->own_count,
+                                  .width = pass->hidden,
+                                  .period = branch->period,
+                                  .first = pass->own_first,
+                                  .x = pass_own_rows(pass, d_partial),
+                                  .documents = branch->documents});
+    return d_partial;
+}

@@ -1,0 +1,64 @@
+/* A model's parameters on their way through a step. */
+#include "models/sharded_model.h"
+
+static bool trains(const ParamGroup *group) {
+    return group->state.settings.trainable;
+}
+
+Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context) {
+    for (int i = 0; i < model->group_count; i++)
+        TRY(state_fill(&model->groups[i].state, fill, source, context));
+    return OK;
+}
+
+Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch) {
+    Params params = {.table = &model->table, .groups = model->groups};
+    for (int i = 0; i < model->group_count; i++)
+        params.weights[i] = gatherer_get(&model->groups[i].gatherer, unit, prefetch);
+    return params;
+}
+
+void sharded_model_reshard(ShardedModel *model) {
+    for (int i = 0; i < model->group_count; i++)
+        gatherer_invalidate(&model->groups[i].gatherer);
+}
+
+void sharded_model_open_gradients(ShardedModel *model, int unit, Accumulation accumulation,
+                                  Params *params) {
+    for (int i = 0; i < model->group_count; i++)
+        if (trains(&model->groups[i]))
+            params->gradients[i] = reducer_open(&model->groups[i].reducer, unit, accumulation);
+}
+
+void sharded_model_reduce_gradients(ShardedModel *model, int unit, Accumulation accumulation) {
+    for (int i = 0; i < model->group_count; i++)
+        if (trains(&model->groups[i]))
+            reducer_close(&model->groups[i].reducer, unit, accumulation);
+}
+
+void sharded_model_finish_gradients(ShardedModel *model) {
+    for (int i = 0; i < model->group_count; i++)
+        if (trains(&model->groups[i]))
+            reducer_finish(&model->groups[i].reducer);
+}
+
+/* The embedding and the head exchange twice each. The last block is not recomputed. */
+static int64_t activation_bytes_sent(const ShardedModel *model) {
+    const ModelSettings *settings = &model->settings;
+    const Decoder *decoder = &model->decoder;
+    int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
+    for (int layer = 0; layer < decoder->layers; layer++)
+        exchanges +=
+            block_exchanges(&decoder->blocks[layer],
+                            layer < decoder->layers - 1 ? settings->recompute : RECOMPUTE_NONE);
+    int ranks = model->parallel.mesh->size[AXIS_TENSOR];
+    int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
+    return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics));
+}
+
+Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches) {
+    Traffic traffic = {.bytes[AXIS_TENSOR] = micro_batches * activation_bytes_sent(model)};
+    for (int i = 0; i < model->group_count; i++)
+        param_group_plan_traffic(&model->groups[i], micro_batches, &traffic);
+    return traffic;
+}

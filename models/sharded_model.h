@@ -1,0 +1,75 @@
+/* A model on one rank of a mesh: its units, this rank's shards of its parameter groups, and the
+ * buffers of the passes that run on it. Training, evaluation and generation differ only in its
+ * settings. */
+#pragma once
+
+#include "models/units/decoder.h"
+
+enum { MAX_OTHER_LENGTHS = 8 };
+
+typedef struct {
+    DType dtype; /* of activations */
+    ParamGroupSpec groups[MAX_PARAM_GROUPS];
+    int group_count;
+    const int *group_of; /* by tensor; NULL puts them all in the first */
+
+    int64_t rows, seq_len;                    /* of the largest micro-batch */
+    int64_t other_lengths[MAX_OTHER_LENGTHS]; /* that micro-batches may have; the rest are 0 */
+    int passes;                               /* that are in flight at once */
+    bool backward;                            /* false has no buffers for a backward pass */
+    bool document_mask;                       /* every micro-batch has documents */
+    bool evaluation_mask;                     /* even if not, one that is forward only may have */
+    Recompute recompute;
+    int offload_horizon; /* 0 for no offload */
+    int64_t logit_bytes; /* as head_lay_out() takes it */
+    /* Positions of one sequence that a KV cache holds, or 0. A cache needs one row, one tensor
+     * rank, and no backward pass or documents; seq_len is then the most tokens in one pass. */
+    int64_t cache_positions;
+} ModelSettings;
+
+/* It holds pointers into itself, so it stays where it was laid out. */
+typedef struct {
+    const ModelConfig *config;
+    ModelSettings settings;
+    Device *device;
+    TensorTable table;
+    Decoder decoder;
+    ParamGroup groups[MAX_PARAM_GROUPS];
+    int group_count;
+
+    TensorParallel parallel;
+    Scratch scratch;
+    Pass *passes;
+    void *workspace; /* the back end's */
+    int64_t prepared_length;
+} ShardedModel;
+
+/* Without a device in the arena it only counts. With one, a failure sticks to it. */
+void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
+                           const ModelSettings *settings, const DeviceSettings *device,
+                           Arena *arena);
+void sharded_model_free(ShardedModel *model);
+/* What the back end would refuse of it at any of its lengths. It needs no device. */
+Status sharded_model_check(const ShardedModel *model, const Backend *backend,
+                           const DeviceSettings *device);
+/* What this rank sends in a training step whose backward passes each follow their forward pass. */
+Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches);
+
+/* Readies the device, and fills the tables. */
+Status sharded_model_prepare(ShardedModel *model);
+/* Readies it for micro-batches of another length; if it is another, that waits for the device. */
+Status sharded_model_set_length(ShardedModel *model, int64_t seq_len);
+/* Fills every group as state_fill() does. */
+Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context);
+
+/* A unit's whole weights, for work queued from now until the next call for a block. */
+Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch);
+/* Forgets what has been gathered, once an update has been queued. */
+void sharded_model_reshard(ShardedModel *model);
+
+/* Between these two, a backward pass writes the unit's gradients through `params`. */
+void sharded_model_open_gradients(ShardedModel *model, int unit, Accumulation accumulation,
+                                  Params *params);
+void sharded_model_reduce_gradients(ShardedModel *model, int unit, Accumulation accumulation);
+/* After this, STREAM_COMPUTE sees the step's gradient shards. */
+void sharded_model_finish_gradients(ShardedModel *model);

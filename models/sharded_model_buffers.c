@@ -1,0 +1,178 @@
+/* A model's buffers, and the device's readiness for its shapes. */
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "models/layers/rope_table.h"
+#include "models/sharded_model.h"
+
+static AttentionShape shape_of(const ShardedModel *model, const Block *block, int64_t seq_len) {
+    const ModelSettings *settings = &model->settings;
+    return attention_shape(&block->attention, settings->dtype, settings->rows, seq_len,
+                           model->scratch.positions);
+}
+
+/* The back end plans for one shape of attention, with its window and without. */
+static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
+    const ModelSettings *settings = &model->settings;
+    const Block *blocks = model->decoder.blocks, *planned = blocks;
+    bool unwindowed = false;
+    for (const Block *block = blocks; block < blocks + model->decoder.layers; block++) {
+        planned = block->attention.spec.window > 0 ? block : planned;
+        unwindowed |= block->attention.spec.window == 0;
+    }
+    Workload workload = {.attention = shape_of(model, planned, seq_len),
+                         .norm_width = model->config->hidden,
+                         .also_unwindowed = unwindowed,
+                         .also_documents = settings->evaluation_mask,
+                         .forward_only = !settings->backward};
+    workload.attention.dropout = settings->backward ? workload.attention.dropout : 0;
+    workload.attention.has_documents = settings->document_mask;
+    return workload;
+}
+
+/* The full length and then the others; 0 past the last. */
+static int64_t length_at(const ModelSettings *settings, int index) {
+    return index == 0                   ? settings->seq_len
+           : index <= MAX_OTHER_LENGTHS ? settings->other_lengths[index - 1]
+                                        : 0;
+}
+
+Status sharded_model_check(const ShardedModel *model, const Backend *backend,
+                           const DeviceSettings *device) {
+    for (int i = 0; length_at(&model->settings, i); i++) {
+        Workload workload = workload_at(model, length_at(&model->settings, i));
+        TRY(device_check_settings(backend, device, &workload));
+    }
+    return OK;
+}
+
+static void lay_out_workspace(ShardedModel *model, const DeviceSettings *device, Arena *arena) {
+    int64_t bytes = 0;
+    for (int i = 0; length_at(&model->settings, i); i++) {
+        Workload workload = workload_at(model, length_at(&model->settings, i));
+        bytes = max64(bytes, arena->backend->workspace_bytes(device, &workload));
+    }
+    model->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, bytes);
+}
+
+static void *take_activations(Arena *arena, int64_t bytes) {
+    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes);
+}
+
+static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    const Decoder *decoder = &model->decoder;
+    Scratch *scratch = &model->scratch;
+    scratch->exchange = take_activations(arena, saved[SAVED_INPUT_NORMED]);
+    if (settings->backward) {
+        scratch->d_hidden = take_activations(arena, saved[SAVED_INPUT_NORMED]);
+        scratch->d_attended = take_activations(arena, saved[SAVED_ATTENDED]);
+        scratch->d_qkv = take_activations(arena, saved[SAVED_QKV]);
+    }
+    scratch->rope =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
+                   scratch->positions * model->config->rotary_size * (int64_t)sizeof(float));
+    for (int layer = 0; layer < decoder->layers; layer++) {
+        const AttentionSpec *spec = &decoder->blocks[layer].attention.spec;
+        scratch->kv_cache_stride =
+            max64(scratch->kv_cache_stride,
+                  settings->cache_positions * 2 * spec->kv_heads * spec->head_size);
+    }
+    scratch->kv_cache = take_activations(arena, decoder->layers * scratch->kv_cache_stride *
+                                                    dtype_size(settings->dtype));
+}
+
+static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    const Decoder *decoder = &model->decoder;
+    ActivationSettings saved = {.layers = decoder->layers,
+                                .recompute = settings->recompute,
+                                .training = settings->backward,
+                                .horizon = settings->offload_horizon};
+    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
+        AttentionShape shape = shape_of(model, block, settings->seq_len);
+        block_need_bytes(block, &shape, tensor_ranks, saved.bytes);
+    }
+    model->passes = NEW(Pass, settings->passes);
+    for (Pass *pass = model->passes; pass < model->passes + settings->passes; pass++) {
+        *pass = (Pass){.device = model->device,
+                       .dtype = settings->dtype,
+                       .hidden = model->config->hidden,
+                       .parallel = &model->parallel,
+                       .scratch = &model->scratch,
+                       .output = take_activations(arena, saved.bytes[SAVED_INPUT])};
+        activations_lay_out(&pass->saved, &saved,
+                            pass == model->passes ? NULL : &model->passes->saved, arena);
+    }
+    lay_out_scratch(model, saved.bytes, arena);
+}
+
+void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
+                           const ModelSettings *settings, const DeviceSettings *device,
+                           Arena *arena) {
+    int tensor_ranks = mesh->size[AXIS_TENSOR];
+    assert(!settings->cache_positions ||
+           (settings->cache_positions >= settings->seq_len && settings->rows == 1 &&
+            tensor_ranks == 1 && !settings->backward && !settings->document_mask));
+    *model =
+        (ShardedModel){.config = config,
+                       .settings = *settings,
+                       .device = arena->device,
+                       .group_count = settings->group_count,
+                       .scratch.positions = max64(settings->seq_len, settings->cache_positions)};
+    decoder_declare(&model->decoder, config, mesh, &model->table);
+    for (int i = 0; settings->group_of && i < model->table.count; i++)
+        model->table.tensors[i].group = settings->group_of[i];
+    for (int i = 0; i < model->group_count; i++)
+        param_group_lay_out(&model->groups[i], &settings->groups[i], &model->table, i, mesh, arena);
+
+    tensor_parallel_lay_out(&model->parallel, mesh, arena);
+    lay_out_passes(model, tensor_ranks, arena);
+    head_lay_out(&model->decoder.head, settings->dtype, settings->rows * settings->seq_len,
+                 tensor_ranks, settings->logit_bytes, arena);
+    lay_out_workspace(model, device, arena);
+}
+
+void sharded_model_free(ShardedModel *model) {
+    for (int i = 0; i < model->settings.passes; i++)
+        activations_free(&model->passes[i].saved);
+    free(model->passes);
+    for (int i = 0; i < model->group_count; i++)
+        param_group_free(&model->groups[i]);
+    decoder_free(&model->decoder);
+    tensor_table_free(&model->table);
+    *model = (ShardedModel){0};
+}
+
+Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
+    assert(seq_len <= model->settings.seq_len);
+    if (seq_len == model->prepared_length)
+        return OK;
+    model->prepared_length = seq_len;
+    Workload workload = workload_at(model, seq_len);
+    return model->device->backend->prepare(model->device, &workload, model->workspace);
+}
+
+static Status fill_rope_table(ShardedModel *model) {
+    Device *device = model->device;
+    const Scratch *scratch = &model->scratch;
+    float *staging = (float *)model->groups[0].state.staging;
+    int64_t size = model->config->rotary_size, row_bytes = size * (int64_t)sizeof(float);
+    for (int64_t first = 0, count; first < scratch->positions; first += count) {
+        count = min64(STATE_CHUNK / row_bytes, scratch->positions - first);
+        rope_table_fill(&model->config->rope, size, first, count, staging);
+        device->backend->copy(
+            device, STREAM_COMPUTE,
+            &(Copy){COPY_TO_DEVICE, scratch->rope + first * size, staging, count * row_bytes});
+        TRY(device_wait_stream(device, STREAM_COMPUTE));
+    }
+    return OK;
+}
+
+Status sharded_model_prepare(ShardedModel *model) {
+    TRY(model_check_length(model->config, model->scratch.positions));
+    TRY(device_check(model->device));
+    TRY(sharded_model_set_length(model, model->settings.seq_len));
+    return model->config->rotary_size > 0 ? fill_rope_table(model) : OK;
+}

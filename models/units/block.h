@@ -1,0 +1,30 @@
+/* A transformer block: x += attention(norm(x)), then x += feed_forward(norm(x)). With a parallel
+ * residual both norms take the block's input. */
+#pragma once
+
+#include "models/layers/attention.h"
+#include "models/layers/feed_forward.h"
+#include "models/layers/norm.h"
+
+typedef struct {
+    int layer;
+    bool parallel_residual;
+    Norm attention_norm, feed_forward_norm;
+    SelfAttention attention;
+    FeedForward feed_forward;
+    int output_bias, down_bias; /* of the two branches, or NO_TENSOR */
+    double residual_dropout;
+} Block;
+
+Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);
+/* Raises the sizes of the saved activations to what it needs at that shape of its attention. */
+void block_need_bytes(const Block *block, const AttentionShape *shape, int tensor_ranks,
+                      int64_t bytes[SAVED_COUNT]);
+/* How often training exchanges a micro-batch's hidden states among the tensor ranks in it. */
+int block_exchanges(const Block *block, Recompute recompute);
+
+Hidden block_forward(const Block *block, const Params *params, const Pass *pass, Hidden hidden);
+/* Takes the gradient of its output, [tokens, hidden], and turns it into that of its input. First
+ * it computes again what `recompute` did not keep. */
+void *block_backward(const Block *block, const Params *params, const Pass *pass,
+                     Recompute recompute, void *d_hidden);

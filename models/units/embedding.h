@@ -1,0 +1,23 @@
+/* The embedding. Each tensor rank looks up the ids in its part of the vocabulary and gives zeros
+ * for the rest, so its result is summed like any split matmul's. */
+#pragma once
+
+#include "models/layers/residual.h"
+
+typedef struct {
+    int words;
+    Placement part; /* of the words */
+    int positions;  /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
+    int64_t max_positions;
+    double dropout;
+    bool tied; /* the head's backward pass writes the words' gradient first */
+} Embedding;
+
+/* A matrix with a row for each token of the vocabulary, to be declared. */
+Tensor vocabulary_matrix(const ModelConfig *config);
+Embedding embedding_declare(const Declaration *at);
+
+Hidden embedding_forward(const Embedding *embedding, const Params *params, const Pass *pass);
+/* `d_hidden` is [tokens, hidden]. */
+void embedding_backward(const Embedding *embedding, const Params *params, const Pass *pass,
+                        const void *d_hidden);

@@ -1,0 +1,52 @@
+/* The language-model head: the final norm, the matmul with the vocabulary, and each target's
+ * log-probability. It takes a chunk of tokens at a time, so that the logits never exist whole. */
+#pragma once
+
+#include "models/layers/norm.h"
+#include "models/units/embedding.h"
+
+typedef struct {
+    Norm norm;
+    Linear logits; /* a tied head's weight is the embedding's: one storage, gradient and state */
+    bool tied;
+    Box words; /* this tensor rank's */
+
+    int64_t chunk;
+    float *scale;                /* the norm's */
+    void *normed;                /* [tokens, hidden] */
+    void *chunk_logits;          /* [chunk, this rank's vocabulary, padded] */
+    LogitStatistics *statistics; /* [tensor ranks, chunk] */
+    float *scores;               /* [2, tokens] */
+} Head;
+
+/* The embedding's unit is used only by a head that is tied. */
+typedef struct {
+    Params own, embedding;
+} HeadParams;
+
+typedef struct {
+    const int32_t *ids; /* [tokens]: an id or TARGET_MASKED */
+    /* Training minimises scale · Σ weight · (−log p + z_loss · log² Σ exp(logit)). */
+    float scale, z_loss;
+    const float *weights; /* [tokens], or NULL for 1 */
+} Targets;
+
+/* On the device, [tokens] each, until the head runs again. */
+typedef struct {
+    const float *nll;  /* −log p of each target, or 0 if masked; every tensor rank has them all */
+    const float *hits; /* 1 where the target is the likeliest token and among this rank's words */
+} TokenScores;
+
+Head head_declare(const Declaration *at, const Embedding *embedding);
+/* The logits of a chunk take about `logit_bytes`; with 0, only head_last_logits() may be used. */
+void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int64_t logit_bytes,
+                  Arena *arena);
+
+TokenScores head_forward(const Head *head, const HeadParams *params, const Pass *pass,
+                         Hidden hidden, const Targets *targets);
+/* Both ways at once, without the hits. Gives the gradient of `hidden`, [tokens, hidden]. */
+void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
+                            Hidden hidden, const Targets *targets, TokenScores *scores);
+/* The last token's logits. */
+const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
+                             Hidden hidden);

@@ -1,0 +1,23 @@
+#include "shard/parallel/param_group.h"
+
+void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, const TensorTable *table,
+                         int index, const Mesh *mesh, Arena *arena) {
+    layout_build(table, index, mesh, spec->sharding, &group->layout);
+    state_lay_out(&group->state, &group->layout, &spec->state, arena);
+    gatherer_lay_out(&group->gatherer, &group->state, spec->reshard_after_forward, arena);
+    if (spec->state.trainable)
+        reducer_lay_out(&group->reducer, &group->state, arena);
+}
+
+void param_group_free(ParamGroup *group) {
+    gatherer_free(&group->gatherer);
+    layout_free(&group->layout);
+}
+
+void param_group_plan_traffic(const ParamGroup *group, int64_t micro_batches, Traffic *traffic) {
+    traffic->bytes[mesh_group_axis(group->layout.sharding.gather)] +=
+        gatherer_planned_bytes(&group->gatherer, micro_batches);
+    for (Group over = 0; over < GROUP_WORLD && group->state.settings.trainable; over++)
+        traffic->bytes[mesh_group_axis(over)] +=
+            reducer_planned_bytes(&group->reducer, over, micro_batches);
+}

@@ -46,8 +46,8 @@ typedef struct {
     double timeout; /* seconds that any wait may take */
     AttentionChoice attention;
     bool deterministic;
-    bool untimed_products; /* a product's algorithm is not chosen by timing, as if deterministic */
-    bool graphs; /* work that repeats on STREAM_COMPUTE is replayed, with the same results */
+    bool no_autotune; /* a matmul's algorithm is not chosen by timing, as if deterministic */
+    bool graphs;      /* work that repeats on STREAM_COMPUTE is replayed, with the same results */
 } DeviceSettings;
 
 /* What a device with graphs may take for them, beyond what is allocated from it. */
@@ -98,8 +98,9 @@ typedef struct {
 
     /* Hands over a workspace of workspace_bytes() and builds whatever the workload needs; call it
      * before any operation, and again to change the workload. Attention in the workload's own
-     * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions take the
-     * plain one. It warns if the choice is a slower kernel than was asked for. */
+     * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions, or
+     * another scale or stride, take the plain one. It warns if the choice is a slower kernel than
+     * was asked for. */
     Status (*prepare)(Device *device, const Workload *workload, void *workspace);
     /* After prepare: compares the libraries' results with the plain kernels on small random inputs
      * and names the operation that differs. Frees what it allocates. NULL if there is none. */

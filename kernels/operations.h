@@ -9,6 +9,8 @@
  */
 #pragma once
 
+#include <math.h>
+
 #include "base/dtype.h"
 #include "kernels/mask.h"
 
@@ -31,23 +33,44 @@ HOST_DEVICE int64_t document_position(const Documents *documents, int64_t token,
     return token % length - document_start(documents, token);
 }
 
-/* c = a·b, or c += a·b. Training uses three kinds: forward (transpose_b), input gradient (neither)
- * and weight gradient (transpose_a). Without `accumulate`, c is not read. */
+/* A matrix whose values are its stored elements times *scale. */
 typedef struct {
-    DType dtype, c_dtype; /* c_dtype is dtype or F32 */
+    const void *data;
+    DType dtype; /* F32 or BF16 */
+    int64_t stride;
+    bool transposed;
+    const float *scale; /* on the device, so that a kernel can have just written it; NULL for 1 */
+} MatmulOperand;
+
+/* c = a·b, or c += a·b. Training uses three kinds: forward (b transposed), input gradient (neither)
+ * and weight gradient (a transposed). Without `accumulate`, c is not read. The scales multiply each
+ * finished sum. */
+typedef struct {
     int64_t m, n, k;
-    const void *a; /* [m, k], or [k, m] if transpose_a */
-    const void *b; /* [k, n], or [n, k] if transpose_b */
-    void *c;       /* [m, n] */
-    int64_t a_stride, b_stride, c_stride;
-    bool transpose_a, transpose_b, accumulate;
+    MatmulOperand a; /* [m, k], or [k, m] if transposed */
+    MatmulOperand b; /* [k, n], or [n, k] if transposed */
+    void *c;         /* [m, n] */
+    DType c_dtype;   /* F32 or BF16 */
+    int64_t c_stride;
+    bool accumulate;
 } Matmul;
 
-/* c = a·b + bias in every row, for a product that does not accumulate and whose c is dense and has
- * its dtype. The sum is rounded before the bias is added, or only after. */
+/* Whether the tuned GEMMs take it. Any other matmul takes a plain kernel, which is far slower. */
+static inline bool matmul_is_tuned(const Matmul *op) {
+    return op->a.dtype == op->b.dtype && !op->a.scale && !op->b.scale &&
+           (op->c_dtype == op->a.dtype || op->c_dtype == DTYPE_F32);
+}
+
+/* What each finished sum is multiplied by. It reads device memory. */
+HOST_DEVICE float matmul_scale(const Matmul *op) {
+    return (op->a.scale ? *op->a.scale : 1) * (op->b.scale ? *op->b.scale : 1);
+}
+
+/* c = a·b + bias in every row, for a matmul that does not accumulate and whose c is dense and has
+ * a's dtype. The sum is rounded before the bias is added, or only after. */
 typedef struct {
-    Matmul product;
-    const void *bias; /* [n] */
+    Matmul matmul;
+    const void *bias; /* [n] of c_dtype */
 } BiasedMatmul;
 
 /* out[t] = table[ids[t] − first_id], or zeros where that is not a row of the table. */
@@ -188,7 +211,13 @@ typedef struct {
     Documents documents;
 } Rope;
 
-/* Query head q reads key and value head q / (heads / kv_heads). */
+/* Which keys a query may see. A window and documents narrow that further. */
+typedef enum {
+    ATTENTION_CAUSAL, /* its own and those before it */
+} AttentionMask;
+
+/* All that a library's plan for attention depends on. With fewer key/value heads than query heads
+ * (GQA), query head h reads key/value head h / (heads / kv_heads). */
 typedef struct {
     DType dtype;
     int64_t batch, seq_len, heads, kv_heads;
@@ -196,13 +225,38 @@ typedef struct {
     int64_t window;     /* the keys that a query sees, its own included; 0 for all before it */
     float dropout;      /* the rate, of the probabilities */
     bool has_documents; /* the operation's `documents` are not NULL */
+    AttentionMask mask;
+    /* Of the scores; positive. It is a double so that each kernel rounds the factor that it needs,
+     * such as scale · log₂ e or 1 / scale, only once. */
+    double scale;
+    int64_t q_stride;  /* from row to row of q and d_q */
+    int64_t kv_stride; /* from row to row of k, v, d_k and d_v */
 } AttentionShape;
 
 enum { ATTENTION_MAX_HEAD_SIZE = 256 };
 
-/* The width of a row of `qkv`: all query heads, all key heads, all value heads. */
+/* The usual scale, 1 / √head_size, with the root taken in fp32. */
+static inline double attention_scale(int64_t head_size) {
+    return 1 / (double)sqrtf((float)head_size);
+}
+
+/* The width of a packed row: all query heads, all key heads, all value heads. */
 HOST_DEVICE int64_t attention_qkv_width(const AttentionShape *shape) {
     return (shape->heads + 2 * shape->kv_heads) * shape->head_size;
+}
+
+/* `shape` with the usual scale and the strides of packed rows. */
+static inline AttentionShape attention_packed(AttentionShape shape) {
+    shape.scale = attention_scale(shape.head_size);
+    shape.q_stride = shape.kv_stride = attention_qkv_width(&shape);
+    return shape;
+}
+
+/* Back ends assert this of each operation. */
+static inline bool attention_shape_is_valid(const AttentionShape *shape) {
+    return shape->mask == ATTENTION_CAUSAL && shape->scale > 0 &&
+           shape->q_stride >= shape->heads * shape->head_size &&
+           shape->kv_stride >= shape->kv_heads * shape->head_size;
 }
 
 /* The first key in the window of the query at `position`. */
@@ -210,22 +264,36 @@ HOST_DEVICE int64_t attention_first_key(const AttentionShape *shape, int64_t pos
     return shape->window ? max64(position - shape->window + 1, 0) : 0;
 }
 
-/* Causal attention: out = softmax(q·kᵀ / sqrt(head_size))·v. The forward pass writes `out` and
- * `log_sum_exp`; the backward pass reads them and `d_out`, and writes all of `d_qkv`.
+/* out = softmax(scale · q·kᵀ)·v over the keys that the mask leaves. The forward pass writes `out`
+ * and `log_sum_exp`; the backward pass reads them and `d_out`, and writes d_q, d_k and d_v. The
+ * three may lie in one buffer or apart, and what lies between their rows is left alone.
  *
  * A query sees no key before its document. Dropout multiplies each probability by mask_factor(),
  * with the key's position in the sequence as the column.
  * cuDNN draws other masks, which also depend on the shape, but repeat for the same arguments. */
 typedef struct {
     AttentionShape shape;
-    const void *qkv;    /* [batch · seq_len, attention_qkv_width] */
-    void *out;          /* [batch · seq_len, heads · head_size] */
-    float *log_sum_exp; /* [batch, heads, seq_len]: of the scaled scores, in base e */
-    const void *d_out;  /* like out */
-    void *d_qkv;        /* like qkv */
+    const void *q;         /* [batch · seq_len, heads · head_size] */
+    const void *k, *v;     /* [batch · seq_len, kv_heads · head_size] */
+    void *out;             /* [batch · seq_len, heads · head_size], dense */
+    float *log_sum_exp;    /* [batch, heads, seq_len]: of the scaled scores, in base e */
+    const void *d_out;     /* like out */
+    void *d_q, *d_k, *d_v; /* like q, k and v */
     MaskPlace place;
     Documents documents;
 } Attention;
+
+/* Points q, k and v into packed rows, and their gradients too unless `d_qkv` is NULL. */
+static inline void attention_point_into(Attention *op, const void *qkv, void *d_qkv) {
+    const AttentionShape *shape = &op->shape;
+    const int64_t k = shape->heads * shape->head_size, v = k + shape->kv_heads * shape->head_size;
+    op->q = qkv;
+    op->k = dtype_at(shape->dtype, qkv, k);
+    op->v = dtype_at(shape->dtype, qkv, v);
+    op->d_q = d_qkv;
+    op->d_k = d_qkv ? dtype_at(shape->dtype, d_qkv, k) : NULL;
+    op->d_v = d_qkv ? dtype_at(shape->dtype, d_qkv, v) : NULL;
+}
 
 /* The first key that a query sees. It never falls as the position rises. */
 HOST_DEVICE int64_t attention_first_seen(const Attention *op, int64_t sequence, int64_t position) {
@@ -242,13 +310,15 @@ HOST_DEVICE int64_t attention_seen_until(const Attention *op, int64_t sequence, 
 }
 
 /* The same for one sequence's seq_len new tokens, at positions `first` onwards. Their keys and
- * values are copied to those rows of `cache`, whose earlier rows hold the tokens before them. */
+ * values are copied to those rows of the KV cache, whose earlier rows hold the tokens before them.
+ */
 typedef struct {
     AttentionShape shape; /* with a batch of 1, and no dropout or documents */
     int64_t first;
-    const void *qkv; /* [seq_len, attention_qkv_width] */
-    void *cache;     /* [first + seq_len, 2 · kv_heads · head_size]: keys, then values */
-    void *out;       /* [seq_len, heads · head_size]; NULL only fills the cache */
+    const void *q;     /* [seq_len, heads · head_size] */
+    const void *k, *v; /* [seq_len, kv_heads · head_size] */
+    void *cache;       /* [first + seq_len, 2 · kv_heads · head_size]: keys, then values */
+    void *out;         /* [seq_len, heads · head_size]; NULL only fills the cache */
 } CachedAttention;
 
 /* out = silu(gate) · up. The forward pass writes `out`; the backward pass reads `d_out` and writes
@@ -290,9 +360,9 @@ enum { TARGET_MASKED = -1 };
  * logit_statistics writes statistics[0 .. tokens) for these columns and changes nothing else.
  *
  * cross_entropy writes each row's loss, 0 if masked, and overwrites the whole row, padding too,
- * with (softmax − one-hot) · scale, or with zeros if masked. With parts = 0 these columns are the
- * whole vocabulary; otherwise `statistics` holds every part's, this one's included. A NaN logit
- * gives a NaN loss.
+ * with (softmax − one-hot) · scale · the row's weight, or with zeros if masked. Losses are not
+ * weighted. With parts = 0 these columns are the whole vocabulary; otherwise `statistics` holds
+ * every part's, this one's included. A NaN logit gives a NaN loss.
  *
  * score_targets writes the same losses and leaves the logits alone. A row's hit is 1 if its target
  * is among these columns and is the lowest id with the whole vocabulary's largest logit, and
@@ -308,7 +378,12 @@ typedef struct {
     float *hits;                 /* [tokens]; for score_targets only, as is `part` */
     int64_t part;                /* which row of `statistics` is these columns' */
     float z_loss; /* cross_entropy multiplies the softmax by 1 + 2 · z_loss · log Σ exp(logit) */
+    const float *weights; /* [tokens], or NULL for 1; for cross_entropy only */
 } CrossEntropy;
+
+HOST_DEVICE float cross_entropy_row_scale(const CrossEntropy *op, int64_t token) {
+    return op->weights ? op->scale * op->weights[token] : op->scale;
+}
 
 /* What a step adds up, on each rank and then across ranks as F64 values. */
 typedef struct {

@@ -1,5 +1,6 @@
 /* The CPU back end's function table: it routes each operation to oneDNN or to the kernels built for
  * this processor. */
+#include <assert.h>
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 #include "base/host.h"
 #include "base/memory.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/matmul_plain.h"
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/streams.h"
 #include "kernels/step_state.h"
@@ -210,24 +212,36 @@ static void accumulate(Device *device, Stream stream, const Accumulate *op) {
 static void matmul(Device *device, const Matmul *op) {
     if (device_failed(device))
         return;
+    if (!matmul_is_tuned(op)) {
+        cpu_plain_matmul(op);
+        return;
+    }
     CpuDevice *cpu = cpu_of(device);
     bool ran = false;
-    if (op->dtype == DTYPE_F32 || cpu->onednn_takes_bf16)
+    if (op->a.dtype == DTYPE_F32 || cpu->onednn_takes_bf16)
         device_fail(device, onednn_matmul(cpu->onednn, op, &ran));
     if (!ran)
-        products_for(&cpu->instructions, op->dtype)->matmul(op, cpu->workspace);
+        products_for(&cpu->instructions, op->a.dtype)->matmul(op, cpu->workspace);
 }
 
 static void attention_forward(Device *device, const Attention *op) {
+    assert(attention_shape_is_valid(&op->shape));
     CpuDevice *cpu = cpu_of(device);
     if (!device_failed(device))
         products_for(&cpu->instructions, op->shape.dtype)->attention_forward(op, cpu->workspace);
 }
 
 static void attention_backward(Device *device, const Attention *op) {
+    assert(attention_shape_is_valid(&op->shape));
     CpuDevice *cpu = cpu_of(device);
     if (!device_failed(device))
         products_for(&cpu->instructions, op->shape.dtype)->attention_backward(op, cpu->workspace);
+}
+
+static void cached_attention(Device *device, const CachedAttention *op) {
+    assert(attention_shape_is_valid(&op->shape));
+    if (!device_failed(device))
+        cpu_of(device)->instructions.kernels->cached_attention(op);
 }
 
 static void step_decide(Device *device, const StepDecide *op) {
@@ -251,7 +265,6 @@ KERNEL(add_rows, AddRows, op)
 KERNEL(sum_rows, SumRows, op)
 KERNEL(dropout, Dropout, op)
 KERNEL(rope, Rope, op)
-KERNEL(cached_attention, CachedAttention, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
 KERNEL(gelu_forward, Gelu, op)

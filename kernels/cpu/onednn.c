@@ -111,9 +111,9 @@ static Status product_create(OneDnn *library, const Matmul *op, Product *product
     const char *implementation = "";
 
     TRY_OR_DONE(
-        check(describe(&layouts[0], op->dtype, op->m, op->k, op->a_stride, op->transpose_a)));
+        check(describe(&layouts[0], op->a.dtype, op->m, op->k, op->a.stride, op->a.transposed)));
     TRY_OR_DONE(
-        check(describe(&layouts[1], op->dtype, op->k, op->n, op->b_stride, op->transpose_b)));
+        check(describe(&layouts[1], op->b.dtype, op->k, op->n, op->b.stride, op->b.transposed)));
     TRY_OR_DONE(check(describe(&layouts[2], op->c_dtype, op->m, op->n, op->c_stride, false)));
     TRY_OR_DONE(check(dnnl_primitive_attr_create(&attributes)));
     if (op->accumulate) {
@@ -142,8 +142,8 @@ done:
 }
 
 static Status product_find(OneDnn *library, const Matmul *op, Product **product) {
-    Key key = {{op->m, op->n, op->k, op->a_stride, op->b_stride, op->c_stride, op->dtype,
-                op->c_dtype, op->transpose_a, op->transpose_b, op->accumulate}};
+    Key key = {{op->m, op->n, op->k, op->a.stride, op->b.stride, op->c_stride, op->a.dtype,
+                op->c_dtype, op->a.transposed, op->b.transposed, op->accumulate}};
     for (int i = 0; i < CACHED_PRODUCTS; i++) {
         *product = &library->products[i];
         if (memcmp(&(*product)->key, &key, sizeof key) == 0)
@@ -166,7 +166,7 @@ Status onednn_matmul(OneDnn *library, const Matmul *op, bool *ran) {
     *ran = product->primitive != NULL;
     if (!*ran)
         return OK;
-    void *data[3] = {(void *)op->a, (void *)op->b, op->c};
+    void *data[3] = {(void *)op->a.data, (void *)op->b.data, op->c};
     for (int i = 0; i < 3; i++)
         TRY(check(dnnl_memory_set_data_handle(product->operands[i], data[i])));
     dnnl_exec_arg_t arguments[3] = {{DNNL_ARG_SRC, product->operands[0]},

@@ -13,5 +13,6 @@ void onednn_version(char *text, size_t size);
 /* Whether oneDNN will use bf16 instructions here. Without them it refuses bf16 or emulates it. */
 bool onednn_has_bf16(void);
 
-/* Sets `ran` to false, and does nothing, where oneDNN has no optimised code for this product. */
+/* For a matmul_is_tuned(). Sets `ran` to false, and does nothing, where oneDNN has no optimised
+ * code for it. */
 Status onednn_matmul(OneDnn *library, const Matmul *op, bool *ran);

@@ -1,5 +1,6 @@
 #include "kernels/cuda/attention.h"
 
+#include <assert.h>
 #include <stdio.h>
 
 #include "base/log.h"
@@ -133,6 +134,7 @@ static void describe_plain(AttentionKernel *kernel, const char *reason) {
 
 Status attention_prepare(AttentionKernel *kernel, const DeviceSettings *settings,
                          const Workload *workload, int64_t workspace_bytes) {
+    assert(attention_shape_is_valid(&workload->attention));
     const bool deterministic = settings->deterministic;
     if (kernel->planned_bytes != workspace_bytes || settings->attention == ATTENTION_PLAIN)
         attention_drop_plans(kernel);
@@ -188,6 +190,7 @@ static Status run_fused(const AttentionKernel *kernel, const FusedAttention *fus
 
 Status attention_run(AttentionKernel *kernel, AttentionPass pass, const Attention *op,
                      const Variables *variables, void *workspace) {
+    assert(attention_shape_is_valid(&op->shape));
     for (int variant = 0; variant < ATTENTION_VARIANTS; variant++) {
         const FusedAttention *fused = &kernel->fused[variant];
         if (!shapes_equal(&fused->splits[pass].whole, &op->shape))

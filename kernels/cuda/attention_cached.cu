@@ -11,12 +11,13 @@ static_assert(WARP * PACK >= ATTENTION_MAX_HEAD_SIZE, "a warp holds a whole head
 
 template <typename T>
 static __global__ void fill_cache(CachedAttention op) {
-    const int64_t width = attention_qkv_width(&op.shape);
-    const int64_t row = 2 * op.shape.kv_heads * op.shape.head_size, packs = divide_up(row, PACK);
+    const int64_t half = op.shape.kv_heads * op.shape.head_size, packs = divide_up(half, PACK);
     FOR_EACH_ITEM(item, op.shape.seq_len * packs) {
         const int64_t token = item / packs, column = item % packs * PACK;
-        store((T *)op.cache + (op.first + token) * row, column, row,
-              load((const T *)op.qkv + (token + 1) * width - row, column, row));
+        const int64_t from = token * op.shape.kv_stride;
+        T *row = (T *)op.cache + (op.first + token) * 2 * half;
+        store(row, column, half, load((const T *)op.k + from, column, half));
+        store(row + half, column, half, load((const T *)op.v + from, column, half));
     }
 }
 
@@ -34,10 +35,11 @@ struct Running {
     }
 };
 
-/* Adds the first `count` keys from `keys` on, or a run of them. */
+/* Adds the first `count` keys from `keys` on, or a run of them. `divisor` is 1 / scale. */
 template <typename T>
-static __device__ __forceinline__ void add_keys(const AttentionShape &shape, Pack<T> query,
-                                                const T *keys, int64_t count, Running &so_far) {
+static __device__ __forceinline__ void add_keys(const AttentionShape &shape, float divisor,
+                                                Pack<T> query, const T *keys, int64_t count,
+                                                Running &so_far) {
     const int64_t size = shape.head_size, width = shape.kv_heads * size;
     const int column = threadIdx.x % WARP * PACK;
     Pack<T> key[KEY_RUN] = {}, value[KEY_RUN] = {};
@@ -54,7 +56,7 @@ static __device__ __forceinline__ void add_keys(const AttentionShape &shape, Pac
 #pragma unroll
             for (int i = 0; i < PACK; i++)
                 dot += query[i] * key[j][i];
-            const float score = lanes_reduce(dot, Sum()) / sqrtf((float)size);
+            const float score = lanes_reduce(dot, Sum()) / divisor;
             so_far.raise(fmaxf(so_far.max, score));
             const float weight = fast_exp(score - so_far.max);
             so_far.sum += weight;
@@ -65,7 +67,8 @@ static __device__ __forceinline__ void add_keys(const AttentionShape &shape, Pac
 }
 
 template <typename T>
-static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1) attend(CachedAttention op) {
+static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
+    attend(CachedAttention op, float divisor) {
     __shared__ float of_warp[MAX_WARPS][WARP * PACK];
     const AttentionShape &shape = op.shape;
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
@@ -75,12 +78,11 @@ static __global__ void __launch_bounds__(MAX_WARPS *WARP, 1) attend(CachedAttent
         const int64_t end = op.first + token + 1;
         const T *keys = (const T *)op.cache + head / (shape.heads / shape.kv_heads) * size;
         const Pack<T> query =
-            load((const T *)op.qkv + token * attention_qkv_width(&shape) + head * size, lane * PACK,
-                 size);
+            load((const T *)op.q + token * shape.q_stride + head * size, lane * PACK, size);
         Running so_far;
         for (int64_t key = attention_first_key(&shape, end - 1) + warp * KEY_RUN; key < end;
              key += warps * KEY_RUN)
-            add_keys(shape, query, keys + key * row, end - key, so_far);
+            add_keys(shape, divisor, query, keys + key * row, end - key, so_far);
 
         so_far.raise(block_reduce(so_far.max, Max(), -FLT_MAX));
         const float total = block_sum(lane == 0 ? so_far.sum : 0.0f);
@@ -101,12 +103,12 @@ extern "C" void launch_cached_attention(cudaStream_t stream, const CachedAttenti
     const AttentionShape &shape = op->shape;
     const bool f32 = shape.dtype == DTYPE_F32;
     auto fill = f32 ? fill_cache<float> : fill_cache<Bf16>;
-    LAUNCH_FLAT(fill, shape.seq_len * divide_up(2 * shape.kv_heads * shape.head_size, PACK), stream,
+    LAUNCH_FLAT(fill, shape.seq_len * divide_up(shape.kv_heads * shape.head_size, PACK), stream,
                 *op);
     if (!op->out)
         return;
     const int64_t runs = divide_up(op->first + shape.seq_len, KEY_RUN);
     auto kernel = f32 ? attend<float> : attend<Bf16>;
     LAUNCH(kernel, grid_for(shape.seq_len * shape.heads), block_for(runs * WARP, MAX_WARPS * WARP),
-           0, stream, *op);
+           0, stream, *op, (float)(1 / shape.scale));
 }

@@ -54,6 +54,8 @@ Status fused_attention_check(const AttentionShape *shape) {
         return fail(ERROR_INPUT, "cuDNN's attention needs bf16");
     if (shape->head_size % 8 != 0)
         return fail(ERROR_INPUT, "cuDNN's attention needs a head size that is a multiple of 8");
+    if (shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0)
+        return fail(ERROR_INPUT, "cuDNN's attention needs row strides that are multiples of 8");
     if (shape->has_documents && shape->seq_len * 4 % CUDNN_ALIGNMENT != 0)
         return fail(ERROR_INPUT, "with --document-mask cuDNN's attention needs a sequence length "
                                  "that is a multiple of 4");

@@ -11,11 +11,11 @@
 /* One query head of one sequence, with its key and value head. */
 template <typename T>
 struct Head {
-    int64_t length, qkv_stride, out_stride;
+    int64_t length, q_stride, kv_stride, out_stride;
     int size;
     float scale;
-    /* Offsets of position 0 in qkv and d_qkv, in out and d_out, and in log_sum_exp. */
-    int64_t query, key, value, out, statistics;
+    /* Offsets of position 0 in q, in k and v, in out and in log_sum_exp, and in their gradients. */
+    int64_t query, key, out, statistics;
     uint64_t mask_key;
 
     __device__ Head(const Attention &op, int64_t sequence, int64_t head)
@@ -23,26 +23,37 @@ struct Head {
 
     __device__ Head(const AttentionShape &shape, int64_t sequence, int64_t head,
                     uint64_t key_of_mask)
-        : length(shape.seq_len), qkv_stride(attention_qkv_width(&shape)),
+        : length(shape.seq_len), q_stride(shape.q_stride), kv_stride(shape.kv_stride),
           out_stride(shape.heads * shape.head_size), size((int)shape.head_size),
-          scale(1 / sqrtf((float)size)), query(sequence * length * qkv_stride + head * size),
-          key(query + (shape.heads - head + head / (shape.heads / shape.kv_heads)) * size),
-          value(key + shape.kv_heads * size), out(sequence * length * out_stride + head * size),
+          scale((float)shape.scale), query(sequence * length * q_stride + head * size),
+          key(sequence * length * kv_stride + head / (shape.heads / shape.kv_heads) * size),
+          out(sequence * length * out_stride + head * size),
           statistics((sequence * shape.heads + head) * length), mask_key(key_of_mask) {}
 
     template <int D>
-    __device__ __forceinline__ void fill(float *tile, const Attention &op, int64_t offset,
-                                         int64_t first) const {
-        Tile<D>::fill(tile, (const T *)op.qkv + offset + first * qkv_stride, qkv_stride,
-                      length - first, size);
+    __device__ __forceinline__ void fill_queries(float *tile, const void *q, int64_t first) const {
+        Tile<D>::fill(tile, (const T *)q + query + first * q_stride, q_stride, length - first,
+                      size);
+    }
+
+    /* From k or from v. */
+    template <int D>
+    __device__ __forceinline__ void fill_keys(float *tile, const void *kv, int64_t first) const {
+        Tile<D>::fill(tile, (const T *)kv + key + first * kv_stride, kv_stride, length - first,
+                      size);
     }
 
     template <int D>
-    __device__ __forceinline__ void write_gradient(const Attention &op, int64_t offset,
-                                                   int64_t first,
-                                                   const typename Tile<D>::Sums &sums) const {
-        Tile<D>::write((T *)op.d_qkv + offset + first * qkv_stride, qkv_stride, length - first,
-                       size, sums);
+    __device__ __forceinline__ void write_queries(void *d_q, int64_t first,
+                                                  const typename Tile<D>::Sums &sums) const {
+        Tile<D>::write((T *)d_q + query + first * q_stride, q_stride, length - first, size, sums);
+    }
+
+    /* To d_k or to d_v. */
+    template <int D>
+    __device__ __forceinline__ void write_keys(void *d_kv, int64_t first,
+                                               const typename Tile<D>::Sums &sums) const {
+        Tile<D>::write((T *)d_kv + key + first * kv_stride, kv_stride, length - first, size, sums);
     }
 };
 
@@ -145,7 +156,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
         const Job job = job_of(jobs - 1 - index, op.shape.batch, op.shape.heads);
         const Head<T> head(op, job.sequence, job.head);
         const int64_t first = job.tile * Tiles::ROWS;
-        head.template fill<D>(queries, op, head.query, first);
+        head.template fill_queries<D>(queries, op.q, first);
 
         typename Tiles::Sums out = {};
         float max[Tiles::OWNED], sum[Tiles::OWNED] = {}; /* each lane sums its own scores */
@@ -154,8 +165,8 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
             max[r] = -FLT_MAX;
         const Reach<D> reach(op, job, true);
         for (int64_t visit = first_visit<D>(op, job); visit <= first; visit += Tiles::ROWS) {
-            head.template fill<D>(keys, op, head.key, visit);
-            head.template fill<D>(values, op, head.value, visit);
+            head.template fill_keys<D>(keys, op.k, visit);
+            head.template fill_keys<D>(values, op.v, visit);
             __syncthreads();
             typename Tiles::Scores scores;
             Tiles::multiply(queries, keys, head.size, scores);
@@ -197,8 +208,8 @@ struct BackwardTiles {
     template <typename T>
     __device__ __forceinline__ void fill_keys(const Attention &op, const Head<T> &head,
                                               int64_t first) {
-        head.template fill<D>(keys, op, head.key, first);
-        head.template fill<D>(values, op, head.value, first);
+        head.template fill_keys<D>(keys, op.k, first);
+        head.template fill_keys<D>(values, op.v, first);
     }
 
     /* Positions past the end get zeros throughout, and so add nothing to any gradient. */
@@ -206,7 +217,7 @@ struct BackwardTiles {
     __device__ __forceinline__ void fill_queries(const Attention &op, const Head<T> &head,
                                                  int64_t first) {
         const T *out = (const T *)op.out + head.out, *d_out = (const T *)op.d_out + head.out;
-        head.template fill<D>(queries, op, head.query, first);
+        head.template fill_queries<D>(queries, op.q, first);
         Tiles::fill(d_outs, d_out + first * head.out_stride, head.out_stride, head.length - first,
                     head.size);
         for (int r = 0; r < Tiles::OWNED; r++) {
@@ -280,7 +291,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
             Tiles::add_weighted(d_scores, tiles.squares[0], tiles.keys, d_query);
             __syncthreads();
         }
-        head.template write_gradient<D>(op, head.query, first, d_query);
+        head.template write_queries<D>(op.d_q, first, d_query);
     }
 }
 
@@ -314,8 +325,8 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
                 __syncthreads();
             }
         }
-        head.template write_gradient<D>(op, head.key, first, d_key);
-        head.template write_gradient<D>(op, head.value, first, d_value);
+        head.template write_keys<D>(op.d_k, first, d_key);
+        head.template write_keys<D>(op.d_v, first, d_value);
     }
 }
 

@@ -27,7 +27,7 @@ bool split_shrink(AttentionSplit *split) {
 bool split_start(const AttentionShape *whole, AttentionSplit *split) {
     *split = (AttentionSplit){*whole, *whole};
     const AttentionShape *piece = &split->piece;
-    while (piece->batch * whole->seq_len * attention_qkv_width(whole) > INT32_MAX ||
+    while (piece->batch * whole->seq_len * max64(whole->q_stride, whole->kv_stride) > INT32_MAX ||
            piece->batch * piece->heads > MAX_GRID_SIDE)
         if (!split_shrink(split))
             return false;
@@ -63,7 +63,8 @@ TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor) {
                               .sizes = {piece->batch, 1, 1, length},
                               .strides = {length, length, length, 1}};
     int64_t row = tensor == TENSOR_OUT || tensor == TENSOR_D_OUT ? whole->heads * size
-                                                                 : attention_qkv_width(whole);
+                  : has_kv_heads(tensor)                         ? whole->kv_stride
+                                                                 : whole->q_stride;
     int64_t heads = has_kv_heads(tensor) ? piece->kv_heads : piece->heads;
     return (TensorLayout){.dtype = whole->dtype,
                           .sizes = {piece->batch, heads, length, size},
@@ -78,12 +79,12 @@ void split_bind(const AttentionSplit *split, AttentionPass pass, const Attention
     const int64_t head = piece % cuts * split->piece.heads;
     const int64_t kv_head = piece % cuts * split->piece.kv_heads;
 
-    const int64_t row = token * attention_qkv_width(whole);
-    const int64_t query = row + head * size, key = row + (whole->heads + kv_head) * size;
-    const int64_t value = key + whole->kv_heads * size, out = (token * whole->heads + head) * size;
-    addresses[TENSOR_Q] = dtype_at(whole->dtype, op->qkv, query);
-    addresses[TENSOR_K] = dtype_at(whole->dtype, op->qkv, key);
-    addresses[TENSOR_V] = dtype_at(whole->dtype, op->qkv, value);
+    const int64_t query = token * whole->q_stride + head * size;
+    const int64_t key = token * whole->kv_stride + kv_head * size;
+    const int64_t out = (token * whole->heads + head) * size;
+    addresses[TENSOR_Q] = dtype_at(whole->dtype, op->q, query);
+    addresses[TENSOR_K] = dtype_at(whole->dtype, op->k, key);
+    addresses[TENSOR_V] = dtype_at(whole->dtype, op->v, key);
     addresses[TENSOR_OUT] = dtype_at(whole->dtype, op->out, out);
     addresses[TENSOR_LOG_SUM_EXP] =
         op->log_sum_exp + (sequence * whole->heads + head) * whole->seq_len;
@@ -92,7 +93,7 @@ void split_bind(const AttentionSplit *split, AttentionPass pass, const Attention
     if (pass == PASS_FORWARD)
         return;
     addresses[TENSOR_D_OUT] = dtype_at(whole->dtype, op->d_out, out);
-    addresses[TENSOR_D_Q] = dtype_at(whole->dtype, op->d_qkv, query);
-    addresses[TENSOR_D_K] = dtype_at(whole->dtype, op->d_qkv, key);
-    addresses[TENSOR_D_V] = dtype_at(whole->dtype, op->d_qkv, value);
+    addresses[TENSOR_D_Q] = dtype_at(whole->dtype, op->d_q, query);
+    addresses[TENSOR_D_K] = dtype_at(whole->dtype, op->d_k, key);
+    addresses[TENSOR_D_V] = dtype_at(whole->dtype, op->d_v, key);
 }

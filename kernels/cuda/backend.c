@@ -84,7 +84,7 @@ static Status open_device(const DeviceSettings *settings, Device **device) {
         return error_context(status, "opening GPU %d", card);
     }
     cuda->card = card;
-    cuda->times_products = !settings->deterministic && !settings->untimed_products;
+    cuda->times_products = !settings->deterministic && !settings->no_autotune;
     cuda->attention.stream = cuda->streams[STREAM_COMPUTE];
     cuda->attention.sm_version = 10 * cuda->properties.major + cuda->properties.minor;
     *device = &cuda->base;

@@ -40,7 +40,6 @@ KERNEL(norm_forward, NormForward)
 KERNEL(head_norm_forward, HeadNorm)
 KERNEL(add_rows, AddRows)
 KERNEL(rope, Rope)
-KERNEL(cached_attention, CachedAttention)
 KERNEL(swiglu_forward, Swiglu)
 KERNEL(swiglu_backward, Swiglu)
 KERNEL(gelu_forward, Gelu)
@@ -77,7 +76,7 @@ static Status multiply(CudaDevice *cuda, const Matmul *op, const void *bias) {
 }
 
 ENTRY(matmul, Matmul, false, multiply(cuda, op, NULL))
-ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->product, op->bias))
+ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->matmul, op->bias))
 
 #define ATTENTION(name, pass)                                                                      \
     ENTRY(name, Attention, take_from_attention(&own, &taken),                                      \
@@ -85,3 +84,11 @@ ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->product, op->bias)
 
 ATTENTION(attention_forward, PASS_FORWARD)
 ATTENTION(attention_backward, PASS_BACKWARD)
+
+static Status attend_to_cache(cudaStream_t stream, const CachedAttention *op) {
+    assert(attention_shape_is_valid(&op->shape));
+    launch_cached_attention(stream, op);
+    return OK;
+}
+
+ENTRY(cached_attention, CachedAttention, false, attend_to_cache(stream, op))

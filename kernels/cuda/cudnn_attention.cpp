@@ -129,7 +129,7 @@ template <typename Options>
 Options options_for(Graph &graph, const AttentionSplit *split, int sm_version) {
     const AttentionShape &shape = split->whole;
     Options options;
-    options.set_attn_scale(1 / std::sqrt((float)shape.head_size));
+    options.set_attn_scale((float)shape.scale);
     if (shape.has_documents) {
         options.set_score_mod(document_modifier(graph, split));
     } else {

@@ -17,7 +17,7 @@ extern "C" {
 void launch_set_variables(cudaStream_t stream, const VariableTable *table, int count,
                           Variables *to);
 
-/* Slow and simple: what cuBLASLt is checked against. */
+/* Slow and simple: for any types and scales, and what cuBLASLt is checked against. */
 void launch_plain_matmul(cudaStream_t stream, const Matmul *op);
 
 void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op);

@@ -98,7 +98,8 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
     int64_t target = op.targets[token] - op.first_id;
     if (target >= op.classes)
         target = -1; /* in a later part, not in this one's padding */
-    const float factor = op.scale / whole.sum * (1 + 2 * op.z_loss * (whole.max + logf(whole.sum)));
+    const float scale = cross_entropy_row_scale(&op, token);
+    const float factor = scale / whole.sum * (1 + 2 * op.z_loss * (whole.max + logf(whole.sum)));
     const int stretch = AHEAD<T> * PACK * blockDim.x;
     for (int64_t begin = round_up(op.stride, stretch) - stretch; begin >= 0; begin -= stretch) {
         Pack<T> packs[AHEAD<T>];
@@ -110,8 +111,7 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
             float gradient[PACK];
 #pragma unroll
             for (int i = 0; i < PACK; i++)
-                gradient[i] =
-                    fast_exp(packs[j][i] - whole.max) * factor - (i == hot ? op.scale : 0);
+                gradient[i] = fast_exp(packs[j][i] - whole.max) * factor - (i == hot ? scale : 0);
             store(row, column, op.stride, gradient);
         }
     }

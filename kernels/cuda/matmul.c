@@ -74,15 +74,15 @@ static Key key_of(const Request *request) {
     return (Key){.m = op->m,
                  .n = op->n,
                  .k = op->k,
-                 .a_stride = op->a_stride,
-                 .b_stride = op->b_stride,
+                 .a_stride = op->a.stride,
+                 .b_stride = op->b.stride,
                  .c_stride = op->c_stride,
-                 .dtype = op->dtype,
+                 .dtype = op->a.dtype,
                  .c_dtype = op->c_dtype,
-                 .transpose_a = op->transpose_a,
-                 .transpose_b = op->transpose_b,
-                 .a_alignment = alignment_of(op->a),
-                 .b_alignment = alignment_of(op->b),
+                 .transpose_a = op->a.transposed,
+                 .transpose_b = op->b.transposed,
+                 .a_alignment = alignment_of(op->a.data),
+                 .b_alignment = alignment_of(op->b.data),
                  .c_alignment = alignment_of(op->c),
                  .bias_alignment = request->bias ? alignment_of(request->bias) : 0};
 }
@@ -108,8 +108,8 @@ static Status describe_product(const Request *request) {
     Plan *plan = request->plan;
     const Matmul *op = request->op;
     const uint32_t epilogue = request->bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
-    const int32_t first = op->transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N;
-    const int32_t second = op->transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const int32_t first = op->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const int32_t second = op->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     TRY_BLAS(cublasLtMatmulDescCreate, &plan->product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
     TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->product, CUBLASLT_MATMUL_DESC_TRANSA, &first,
              sizeof first);
@@ -118,8 +118,8 @@ static Status describe_product(const Request *request) {
     TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->product, CUBLASLT_MATMUL_DESC_EPILOGUE,
              &epilogue, sizeof epilogue);
     TRY(point_to_bias(request));
-    TRY(make_layout(&plan->a, op->dtype, op->m, op->k, op->transpose_a, op->a_stride));
-    TRY(make_layout(&plan->b, op->dtype, op->k, op->n, op->transpose_b, op->b_stride));
+    TRY(make_layout(&plan->a, op->a.dtype, op->m, op->k, op->a.transposed, op->a.stride));
+    TRY(make_layout(&plan->b, op->b.dtype, op->k, op->n, op->b.transposed, op->b.stride));
     return make_layout(&plan->c, op->c_dtype, op->m, op->n, false, op->c_stride);
 }
 
@@ -164,9 +164,9 @@ static cublasStatus_t queue_product(const Request *request, const cublasLtMatmul
     const Matmul *op = request->op;
     const Plan *plan = request->plan;
     const float alpha = 1, beta = op->accumulate ? 1 : 0;
-    return blas.cublasLtMatmul(request->multiplier->handle, plan->product, &alpha, op->b, plan->b,
-                               op->a, plan->a, &beta, op->c, plan->c, op->c, plan->c, algorithm,
-                               request->workspace, (size_t)MATMUL_WORKSPACE_BYTES,
+    return blas.cublasLtMatmul(request->multiplier->handle, plan->product, &alpha, op->b.data,
+                               plan->b, op->a.data, plan->a, &beta, op->c, plan->c, op->c, plan->c,
+                               algorithm, request->workspace, (size_t)MATMUL_WORKSPACE_BYTES,
                                request->multiplier->stream);
 }
 
@@ -253,27 +253,29 @@ static Status plan_find(Request *request, bool timing) {
 static Status multiply(Request *request, bool timing) {
     Multiplier *multiplier = request->multiplier;
     const Matmul *op = request->op;
-    TRY(plan_find(request, timing));
-    const Plan *plan = request->plan;
-    if (!plan->supported && request->bias) {
+    const bool tuned = matmul_is_tuned(op);
+    if (tuned)
+        TRY(plan_find(request, timing));
+    const bool supported = tuned && request->plan->supported;
+    if (!supported && request->bias) {
         TRY(multiplier_run(multiplier, op, NULL, request->workspace, timing));
         launch_add_rows(
             multiplier->stream,
-            &(AddRows){op->dtype, op->m, op->n, 1, 0, op->c, request->bias, op->c, {0}});
+            &(AddRows){op->c_dtype, op->m, op->n, 1, 0, op->c, request->bias, op->c, {0}});
         return OK;
     }
-    if (!plan->supported) {
-        if (!multiplier->warned)
+    if (!supported) {
+        if (tuned && !multiplier->warned)
             log_warning("cuBLASLt has no algorithm for a %s product with m = %" PRId64
                         ", n = %" PRId64 ", k = %" PRId64 "; such products take a far slower "
                         "kernel. Sizes that are multiples of 8 avoid this",
-                        dtype_name(op->dtype), op->m, op->n, op->k);
-        multiplier->warned = true;
+                        dtype_name(op->a.dtype), op->m, op->n, op->k);
+        multiplier->warned |= tuned;
         launch_plain_matmul(multiplier->stream, op);
         return OK;
     }
     TRY(point_to_bias(request));
-    return blas_status(queue_product(request, &plan->algorithm), "cublasLtMatmul");
+    return blas_status(queue_product(request, &request->plan->algorithm), "cublasLtMatmul");
 }
 
 Status multiplier_run(Multiplier *multiplier, const Matmul *op, const void *bias, void *workspace,
@@ -281,7 +283,7 @@ Status multiplier_run(Multiplier *multiplier, const Matmul *op, const void *bias
     Request request = {.multiplier = multiplier, .op = op, .bias = bias, .workspace = workspace};
     return error_context(multiply(&request, timing),
                          "%s product with m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64,
-                         dtype_name(op->dtype), op->m, op->n, op->k);
+                         dtype_name(op->a.dtype), op->m, op->n, op->k);
 }
 
 Status multiplier_create(Device *device, cudaStream_t stream, Multiplier **multiplier) {

@@ -21,7 +21,7 @@ void multiplier_destroy(Multiplier *multiplier);
 
 /* `workspace` is 256-byte aligned. `bias` is NULL, or as in BiasedMatmul; where cuBLASLt cannot add
  * it, a second kernel does. A product for which cuBLASLt has no algorithm at all takes the plain
- * kernel, with a warning.
+ * kernel, with a warning. So does one that is not matmul_is_tuned(), without a warning.
  *
  * Without `timing` a new plan takes the first suggestion, which repeats from run to run. With it,
  * the host waits while all of them are timed on the product's own operands. A product that adds to

@@ -1,25 +1,38 @@
-/* A matrix product with one thread for each element of the result. */
+/* A matmul of any types and scales, with one thread for each element of the result. */
 #include "kernels/cuda/threads.cuh"
 
-template <typename T, typename C>
+template <typename C>
+static __device__ __forceinline__ void write_result(const Matmul &op, int64_t at, float value) {
+    C *c = (C *)op.c + at;
+    set_rounded(c, op.accumulate ? to_float(*c) + value : value);
+}
+
+template <typename A, typename B>
 static __global__ void plain_matmul(Matmul op) {
     FOR_EACH_ITEM(item, op.m * op.n) {
         const int64_t row = item / op.n, column = item % op.n;
-        const T *a = (const T *)op.a + (op.transpose_a ? row : row * op.a_stride);
-        const T *b = (const T *)op.b + (op.transpose_b ? column * op.b_stride : column);
-        const int64_t a_step = op.transpose_a ? op.a_stride : 1;
-        const int64_t b_step = op.transpose_b ? 1 : op.b_stride;
+        const A *a = (const A *)op.a.data + (op.a.transposed ? row : row * op.a.stride);
+        const B *b = (const B *)op.b.data + (op.b.transposed ? column * op.b.stride : column);
+        const int64_t a_step = op.a.transposed ? op.a.stride : 1;
+        const int64_t b_step = op.b.transposed ? 1 : op.b.stride;
         float sum = 0;
         for (int64_t i = 0; i < op.k; i++)
             sum += to_float(a[i * a_step]) * to_float(b[i * b_step]);
-        C *c = (C *)op.c + row * op.c_stride + column;
-        set_rounded(c, op.accumulate ? to_float(*c) + sum : sum);
+        sum *= matmul_scale(&op);
+        if (op.c_dtype == DTYPE_F32)
+            write_result<float>(op, row * op.c_stride + column, sum);
+        else
+            write_result<Bf16>(op, row * op.c_stride + column, sum);
     }
 }
 
+template <typename A>
+static auto kernel_for(DType b) {
+    return b == DTYPE_F32 ? plain_matmul<A, float> : plain_matmul<A, Bf16>;
+}
+
 extern "C" void launch_plain_matmul(cudaStream_t stream, const Matmul *op) {
-    auto kernel = op->dtype == DTYPE_F32     ? plain_matmul<float, float>
-                  : op->c_dtype == DTYPE_F32 ? plain_matmul<Bf16, float>
-                                             : plain_matmul<Bf16, Bf16>;
+    auto kernel =
+        op->a.dtype == DTYPE_F32 ? kernel_for<float>(op->b.dtype) : kernel_for<Bf16>(op->b.dtype);
     LAUNCH_FLAT(kernel, op->m * op->n, stream, *op);
 }

@@ -68,11 +68,11 @@ static void trial_end(Trial *trial) {
     }
 }
 
-/* Some columns of a pair whose rows are `width` long. */
+/* A matrix within a pair, from element `first` on. */
 typedef struct {
     const char *name;
     const Pair *pair;
-    int64_t width, first, columns;
+    int64_t first, rows, columns, stride;
 } Result;
 
 static double element_of(DType dtype, const void *array, int64_t i) {
@@ -81,8 +81,9 @@ static double element_of(DType dtype, const void *array, int64_t i) {
 
 static double relative_error(const Result *result, const float *reference, const void *checked) {
     double difference = 0, norm = 0;
-    for (int64_t row = 0; row < result->pair->count; row += result->width)
-        for (int64_t i = row + result->first; i < row + result->first + result->columns; i++) {
+    for (int64_t row = 0; row < result->rows; row++)
+        for (int64_t column = 0; column < result->columns; column++) {
+            const int64_t i = result->first + row * result->stride + column;
             double value = element_of(result->pair->dtype, checked, i);
             difference += (value - reference[i]) * (value - reference[i]);
             norm += (double)reference[i] * reference[i];
@@ -118,35 +119,39 @@ typedef struct {
 
 enum { M = 48, N = 80, K = 64 };
 
+static Matmul checked_matmul(const Pair *a, bool transpose_a, const Pair *b, bool transpose_b,
+                             const Pair *c) {
+    return (Matmul){.m = M,
+                    .n = N,
+                    .k = K,
+                    .a = {a->checked, a->dtype, transpose_a ? M : K, transpose_a, NULL},
+                    .b = {b->checked, b->dtype, transpose_b ? K : N, transpose_b, NULL},
+                    .c = c->checked,
+                    .c_dtype = c->dtype,
+                    .c_stride = N};
+}
+
+static void launch_reference(Trial *trial, Matmul op, const Pair *a, const Pair *b, const Pair *c) {
+    op.a.dtype = op.b.dtype = op.c_dtype = DTYPE_F32;
+    op.a.data = a->reference, op.b.data = b->reference, op.c = c->reference;
+    launch_plain_matmul(cuda_stream(trial->device, STREAM_COMPUTE), &op);
+}
+
 static Status check_product(Trial *trial, const ProductKind *kind, DType dtype, DType c_dtype,
                             bool accumulate) {
     Pair *a = random_pair(trial, dtype, M * K, 1), *b = random_pair(trial, dtype, K * N, 1);
     Pair *c = random_pair(trial, c_dtype, M * N, 1);
     TRY(device_check(trial->device));
-    Matmul op = {.dtype = dtype,
-                 .c_dtype = c_dtype,
-                 .m = M,
-                 .n = N,
-                 .k = K,
-                 .a = a->checked,
-                 .b = b->checked,
-                 .c = c->checked,
-                 .a_stride = kind->transpose_a ? M : K,
-                 .b_stride = kind->transpose_b ? K : N,
-                 .c_stride = N,
-                 .transpose_a = kind->transpose_a,
-                 .transpose_b = kind->transpose_b,
-                 .accumulate = accumulate};
+    Matmul op = checked_matmul(a, kind->transpose_a, b, kind->transpose_b, c);
+    op.accumulate = accumulate;
     trial->device->backend->matmul(trial->device, &op);
-    op.dtype = op.c_dtype = DTYPE_F32;
-    op.a = a->reference, op.b = b->reference, op.c = c->reference;
-    launch_plain_matmul(cuda_stream(trial->device, STREAM_COMPUTE), &op);
+    launch_reference(trial, op, a, b, c);
 
     char name[96];
     snprintf(name, sizeof name, "cuBLASLt's %s product (%s %s %s)", kind->name, dtype_name(dtype),
              accumulate ? "added to" : "into", dtype_name(c_dtype));
     /* One roundoff for each term is the worst that a sum can do, and far less than TF32's error. */
-    return compare(trial, &(Result){name, c, N, 0, N},
+    return compare(trial, &(Result){name, c, 0, M, N, N},
                    c_dtype == DTYPE_F32 ? K * F32_ROUNDOFF : BF16_ROUNDOFF);
 }
 
@@ -154,15 +159,13 @@ static Status check_biased_product(Trial *trial, DType dtype) {
     Pair *a = random_pair(trial, dtype, M * K, 1), *b = random_pair(trial, dtype, N * K, 1);
     Pair *c = random_pair(trial, dtype, M * N, 1), *bias = random_pair(trial, dtype, N, 4);
     TRY(device_check(trial->device));
-    Matmul op = {dtype,      dtype, M, N, K,     a->checked, b->checked,
-                 c->checked, K,     K, N, false, true,       false};
+    const Matmul op = checked_matmul(a, false, b, true, c);
     trial->device->backend->biased_matmul(trial->device, &(BiasedMatmul){op, bias->checked});
-    op.dtype = op.c_dtype = DTYPE_F32;
-    op.a = a->reference, op.b = b->reference, op.c = c->reference;
-    cudaStream_t stream = cuda_stream(trial->device, STREAM_COMPUTE);
-    launch_plain_matmul(stream, &op);
-    launch_add_rows(stream, &(AddRows){DTYPE_F32, M, N, 1, 0, op.c, bias->reference, op.c, {0}});
-    return compare(trial, &(Result){"cuBLASLt's product with a bias", c, N, 0, N},
+    launch_reference(trial, op, a, b, c);
+    launch_add_rows(
+        cuda_stream(trial->device, STREAM_COMPUTE),
+        &(AddRows){DTYPE_F32, M, N, 1, 0, c->reference, bias->reference, c->reference, {0}});
+    return compare(trial, &(Result){"cuBLASLt's product with a bias", c, 0, M, N, N},
                    dtype == DTYPE_F32 ? (K + 1) * F32_ROUNDOFF : 2 * BF16_ROUNDOFF);
 }
 
@@ -181,52 +184,98 @@ static Status check_products(Trial *trial, DType dtype) {
     return OK;
 }
 
-static Documents documents_for(const Trial *trial, const AttentionShape *shape) {
-    return shape->has_documents ? trial->documents : (Documents){0};
+/* Attention's tensors. q, k and v share one pair, and their gradients another. */
+typedef struct {
+    AttentionShape shape;
+    int64_t tokens, queries, keys; /* the last two are the elements in a row */
+    int64_t k, v;                  /* where they start */
+    Pair *qkv, *d_qkv, *out, *log_sum_exp;
+} Operands;
+
+/* With the run's strides: in packed rows where those have room, and otherwise one tensor after
+ * another. The values give the same spread of scores at any scale. */
+static Operands random_operands(Trial *trial, const AttentionShape *shape) {
+    Operands o = {.shape = *shape,
+                  .tokens = shape->batch * shape->seq_len,
+                  .queries = shape->heads * shape->head_size,
+                  .keys = shape->kv_heads * shape->head_size};
+    const bool packed =
+        shape->q_stride == shape->kv_stride && shape->q_stride >= attention_qkv_width(shape);
+    o.k = packed ? o.queries : o.tokens * shape->q_stride;
+    o.v = o.k + (packed ? o.keys : o.tokens * shape->kv_stride);
+    const int64_t count = (packed ? 0 : o.v) + o.tokens * shape->kv_stride;
+    const double largest = 2 * sqrt(attention_scale(shape->head_size) / shape->scale);
+    o.qkv = random_pair(trial, shape->dtype, count, (float)largest);
+    o.d_qkv = random_pair(trial, shape->dtype, count, 1);
+    o.out = random_pair(trial, shape->dtype, o.tokens * o.queries, 1);
+    o.log_sum_exp = random_pair(trial, DTYPE_F32, o.tokens * shape->heads, 1);
+    return o;
+}
+
+typedef enum { SIDE_CHECKED, SIDE_REFERENCE } Side;
+
+static void *side_at(const Pair *pair, Side side, int64_t i) {
+    return side == SIDE_CHECKED ? dtype_at(pair->dtype, pair->checked, i) : pair->reference + i;
+}
+
+static Attention attention_on(const Trial *trial, const Operands *o, const Pair *d_out, Side side) {
+    Attention op = {.shape = o->shape,
+                    .q = side_at(o->qkv, side, 0),
+                    .k = side_at(o->qkv, side, o->k),
+                    .v = side_at(o->qkv, side, o->v),
+                    .out = side_at(o->out, side, 0),
+                    .log_sum_exp = side_at(o->log_sum_exp, side, 0),
+                    .d_out = side_at(d_out, side, 0),
+                    .d_q = side_at(o->d_qkv, side, 0),
+                    .d_k = side_at(o->d_qkv, side, o->k),
+                    .d_v = side_at(o->d_qkv, side, o->v),
+                    .documents = o->shape.has_documents ? trial->documents : (Documents){0}};
+    if (side == SIDE_REFERENCE)
+        op.shape.dtype = DTYPE_F32;
+    return op;
+}
+
+static Result output_of(const Operands *o) {
+    return (Result){"attention's output", o->out, 0, o->tokens, o->queries, o->queries};
+}
+
+static Result value_gradient_of(const Operands *o) {
+    return (Result){"attention's gradient of the values",
+                    o->d_qkv,
+                    o->v,
+                    o->tokens,
+                    o->keys,
+                    o->shape.kv_stride};
 }
 
 /* Runs `kernel`, which has been prepared for `shape`. */
 static Status check_attention(Trial *trial, AttentionKernel *kernel, const AttentionShape *shape,
                               bool backward) {
-    const int64_t tokens = shape->batch * shape->seq_len, width = attention_qkv_width(shape);
-    const int64_t queries = shape->heads * shape->head_size, keys = (width - queries) / 2;
-    Pair *qkv = random_pair(trial, shape->dtype, tokens * width, 2);
-    Pair *d_qkv = random_pair(trial, shape->dtype, tokens * width, 1);
-    Pair *out = random_pair(trial, shape->dtype, tokens * queries, 1);
-    Pair *d_out = random_pair(trial, shape->dtype, tokens * queries, 1);
-    Pair *log_sum_exp = random_pair(trial, DTYPE_F32, tokens * shape->heads, 1);
+    const Operands o = random_operands(trial, shape);
+    const Pair *d_out = random_pair(trial, shape->dtype, o.out->count, 1);
     TRY(device_check(trial->device));
 
-    Attention op = {*shape,         qkv->checked,   out->checked, log_sum_exp->checked,
-                    d_out->checked, d_qkv->checked, {0},          documents_for(trial, shape)};
+    Attention op = attention_on(trial, &o, d_out, SIDE_CHECKED);
     for (AttentionPass pass = 0; pass < (backward ? PASS_COUNT : PASS_BACKWARD); pass++)
         TRY(attention_run(kernel, pass, &op, NULL, cuda_device(trial->device)->workspace));
-    op = (Attention){*shape,
-                     qkv->reference,
-                     out->reference,
-                     log_sum_exp->reference,
-                     d_out->reference,
-                     d_qkv->reference,
-                     {0},
-                     op.documents};
-    op.shape.dtype = DTYPE_F32;
+    op = attention_on(trial, &o, d_out, SIDE_REFERENCE);
     launch_plain_attention_forward(kernel->stream, &op, NULL);
     if (backward)
         launch_plain_attention_backward(kernel->stream, &op, NULL);
 
     const Result results[] = {
-        {"attention's output", out, queries, 0, queries},
-        {"attention's log-sum-exp", log_sum_exp, 1, 0, 1},
-        {"attention's gradient of the values", d_qkv, width, queries + keys, keys},
-        {"attention's gradient of the keys", d_qkv, width, queries, keys},
-        {"attention's gradient of the queries", d_qkv, width, 0, queries}};
+        output_of(&o),
+        {"attention's log-sum-exp", o.log_sum_exp, 0, o.log_sum_exp->count, 1, 1},
+        value_gradient_of(&o),
+        {"attention's gradient of the keys", o.d_qkv, o.k, o.tokens, o.keys, shape->kv_stride},
+        {"attention's gradient of the queries", o.d_qkv, 0, o.tokens, o.queries, shape->q_stride}};
     /* The output, the probabilities, the scores' gradient and the result are each rounded. */
     for (int i = 0; i < (backward ? COUNT_OF(results) : 2); i++)
         TRY(compare(trial, &results[i], 4 * BF16_ROUNDOFF));
     return OK;
 }
 
-/* Σ a · b over the columns of `a`, on the checked side. */
+/* Σ a · b over the elements of `a`, on the checked side. */
 static double dot(Trial *trial, const Result *a, const Pair *b) {
     const int64_t bytes = b->count * dtype_size(b->dtype);
     char *host = reserve(trial, MEMORY_HOST, 2 * bytes);
@@ -237,9 +286,11 @@ static double dot(Trial *trial, const Result *a, const Pair *b) {
               &(Copy){COPY_TO_HOST, host + bytes, b->checked, bytes});
     bool arrived = device_wait_stream(trial->device, STREAM_COMPUTE) == OK;
     double sum = 0;
-    for (int64_t row = 0; arrived && row < b->count; row += a->width)
-        for (int64_t i = row + a->first; i < row + a->first + a->columns; i++)
+    for (int64_t row = 0; arrived && row < a->rows; row++)
+        for (int64_t column = 0; column < a->columns; column++) {
+            const int64_t i = a->first + row * a->stride + column;
             sum += element_of(b->dtype, host, i) * element_of(b->dtype, host + bytes, i);
+        }
     cuda_release(trial->device, MEMORY_HOST, host);
     return sum;
 }
@@ -248,19 +299,14 @@ static double dot(Trial *trial, const Result *a, const Pair *b) {
  * values: with d_out = out, Σ d_value · value is Σ out² if both passes have the same masks, and
  * otherwise smaller by about the rate. */
 static Status check_dropout(Trial *trial, AttentionKernel *kernel, const AttentionShape *shape) {
-    const int64_t tokens = shape->batch * shape->seq_len, width = attention_qkv_width(shape);
-    const int64_t queries = shape->heads * shape->head_size, keys = (width - queries) / 2;
-    Pair *qkv = random_pair(trial, shape->dtype, tokens * width, 2);
-    Pair *d_qkv = random_pair(trial, shape->dtype, tokens * width, 1);
-    Pair *out = random_pair(trial, shape->dtype, tokens * queries, 1);
-    Pair *log_sum_exp = random_pair(trial, DTYPE_F32, tokens * shape->heads, 1);
+    const Operands o = random_operands(trial, shape);
     TRY(device_check(trial->device));
-    Attention op = {*shape,       qkv->checked,   out->checked, log_sum_exp->checked,
-                    out->checked, d_qkv->checked, {1, 0, 1, 0}, documents_for(trial, shape)};
+    Attention op = attention_on(trial, &o, o.out, SIDE_CHECKED);
+    op.place = (MaskPlace){.key = 1, .sequence_step = 1};
     for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
         TRY(attention_run(kernel, pass, &op, NULL, cuda_device(trial->device)->workspace));
-    double forward = dot(trial, &(Result){NULL, out, queries, 0, queries}, out);
-    double backward = dot(trial, &(Result){NULL, d_qkv, width, queries + keys, keys}, qkv);
+    const Result out = output_of(&o), d_values = value_gradient_of(&o);
+    double forward = dot(trial, &out, o.out), backward = dot(trial, &d_values, o.qkv);
     TRY(device_check(trial->device));
     if (!(fabs(backward - forward) <= 4 * BF16_ROUNDOFF * forward))
         return fail(ERROR_DEVICE,

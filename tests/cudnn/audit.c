@@ -28,8 +28,17 @@ void *audit_workspace(void) {
 }
 
 Attention audit_operation(const AttentionShape *shape) {
-    return (Attention){*shape,     address(0), address(1), address(2),
-                       address(3), address(4), {0},        {address(6), address(7)}};
+    Attention op = {.shape = *shape,
+                    .out = address(1),
+                    .log_sum_exp = address(2),
+                    .d_out = address(3),
+                    .documents = {address(6), address(7)}};
+    attention_point_into(&op, address(0), address(4));
+    if (shape->q_stride != shape->kv_stride || shape->q_stride != attention_qkv_width(shape)) {
+        op.k = address(8), op.v = address(9);
+        op.d_k = address(10), op.d_v = address(11);
+    }
+    return op;
 }
 
 typedef struct {
@@ -54,16 +63,21 @@ static Place place_of(const Attention *op, AttentionTensor tensor) {
     if (tensor == TENSOR_LOG_SUM_EXP)
         return (Place){(char *)op->log_sum_exp,   shape->heads, 1, 4,
                        4 * shape->heads * length, 4 * length,   4};
-    const char *first = tensor == TENSOR_OUT ? op->out : op->d_out;
-    int64_t heads = shape->heads, row = heads * head;
-    if (tensor != TENSOR_OUT && tensor != TENSOR_D_OUT) {
-        int part = (int)(tensor < TENSOR_D_Q ? tensor - TENSOR_Q : tensor - TENSOR_D_Q);
-        first = tensor < TENSOR_D_Q ? op->qkv : op->d_qkv;
-        first += part == 0 ? 0 : row + (part - 1) * shape->kv_heads * head;
-        heads = part == 0 ? shape->heads : shape->kv_heads;
-        row += 2 * shape->kv_heads * head;
-    }
-    return (Place){first, heads, shape->head_size, 2, length * row, head, row};
+    const struct {
+        const void *first;
+        int64_t heads, stride;
+    } tensors[TENSOR_COUNT] = {
+        [TENSOR_Q] = {op->q, shape->heads, shape->q_stride},
+        [TENSOR_K] = {op->k, shape->kv_heads, shape->kv_stride},
+        [TENSOR_V] = {op->v, shape->kv_heads, shape->kv_stride},
+        [TENSOR_OUT] = {op->out, shape->heads, shape->heads * shape->head_size},
+        [TENSOR_D_OUT] = {op->d_out, shape->heads, shape->heads * shape->head_size},
+        [TENSOR_D_Q] = {op->d_q, shape->heads, shape->q_stride},
+        [TENSOR_D_K] = {op->d_k, shape->kv_heads, shape->kv_stride},
+        [TENSOR_D_V] = {op->d_v, shape->kv_heads, shape->kv_stride}};
+    const int64_t row = 2 * tensors[tensor].stride;
+    return (Place){
+        tensors[tensor].first, tensors[tensor].heads, shape->head_size, 2, length * row, head, row};
 }
 
 static int64_t extent_of(const BoundTensor *bound) {
@@ -131,7 +145,7 @@ static bool holds(const BoundTensor *scalar, int64_t value) {
 
 static void audit_execution(const Execution *execution, void *context) {
     Audit *audit = context;
-    const float scale = 1 / sqrtf((float)audit->op.shape.head_size);
+    const float scale = (float)audit->op.shape.scale;
     int64_t first_head = -1;
     bool scaled = false, windowed = false, rescaled = false;
     int random_words = 0;

@@ -7,7 +7,8 @@
 /* Fails the running test with the status's message unless it is OK. */
 void require(Status status);
 
-/* An operation on device addresses that are never read, and a workspace of the same kind. */
+/* An operation on device addresses that are never read, and a workspace of the same kind. Unless
+ * the strides are those of packed rows, q, k and v lie apart. */
 Attention audit_operation(const AttentionShape *shape);
 void *audit_workspace(void);
 

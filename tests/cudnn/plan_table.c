@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "kernels/cuda/attention_fused.h"
 #include "tests/cudnn/gpus.h"
+#include "tests/cudnn/sizes.h"
 
 typedef struct {
     const char *name;
@@ -15,11 +16,9 @@ typedef struct {
 
 /* The heads of Qwen2.5-7B, GPT-2 and Pythia-1B. */
 #define QWEN(length, window, dropout, documents)                                                   \
-    { DTYPE_BF16, 1, length, 28, 4, 128, window, dropout, documents }
-#define GPT2(dropout, documents)                                                                   \
-    { DTYPE_BF16, 1, 1024, 12, 12, 64, 0, dropout, documents }
-#define PYTHIA                                                                                     \
-    { DTYPE_BF16, 1, 2048, 8, 8, 256, 0, 0, true }
+    SIZES(DTYPE_BF16, 1, length, 28, 4, 128, window, dropout, documents)
+#define GPT2(dropout, documents) SIZES(DTYPE_BF16, 1, 1024, 12, 12, 64, 0, dropout, documents)
+#define PYTHIA SIZES(DTYPE_BF16, 1, 2048, 8, 8, 256, 0, 0, true)
 
 static const Row ROWS[] = {
     {"Causal, with GQA", QWEN(4096, 0, 0, false), false, false},
@@ -42,12 +41,13 @@ static const Row ROWS[] = {
 
 /* Gives the workspace of the pass that takes more. */
 static Status build(Cudnn *cudnn, const Row *row, int64_t *bytes) {
+    const AttentionShape shape = attention_packed(row->shape);
     FusedAttention fused;
     int64_t reserved = MIB;
     if (!row->forward_only)
-        TRY(fused_attention_workspace(&row->shape, row->deterministic, &reserved));
+        TRY(fused_attention_workspace(&shape, row->deterministic, &reserved));
     TRY((row->forward_only ? fused_attention_create_forward : fused_attention_create)(
-        cudnn, &row->shape, row->deterministic, reserved, &fused));
+        cudnn, &shape, row->deterministic, reserved, &fused));
     *bytes = max64(fused.workspace_bytes[PASS_FORWARD], fused.workspace_bytes[PASS_BACKWARD]);
     fused_attention_destroy(&fused);
     return OK;

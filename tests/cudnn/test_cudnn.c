@@ -20,6 +20,7 @@
 #include "tests/cudnn/audit.h"
 #include "tests/cudnn/gpus.h"
 #include "tests/cudnn/recorder.h"
+#include "tests/cudnn/sizes.h"
 
 static const Gpu *gpu;
 static Cudnn *cudnn;
@@ -94,11 +95,11 @@ static void check_features(AttentionShape shape, int features) {
 static void the_kernels_of_each_feature_compile(void **state) {
     (void)state;
     recorder_set_compiling(true);
-    check_features((AttentionShape){DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false}, 0);
-    check_features((AttentionShape){DTYPE_BF16, 2, 4096, 32, 8, 128, 0, 0, false}, DOCUMENTS);
-    check_features((AttentionShape){DTYPE_BF16, 2, 1000, 12, 12, 64, 0, 0, false},
+    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false), 0);
+    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 4096, 32, 8, 128, 0, 0, false), DOCUMENTS);
+    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1000, 12, 12, 64, 0, 0, false),
                    DOCUMENTS | WINDOW | DROPOUT);
-    check_features((AttentionShape){DTYPE_BF16, 2, 2048, 9, 3, 64, 0, 0, false},
+    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 2048, 9, 3, 64, 0, 0, false),
                    DOCUMENTS | DETERMINISTIC);
 }
 
@@ -109,28 +110,29 @@ typedef struct {
 } Model;
 
 static const Model MODELS[] = {
-    {"tiny", {DTYPE_BF16, 16, 128, 4, 2, 32, 0, 0, false}, {1, 1}},
-    {"llama-40m", {DTYPE_BF16, 8, 512, 8, 4, 64, 0, 0, false}, {1, 1}},
-    {"Qwen2.5-1.5B", {DTYPE_BF16, 16, 1024, 12, 2, 128, 0, 0, false}, {1, 2}},
-    {"Llama 3 1B", {DTYPE_BF16, 4, 4096, 32, 8, 64, 0, 0, false}, {1, 16}},
-    {"Llama 3 8B", {DTYPE_BF16, 2, 8192, 32, 8, 128, 0, 0, false}, {2, 16}},
-    {"Llama 3 70B", {DTYPE_BF16, 1, 8192, 64, 8, 128, 0, 0, false}, {2, 8}},
-    {"Mistral 7B, windowed", {DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, false}, {2, 16}},
-    {"GPT-2, with dropout", {DTYPE_BF16, 128, 1024, 12, 12, 64, 0, 0.1f, false}, {2, 8}},
-    {"ungrouped heads, odd sizes", {DTYPE_BF16, 3, 1001, 4, 4, 80, 0, 0, false}, {1, 1}},
-    {"Qwen2.5-7B, long", {DTYPE_BF16, 1, 65536, 28, 4, 128, 0, 0, false}, {4, 4}},
-    {"the self-check of 70B", {DTYPE_BF16, 1, 256, 8, 1, 128, 0, 0, false}, {1, 1}},
-    {"gpu-check.sh's long case", {DTYPE_BF16, 2, 8192, 4, 2, 64, 0, 0, false}, {1, 4}},
-    {"past 2^31 elements", {DTYPE_BF16, 96, 4096, 32, 8, 128, 0, 0, false}, {48, 384}},
-    {"Mistral 7B, packed", {DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, true}, {2, 16}},
-    {"GPT-2, packed", {DTYPE_BF16, 128, 1000, 12, 12, 64, 0, 0.1f, true}, {2, 8}},
+    {"tiny", SIZES(DTYPE_BF16, 16, 128, 4, 2, 32, 0, 0, false), {1, 1}},
+    {"llama-40m", SIZES(DTYPE_BF16, 8, 512, 8, 4, 64, 0, 0, false), {1, 1}},
+    {"Qwen2.5-1.5B", SIZES(DTYPE_BF16, 16, 1024, 12, 2, 128, 0, 0, false), {1, 2}},
+    {"Llama 3 1B", SIZES(DTYPE_BF16, 4, 4096, 32, 8, 64, 0, 0, false), {1, 16}},
+    {"Llama 3 8B", SIZES(DTYPE_BF16, 2, 8192, 32, 8, 128, 0, 0, false), {2, 16}},
+    {"Llama 3 70B", SIZES(DTYPE_BF16, 1, 8192, 64, 8, 128, 0, 0, false), {2, 8}},
+    {"Mistral 7B, windowed", SIZES(DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, false), {2, 16}},
+    {"GPT-2, with dropout", SIZES(DTYPE_BF16, 128, 1024, 12, 12, 64, 0, 0.1f, false), {2, 8}},
+    {"no GQA, odd sizes", SIZES(DTYPE_BF16, 3, 1001, 4, 4, 80, 0, 0, false), {1, 1}},
+    {"Qwen2.5-7B, long", SIZES(DTYPE_BF16, 1, 65536, 28, 4, 128, 0, 0, false), {4, 4}},
+    {"the self-check of 70B", SIZES(DTYPE_BF16, 1, 256, 8, 1, 128, 0, 0, false), {1, 1}},
+    {"gpu-check.sh's long case", SIZES(DTYPE_BF16, 2, 8192, 4, 2, 64, 0, 0, false), {1, 4}},
+    {"past 2^31 elements", SIZES(DTYPE_BF16, 96, 4096, 32, 8, 128, 0, 0, false), {48, 384}},
+    {"Mistral 7B, packed", SIZES(DTYPE_BF16, 2, 8192, 32, 8, 128, 4096, 0, true), {2, 16}},
+    {"GPT-2, packed", SIZES(DTYPE_BF16, 128, 1000, 12, 12, 64, 0, 0.1f, true), {2, 8}},
 };
 
 static void models_are_cut_into_pieces_that_cover_each_head_once(void **state) {
     (void)state;
     for (const Model *model = MODELS; model < MODELS + COUNT_OF(MODELS); model++)
         for (int deterministic = 0; deterministic < 2; deterministic++) {
-            int64_t pieces = check_shape(&model->shape, deterministic);
+            const AttentionShape shape = attention_packed(model->shape);
+            int64_t pieces = check_shape(&shape, deterministic);
             if (pieces != model->pieces[deterministic] &&
                 !known_refusal(&model->shape, deterministic))
                 require(fail(ERROR_DEVICE, "%s has %d pieces", model->name, (int)pieces));
@@ -143,12 +145,12 @@ static AttentionShape preset_shape(const char *name) {
     json_t *json = model_preset(name);
     require(model_config_from_json(json, &config));
     json_decref(json);
-    return (AttentionShape){.dtype = DTYPE_BF16,
-                            .batch = 1,
-                            .seq_len = config.max_positions,
-                            .heads = config.heads,
-                            .kv_heads = config.kv_heads,
-                            .head_size = config.head_size};
+    return attention_packed((AttentionShape){.dtype = DTYPE_BF16,
+                                             .batch = 1,
+                                             .seq_len = config.max_positions,
+                                             .heads = config.heads,
+                                             .kv_heads = config.kv_heads,
+                                             .head_size = config.head_size});
 }
 
 static void for_each_preset(void (*check)(AttentionShape shape), int64_t longest) {
@@ -208,16 +210,16 @@ static void the_estimate_bounds_the_workspace_of_any_heads_and_length(void **sta
                                 .kv_heads = 1 + (int64_t)i % 3,
                                 .head_size = pick(key, 2, sizes, COUNT_OF(sizes))};
         shape.heads = shape.kv_heads * pick(key, 3, groups, COUNT_OF(groups));
-        check_features(shape, (int)(i % FEATURE_SETS));
+        check_features(attention_packed(shape), (int)(i % FEATURE_SETS));
     }
 }
 
 static void a_short_check_is_cut_as_its_run_is_and_fits_the_same_workspace(void **state) {
     (void)state;
-    static const AttentionShape runs[] = {{DTYPE_BF16, 1, 256, 12, 1, 128, 0, 0, false},
-                                          {DTYPE_BF16, 4, 8192, 16, 1, 128, 0, 0, true},
-                                          {DTYPE_BF16, 2, 8192, 128, 8, 128, 0, 0.1f, false},
-                                          {DTYPE_BF16, 9, 1024, 12, 2, 128, 0, 0, false}};
+    const AttentionShape runs[] = {PACKED_SHAPE(DTYPE_BF16, 1, 256, 12, 1, 128, 0, 0, false),
+                                   PACKED_SHAPE(DTYPE_BF16, 4, 8192, 16, 1, 128, 0, 0, true),
+                                   PACKED_SHAPE(DTYPE_BF16, 2, 8192, 128, 8, 128, 0, 0.1f, false),
+                                   PACKED_SHAPE(DTYPE_BF16, 9, 1024, 12, 2, 128, 0, 0, false)};
     for (const AttentionShape *run = runs; run < runs + COUNT_OF(runs); run++) {
         int64_t bytes;
         FusedAttention model, check;
@@ -256,7 +258,8 @@ static void dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match(void **
     static const float rates[][2] = {
         {0.1f, 0.125f}, {0.25f, 0.25f}, {0.01f, 0.0625f}, {0.99f, 0.9375f}};
     for (int i = 0; i < COUNT_OF(rates); i++) {
-        const AttentionShape shape = {DTYPE_BF16, 2, 256, 4, 4, 64, 0, rates[i][0], false};
+        const AttentionShape shape =
+            PACKED_SHAPE(DTYPE_BF16, 2, 256, 4, 4, 64, 0, rates[i][0], false);
         FusedAttention fused;
         require(fused_attention_create(cudnn, &shape, false, GIB, &fused));
         for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
@@ -266,9 +269,22 @@ static void dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match(void **
     }
 }
 
+static void plans_take_separate_buffers_and_any_scale(void **state) {
+    (void)state;
+    AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 2, 8192, 32, 8, 128, 0, 0, false);
+    shape.scale = 0.3;
+    shape.q_stride = shape.heads * shape.head_size;
+    shape.kv_stride = shape.kv_heads * shape.head_size + 8;
+    check_features(shape, 0);
+    check_features(shape, DOCUMENTS | DETERMINISTIC);
+    shape.kv_stride += 4;
+    assert_int_equal(fused_attention_check(&shape), ERROR_INPUT);
+    assert_non_null(strstr(error_message(), "row strides"));
+}
+
 static void a_small_workspace_splits_heads_and_a_smaller_is_refused(void **state) {
     (void)state;
-    const AttentionShape shape = {DTYPE_BF16, 3, 1001, 12, 3, 64, 0, 0, false};
+    const AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 3, 1001, 12, 3, 64, 0, 0, false);
     FusedAttention fused;
     require(fused_attention_create(cudnn, &shape, false, 5 * MIB, &fused));
     assert_int_equal(split_count(&fused.splits[PASS_BACKWARD]), 9);
@@ -283,10 +299,15 @@ static void a_small_workspace_splits_heads_and_a_smaller_is_refused(void **state
 static void other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel(void **state) {
     (void)state;
     FusedAttention fused;
-    require(fused_attention_create(cudnn, &MODELS[0].shape, false, GIB, &fused));
-    Attention shorter = audit_operation(&MODELS[0].shape), unaligned = shorter, op = shorter;
+    const AttentionShape shape = attention_packed(MODELS[0].shape);
+    require(fused_attention_create(cudnn, &shape, false, GIB, &fused));
+    Attention shorter = audit_operation(&shape), unaligned = shorter, op = shorter;
     shorter.shape.seq_len--;
-    unaligned.d_qkv = (Bf16 *)unaligned.d_qkv + 1;
+    unaligned.d_v = (Bf16 *)unaligned.d_v + 1;
+    Attention others[] = {op, op, op};
+    others[0].shape.scale = 1, others[1].shape.q_stride += 8, others[2].shape.kv_stride += 8;
+    for (int i = 0; i < COUNT_OF(others); i++)
+        assert_false(fused_attention_takes(&fused, PASS_FORWARD, &others[i]));
     assert_false(fused_attention_takes(&fused, PASS_FORWARD, &shorter));
     assert_false(fused_attention_takes(&fused, PASS_BACKWARD, &unaligned));
     assert_true(fused_attention_takes(&fused, PASS_FORWARD, &unaligned));
@@ -303,16 +324,17 @@ static void refusals_give_their_reason(void **state) {
     static const struct {
         AttentionShape shape;
         const char *reason;
-    } cases[] = {{{DTYPE_F32, 1, 128, 4, 2, 32, 0, 0, false}, "bf16"},
-                 {{DTYPE_BF16, 1, 128, 4, 2, 6, 0, 0, false}, "multiple of 8"},
-                 {{DTYPE_BF16, 3, 1001, 3, 3, 64, 0, 0, false}, "multiple of 4"},
-                 {{DTYPE_BF16, 4, 1001, 4, 4, 64, 0, 0, true}, "with --document-mask"},
-                 {{DTYPE_BF16, 1, 1 << 20, 32, 8, 128, 0, 0, false}, "2^31"},
-                 {{DTYPE_BF16, 1, 1 << 16, 128, 1, 128, 0, 0, false}, "needs a workspace"},
-                 {{DTYPE_BF16, 1, 1, 4, 2, 32, 0, 0, false}, "cuDNN refuses the shape: s_q"}};
+    } cases[] = {{SIZES(DTYPE_F32, 1, 128, 4, 2, 32, 0, 0, false), "bf16"},
+                 {SIZES(DTYPE_BF16, 1, 128, 4, 2, 6, 0, 0, false), "multiple of 8"},
+                 {SIZES(DTYPE_BF16, 3, 1001, 3, 3, 64, 0, 0, false), "multiple of 4"},
+                 {SIZES(DTYPE_BF16, 4, 1001, 4, 4, 64, 0, 0, true), "with --document-mask"},
+                 {SIZES(DTYPE_BF16, 1, 1 << 20, 32, 8, 128, 0, 0, false), "2^31"},
+                 {SIZES(DTYPE_BF16, 1, 1 << 16, 128, 1, 128, 0, 0, false), "needs a workspace"},
+                 {SIZES(DTYPE_BF16, 1, 1, 4, 2, 32, 0, 0, false), "cuDNN refuses the shape: s_q"}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
         FusedAttention fused;
-        assert_int_not_equal(fused_attention_create(cudnn, &cases[i].shape, true, GIB, &fused), OK);
+        const AttentionShape shape = attention_packed(cases[i].shape);
+        assert_int_not_equal(fused_attention_create(cudnn, &shape, true, GIB, &fused), OK);
         assert_non_null(strstr(error_message(), cases[i].reason));
     }
 }
@@ -325,8 +347,8 @@ static void an_engines_refusal_is_one_line_with_its_reason(void **state) {
     Cudnn *refusing;
     FusedAttention fused;
     require(gpu_open_cudnn(&small, &refusing));
-    assert_int_not_equal(fused_attention_create(refusing, &MODELS[2].shape, false, GIB, &fused),
-                         OK);
+    const AttentionShape shape = attention_packed(MODELS[2].shape);
+    assert_int_not_equal(fused_attention_create(refusing, &shape, false, GIB, &fused), OK);
     print_message("%s\n", error_message());
     assert_non_null(strstr(error_message(), "cuDNN refuses the shape. Reason: "));
     assert_null(strchr(error_message(), '\n'));
@@ -371,6 +393,7 @@ int main(int argc, char **argv) {
         TEST(a_short_check_is_cut_as_its_run_is_and_fits_the_same_workspace),
         TEST(every_preset_has_a_forward_plan_for_evaluation),
         TEST(dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match),
+        TEST(plans_take_separate_buffers_and_any_scale),
         TEST(a_small_workspace_splits_heads_and_a_smaller_is_refused),
         TEST(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),
         TEST(refusals_give_their_reason),

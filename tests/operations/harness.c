@@ -56,8 +56,10 @@ Status harness_prepare(const Workload *workload) {
 void harness_prepare_norm(int64_t width) {
     const AttentionChoice asked = harness.settings.attention;
     harness.settings.attention = harness.device->settings.attention = ATTENTION_PLAIN;
-    Status status = harness_prepare(
-        &(Workload){.attention = {DTYPE_BF16, 1, 64, 1, 1, 64, 0, 0, false}, .norm_width = width});
+    const AttentionShape shape = {
+        .dtype = DTYPE_BF16, .batch = 1, .seq_len = 64, .heads = 1, .kv_heads = 1, .head_size = 64};
+    Status status =
+        harness_prepare(&(Workload){.attention = attention_packed(shape), .norm_width = width});
     harness.settings.attention = harness.device->settings.attention = asked;
     require(status);
 }

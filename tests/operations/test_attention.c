@@ -7,7 +7,7 @@
 
 typedef struct {
     int64_t batch, seq_len, heads, kv_heads, head_size;
-    double scale;        /* of q, k and v; scores have a deviation of scale² / 3 */
+    double largest;      /* in q, k and v; at the usual scale, scores have a std of largest² / 3 */
     int64_t spare_batch; /* by which the prepared workload is larger */
     int64_t spare_positions;
     int64_t window;
@@ -19,29 +19,57 @@ typedef struct {
     Lengths lengths;
 } PackedCase;
 
+/* Zeros are one buffer of packed rows and the usual scale. */
 typedef struct {
-    Buffer *qkv, *out, *log_sum_exp, *d_out, *d_qkv;
+    double scale;
+    bool apart;            /* q, k and v each have a buffer */
+    int64_t q_gap, kv_gap; /* between the rows of those */
+} Form;
+
+typedef struct {
+    Case size;
+    Lengths lengths;
+    Form form;
+} FormedCase;
+
+enum { Q, K, V, PARTS };
+
+typedef struct {
+    Buffer *in[PARTS], *d_in[PARTS]; /* with packed rows, the same buffer three times */
+    int64_t first[PARTS];            /* where each starts in its buffer */
+    Buffer *out, *log_sum_exp, *d_out;
     AttentionShape shape; /* of one repeat */
     Attention op;
     double *factors; /* of dropout, if any: [batch, heads, seq_len, seq_len] */
     CaseDocuments documents;
 } Operands;
 
+static int64_t stride_of(const AttentionShape *shape, int part) {
+    return part == Q ? shape->q_stride : shape->kv_stride;
+}
+
+static int64_t columns_of(const AttentionShape *shape, int part) {
+    return (part == Q ? shape->heads : shape->kv_heads) * shape->head_size;
+}
+
+/* Where a token's row of q, k or v lies in its buffer, and its gradient in that one's. */
+static int64_t row_of(const Operands *o, int part, int64_t token) {
+    return o->first[part] + token * stride_of(&o->shape, part);
+}
+
 /* Where one query's vectors lie; the keys and values are those of position 0. */
 typedef struct {
-    int64_t query, key, value, out, log_sum_exp, width;
+    int64_t query, key, value, out, log_sum_exp;
 } Offsets;
 
-static Offsets offsets_of(const AttentionShape *shape, int64_t row, int64_t head, int64_t t) {
-    int64_t width = attention_qkv_width(shape), first = row * shape->seq_len;
-    int64_t kv_head = head / (shape->heads / shape->kv_heads);
-    int64_t key = first * width + (shape->heads + kv_head) * shape->head_size;
-    return (Offsets){.query = (first + t) * width + head * shape->head_size,
-                     .key = key,
-                     .value = key + shape->kv_heads * shape->head_size,
+static Offsets offsets_of(const Operands *o, int64_t row, int64_t head, int64_t t) {
+    const AttentionShape *shape = &o->shape;
+    int64_t first = row * shape->seq_len, kv_head = head / (shape->heads / shape->kv_heads);
+    return (Offsets){.query = row_of(o, Q, first + t) + head * shape->head_size,
+                     .key = row_of(o, K, first) + kv_head * shape->head_size,
+                     .value = row_of(o, V, first) + kv_head * shape->head_size,
                      .out = ((first + t) * shape->heads + head) * shape->head_size,
-                     .log_sum_exp = (row * shape->heads + head) * shape->seq_len + t,
-                     .width = width};
+                     .log_sum_exp = (row * shape->heads + head) * shape->seq_len + t};
 }
 
 /* A value and a bound on its error. */
@@ -68,9 +96,9 @@ static void add_scaled(double *sum, double *slack, Bounded factor, const double 
 }
 
 static Bounded score_of(const Operands *o, const Offsets *at, int64_t position) {
-    const double *qkv = o->qkv->values;
-    int64_t size = o->shape.head_size;
-    return dot(qkv + at->query, qkv + at->key + position * at->width, size, 1 / sqrt((double)size));
+    return dot(o->in[Q]->values + at->query,
+               o->in[K]->values + at->key + position * o->shape.kv_stride, o->shape.head_size,
+               o->shape.scale);
 }
 
 static int64_t first_seen(const Operands *o, int64_t row, int64_t t) {
@@ -87,7 +115,7 @@ static double storage_roundoff(const Operands *o) {
 }
 
 static void expect_forward(const Operands *o, int64_t row, int64_t head, int64_t t) {
-    Offsets at = offsets_of(&o->shape, row, head, t);
+    Offsets at = offsets_of(o, row, head, t);
     double max = -INFINITY, sum = 0, score_slack = 0;
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
         Bounded score = score_of(o, &at, j);
@@ -103,7 +131,7 @@ static void expect_forward(const Operands *o, int64_t row, int64_t head, int64_t
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
         double p = exp(score_of(o, &at, j).value - log_sum_exp) * factor_of(o, &at, j);
         add_scaled(out, slack, (Bounded){p, p * 2 * (log_slack + storage_roundoff(o))},
-                   o->qkv->values + at.value + j * at.width, o->shape.head_size);
+                   o->in[V]->values + at.value + j * o->shape.kv_stride, o->shape.head_size);
     }
     for (int64_t i = 0; i < o->shape.head_size; i++)
         expect(o->out, at.out + i, out[i], slack[i]);
@@ -111,47 +139,57 @@ static void expect_forward(const Operands *o, int64_t row, int64_t head, int64_t
 
 /* Adds one query's terms to the gradient. With p the probability, dp = d_out·v and
  * delta = d_out·out, the score's gradient is p · (dp − delta). */
-static void add_backward(const Operands *o, const Offsets *at, int64_t row, int64_t t, double *sum,
-                         double *slack) {
+static void add_backward(const Operands *o, const Offsets *at, int64_t row, int64_t t,
+                         double *const sum[PARTS], double *const slack[PARTS]) {
     const AttentionShape *shape = &o->shape;
     const int64_t size = shape->head_size;
-    const double *qkv = o->qkv->values, *d_out = o->d_out->values + at->out;
-    double log_sum_exp = o->log_sum_exp->values[at->log_sum_exp], scale = 1 / sqrt((double)size);
+    const double *q = o->in[Q]->values, *k = o->in[K]->values, *v = o->in[V]->values;
+    const double *d_out = o->d_out->values + at->out;
+    double log_sum_exp = o->log_sum_exp->values[at->log_sum_exp], scale = shape->scale;
     double common_error = exp_error(log_sum_exp) + 3 * storage_roundoff(o) +
                           sum_slack(shape->seq_len * shape->heads / shape->kv_heads, 1);
     Bounded delta = dot(d_out, o->out->values + at->out, size, 1);
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
-        int64_t key = at->key + j * at->width, value = at->value + j * at->width;
-        Bounded score = score_of(o, at, j), dp = dot(d_out, qkv + value, size, factor_of(o, at, j));
+        int64_t key = at->key + j * shape->kv_stride, value = at->value + j * shape->kv_stride;
+        Bounded score = score_of(o, at, j), dp = dot(d_out, v + value, size, factor_of(o, at, j));
         double p = exp(score.value - log_sum_exp), kept = p * factor_of(o, at, j);
         double error = score.slack + exp_error(score.value) + common_error;
         Bounded d_score = {.value = scale * p * (dp.value - delta.value)};
         d_score.slack = error * fabs(d_score.value) + scale * p * (dp.slack + delta.slack);
-        add_scaled(sum + value, slack + value, (Bounded){kept, kept * error}, d_out, size);
-        add_scaled(sum + key, slack + key, d_score, qkv + at->query, size);
-        add_scaled(sum + at->query, slack + at->query, d_score, qkv + key, size);
+        add_scaled(sum[V] + value, slack[V] + value, (Bounded){kept, kept * error}, d_out, size);
+        add_scaled(sum[K] + key, slack[K] + key, d_score, q + at->query, size);
+        add_scaled(sum[Q] + at->query, slack[Q] + at->query, d_score, k + key, size);
     }
 }
 
 static void expect_backward(const Operands *o) {
     const AttentionShape *shape = &o->shape;
     const int64_t group = shape->heads / shape->kv_heads;
-    double *sum = case_doubles(o->qkv->count), *slack = case_doubles(o->qkv->count);
+    double *sum[PARTS], *slack[PARTS];
+    for (int part = 0; part < PARTS; part++) {
+        sum[part] = case_doubles(o->in[part]->count);
+        slack[part] = case_doubles(o->in[part]->count);
+    }
 #pragma omp parallel for if (harness.mode != MODE_SMALL)
     for (int64_t job = 0; job < shape->batch * shape->kv_heads; job++)
         for (int64_t member = 0; member < group; member++)
             for (int64_t t = 0; t < shape->seq_len; t++) {
                 int64_t head = job % shape->kv_heads * group + member;
-                Offsets at = offsets_of(shape, job / shape->kv_heads, head, t);
+                Offsets at = offsets_of(o, job / shape->kv_heads, head, t);
                 add_backward(o, &at, job / shape->kv_heads, t, sum, slack);
             }
-    for (int64_t i = 0; i < o->qkv->count; i++)
-        expect(o->d_qkv, i, sum[i], slack[i]);
+    for (int part = 0; part < PARTS; part++)
+        for (int64_t token = 0; token < shape->batch * shape->seq_len; token++)
+            for (int64_t column = 0; column < columns_of(shape, part); column++) {
+                const int64_t i = row_of(o, part, token) + column;
+                expect(o->d_in[part], i, sum[part][i], slack[part][i]);
+            }
 }
 
 /* The refusals that docs/gpu.md lists. Any other fails the case. */
 static bool is_beyond_cudnn(const AttentionShape *shape) {
     return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->seq_len % 4 != 0 ||
+           shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
            (shape->head_size > 128 && strstr(error_message(), "hidden_dim")) ||
            (shape->dropout > 0 && strstr(error_message(), "Deterministic algorithm"));
 }
@@ -183,53 +221,108 @@ static bool prepare(const Case *size, const AttentionShape *shape) {
     return true;
 }
 
-static AttentionShape shape_of(const Case *size, DType dtype, bool has_documents) {
-    return (AttentionShape){dtype,        size->batch,          size->seq_len,
-                            size->heads,  size->kv_heads,       size->head_size,
-                            size->window, (float)size->dropout, has_documents};
+static AttentionShape shape_of(const FormedCase *formed, DType dtype) {
+    const Case *size = &formed->size;
+    AttentionShape shape =
+        attention_packed((AttentionShape){.dtype = dtype,
+                                          .batch = size->batch,
+                                          .seq_len = size->seq_len,
+                                          .heads = size->heads,
+                                          .kv_heads = size->kv_heads,
+                                          .head_size = size->head_size,
+                                          .window = size->window,
+                                          .dropout = (float)size->dropout,
+                                          .has_documents = formed->lengths.longest > 0});
+    if (formed->form.scale != 0)
+        shape.scale = formed->form.scale;
+    if (formed->form.apart) {
+        shape.q_stride = columns_of(&shape, Q) + formed->form.q_gap;
+        shape.kv_stride = columns_of(&shape, K) + formed->form.kv_gap;
+    }
+    return shape;
 }
 
-static Operands make_operands(const Case *size, DType dtype, Lengths lengths) {
-    Operands o = {.shape = shape_of(size, dtype, lengths.longest > 0)};
-    int64_t tokens = size->batch * size->seq_len,
-            out_count = tokens * size->heads * size->head_size;
-    int64_t qkv_count = tokens * attention_qkv_width(&o.shape), repeats = huge_repeats(qkv_count);
-    o.qkv = buffer_random("qkv", dtype, qkv_count, repeats, size->scale);
+static void make_packed_inputs(Operands *o, double largest, int64_t repeats) {
+    const AttentionShape *shape = &o->shape;
+    const int64_t count = shape->batch * shape->seq_len * attention_qkv_width(shape);
+    Buffer *qkv = buffer_random("qkv", shape->dtype, count, repeats, largest);
+    Buffer *d_qkv = buffer_new("d_qkv", shape->dtype, count, repeats);
+    for (int64_t part = 0, first = 0; part < PARTS; first += columns_of(shape, (int)part++))
+        o->in[part] = qkv, o->d_in[part] = d_qkv, o->first[part] = first;
+    attention_point_into(&o->op, qkv->data, d_qkv->data);
+}
+
+/* NaNs lie between the rows. */
+static void make_separate_inputs(Operands *o, double largest, int64_t repeats) {
+    static const char *const names[PARTS][2] = {{"q", "d_q"}, {"k", "d_k"}, {"v", "d_v"}};
+    const AttentionShape *shape = &o->shape;
+    for (int part = 0; part < PARTS; part++) {
+        Buffer *in = buffer_matrix(names[part][0], shape->dtype, shape->batch * shape->seq_len,
+                                   columns_of(shape, part), stride_of(shape, part), repeats);
+        for (int64_t i = 0; i < in->count; i++)
+            buffer_set(in, i, largest * in->values[i]);
+        o->in[part] = in;
+        o->d_in[part] = buffer_new(names[part][1], shape->dtype, in->count, repeats);
+    }
+    o->op.q = o->in[Q]->data, o->op.k = o->in[K]->data, o->op.v = o->in[V]->data;
+    o->op.d_q = o->d_in[Q]->data, o->op.d_k = o->d_in[K]->data, o->op.d_v = o->d_in[V]->data;
+}
+
+static Operands make_operands(const FormedCase *formed, DType dtype) {
+    const Case *size = &formed->size;
+    Operands o = {.shape = shape_of(formed, dtype)};
+    const int64_t tokens = size->batch * size->seq_len,
+                  out_count = tokens * columns_of(&o.shape, Q);
+    const int64_t repeats = huge_repeats(tokens * o.shape.q_stride);
+    o.op = (Attention){.shape = o.shape, .place = {77, 5, 3, 2}};
+    o.op.shape.batch *= repeats;
+    (formed->form.apart ? make_separate_inputs : make_packed_inputs)(&o, size->largest, repeats);
     o.out = buffer_new("out", dtype, out_count, repeats);
     o.log_sum_exp = buffer_new("log_sum_exp", DTYPE_F32, tokens * size->heads, repeats);
     o.d_out = buffer_random("d_out", dtype, out_count, repeats, 1);
-    o.d_qkv = buffer_new("d_qkv", dtype, qkv_count, repeats);
-    o.documents = case_documents(size->batch, size->seq_len, lengths);
-    o.op = (Attention){o.shape,       o.qkv->data,   o.out->data,   o.log_sum_exp->data,
-                       o.d_out->data, o.d_qkv->data, {77, 5, 3, 2}, o.documents.device};
-    o.op.shape.batch *= repeats;
+    o.documents = case_documents(size->batch, size->seq_len, formed->lengths);
+    o.op.out = o.out->data, o.op.log_sum_exp = o.log_sum_exp->data, o.op.d_out = o.d_out->data;
+    o.op.documents = o.documents.device;
     return o;
+}
+
+/* Zeroes the queries, so that no probability is too small to show, and makes the values of the
+ * positions from `first` on rows of the identity. */
+static void set_probes(const Operands *o, int64_t first) {
+    const AttentionShape *shape = &o->shape;
+    for (int64_t token = 0; token < shape->batch * shape->seq_len; token++) {
+        for (int64_t i = 0; i < columns_of(shape, Q); i++)
+            buffer_set(o->in[Q], row_of(o, Q, token) + i, 0);
+        for (int64_t i = 0; i < columns_of(shape, V); i++)
+            buffer_set(o->in[V], row_of(o, V, token) + i,
+                       token % shape->seq_len == first + i % shape->head_size);
+    }
 }
 
 /* cuDNN's masks show in the output where the values are rows of the identity. */
 static void observe_masks(const Operands *o, double rate) {
     const AttentionShape *shape = &o->shape;
-    const int64_t length = shape->seq_len, size = shape->head_size, count = o->qkv->count;
-    double *original = memcpy(case_doubles(count), o->qkv->values, sizeof(double) * (size_t)count);
-    const int64_t width = attention_qkv_width(shape), rows = o->log_sum_exp->count;
+    const int64_t length = shape->seq_len, size = shape->head_size, rows = o->log_sum_exp->count;
+    const double *originals[PARTS];
+    for (int part = 0; part < PARTS; part++)
+        originals[part] = memcpy(case_doubles(o->in[part]->count), o->in[part]->values,
+                                 sizeof(double) * (size_t)o->in[part]->count);
     for (int64_t first = 0; first < length; first += size) {
-        for (int64_t i = 0; i < count; i++)
-            buffer_set(o->qkv, i,
-                       i % width >= width - shape->kv_heads * size &&
-                           i / width % length == first + i % size);
+        set_probes(o, first);
         buffers_upload();
         queue_attention_forward(&o->op);
         buffer_download(o->out);
         for (int64_t row = 0; row < rows; row++) {
-            Offsets at = offsets_of(shape, row / length / shape->heads, row / length % shape->heads,
+            Offsets at = offsets_of(o, row / length / shape->heads, row / length % shape->heads,
                                     row % length);
             for (int64_t j = first; j < min64(first + size, length); j++)
                 o->factors[row * length + j] =
                     (o->out->values[at.out + j - first] != 0) / (1 - rate);
         }
     }
-    for (int64_t i = 0; i < count; i++)
-        buffer_set(o->qkv, i, original[i]);
+    for (int part = 0; part < PARTS; part++)
+        for (int64_t i = 0; i < o->in[part]->count; i++)
+            buffer_set(o->in[part], i, originals[part][i]);
 }
 
 /* Also requires the right rate, and that the last head's masks are not the first one's. */
@@ -263,10 +356,10 @@ static void find_masks(Operands *o) {
                             sizeof(double) * (size_t)square);
 }
 
-static void check_packed(const void *parameters, DType dtype) {
-    const PackedCase *packed = parameters;
-    const Case *size = &packed->size;
-    Operands o = make_operands(size, dtype, packed->lengths);
+static void check_formed(const void *parameters, DType dtype) {
+    const FormedCase *formed = parameters;
+    const Case *size = &formed->size;
+    Operands o = make_operands(formed, dtype);
     if (!prepare(size, &o.op.shape))
         return;
     if (size->dropout > 0)
@@ -276,14 +369,19 @@ static void check_packed(const void *parameters, DType dtype) {
         for (int64_t t = 0; t < size->seq_len; t++)
             expect_forward(&o, job / size->heads, job % size->heads, t);
     Attention forward = o.op;
-    forward.d_out = forward.d_qkv = NULL;
+    forward.d_out = forward.d_q = forward.d_k = forward.d_v = NULL;
     run(queue_attention_forward, &forward);
     expect_backward(&o);
     run(queue_attention_backward, &o.op);
 }
 
+static void check_packed(const void *parameters, DType dtype) {
+    const PackedCase *packed = parameters;
+    check_formed(&(FormedCase){.size = packed->size, .lengths = packed->lengths}, dtype);
+}
+
 static void check_attention(const void *parameters, DType dtype) {
-    check_packed(&(PackedCase){.size = *(const Case *)parameters}, dtype);
+    check_formed(&(FormedCase){.size = *(const Case *)parameters}, dtype);
 }
 
 static void attention_is_right_for_any_head_size_and_length(void **state) {
@@ -355,6 +453,42 @@ static void attention_combines_documents_with_windows_and_dropout(void **state) 
     CHECK_CASES(check_packed, cases, PLACE_ALIGNED);
 }
 
+static void attention_takes_separate_buffers_with_any_strides(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 0}},
+        {{3, 19, 3, 1, 6, 2, 0, 0, 0, 0}, {0}, {0, true, 1, 5}},
+        {{2, 20, 2, 2, 8, 2, 0, 0, 0, 0}, {0}, {0, true, 8, 4}},
+        {{2, 140, 2, 1, 8, 2, 0, 0, 50, 0.25}, {1, 90}, {0, true, 8, 40}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+    static const FormedCase whole_vectors[] = {
+        {{1, 16, 2, 1, 32, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 8}}};
+    CHECK_CASES(check_formed, whole_vectors, PLACE_EACH);
+}
+
+/* One shape comes twice, so a plan that is kept for another scale fails. */
+static void attention_takes_any_scale(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {1, false, 0, 0}},
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0.03, false, 0, 0}},
+        {{1, 132, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 90}, {0.7, true, 8, 0}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+/* What the kernels derive from the scale is what fp32 gives from the head size. */
+static void the_usual_scale_gives_each_kernel_a_correctly_rounded_factor(void **state) {
+    (void)state;
+    const float log2_e = 1.4426950408889634f;
+    for (int size = 2; size <= ATTENTION_MAX_HEAD_SIZE; size += 2) {
+        const double scale = attention_scale(size);
+        const float root = sqrtf((float)size);
+        assert_true((float)scale == 1 / root);
+        assert_true((float)(log2_e * scale) == log2_e / root);
+        assert_true((float)(1 / scale) == root);
+    }
+}
+
 static void queue_both_passes(const void *op) {
     queue_attention_forward(op);
     queue_attention_backward(op);
@@ -363,13 +497,14 @@ static void queue_both_passes(const void *op) {
 /* The head sizes are not cuDNN's, which builds other kernels for documents. */
 static void check_whole_documents(const void *parameters, DType dtype) {
     const Case *size = parameters;
-    Operands o = make_operands(size, dtype, (Lengths){size->seq_len, size->seq_len});
+    Operands o = make_operands(
+        &(FormedCase){.size = *size, .lengths = {size->seq_len, size->seq_len}}, dtype);
     Attention whole = o.op;
     whole.shape.has_documents = false;
     whole.documents = (Documents){0};
     if (!prepare(size, &whole.shape))
         return;
-    Buffer *results[] = {o.out, o.log_sum_exp, o.d_qkv};
+    Buffer *results[] = {o.out, o.log_sum_exp, o.d_in[Q]};
     buffers_upload();
     queue_attention_forward(&whole);
     queue_attention_backward(&whole);
@@ -392,15 +527,15 @@ static void one_document_gives_the_bits_of_no_documents(void **state) {
 }
 
 static void check_differences(const Case *size, Lengths lengths) {
-    Operands o = make_operands(size, DTYPE_F32, lengths);
+    Operands o = make_operands(&(FormedCase){.size = *size, .lengths = lengths}, DTYPE_F32);
     assert_true(prepare(size, &o.shape));
     expect_anything(o.out, 0, o.out->count);
     expect_anything(o.log_sum_exp, 0, o.log_sum_exp->count);
     run(queue_attention_forward, &o.op);
-    expect_anything(o.d_qkv, 0, o.d_qkv->count);
+    expect_anything(o.d_in[Q], 0, o.d_in[Q]->count);
     run(queue_attention_backward, &o.op);
-    check_derivative(&(Derivative){queue_attention_forward, &o.op, o.qkv, o.out, o.d_out->values,
-                                   o.d_qkv->values});
+    check_derivative(&(Derivative){queue_attention_forward, &o.op, o.in[Q], o.out, o.d_out->values,
+                                   o.d_in[Q]->values});
     buffers_free();
 }
 
@@ -413,27 +548,38 @@ static void attention_backward_matches_finite_differences(void **state) {
 }
 
 /* Half of the sequence only fills the cache; then come one token, another, and the rest at once. */
-static void check_cached(const void *parameters, DType dtype) {
-    const Case *size = parameters;
-    Operands o = make_operands(size, dtype, (Lengths){0});
-    const int64_t length = size->seq_len, width = attention_qkv_width(&o.shape);
-    const int64_t queries = size->heads * size->head_size, row = width - queries;
-    Buffer *cache = buffer_new("cache", dtype, (length + 1) * row, 1);
+static void check_formed_cached(const void *parameters, DType dtype) {
+    const FormedCase *formed = parameters;
+    const Case *size = &formed->size;
+    Operands o = make_operands(formed, dtype);
+    const int64_t length = size->seq_len, half = columns_of(&o.shape, K);
+    Buffer *cache = buffer_new("cache", dtype, (length + 1) * 2 * half, 1);
     const int64_t ends[] = {length / 2, length / 2 + 1, length / 2 + 2, length};
     for (int64_t pass = 0, first = 0; pass < COUNT_OF(ends); first = ends[pass++]) {
         for (int64_t t = first; t < ends[pass]; t++) {
-            for (int64_t i = 0; i < row; i++)
-                expect(cache, t * row + i, o.qkv->values[t * width + queries + i], 0);
+            for (int64_t i = 0; i < half; i++) {
+                expect(cache, 2 * t * half + i, o.in[K]->values[row_of(&o, K, t) + i], 0);
+                expect(cache, (2 * t + 1) * half + i, o.in[V]->values[row_of(&o, V, t) + i], 0);
+            }
             for (int64_t head = 0; pass > 0 && head < size->heads; head++)
                 expect_forward(&o, 0, head, t);
         }
         expect_anything(o.log_sum_exp, 0, o.log_sum_exp->count);
-        CachedAttention op = {o.shape, first, dtype_at(dtype, o.qkv->data, first * width),
-                              cache->data,
-                              pass ? dtype_at(dtype, o.out->data, first * queries) : NULL};
+        CachedAttention op = {
+            .shape = o.shape,
+            .first = first,
+            .q = dtype_at(dtype, o.in[Q]->data, row_of(&o, Q, first)),
+            .k = dtype_at(dtype, o.in[K]->data, row_of(&o, K, first)),
+            .v = dtype_at(dtype, o.in[V]->data, row_of(&o, V, first)),
+            .cache = cache->data,
+            .out = pass ? dtype_at(dtype, o.out->data, first * columns_of(&o.shape, Q)) : NULL};
         op.shape.seq_len = ends[pass] - first;
         run(queue_cached_attention, &op);
     }
+}
+
+static void check_cached(const void *parameters, DType dtype) {
+    check_formed_cached(&(FormedCase){.size = *(const Case *)parameters}, dtype);
 }
 
 static void cached_attention_gives_what_the_whole_sequence_does(void **state) {
@@ -447,17 +593,26 @@ static void cached_attention_gives_what_the_whole_sequence_does(void **state) {
     CHECK_CASES(check_cached, many_keys, PLACE_ALIGNED);
 }
 
+static void cached_attention_takes_separate_buffers_and_any_scale(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {{{1, 19, 6, 2, 6, 2, 0, 0, 0, 0}, {0}, {1, true, 1, 5}},
+                                       {{1, 9, 2, 1, 32, 2, 0, 0, 4, 0}, {0}, {0.03, true, 0, 8}}};
+    CHECK_CASES(check_formed_cached, cases, PLACE_BOTH);
+}
+
 static void check_self(const void *parameters, DType dtype) {
-    const Case *size = parameters;
-    AttentionShape shape = shape_of(size, dtype, false);
-    if (prepare(size, &shape))
+    const FormedCase *formed = parameters;
+    AttentionShape shape = shape_of(formed, dtype);
+    if (prepare(&formed->size, &shape))
         require(harness.backend->self_check(harness.device));
 }
 
 static void self_check_passes(void **state) {
     (void)state;
-    static const Case cases[] = {{4, 1024, 12, 2, 128, 0, 0, 0, 0, 0},
-                                 {2, 64, 2, 1, 16, 0, 0, 0, 48, 0.1}};
+    static const FormedCase cases[] = {
+        {.size = {4, 1024, 12, 2, 128, 0, 0, 0, 0, 0}},
+        {.size = {2, 64, 2, 1, 16, 0, 0, 0, 48, 0.1}},
+        {.size = {2, 64, 4, 2, 16, 0, 0, 0, 0, 0.1}, .form = {1, true, 8, 0}}};
     CHECK_CASES(check_self, cases, PLACE_ALIGNED);
 }
 
@@ -490,9 +645,13 @@ const Test attention_tests[] = {
     TEST(MODE_SMALL, attention_drops_the_same_probabilities_in_both_passes),
     TEST(MODE_SMALL, attention_stays_inside_each_document),
     TEST(MODE_SMALL, attention_combines_documents_with_windows_and_dropout),
+    TEST(MODE_SMALL, attention_takes_separate_buffers_with_any_strides),
+    TEST(MODE_SMALL, attention_takes_any_scale),
+    TEST(MODE_SMALL, the_usual_scale_gives_each_kernel_a_correctly_rounded_factor),
     TEST(MODE_SMALL, one_document_gives_the_bits_of_no_documents),
     TEST(MODE_SMALL, attention_backward_matches_finite_differences),
     TEST(MODE_SMALL, cached_attention_gives_what_the_whole_sequence_does),
+    TEST(MODE_SMALL, cached_attention_takes_separate_buffers_and_any_scale),
     TEST(MODE_LARGE, attention_is_right_at_model_sizes),
     TEST(MODE_HUGE, attention_is_right_on_huge_tensors),
     {0}};

@@ -2,6 +2,7 @@
 
 typedef struct {
     int64_t m, n, k;
+    float scale; /* of b; 0 for none */
 } Case;
 
 static void queue_biased_matmul(const void *op) {
@@ -13,29 +14,36 @@ static void check(const void *parameters, DType dtype) {
     const int64_t m = size->m, n = size->n, k = size->k;
     Buffer *a = buffer_random("a", dtype, m * k, 1, 1), *b = buffer_random("b", dtype, n * k, 1, 1);
     Buffer *bias = buffer_random("bias", dtype, n, 1, 4), *c = buffer_new("c", dtype, m * n, 1);
+    Buffer *scale = buffer_new("scale", DTYPE_F32, 1, 1);
+    buffer_set(scale, 0, size->scale != 0 ? size->scale : 1);
     for (int64_t i = 0; i < m * n; i++) {
         double sum = 0, magnitude = fabs(bias->values[i % n]);
         for (int64_t j = 0; j < k; j++) {
-            double term = a->values[i / n * k + j] * b->values[i % n * k + j];
+            double term = a->values[i / n * k + j] * b->values[i % n * k + j] * scale->values[0];
             sum += term, magnitude += fabs(term);
         }
         double early_rounding = dtype == DTYPE_BF16 ? BF16_ROUNDOFF * fabs(sum) : 0;
         expect(c, i, sum + bias->values[i % n], sum_slack(k + 1, magnitude) + early_rounding);
     }
-    const Matmul product = {dtype,   dtype, m, n, k,     a->data, b->data,
-                            c->data, k,     k, n, false, true,    false};
-    run(queue_biased_matmul, &(BiasedMatmul){product, bias->data});
+    const Matmul op = {
+        m,     n, k,    {a->data, dtype, k, false, NULL}, {b->data, dtype, k, true, NULL}, c->data,
+        dtype, n, false};
+    BiasedMatmul biased = {op, bias->data};
+    if (size->scale != 0)
+        biased.matmul.b.scale = scale->data;
+    run(queue_biased_matmul, &biased);
 }
 
 static void biased_matmul_adds_the_bias_to_every_row(void **state) {
     (void)state;
-    static const Case cases[] = {{1, 1, 1}, {7, 13, 5}, {32, 32, 16}, {24, 72, 264}};
+    static const Case cases[] = {
+        {1, 1, 1, 0}, {7, 13, 5, 0}, {32, 32, 16, 0}, {24, 72, 264, 0}, {7, 13, 5, 0.3f}};
     CHECK_CASES(check, cases, PLACE_EACH);
 }
 
 static void biased_matmul_is_right_at_model_sizes(void **state) {
     (void)state;
-    static const Case cases[] = {{256, 2304, 768}};
+    static const Case cases[] = {{256, 2304, 768, 0}};
     CHECK_CASES(check, cases, PLACE_ALIGNED);
 }
 

@@ -17,7 +17,8 @@ typedef struct {
     const Case *size;
     int64_t vocabulary, repeats;
     Buffer *targets, *losses, *hits, *statistics, *logits[MAX_PARTS];
-    double *whole; /* [tokens, vocabulary]: the logits before the operation */
+    Buffer *weights; /* or NULL */
+    double *whole;   /* [tokens, vocabulary]: the logits before the operation */
 } Operands;
 
 static int64_t part_count(const Case *size) {
@@ -73,7 +74,8 @@ static CrossEntropy make_op(const Operands *o, int64_t part) {
                        .losses = o->losses->data,
                        .hits = o->hits->data,
                        .part = part,
-                       .z_loss = z_loss_of(o)};
+                       .z_loss = z_loss_of(o),
+                       .weights = o->weights ? o->weights->data : NULL};
     for (int64_t earlier = 0; earlier < part; earlier++)
         op.first_id += o->size->classes[earlier];
     return op;
@@ -126,12 +128,13 @@ static void expect_row(const Operands *o, const CrossEntropy *op, Buffer *gradie
     Softmax softmax = softmax_of(logits, o->vocabulary);
     double loss = softmax.max + log(softmax.sum) - logits[target];
     expect(o->losses, t, loss, softmax.error + sum_slack(3, loss));
+    const double scale = SCALE * (o->weights ? o->weights->values[t] : 1);
     for (int64_t i = 0; i < op->classes; i++) {
         double shifted = logits[op->first_id + i] - softmax.max, p = exp(shifted) / softmax.sum;
         p *= 1 + 2 * op->z_loss * (softmax.max + log(softmax.sum));
         double one_hot = op->first_id + i == target;
-        expect(gradient, t * op->stride + i, (p - one_hot) * SCALE,
-               (p * (softmax.error + exp_error(shifted)) + sum_slack(2, one_hot)) * SCALE);
+        expect(gradient, t * op->stride + i, (p - one_hot) * scale,
+               (p * (softmax.error + exp_error(shifted)) + sum_slack(2, one_hot)) * fabs(scale));
     }
     if (isnan(loss))
         expect_anything(gradient, t * op->stride, op->stride);
@@ -194,18 +197,39 @@ static void a_hit_is_the_lowest_id_with_the_largest_logit(void **state) {
     CHECK_CASES(check_hits, cases, PLACE_BOTH);
 }
 
-static void check_cross_entropy(const void *parameters, DType dtype) {
-    const Case *size = parameters;
-    Operands o = make_operands(size, dtype);
+static void check_gradients(const Operands *o) {
+    const Case *size = o->size;
     for (int64_t part = 0; part < size->parts; part++)
-        check_statistics(&o, part);
+        check_statistics(o, part);
     for (int64_t part = 0; part < part_count(size); part++) {
-        check_scores(&o, part);
-        CrossEntropy op = make_op(&o, part);
+        check_scores(o, part);
+        CrossEntropy op = make_op(o, part);
         for (int64_t t = 0; t < size->tokens; t++)
-            expect_row(&o, &op, o.logits[part], t);
+            expect_row(o, &op, o->logits[part], t);
         run(queue_cross_entropy, &op);
     }
+}
+
+static void check_cross_entropy(const void *parameters, DType dtype) {
+    Operands o = make_operands(parameters, dtype);
+    check_gradients(&o);
+}
+
+/* Weights have either sign. One is zero, and a masked row's is NaN. */
+static void check_weighted(const void *parameters, DType dtype) {
+    Operands o = make_operands(parameters, dtype);
+    o.weights = buffer_random("weights", DTYPE_F32, o.size->tokens, o.repeats, 3);
+    buffer_set(o.weights, 3, 0);
+    for (int64_t t = 0; t < o.size->tokens; t++)
+        if (((int32_t *)o.targets->host)[t] == TARGET_MASKED)
+            buffer_set(o.weights, t, NAN);
+    check_gradients(&o);
+}
+
+static void a_weight_multiplies_its_rows_gradient_and_not_its_loss(void **state) {
+    (void)state;
+    static const Case cases[] = {{11, 0, {257}, 7, 8, 0, false}, {11, 2, {64, 62}, 3, 8, 0, false}};
+    CHECK_CASES(check_weighted, cases, PLACE_BOTH);
 }
 
 static void cross_entropy_is_right_on_a_whole_vocabulary(void **state) {
@@ -310,6 +334,7 @@ static void cross_entropy_is_right_on_huge_tensors(void **state) {
 
 const Test loss_tests[] = {TEST(MODE_SMALL, cross_entropy_is_right_on_a_whole_vocabulary),
                            TEST(MODE_SMALL, cross_entropy_is_right_on_a_split_vocabulary),
+                           TEST(MODE_SMALL, a_weight_multiplies_its_rows_gradient_and_not_its_loss),
                            TEST(MODE_SMALL, cross_entropy_of_a_nan_logit_is_nan),
                            TEST(MODE_SMALL, cross_entropy_gradient_matches_finite_differences),
                            TEST(MODE_SMALL, a_hit_is_the_lowest_id_with_the_largest_logit),

@@ -17,31 +17,47 @@ static const double *along_k(const Buffer *operand, int64_t rows, int64_t k, int
     return packed;
 }
 
-static void check_product(const Case *size, Kind kind, DType dtype, DType c_dtype,
-                          bool accumulate) {
+/* A scale of 0 stands for none. */
+typedef struct {
+    DType a, b, c;
+    float a_scale, b_scale;
+} Types;
+
+static const float *scale_on_device(float scale) {
+    if (scale == 0)
+        return NULL;
+    Buffer *buffer = buffer_new("scale", DTYPE_F32, 1, 1);
+    buffer_set(buffer, 0, scale);
+    return buffer->data;
+}
+
+static void check_typed(const Case *size, Kind kind, Types types, bool accumulate) {
     const int64_t m = size->m, n = size->n, k = size->k;
-    Matmul op = {.dtype = dtype,
-                 .c_dtype = c_dtype,
-                 .transpose_a = kind == WEIGHT_GRADIENT || kind == BOTH_TRANSPOSED,
-                 .transpose_b = kind == FORWARD || kind == BOTH_TRANSPOSED,
-                 .accumulate = accumulate};
-    int64_t a_columns = op.transpose_a ? m : k, b_columns = op.transpose_b ? k : n;
-    op.a_stride = a_columns + size->gap;
-    op.b_stride = b_columns + 2 * size->gap;
+    Matmul op = {
+        .a = {.dtype = types.a, .transposed = kind == WEIGHT_GRADIENT || kind == BOTH_TRANSPOSED},
+        .b = {.dtype = types.b, .transposed = kind == FORWARD || kind == BOTH_TRANSPOSED},
+        .c_dtype = types.c,
+        .accumulate = accumulate};
+    int64_t a_columns = op.a.transposed ? m : k, b_columns = op.b.transposed ? k : n;
+    op.a.stride = a_columns + size->gap;
+    op.b.stride = b_columns + 2 * size->gap;
     op.c_stride = n + 3 * size->gap;
 
     /* A huge product has many tokens: they are k in a weight gradient and otherwise m. */
-    int64_t m_repeats = op.transpose_a ? 1 : huge_repeats(m * max64(n, k));
+    int64_t m_repeats = op.a.transposed ? 1 : huge_repeats(m * max64(n, k));
     int64_t k_repeats = kind == WEIGHT_GRADIENT ? huge_repeats(k * max64(m, n)) : 1;
-    Buffer *a =
-        buffer_matrix("a", dtype, m * k / a_columns, a_columns, op.a_stride, m_repeats * k_repeats);
-    Buffer *b = buffer_matrix("b", dtype, n * k / b_columns, b_columns, op.b_stride, k_repeats);
-    Buffer *c = buffer_matrix("c", c_dtype, m, accumulate ? n : 0, op.c_stride, m_repeats);
+    Buffer *a = buffer_matrix("a", types.a, m * k / a_columns, a_columns, op.a.stride,
+                              m_repeats * k_repeats);
+    Buffer *b = buffer_matrix("b", types.b, n * k / b_columns, b_columns, op.b.stride, k_repeats);
+    Buffer *c = buffer_matrix("c", types.c, m, accumulate ? n : 0, op.c_stride, m_repeats);
     op.m = m * m_repeats, op.n = n, op.k = k * k_repeats;
-    op.a = a->data, op.b = b->data, op.c = c->data;
+    op.a.data = a->data, op.b.data = b->data, op.c = c->data;
+    op.a.scale = scale_on_device(types.a_scale), op.b.scale = scale_on_device(types.b_scale);
+    const double scale =
+        (double)(op.a.scale ? types.a_scale : 1) * (op.b.scale ? types.b_scale : 1);
 
-    const double *left = along_k(a, m, k, op.a_stride, op.transpose_a);
-    const double *right = along_k(b, n, k, op.b_stride, !op.transpose_b);
+    const double *left = along_k(a, m, k, op.a.stride, op.a.transposed);
+    const double *right = along_k(b, n, k, op.b.stride, !op.b.transposed);
 #pragma omp parallel for if (harness.mode != MODE_SMALL)
     for (int64_t row = 0; row < m; row++)
         for (int64_t column = 0; column < n; column++) {
@@ -49,7 +65,7 @@ static void check_product(const Case *size, Kind kind, DType dtype, DType c_dtyp
             double old = accumulate ? c->values[at] : 0, sum = 0, magnitude = fabs(old);
 #pragma omp simd reduction(+ : sum, magnitude)
             for (int64_t i = 0; i < k; i++) {
-                double term = left[row * k + i] * right[column * k + i];
+                double term = scale * left[row * k + i] * right[column * k + i];
                 sum += term;
                 magnitude += fabs(term);
             }
@@ -58,6 +74,11 @@ static void check_product(const Case *size, Kind kind, DType dtype, DType c_dtyp
         }
     run(queue_matmul, &op);
     buffers_free();
+}
+
+static void check_product(const Case *size, Kind kind, DType dtype, DType c_dtype,
+                          bool accumulate) {
+    check_typed(size, kind, (Types){.a = dtype, .b = dtype, .c = c_dtype}, accumulate);
 }
 
 static void check_every_kind(const void *size, DType dtype) {
@@ -80,6 +101,22 @@ static void matmul_is_right_in_every_kind(void **state) {
     static const Case cases[] = {{1, 1, 1, 0},    {1, 37, 5, 0},   {19, 1, 3, 1},  {7, 9, 1, 2},
                                  {32, 48, 64, 0}, {33, 17, 29, 3}, {24, 40, 56, 8}};
     CHECK_CASES(check_every_kind, cases, PLACE_BOTH);
+}
+
+static void check_types_and_scales(const void *size, DType dtype) {
+    static const float scales[][2] = {{0, 0}, {0.3f, 0}, {0, -7}, {0x1p-9f, 448}};
+    for (DType b = DTYPE_F32; b <= DTYPE_BF16; b++)
+        for (DType c = DTYPE_F32; c <= DTYPE_BF16; c++)
+            for (int i = 0; i < COUNT_OF(scales); i++)
+                for (Kind kind = FORWARD; kind <= BOTH_TRANSPOSED; kind++)
+                    check_typed(size, kind, (Types){dtype, b, c, scales[i][0], scales[i][1]},
+                                (i + kind) % 2);
+}
+
+static void matmul_takes_a_type_and_a_scale_for_each_operand(void **state) {
+    (void)state;
+    static const Case cases[] = {{1, 1, 1, 0}, {9, 17, 29, 3}, {16, 16, 32, 0}};
+    CHECK_CASES(check_types_and_scales, cases, PLACE_BOTH);
 }
 
 /* The shapes repeat, so a plan that is cached for one alignment and used on another fails. */
@@ -122,6 +159,7 @@ static void matmul_is_right_on_huge_tensors(void **state) {
 }
 
 const Test matmul_tests[] = {TEST(MODE_SMALL, matmul_is_right_in_every_kind),
+                             TEST(MODE_SMALL, matmul_takes_a_type_and_a_scale_for_each_operand),
                              TEST(MODE_SMALL, matmul_takes_any_operand_misaligned),
                              TEST(MODE_SMALL, matmul_is_right_across_cache_blocks),
                              TEST(MODE_LARGE, matmul_is_right_at_model_sizes),

@@ -14,7 +14,12 @@ typedef struct {
 } Shape;
 
 static const Shape QWEN = {"Qwen2.5-1.5B",
-                           {DTYPE_BF16, 8, 1024, 12, 2, 128, 0, 0, false},
+                           {.dtype = DTYPE_BF16,
+                            .batch = 8,
+                            .seq_len = 1024,
+                            .heads = 12,
+                            .kv_heads = 2,
+                            .head_size = 128},
                            1536,
                            8960,
                            151936,
@@ -23,7 +28,15 @@ static const Shape QWEN = {"Qwen2.5-1.5B",
                            8192,
                            0.1};
 static const Shape TINY = {
-    "tiny", {DTYPE_BF16, 2, 32, 4, 2, 32, 0, 0, false}, 128, 256, 264, 32, MIB, 128, 0};
+    "tiny",
+    {.dtype = DTYPE_BF16, .batch = 2, .seq_len = 32, .heads = 4, .kv_heads = 2, .head_size = 32},
+    128,
+    256,
+    264,
+    32,
+    MIB,
+    128,
+    0};
 
 typedef struct {
     const Shape *shape;
@@ -83,19 +96,19 @@ static void report(const Timer *timer, const char *name, Queue queue, const void
     fflush(stdout);
 }
 
+static MatmulOperand bf16_operand(const void *data, int64_t stride, bool transposed) {
+    return (MatmulOperand){data, DTYPE_BF16, stride, transposed, NULL};
+}
+
 static Matmul forward_product(int64_t tokens, int64_t out, int64_t in) {
-    return (Matmul){.dtype = DTYPE_BF16,
-                    .c_dtype = DTYPE_BF16,
-                    .m = tokens,
+    return (Matmul){.m = tokens,
                     .n = out,
                     .k = in,
-                    .a = bf16_array(tokens * in),
-                    .b = bf16_array(out * in),
+                    .a = bf16_operand(bf16_array(tokens * in), in, false),
+                    .b = bf16_operand(bf16_array(out * in), in, true),
                     .c = bf16_array(tokens * out),
-                    .a_stride = in,
-                    .b_stride = in,
-                    .c_stride = out,
-                    .transpose_b = true};
+                    .c_dtype = DTYPE_BF16,
+                    .c_stride = out};
 }
 
 static void measure_rates(Timer *timer) {
@@ -114,8 +127,9 @@ static void time_products(const Timer *timer, const char *layer, int64_t tokens,
     void *d_x = bf16_array(tokens * in), *d_w = random_array(DTYPE_F32, out * in);
     const Matmul products[] = {
         y,
-        {DTYPE_BF16, DTYPE_BF16, tokens, in, out, y.c, y.b, d_x, out, in, in, false, false, false},
-        {DTYPE_BF16, DTYPE_F32, out, in, tokens, y.c, y.a, d_w, out, in, in, true, false, true}};
+        {tokens, in, out, bf16_operand(y.c, out, false), bf16_operand(y.b.data, in, false), d_x,
+         DTYPE_BF16, in, false},
+        {out, in, tokens, bf16_operand(y.c, out, true), y.a, d_w, DTYPE_F32, in, true}};
     static const char *const kinds[] = {"forward", "input gradient", "weight gradient"};
     buffers_upload();
     for (int i = 0; i < COUNT_OF(products); i++) {
@@ -173,17 +187,14 @@ static void time_attention(const Timer *timer) {
     const AttentionShape *shape = &timer->shape->attention;
     int64_t tokens = timer->tokens, width = attention_qkv_width(shape), size = shape->head_size;
     int64_t out_count = tokens * shape->heads * size, rotated = shape->heads + shape->kv_heads;
-    Attention op = {*shape,
-                    bf16_array(tokens * width),
-                    bf16_array(out_count),
-                    random_array(DTYPE_F32, tokens * shape->heads),
-                    bf16_array(out_count),
-                    bf16_array(tokens * width),
-                    {0},
-                    {0}};
-    Rope rope = {DTYPE_BF16, tokens,   shape->seq_len,
-                 rotated,    size,     width,
-                 size,       op.d_qkv, zero_array(DTYPE_F32, shape->seq_len * size),
+    Attention op = {.shape = attention_packed(*shape),
+                    .out = bf16_array(out_count),
+                    .log_sum_exp = random_array(DTYPE_F32, tokens * shape->heads),
+                    .d_out = bf16_array(out_count)};
+    attention_point_into(&op, bf16_array(tokens * width), bf16_array(tokens * width));
+    Rope rope = {DTYPE_BF16, tokens, shape->seq_len,
+                 rotated,    size,   width,
+                 size,       op.d_q, zero_array(DTYPE_F32, shape->seq_len * size),
                  false,      {0}};
     buffers_upload();
     report(timer, "rope", queue_rope, &rope, 4 * tokens * rotated * size, 0);
@@ -273,7 +284,8 @@ void print_timings(bool tiny) {
     const Shape *shape = tiny ? &TINY : &QWEN;
     const AttentionShape *attention = &shape->attention;
     Timer timer = {.shape = shape, .tokens = attention->batch * attention->seq_len};
-    require(harness_prepare(&(Workload){.attention = *attention, .norm_width = shape->hidden}));
+    require(harness_prepare(
+        &(Workload){.attention = attention_packed(*attention), .norm_width = shape->hidden}));
     measure_rates(&timer);
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);

@@ -175,8 +175,8 @@ static void backward_block(const Attention *op, int64_t sequence, int64_t head, 
 
     float scales[QUERY_BLOCK];
     for (int i = 0; i < QUERY_BLOCK; i++)
-        scales[i] = 1 / sqrtf((float)block.size);
-    write_strips(block_rows(&block, op->d_qkv, block.queries.stride), slot->d_queries, scales);
+        scales[i] = (float)op->shape.scale;
+    write_strips(block_rows(&block, op->d_q, block.queries.stride), slot->d_queries, scales);
 }
 
 /* `group` counts key/value heads through the batch. */
@@ -196,10 +196,9 @@ static void write_group(const Attention *op, int64_t group, int64_t parts, Slot 
     int64_t pitch = strip_depth(shape->head_size), apart = slot_words(shape);
     for (int values = 0; values < 2; values++) {
         const float *sums = values ? slot.d_values : slot.d_keys;
-        const float scale = values ? 1 : 1 / sqrtf((float)shape->head_size);
-        View to = head_in(shape, op->d_qkv, attention_qkv_width(shape), group / shape->kv_heads,
-                          shape->heads + values * shape->kv_heads + group % shape->kv_heads,
-                          shape->seq_len);
+        const float scale = values ? 1 : (float)shape->scale;
+        View to = head_in(shape, values ? op->d_v : op->d_k, shape->kv_stride,
+                          group / shape->kv_heads, group % shape->kv_heads, shape->seq_len);
         for (int64_t j = 0; j < shape->seq_len; j++)
             for (int64_t d = 0; d < to.columns; d += LANES) {
                 Floats sum = {0};

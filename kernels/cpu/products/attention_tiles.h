@@ -18,7 +18,7 @@ enum {
     SCORE_WORDS = KEY_BLOCK * STRIP,
 };
 
-/* One head of one sequence in qkv, out or their gradients, up to position `end`. */
+/* One head of one sequence in q, k, v, out or their gradients, up to position `end`. */
 INLINE View head_in(const AttentionShape *shape, const void *data, int64_t width, int64_t sequence,
                     int64_t head, int64_t end) {
     int64_t first = sequence * shape->seq_len * width + head * shape->head_size;
@@ -45,9 +45,8 @@ INLINE View block_rows(const QueryBlock *block, const void *data, int64_t width)
 static inline void query_block_open(QueryBlock *block, const Attention *op, int64_t sequence,
                                     int64_t head, int64_t first) {
     const AttentionShape *shape = &op->shape;
-    const int64_t width = attention_qkv_width(shape),
-                  end = min64(first + QUERY_BLOCK, shape->seq_len);
-    const int64_t key_head = shape->heads + head / (shape->heads / shape->kv_heads);
+    const int64_t end = min64(first + QUERY_BLOCK, shape->seq_len);
+    const int64_t key_head = head / (shape->heads / shape->kv_heads);
     *block = (QueryBlock){
         .op = op,
         .sequence = sequence,
@@ -55,11 +54,11 @@ static inline void query_block_open(QueryBlock *block, const Attention *op, int6
         .first = first,
         .count = end - first,
         .size = shape->head_size,
-        .keys = head_in(shape, op->qkv, width, sequence, key_head, end),
-        .values = head_in(shape, op->qkv, width, sequence, key_head + shape->kv_heads, end),
+        .keys = head_in(shape, op->k, shape->kv_stride, sequence, key_head, end),
+        .values = head_in(shape, op->v, shape->kv_stride, sequence, key_head, end),
         .log_sum_exp = op->log_sum_exp + (sequence * shape->heads + head) * shape->seq_len + first,
-        .scale = LOG2_E / sqrtf((float)shape->head_size)};
-    block->queries = block_rows(block, op->qkv, width);
+        .scale = (float)(LOG2_E * shape->scale)};
+    block->queries = block_rows(block, op->q, shape->q_stride);
     block->out = block_rows(block, op->out, shape->heads * block->size);
     block_masks_fill(&block->masks, op, sequence, head, first, block->count);
 }

@@ -30,7 +30,7 @@ typedef struct {
 
 /* A transposed a costs more to pack, so it meets more columns at a time. */
 static int64_t pass_depth(const Matmul *op) {
-    return op->transpose_a ? SHALLOW : DEEP;
+    return op->a.transposed ? SHALLOW : DEEP;
 }
 
 static Panels b_panels(const Matmul *op, Scratch *scratch) {
@@ -52,7 +52,7 @@ typedef struct {
 static void pack_b(const Pass *pass, Scratch *scratch) {
     Panels panels = b_panels(pass->op, scratch);
     const int64_t columns = pass->c.columns, ahead = 8;
-    if (pass->op->transpose_b) {
+    if (pass->op->b.transposed) {
         pack_transposed(pass->b, columns, pass->words, panels);
         return;
     }
@@ -75,14 +75,14 @@ typedef struct {
 } Band;
 
 static int64_t band_rows(const Pass *pass) {
-    return pass->op->transpose_a ? TRANSPOSED_BAND : TILE_ROWS;
+    return pass->op->a.transposed ? TRANSPOSED_BAND : TILE_ROWS;
 }
 
 static Band band_at(const Pass *pass, int64_t row, float *to, int64_t slices) {
     int64_t rows = min64(band_rows(pass), pass->c.rows - row);
     if (rows <= 0)
         return (Band){.from = pass->a};
-    if (pass->op->transpose_a)
+    if (pass->op->a.transposed)
         return (Band){view_from(pass->a, 0, row),     to,  true, pass->words,
                       divide_up(pass->words, slices), rows};
     return (Band){view_from(pass->a, row, 0), to, false, TILE_ROWS, divide_up(TILE_ROWS, slices),
@@ -144,7 +144,7 @@ INLINE void multiply_tile(const Pass *pass, Tile tile, const int vectors, View c
 
 INLINE void multiply_vectors(const Pass *pass, const float *strip, const float *panel, Fetch *fetch,
                              const int vectors, View c, float *partial) {
-    if (pass->op->transpose_a)
+    if (pass->op->a.transposed)
         multiply_tile(pass, (Tile){strip, panel, 1, GROUP, pass->words, fetch, partial}, vectors, c,
                       partial);
     else
@@ -210,9 +210,9 @@ static View operand_part(View whole, bool depth_is_rows, Range outer, Range dept
 }
 
 static void run_task(const Matmul *op, Range rows, Range columns, Scratch *scratch) {
-    const bool a_across = op->transpose_a, b_across = !op->transpose_b;
-    View a = {op->dtype, (void *)op->a, op->a_stride, 0, a_across ? op->m : op->k, false};
-    View b = {op->dtype, (void *)op->b, op->b_stride, 0, b_across ? op->n : op->k, false};
+    const bool a_across = op->a.transposed, b_across = !op->b.transposed;
+    View a = {op->a.dtype, (void *)op->a.data, op->a.stride, 0, a_across ? op->m : op->k, false};
+    View b = {op->b.dtype, (void *)op->b.data, op->b.stride, 0, b_across ? op->n : op->k, false};
     View c = {
         op->c_dtype,   dtype_at(op->c_dtype, op->c, rows.first * op->c_stride + columns.first),
         op->c_stride,  rows.count,
@@ -241,7 +241,7 @@ void VARIANT(matmul)(const Matmul *op, void *scratch) {
 #pragma omp parallel for schedule(dynamic) if (threads > 1)
     for (int64_t task = 0; task < down * across; task++) {
         Range rows =
-            part_of(op->m, op->transpose_a ? CACHE_LINE / 2 : TILE_ROWS, down, task % down);
+            part_of(op->m, op->a.transposed ? CACHE_LINE / 2 : TILE_ROWS, down, task % down);
         Range columns = part_of(op->n, TILE_COLUMNS, across, task / down);
         if (rows.count > 0 && columns.count > 0)
             run_task(op, rows, columns, (Scratch *)scratch + omp_get_thread_num());

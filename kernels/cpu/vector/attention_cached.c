@@ -43,11 +43,11 @@ static void attend(const CachedAttention *op, int64_t t, int64_t head) {
     const DType dtype = shape->dtype;
     const int64_t size = shape->head_size, row = 2 * shape->kv_heads * size;
     const int64_t key_head = head / (shape->heads / shape->kv_heads), end = op->first + t + 1;
-    const void *query = dtype_at(dtype, op->qkv, t * attention_qkv_width(shape) + head * size);
+    const void *query = dtype_at(dtype, op->q, t * shape->q_stride + head * size);
     Running so_far = {.max = -INFINITY};
     for (int64_t d = 0; d < size; d += LANES)
         so_far.query[d / LANES] =
-            load_some(dtype, query, d, size - d) * (LOG2_E / sqrtf((float)size));
+            load_some(dtype, query, d, size - d) * (float)(LOG2_E * shape->scale);
     for (int64_t key = attention_first_key(shape, end - 1); key < end; key += KEY_RUN)
         add_keys(shape, dtype_at(dtype, op->cache, key * row + key_head * size),
                  min64(KEY_RUN, end - key), &so_far);
@@ -58,11 +58,14 @@ static void attend(const CachedAttention *op, int64_t t, int64_t head) {
 
 void VARIANT(cached_attention)(const CachedAttention *op) {
     const AttentionShape *shape = &op->shape;
-    const int64_t width = attention_qkv_width(shape), row = 2 * shape->kv_heads * shape->head_size;
-    for (int64_t t = 0; t < shape->seq_len; t++)
-        memcpy(dtype_at(shape->dtype, op->cache, (op->first + t) * row),
-               dtype_at(shape->dtype, op->qkv, (t + 1) * width - row),
-               (size_t)(row * dtype_size(shape->dtype)));
+    const DType dtype = shape->dtype;
+    const int64_t width = attention_qkv_width(shape), half = shape->kv_heads * shape->head_size;
+    const size_t bytes = (size_t)(half * dtype_size(dtype));
+    for (int64_t t = 0; t < shape->seq_len; t++) {
+        void *row = dtype_at(dtype, op->cache, (op->first + t) * 2 * half);
+        memcpy(row, dtype_at(dtype, op->k, t * shape->kv_stride), bytes);
+        memcpy(dtype_at(dtype, row, half), dtype_at(dtype, op->v, t * shape->kv_stride), bytes);
+    }
     if (!op->out)
         return;
 #pragma omp parallel for if ((op->first + shape->seq_len) * width > PARALLEL_ELEMENTS)

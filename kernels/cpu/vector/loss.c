@@ -65,14 +65,15 @@ static float row_gradient(const CrossEntropy *op, int64_t t, void *row) {
     const DType dtype = op->dtype;
     const int64_t classes = op->classes, target = op->targets[t] - op->first_id;
     LogitStatistics whole = op->parts ? merge_parts(op, t) : row_statistics(op, t);
-    float factor = op->scale / whole.sum * (1 + 2 * op->z_loss * (whole.max + logf(whole.sum)));
+    const float scale = cross_entropy_row_scale(op, t);
+    float factor = scale / whole.sum * (1 + 2 * op->z_loss * (whole.max + logf(whole.sum)));
     for (int64_t i = 0; i < classes; i += LANES) {
         Floats logits = load_logits(dtype, row, i, classes);
         store_some(dtype, row, i, classes - i,
                    power_of_two((logits - whole.max) * LOG2_E) * factor);
     }
     if (target >= 0 && target < classes)
-        store_one(dtype, row, target, expf(whole.target_logit - whole.max) * factor - op->scale);
+        store_one(dtype, row, target, expf(whole.target_logit - whole.max) * factor - scale);
     return loss_of(whole);
 }
 

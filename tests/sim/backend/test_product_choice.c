@@ -22,8 +22,9 @@ static void start(bool deterministic, const int64_t times[SIM_ALGORITHMS]) {
     const Backend *backend;
     const DeviceSettings settings = {
         .timeout = 300, .attention = ATTENTION_PLAIN, .deterministic = deterministic};
-    const Workload workload = {.attention = {DTYPE_F32, 1, 8, 1, 1, 8, 0, 0, false},
-                               .norm_width = 8};
+    const AttentionShape shape = {
+        .dtype = DTYPE_F32, .batch = 1, .seq_len = 8, .heads = 1, .kv_heads = 1, .head_size = 8};
+    const Workload workload = {.attention = attention_packed(shape), .norm_width = 8};
     assert_int_equal(backend_find("cuda", &backend), OK);
     assert_int_equal(device_open(backend, &settings, &device), OK);
     arena = (Arena){.backend = backend, .device = device};
@@ -56,8 +57,10 @@ typedef struct {
 
 static Asked multiply(int64_t tokens, bool accumulate) {
     const SimCounters before = sim_counters;
-    device->backend->matmul(device, &(Matmul){DTYPE_F32, DTYPE_F32, SIDE, SIDE, tokens, ones, ones,
-                                              result, SIDE, SIDE, SIDE, true, false, accumulate});
+    const MatmulOperand a = {ones, DTYPE_F32, SIDE, true, NULL},
+                        b = {ones, DTYPE_F32, SIDE, false, NULL};
+    device->backend->matmul(
+        device, &(Matmul){SIDE, SIDE, tokens, a, b, result, DTYPE_F32, SIDE, accumulate});
     assert_int_equal(sim_counters.device_allocations, before.device_allocations);
     assert_int_equal(sim_counters.host_allocations, before.host_allocations);
     Asked asked = {.waits = sim_counters.drains - before.drains};

@@ -61,9 +61,13 @@ static void add_scaled(float *sum, double factor, const Bf16 *row, int64_t size)
         sum[i] += (float)factor * bf16_to_float(row[i]);
 }
 
+static double scale_of(const Execution *execution) {
+    return execution->plan.shape.scale;
+}
+
 static double score(const Execution *execution, Row query, Row key, int64_t size) {
-    return dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) /
-           sqrt((double)size);
+    return dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) *
+           scale_of(execution);
 }
 
 static bool sees(const Execution *execution, Row query, Row key) {
@@ -122,8 +126,8 @@ static void backward(const Execution *execution, Row query, Row key, int64_t siz
          key.position++, sums += 2 * size) {
         double kept = dropout_factor(execution, query, key);
         double p = exp(score(execution, query, key, size) - log_sum_exp);
-        double d_score = p * (kept * dot(d_out, row_at(execution, TENSOR_V, key), size) - delta) /
-                         sqrt((double)size);
+        double d_score = p * (kept * dot(d_out, row_at(execution, TENSOR_V, key), size) - delta) *
+                         scale_of(execution);
         add_scaled(d_query, d_score, row_at(execution, TENSOR_K, key), size);
         add_scaled(sums, d_score, row_at(execution, TENSOR_Q, query), size);
         add_scaled(sums + size, kept * p, d_out, size);

@@ -22,18 +22,15 @@ static void sum_rows_into(Decoder *decoder, const UnitData *unit, int tensor, Su
 void linear_forward(Decoder *decoder, const UnitData *unit, Linear linear, const void *x, void *y) {
     const Backend *backend = decoder->device->backend;
     DType dtype = decoder->settings.dtype;
-    const Matmul product = {.dtype = dtype,
-                            .c_dtype = dtype,
-                            .m = linear.tokens,
-                            .n = linear.out,
-                            .k = linear.in,
-                            .a = x,
-                            .a_stride = linear.in_stride,
-                            .b = weight_of(decoder, unit, linear.tensor),
-                            .b_stride = linear.in,
-                            .transpose_b = true,
-                            .c = y,
-                            .c_stride = linear.out};
+    const Matmul product = {
+        .c_dtype = dtype,
+        .m = linear.tokens,
+        .n = linear.out,
+        .k = linear.in,
+        .a = {x, dtype, linear.in_stride, false, NULL},
+        .b = {weight_of(decoder, unit, linear.tensor), dtype, linear.in, true, NULL},
+        .c = y,
+        .c_stride = linear.out};
     const void *bias = linear.bias == NO_TENSOR ? NULL : weight_of(decoder, unit, linear.bias);
     if (bias && backend->biased_matmul) {
         backend->biased_matmul(decoder->device, &(BiasedMatmul){product, bias});
@@ -63,36 +60,31 @@ static void weight_gradient(Decoder *decoder, const UnitData *unit, Linear linea
     DType dtype = decoder->settings.dtype, gradient_dtype = decoder->settings.gradient_dtype;
     void *d_weight = gradient_of(decoder, unit, linear.tensor);
     decoder->device->backend->matmul(
-        decoder->device, &(Matmul){.dtype = dtype,
-                                   .c_dtype = gradient_dtype,
-                                   .m = end - first,
-                                   .n = linear.in,
-                                   .k = linear.tokens,
-                                   .a = dtype_at(dtype, d_y, first),
-                                   .a_stride = linear.out,
-                                   .transpose_a = true,
-                                   .b = x,
-                                   .b_stride = linear.in_stride,
-                                   .c = dtype_at(gradient_dtype, d_weight, first * linear.in),
-                                   .c_stride = linear.in,
-                                   .accumulate = unit->gradients.accumulate});
+        decoder->device,
+        &(Matmul){.c_dtype = gradient_dtype,
+                  .m = end - first,
+                  .n = linear.in,
+                  .k = linear.tokens,
+                  .a = {dtype_at(dtype, d_y, first), dtype, linear.out, true, NULL},
+                  .b = {x, dtype, linear.in_stride, false, NULL},
+                  .c = dtype_at(gradient_dtype, d_weight, first * linear.in),
+                  .c_stride = linear.in,
+                  .accumulate = unit->gradients.accumulate});
 }
 
 static void input_gradient(Decoder *decoder, const UnitData *unit, Linear linear, const void *d_y,
                            void *d_x) {
     DType dtype = decoder->settings.dtype;
-    decoder->device->backend->matmul(decoder->device,
-                                     &(Matmul){.dtype = dtype,
-                                               .c_dtype = dtype,
-                                               .m = linear.tokens,
-                                               .n = linear.in,
-                                               .k = linear.out,
-                                               .a = d_y,
-                                               .a_stride = linear.out,
-                                               .b = weight_of(decoder, unit, linear.tensor),
-                                               .b_stride = linear.in,
-                                               .c = d_x,
-                                               .c_stride = linear.in_stride});
+    decoder->device->backend->matmul(
+        decoder->device,
+        &(Matmul){.c_dtype = dtype,
+                  .m = linear.tokens,
+                  .n = linear.in,
+                  .k = linear.out,
+                  .a = {d_y, dtype, linear.out, false, NULL},
+                  .b = {weight_of(decoder, unit, linear.tensor), dtype, linear.in, false, NULL},
+                  .c = d_x,
+                  .c_stride = linear.in_stride});
 }
 
 void linear_backward(Decoder *decoder, const UnitData *unit, Linear linear, const void *x,

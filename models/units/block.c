@@ -19,14 +19,14 @@ static Attention attention_at(const Decoder *decoder, int layer, void *const *sa
     shape.window = model_window(decoder->config, layer) ? shape.window : 0;
     shape.dropout = dropout_rate(decoder, shape.dropout);
     shape.has_documents = decoder->batch.document_mask;
-    return (Attention){shape,
-                       saved[SAVED_QKV],
-                       saved[SAVED_ATTENDED],
-                       saved[SAVED_LOG_SUM_EXP],
-                       decoder->d_attended,
-                       decoder->d_qkv,
-                       mask_place(decoder, layer, MASK_PROBABILITIES),
-                       decoder->batch.documents};
+    Attention op = {.shape = shape,
+                    .out = saved[SAVED_ATTENDED],
+                    .log_sum_exp = saved[SAVED_LOG_SUM_EXP],
+                    .d_out = decoder->d_attended,
+                    .place = mask_place(decoder, layer, MASK_PROBABILITIES),
+                    .documents = decoder->batch.documents};
+    attention_point_into(&op, saved[SAVED_QKV], decoder->d_qkv);
+    return op;
 }
 
 static Block block_at(const Decoder *decoder, int layer, UnitData unit,
@@ -128,7 +128,8 @@ static void attend(Decoder *decoder, const Block *block) {
     void *cache = dtype_at(op->shape.dtype, decoder->cache,
                            rows * 2 * op->shape.kv_heads * op->shape.head_size);
     device->backend->cached_attention(
-        device, &(CachedAttention){op->shape, first, op->qkv, cache, first ? op->out : NULL});
+        device,
+        &(CachedAttention){op->shape, first, op->q, op->k, op->v, cache, first ? op->out : NULL});
 }
 
 /* Its gradients overwrite the values that they belong to. */

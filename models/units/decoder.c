@@ -58,15 +58,16 @@ static AttentionShape attention_of(const Decoder *decoder) {
     const DecoderSettings *settings = &decoder->settings;
     int ranks = decoder->layout->mesh->size.tensor;
     bool hides_keys = windowed_layers(config) > 0 && config->window < positions_of(decoder);
-    return (AttentionShape){.dtype = settings->dtype,
-                            .batch = settings->rows,
-                            .seq_len = settings->seq_len,
-                            .heads = config->heads / ranks,
-                            .kv_heads = max64(config->kv_heads / ranks, 1),
-                            .head_size = config->head_size,
-                            .window = hides_keys ? config->window : 0,
-                            .dropout = settings->training ? (float)config->attention_dropout : 0,
-                            .has_documents = settings->document_mask};
+    return attention_packed(
+        (AttentionShape){.dtype = settings->dtype,
+                         .batch = settings->rows,
+                         .seq_len = settings->seq_len,
+                         .heads = config->heads / ranks,
+                         .kv_heads = max64(config->kv_heads / ranks, 1),
+                         .head_size = config->head_size,
+                         .window = hides_keys ? config->window : 0,
+                         .dropout = settings->training ? (float)config->attention_dropout : 0,
+                         .has_documents = settings->document_mask});
 }
 
 static int64_t scale_bytes(const Decoder *decoder) {

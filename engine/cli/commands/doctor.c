@@ -24,18 +24,15 @@ static Status time_trial(Doctor *doctor, const Copy *copy, int64_t side, double 
     for (int round = 0; round < 2; round++) {
         double start = clock_now();
         if (side)
-            device->backend->matmul(device, &(Matmul){.dtype = DTYPE_BF16,
-                                                      .c_dtype = DTYPE_BF16,
-                                                      .m = side,
-                                                      .n = side,
-                                                      .k = side,
-                                                      .a = doctor->first,
-                                                      .b = doctor->first,
-                                                      .c = doctor->second,
-                                                      .a_stride = side,
-                                                      .b_stride = side,
-                                                      .c_stride = side,
-                                                      .transpose_b = true});
+            device->backend->matmul(device,
+                                    &(Matmul){.c_dtype = DTYPE_BF16,
+                                              .m = side,
+                                              .n = side,
+                                              .k = side,
+                                              .a = {doctor->first, DTYPE_BF16, side, false, NULL},
+                                              .b = {doctor->first, DTYPE_BF16, side, true, NULL},
+                                              .c = doctor->second,
+                                              .c_stride = side});
         else
             device->backend->copy(device, STREAM_COMPUTE, copy);
         TRY(device_wait_stream(device, STREAM_COMPUTE));
@@ -88,8 +85,9 @@ static Status examine(Doctor *doctor, json_t *report) {
     Device *device = job->device;
     Arena *arena = &doctor->arena;
     *arena = (Arena){.backend = job->backend, .device = device};
-    Workload workload = {.attention = {DTYPE_BF16, 1, 256, 8, 2, 128, .window = 0},
-                         .norm_width = 1024};
+    Workload workload = {
+        .attention = attention_packed((AttentionShape){DTYPE_BF16, 1, 256, 8, 2, 128, .window = 0}),
+        .norm_width = 1024};
     void *workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
                                  job->backend->workspace_bytes(&job->settings, &workload));
     doctor->host = arena_take(arena, MEMORY_HOST, PURPOSE_WORKSPACE, LARGEST_BYTES);

@@ -61,7 +61,7 @@ Status command_generate(const Options *options, int *exit_status) {
     Predictor predictor = {0};
     Job job = {.settings = device_settings(options, 0, 1, false)};
     job.settings.attention = ATTENTION_PLAIN; /* the length changes with every token */
-    job.settings.untimed_products = true;     /* so that a seed gives the same text again */
+    job.settings.no_autotune = true;          /* so that a seed gives the same text again */
     TextStream stream = {0};
 
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));

@@ -1,4 +1,4 @@
-"""A card's used memory as the driver sees it, so that both sides' contexts and libraries count."""
+"""A GPU's used memory as the driver sees it, so that both sides' contexts and libraries count."""
 
 import subprocess
 import threading
@@ -11,7 +11,7 @@ QUERY = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits
 
 @contextmanager
 def sampled(wanted: bool) -> Iterator[list[int]]:
-    """Fills the list with every card's bytes, twice a second. Other programs' memory counts too."""
+    """Fills the list with every GPU's bytes, twice a second. Other programs' memory counts too."""
     used: list[int] = []
     done = threading.Event()
 

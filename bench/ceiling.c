@@ -1,4 +1,4 @@
-/* The GFLOP/s of multiply-adds on registers alone, on all cores: what no product can pass. It takes
+/* The GFLOP/s of multiply-adds on registers alone, on all cores: what no matmul can pass. It takes
  * the fastest vector instruction for bf16 operands, and leaves matrix units out. */
 #include <omp.h>
 #include <stdio.h>

@@ -29,7 +29,7 @@ class Side:
     metrics: Path | None = None  # where Tessera leaves its times
     seconds: list[float] = field(default_factory=list)
     start_ups: list[float] = field(default_factory=list)
-    peak_bytes: int = 0  # of a rank: on its card if it has one
+    peak_bytes: int = 0  # of a rank: on its GPU if it has one
     rank_flops: float = 0  # of a step
 
     def measure(self, step_tokens: int, device: str) -> None:

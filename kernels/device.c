@@ -62,11 +62,11 @@ Status device_check(Device *device) {
 
 bool device_begin_call(Device *device) {
     pthread_mutex_lock(&device->mutex);
-    bool sound = device->failure.status == OK;
+    bool valid = device->failure.status == OK;
     device->calls++;
-    device->in_call = sound;
+    device->in_call = valid;
     pthread_mutex_unlock(&device->mutex);
-    return sound;
+    return valid;
 }
 
 void device_end_call(Device *device, Status status) {

@@ -41,7 +41,7 @@ typedef struct {
 typedef enum { ATTENTION_AUTO, ATTENTION_CUDNN, ATTENTION_PLAIN } AttentionChoice;
 
 typedef struct {
-    int local_rank; /* takes card local_rank modulo the number visible */
+    int local_rank; /* takes GPU local_rank modulo the number visible */
     int threads;    /* of the CPU back end */
     double timeout; /* seconds that any wait may take */
     AttentionChoice attention;
@@ -81,7 +81,7 @@ typedef struct {
     const char *name; /* "cpu" or "cuda" */
     bool has_graphs;
 
-    /* These four need no device, driver or card. */
+    /* These four need no device, driver or GPU. */
     /* Refuses settings that are sure to fail, alone or with `workload`, which may be NULL. */
     Status (*check)(const DeviceSettings *settings, const Workload *workload);
     int64_t (*allocation_bytes)(MemoryKind kind, int64_t bytes); /* what allocate() really takes */

@@ -1,7 +1,7 @@
-# products/ and vector/ are compiled once for each instruction set; backend.c picks one at run time.
-# The paired set is products/ alone.
+# gemm/ and vector/ are compiled once for each instruction set; backend.c picks one at run time.
+# The paired set is gemm/ alone.
 function(tessera_vector_kernels target name lanes)
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/products/*.c)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/gemm/*.c)
   string(COMPARE EQUAL ${name} paired paired)
   if(NOT paired)
     file(GLOB others CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/*.c)

@@ -20,9 +20,9 @@
 typedef struct {
     const char *name, *title;
     const CpuKernels *kernels;
-    const CpuProducts *products;
+    const CpuGemms *gemms;
     bool supported;
-    const CpuProducts *paired; /* for bf16, or NULL */
+    const CpuGemms *paired; /* for bf16, or NULL */
 } InstructionSet;
 
 typedef struct {
@@ -45,11 +45,11 @@ CpuStreams *cpu_streams_of(Device *device) {
 /* The widest set that this processor has, up to the one that TESSERA_MAX_CPU_ISA names. */
 static Status choose_instructions(InstructionSet *chosen) {
     const InstructionSet sets[] = {
-        {"baseline", "baseline vectors", &cpu_kernels_baseline, &cpu_products_baseline, true, NULL},
+        {"baseline", "baseline vectors", &cpu_kernels_baseline, &cpu_gemms_baseline, true, NULL},
 #ifdef __x86_64__
-        {"avx2", "AVX2", &cpu_kernels_avx2, &cpu_products_avx2,
+        {"avx2", "AVX2", &cpu_kernels_avx2, &cpu_gemms_avx2,
          __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), NULL},
-        {"avx512", "AVX-512", &cpu_kernels_avx512, &cpu_products_avx512,
+        {"avx512", "AVX-512", &cpu_kernels_avx512, &cpu_gemms_avx512,
          __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"),
          NULL},
@@ -67,14 +67,14 @@ static Status choose_instructions(InstructionSet *chosen) {
         if (sets[i].supported)
             *chosen = sets[i];
 #ifdef __x86_64__
-    if (last == COUNT_OF(sets) - 1 && cpu_products_paired_suit())
-        chosen->paired = &cpu_products_paired;
+    if (last == COUNT_OF(sets) - 1 && cpu_gemms_paired_suit())
+        chosen->paired = &cpu_gemms_paired;
 #endif
     return OK;
 }
 
-static const CpuProducts *products_for(const InstructionSet *set, DType dtype) {
-    return dtype == DTYPE_BF16 && set->paired ? set->paired : set->products;
+static const CpuGemms *gemms_for(const InstructionSet *set, DType dtype) {
+    return dtype == DTYPE_BF16 && set->paired ? set->paired : set->gemms;
 }
 
 static int64_t allocation_bytes(MemoryKind kind, int64_t bytes) {
@@ -85,9 +85,9 @@ static int64_t allocation_bytes(MemoryKind kind, int64_t bytes) {
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     InstructionSet set;
     (void)choose_instructions(&set); /* open() reports a bad name */
-    int64_t matmul = max64(products_for(&set, DTYPE_F32)->matmul_scratch_bytes(settings->threads),
-                           products_for(&set, DTYPE_BF16)->matmul_scratch_bytes(settings->threads));
-    int64_t attention = products_for(&set, workload->attention.dtype)
+    int64_t matmul = max64(gemms_for(&set, DTYPE_F32)->matmul_scratch_bytes(settings->threads),
+                           gemms_for(&set, DTYPE_BF16)->matmul_scratch_bytes(settings->threads));
+    int64_t attention = gemms_for(&set, workload->attention.dtype)
                             ->attention_scratch_bytes(&workload->attention, settings->threads);
     int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
     return max64(matmul, max64(attention, norm));
@@ -221,21 +221,21 @@ static void matmul(Device *device, const Matmul *op) {
     if (op->a.dtype == DTYPE_F32 || cpu->onednn_takes_bf16)
         device_fail(device, onednn_matmul(cpu->onednn, op, &ran));
     if (!ran)
-        products_for(&cpu->instructions, op->a.dtype)->matmul(op, cpu->workspace);
+        gemms_for(&cpu->instructions, op->a.dtype)->matmul(op, cpu->workspace);
 }
 
 static void attention_forward(Device *device, const Attention *op) {
     assert(attention_shape_is_valid(&op->shape));
     CpuDevice *cpu = cpu_of(device);
     if (!device_failed(device))
-        products_for(&cpu->instructions, op->shape.dtype)->attention_forward(op, cpu->workspace);
+        gemms_for(&cpu->instructions, op->shape.dtype)->attention_forward(op, cpu->workspace);
 }
 
 static void attention_backward(Device *device, const Attention *op) {
     assert(attention_shape_is_valid(&op->shape));
     CpuDevice *cpu = cpu_of(device);
     if (!device_failed(device))
-        products_for(&cpu->instructions, op->shape.dtype)->attention_backward(op, cpu->workspace);
+        gemms_for(&cpu->instructions, op->shape.dtype)->attention_backward(op, cpu->workspace);
 }
 
 static void cached_attention(Device *device, const CachedAttention *op) {

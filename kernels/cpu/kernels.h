@@ -1,4 +1,4 @@
-/* The CPU's own kernels. products/ and vector/ build these tables once for each instruction set.
+/* The CPU's own kernels. gemm/ and vector/ build these tables once for each instruction set.
  * They run on the caller's OpenMP threads; `scratch` is 64-byte aligned and at least as large as
  * they ask for. */
 #pragma once
@@ -12,7 +12,7 @@ typedef struct {
     void (*matmul)(const Matmul *op, void *scratch);
     void (*attention_forward)(const Attention *op, void *scratch);
     void (*attention_backward)(const Attention *op, void *scratch);
-} CpuProducts;
+} CpuGemms;
 
 typedef struct {
     int64_t (*norm_scratch_bytes)(int64_t width, int threads);
@@ -43,8 +43,8 @@ typedef struct {
 } CpuKernels;
 
 extern const CpuKernels cpu_kernels_baseline, cpu_kernels_avx2, cpu_kernels_avx512;
-extern const CpuProducts cpu_products_baseline, cpu_products_avx2, cpu_products_avx512;
+extern const CpuGemms cpu_gemms_baseline, cpu_gemms_avx2, cpu_gemms_avx512;
 
 /* These take bf16 operands only, and multiply them with AVX-512's bf16 instructions. */
-extern const CpuProducts cpu_products_paired;
-bool cpu_products_paired_suit(void);
+extern const CpuGemms cpu_gemms_paired;
+bool cpu_gemms_paired_suit(void);

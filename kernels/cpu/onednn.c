@@ -8,7 +8,7 @@
 #include "base/memory.h"
 
 /* Generation asks for a new shape with every token, so the oldest entries make way. */
-enum { CACHED_PRODUCTS = 64 };
+enum { CACHED_GEMMS = 64 };
 
 typedef dnnl_memory_desc_t Layout;
 
@@ -33,24 +33,24 @@ typedef struct {
     Key key;
     dnnl_primitive_t primitive; /* NULL if refused */
     dnnl_memory_t operands[3];  /* a, b, c */
-} Product;
+} Gemm;
 
 struct OneDnn {
     dnnl_engine_t engine;
     dnnl_stream_t stream;
     int64_t created;
-    Product products[CACHED_PRODUCTS];
+    Gemm gemms[CACHED_GEMMS];
 };
 
 static Status check(dnnl_status_t result) {
     return result == dnnl_success ? OK : fail(ERROR_DEVICE, "oneDNN: %s", dnnl_status2str(result));
 }
 
-static void product_clear(Product *product) {
+static void gemm_clear(Gemm *gemm) {
     for (int i = 0; i < 3; i++)
-        dnnl_memory_destroy(product->operands[i]);
-    dnnl_primitive_destroy(product->primitive);
-    *product = (Product){0};
+        dnnl_memory_destroy(gemm->operands[i]);
+    dnnl_primitive_destroy(gemm->primitive);
+    *gemm = (Gemm){0};
 }
 
 Status onednn_open(OneDnn **library) {
@@ -62,8 +62,8 @@ Status onednn_open(OneDnn **library) {
 void onednn_close(OneDnn *library) {
     if (!library)
         return;
-    for (int i = 0; i < CACHED_PRODUCTS; i++)
-        product_clear(&library->products[i]);
+    for (int i = 0; i < CACHED_GEMMS; i++)
+        gemm_clear(&library->gemms[i]);
     dnnl_stream_destroy(library->stream);
     dnnl_engine_destroy(library->engine);
     free(library);
@@ -102,7 +102,7 @@ static dnnl_status_t choose(OneDnn *library, Layout layouts[3], dnnl_primitive_a
 #endif
 }
 
-static Status product_create(OneDnn *library, const Matmul *op, Product *product) {
+static Status gemm_create(OneDnn *library, const Matmul *op, Gemm *gemm) {
     Status status = OK;
     Layout layouts[3] = {0};
     dnnl_primitive_attr_t attributes = NULL;
@@ -128,9 +128,9 @@ static Status product_create(OneDnn *library, const Matmul *op, Product *product
     dnnl_primitive_desc_query(choice, dnnl_query_impl_info_str, 0, (void *)&implementation);
     if (strncmp(implementation, "ref", 3) == 0)
         goto done;
-    TRY_OR_DONE(check(dnnl_primitive_create(&product->primitive, choice)));
+    TRY_OR_DONE(check(dnnl_primitive_create(&gemm->primitive, choice)));
     for (int i = 0; i < 3; i++)
-        TRY_OR_DONE(check(dnnl_memory_create(&product->operands[i], LAYOUT_POINTER(layouts[i]),
+        TRY_OR_DONE(check(dnnl_memory_create(&gemm->operands[i], LAYOUT_POINTER(layouts[i]),
                                              library->engine, DNNL_MEMORY_NONE)));
 done:
     dnnl_primitive_desc_destroy(choice);
@@ -141,18 +141,18 @@ done:
     return status;
 }
 
-static Status product_find(OneDnn *library, const Matmul *op, Product **product) {
+static Status gemm_find(OneDnn *library, const Matmul *op, Gemm **gemm) {
     Key key = {{op->m, op->n, op->k, op->a.stride, op->b.stride, op->c_stride, op->a.dtype,
                 op->c_dtype, op->a.transposed, op->b.transposed, op->accumulate}};
-    for (int i = 0; i < CACHED_PRODUCTS; i++) {
-        *product = &library->products[i];
-        if (memcmp(&(*product)->key, &key, sizeof key) == 0)
+    for (int i = 0; i < CACHED_GEMMS; i++) {
+        *gemm = &library->gemms[i];
+        if (memcmp(&(*gemm)->key, &key, sizeof key) == 0)
             return OK;
     }
-    *product = &library->products[library->created++ % CACHED_PRODUCTS];
-    product_clear(*product);
-    TRY(product_create(library, op, *product));
-    (*product)->key = key;
+    *gemm = &library->gemms[library->created++ % CACHED_GEMMS];
+    gemm_clear(*gemm);
+    TRY(gemm_create(library, op, *gemm));
+    (*gemm)->key = key;
     return OK;
 }
 
@@ -161,17 +161,17 @@ Status onednn_matmul(OneDnn *library, const Matmul *op, bool *ran) {
     *ran = op->m > 1 && op->n > 1 && op->k > 1;
     if (!*ran)
         return OK;
-    Product *product;
-    TRY(product_find(library, op, &product));
-    *ran = product->primitive != NULL;
+    Gemm *gemm;
+    TRY(gemm_find(library, op, &gemm));
+    *ran = gemm->primitive != NULL;
     if (!*ran)
         return OK;
     void *data[3] = {(void *)op->a.data, (void *)op->b.data, op->c};
     for (int i = 0; i < 3; i++)
-        TRY(check(dnnl_memory_set_data_handle(product->operands[i], data[i])));
-    dnnl_exec_arg_t arguments[3] = {{DNNL_ARG_SRC, product->operands[0]},
-                                    {DNNL_ARG_WEIGHTS, product->operands[1]},
-                                    {DNNL_ARG_DST, product->operands[2]}};
-    TRY(check(dnnl_primitive_execute(product->primitive, library->stream, 3, arguments)));
+        TRY(check(dnnl_memory_set_data_handle(gemm->operands[i], data[i])));
+    dnnl_exec_arg_t arguments[3] = {{DNNL_ARG_SRC, gemm->operands[0]},
+                                    {DNNL_ARG_WEIGHTS, gemm->operands[1]},
+                                    {DNNL_ARG_DST, gemm->operands[2]}};
+    TRY(check(dnnl_primitive_execute(gemm->primitive, library->stream, 3, arguments)));
     return check(dnnl_stream_wait(library->stream));
 }

@@ -1,4 +1,4 @@
-/* Matrix products through oneDNN 2 or 3, with one primitive kept for each shape. */
+/* Matmuls through oneDNN 2 or 3, with one primitive kept for each shape. */
 #pragma once
 
 #include "base/error.h"

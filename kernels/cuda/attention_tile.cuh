@@ -1,4 +1,4 @@
-/* The tiles of the plain attention kernels, and the two products between them.
+/* The tiles of the plain attention kernels, and the two matmuls between them.
  *
  * A tile is ROWS positions of one head, in fp32 in shared memory, padded with zeros to D columns. A
  * block owns one tile's positions and visits other tiles. Its threads form teams of eight lanes; a
@@ -12,7 +12,7 @@ constexpr int TEAM = 8, TEAMS = 16, ATTENTION_BLOCK = TEAM * TEAMS;
 
 template <int D>
 struct Tile {
-    /* Four tiles must fit in the 99 KiB of shared memory that the smallest cards give a block. */
+    /* Four tiles must fit in the 99 KiB of shared memory that the smallest GPUs give a block. */
     static constexpr int ROWS = D <= 128 ? 32 : 16;
     static constexpr int OWNED = ROWS / TEAMS; /* rows of a team */
     static constexpr int SEEN = ROWS / TEAM;   /* scores of a lane, in each of those rows */

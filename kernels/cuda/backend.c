@@ -19,7 +19,7 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }
 
-static Status count_cards(int *devices) {
+static Status count_gpus(int *devices) {
     int driver = 0;
     *devices = 0;
     cudaError_t error = cudaGetDeviceCount(devices);
@@ -40,13 +40,13 @@ static Status count_cards(int *devices) {
                 driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
 }
 
-static Status take_card(CudaDevice *cuda, int card) {
+static Status take_gpu(CudaDevice *cuda, int gpu) {
     const struct cudaDeviceProp *properties = &cuda->properties;
-    TRY(cuda_status(cudaGetDeviceProperties(&cuda->properties, card), "cudaGetDeviceProperties"));
+    TRY(cuda_status(cudaGetDeviceProperties(&cuda->properties, gpu), "cudaGetDeviceProperties"));
     if (properties->major < 8)
         return fail(ERROR_DEVICE, "%s has compute capability %d.%d, but 8.0 (Ampere) is needed",
                     properties->name, properties->major, properties->minor);
-    TRY(cuda_status(cudaSetDevice(card), "cudaSetDevice"));
+    TRY(cuda_status(cudaSetDevice(gpu), "cudaSetDevice"));
 
     /* Other ranks wait for a collective, so its blocks go ahead of queued compute. */
     int least, greatest;
@@ -58,13 +58,13 @@ static Status take_card(CudaDevice *cuda, int card) {
             cudaStreamCreateWithPriority(&cuda->streams[stream], cudaStreamNonBlocking, priority),
             "cudaStreamCreateWithPriority"));
     }
-    return multiplier_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->multiplier);
+    return gemm_cache_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->gemm_cache);
 }
 
 static void free_device(CudaDevice *cuda) {
     graphs_destroy(cuda->graphs);
     attention_close(&cuda->attention);
-    multiplier_destroy(cuda->multiplier);
+    gemm_cache_destroy(cuda->gemm_cache);
     for (int stream = 0; stream < STREAM_COUNT; stream++)
         if (cuda->streams[stream])
             (void)cudaStreamDestroy(cuda->streams[stream]);
@@ -72,19 +72,19 @@ static void free_device(CudaDevice *cuda) {
 }
 
 static Status open_device(const DeviceSettings *settings, Device **device) {
-    int cards;
-    TRY(count_cards(&cards));
-    int card = settings->local_rank % cards;
+    int gpus;
+    TRY(count_gpus(&gpus));
+    int gpu = settings->local_rank % gpus;
     CudaDevice *cuda = NEW(CudaDevice, 1);
-    Status status = take_card(cuda, card);
+    Status status = take_gpu(cuda, gpu);
     if (status == OK && settings->graphs)
         status = graphs_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->graphs);
     if (status != OK) {
         free_device(cuda);
-        return error_context(status, "opening GPU %d", card);
+        return error_context(status, "opening GPU %d", gpu);
     }
-    cuda->card = card;
-    cuda->times_products = !settings->deterministic && !settings->no_autotune;
+    cuda->gpu = gpu;
+    cuda->autotunes = !settings->deterministic && !settings->no_autotune;
     cuda->attention.stream = cuda->streams[STREAM_COMPUTE];
     cuda->attention.sm_version = 10 * cuda->properties.major + cuda->properties.minor;
     *device = &cuda->base;
@@ -114,7 +114,7 @@ static void describe(Device *device, DeviceInfo *info) {
     (void)cudaRuntimeGetVersion(&runtime);
     (void)cudaDriverGetVersion(&driver);
     (void)ncclGetVersion(&nccl);
-    int blas = multiplier_version(), cudnn = cudnn_version();
+    int blas = gemm_cache_version(), cudnn = cudnn_version();
     char cudnn_text[48] = "no cuDNN";
     if (cudnn > 0)
         snprintf(cudnn_text, sizeof cudnn_text, "cuDNN %d.%d.%d", cudnn / 10000, cudnn / 100 % 100,
@@ -157,7 +157,7 @@ const Backend cuda_backend = {.name = "cuda",
                               .allocation_bytes = cuda_allocation_bytes,
                               .check = attention_check,
                               .workspace_bytes = workspace_bytes,
-                              .count = count_cards,
+                              .count = count_gpus,
                               .open = open_device,
                               .close = close_device,
                               .describe = describe,

@@ -10,11 +10,11 @@
 
 typedef struct {
     Device base;
-    int card;
+    int gpu;
     struct cudaDeviceProp properties;
     cudaStream_t streams[STREAM_COUNT];
-    Multiplier *multiplier;
-    bool times_products; /* now; see multiplier_run() */
+    GemmCache *gemm_cache;
+    bool autotunes; /* now; see gemm_cache_run() */
     AttentionKernel attention;
     Graphs *graphs; /* NULL unless the settings ask for them */
     /* Its users all run on STREAM_COMPUTE and keep nothing in it, so each has the whole of it. */

@@ -71,8 +71,8 @@ SCRATCH_KERNEL(square_sum, SquareSum, square_sum_scratch_bytes())
 SCRATCH_KERNEL(measure, Measure, measure_scratch_bytes())
 
 static Status multiply(CudaDevice *cuda, const Matmul *op, const void *bias) {
-    return multiplier_run(cuda->multiplier, op, bias, scratch(cuda, MATMUL_WORKSPACE_BYTES),
-                          cuda->times_products && !graphs_capturing(cuda->graphs));
+    return gemm_cache_run(cuda->gemm_cache, op, bias, scratch(cuda, MATMUL_WORKSPACE_BYTES),
+                          cuda->autotunes && !graphs_capturing(cuda->graphs));
 }
 
 ENTRY(matmul, Matmul, false, multiply(cuda, op, NULL))

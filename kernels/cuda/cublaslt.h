@@ -1,5 +1,5 @@
-/* cuBLASLt, loaded when a card is first opened. Loading it takes a tenth of a second and 200 MiB,
- * which commands that need no card should not pay. */
+/* cuBLASLt, loaded when a GPU is first opened. Loading it takes a tenth of a second and 200 MiB,
+ * which commands that need no GPU should not pay. */
 #pragma once
 
 #include <cublasLt.h>

@@ -16,7 +16,7 @@ void *fe::cudnn_dlhandle = RTLD_DEFAULT;
 
 struct Cudnn {
     std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
-    std::shared_ptr<fe::DeviceProperties> card;
+    std::shared_ptr<fe::DeviceProperties> properties;
     int sm_version = 0;
 };
 
@@ -206,9 +206,10 @@ Status cudnn_open(const CudnnTarget *target, Cudnn **cudnn) {
     return guarded("cannot start", [&] {
         auto made = std::make_unique<Cudnn>();
         made->sm_version = target->sm_version;
-        if (target->card) {
-            made->card = std::make_shared<fe::DeviceProperties>();
-            check(made->card->deserialize({target->card, target->card + strlen(target->card) + 1}));
+        if (target->description) {
+            made->properties = std::make_shared<fe::DeviceProperties>();
+            check(made->properties->deserialize(
+                {target->description, target->description + strlen(target->description) + 1}));
         } else {
             cudnnHandle_t handle = nullptr;
             check(cudnnCreate(&handle));
@@ -242,7 +243,7 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
             .set_compute_data_type(fe::DataType_t::FLOAT)
             .set_sm_version(
                 frontend_sm_version(cudnn->sm_version, split->whole, pass, deterministic))
-            .set_device_properties(cudnn->card);
+            .set_device_properties(cudnn->properties);
         add_attention(graph, split, pass, deterministic, cudnn->sm_version);
         check(graph.validate());
         check(graph.build_operation_graph(made->handle));

@@ -24,9 +24,9 @@ typedef struct CudnnPlan CudnnPlan;
 typedef struct {
     cudaStream_t stream;
     int sm_version; /* 90 for an H100 */
-    /* NULL for the current device. Otherwise cuDNN's JSON description of a card, for which plans
+    /* NULL for the current device. Otherwise cuDNN's JSON description of a GPU, for which plans
      * can be built with none present. */
-    const char *card;
+    const char *description;
 } CudnnTarget;
 
 /* The dropout rate that plans are made for. The engines of sm_100's family draw four bits for each

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/threads.cuh"
 
-/* Packs that a thread has in flight, 64 bytes: one block a row leaves few threads on a card. */
+/* Packs that a thread has in flight, 64 bytes: one block a row leaves few threads on a GPU. */
 template <typename T>
 constexpr int AHEAD = 64 / sizeof(Pack<T>);
 

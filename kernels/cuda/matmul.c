@@ -7,7 +7,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "kernels/cuda/contest.h"
+#include "kernels/cuda/autotune.h"
 #include "kernels/cuda/cublaslt.h"
 #include "kernels/cuda/kernels.h"
 
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     Key key;
-    cublasLtMatmulDesc_t product;
+    cublasLtMatmulDesc_t descriptor;
     cublasLtMatrixLayout_t a, b, c;
     cublasLtMatmulAlgo_t algorithm;
     bool supported, timed;
@@ -32,13 +32,13 @@ typedef struct {
 
 /* What cuBLASLt suggests for a plan, best first by its own estimate. */
 typedef struct {
-    cublasLtMatmulAlgo_t algorithms[MAX_ENTRANTS];
+    cublasLtMatmulAlgo_t algorithms[MAX_CANDIDATES];
     int count;
 } Candidates;
 
-/* A product on its way to the stream. */
+/* A matmul on its way to the stream. */
 typedef struct {
-    Multiplier *multiplier;
+    GemmCache *cache;
     const Matmul *op;
     const void *bias;
     void *workspace;
@@ -46,10 +46,10 @@ typedef struct {
     Candidates candidates; /* of a new plan */
 } Request;
 
-struct Multiplier {
+struct GemmCache {
     cublasLtHandle_t handle;
     cudaStream_t stream;
-    Contest contest;
+    Autotuner tuner;
     Plan plans[MAX_PLANS];
     int64_t plans_made;
     bool warned;
@@ -99,23 +99,23 @@ static Status make_layout(cublasLtMatrixLayout_t *layout, DType dtype, int64_t r
 /* A bias runs along cuBLASLt's columns, which are our rows. The heuristics see its address too. */
 static Status point_to_bias(const Request *request) {
     if (request->bias)
-        TRY_BLAS(cublasLtMatmulDescSetAttribute, request->plan->product,
+        TRY_BLAS(cublasLtMatmulDescSetAttribute, request->plan->descriptor,
                  CUBLASLT_MATMUL_DESC_BIAS_POINTER, &request->bias, sizeof request->bias);
     return OK;
 }
 
-static Status describe_product(const Request *request) {
+static Status describe_matmul(const Request *request) {
     Plan *plan = request->plan;
     const Matmul *op = request->op;
     const uint32_t epilogue = request->bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
     const int32_t first = op->b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     const int32_t second = op->a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    TRY_BLAS(cublasLtMatmulDescCreate, &plan->product, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->product, CUBLASLT_MATMUL_DESC_TRANSA, &first,
+    TRY_BLAS(cublasLtMatmulDescCreate, &plan->descriptor, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->descriptor, CUBLASLT_MATMUL_DESC_TRANSA, &first,
              sizeof first);
-    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->product, CUBLASLT_MATMUL_DESC_TRANSB, &second,
+    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->descriptor, CUBLASLT_MATMUL_DESC_TRANSB, &second,
              sizeof second);
-    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->product, CUBLASLT_MATMUL_DESC_EPILOGUE,
+    TRY_BLAS(cublasLtMatmulDescSetAttribute, plan->descriptor, CUBLASLT_MATMUL_DESC_EPILOGUE,
              &epilogue, sizeof epilogue);
     TRY(point_to_bias(request));
     TRY(make_layout(&plan->a, op->a.dtype, op->m, op->k, op->a.transposed, op->a.stride));
@@ -146,11 +146,11 @@ static Status find_candidates(Request *request, cublasLtMatmulPreference_t prefe
     TRY_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
              CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes);
 
-    cublasLtMatmulHeuristicResult_t results[MAX_ENTRANTS] = {0};
+    cublasLtMatmulHeuristicResult_t results[MAX_CANDIDATES] = {0};
     int found = 0;
     cublasStatus_t status = blas.cublasLtMatmulAlgoGetHeuristic(
-        request->multiplier->handle, plan->product, plan->b, plan->a, plan->c, plan->c, preference,
-        MAX_ENTRANTS, results, &found);
+        request->cache->handle, plan->descriptor, plan->b, plan->a, plan->c, plan->c, preference,
+        MAX_CANDIDATES, results, &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED)
         return OK;
     TRY(blas_status(status, "cublasLtMatmulAlgoGetHeuristic"));
@@ -160,61 +160,61 @@ static Status find_candidates(Request *request, cublasLtMatmulPreference_t prefe
     return OK;
 }
 
-static cublasStatus_t queue_product(const Request *request, const cublasLtMatmulAlgo_t *algorithm) {
+static cublasStatus_t queue_matmul(const Request *request, const cublasLtMatmulAlgo_t *algorithm) {
     const Matmul *op = request->op;
     const Plan *plan = request->plan;
     const float alpha = 1, beta = op->accumulate ? 1 : 0;
-    return blas.cublasLtMatmul(request->multiplier->handle, plan->product, &alpha, op->b.data,
+    return blas.cublasLtMatmul(request->cache->handle, plan->descriptor, &alpha, op->b.data,
                                plan->b, op->a.data, plan->a, &beta, op->c, plan->c, op->c, plan->c,
                                algorithm, request->workspace, (size_t)MATMUL_WORKSPACE_BYTES,
-                               request->multiplier->stream);
+                               request->cache->stream);
 }
 
 static Status attempt_candidate(void *context, int candidate, bool *able) {
     const Request *request = context;
-    cublasStatus_t status = queue_product(request, &request->candidates.algorithms[candidate]);
+    cublasStatus_t status = queue_matmul(request, &request->candidates.algorithms[candidate]);
     *able = status != CUBLAS_STATUS_NOT_SUPPORTED;
     return *able ? blas_status(status, "cublasLtMatmul") : OK;
 }
 
 /* The head's last chunk of tokens can be shorter than the others, and only ever adds. */
-static void borrow_winner(const Multiplier *multiplier, Plan *plan) {
-    for (int64_t i = 0; i < min64(multiplier->plans_made, MAX_PLANS); i++) {
-        const Plan *other = &multiplier->plans[i];
+static void borrow_winner(const GemmCache *cache, Plan *plan) {
+    for (int64_t i = 0; i < min64(cache->plans_made, MAX_PLANS); i++) {
+        const Plan *other = &cache->plans[i];
         Key key = other->key;
         key.m = plan->key.m, key.k = plan->key.k;
         cublasLtMatmulHeuristicResult_t checked;
         if (other->timed && memcmp(&key, &plan->key, sizeof key) == 0 &&
-            blas.cublasLtMatmulAlgoCheck(multiplier->handle, plan->product, plan->b, plan->a,
-                                         plan->c, plan->c, &other->algorithm,
+            blas.cublasLtMatmulAlgoCheck(cache->handle, plan->descriptor, plan->b, plan->a, plan->c,
+                                         plan->c, &other->algorithm,
                                          &checked) == CUBLAS_STATUS_SUCCESS &&
             checked.workspaceSize <= (size_t)MATMUL_WORKSPACE_BYTES)
             plan->algorithm = other->algorithm;
     }
 }
 
-static Status choose_algorithm(Request *request, bool timing) {
+static Status choose_algorithm(Request *request, bool autotune) {
     Plan *plan = request->plan;
     const Candidates *candidates = &request->candidates;
     plan->supported = candidates->count > 0;
     plan->algorithm = candidates->algorithms[0];
-    if (!timing || candidates->count < 2)
+    if (!autotune || candidates->count < 2)
         return OK;
     if (request->op->accumulate) {
-        borrow_winner(request->multiplier, plan);
+        borrow_winner(request->cache, plan);
         return OK;
     }
     int winner;
-    TRY(contest_hold(&request->multiplier->contest, candidates->count, attempt_candidate, request,
-                     &winner));
+    TRY(autotune_choose(&request->cache->tuner, candidates->count, attempt_candidate, request,
+                        &winner));
     plan->algorithm = candidates->algorithms[winner];
     plan->timed = true;
     return OK;
 }
 
 static void plan_clear(Plan *plan) {
-    if (plan->product)
-        (void)blas.cublasLtMatmulDescDestroy(plan->product);
+    if (plan->descriptor)
+        (void)blas.cublasLtMatmulDescDestroy(plan->descriptor);
     const cublasLtMatrixLayout_t layouts[] = {plan->a, plan->b, plan->c};
     for (int i = 0; i < 3; i++)
         if (layouts[i])
@@ -222,90 +222,90 @@ static void plan_clear(Plan *plan) {
     *plan = (Plan){0};
 }
 
-static Status plan_make(Request *request, bool timing) {
+static Status plan_make(Request *request, bool autotune) {
     cublasLtMatmulPreference_t preference;
     TRY_BLAS(cublasLtMatmulPreferenceCreate, &preference);
     request->plan->key = key_of(request);
-    Status status = describe_product(request);
+    Status status = describe_matmul(request);
     if (status == OK)
         status = find_candidates(request, preference);
     (void)blas.cublasLtMatmulPreferenceDestroy(preference);
     if (status == OK)
-        status = choose_algorithm(request, timing);
+        status = choose_algorithm(request, autotune);
     if (status != OK)
         plan_clear(request->plan);
     return status;
 }
 
-static Status plan_find(Request *request, bool timing) {
-    Multiplier *multiplier = request->multiplier;
+static Status plan_find(Request *request, bool autotune) {
+    GemmCache *cache = request->cache;
     const Key key = key_of(request);
-    for (int64_t i = 0; i < min64(multiplier->plans_made, MAX_PLANS); i++) {
-        request->plan = &multiplier->plans[i];
+    for (int64_t i = 0; i < min64(cache->plans_made, MAX_PLANS); i++) {
+        request->plan = &cache->plans[i];
         if (memcmp(&request->plan->key, &key, sizeof key) == 0)
             return OK;
     }
-    request->plan = &multiplier->plans[multiplier->plans_made++ % MAX_PLANS];
+    request->plan = &cache->plans[cache->plans_made++ % MAX_PLANS];
     plan_clear(request->plan);
-    return plan_make(request, timing);
+    return plan_make(request, autotune);
 }
 
-static Status multiply(Request *request, bool timing) {
-    Multiplier *multiplier = request->multiplier;
+static Status multiply(Request *request, bool autotune) {
+    GemmCache *cache = request->cache;
     const Matmul *op = request->op;
     const bool tuned = matmul_is_tuned(op);
     if (tuned)
-        TRY(plan_find(request, timing));
+        TRY(plan_find(request, autotune));
     const bool supported = tuned && request->plan->supported;
     if (!supported && request->bias) {
-        TRY(multiplier_run(multiplier, op, NULL, request->workspace, timing));
+        TRY(gemm_cache_run(cache, op, NULL, request->workspace, autotune));
         launch_add_rows(
-            multiplier->stream,
+            cache->stream,
             &(AddRows){op->c_dtype, op->m, op->n, 1, 0, op->c, request->bias, op->c, {0}});
         return OK;
     }
     if (!supported) {
-        if (tuned && !multiplier->warned)
-            log_warning("cuBLASLt has no algorithm for a %s product with m = %" PRId64
-                        ", n = %" PRId64 ", k = %" PRId64 "; such products take a far slower "
+        if (tuned && !cache->warned)
+            log_warning("cuBLASLt has no algorithm for a %s matmul with m = %" PRId64
+                        ", n = %" PRId64 ", k = %" PRId64 "; such matmuls take a far slower "
                         "kernel. Sizes that are multiples of 8 avoid this",
                         dtype_name(op->a.dtype), op->m, op->n, op->k);
-        multiplier->warned |= tuned;
-        launch_plain_matmul(multiplier->stream, op);
+        cache->warned |= tuned;
+        launch_plain_matmul(cache->stream, op);
         return OK;
     }
     TRY(point_to_bias(request));
-    return blas_status(queue_product(request, &request->plan->algorithm), "cublasLtMatmul");
+    return blas_status(queue_matmul(request, &request->plan->algorithm), "cublasLtMatmul");
 }
 
-Status multiplier_run(Multiplier *multiplier, const Matmul *op, const void *bias, void *workspace,
-                      bool timing) {
-    Request request = {.multiplier = multiplier, .op = op, .bias = bias, .workspace = workspace};
-    return error_context(multiply(&request, timing),
-                         "%s product with m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64,
+Status gemm_cache_run(GemmCache *cache, const Matmul *op, const void *bias, void *workspace,
+                      bool autotune) {
+    Request request = {.cache = cache, .op = op, .bias = bias, .workspace = workspace};
+    return error_context(multiply(&request, autotune),
+                         "%s matmul with m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64,
                          dtype_name(op->a.dtype), op->m, op->n, op->k);
 }
 
-Status multiplier_create(Device *device, cudaStream_t stream, Multiplier **multiplier) {
+Status gemm_cache_create(Device *device, cudaStream_t stream, GemmCache **cache) {
     cublasLtHandle_t handle;
     TRY(cublaslt_load());
     TRY_BLAS(cublasLtCreate, &handle);
-    *multiplier = NEW(Multiplier, 1);
-    (*multiplier)->handle = handle;
-    (*multiplier)->stream = stream;
-    return contest_open(&(*multiplier)->contest, device, stream);
+    *cache = NEW(GemmCache, 1);
+    (*cache)->handle = handle;
+    (*cache)->stream = stream;
+    return autotune_open(&(*cache)->tuner, device, stream);
 }
 
-void multiplier_destroy(Multiplier *multiplier) {
-    if (!multiplier)
+void gemm_cache_destroy(GemmCache *cache) {
+    if (!cache)
         return;
     for (int i = 0; i < MAX_PLANS; i++)
-        plan_clear(&multiplier->plans[i]);
-    contest_close(&multiplier->contest);
-    (void)blas.cublasLtDestroy(multiplier->handle);
-    free(multiplier);
+        plan_clear(&cache->plans[i]);
+    autotune_close(&cache->tuner);
+    (void)blas.cublasLtDestroy(cache->handle);
+    free(cache);
 }
 
-int multiplier_version(void) {
+int gemm_cache_version(void) {
     return (int)blas.cublasLtGetVersion();
 }

@@ -1,4 +1,4 @@
-/* Matrix products through cuBLASLt, on one stream.
+/* Matmuls through cuBLASLt, on one stream.
  *
  * A plan is made for each combination of shape, types and alignment when it first occurs, and takes
  * one of the algorithms that cuBLASLt suggests. Sums are fp32 throughout: no TF32, and no partial
@@ -13,22 +13,22 @@
 /* What NVIDIA recommends for Hopper and later. */
 #define MATMUL_WORKSPACE_BYTES (32 * MIB)
 
-typedef struct Multiplier Multiplier;
+typedef struct GemmCache GemmCache;
 
-Status multiplier_create(Device *device, cudaStream_t stream, Multiplier **multiplier);
+Status gemm_cache_create(Device *device, cudaStream_t stream, GemmCache **cache);
 /* Waits for the device. Accepts NULL. */
-void multiplier_destroy(Multiplier *multiplier);
+void gemm_cache_destroy(GemmCache *cache);
 
 /* `workspace` is 256-byte aligned. `bias` is NULL, or as in BiasedMatmul; where cuBLASLt cannot add
- * it, a second kernel does. A product for which cuBLASLt has no algorithm at all takes the plain
+ * it, a second kernel does. A matmul for which cuBLASLt has no algorithm at all takes the plain
  * kernel, with a warning. So does one that is not matmul_is_tuned(), without a warning.
  *
- * Without `timing` a new plan takes the first suggestion, which repeats from run to run. With it,
- * the host waits while all of them are timed on the product's own operands. A product that adds to
+ * Without `autotune` a new plan takes the first suggestion, which repeats from run to run. With it,
+ * the host waits while all of them are timed on the matmul's own operands. A matmul that adds to
  * its output cannot be repeated, so its new plan takes the winner of one that differs only in m and
  * k, if there is one. */
-Status multiplier_run(Multiplier *multiplier, const Matmul *op, const void *bias, void *workspace,
-                      bool timing);
+Status gemm_cache_run(GemmCache *cache, const Matmul *op, const void *bias, void *workspace,
+                      bool autotune);
 
-/* cuBLASLt's, as major · 10000 + minor · 100 + patch. Call it after multiplier_create(). */
-int multiplier_version(void);
+/* cuBLASLt's, as major · 10000 + minor · 100 + patch. Call it after gemm_cache_create(). */
+int gemm_cache_version(void);

@@ -1,7 +1,7 @@
 /* The measures of an array: each block leaves its share in scratch, and one block adds them up. */
 #include "kernels/cuda/threads.cuh"
 
-/* As many blocks as a card holds at once. */
+/* As many blocks as a GPU holds at once. */
 constexpr int64_t MEASURING_BLOCKS = 8 * MULTIPROCESSORS;
 
 static __device__ __forceinline__ Measures of_block(const Measures &own) {

@@ -50,7 +50,7 @@ extern "C" void launch_accumulate(cudaStream_t stream, const Accumulate *op) {
     LAUNCH_FLAT(kernel, divide_up(op->count * dtype_size(op->dtype), 16), stream, *op);
 }
 
-/* Blocks that sum squares: as many as a card holds at once. */
+/* Blocks that sum squares: as many as a GPU holds at once. */
 constexpr int64_t MAX_SHARES = 8 * MULTIPROCESSORS;
 
 template <typename T>

@@ -15,7 +15,7 @@ void cuda_range_end(void) {
     nvtxRangePop();
 }
 
-/* A profiler that refuses does not cost the run. An error of the card's own shows again later. */
+/* A profiler that refuses does not cost the run. An error of the GPU's own shows again later. */
 void cuda_capture(Device *device, bool on) {
     if (!device_begin_call(device))
         return;

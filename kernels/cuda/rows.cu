@@ -55,7 +55,7 @@ static void launch_parts(cudaStream_t stream, const SumRows &op, int64_t parts) 
     LAUNCH_FLAT(kernel, parts * op.period * divide_up(op.width, PACK), stream, op, parts);
 }
 
-/* Where the sums alone are too few to fill a card, their terms are divided into parts too. */
+/* Where the sums alone are too few to fill a GPU, their terms are divided into parts too. */
 extern "C" void launch_sum_rows(cudaStream_t stream, const SumRows *op, void *scratch) {
     constexpr int64_t FEWEST_TERMS = 8;
     const int64_t items = op->period * divide_up(op->width, PACK);

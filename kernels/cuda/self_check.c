@@ -1,5 +1,5 @@
 /* Compares the libraries with the plain kernels. Descriptors that a library accepts can still mean
- * something else than was intended, and only numbers from the card show that.
+ * something else than was intended, and only numbers from the GPU show that.
  *
  * The reference always works in fp32, on the same values. Results are compared by the norm of their
  * difference: rounding keeps that within a few roundoffs of the result's norm, whereas a wrong
@@ -115,7 +115,7 @@ static Status compare(Trial *trial, const Result *result, double tolerance) {
 typedef struct {
     const char *name;
     bool transpose_a, transpose_b;
-} ProductKind;
+} MatmulKind;
 
 enum { M = 48, N = 80, K = 64 };
 
@@ -137,8 +137,8 @@ static void launch_reference(Trial *trial, Matmul op, const Pair *a, const Pair 
     launch_plain_matmul(cuda_stream(trial->device, STREAM_COMPUTE), &op);
 }
 
-static Status check_product(Trial *trial, const ProductKind *kind, DType dtype, DType c_dtype,
-                            bool accumulate) {
+static Status check_matmul(Trial *trial, const MatmulKind *kind, DType dtype, DType c_dtype,
+                           bool accumulate) {
     Pair *a = random_pair(trial, dtype, M * K, 1), *b = random_pair(trial, dtype, K * N, 1);
     Pair *c = random_pair(trial, c_dtype, M * N, 1);
     TRY(device_check(trial->device));
@@ -148,14 +148,14 @@ static Status check_product(Trial *trial, const ProductKind *kind, DType dtype, 
     launch_reference(trial, op, a, b, c);
 
     char name[96];
-    snprintf(name, sizeof name, "cuBLASLt's %s product (%s %s %s)", kind->name, dtype_name(dtype),
+    snprintf(name, sizeof name, "cuBLASLt's %s matmul (%s %s %s)", kind->name, dtype_name(dtype),
              accumulate ? "added to" : "into", dtype_name(c_dtype));
     /* One roundoff for each term is the worst that a sum can do, and far less than TF32's error. */
     return compare(trial, &(Result){name, c, 0, M, N, N},
                    c_dtype == DTYPE_F32 ? K * F32_ROUNDOFF : BF16_ROUNDOFF);
 }
 
-static Status check_biased_product(Trial *trial, DType dtype) {
+static Status check_biased_matmul(Trial *trial, DType dtype) {
     Pair *a = random_pair(trial, dtype, M * K, 1), *b = random_pair(trial, dtype, N * K, 1);
     Pair *c = random_pair(trial, dtype, M * N, 1), *bias = random_pair(trial, dtype, N, 4);
     TRY(device_check(trial->device));
@@ -165,21 +165,21 @@ static Status check_biased_product(Trial *trial, DType dtype) {
     launch_add_rows(
         cuda_stream(trial->device, STREAM_COMPUTE),
         &(AddRows){DTYPE_F32, M, N, 1, 0, c->reference, bias->reference, c->reference, {0}});
-    return compare(trial, &(Result){"cuBLASLt's product with a bias", c, 0, M, N, N},
+    return compare(trial, &(Result){"cuBLASLt's matmul with a bias", c, 0, M, N, N},
                    dtype == DTYPE_F32 ? (K + 1) * F32_ROUNDOFF : 2 * BF16_ROUNDOFF);
 }
 
-static Status check_products(Trial *trial, DType dtype) {
-    static const ProductKind kinds[] = {{"forward", false, true},
-                                        {"input-gradient", false, false},
-                                        {"weight-gradient", true, false}};
+static Status check_matmuls(Trial *trial, DType dtype) {
+    static const MatmulKind kinds[] = {{"forward", false, true},
+                                       {"input-gradient", false, false},
+                                       {"weight-gradient", true, false}};
     for (int kind = 0; kind < COUNT_OF(kinds); kind++)
         for (DType c_dtype = DTYPE_F32; c_dtype <= dtype; c_dtype++)
             for (int accumulate = 0; accumulate < 2; accumulate++) {
-                TRY(check_product(trial, &kinds[kind], dtype, c_dtype, accumulate));
+                TRY(check_matmul(trial, &kinds[kind], dtype, c_dtype, accumulate));
                 trial_end(trial);
             }
-    TRY(check_biased_product(trial, dtype));
+    TRY(check_biased_matmul(trial, dtype));
     trial_end(trial);
     return OK;
 }
@@ -381,10 +381,10 @@ static Status check_chosen_attention(Trial *trial) {
 Status cuda_self_check(Device *device) {
     Trial trial = {.device = device};
     CudaDevice *cuda = cuda_device(device);
-    const bool times_products = cuda->times_products;
-    cuda->times_products = false; /* these shapes never come again */
-    Status status = check_products(&trial, cuda->workload.attention.dtype);
-    cuda->times_products = times_products;
+    const bool autotunes = cuda->autotunes;
+    cuda->autotunes = false; /* these shapes never come again */
+    Status status = check_matmuls(&trial, cuda->workload.attention.dtype);
+    cuda->autotunes = autotunes;
     if (status == OK)
         status = check_chosen_attention(&trial);
     trial_end(&trial);

@@ -143,7 +143,7 @@ static void abort_all(void) {
     for (Group *group = groups; group; group = group->next) {
         pthread_t thread;
         Abort *order = NEW(Abort, 1);
-        *order = (Abort){group->communicator, cuda_device(group->base.device)->card};
+        *order = (Abort){group->communicator, cuda_device(group->base.device)->gpu};
         if (group->communicator && pthread_create(&thread, NULL, abort_communicator, order) == 0)
             APPEND(threads, count) = thread;
         else

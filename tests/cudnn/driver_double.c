@@ -1,4 +1,4 @@
-/* As much of libcuda.so.1 as cuDNN needs to finish a plan with no card: loading a compiled kernel
+/* As much of libcuda.so.1 as cuDNN needs to finish a plan with no GPU: loading a compiled kernel
  * succeeds, and nothing runs. CMakeLists.txt makes every other function an error. */
 #include <cuda.h>
 

@@ -35,5 +35,5 @@ Status gpu_open_cudnn(const Gpu *gpu, Cudnn **cudnn) {
              gpu->threads_per_multiprocessor, (long long)gpu->shared_kib << 10,
              (long long)gpu->l2_mib << 20, (long long)gpu->memory_gib << 30, 1000 * gpu->clock_mhz,
              1000 * gpu->memory_clock_mhz);
-    return cudnn_open(&(CudnnTarget){.sm_version = gpu->sm_version, .card = json}, cudnn);
+    return cudnn_open(&(CudnnTarget){.sm_version = gpu->sm_version, .description = json}, cudnn);
 }

@@ -103,7 +103,7 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor,
                                           arrayOfElements);
 }
 
-/* With no card there is no handle to ask. */
+/* With no GPU there is no handle to ask. */
 cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *streamId) {
     (void)handle;
     *streamId = NULL;

@@ -1,4 +1,4 @@
-/* The real cuBLASLt loads, with every function that the back end uses. That needs no card. */
+/* The real cuBLASLt loads, with every function that the back end uses. That needs no GPU. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>

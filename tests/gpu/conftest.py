@@ -1,4 +1,4 @@
-"""Stages 2, 3 and 6 of scripts/gpu-check.sh, which need a card or, in a rehearsal, the simulator.
+"""Stages 2, 3 and 6 of scripts/gpu-check.sh, which need a GPU or, in a rehearsal, the simulator.
 
 They use only the packages that a PyTorch machine has, so they compare checkpoints as files.
 """
@@ -23,7 +23,7 @@ def rehearsal():
 
 @pytest.fixture(scope="session")
 def job(tmp_path_factory, rehearsal):
-    """On a card, a sequence spans two of cuDNN's tiles and a part."""
+    """On a GPU, a sequence spans two of cuDNN's tiles and a part."""
     folder = tmp_path_factory.mktemp("job")
     shape = {"head_dim": 64, "intermediate_size": 176, "max_position_embeddings": 8192}
     return {
@@ -61,19 +61,19 @@ def group(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def cards():
+def gpus():
     return report("doctor", device="cuda")["devices"]
 
 
 @pytest.fixture
-def start(group, cards):
-    """NCCL lets ranks share a card only if it takes them for different hosts."""
+def start(group, gpus):
+    """NCCL lets ranks share a GPU only if it takes them for different hosts."""
 
     def start_ranks(run, ranks):
         shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         for rank in range(ranks):
             own = {"RANK": rank, "NCCL_DEBUG": "WARN"}
-            if cards < ranks:
+            if gpus < ranks:
                 own |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": 1, "NCCL_NVLS_ENABLE": 0}
             group.start(run.command(), shared | own)
 

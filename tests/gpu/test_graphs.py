@@ -18,7 +18,7 @@ def outcome(run):
     ],
     ids=str,
 )
-def test_graphs_change_no_bit_on_one_card(new_run, changes):
+def test_graphs_change_no_bit_on_one_gpu(new_run, changes):
     direct, graphed = (new_run(cuda_graphs=on, **EXACT | changes).train() for on in (False, True))
     assert "allowed for graphs" not in graphed.log
     assert outcome(graphed) == outcome(direct)

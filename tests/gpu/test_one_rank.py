@@ -1,4 +1,4 @@
-"""One card trains as transformers does, resumes bit for bit and exports what it has learnt."""
+"""One GPU trains as transformers does, resumes bit for bit and exports what it has learnt."""
 
 import pytest
 import reference

@@ -13,7 +13,7 @@ function(operations_program name)
   add_dependencies(tests ${name})
 endfunction()
 
-# The modes for real cards are rehearsed at sizes that take no time.
+# The modes for real GPUs are rehearsed at sizes that take no time.
 function(operations_tests name backend)
   add_test(NAME ${name} COMMAND ${name} ${backend})
   add_test(NAME ${name}_huge COMMAND ${name} ${backend} --huge=19)
@@ -29,7 +29,7 @@ if(TARGET tessera_vector_paired)
     add_test(NAME test_operations_${set} COMMAND test_operations cpu --threads 3)
     set_tests_properties(test_operations_${set} PROPERTIES ENVIRONMENT TESSERA_MAX_CPU_ISA=${set})
   endforeach()
-  # The products that need bf16 instructions, on any processor.
+  # The matmuls that need bf16 instructions, on any processor.
   tessera_vector_kernels(emulated_paired paired 16 -march=native -fno-inline-functions)
   target_include_directories(emulated_paired BEFORE PRIVATE emulated)
   operations_program(test_operations_paired emulated_paired $<TARGET_NAME_IF_EXISTS:tessera_cuda>)

@@ -1,4 +1,4 @@
-/* Fused kernels feed their second products with probabilities and score gradients that are rounded
+/* Fused kernels feed their second matmuls with probabilities and score gradients that are rounded
  * to the tensor's type, and may round each query head's share of a key's gradient. The slack allows
  * for those roundings, on top of fp32's. */
 #include <stdio.h>

@@ -43,7 +43,7 @@ static void check_typed(const Case *size, Kind kind, Types types, bool accumulat
     op.b.stride = b_columns + 2 * size->gap;
     op.c_stride = n + 3 * size->gap;
 
-    /* A huge product has many tokens: they are k in a weight gradient and otherwise m. */
+    /* A huge matmul has many tokens: they are k in a weight gradient and otherwise m. */
     int64_t m_repeats = op.a.transposed ? 1 : huge_repeats(m * max64(n, k));
     int64_t k_repeats = kind == WEIGHT_GRADIENT ? huge_repeats(k * max64(m, n)) : 1;
     Buffer *a = buffer_matrix("a", types.a, m * k / a_columns, a_columns, op.a.stride,
@@ -76,24 +76,23 @@ static void check_typed(const Case *size, Kind kind, Types types, bool accumulat
     buffers_free();
 }
 
-static void check_product(const Case *size, Kind kind, DType dtype, DType c_dtype,
-                          bool accumulate) {
+static void check_matmul(const Case *size, Kind kind, DType dtype, DType c_dtype, bool accumulate) {
     check_typed(size, kind, (Types){.a = dtype, .b = dtype, .c = c_dtype}, accumulate);
 }
 
 static void check_every_kind(const void *size, DType dtype) {
     for (Kind kind = FORWARD; kind <= BOTH_TRANSPOSED; kind++)
         for (int accumulate = 0; accumulate < 2; accumulate++) {
-            check_product(size, kind, dtype, dtype, accumulate);
+            check_matmul(size, kind, dtype, dtype, accumulate);
             if (dtype != DTYPE_F32)
-                check_product(size, kind, dtype, DTYPE_F32, accumulate);
+                check_matmul(size, kind, dtype, DTYPE_F32, accumulate);
         }
 }
 
 static void check_training_kinds(const void *size, DType dtype) {
-    check_product(size, FORWARD, dtype, dtype, false);
-    check_product(size, INPUT_GRADIENT, dtype, dtype, true);
-    check_product(size, WEIGHT_GRADIENT, dtype, DTYPE_F32, true);
+    check_matmul(size, FORWARD, dtype, dtype, false);
+    check_matmul(size, INPUT_GRADIENT, dtype, dtype, true);
+    check_matmul(size, WEIGHT_GRADIENT, dtype, DTYPE_F32, true);
 }
 
 static void matmul_is_right_in_every_kind(void **state) {
@@ -147,9 +146,9 @@ static void matmul_is_right_at_model_sizes(void **state) {
 
 static void check_huge_kinds(const void *size, DType dtype) {
     const Case *wide = size;
-    check_product(wide, FORWARD, dtype, dtype, false);
-    check_product(&(Case){wide->m, wide->k, wide->n, 0}, INPUT_GRADIENT, dtype, dtype, false);
-    check_product(&(Case){wide->n, wide->k, wide->m, 0}, WEIGHT_GRADIENT, dtype, DTYPE_F32, true);
+    check_matmul(wide, FORWARD, dtype, dtype, false);
+    check_matmul(&(Case){wide->m, wide->k, wide->n, 0}, INPUT_GRADIENT, dtype, dtype, false);
+    check_matmul(&(Case){wide->n, wide->k, wide->m, 0}, WEIGHT_GRADIENT, dtype, DTYPE_F32, true);
 }
 
 static void matmul_is_right_on_huge_tensors(void **state) {

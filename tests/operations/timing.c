@@ -1,5 +1,5 @@
 /* Each operation's time beside its floor: the longer of its least traffic at the rate of a big copy
- * and its FLOPs at the rate of a big product. Operands are bf16; gradients and state are fp32. */
+ * and its FLOPs at the rate of a big matmul. Operands are bf16; gradients and state are fp32. */
 #include <stdio.h>
 
 #include "tests/operations/harness.h"
@@ -100,7 +100,7 @@ static MatmulOperand bf16_operand(const void *data, int64_t stride, bool transpo
     return (MatmulOperand){data, DTYPE_BF16, stride, transposed, NULL};
 }
 
-static Matmul forward_product(int64_t tokens, int64_t out, int64_t in) {
+static Matmul forward_matmul(int64_t tokens, int64_t out, int64_t in) {
     return (Matmul){.m = tokens,
                     .n = out,
                     .k = in,
@@ -114,29 +114,29 @@ static Matmul forward_product(int64_t tokens, int64_t out, int64_t in) {
 static void measure_rates(Timer *timer) {
     int64_t bytes = timer->shape->copy_bytes, side = timer->shape->matmul_side;
     Copy copy = {COPY_ON_DEVICE, bf16_array(bytes / 2), bf16_array(bytes / 2), bytes};
-    Matmul product = forward_product(side, side, side);
+    Matmul matmul = forward_matmul(side, side, side);
     buffers_upload();
     timer->bytes_per_second = 2 * (double)bytes / measure(timer, queue_copy, &copy);
-    timer->flops_per_second = 2 * pow((double)side, 3) / measure(timer, queue_matmul, &product);
+    timer->flops_per_second = 2 * pow((double)side, 3) / measure(timer, queue_matmul, &matmul);
     buffers_free();
 }
 
-static void time_products(const Timer *timer, const char *layer, int64_t tokens, int64_t out,
-                          int64_t in) {
-    Matmul y = forward_product(tokens, out, in);
+static void time_matmuls(const Timer *timer, const char *layer, int64_t tokens, int64_t out,
+                         int64_t in) {
+    Matmul y = forward_matmul(tokens, out, in);
     void *d_x = bf16_array(tokens * in), *d_w = random_array(DTYPE_F32, out * in);
-    const Matmul products[] = {
+    const Matmul matmuls[] = {
         y,
         {tokens, in, out, bf16_operand(y.c, out, false), bf16_operand(y.b.data, in, false), d_x,
          DTYPE_BF16, in, false},
         {out, in, tokens, bf16_operand(y.c, out, true), y.a, d_w, DTYPE_F32, in, true}};
     static const char *const kinds[] = {"forward", "input gradient", "weight gradient"};
     buffers_upload();
-    for (int i = 0; i < COUNT_OF(products); i++) {
+    for (int i = 0; i < COUNT_OF(matmuls); i++) {
         char name[64];
         snprintf(name, sizeof name, "%s %s", layer, kinds[i]);
-        int64_t bytes = 2 * tokens * (in + out) + (products[i].accumulate ? 8 : 2) * out * in;
-        report(timer, name, queue_matmul, &products[i], bytes, 2 * tokens * out * in);
+        int64_t bytes = 2 * tokens * (in + out) + (matmuls[i].accumulate ? 8 : 2) * out * in;
+        report(timer, name, queue_matmul, &matmuls[i], bytes, 2 * tokens * out * in);
     }
     buffers_free();
 }
@@ -198,10 +198,10 @@ static void time_attention(const Timer *timer) {
                  false,      {0}};
     buffers_upload();
     report(timer, "rope", queue_rope, &rope, 4 * tokens * rotated * size, 0);
-    /* Two products forward and five backward, each over the causal half of the scores. */
-    int64_t bytes = 2 * (tokens * width + out_count), product = out_count * shape->seq_len;
-    report(timer, "attention forward", queue_attention_forward, &op, bytes, 2 * product);
-    report(timer, "attention backward", queue_attention_backward, &op, 2 * bytes, 5 * product);
+    /* Two matmuls forward and five backward, each over the causal half of the scores. */
+    int64_t bytes = 2 * (tokens * width + out_count), matmul = out_count * shape->seq_len;
+    report(timer, "attention forward", queue_attention_forward, &op, bytes, 2 * matmul);
+    report(timer, "attention backward", queue_attention_backward, &op, 2 * bytes, 5 * matmul);
     buffers_free();
 }
 
@@ -291,21 +291,21 @@ void print_timings(bool tiny) {
     harness.backend->describe(harness.device, &info);
     printf("%s, %d sequences of %d; attention: %s\n", shape->name, (int)attention->batch,
            (int)attention->seq_len, info.attention);
-    printf("a copy moves %.4g GB/s and a product makes %.4g TFLOP/s\n",
-           timer.bytes_per_second / 1e9, timer.flops_per_second / 1e12);
+    printf("a copy moves %.4g GB/s and a matmul makes %.4g TFLOP/s\n", timer.bytes_per_second / 1e9,
+           timer.flops_per_second / 1e12);
     printf("%-28s %12s %12s %8s\n", "operation", "time (us)", "floor (us)", "ratio");
 
     time_embedding(&timer);
     time_norm(&timer);
-    time_products(&timer, "qkv", timer.tokens, attention_qkv_width(attention), shape->hidden);
+    time_matmuls(&timer, "qkv", timer.tokens, attention_qkv_width(attention), shape->hidden);
     time_attention(&timer);
-    time_products(&timer, "output", timer.tokens, shape->hidden,
-                  attention->heads * attention->head_size);
-    time_products(&timer, "gate and up", timer.tokens, 2 * shape->mlp, shape->hidden);
+    time_matmuls(&timer, "output", timer.tokens, shape->hidden,
+                 attention->heads * attention->head_size);
+    time_matmuls(&timer, "gate and up", timer.tokens, 2 * shape->mlp, shape->hidden);
     time_swiglu(&timer);
     time_extras(&timer);
-    time_products(&timer, "down", timer.tokens, shape->hidden, shape->mlp);
-    time_products(&timer, "head", shape->chunk, shape->vocabulary, shape->hidden);
+    time_matmuls(&timer, "down", timer.tokens, shape->hidden, shape->mlp);
+    time_matmuls(&timer, "head", shape->chunk, shape->vocabulary, shape->hidden);
     time_loss(&timer);
     time_optimizer(&timer);
 }

@@ -4,7 +4,7 @@ if(NOT TESSERA_CUDA)
   return()
 endif()
 
-# Builds .cu files as C++. A card faults on a misaligned access, so every build checks for that.
+# Builds .cu files as C++. A GPU faults on a misaligned access, so every build checks for that.
 # -O3 unrolls the short loops that kernels mark for unrolling, which makes attention far faster.
 function(sim_kernels)
   set(options -include ${PROJECT_SOURCE_DIR}/tests/sim/kernel/prelude.h
@@ -34,7 +34,7 @@ sim_library(sim_doubles ${doubles})
 target_link_libraries(sim_doubles INTERFACE tessera_base stdc++)
 target_link_options(sim_doubles INTERFACE LINKER:--wrap=_exit
   "LINKER:--export-dynamic-symbol=cublasLt*")
-# A product's ranges are checked before it is queued, so sanitizers would only slow its arithmetic.
+# A matmul's ranges are checked before it is queued, so sanitizers would only slow its arithmetic.
 set_source_files_properties(cublaslt/gemm.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
@@ -68,5 +68,5 @@ add_dependencies(tessera-sim nvtx_listener)
 file(GLOB selftests CONFIGURE_DEPENDS selftest/*.c selftest/*.cu)
 sim_kernels(selftest/kernel_tests.cu)
 tessera_test(test_simulator SOURCES ${selftests} LIBRARIES sim_doubles)
-tessera_test(test_product_choice SOURCES backend/test_product_choice.c
+tessera_test(test_product_choice SOURCES backend/test_autotune.c
   LIBRARIES tessera_cuda_sim sim_no_cudnn)

@@ -1,4 +1,4 @@
-/* Attention against a cache. A task is one head of one new token, which leaves no product large
+/* Attention against a cache. A task is one head of one new token, which leaves no matmul large
  * enough for tiles. Scores are in base 2. */
 #include "kernels/cpu/vector/declarations.h"
 

@@ -1,6 +1,6 @@
 /* The way in and out of every function of the doubles.
  *
- * The pretend card has no thread of its own: its work runs inside these calls, under one lock, and
+ * The pretend GPU has no thread of its own: its work runs inside these calls, under one lock, and
  * device memory is closed to the host again when a call returns.
  */
 #pragma once
@@ -10,7 +10,7 @@
 #include "tests/sim/core/faults.h"
 #include "tests/sim/core/report.h"
 
-/* The card that cudaSetDevice() chose. A process has one card's memory, whichever that is. */
+/* The GPU that cudaSetDevice() chose. A process has one GPU's memory, whichever that is. */
 extern int sim_device;
 
 /* Once set, no more work runs and every call that needs the context returns it. */

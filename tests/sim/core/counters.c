@@ -26,7 +26,7 @@ static void print_counters(FILE *out) {
     PRINT(copies_on_device);
     PRINT(pageable_copies);
     PRINT(memsets);
-    PRINT(products);
+    fprintf(out, ", \"products\": %" PRId64, sim_counters.matmuls);
     PRINT(collectives);
     PRINT(copy_stream);
     PRINT(copy_place);
@@ -38,7 +38,7 @@ static void print_counters(FILE *out) {
 #undef PRINT
     for (int i = 0; i < SIM_ALGORITHMS; i++)
         fprintf(out, "%s%" PRId64, i ? ", " : ", \"products_by_algorithm\": [",
-                sim_counters.products_by_algorithm[i]);
+                sim_counters.matmuls_by_algorithm[i]);
     fprintf(out, "], \"launches\": {");
     for (const SimLaunchCount *launch = sim_counters.launches; launch; launch = launch->next)
         fprintf(out, "\"%s\": %" PRId64 "%s", launch->kernel, launch->count,

@@ -16,7 +16,7 @@ typedef struct {
     int64_t device_bytes, peak_device_bytes, host_bytes, peak_host_bytes;
     int64_t device_synchronizations, stream_synchronizations, event_synchronizations;
     int64_t copies_to_device, copies_to_host, copies_on_device, pageable_copies, memsets;
-    int64_t products, products_by_algorithm[SIM_ALGORITHMS], collectives;
+    int64_t matmuls, matmuls_by_algorithm[SIM_ALGORITHMS], collectives;
     int64_t copy_stream, copy_place; /* of the latest copy; its place counts the stream's work */
     int64_t cudnn_plans;
     int64_t graphs, graph_launches, graph_bytes;

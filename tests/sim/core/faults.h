@@ -14,7 +14,7 @@ double sim_fault_spoil(double value);
 /* Counts a call of an allocating `function` and says whether it must hand out pinned memory. */
 bool sim_fault_gives_host_pointer(const char *function);
 
-/* Whether a product's transpose flag for operand "a" or "b" must be inverted. */
+/* Whether a matmul's transpose flag for operand "a" or "b" must be inverted. */
 bool sim_fault_transposes(const char *operand);
 
 /* List a site and say whether it is the one to drop. A wait is known by its chain of return

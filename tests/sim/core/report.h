@@ -1,6 +1,6 @@
 /* How the simulator speaks up.
  *
- * What a real card would report is returned as the same error, with the reason on standard error.
+ * What a real GPU would report is returned as the same error, with the reason on standard error.
  * What it would leave undefined (a race, a stray pointer, a hang) ends the process.
  */
 #pragma once

@@ -28,7 +28,7 @@ typedef struct CUstream_st {
     bool capturing; /* see capture.h */
     SimWork *head, *tail;
     uint64_t done;
-    uint64_t computes_until; /* the place of its latest kernel or product, or 0 */
+    uint64_t computes_until; /* the place of its latest kernel or matmul, or 0 */
     SimClock clock;
     const char *held_by; /* the call that is still adding to this stream in the background */
 } SimStream;
@@ -56,10 +56,10 @@ extern SimPeers sim_peers;
 /* The work that the host has seen finish. */
 extern SimClock sim_host_clock;
 
-/* Pieces of work queued or done so far, which tells whether the host is busy with the card. */
+/* Pieces of work queued or done so far, which tells whether the host is busy with the GPU. */
 extern uint64_t sim_activity;
 
-/* The time that the products which have run took, by the settings. */
+/* The time that the matmuls which have run took, by the settings. */
 extern int64_t sim_simulated_milliseconds;
 
 /* A blocking stream is ordered against the default stream. */

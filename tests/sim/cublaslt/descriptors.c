@@ -1,5 +1,5 @@
 /* Creating descriptors and setting their attributes. As in the real library, values are not judged
- * until a product uses them. */
+ * until a matmul uses them. */
 #include "tests/sim/cublaslt/descriptors.h"
 
 #include <assert.h>

@@ -1,4 +1,4 @@
-/* The arithmetic of a matrix product: d = alpha · a · b + beta · c + bias, summed in fp32. */
+/* The arithmetic of a matmul: d = alpha · a · b + beta · c + bias, summed in fp32. */
 #pragma once
 
 #include "base/dtype.h"

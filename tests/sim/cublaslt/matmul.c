@@ -1,4 +1,4 @@
-/* The heuristics and the product.
+/* The heuristics and the matmul.
  *
  * The heuristics offer several algorithms, which differ only in their simulated time. Each takes
  * every liberty that the preferences leave it: it relies on all the promised alignment, needs all
@@ -37,10 +37,10 @@ typedef struct {
     bool rounds_partial_sums, corrupt;
     void *workspace;
     int64_t workspace_bytes, milliseconds;
-} Product;
+} QueuedMatmul;
 
-static const char *const NAMES[SIM_MATRICES] = {"a product's A", "a product's B", "a product's C",
-                                                "a product's D"};
+static const char *const NAMES[SIM_MATRICES] = {"a matmul's A", "a matmul's B", "a matmul's C",
+                                                "a matmul's D"};
 
 static Algorithm choose(const SimProblem *problem, const SimPreference *preference) {
     uint32_t lossy = CUBLASLT_REDUCTION_SCHEME_INPLACE | CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE;
@@ -136,16 +136,16 @@ static void multiply_in_halves(SimGemm gemm) {
     sim_gemm(&gemm);
 }
 
-static bool run_product(void *payload) {
-    const Product *product = payload;
-    const SimGemm *gemm = &product->gemm;
-    sim_simulated_milliseconds += product->milliseconds;
-    sim_poison(product->workspace, min64(product->workspace_bytes, SCRIBBLED_BYTES));
-    if (product->rounds_partial_sums)
+static bool run_matmul(void *payload) {
+    const QueuedMatmul *matmul = payload;
+    const SimGemm *gemm = &matmul->gemm;
+    sim_simulated_milliseconds += matmul->milliseconds;
+    sim_poison(matmul->workspace, min64(matmul->workspace_bytes, SCRIBBLED_BYTES));
+    if (matmul->rounds_partial_sums)
         multiply_in_halves(*gemm);
     else
         sim_gemm(gemm);
-    if (product->corrupt) {
+    if (matmul->corrupt) {
         double value = sim_matrix_get(&gemm->d, gemm->m - 1, gemm->n - 1);
         sim_matrix_set(&gemm->d, gemm->m - 1, gemm->n - 1, (float)sim_fault_spoil(value));
     }
@@ -212,9 +212,9 @@ static void check_memory(const SimProblem *problem, bool reads_c, SimRange works
     }
 }
 
-static void queue_product(SimStream *stream, const SimProblem *problem, const Algorithm *algorithm,
-                          SimRange workspace) {
-    *(Product *)sim_stream_add(stream, run_product, sizeof(Product)) = (Product){
+static void queue_matmul(SimStream *stream, const SimProblem *problem, const Algorithm *algorithm,
+                         SimRange workspace) {
+    *(QueuedMatmul *)sim_stream_add(stream, run_matmul, sizeof(QueuedMatmul)) = (QueuedMatmul){
         .gemm = problem->gemm,
         .rounds_partial_sums = algorithm->rounds_partial_sums,
         .corrupt = sim_fault_corrupts("cublasLtMatmul"),
@@ -228,13 +228,13 @@ static void queue_product(SimStream *stream, const SimProblem *problem, const Al
         bytes += problem->ranges[role].runs * problem->ranges[role].bytes;
     }
     SimRange bias = bias_of(&problem->gemm);
-    sim_races_read(stream, "a product's bias", bias);
+    sim_races_read(stream, "a matmul's bias", bias);
     bytes += bias.bytes;
     sim_stream_label(stream, (SimLabel){SIM_WORK_COMPUTES, "cublasLtMatmul", bytes});
     sim_races_write(stream, NAMES[SIM_D], problem->ranges[SIM_D]);
-    sim_races_write(stream, "a product's workspace", workspace);
-    sim_counters.products++;
-    sim_counters.products_by_algorithm[algorithm->place]++;
+    sim_races_write(stream, "a matmul's workspace", workspace);
+    sim_counters.matmuls++;
+    sim_counters.matmuls_by_algorithm[algorithm->place]++;
     sim_streams_advance();
 }
 
@@ -271,6 +271,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     Algorithm algorithm = algorithm_of(algo, &problem, workspaceSizeInBytes);
     status = check_algorithm(&algorithm, &problem, scratch);
     if (!status)
-        queue_product(queue, &problem, &algorithm, scratch);
+        queue_matmul(queue, &problem, &algorithm, scratch);
     return status;
 }

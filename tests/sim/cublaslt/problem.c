@@ -4,7 +4,7 @@
 
 #include "tests/sim/core/call.h"
 
-/* A matrix as the product sees it, after any transposition. */
+/* A matrix as the matmul sees it, after any transposition. */
 typedef struct {
     SimMatrix matrix;
     SimRange range;

@@ -1,4 +1,4 @@
-/* Reads a product from its descriptors, by the library's rules. */
+/* Reads a matmul from its descriptors, by the library's rules. */
 #pragma once
 
 #include "tests/sim/core/races.h"

@@ -10,7 +10,7 @@ static cudaError_t allocate(SimMemoryKind kind, void **pointer, size_t bytes) {
     return sim_runtime_result(bytes && !*pointer ? cudaErrorMemoryAllocation : cudaSuccess);
 }
 
-/* As on a card, freeing waits for all queued work. */
+/* As on a GPU, freeing waits for all queued work. */
 static cudaError_t release(const char *function, SimMemoryKind kind, void *pointer) {
     if (!pointer)
         return cudaSuccess;

@@ -1,4 +1,4 @@
-/* Capturing, instantiating and launching graphs. An executable graph takes some of the card's
+/* Capturing, instantiating and launching graphs. An executable graph takes some of the GPU's
  * memory for each node. */
 #include "tests/sim/core/capture.h"
 #include "tests/sim/core/counters.h"

@@ -1,4 +1,4 @@
-/* What the files of the CUDA runtime's double share: the pretend card's limits, and errors. */
+/* What the files of the CUDA runtime's double share: the pretend GPU's limits, and errors. */
 #pragma once
 
 #include "tests/sim/core/call.h"
@@ -18,7 +18,7 @@ enum {
  * corrupt a real context stick. */
 cudaError_t sim_runtime_result(cudaError_t error);
 
-/* The error that a call of `function` fails with before it starts: planted, sticky, no card or
+/* The error that a call of `function` fails with before it starts: planted, sticky, no GPU or
  * forbidden during a capture. */
 cudaError_t sim_runtime_obstacle(const char *function);
 

@@ -22,7 +22,7 @@ typedef struct {
     char *workspace;
     size_t workspace_bytes;
     cudaStream_t stream;
-} Product;
+} Matmul;
 
 static DType dtype_of(cudaDataType type) {
     return type == CUDA_R_32F ? DTYPE_F32 : DTYPE_BF16;
@@ -46,8 +46,8 @@ static const float *values_of(const Matrix *matrix) {
     return values;
 }
 
-static Product new_product(Matrix a, Matrix b, Matrix d) {
-    return (Product){
+static Matmul new_matmul(Matrix a, Matrix b, Matrix d) {
+    return (Matmul){
         .matrices = {a, b, d},
         .compute_type = CUBLAS_COMPUTE_32F,
         .alpha = 1,
@@ -60,27 +60,27 @@ static Product new_product(Matrix a, Matrix b, Matrix d) {
 #define SET(kind, descriptor, attribute, value)                                                    \
     SUCCEEDS(cublasLt##kind##SetAttribute(&(descriptor), attribute, &(value), sizeof(value)))
 
-static cublasStatus_t multiply(const Product *product) {
+static cublasStatus_t multiply(const Matmul *matmul) {
     static cublasLtHandle_t handle;
     if (!handle)
         SUCCEEDS(cublasLtCreate(&handle));
-    const Matrix *matrices = product->matrices;
+    const Matrix *matrices = matmul->matrices;
     cublasLtMatrixLayoutOpaque_t layouts[MATRICES];
     for (int i = 0; i < MATRICES; i++)
         SUCCEEDS(cublasLtMatrixLayoutInit(&layouts[i], matrices[i].type, matrices[i].rows,
                                           matrices[i].columns, matrices[i].leading));
     cublasLtMatmulDescOpaque_t operation;
-    SUCCEEDS(cublasLtMatmulDescInit(&operation, product->compute_type, CUDA_R_32F));
-    SET(MatmulDesc, operation, CUBLASLT_MATMUL_DESC_TRANSA, product->transform_a);
-    SET(MatmulDesc, operation, CUBLASLT_MATMUL_DESC_TRANSB, product->transform_b);
+    SUCCEEDS(cublasLtMatmulDescInit(&operation, matmul->compute_type, CUDA_R_32F));
+    SET(MatmulDesc, operation, CUBLASLT_MATMUL_DESC_TRANSA, matmul->transform_a);
+    SET(MatmulDesc, operation, CUBLASLT_MATMUL_DESC_TRANSB, matmul->transform_b);
 
     cublasLtMatmulPreferenceOpaque_t wish;
     uint64_t allowed = WORKSPACE_BYTES;
     SUCCEEDS(cublasLtMatmulPreferenceInit(&wish));
     SET(MatmulPreference, wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, allowed);
-    SET(MatmulPreference, wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, product->alignment_a);
+    SET(MatmulPreference, wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, matmul->alignment_a);
     SET(MatmulPreference, wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-        product->reduction_schemes);
+        matmul->reduction_schemes);
 
     cublasLtMatmulHeuristicResult_t found;
     int count;
@@ -89,23 +89,23 @@ static cublasStatus_t multiply(const Product *product) {
                                        &layouts[D], &wish, 1, &found, &count);
     if (status)
         return status;
-    return cublasLtMatmul(handle, &operation, &product->alpha, matrices[A].data, &layouts[A],
-                          matrices[B].data, &layouts[B], &product->beta, matrices[D].data,
+    return cublasLtMatmul(handle, &operation, &matmul->alpha, matrices[A].data, &layouts[A],
+                          matrices[B].data, &layouts[B], &matmul->beta, matrices[D].data,
                           &layouts[D], matrices[D].data, &layouts[D], &found.algo,
-                          product->workspace, product->workspace_bytes, product->stream);
+                          matmul->workspace, matmul->workspace_bytes, matmul->stream);
 }
 
 /* By rows, (1 3; 2 4) · (5 7; 6 8) = (23 31; 34 46). */
-static Product small_product(void) {
-    return new_product(new_matrix(CUDA_R_32F, 2, 2, 2, (float[]){1, 2, 3, 4}),
-                       new_matrix(CUDA_R_32F, 2, 2, 2, (float[]){5, 6, 7, 8}),
-                       new_matrix(CUDA_R_32F, 2, 2, 2, NULL));
+static Matmul small_matmul(void) {
+    return new_matmul(new_matrix(CUDA_R_32F, 2, 2, 2, (float[]){1, 2, 3, 4}),
+                      new_matrix(CUDA_R_32F, 2, 2, 2, (float[]){5, 6, 7, 8}),
+                      new_matrix(CUDA_R_32F, 2, 2, 2, NULL));
 }
 
 static void multiply_small(void) {
-    Product product = small_product();
-    SUCCEEDS(multiply(&product));
-    const float *d = values_of(&product.matrices[D]);
+    Matmul matmul = small_matmul();
+    SUCCEEDS(multiply(&matmul));
+    const float *d = values_of(&matmul.matrices[D]);
     CHECK(d[0] == 23 && d[1] == 34 && d[2] == 31 && d[3] == 46);
 }
 
@@ -114,7 +114,7 @@ static void test_matrices_are_column_major(void **state) {
     expect_pass(multiply_small, "");
 }
 
-static void test_a_product_can_be_made_wrong(void **state) {
+static void test_a_matmul_can_be_made_wrong(void **state) {
     (void)state;
     expect_wrong_result(multiply_small, "TRANSPOSE=a");
     expect_wrong_result(multiply_small, "TRANSPOSE=b");
@@ -128,15 +128,15 @@ static void compare_with_definition(cudaDataType in, cudaDataType out, bool turn
     float x[LEADING * LEADING];
     for (int i = 0; i < COUNT_OF(x); i++)
         x[i] = (float)(i * i % 11 % 5 - 2);
-    Product product = new_product(new_matrix(in, turn_a ? K : M, turn_a ? M : K, LEADING, x),
-                                  new_matrix(in, turn_b ? N : K, turn_b ? K : N, LEADING, x),
-                                  new_matrix(out, M, N, LEADING, x));
-    product.transform_a = turn_a ? CUBLAS_OP_T : CUBLAS_OP_N;
-    product.transform_b = turn_b ? CUBLAS_OP_T : CUBLAS_OP_N;
-    product.alpha = 2;
-    product.beta = 3;
-    SUCCEEDS(multiply(&product));
-    const float *d = values_of(&product.matrices[D]);
+    Matmul matmul = new_matmul(new_matrix(in, turn_a ? K : M, turn_a ? M : K, LEADING, x),
+                               new_matrix(in, turn_b ? N : K, turn_b ? K : N, LEADING, x),
+                               new_matrix(out, M, N, LEADING, x));
+    matmul.transform_a = turn_a ? CUBLAS_OP_T : CUBLAS_OP_N;
+    matmul.transform_b = turn_b ? CUBLAS_OP_T : CUBLAS_OP_N;
+    matmul.alpha = 2;
+    matmul.beta = 3;
+    SUCCEEDS(multiply(&matmul));
+    const float *d = values_of(&matmul.matrices[D]);
     for (int j = 0; j < N; j++)
         for (int i = 0; i < LEADING; i++) {
             float sum = 0, old = x[j * LEADING + i];
@@ -160,28 +160,28 @@ static void test_every_type_and_transpose_matches_the_definition(void **state) {
     expect_pass(multiply_every_way, "");
 }
 
-static float sum_by_product(cudaDataType type, cublasComputeType_t compute_type, uint32_t schemes,
-                            const float terms[256]) {
+static float sum_by_matmul(cudaDataType type, cublasComputeType_t compute_type, uint32_t schemes,
+                           const float terms[256]) {
     float ones[256];
     for (int i = 0; i < COUNT_OF(ones); i++)
         ones[i] = 1;
-    Product product =
-        new_product(new_matrix(type, 1, 256, 1, terms), new_matrix(type, 256, 1, 256, ones),
-                    new_matrix(type, 1, 1, 1, NULL));
-    product.compute_type = compute_type;
-    product.reduction_schemes = schemes;
-    SUCCEEDS(multiply(&product));
-    return *values_of(&product.matrices[D]);
+    Matmul matmul =
+        new_matmul(new_matrix(type, 1, 256, 1, terms), new_matrix(type, 256, 1, 256, ones),
+                   new_matrix(type, 1, 1, 1, NULL));
+    matmul.compute_type = compute_type;
+    matmul.reduction_schemes = schemes;
+    SUCCEEDS(multiply(&matmul));
+    return *values_of(&matmul.matrices[D]);
 }
 
 static void round_where_allowed(void) {
     const float cancelling[256] = {256, 1, [255] = -256}, long_one[256] = {4097};
-    CHECK(sum_by_product(CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
-                         cancelling) == 1);
-    CHECK(sum_by_product(CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLASLT_REDUCTION_SCHEME_MASK,
-                         cancelling) == 0);
-    CHECK(sum_by_product(CUDA_R_32F, CUBLAS_COMPUTE_32F, 0, long_one) == 4097);
-    CHECK(sum_by_product(CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, 0, long_one) == 4096);
+    CHECK(sum_by_matmul(CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+                        cancelling) == 1);
+    CHECK(sum_by_matmul(CUDA_R_16BF, CUBLAS_COMPUTE_32F, CUBLASLT_REDUCTION_SCHEME_MASK,
+                        cancelling) == 0);
+    CHECK(sum_by_matmul(CUDA_R_32F, CUBLAS_COMPUTE_32F, 0, long_one) == 4097);
+    CHECK(sum_by_matmul(CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32, 0, long_one) == 4096);
 }
 
 static void test_precision_is_lost_where_the_caller_allows_it(void **state) {
@@ -191,23 +191,23 @@ static void test_precision_is_lost_where_the_caller_allows_it(void **state) {
 
 #define CHECK_STATUS(change, status)                                                               \
     do {                                                                                           \
-        Product product = small_product();                                                         \
+        Matmul matmul = small_matmul();                                                            \
         (change);                                                                                  \
-        CHECK(multiply(&product) == (status));                                                     \
+        CHECK(multiply(&matmul) == (status));                                                      \
     } while (0)
 
 static void break_rules(void) {
-    CHECK_STATUS(product.matrices[A].leading = 1, CUBLAS_STATUS_INVALID_VALUE);
-    CHECK_STATUS(product.matrices[B].rows = 1, CUBLAS_STATUS_INVALID_VALUE);
-    CHECK_STATUS(product.matrices[B].type = CUDA_R_16BF, CUBLAS_STATUS_NOT_SUPPORTED);
-    CHECK_STATUS(product.matrices[D].type = CUDA_R_16BF, CUBLAS_STATUS_NOT_SUPPORTED);
-    CHECK_STATUS(product.compute_type = CUBLAS_COMPUTE_16F, CUBLAS_STATUS_NOT_SUPPORTED);
-    CHECK_STATUS(product.workspace += 16, CUBLAS_STATUS_INVALID_VALUE);
-    CHECK_STATUS(product.workspace_bytes -= 1, CUBLAS_STATUS_INVALID_VALUE);
+    CHECK_STATUS(matmul.matrices[A].leading = 1, CUBLAS_STATUS_INVALID_VALUE);
+    CHECK_STATUS(matmul.matrices[B].rows = 1, CUBLAS_STATUS_INVALID_VALUE);
+    CHECK_STATUS(matmul.matrices[B].type = CUDA_R_16BF, CUBLAS_STATUS_NOT_SUPPORTED);
+    CHECK_STATUS(matmul.matrices[D].type = CUDA_R_16BF, CUBLAS_STATUS_NOT_SUPPORTED);
+    CHECK_STATUS(matmul.compute_type = CUBLAS_COMPUTE_16F, CUBLAS_STATUS_NOT_SUPPORTED);
+    CHECK_STATUS(matmul.workspace += 16, CUBLAS_STATUS_INVALID_VALUE);
+    CHECK_STATUS(matmul.workspace_bytes -= 1, CUBLAS_STATUS_INVALID_VALUE);
 
     char *unaligned = (char *)new_device(NULL, 64) + 4;
-    CHECK_STATUS(product.matrices[A].data = unaligned, CUBLAS_STATUS_NOT_SUPPORTED);
-    CHECK_STATUS((product.matrices[A].data = unaligned, product.alignment_a = 4),
+    CHECK_STATUS(matmul.matrices[A].data = unaligned, CUBLAS_STATUS_NOT_SUPPORTED);
+    CHECK_STATUS((matmul.matrices[A].data = unaligned, matmul.alignment_a = 4),
                  CUBLAS_STATUS_SUCCESS);
 
     cublasLtMatmulPreference_t preference;
@@ -225,19 +225,19 @@ static void test_bad_descriptors_are_refused(void **state) {
 }
 
 static void pass_host_pointer(void) {
-    CHECK_STATUS(product.matrices[B].data = new_pinned(16), CUBLAS_STATUS_SUCCESS);
+    CHECK_STATUS(matmul.matrices[B].data = new_pinned(16), CUBLAS_STATUS_SUCCESS);
 }
 
 static void leave_allocation(void) {
-    CHECK_STATUS(product.matrices[D].leading = 3, CUBLAS_STATUS_SUCCESS);
+    CHECK_STATUS(matmul.matrices[D].leading = 3, CUBLAS_STATUS_SUCCESS);
 }
 
 static void overwrite_input(void) {
-    CHECK_STATUS(product.matrices[D].data = product.matrices[A].data, CUBLAS_STATUS_SUCCESS);
+    CHECK_STATUS(matmul.matrices[D].data = matmul.matrices[A].data, CUBLAS_STATUS_SUCCESS);
 }
 
 static void share_workspace_between_streams(void) {
-    Product first = small_product(), second = small_product();
+    Matmul first = small_matmul(), second = small_matmul();
     second.workspace = first.workspace;
     second.stream = new_stream();
     SUCCEEDS(multiply(&first));
@@ -246,17 +246,16 @@ static void share_workspace_between_streams(void) {
 
 static void test_bad_memory_is_caught(void **state) {
     (void)state;
-    expect_caught(pass_host_pointer, "", "a product's B is a host pointer");
+    expect_caught(pass_host_pointer, "", "a matmul's B is a host pointer");
     expect_caught(leave_allocation, "", "not within one allocation");
-    expect_caught(overwrite_input, "", "a product's A overlaps");
-    expect_caught(share_workspace_between_streams, "",
-                  "race: nothing orders a product's workspace");
+    expect_caught(overwrite_input, "", "a matmul's A overlaps");
+    expect_caught(share_workspace_between_streams, "", "race: nothing orders a matmul's workspace");
 }
 
 int cublaslt_tests(void) {
     const struct CMUnitTest cublaslt[] = {
         cmocka_unit_test(test_matrices_are_column_major),
-        cmocka_unit_test(test_a_product_can_be_made_wrong),
+        cmocka_unit_test(test_a_matmul_can_be_made_wrong),
         cmocka_unit_test(test_every_type_and_transpose_matches_the_definition),
         cmocka_unit_test(test_precision_is_lost_where_the_caller_allows_it),
         cmocka_unit_test(test_bad_descriptors_are_refused),

@@ -37,7 +37,7 @@ static void test_the_host_cannot_read_device_memory(void **state) {
                   "host code touched device memory");
 }
 
-static void fill_small_cards(void) {
+static void fill_small_gpus(void) {
     int count;
     struct cudaDeviceProp properties;
     SUCCEEDS(cudaGetDeviceCount(&count));
@@ -57,15 +57,15 @@ static void fill_small_cards(void) {
     SUCCEEDS(cudaMalloc(&second, 2048));
 }
 
-static void find_no_card(void) {
+static void find_no_gpu(void) {
     int count;
     CHECK(cudaGetDeviceCount(&count) == cudaErrorNoDevice);
 }
 
-static void test_cards_have_the_chosen_number_and_size(void **state) {
+static void test_gpus_have_the_chosen_number_and_size(void **state) {
     (void)state;
-    expect_pass(fill_small_cards, "DEVICES=2 MEMORY=4096");
-    expect_pass(find_no_card, "DEVICES=0");
+    expect_pass(fill_small_gpus, "DEVICES=2 MEMORY=4096");
+    expect_pass(find_no_gpu, "DEVICES=0");
 }
 
 static void copy_out_of_bounds(void) {
@@ -180,7 +180,7 @@ int runtime_tests(void) {
     const struct CMUnitTest runtime[] = {
         cmocka_unit_test(test_fresh_memory_is_aligned_and_poisoned),
         cmocka_unit_test(test_the_host_cannot_read_device_memory),
-        cmocka_unit_test(test_cards_have_the_chosen_number_and_size),
+        cmocka_unit_test(test_gpus_have_the_chosen_number_and_size),
         cmocka_unit_test(test_copies_check_their_pointers),
         cmocka_unit_test(test_pageable_memory_is_free_again_when_a_copy_returns),
         cmocka_unit_test(test_events_follow_the_documented_rules),

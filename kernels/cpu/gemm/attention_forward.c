@@ -1,8 +1,8 @@
 #include <float.h>
 #include <omp.h>
 
-#include "kernels/cpu/products/attention_tiles.h"
-#include "kernels/cpu/products/declarations.h"
+#include "kernels/cpu/gemm/attention_tiles.h"
+#include "kernels/cpu/gemm/declarations.h"
 
 /* The softmax of a block's queries over the keys so far. `out` and `sum` are relative to `max`. */
 typedef struct {

@@ -1,11 +1,11 @@
-/* The pretend cards and their properties. */
+/* The pretend GPUs and their properties. */
 #include "tests/sim/core/counters.h"
 #include "tests/sim/core/settings.h"
 #include "tests/sim/core/streams.h"
 #include "tests/sim/runtime/runtime.h"
 
 static const struct cudaDeviceProp PROPERTIES = {
-    .name = "Simulated card (runs on the CPU)",
+    .name = "Simulated GPU (runs on the CPU)",
     .multiProcessorCount = SIM_MULTIPROCESSORS,
     .warpSize = 32,
     .maxThreadsPerBlock = SIM_MAX_BLOCK_THREADS,
@@ -41,7 +41,7 @@ cudaError_t cudaSetDevice(int device) {
     if (error)
         return error;
     if (device != sim_device && sim_counters.device_bytes > 0)
-        sim_fatal("cudaSetDevice: memory on two cards in one process is not modelled");
+        sim_fatal("cudaSetDevice: memory on two GPUs in one process is not modelled");
     sim_device = device;
     return cudaSuccess;
 }

@@ -1,7 +1,7 @@
 /* What a block of queries may not see, and what dropout takes from it. Scores are [keys, STRIP]. */
 #pragma once
 
-#include "kernels/cpu/products/tile.h"
+#include "kernels/cpu/gemm/tile.h"
 
 enum { STRIP = TILE_COLUMNS, QUERY_BLOCK = 128 };
 

@@ -1,8 +1,8 @@
+#include "kernels/cpu/gemm/declarations.h"
+#include "kernels/cpu/gemm/words.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/products/declarations.h"
-#include "kernels/cpu/products/words.h"
 
-const CpuProducts VARIANT(products) = {
+const CpuGemms VARIANT(gemms) = {
     .matmul_scratch_bytes = VARIANT(matmul_scratch_bytes),
     .attention_scratch_bytes = VARIANT(attention_scratch_bytes),
     .matmul = VARIANT(matmul),
@@ -11,7 +11,7 @@ const CpuProducts VARIANT(products) = {
 };
 
 #if PAIRED
-bool cpu_products_paired_suit(void) {
+bool cpu_gemms_paired_suit(void) {
     return bf16_instructions_suit();
 }
 #endif

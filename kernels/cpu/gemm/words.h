@@ -1,4 +1,4 @@
-/* Operands as the products take them: in 32-bit words, each with WORD neighbours along the depth.
+/* Operands as the matmuls take them: in 32-bit words, each with WORD neighbours along the depth.
  *
  * A word is one float or, where the build sets PAIRED, two bf16 values; such a build takes bf16
  * operands only. Words are typed as floats either way. "Along" a matrix the depth runs through a
@@ -9,7 +9,7 @@
 #include "kernels/cpu/vector/vector.h"
 
 #if PAIRED
-#include "kernels/cpu/products/bf16_instructions.h"
+#include "kernels/cpu/gemm/bf16_instructions.h"
 #endif
 
 enum { WORD = PAIRED ? 2 : 1 };

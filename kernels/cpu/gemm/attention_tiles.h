@@ -8,8 +8,8 @@
  */
 #pragma once
 
-#include "kernels/cpu/products/attention_masks.h"
-#include "kernels/cpu/products/pack.h"
+#include "kernels/cpu/gemm/attention_masks.h"
+#include "kernels/cpu/gemm/pack.h"
 
 enum {
     KEY_BLOCK = 16 * TILE_ROWS,
@@ -32,7 +32,7 @@ typedef struct {
     int64_t sequence, head, first, count, size;
     View queries, out, keys, values; /* the keys and values from position 0 */
     float *log_sum_exp;
-    float scale; /* from a product to its exponent */
+    float scale; /* from q·k to its exponent */
     BlockMasks masks;
 } QueryBlock;
 
@@ -155,7 +155,7 @@ static __attribute__((noinline)) void add_weighted_rows(const float *rows, int64
         tile_accumulate(tile, 2, TILE_VECTORS, strip, STRIP);
 }
 
-/* The products of the strip from query i on with the keys that it may see, −∞ where hidden. */
+/* The dot products of the strip from query i on with the keys that it may see, −∞ where hidden. */
 INLINE void score_strip(const QueryBlock *block, const float *rows, Keys seen, const float *strips,
                         int64_t i, float *scores) {
     multiply_scores(rows, seen.count, strips + i * strip_depth(block->size), block->size, scores);

@@ -3,8 +3,8 @@
  * their sums are added in a fixed order. */
 #include <omp.h>
 
-#include "kernels/cpu/products/attention_tiles.h"
-#include "kernels/cpu/products/declarations.h"
+#include "kernels/cpu/gemm/attention_tiles.h"
+#include "kernels/cpu/gemm/declarations.h"
 
 enum { FACTOR_PITCH = QUERY_BLOCK / WORD + 16 };
 

@@ -1,4 +1,4 @@
-/* The functions behind the CpuProducts table. */
+/* The functions behind the CpuGemms table. */
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"

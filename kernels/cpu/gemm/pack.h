@@ -1,7 +1,7 @@
 /* Copies of a matrix's corner in the orders that a tile reads. All write whole vectors. */
 #pragma once
 
-#include "kernels/cpu/products/words.h"
+#include "kernels/cpu/gemm/words.h"
 
 /* Groups of `width` columns, `pitch` apart, each [depth in words, width]. The width is whole
  * vectors. */

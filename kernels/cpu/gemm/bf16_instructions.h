@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/vector/vector.h"
 
-/* AMD's multiply bf16 at twice the rate of fp32. On Intel's, oneDNN keeps the products: it has the
+/* AMD's multiply bf16 at twice the rate of fp32. On Intel's, oneDNN keeps the matmuls: it has the
  * matrix unit there. */
 INLINE bool bf16_instructions_suit(void) {
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");

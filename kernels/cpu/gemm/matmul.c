@@ -1,4 +1,4 @@
-/* The matrix product.
+/* The matmul.
  *
  * A task owns a block of the result and runs the whole depth, so the number of threads does not
  * change a bit. It packs a block of b into the second-level cache and passes bands of a over it.
@@ -7,9 +7,9 @@
  */
 #include <omp.h>
 
-#include "kernels/cpu/products/declarations.h"
-#include "kernels/cpu/products/pack.h"
-#include "kernels/cpu/products/tile.h"
+#include "kernels/cpu/gemm/declarations.h"
+#include "kernels/cpu/gemm/pack.h"
+#include "kernels/cpu/gemm/tile.h"
 
 /* Sizes are in words. */
 enum {

@@ -1,7 +1,7 @@
-/* The inner loop of every product here: a tile of the result held in registers. */
+/* The inner loop of every matmul here: a tile of the result held in registers. */
 #pragma once
 
-#include "kernels/cpu/products/words.h"
+#include "kernels/cpu/gemm/words.h"
 
 /* The shape that fills the registers with the fewest loads for each multiplication. */
 enum { TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2, TILE_COLUMNS = TILE_VECTORS * LANES };

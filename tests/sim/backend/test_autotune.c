@@ -50,9 +50,9 @@ static int finish(void **state) {
     return 0;
 }
 
-/* What queueing a weight gradient over `tokens` tokens asks of the card. */
+/* What queueing a weight gradient over `tokens` tokens asks of the GPU. */
 typedef struct {
-    int64_t products[SIM_ALGORITHMS], waits;
+    int64_t matmuls[SIM_ALGORITHMS], waits;
 } Asked;
 
 static Asked multiply(int64_t tokens, bool accumulate) {
@@ -65,13 +65,13 @@ static Asked multiply(int64_t tokens, bool accumulate) {
     assert_int_equal(sim_counters.host_allocations, before.host_allocations);
     Asked asked = {.waits = sim_counters.drains - before.drains};
     for (int i = 0; i < SIM_ALGORITHMS; i++)
-        asked.products[i] = sim_counters.products_by_algorithm[i] - before.products_by_algorithm[i];
+        asked.matmuls[i] = sim_counters.matmuls_by_algorithm[i] - before.matmuls_by_algorithm[i];
     return asked;
 }
 
-static void assert_one_product_and_no_wait(Asked asked, int algorithm) {
+static void assert_one_matmul_and_no_wait(Asked asked, int algorithm) {
     for (int i = 0; i < SIM_ALGORITHMS; i++)
-        assert_int_equal(asked.products[i], i == algorithm);
+        assert_int_equal(asked.matmuls[i], i == algorithm);
     assert_int_equal(asked.waits, 0);
 }
 
@@ -87,30 +87,30 @@ static void each_shape_is_timed_once_and_keeps_its_fastest(void **state) {
     (void)state;
     start(false, (int64_t[]){30, 10, 20});
     Asked first = multiply(32, false);
-    assert_true(first.products[0] > 0 && first.products[2] > 0);
+    assert_true(first.matmuls[0] > 0 && first.matmuls[2] > 0);
     assert_int_equal(first.waits, 1);
     sim_settings.algorithm_times[2] = 5;
     assert_int_equal(multiply(16, false).waits, 1);
-    assert_one_product_and_no_wait(multiply(16, false), 2);
-    assert_one_product_and_no_wait(multiply(32, false), 1);
-    assert_one_product_and_no_wait(multiply(32, true), 1);
+    assert_one_matmul_and_no_wait(multiply(16, false), 2);
+    assert_one_matmul_and_no_wait(multiply(32, false), 1);
+    assert_one_matmul_and_no_wait(multiply(32, true), 1);
     assert_result(64);
 }
 
 static void a_deterministic_device_takes_the_first_untimed(void **state) {
     (void)state;
     start(true, (int64_t[]){30, 10, 20});
-    assert_one_product_and_no_wait(multiply(32, false), 0);
+    assert_one_matmul_and_no_wait(multiply(32, false), 0);
     assert_result(32);
 }
 
-static void a_product_that_adds_is_never_repeated_and_borrows_a_winner(void **state) {
+static void a_matmul_that_adds_is_never_repeated_and_borrows_a_winner(void **state) {
     (void)state;
     start(false, (int64_t[]){30, 20, 10});
-    assert_one_product_and_no_wait(multiply(8, true), 0);
+    assert_one_matmul_and_no_wait(multiply(8, true), 0);
     assert_result(8);
     multiply(32, false);
-    assert_one_product_and_no_wait(multiply(24, true), 2);
+    assert_one_matmul_and_no_wait(multiply(24, true), 2);
     assert_result(32 + 24);
 }
 
@@ -118,7 +118,7 @@ static void a_candidate_that_cannot_run_is_passed_over(void **state) {
     (void)state;
     start(false, (int64_t[]){CANNOT_RUN, 20, 10});
     multiply(32, false);
-    assert_one_product_and_no_wait(multiply(32, false), 2);
+    assert_one_matmul_and_no_wait(multiply(32, false), 2);
     assert_result(32);
 }
 
@@ -127,7 +127,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(each_shape_is_timed_once_and_keeps_its_fastest, finish),
         cmocka_unit_test_teardown(a_deterministic_device_takes_the_first_untimed, finish),
-        cmocka_unit_test_teardown(a_product_that_adds_is_never_repeated_and_borrows_a_winner,
+        cmocka_unit_test_teardown(a_matmul_that_adds_is_never_repeated_and_borrows_a_winner,
                                   finish),
         cmocka_unit_test_teardown(a_candidate_that_cannot_run_is_passed_over, finish),
     };

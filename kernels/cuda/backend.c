@@ -1,6 +1,4 @@
 /* The CUDA back end's function table, and the life of its device. */
-#include "kernels/cuda/backend.h"
-
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,8 +7,10 @@
 #include "base/memory.h"
 #include "kernels/cuda/compute.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/matmul.h"
 #include "kernels/cuda/profiler.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/cuda/self_check.h"
 
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
@@ -61,7 +61,15 @@ static Status take_gpu(CudaDevice *cuda, int gpu) {
     return gemm_cache_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->gemm_cache);
 }
 
+static Status open_graphs(CudaDevice *cuda) {
+    TRY(cuda_allocate(&cuda->base, MEMORY_DEVICE, sizeof(VariableTable), &cuda->variables));
+    return graphs_create(&cuda->base, cuda->streams[STREAM_COMPUTE], cuda->variables,
+                         &cuda->graphs);
+}
+
 static void free_device(CudaDevice *cuda) {
+    if (cuda->variables)
+        (void)cudaFree(cuda->variables); /* which waits for the graphs that are still running */
     graphs_destroy(cuda->graphs);
     attention_close(&cuda->attention);
     gemm_cache_destroy(cuda->gemm_cache);
@@ -78,7 +86,7 @@ static Status open_device(const DeviceSettings *settings, Device **device) {
     CudaDevice *cuda = NEW(CudaDevice, 1);
     Status status = take_gpu(cuda, gpu);
     if (status == OK && settings->graphs)
-        status = graphs_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->graphs);
+        status = open_graphs(cuda);
     if (status != OK) {
         free_device(cuda);
         return error_context(status, "opening GPU %d", gpu);

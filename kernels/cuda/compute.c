@@ -2,8 +2,9 @@
 
 #include <assert.h>
 
-#include "kernels/cuda/backend.h"
+#include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/matmul.h"
 
 static void submit(Device *device, const Operation *operation) {
     Graphs *graphs = cuda_device(device)->graphs;

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/status.h"
 
 /* Sizes of text are in 64-bit words. An operation takes about 18, so a passage has up to about 450
  * and all passages 29,000. */
@@ -48,7 +48,7 @@ struct Graphs {
     int64_t passage_count, kept_words, device_bytes;
 };
 
-Status graphs_create(Device *device, cudaStream_t stream, Graphs **made) {
+Status graphs_create(Device *device, cudaStream_t stream, Variables *variables, Graphs **made) {
     if (!CLEARS_PADDING)
         return fail(ERROR_INPUT, "--cuda-graphs needs a build by a compiler that has "
                                  "__builtin_clear_padding, such as GCC 11 or later");
@@ -57,7 +57,8 @@ Status graphs_create(Device *device, cudaStream_t stream, Graphs **made) {
     graphs->stream = stream;
     graphs->held.text = NEW(uint64_t, PASSAGE_WORDS);
     graphs->texts = NEW(uint64_t, KEPT_WORDS);
-    return cuda_allocate(device, MEMORY_DEVICE, sizeof(VariableTable), (void **)&graphs->variables);
+    graphs->variables = variables;
+    return OK;
 }
 
 void graphs_add(Graphs *graphs, const Operation *operation) {
@@ -218,7 +219,6 @@ void graphs_forget(Graphs *graphs) {
 void graphs_destroy(Graphs *graphs) {
     if (!graphs)
         return;
-    (void)cudaFree(graphs->variables);
     graphs_forget(graphs);
     free(graphs->held.text);
     free(graphs->texts);

@@ -40,8 +40,8 @@ typedef struct {
 
 typedef struct Graphs Graphs;
 
-/* After a failure too, they must be destroyed. */
-Status graphs_create(Device *device, cudaStream_t stream, Graphs **made);
+/* `variables` is the caller's device memory, with room for a VariableTable. */
+Status graphs_create(Device *device, cudaStream_t stream, Variables *variables, Graphs **made);
 
 /* Copies the operation and holds it back. */
 void graphs_add(Graphs *graphs, const Operation *operation);
@@ -54,4 +54,5 @@ void graphs_flush(Graphs *graphs);
 bool graphs_capturing(const Graphs *graphs);
 /* Drops every graph, before plans or memory that they may refer to go. The stream must be idle. */
 void graphs_forget(Graphs *graphs);
+/* The stream must be idle. */
 void graphs_destroy(Graphs *graphs);

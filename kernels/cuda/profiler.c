@@ -5,7 +5,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "base/log.h"
-#include "kernels/cuda/backend.h"
+#include "kernels/cuda/status.h"
 
 void cuda_range_begin(const char *name) {
     nvtxRangePushA(name);

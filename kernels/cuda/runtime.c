@@ -5,14 +5,6 @@
 #include "base/clock.h"
 #include "base/log.h"
 
-Status cuda_status(cudaError_t error, const char *what) {
-    if (error == cudaSuccess)
-        return OK;
-    (void)cudaGetLastError(); /* or the next launch would be blamed for it */
-    return fail(ERROR_DEVICE, "%s: %s (CUDA error %d)", what, cudaGetErrorString(error),
-                (int)error);
-}
-
 static void keep_failure(Device *device, cudaError_t error, const char *what) {
     if (error != cudaSuccess)
         device_fail(device, cuda_status(error, what));

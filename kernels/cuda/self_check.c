@@ -4,6 +4,8 @@
  * The reference always works in fp32, on the same values. Results are compared by the norm of their
  * difference: rounding keeps that within a few roundoffs of the result's norm, whereas a wrong
  * stride, mask or scale makes it comparable to the norm itself. */
+#include "kernels/cuda/self_check.h"
+
 #include <assert.h>
 #include <math.h>
 #include <stdio.h>

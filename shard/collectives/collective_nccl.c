@@ -10,7 +10,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "kernels/cuda/backend.h"
+#include "kernels/cuda/runtime.h"
 #include "shard/collectives/collective.h"
 
 /* NCCL_LAUNCH_ORDER_IMPLICIT came in 2.26, whose non-blocking communicators are reported to hang.

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/graphs.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/status.h"
 #include "kernels/device.h"
 
 typedef struct {
@@ -13,10 +13,11 @@ typedef struct {
     int gpu;
     struct cudaDeviceProp properties;
     cudaStream_t streams[STREAM_COUNT];
-    GemmCache *gemm_cache;
-    bool autotunes; /* now; see gemm_cache_run() */
+    struct GemmCache *gemm_cache; /* see matmul.h */
+    bool autotunes;               /* now; see gemm_cache_run() */
     AttentionKernel attention;
-    Graphs *graphs; /* NULL unless the settings ask for them */
+    Graphs *graphs;  /* NULL unless the settings ask for them */
+    void *variables; /* that the graphs read */
     /* Its users all run on STREAM_COMPUTE and keep nothing in it, so each has the whole of it. */
     void *workspace;
     int64_t workspace_bytes;
@@ -39,13 +40,3 @@ static inline cudaStream_t cuda_stream(Device *device, Stream stream) {
         graphs_flush(cuda_device(device)->graphs);
     return cuda_device(device)->streams[stream];
 }
-
-/* OK, or ERROR_DEVICE with a message that begins with `what`. */
-Status cuda_status(cudaError_t error, const char *what);
-
-/* Between two polls of a wait that began at `began`, on clock_now(). It gives up the processor for
- * a small fraction of the time waited so far, so short waits are prompt and long ones cheap. */
-void cuda_pause(double began);
-
-/* Backend.self_check. */
-Status cuda_self_check(Device *device);

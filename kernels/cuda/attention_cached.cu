@@ -11,13 +11,13 @@ static_assert(WARP * PACK >= ATTENTION_MAX_HEAD_SIZE, "a warp holds a whole head
 
 template <typename T>
 static __global__ void fill_cache(CachedAttention op) {
-    const int64_t half = op.shape.kv_heads * op.shape.head_size, packs = divide_up(half, PACK);
+    const int64_t width = op.shape.kv_heads * op.shape.head_size, packs = divide_up(width, PACK);
     FOR_EACH_ITEM(item, op.shape.seq_len * packs) {
         const int64_t token = item / packs, column = item % packs * PACK;
         const int64_t from = token * op.shape.kv_stride;
-        T *row = (T *)op.cache + (op.first + token) * 2 * half;
-        store(row, column, half, load((const T *)op.k + from, column, half));
-        store(row + half, column, half, load((const T *)op.v + from, column, half));
+        T *row = (T *)op.cache + (op.first + token) * 2 * width;
+        store(row, column, width, load((const T *)op.k + from, column, width));
+        store(row + width, column, width, load((const T *)op.v + from, column, width));
     }
 }
 

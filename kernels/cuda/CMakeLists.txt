@@ -27,6 +27,9 @@ if(TESSERA_CUDNN)
   # It runs at start-up and for a few lookups a call, and compiles far sooner unoptimised. The
   # standard is spelled out for clang-tidy, whose default may be older than the compiler's.
   target_compile_options(tessera_cudnn PRIVATE -O0 -std=gnu++17)
+  if(TESSERA_SANITIZE) # no sanitized test reaches it, and nearly all of it is NVIDIA's
+    target_compile_options(tessera_cudnn PRIVATE -fno-sanitize=all -g0)
+  endif()
   target_link_libraries(tessera_cudnn PUBLIC tessera_base CUDA::cudart ${CUDNN_LIBRARY} ${CMAKE_DL_LIBS})
   if(TESSERA_COVERAGE)
     target_compile_options(tessera_cudnn PRIVATE --coverage -fprofile-filter-files=kernels/cuda/)

@@ -28,7 +28,7 @@ function(cudnn_program name)
 endfunction()
 
 cudnn_program(cudnn_plan_table plan_table.c)
-cudnn_program(test_cudnn test_cudnn.c audit.c recorder.c)
+cudnn_program(test_cudnn test_cudnn.c audit.c recorder.c ../sample.c)
 target_link_libraries(test_cudnn PRIVATE tessera_models PkgConfig::CMOCKA)
 set_target_properties(test_cudnn PROPERTIES ENABLE_EXPORTS ON)
 if(TESSERA_COVERAGE)
@@ -37,7 +37,8 @@ if(TESSERA_COVERAGE)
 endif()
 foreach(sm 80 86 89 90 100 120)
   add_test(NAME test_cudnn_sm${sm} COMMAND test_cudnn ${sm})
-  set_tests_properties(test_cudnn_sm${sm} PROPERTIES COST 100) # the longest, so they start first
+  # They spend their time inside NVIDIA's library, which the sanitizers cannot see into.
+  set_tests_properties(test_cudnn_sm${sm} PROPERTIES LABELS unsanitized)
 endforeach()
 
 tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/cublaslt.c

@@ -2,7 +2,8 @@
  *
  * Builds real cuDNN plans for a GPU of that architecture which is not there, and audits them. That
  * shows support, workspace and addressing. Only a GPU shows that the numbers are right. A few
- * plans' kernels are compiled, or with --compile those of all. */
+ * plans' kernels are compiled, or with --compile those of all. Of the long lists of shapes it takes
+ * a seeded sample, as tests/sample.h says; --compile takes them all. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -21,12 +22,20 @@
 #include "tests/cudnn/gpus.h"
 #include "tests/cudnn/recorder.h"
 #include "tests/cudnn/sizes.h"
+#include "tests/sample.h"
 
 static const Gpu *gpu;
 static Cudnn *cudnn;
 static bool compiles_all;
 
 enum { DOCUMENTS = 1, WINDOW = 2, DROPOUT = 4, DETERMINISTIC = 8, FEATURE_SETS = 16 };
+
+static int64_t cases_met; /* by the running test */
+
+/* Whether to run the next case of a list. */
+static bool takes_one_in(int count, const char *list) {
+    return compiles_all || sample_takes(list, cases_met++, count);
+}
 
 static AttentionShape with_features(AttentionShape shape, int features) {
     shape.has_documents = features & DOCUMENTS;
@@ -94,13 +103,18 @@ static void check_features(AttentionShape shape, int features) {
 
 static void the_kernels_of_each_feature_compile(void **state) {
     (void)state;
+    static const struct {
+        AttentionShape shape;
+        int features;
+    } cases[] = {
+        {SIZES(DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false), 0},
+        {SIZES(DTYPE_BF16, 2, 4096, 32, 8, 128, 0, 0, false), DOCUMENTS},
+        {SIZES(DTYPE_BF16, 2, 1000, 12, 12, 64, 0, 0, false), DOCUMENTS | WINDOW | DROPOUT},
+        {SIZES(DTYPE_BF16, 2, 2048, 9, 3, 64, 0, 0, false), DOCUMENTS | DETERMINISTIC}};
     recorder_set_compiling(true);
-    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false), 0);
-    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 4096, 32, 8, 128, 0, 0, false), DOCUMENTS);
-    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1000, 12, 12, 64, 0, 0, false),
-                   DOCUMENTS | WINDOW | DROPOUT);
-    check_features(PACKED_SHAPE(DTYPE_BF16, 2, 2048, 9, 3, 64, 0, 0, false),
-                   DOCUMENTS | DETERMINISTIC);
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        if (takes_one_in(COUNT_OF(cases), __func__))
+            check_features(attention_packed(cases[i].shape), cases[i].features);
 }
 
 typedef struct {
@@ -131,6 +145,8 @@ static void models_are_cut_into_pieces_that_cover_each_head_once(void **state) {
     (void)state;
     for (const Model *model = MODELS; model < MODELS + COUNT_OF(MODELS); model++)
         for (int deterministic = 0; deterministic < 2; deterministic++) {
+            if (!takes_one_in(3, __func__))
+                continue;
             const AttentionShape shape = attention_packed(model->shape);
             int64_t pieces = check_shape(&shape, deterministic);
             if (pieces != model->pieces[deterministic] &&
@@ -175,7 +191,8 @@ static void for_each_preset(void (*check)(AttentionShape shape), int64_t longest
 
 static void check_every_feature_set(AttentionShape shape) {
     for (int features = 0; features < FEATURE_SETS; features++)
-        check_features(shape, features);
+        if (takes_one_in(FEATURE_SETS, __func__))
+            check_features(shape, features);
 }
 
 static void every_preset_has_plans_with_any_features(void **state) {
@@ -185,7 +202,8 @@ static void every_preset_has_plans_with_any_features(void **state) {
 
 static void check_if_long(AttentionShape shape) {
     for (int features = 0; shape.seq_len > 4096 && features <= DETERMINISTIC; features += DROPOUT)
-        check_features(shape, features | DOCUMENTS);
+        if (takes_one_in(6, __func__))
+            check_features(shape, features | DOCUMENTS);
 }
 
 static void long_presets_fit_the_workspace_that_is_reserved(void **state) {
@@ -210,7 +228,8 @@ static void the_estimate_bounds_the_workspace_of_any_heads_and_length(void **sta
                                 .kv_heads = 1 + (int64_t)i % 3,
                                 .head_size = pick(key, 2, sizes, COUNT_OF(sizes))};
         shape.heads = shape.kv_heads * pick(key, 3, groups, COUNT_OF(groups));
-        check_features(attention_packed(shape), (int)(i % FEATURE_SETS));
+        if (takes_one_in(10, __func__))
+            check_features(attention_packed(shape), (int)(i % FEATURE_SETS));
     }
 }
 
@@ -240,6 +259,8 @@ static void a_short_check_is_cut_as_its_run_is_and_fits_the_same_workspace(void 
 }
 
 static void check_forward(AttentionShape shape) {
+    if (!takes_one_in(3, __func__))
+        return;
     FusedAttention fused;
     shape.has_documents = true;
     require(
@@ -365,6 +386,8 @@ static void opening_a_device_that_is_not_there_fails(void **state) {
 static int open_gpu(void **state) {
     (void)state;
     print_message("cuDNN %d for the %s\n", cudnn_version(), gpu->name);
+    if (!compiles_all)
+        sample_open(gpu->name);
     require(gpu_open_cudnn(gpu, &cudnn));
     return 0;
 }
@@ -378,6 +401,7 @@ static int close_gpu(void **state) {
 static int begin_test(void **state) {
     (void)state;
     recorder_set_compiling(compiles_all);
+    cases_met = 0;
     return 0;
 }
 

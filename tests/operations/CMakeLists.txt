@@ -4,7 +4,7 @@ if(NOT CMOCKA_FOUND)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(operations_objects OBJECT EXCLUDE_FROM_ALL ${sources})
+add_library(operations_objects OBJECT EXCLUDE_FROM_ALL ${sources} ../sample.c)
 target_link_libraries(operations_objects PUBLIC tessera_kernels PkgConfig::CMOCKA OpenMP::OpenMP_C)
 
 function(operations_program name)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "tests/operations/guards.h"
+#include "tests/sample.h"
 
 Harness harness;
 
@@ -83,11 +84,17 @@ static int check_variant(Check check, const void *parameters, int index, DType d
     return made;
 }
 
+static bool takes_case(int index) {
+    return index == 0 || sample_takes(harness.test, harness.sampled_cases++, harness.one_in);
+}
+
 void check_cases(Check check, const void *cases, size_t size, int count, Placements placements) {
     for (int index = 0; index < count; index++) {
         const void *parameters = (const char *)cases + (size_t)index * size;
         for (DType dtype = harness.mode == MODE_HUGE ? DTYPE_BF16 : DTYPE_F32; dtype <= DTYPE_BF16;
              dtype++) {
+            if (!takes_case(index))
+                continue;
             int made = check_variant(check, parameters, index, dtype, 0);
             if (placements != PLACE_ALIGNED)
                 check_variant(check, parameters, index, dtype, UINT32_MAX);

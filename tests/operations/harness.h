@@ -26,8 +26,11 @@ typedef struct {
     DeviceSettings settings;
     Mode mode;
     int64_t huge_elements; /* which a huge tensor exceeds */
-    /* Of the running test: its cases of attention that ran, and that cuDNN cannot take. */
-    int cases_taken, cases_left_out;
+    int one_in; /* of the cases outside the core, a seeded sample of one in this many runs */
+    /* Of the running test: */
+    const char *test;
+    int64_t sampled_cases;           /* met so far, whether they ran or not */
+    int cases_taken, cases_left_out; /* of attention: that ran, and that cuDNN cannot take */
     /* Of the running case: */
     char label[128];
     uint32_t misaligned; /* bit i: the i-th buffer starts one element past a boundary */
@@ -58,7 +61,9 @@ typedef enum {
 typedef void (*Check)(const void *parameters, DType dtype);
 
 /* Calls `check` for each entry of the array `cases`, in each placement, in fp32 and bf16; huge
- * cases run in bf16 only. The buffers that it made are freed after each call. */
+ * cases run in bf16 only. The buffers that it made are freed after each call.
+ *
+ * Where the harness takes a sample, the first entry is the core, which runs in every variant. */
 #define CHECK_CASES(check, cases, placements)                                                      \
     check_cases((check), (cases), sizeof((cases)[0]), COUNT_OF(cases), (placements))
 void check_cases(Check check, const void *cases, size_t size, int count, Placements placements);

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "tests/operations/guards.h"
 #include "tests/operations/harness.h"
+#include "tests/sample.h"
 
 static const char USAGE[] =
     "usage: test_operations cpu|cuda [options]\n"
@@ -17,6 +18,8 @@ static const char USAGE[] =
     "  --attention KIND   auto, cudnn or plain; cudnn leaves out the cases outside its limits\n"
     "  --deterministic    require the same bits from cuDNN too\n"
     "  --threads N        of the CPU back end\n"
+    "  --sample N         run each list's first case, and one in N of the others, chosen by\n"
+    "                     TESSERA_TEST_SEED; TESSERA_TEST_THOROUGH=1 runs them all\n"
     "  --only TEXT        run the tests whose names contain TEXT\n";
 
 static const Test *const families[] = {
@@ -63,17 +66,22 @@ static bool parse_option(int option, Arguments *arguments) {
     case 'a': return parse_attention(optarg);
     case 'd': harness.settings.deterministic = true; return true;
     case 'n': return parse_number(optarg, 1, 1024, &harness.settings.threads);
+    case 's': return parse_number(optarg, 1, 1000, &harness.one_in);
     case 'o': arguments->only = optarg; return true;
     default: return false;
     }
 }
 
 static bool parse(int argc, char **argv, Arguments *arguments) {
-    static const struct option options[] = {
-        {"large", no_argument, NULL, 'l'},         {"huge", optional_argument, NULL, 'h'},
-        {"time", optional_argument, NULL, 't'},    {"attention", required_argument, NULL, 'a'},
-        {"deterministic", no_argument, NULL, 'd'}, {"threads", required_argument, NULL, 'n'},
-        {"only", required_argument, NULL, 'o'},    {0}};
+    static const struct option options[] = {{"large", no_argument, NULL, 'l'},
+                                            {"huge", optional_argument, NULL, 'h'},
+                                            {"time", optional_argument, NULL, 't'},
+                                            {"attention", required_argument, NULL, 'a'},
+                                            {"deterministic", no_argument, NULL, 'd'},
+                                            {"threads", required_argument, NULL, 'n'},
+                                            {"only", required_argument, NULL, 'o'},
+                                            {"sample", required_argument, NULL, 's'},
+                                            {0}};
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;)
         if (!parse_option(option, arguments))
             return false;
@@ -82,7 +90,8 @@ static bool parse(int argc, char **argv, Arguments *arguments) {
 }
 
 static int set_up(void **state) {
-    (void)state;
+    harness.test = *state;
+    harness.sampled_cases = 0;
     harness.label[0] = '\0';
     harness.cases_taken = harness.cases_left_out = 0;
     harness.misaligned = 0;
@@ -104,8 +113,8 @@ static void list_tests(const Test *family, const char *text, struct CMUnitTest *
                        int64_t *count) {
     for (const Test *test = family; test->name; test++)
         if (test->mode == harness.mode && strstr(test->name, text))
-            APPEND(*tests, *count) =
-                (struct CMUnitTest){test->name, test->function, set_up, tear_down, NULL};
+            APPEND(*tests, *count) = (struct CMUnitTest){test->name, test->function, set_up,
+                                                         tear_down, (void *)test->name};
 }
 
 static int run_tests_named(const char *text) {
@@ -134,11 +143,14 @@ static Status open_device(const char *name) {
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);
     printf("%s; %s\n", info.name, info.libraries);
+    if (harness.one_in > 1)
+        sample_open(info.name);
     return OK;
 }
 
 int main(int argc, char **argv) {
     Arguments arguments = {.only = ""};
+    harness.one_in = 1;
     harness.settings =
         (DeviceSettings){.threads = (int)min64(sysconf(_SC_NPROCESSORS_ONLN), 16), .timeout = 300};
     if (!parse(argc, argv, &arguments)) {

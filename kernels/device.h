@@ -41,13 +41,13 @@ typedef struct {
 typedef enum { ATTENTION_AUTO, ATTENTION_CUDNN, ATTENTION_PLAIN } AttentionChoice;
 
 typedef struct {
-    int local_rank; /* takes card local_rank modulo the number visible */
+    int local_rank; /* takes GPU local_rank modulo the number visible */
     int threads;    /* of the CPU back end */
     double timeout; /* seconds that any wait may take */
     AttentionChoice attention;
     bool deterministic;
-    bool untimed_products; /* a product's algorithm is not chosen by timing, as if deterministic */
-    bool graphs; /* work that repeats on STREAM_COMPUTE is replayed, with the same results */
+    bool no_autotune; /* a matmul's algorithm is not chosen by timing, as if deterministic */
+    bool graphs;      /* work that repeats on STREAM_COMPUTE is replayed, with the same results */
 } DeviceSettings;
 
 /* What a device with graphs may take for them, beyond what is allocated from it. */
@@ -81,7 +81,7 @@ typedef struct {
     const char *name; /* "cpu" or "cuda" */
     bool has_graphs;
 
-    /* These four need no device, driver or card. */
+    /* These four need no device, driver or GPU. */
     /* Refuses settings that are sure to fail, alone or with `workload`, which may be NULL. */
     Status (*check)(const DeviceSettings *settings, const Workload *workload);
     int64_t (*allocation_bytes)(MemoryKind kind, int64_t bytes); /* what allocate() really takes */
@@ -98,8 +98,9 @@ typedef struct {
 
     /* Hands over a workspace of workspace_bytes() and builds whatever the workload needs; call it
      * before any operation, and again to change the workload. Attention in the workload's own
-     * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions take the
-     * plain one. It warns if the choice is a slower kernel than was asked for. */
+     * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions, or
+     * another scale or stride, take the plain one. It warns if the choice is a slower kernel than
+     * was asked for. */
     Status (*prepare)(Device *device, const Workload *workload, void *workspace);
     /* After prepare: compares the libraries' results with the plain kernels on small random inputs
      * and names the operation that differs. Frees what it allocates. NULL if there is none. */

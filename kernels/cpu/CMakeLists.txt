@@ -1,7 +1,7 @@
-# products/ and vector/ are compiled once for each instruction set; backend.c picks one at run time.
-# The paired set is products/ alone.
+# gemm/ and vector/ are compiled once for each instruction set; backend.c picks one at run time.
+# The paired set is gemm/ alone.
 function(tessera_vector_kernels target name lanes)
-  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/products/*.c)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/gemm/*.c)
   string(COMPARE EQUAL ${name} paired paired)
   if(NOT paired)
     file(GLOB others CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cpu/vector/*.c)
@@ -14,7 +14,7 @@ function(tessera_vector_kernels target name lanes)
 endfunction()
 
 tessera_vector_kernels(tessera_vector_baseline baseline 4)
-target_sources(tessera_kernels PRIVATE backend.c onednn.c streams.c
+target_sources(tessera_kernels PRIVATE backend.c matmul_plain.c onednn.c streams.c
   $<TARGET_OBJECTS:tessera_vector_baseline>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)

@@ -1,4 +1,4 @@
-/* Matrix products through oneDNN 2 or 3, with one primitive kept for each shape. */
+/* Matmuls through oneDNN 2 or 3, with one primitive kept for each shape. */
 #pragma once
 
 #include "base/error.h"
@@ -13,5 +13,6 @@ void onednn_version(char *text, size_t size);
 /* Whether oneDNN will use bf16 instructions here. Without them it refuses bf16 or emulates it. */
 bool onednn_has_bf16(void);
 
-/* Sets `ran` to false, and does nothing, where oneDNN has no optimised code for this product. */
+/* For a matmul_is_tuned(). Sets `ran` to false, and does nothing, where oneDNN has no optimised
+ * code for it. */
 Status onednn_matmul(OneDnn *library, const Matmul *op, bool *ran);

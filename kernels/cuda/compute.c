@@ -2,8 +2,9 @@
 
 #include <assert.h>
 
-#include "kernels/cuda/backend.h"
+#include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/matmul.h"
 
 static void submit(Device *device, const Operation *operation) {
     Graphs *graphs = cuda_device(device)->graphs;
@@ -40,7 +41,6 @@ KERNEL(norm_forward, NormForward)
 KERNEL(head_norm_forward, HeadNorm)
 KERNEL(add_rows, AddRows)
 KERNEL(rope, Rope)
-KERNEL(cached_attention, CachedAttention)
 KERNEL(swiglu_forward, Swiglu)
 KERNEL(swiglu_backward, Swiglu)
 KERNEL(gelu_forward, Gelu)
@@ -72,12 +72,12 @@ SCRATCH_KERNEL(square_sum, SquareSum, square_sum_scratch_bytes())
 SCRATCH_KERNEL(measure, Measure, measure_scratch_bytes())
 
 static Status multiply(CudaDevice *cuda, const Matmul *op, const void *bias) {
-    return multiplier_run(cuda->multiplier, op, bias, scratch(cuda, MATMUL_WORKSPACE_BYTES),
-                          cuda->times_products && !graphs_capturing(cuda->graphs));
+    return gemm_cache_run(cuda->gemm_cache, op, bias, scratch(cuda, MATMUL_WORKSPACE_BYTES),
+                          cuda->autotunes && !graphs_capturing(cuda->graphs));
 }
 
 ENTRY(matmul, Matmul, false, multiply(cuda, op, NULL))
-ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->product, op->bias))
+ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->matmul, op->bias))
 
 #define ATTENTION(name, pass)                                                                      \
     ENTRY(name, Attention, take_from_attention(&own, &taken),                                      \
@@ -85,3 +85,11 @@ ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->product, op->bias)
 
 ATTENTION(attention_forward, PASS_FORWARD)
 ATTENTION(attention_backward, PASS_BACKWARD)
+
+static Status attend_to_cache(cudaStream_t stream, const CachedAttention *op) {
+    assert(attention_shape_is_valid(&op->shape));
+    launch_cached_attention(stream, op);
+    return OK;
+}
+
+ENTRY(cached_attention, CachedAttention, false, attend_to_cache(stream, op))

@@ -10,7 +10,11 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
                             .kv_heads = spec->kv_heads,
                             .head_size = spec->head_size,
                             .window = spec->window < positions ? spec->window : 0,
-                            .dropout = (float)spec->dropout};
+                            .dropout = (float)spec->dropout,
+                            .mask = ATTENTION_CAUSAL,
+                            .scale = attention_scale(spec->head_size),
+                            .q_stride = attention->qkv.out,
+                            .kv_stride = attention->qkv.out};
 }
 
 void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
@@ -72,11 +76,12 @@ static Attention operation_of(const SelfAttention *attention, const Pass *pass,
     const MicroBatch *batch = &pass->batch;
     Attention op = {.shape = attention_shape(attention, pass->dtype, batch->rows, batch->seq_len,
                                              pass->scratch->positions),
-                    .qkv = saved->buffers[SAVED_QKV],
+
                     .out = saved->buffers[SAVED_ATTENDED],
                     .log_sum_exp = saved->buffers[SAVED_LOG_SUM_EXP],
                     .place = pass_mask_place(pass, attention->layer, MASK_PROBABILITIES),
                     .documents = batch->documents};
+    attention_point_into(&op, saved->buffers[SAVED_QKV], pass->scratch->d_qkv);
     op.shape.dropout = pass_dropout(pass, attention->spec.dropout);
     op.shape.has_documents = batch->documents.starts != NULL;
     op.place.first_head = pass_mesh(pass)->place[AXIS_TENSOR] * attention->spec.heads;
@@ -95,7 +100,8 @@ static void attend(const SelfAttention *attention, const Pass *pass, const Atten
     void *cache =
         dtype_at(pass->dtype, scratch->kv_cache, attention->layer * scratch->kv_cache_stride);
     device->backend->cached_attention(
-        device, &(CachedAttention){op->shape, first, op->qkv, cache, first ? op->out : NULL});
+        device,
+        &(CachedAttention){op->shape, first, op->q, op->k, op->v, cache, first ? op->out : NULL});
 }
 
 const void *attention_forward(const SelfAttention *attention, const Params *params,
@@ -115,7 +121,6 @@ const void *attention_backward(const SelfAttention *attention, const Params *par
     void *d_qkv = pass->scratch->d_qkv;
     Attention op = operation_of(attention, pass, saved);
     op.d_out = d_attended;
-    op.d_qkv = d_qkv;
     pass->device->backend->attention_backward(pass->device, &op);
     rotate(attention, pass, d_qkv, true);
     normalise_heads(attention, params, pass, d_qkv, saved->buffers[SAVED_RAW_HEADS], true);

@@ -1,19 +1,28 @@
 #include "models/layers/linear.h"
 
+static MatmulOperand activations(const Pass *pass, const void *data, int64_t stride,
+                                 bool transposed) {
+    return (MatmulOperand){
+        .data = data, .dtype = pass->dtype, .stride = stride, .transposed = transposed};
+}
+
+static MatmulOperand weights(const Linear *linear, const Params *params, bool transposed) {
+    return (MatmulOperand){.data = params_weight(params, linear->weight),
+                           .dtype = params_dtype(params, linear->weight),
+                           .stride = linear->in,
+                           .transposed = transposed};
+}
+
 void linear_forward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                     const void *x, void *y) {
     const Backend *backend = pass->device->backend;
-    const Matmul matmul = {.dtype = pass->dtype,
-                           .c_dtype = pass->dtype,
-                           .m = tokens,
+    const Matmul matmul = {.m = tokens,
                            .n = linear->out,
                            .k = linear->in,
-                           .a = x,
-                           .a_stride = linear->in_stride,
-                           .b = params_weight(params, linear->weight),
-                           .b_stride = linear->in,
-                           .transpose_b = true,
+                           .a = activations(pass, x, linear->in_stride, false),
+                           .b = weights(linear, params, true),
                            .c = y,
+                           .c_dtype = pass->dtype,
                            .c_stride = linear->out};
     const void *bias = params_weight(params, linear->bias);
     if (bias && backend->biased_matmul) {
@@ -51,34 +60,28 @@ void linear_weight_gradient(const Linear *linear, const Params *params, const Pa
             (SumRows){.tokens = tokens, .width = linear->out, .period = 1, .x = d_y});
     Gradient d_weight = params_gradient(params, linear->weight);
     pass->device->backend->matmul(
-        pass->device, &(Matmul){.dtype = pass->dtype,
-                                .c_dtype = d_weight.dtype,
-                                .m = end - first,
-                                .n = linear->in,
-                                .k = tokens,
-                                .a = dtype_at(pass->dtype, d_y, first),
-                                .a_stride = linear->out,
-                                .transpose_a = true,
-                                .b = x,
-                                .b_stride = linear->in_stride,
-                                .c = dtype_at(d_weight.dtype, d_weight.data, first * linear->in),
-                                .c_stride = linear->in,
-                                .accumulate = d_weight.accumulate});
+        pass->device,
+        &(Matmul){.m = end - first,
+                  .n = linear->in,
+                  .k = tokens,
+                  .a = activations(pass, dtype_at(pass->dtype, d_y, first), linear->out, true),
+                  .b = activations(pass, x, linear->in_stride, false),
+                  .c = dtype_at(d_weight.dtype, d_weight.data, first * linear->in),
+                  .c_dtype = d_weight.dtype,
+                  .c_stride = linear->in,
+                  .accumulate = d_weight.accumulate});
 }
 
 void linear_input_gradient(const Linear *linear, const Params *params, const Pass *pass,
                            int64_t tokens, const void *d_y, void *d_x) {
     pass->device->backend->matmul(pass->device,
-                                  &(Matmul){.dtype = pass->dtype,
-                                            .c_dtype = pass->dtype,
-                                            .m = tokens,
+                                  &(Matmul){.m = tokens,
                                             .n = linear->in,
                                             .k = linear->out,
-                                            .a = d_y,
-                                            .a_stride = linear->out,
-                                            .b = params_weight(params, linear->weight),
-                                            .b_stride = linear->in,
+                                            .a = activations(pass, d_y, linear->out, false),
+                                            .b = weights(linear, params, false),
                                             .c = d_x,
+                                            .c_dtype = pass->dtype,
                                             .c_stride = linear->in_stride});
 }
 

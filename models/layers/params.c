@@ -56,6 +56,10 @@ const void *params_weight(const Params *params, int tensor) {
                     group->layout.placements[tensor].offset);
 }
 
+DType params_dtype(const Params *params, int tensor) {
+    return params->groups[params->table->tensors[tensor].group].state.settings.dtype;
+}
+
 Gradient params_gradient(const Params *params, int tensor) {
     int index = params->table->tensors[tensor].group;
     const ParamGroup *group = &params->groups[index];

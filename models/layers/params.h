@@ -43,6 +43,7 @@ typedef struct {
 
 /* NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
+DType params_dtype(const Params *params, int tensor);
 /* Of a tensor that trains. */
 Gradient params_gradient(const Params *params, int tensor);
 /* From now on, gradients are added to those that were written. */

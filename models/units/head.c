@@ -70,6 +70,7 @@ static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const 
                        .z_loss = targets->z_loss,
                        .logits = head->chunk_logits,
                        .targets = targets->ids + first,
+                       .weights = targets->weights ? targets->weights + first : NULL,
                        .losses = head->scores + first,
                        .hits = head->scores + pass->tokens + first};
     if (group) {

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "tests/operations/guards.h"
+#include "tests/sample.h"
 
 Harness harness;
 
@@ -56,8 +57,10 @@ Status harness_prepare(const Workload *workload) {
 void harness_prepare_norm(int64_t width) {
     const AttentionChoice asked = harness.settings.attention;
     harness.settings.attention = harness.device->settings.attention = ATTENTION_PLAIN;
-    Status status = harness_prepare(
-        &(Workload){.attention = {DTYPE_BF16, 1, 64, 1, 1, 64, 0, 0, false}, .norm_width = width});
+    const AttentionShape shape = {
+        .dtype = DTYPE_BF16, .batch = 1, .seq_len = 64, .heads = 1, .kv_heads = 1, .head_size = 64};
+    Status status =
+        harness_prepare(&(Workload){.attention = attention_packed(shape), .norm_width = width});
     harness.settings.attention = harness.device->settings.attention = asked;
     require(status);
 }
@@ -81,11 +84,17 @@ static int check_variant(Check check, const void *parameters, int index, DType d
     return made;
 }
 
+static bool takes_case(int index) {
+    return index == 0 || sample_takes(harness.test, harness.sampled_cases++, harness.one_in);
+}
+
 void check_cases(Check check, const void *cases, size_t size, int count, Placements placements) {
     for (int index = 0; index < count; index++) {
         const void *parameters = (const char *)cases + (size_t)index * size;
         for (DType dtype = harness.mode == MODE_HUGE ? DTYPE_BF16 : DTYPE_F32; dtype <= DTYPE_BF16;
              dtype++) {
+            if (!takes_case(index))
+                continue;
             int made = check_variant(check, parameters, index, dtype, 0);
             if (placements != PLACE_ALIGNED)
                 check_variant(check, parameters, index, dtype, UINT32_MAX);

@@ -64,7 +64,7 @@ Status command_generate(const Options *options, int *exit_status) {
     JobSettings settings = job_settings(options);
     Job job = {.settings = device_settings_at(settings.device, 0, 1, false)};
     job.settings.attention = ATTENTION_PLAIN; /* the length changes with every token */
-    job.settings.untimed_products = true;     /* so that a seed gives the same text again */
+    job.settings.no_autotune = true;          /* so that a seed gives the same text again */
     PromptSettings prompt = {.prompt = options->prompt,
                              .tokenizer = options->tokenizer,
                              .chat = options->chat,

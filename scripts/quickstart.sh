@@ -18,7 +18,7 @@ tessera() {
     "$build/tessera" "$@"
 }
 
-# Two ranks on the CPU, or one on each card.
+# Two ranks on the CPU, or one on each GPU.
 ranks=2
 if "$build/tessera" doctor --device cuda >/dev/null 2>&1; then
     ranks=$(nvidia-smi --list-gpus | wc -l)

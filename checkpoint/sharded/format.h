@@ -21,7 +21,7 @@ enum { CHECKPOINT_VERSION = 1, FRAME_ELEMENTS = 1 << 20 };
 /* One frame of a shard file. */
 typedef struct {
     int64_t tensor; /* its place in the manifest's list */
-    int64_t kind;   /* its slot's place in the tensor's list; 0 is the master weights */
+    int64_t slot;   /* its place in the tensor's list; 0 is the master weights */
     int64_t dtype;  /* 0 for fp32, 1 for bf16 */
     Region region;
     int64_t offset, bytes; /* in the file */

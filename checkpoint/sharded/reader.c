@@ -71,8 +71,8 @@ static bool is_within(int64_t first, int64_t count, int64_t size) {
 }
 
 static bool is_valid(const Checkpoint *checkpoint, const FrameRecord *record) {
-    if (record->tensor < 0 || record->kind < 0 ||
-        record->kind >= checkpoint->slots[record->tensor].count ||
+    if (record->tensor < 0 || record->slot < 0 ||
+        record->slot >= checkpoint->slots[record->tensor].count ||
         (record->dtype != DTYPE_F32 && record->dtype != DTYPE_BF16))
         return false;
     const Tensor *tensor = &checkpoint->table.tensors[record->tensor];
@@ -105,7 +105,7 @@ static Status index_shard(Checkpoint *checkpoint, int shard) {
 }
 
 static int64_t group_of(const Frame *frame) {
-    return frame->record.tensor * MAX_STATE_SLOTS + frame->record.kind;
+    return frame->record.tensor * MAX_STATE_SLOTS + frame->record.slot;
 }
 
 static int compare_frames(const void *left, const void *right) {

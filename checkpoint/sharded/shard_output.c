@@ -24,11 +24,11 @@ static void list_frames(ShardOutput *output, const State *state) {
         Piece part = own_part(state->layout, &state->layout->pieces[i]);
         for (int64_t skip = 0; skip < part.region.count; skip += FRAME_ELEMENTS) {
             Piece frame = piece_slice(&part, skip, min64(FRAME_ELEMENTS, part.region.count - skip));
-            for (int kind = 0; kind < state->slot_count; kind++) {
+            for (int slot = 0; slot < state->slot_count; slot++) {
                 APPEND(output->records, output->count) =
                     (FrameRecord){.tensor = frame.tensor,
-                                  .kind = kind,
-                                  .dtype = state->slots[kind].dtype,
+                                  .slot = slot,
+                                  .dtype = state->slots[slot].dtype,
                                   .region = frame.region};
                 APPEND(output->state_offsets, offsets) = frame.offset;
             }
@@ -80,7 +80,7 @@ static Status fill_buffer(ShardOutput *output) {
         if (used + bytes > output->capacity)
             break;
         int group = output->groups->layout.table->tensors[record->tensor].group;
-        state_read(&output->groups[group].state, (int)record->kind,
+        state_read(&output->groups[group].state, (int)record->slot,
                    output->state_offsets[output->buffered], record->region.count,
                    output->buffer + used);
         output->buffer_offsets[output->buffered] = used;

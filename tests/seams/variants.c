@@ -1,0 +1,105 @@
+/* tessera-seams is the program with a second case behind one of the engine's seams, which
+ * TESSERA_TEST_VARIANT names. The linker puts it between the configuration and the plan. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "engine/cli/config/resolve_config.h"
+
+enum { PASSES = 2 };
+
+/* Forward runs one micro-batch ahead of backward, as on a pipeline's first stage of two. */
+static void list_one_ahead(int64_t micro_batches, Actions *actions) {
+    for (int64_t next = 0; next <= micro_batches; next++) {
+        if (next < micro_batches)
+            actions_add(actions, ACTION_FORWARD, next);
+        if (next > 0)
+            actions_add(actions, ACTION_BACKWARD, next - 1);
+    }
+}
+
+static void keep_two_passes_in_flight(TrainerConfig *config) {
+    static const StepOrder one_ahead = {PASSES, list_one_ahead};
+    config->order = &one_ahead;
+}
+
+/* The vectors of every second unit go to another group, which so has units with no tensor, and
+ * blocks of unequal sizes. */
+static void split_groups(TrainerConfig *config) {
+    ParamGroups *groups = &config->param_groups;
+    groups->count = 2;
+    groups->optimizers[1] = groups->optimizers[0];
+    groups->group_of = NEW(int, config->table->count);
+    for (int i = 0; i < config->table->count; i++) {
+        const Tensor *tensor = &config->table->tensors[i];
+        groups->group_of[i] = !tensor->is_matrix && tensor->unit % 2 == 1;
+    }
+}
+
+static void sum_gradients(const OptimizerInput *input) {
+    Device *device = input->state->device;
+    device->backend->accumulate(device, STREAM_COMPUTE,
+                                &(Accumulate){.dtype = DTYPE_F32,
+                                              .count = input->piece.region.count,
+                                              .x = input->gradient,
+                                              .sum = input->slots[1]});
+}
+
+/* It changes no weight, and adds the gradients up in its one slot. */
+static void take_another_optimizer(TrainerConfig *config) {
+    static const Optimizer summing = {"summing", {"gradient_sum"}, sum_gradients};
+    config->param_groups.optimizers[0] = &summing;
+}
+
+/* Each token weighs 1 + its target's id modulo 3. The CPU's device memory is the host's. */
+static void *train_with_weights(const ObjectiveInput *input, const ObjectiveSettings *settings,
+                                float scale) {
+    static float weights[1024];
+    const Pass *pass = input->pass;
+    const int32_t *ids = input->fields + LOADER_TARGETS * pass->tokens;
+    if (pass->tokens > COUNT_OF(weights) || device_wait_stream(pass->device, STREAM_COMPUTE) != OK)
+        abort();
+    for (int64_t i = 0; i < pass->tokens; i++)
+        weights[i] = (float)(1 + ids[i] % 3);
+    Targets targets = {ids, scale, (float)settings->z_loss, weights};
+    TokenScores scores;
+    void *d_hidden = head_forward_backward(&input->decoder->head, input->params, pass,
+                                           input->hidden, &targets, &scores);
+    pass->device->backend->loss_sum(pass->device,
+                                    &(LossSum){pass->own_count, scores.nll + pass->own_first,
+                                               ids + pass->own_first, input->totals, NULL});
+    return d_hidden;
+}
+
+static LossTerms terms_with_count(const StepState *step) {
+    return (LossTerms){{{"loss", step->loss}, {"targets", step->targets}}, 2};
+}
+
+static void take_another_objective(TrainerConfig *config) {
+    static Objective weighted;
+    weighted = *config->objective;
+    weighted.train = train_with_weights;
+    weighted.terms = terms_with_count;
+    config->objective = &weighted;
+}
+
+static const struct {
+    const char *name;
+    void (*apply)(TrainerConfig *config);
+} variants[] = {{"passes", keep_two_passes_in_flight},
+                {"groups", split_groups},
+                {"optimizer", take_another_optimizer},
+                {"objective", take_another_objective}};
+
+__typeof__(resolve_config) __real_resolve_config, __wrap_resolve_config;
+
+Status __wrap_resolve_config(const Options *given, const Cluster *cluster, Start *start,
+                             RunConfig *config, Progress *progress) {
+    TRY(__real_resolve_config(given, cluster, start, config, progress));
+    const char *name = getenv("TESSERA_TEST_VARIANT");
+    for (int i = 0; name && i < COUNT_OF(variants); i++)
+        if (strcmp(name, variants[i].name) == 0) {
+            variants[i].apply(&config->trainer);
+            return OK;
+        }
+    return fail(ERROR_INPUT, "TESSERA_TEST_VARIANT names no variant");
+}

@@ -54,7 +54,7 @@ Status agree_on_maximum(Control *control, const char *tag, int64_t *values, int 
 }
 
 Status agree_to_go_on(Control *control, const char *tag) {
-    return agree_on_maximum(control, tag, &(int64_t){0}, 1);
+    return control_barrier(control, tag);
 }
 
 /* Only as much of a Failure travels as it uses. */

@@ -1,14 +1,12 @@
+#include "shard/cluster/control.h"
+
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/memory.h"
-#include "shard/cluster/agreement.h"
-#include "shard/cluster/control_internal.h"
+#include "shard/cluster/control_thread.h"
 
 /* How long a failed rank waits for the verdict before it goes by its own failure. */
 static const double VERDICT_SECONDS = 3;
@@ -18,31 +16,10 @@ Status control_open(const Launch *launch, double timeout, Control **control) {
     Contact *contacts;
     TRY(rendezvous_meet(launch, timeout, &membership, &contacts));
 
-    Control *opened = NEW(Control, 1);
-    *opened = (Control){.membership = membership,
-                        .timeout = timeout,
-                        .peer_count = membership.rank == 0 ? membership.size : 1,
-                        .last_letter = &opened->letters,
-                        .activity.operation = "start-up",
-                        .wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
-    pthread_mutex_init(&opened->mutex, NULL);
-    clock_condition_init(&opened->changed);
-    opened->peers = NEW(Peer, opened->peer_count);
-    for (int i = 0; i < opened->peer_count; i++)
-        opened->peers[i] = (Peer){.wire.socket = contacts[i].socket,
-                                  .host = contacts[i].host,
-                                  .activity = opened->activity,
-                                  .heard = clock_now(),
-                                  .gone = contacts[i].socket < 0};
+    Status status = control_thread_start(&membership, contacts, timeout, control);
     free(contacts);
-    if (opened->wake < 0 ||
-        pthread_create(&opened->thread, NULL, control_thread_run, opened) != 0) {
-        control_close(opened);
-        return fail(ERROR_SYSTEM, "cannot start the control thread");
-    }
-    opened->running = true;
+    TRY(status);
     log_set_quiet(membership.rank != 0);
-    *control = opened;
     return OK;
 }
 
@@ -81,7 +58,7 @@ void control_send(Control *control, int to, const char *tag, const void *data, i
         .kind = MESSAGE_DATA, .from = control->membership.rank, .to = to, .bytes = bytes};
     snprintf(header.tag, sizeof header.tag, "%s", tag);
     pthread_mutex_lock(&control->mutex);
-    control_route(control, header, data);
+    control_thread_route(control, header, data);
     pthread_mutex_unlock(&control->mutex);
 }
 
@@ -104,7 +81,7 @@ static Letter *take_letter(Control *control, int from, const char *tag) {
 static void await_verdict(Control *control, Status status, const char *tag) {
     Failure own = {0};
     failure_keep(&own, status);
-    control_report(control, control->membership.rank, status, tag);
+    control_thread_report(control, control->membership.rank, status, tag);
     double deadline = clock_now() + VERDICT_SECONDS;
     while (control->verdict.status == OK &&
            clock_wait(&control->changed, &control->mutex, deadline))
@@ -113,10 +90,10 @@ static void await_verdict(Control *control, Status status, const char *tag) {
         return;
     failure_raise(&own);
     control->rank0_lost = true;
-    control_decide(control,
-                   error_context(status, "rank 0 on %s has stalled in %s at step %lld",
-                                 control->peers[0].host.text, control->peers[0].activity.operation,
-                                 (long long)control->peers[0].activity.step));
+    control_thread_decide(
+        control, error_context(status, "rank 0 on %s has stalled in %s at step %lld",
+                               control->peers[0].host.text, control->peers[0].activity.operation,
+                               (long long)control->peers[0].activity.step));
 }
 
 Status control_receive(Control *control, int from, const char *tag, void **data, int64_t *bytes) {
@@ -159,14 +136,34 @@ void control_discard(Control *control, const char *prefix) {
     pthread_mutex_unlock(&control->mutex);
 }
 
+static Status await_message(Control *control, int from, const char *tag) {
+    void *data = NULL;
+    int64_t bytes = 0;
+    Status status = control_receive(control, from, tag, &data, &bytes);
+    free(data);
+    return status;
+}
+
+Status control_barrier(Control *control, const char *tag) {
+    if (control->membership.rank != 0) {
+        control_send(control, 0, tag, "", 0);
+        return await_message(control, 0, tag);
+    }
+    for (int rank = 1; rank < control->membership.size; rank++)
+        TRY(await_message(control, rank, tag));
+    for (int rank = 1; rank < control->membership.size; rank++)
+        control_send(control, rank, tag, "", 0);
+    return OK;
+}
+
 Status control_conclude(Control *control, Status status) {
     if (status == OK)
-        status = agree_to_go_on(control, "the end");
+        status = control_barrier(control, "the end");
     pthread_mutex_lock(&control->mutex);
     if (status != OK && control->verdict.status == OK)
         await_verdict(control, status, "");
     if (status != OK)
-        status = control_announce(control);
+        status = control_thread_announce(control);
     /* Past the last agreement a rank may leave at any moment without that being a failure. */
     control->closing = status == OK;
     for (int i = 0; i < control->peer_count && status == OK; i++)
@@ -177,20 +174,6 @@ Status control_conclude(Control *control, Status status) {
 }
 
 void control_close(Control *control) {
-    if (!control)
-        return;
-    pthread_mutex_lock(&control->mutex);
-    control->closing = true;
-    pthread_mutex_unlock(&control->mutex);
-    control_wake(control);
-    if (control->running)
-        pthread_join(control->thread, NULL);
-    control_discard(control, "");
-    double deadline = clock_now() + 0.5;
-    for (int i = 0; i < control->peer_count; i++)
-        wire_close(&control->peers[i].wire, deadline);
-    failure_raise(&control->verdict);
-    close(control->wake);
-    free(control->peers);
-    free(control);
+    if (control)
+        control_thread_stop(control);
 }

@@ -13,9 +13,7 @@
 #include "kernels/device.h"
 #include "shard/cluster/rendezvous.h"
 
-typedef struct Control Control;
-
-enum { ANY_RANK = -1 };
+typedef struct ControlThread Control;
 
 /* Meets the other ranks. From here on only rank 0 logs, until a failure. */
 Status control_open(const Launch *launch, double timeout, Control **control);
@@ -32,12 +30,14 @@ void control_on_failure(Control *control, void (*record)(void *context, const ch
  * same points. */
 void control_mark(Control *control, int64_t step, const char *operation);
 
-/* Messages from one rank under one tag arrive in order. The receiver frees `data`, which has a NUL
- * after its end. */
+/* Messages from one rank under one tag arrive in order. `from` may be ANY_RANK. The receiver frees
+ * `data`, which has a NUL after its end. */
 void control_send(Control *control, int to, const char *tag, const void *data, int64_t bytes);
 Status control_receive(Control *control, int from, const char *tag, void **data, int64_t *bytes);
 /* Forgets received messages whose tag starts with `prefix`. */
 void control_discard(Control *control, const char *prefix);
+/* Returns once every rank has called it with this tag, or the job has failed. */
+Status control_barrier(Control *control, const char *tag);
 
 /* Every rank calls this once, with its own outcome, while its collectives are still open. It
  * returns OK if all succeeded and otherwise the verdict, and lets one rank a host log it. */

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-enum { MAX_RANKS = 65536 };
+enum { MAX_RANKS = 65536, ANY_RANK = -1 };
 
 typedef struct {
     const char *launcher; /* for messages */

@@ -4,11 +4,18 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/host.h"
 
 /* A numeric IPv4 or IPv6 address. */
 typedef struct {
     char text[64];
 } Address;
+
+/* A connection, and the host at its other end. */
+typedef struct {
+    int socket; /* -1 if there is none */
+    HostName host;
+} Contact;
 
 /* Listens on `address`, or on every interface if it is NULL. Port 0 takes a free one. */
 Status net_listen(const char *address, int port, int *listener);

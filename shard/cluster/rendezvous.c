@@ -1,3 +1,5 @@
+#include "shard/cluster/rendezvous.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +9,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "shard/cluster/agent_store.h"
-#include "shard/cluster/rendezvous_protocol.h"
+#include "shard/cluster/rendezvous_host.h"
 
 /* Replaces the store's address in `launch` with rank 0's. */
 static Status ask_store(Launch *launch, double deadline) {

@@ -6,7 +6,6 @@
  */
 #pragma once
 
-#include "base/host.h"
 #include "shard/cluster/launch.h"
 #include "shard/cluster/net.h"
 
@@ -16,11 +15,7 @@ typedef struct {
     Address address; /* this rank's, as the others reach it */
 } Membership;
 
-typedef struct {
-    int socket; /* -1 for rank 0's own entry */
-    HostName host;
-} Contact;
-
-/* Rank 0 gets a contact for every rank, any other rank one for rank 0; the caller frees them. */
+/* Rank 0 gets a contact for every rank, its own with no socket, and any other rank one for rank 0.
+ * The caller frees them. */
 Status rendezvous_meet(const Launch *launch, double timeout, Membership *membership,
                        Contact **contacts);

@@ -1,4 +1,5 @@
-/* Rank 0's side of the meeting. It never blocks on one connection. */
+#include "shard/cluster/rendezvous_host.h"
+
 #include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
@@ -11,7 +12,6 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "shard/cluster/agent_store.h"
-#include "shard/cluster/rendezvous_protocol.h"
 
 /* Callers beyond the job's size that may stay silent before the oldest is dropped. */
 enum { SPARE_CALLERS = 64 };

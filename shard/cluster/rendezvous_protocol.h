@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "shard/cluster/rendezvous.h"
+#include "shard/cluster/net.h"
 
 #define HELLO_KEY "tessera/hello/%d"
 #define REPLY_KEY "tessera/reply/%.16s"
@@ -27,6 +27,3 @@ typedef struct {
     HostName host; /* rank 0's */
     char problem[512];
 } Welcome;
-
-/* Rank 0's side. Fills `contacts`, and `welcome` with what it would have sent itself. */
-Status rendezvous_host(const Launch *launch, double timeout, Contact *contacts, Welcome *welcome);

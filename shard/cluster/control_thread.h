@@ -1,7 +1,14 @@
-/* What control.c, the callers' side, shares with control_thread.c. All of it is under `mutex`. */
+/* The thread behind a rank's control channel. It moves messages, watches the peers and, on rank 0,
+ * settles the verdict.
+ *
+ * Other threads give it work and read its results through its state, all of which is under `mutex`.
+ * Hold that for every function here but start and stop, and wait on `changed` for a letter or the
+ * verdict.
+ */
 #pragma once
 
-#include "shard/cluster/control.h"
+#include "kernels/device.h"
+#include "shard/cluster/rendezvous.h"
 #include "shard/cluster/wire.h"
 
 enum { MESSAGE_DATA, MESSAGE_HEARTBEAT, MESSAGE_REPORT, MESSAGE_VERDICT, MESSAGE_GOODBYE };
@@ -12,7 +19,7 @@ typedef struct Letter {
     char *body;
 } Letter;
 
-/* A thread in control_receive(). */
+/* A thread that waits for a letter. */
 typedef struct Wait {
     struct Wait *next;
     int from;
@@ -28,12 +35,12 @@ typedef struct {
     bool gone;
 } Peer;
 
-struct Control {
+typedef struct ControlThread {
     Membership membership;
     double timeout;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
-    pthread_t thread;
+    pthread_t handle;
     int wake; /* an eventfd that ends the thread's poll */
     bool running, closing;
 
@@ -55,17 +62,22 @@ struct Control {
     double device_call_time;
     void (*record)(void *context, const char *cause);
     void *record_context;
-};
+} ControlThread;
 
-void *control_thread_run(void *argument);
-void control_wake(const Control *control);
+/* Takes over the sockets of `contacts`, which are as rendezvous_meet() gives them, even if it
+ * fails. */
+Status control_thread_start(const Membership *membership, const Contact *contacts, double timeout,
+                            ControlThread **started);
+/* Ends the thread, closes its sockets and frees it. The verdict, if any, becomes the calling
+ * thread's message. */
+void control_thread_stop(ControlThread *thread);
 
 /* Delivers a message here or passes it on towards header.to. */
-void control_route(Control *control, Header header, const void *body);
+void control_thread_route(ControlThread *thread, Header header, const void *body);
 /* Brings a failure of `rank`, with the calling thread's message, to rank 0's attention. `tag` is
  * that of the message which did not come, or empty. */
-void control_report(Control *control, int rank, Status status, const char *tag);
+void control_thread_report(ControlThread *thread, int rank, Status status, const char *tag);
 /* Makes the calling thread's message the verdict, unless there is one. */
-void control_decide(Control *control, Status status);
+void control_thread_decide(ControlThread *thread, Status status);
 /* Records the verdict if this is the rank to do so, sets who logs, and raises it. */
-Status control_announce(Control *control);
+Status control_thread_announce(ControlThread *thread);

@@ -16,6 +16,7 @@ endfunction()
 
 add_subdirectory(sim)
 add_subdirectory(operations)
+add_subdirectory(collectives)
 add_subdirectory(cudnn)
 add_subdirectory(system)
 tessera_test(test_telemetry SOURCES telemetry/test_telemetry.c LIBRARIES tessera_engine)

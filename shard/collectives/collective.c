@@ -1,5 +1,9 @@
 #include "shard/collectives/collective.h"
 
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
 #include "kernels/span.h"
 
 #ifdef TESSERA_WITH_CPU
@@ -39,8 +43,10 @@ Status collective_create(const CollectiveSettings *settings, Collective **collec
 }
 
 void collective_destroy(Collective *collective) {
-    if (collective)
-        collective->backend->destroy(collective);
+    if (!collective)
+        return;
+    free(collective->all_to_all);
+    collective->backend->destroy(collective);
 }
 
 static void begin_span(const Collective *collective, const char *name) {
@@ -70,4 +76,50 @@ void collective_all_reduce(Collective *collective, DType dtype, int64_t count, v
     begin_span(collective, "all-reduce");
     collective->backend->all_reduce(collective, dtype, count, buffer);
     span_end_at(collective->device, collective->stream);
+}
+
+static void queue_transfers(Collective *collective, const Transfer *transfers, int count) {
+    for (int i = 0; i < count; i++) {
+        int peer = transfers[i].peer;
+        assert(peer >= 0 && peer < collective->size && peer != collective->rank);
+        assert(transfers[i].bytes >= 0);
+        collective->bytes_sent += transfers[i].sending ? transfers[i].bytes : 0;
+    }
+    collective->backend->transfer(collective, transfers, count);
+}
+
+void collective_transfer(Collective *collective, const Transfer *transfers, int count) {
+    int sends = 0;
+    for (int i = 0; i < count; i++)
+        sends += transfers[i].sending;
+    begin_span(collective, sends == count ? "send" : sends == 0 ? "receive" : "send-receive");
+    queue_transfers(collective, transfers, count);
+    span_end_at(collective->device, collective->stream);
+}
+
+void collective_all_to_all(Collective *collective, int64_t row_bytes, const void *sent,
+                           const int64_t *sent_rows, void *received, const int64_t *received_rows) {
+    Device *device = collective->device;
+    if (!collective->all_to_all)
+        collective->all_to_all = NEW(Transfer, 2 * collective->size);
+    begin_span(collective, "all-to-all");
+    const char *from = sent;
+    char *to = received;
+    int count = 0;
+    for (int peer = 0; peer < collective->size; peer++) {
+        int64_t sent_bytes = row_bytes * (sent_rows ? sent_rows[peer] : 1);
+        int64_t received_bytes = row_bytes * (received_rows ? received_rows[peer] : 1);
+        assert(peer != collective->rank || sent_bytes == received_bytes);
+        if (peer != collective->rank) {
+            collective->all_to_all[count++] = transfer_receive(peer, to, received_bytes);
+            collective->all_to_all[count++] = transfer_send(peer, from, sent_bytes);
+        } else if (sent_bytes > 0) {
+            device->backend->copy(device, collective->stream,
+                                  &(Copy){COPY_ON_DEVICE, to, from, sent_bytes});
+        }
+        from += sent_bytes;
+        to += received_bytes;
+    }
+    queue_transfers(collective, collective->all_to_all, count);
+    span_end_at(device, collective->stream);
 }

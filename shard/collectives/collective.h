@@ -4,6 +4,9 @@
  * the group queues the same calls in the same order, and ranks that share several groups interleave
  * their calls alike. Failures stick to the device. Counts are elements per rank, and types are F32,
  * BF16 or F64.
+ *
+ * Transfers are the exception: only their two ranks take part, and they move bytes of any type.
+ * Those two still keep one order among their transfers, their collectives and their other groups.
  */
 #pragma once
 
@@ -26,6 +29,25 @@ typedef struct {
     Directory directory; /* valid during create() */
 } CollectiveSettings;
 
+/* A send to another rank of the group, or a receive from one. Between two ranks, the nth send meets
+ * the nth receive, which must have the same size. One of no bytes is left out, on both sides. */
+typedef struct {
+    int peer;
+    bool sending;
+    void *data; /* on the device */
+    int64_t bytes;
+} Transfer;
+
+static inline Transfer transfer_send(int peer, const void *data, int64_t bytes) {
+    Transfer transfer = {peer, true, (void *)data, bytes};
+    return transfer;
+}
+
+static inline Transfer transfer_receive(int peer, void *data, int64_t bytes) {
+    Transfer transfer = {peer, false, data, bytes};
+    return transfer;
+}
+
 typedef struct Collective Collective;
 
 typedef struct {
@@ -41,6 +63,8 @@ typedef struct {
                            void *part);
     /* Sums in place. Every rank gets the same bits. */
     void (*all_reduce)(Collective *collective, DType dtype, int64_t count, void *buffer);
+    /* As collective_transfer(). */
+    void (*transfer)(Collective *collective, const Transfer *transfers, int count);
 } CollectiveBackend;
 
 struct Collective {
@@ -48,7 +72,8 @@ struct Collective {
     Device *device;
     Stream stream; /* of the next call */
     int rank, size;
-    int64_t bytes_sent; /* by this rank, as a ring would send them */
+    int64_t bytes_sent;   /* by this rank, as a ring would send them */
+    Transfer *all_to_all; /* [2 · size], from the first all-to-all on */
 };
 
 /* Takes the library that suits the device: Gloo for the CPU, NCCL for CUDA. */
@@ -60,3 +85,22 @@ void collective_all_gather(Collective *collective, DType dtype, int64_t count, c
 void collective_reduce_scatter(Collective *collective, DType dtype, int64_t count,
                                const void *whole, void *part);
 void collective_all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer);
+
+/* Queues sends and receives as one piece of work, in which none waits for another, except that
+ * those with the same peer and direction go in order. The list is read during the call. What is
+ * received may not overlap any other buffer of the list.
+ *
+ * A send holds up its stream until the peer has reached the receive, so two ranks that each send
+ * and then receive deadlock unless one of them puts both in one call. The peers need not divide
+ * their transfers into calls alike. NCCL connects each peer and direction at its first transfer:
+ * that call also holds up the host until the peer has made its own, and takes GPU memory for
+ * buffers. */
+void collective_transfer(Collective *collective, const Transfer *transfers, int count);
+
+/* `sent` and `received` are disjoint, and each is a run of rows for every rank, this one included,
+ * in rank order and with no gaps. Run r of `sent` goes to rank r, and run r of `received` comes
+ * from it. The runs' lengths, [size] each, are on the host and are read during the call; NULL
+ * stands for one row each. Two ranks agree on what passes between them, which may be nothing. It is
+ * made of transfers, so it is no barrier. */
+void collective_all_to_all(Collective *collective, int64_t row_bytes, const void *sent,
+                           const int64_t *sent_rows, void *received, const int64_t *received_rows);

@@ -14,8 +14,9 @@ typedef struct {
     Collective base;
     GlooLink *link;
     DeviceWatcher watcher;
-    Transfer *transfers; /* [2 · size] */
-    char *inbox;         /* [size, slot_bytes] */
+    Transfer *transfers; /* [capacity]: the list being run, which a collective needs 2 · size of */
+    int capacity;
+    char *inbox; /* [size, slot_bytes] */
     int64_t slot_bytes;
 } Gloo;
 
@@ -145,6 +146,43 @@ static void all_reduce(Collective *collective, DType dtype, int64_t count, void 
                   dtype_at(dtype, buffer, collective->rank * share)});
 }
 
+/* A list does not fit in a task, and a copy on the heap would be lost when a failed device drops
+ * its tasks. So one task carries each entry to the stream's thread, and a last one runs them all.
+ */
+typedef struct {
+    Gloo *gloo;
+    int index; /* of the entry; in the last task, the number of entries */
+    Transfer transfer;
+} ListEntry;
+
+static void run_store_entry(void *arguments) {
+    const ListEntry *entry = arguments;
+    Gloo *gloo = entry->gloo;
+    if (entry->index == gloo->capacity) {
+        gloo->capacity *= 2;
+        gloo->transfers = memory_resize(gloo->transfers, gloo->capacity, sizeof(Transfer));
+    }
+    gloo->transfers[entry->index] = entry->transfer;
+}
+
+static void run_list(void *arguments) {
+    const ListEntry *end = arguments;
+    Gloo *gloo = end->gloo;
+    device_fail(gloo->base.device, gloo_link_run(gloo->link, gloo->transfers, end->index));
+}
+
+static void transfer(Collective *collective, const Transfer *transfers, int count) {
+    ListEntry entry = {.gloo = (Gloo *)collective};
+    for (int i = 0; i < count; i++) {
+        if (transfers[i].bytes == 0)
+            continue;
+        entry.transfer = transfers[i];
+        cpu_submit(collective->device, collective->stream, run_store_entry, &entry, sizeof entry);
+        entry.index++;
+    }
+    cpu_submit(collective->device, collective->stream, run_list, &entry, sizeof entry);
+}
+
 static void interrupt(void *link) {
     gloo_link_abort(link);
 }
@@ -154,7 +192,8 @@ static Status create(const CollectiveSettings *settings, Collective **collective
     TRY(gloo_link_open(settings, &link));
     Gloo *gloo = NEW(Gloo, 1);
     gloo->link = link;
-    gloo->transfers = NEW(Transfer, 2 * settings->size);
+    gloo->capacity = 2 * settings->size;
+    gloo->transfers = NEW(Transfer, gloo->capacity);
     gloo->slot_bytes = round_up(INBOX_BYTES / settings->size, 64);
     gloo->inbox = NEW(char, settings->size * gloo->slot_bytes);
     gloo->watcher = (DeviceWatcher){.interrupt = interrupt, .context = link};
@@ -174,4 +213,5 @@ static void destroy(Collective *collective) {
     free(gloo);
 }
 
-const CollectiveBackend gloo_backend = {create, destroy, all_gather, reduce_scatter, all_reduce};
+const CollectiveBackend gloo_backend = {create,         destroy,    all_gather,
+                                        reduce_scatter, all_reduce, transfer};

@@ -32,8 +32,12 @@ typedef struct Group {
 /* All that this thread drives, because they must be aborted together. */
 static _Thread_local Group *groups;
 
+static bool is_accepted(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+}
+
 static Status nccl_status(const Group *group, ncclResult_t result, const char *what) {
-    if (result == ncclSuccess || result == ncclInProgress)
+    if (is_accepted(result))
         return OK;
     Status status = result == ncclRemoteError   ? ERROR_PEER
                     : result == ncclSystemError ? ERROR_SYSTEM
@@ -123,13 +127,13 @@ static Status join(Group *group, const CollectiveSettings *settings) {
 
 typedef struct {
     ncclComm_t communicator;
-    int card;
+    int gpu;
 } Abort;
 
-/* A new thread is on card 0, where any CUDA call would make this rank a second context. */
+/* A new thread is on GPU 0, where any CUDA call would make this rank a second context. */
 static void *abort_communicator(void *argument) {
     Abort *order = argument;
-    (void)cudaSetDevice(order->card);
+    (void)cudaSetDevice(order->gpu);
     (void)ncclCommAbort(order->communicator);
     free(order);
     return NULL;
@@ -234,4 +238,32 @@ static void all_reduce(Collective *collective, DType dtype, int64_t count, void 
     device_fail(collective->device, settle(group, result, "starting an all-reduce"));
 }
 
-const CollectiveBackend nccl_backend = {create, destroy, all_gather, reduce_scatter, all_reduce};
+/* To NCCL a transfer of no bytes is a handshake, which would connect the two ranks for nothing. */
+static ncclResult_t post(const Group *group, const Transfer *transfer, cudaStream_t stream) {
+    size_t bytes = (size_t)transfer->bytes;
+    if (bytes == 0)
+        return ncclSuccess;
+    if (transfer->sending)
+        return ncclSend(transfer->data, bytes, ncclUint8, transfer->peer, group->communicator,
+                        stream);
+    return ncclRecv(transfer->data, bytes, ncclUint8, transfer->peer, group->communicator, stream);
+}
+
+static void transfer(Collective *collective, const Transfer *transfers, int count) {
+    const Group *group = (Group *)collective;
+    cudaStream_t stream = cuda_stream(collective->device, collective->stream);
+    if (device_failed(collective->device))
+        return;
+    ncclResult_t result = ncclGroupStart();
+    if (is_accepted(result)) {
+        for (int i = 0; i < count && is_accepted(result); i++)
+            result = post(group, &transfers[i], stream);
+        /* Also after a failure: an open group would take in this thread's later calls. */
+        ncclResult_t ended = ncclGroupEnd();
+        result = is_accepted(result) ? ended : result;
+    }
+    device_fail(collective->device, settle(group, result, "starting sends and receives"));
+}
+
+const CollectiveBackend nccl_backend = {create,         destroy,    all_gather,
+                                        reduce_scatter, all_reduce, transfer};

@@ -6,13 +6,6 @@
 
 typedef struct GlooLink GlooLink;
 
-typedef struct {
-    int peer;
-    bool sending;
-    void *data;
-    int64_t bytes;
-} Transfer;
-
 Status gloo_link_open(const CollectiveSettings *settings, GlooLink **link);
 void gloo_link_close(GlooLink *link);
 

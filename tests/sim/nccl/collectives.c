@@ -1,7 +1,7 @@
 /* All-gather, reduce-scatter and all-reduce: their rules and their arithmetic. */
 #include <stdlib.h>
 
-#include "tests/sim/core/counters.h"
+#include "base/dtype.h"
 #include "tests/sim/core/memory.h"
 #include "tests/sim/core/poison.h"
 #include "tests/sim/core/races.h"
@@ -10,20 +10,17 @@
 /* On a non-blocking communicator, the first call and every so many after return ncclInProgress. */
 enum { IN_PROGRESS_PERIOD = 16 };
 
-typedef struct {
-    const char *function, *input, *output;
-} Names;
-
-static const Names NAMES[] = {
-    [SIM_ALL_GATHER] = {"ncclAllGather", "an all-gather's input", "an all-gather's output"},
-    [SIM_REDUCE_SCATTER] = {"ncclReduceScatter", "a reduce-scatter's input",
-                            "a reduce-scatter's output"},
-    [SIM_ALL_REDUCE] = {"ncclAllReduce", "an all-reduce's input", "an all-reduce's output"},
+static const struct {
+    const char *input, *output;
+} NAMES[] = {
+    [SIM_ALL_GATHER] = {"an all-gather's input", "an all-gather's output"},
+    [SIM_REDUCE_SCATTER] = {"a reduce-scatter's input", "a reduce-scatter's output"},
+    [SIM_ALL_REDUCE] = {"an all-reduce's input", "an all-reduce's output"},
 };
 
 /* A collective as the caller asks for it. */
 typedef struct {
-    SimCollectiveKind kind;
+    SimCallKind kind;
     const void *in;
     void *out;
     size_t count;
@@ -31,18 +28,35 @@ typedef struct {
     ncclRedOp_t reduction;
 } Request;
 
-const char *sim_collective_name(int kind) {
-    return NAMES[kind].function;
-}
+typedef struct {
+    SimCall call;
+    int rank, size;
+    DType dtype;
+    const void *in;
+    void *out;
+    bool corrupt;
+} Collective;
 
-static SimRange input_of(const SimCollective *collective) {
-    int parts = collective->call.kind == SIM_REDUCE_SCATTER ? collective->communicator->size : 1;
+typedef struct {
+    SimOperation operation; /* with a transfer for each rank */
+    Collective collective;
+    char *received; /* [ranks, count], once started */
+} Work;
+
+static SimRange input_of(const Collective *collective) {
+    int parts = collective->call.kind == SIM_REDUCE_SCATTER ? collective->size : 1;
     return sim_range(collective->in, parts * sim_call_bytes(&collective->call));
 }
 
-static SimRange output_of(const SimCollective *collective) {
-    int parts = collective->call.kind == SIM_ALL_GATHER ? collective->communicator->size : 1;
+static SimRange output_of(const Collective *collective) {
+    int parts = collective->call.kind == SIM_ALL_GATHER ? collective->size : 1;
     return sim_range(collective->out, parts * sim_call_bytes(&collective->call));
+}
+
+/* What `rank` needs of this rank's input. */
+static char *input_for(const Collective *collective, int rank) {
+    int64_t part = collective->call.kind == SIM_REDUCE_SCATTER ? rank : 0;
+    return (char *)collective->in + part * sim_call_bytes(&collective->call);
 }
 
 /* Like a ring, this rounds to the type after every term. */
@@ -68,64 +82,53 @@ static void spoil(DType dtype, void *element) {
         *(Bf16 *)element = bf16_from_float((float)sim_fault_spoil(bf16_to_float(*(Bf16 *)element)));
 }
 
-static void combine(const SimCollective *collective) {
-    ncclComm_t communicator = collective->communicator;
-    DType dtype = (DType)collective->call.dtype;
+/* `parts` is [ranks, count], and lacks this rank's. */
+static void combine(const Collective *collective, char *parts) {
+    DType dtype = collective->dtype;
     int64_t bytes = sim_call_bytes(&collective->call), out_bytes = output_of(collective).bytes;
-    char *parts = collective->received;
-    memcpy(parts + communicator->rank * bytes, sim_collective_input(collective, communicator->rank),
-           bytes);
+    memcpy(parts + collective->rank * bytes, input_for(collective, collective->rank), bytes);
     if (collective->call.kind != SIM_ALL_GATHER)
-        for (int rank = 1; rank < communicator->size; rank++)
+        for (int rank = 1; rank < collective->size; rank++)
             add(dtype, collective->call.count, parts, parts + rank * bytes);
     if (collective->corrupt)
         spoil(dtype, parts + out_bytes - dtype_size(dtype));
     memcpy(collective->out, parts, out_bytes);
 }
 
+static void make_room_to_receive(Work *work) {
+    int64_t bytes = sim_call_bytes(&work->collective.call);
+    work->received = sim_reallocate(NULL, work->collective.size * bytes);
+    for (int rank = 0; rank < work->collective.size; rank++)
+        work->operation.transfers[rank].in.data = work->received + rank * bytes;
+}
+
 static bool run_collective(void *payload) {
-    SimCollective *collective = payload;
-    ncclComm_t communicator = collective->communicator;
+    Work *work = payload;
+    ncclComm_t communicator = work->operation.communicator;
     if (communicator->phase == SIM_CLOSED) {
-        sim_poison(collective->out, output_of(collective).bytes);
+        sim_poison(work->collective.out, output_of(&work->collective).bytes);
     } else {
-        if (!collective->received)
-            collective->received =
-                sim_reallocate(NULL, communicator->size * sim_call_bytes(&collective->call));
-        if (!sim_links_transfer(collective))
+        if (!work->received)
+            make_room_to_receive(work);
+        if (!sim_links_transfer(&work->operation))
             return false;
-        combine(collective);
+        combine(&work->collective, work->received);
     }
-    free(collective->received);
-    communicator->head = collective->next;
+    free(work->received);
+    communicator->head = work->operation.next;
     return true;
 }
 
-/* Counts a collective that this process shares with another, on any communicator. */
-static int64_t next_order(int pid) {
-    static struct Peer {
-        int pid;
-        int64_t calls;
-    } * peers;
-    static int count;
-    for (int i = 0; i < count; i++)
-        if (peers[i].pid == pid)
-            return ++peers[i].calls;
-    peers = sim_reallocate(peers, (count + 1) * sizeof *peers);
-    peers[count++] = (struct Peer){pid, 1};
-    return 1;
-}
-
 /* The buffers are disjoint, or the smaller is exactly this rank's part of the larger. */
-static void check_buffers(const SimCollective *collective) {
-    const char *function = NAMES[collective->call.kind].function;
+static void check_buffers(const Collective *collective) {
+    const char *function = sim_call_name(collective->call.kind);
     SimRange in = input_of(collective), out = output_of(collective);
     sim_memory_require_device(function, "the input", in.start, in.bytes);
     sim_memory_require_device(function, "the output", out.start, out.bytes);
-    if (((uintptr_t)in.start | (uintptr_t)out.start) % dtype_size((DType)collective->call.dtype))
+    if (((uintptr_t)in.start | (uintptr_t)out.start) % dtype_size(collective->dtype))
         sim_fatal("%s: a buffer is not aligned to its type", function);
 
-    int64_t offset = collective->communicator->rank * sim_call_bytes(&collective->call);
+    int64_t offset = collective->rank * sim_call_bytes(&collective->call);
     int64_t in_place = collective->call.kind == SIM_ALL_GATHER       ? offset
                        : collective->call.kind == SIM_REDUCE_SCATTER ? -offset
                                                                      : 0;
@@ -133,30 +136,26 @@ static void check_buffers(const SimCollective *collective) {
         sim_fatal("%s: the buffers overlap, but not as the in-place form requires", function);
 }
 
-static void queue(const SimCollective *wanted, SimStream *stream) {
-    ncclComm_t communicator = wanted->communicator;
-    /* NCCL runs one communicator's collectives one after another, whatever their streams. */
-    if (communicator->last_end.stream && communicator->last_end.stream != stream)
-        sim_stream_wait(stream, communicator->last_end, &communicator->last_clock);
+static void queue(const Collective *collective, ncclComm_t communicator, SimStream *stream) {
+    int kind = collective->call.kind;
+    int64_t bytes = sim_call_bytes(&collective->call);
+    SimTransfer *transfers = sim_allocate(collective->size * sizeof *transfers);
+    for (int rank = 0; rank < collective->size; rank++)
+        transfers[rank] = (SimTransfer){
+            .peer = rank,
+            .socket = rank == collective->rank ? NULL : &communicator->links[rank].socket,
+            .out = {.call = collective->call, .data = input_for(collective, rank), .bytes = bytes},
+            .in = {.bytes = bytes},
+        };
+    Work *work = sim_operation_add(communicator, stream, run_collective, sizeof *work, transfers,
+                                   collective->size);
+    work->collective = *collective;
+    free(transfers);
 
-    SimCollective *collective = sim_stream_add(
-        stream, run_collective, sizeof *collective + communicator->size * sizeof(SimTransfer));
-    *collective = *wanted;
-    collective->end = communicator->last_end = sim_stream_end(stream);
-    communicator->last_clock = stream->clock;
-    for (int rank = 0; rank < communicator->size; rank++) {
-        collective->transfers[rank].own_call = collective->call;
-        collective->transfers[rank].own_call.order = next_order(communicator->links[rank].pid);
-    }
-    *(communicator->head ? &communicator->tail->next : &communicator->head) = collective;
-    communicator->tail = collective;
-
-    sim_races_read(stream, NAMES[collective->call.kind].input, input_of(collective));
-    sim_races_write(stream, NAMES[collective->call.kind].output, output_of(collective));
-    sim_stream_label(stream,
-                     (SimLabel){SIM_WORK_COMMUNICATES, NAMES[collective->call.kind].function,
-                                input_of(collective).bytes + output_of(collective).bytes});
-    sim_counters.collectives++;
+    sim_races_read(stream, NAMES[kind].input, input_of(collective));
+    sim_races_write(stream, NAMES[kind].output, output_of(collective));
+    sim_stream_label(stream, (SimLabel){SIM_WORK_COMMUNICATES, sim_call_name(kind),
+                                        input_of(collective).bytes + output_of(collective).bytes});
     sim_streams_advance();
 }
 
@@ -172,38 +171,28 @@ static DType dtype_of(const char *function, const Request *request) {
 }
 
 static ncclResult_t start(const Request *request, ncclComm_t communicator, cudaStream_t handle) {
-    const char *function = NAMES[request->kind].function;
-    ncclResult_t result = sim_communicator_check(function, communicator);
-    if (result)
+    const char *function = sim_call_name(request->kind);
+    if (sim_group_is_open())
+        sim_fatal("%s: a collective within a group is not modelled", function);
+    SimStream *stream;
+    ncclResult_t result = sim_operation_check(function, communicator, handle, &stream);
+    if (result || request->count == 0)
         return result;
-    SimStream *stream = sim_stream_find(handle);
-    if (sim_sticky_error || !stream || communicator->device != sim_device)
-        return sim_nccl_refuse(ncclUnhandledCudaError,
-                               "%s: the card has failed, or the stream is not one of its own",
-                               function);
-    /* A non-blocking communicator may launch from a thread of its own, after the capture's end. */
-    if (stream->capturing)
-        sim_fatal("%s: capturing a collective is not modelled", function);
-    if (request->count == 0)
-        return ncclSuccess;
 
-    SimCollective wanted = {
-        .communicator = communicator,
-        .call = {request->kind, dtype_of(function, request), (int64_t)request->count, 0},
+    Collective collective = {
+        .call = {request->kind, request->type, (int64_t)request->count, 0},
+        .rank = communicator->rank,
+        .size = communicator->size,
+        .dtype = dtype_of(function, request),
         .in = request->in,
         .out = request->out,
         .corrupt = sim_fault_corrupts(function),
     };
-    check_buffers(&wanted);
-    queue(&wanted, stream);
+    check_buffers(&collective);
+    queue(&collective, communicator, stream);
     if (communicator->blocking || communicator->calls++ % IN_PROGRESS_PERIOD != 0)
         return ncclSuccess;
-    /* The real collective would reach its stream at some later time, after whatever the caller
-     * might queue there meanwhile. */
-    communicator->phase = SIM_QUEUEING;
-    communicator->polls_left = 1;
-    stream->held_by = function;
-    return ncclInProgress;
+    return sim_operation_hold(function, communicator);
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,

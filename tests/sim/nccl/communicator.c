@@ -4,6 +4,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -135,6 +136,7 @@ static bool settle(ncclComm_t communicator) {
     if (phase == SIM_READY || phase == SIM_FINALIZED)
         return true;
     if ((phase == SIM_CONNECTING && !sim_links_connect(communicator)) ||
+        (phase == SIM_QUEUEING && !sim_links_connect_channels(communicator)) ||
         (phase == SIM_FINALIZING && !sim_point_poll(communicator->last_end)) ||
         communicator->polls_left-- > 0)
         return false;
@@ -194,7 +196,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     return result;
 }
 
-/* Its collectives then end as soon as their streams reach them, with poisoned results. */
+/* Its operations then end as soon as their streams reach them, with poisoned results. */
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     SIM_LIBRARY_CALL(ncclSystemError);
     if (!comm)

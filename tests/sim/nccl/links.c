@@ -1,8 +1,11 @@
-/* The sockets between ranks. Each rank connects to those below it and accepts those above. */
+/* The sockets between ranks. For collectives, each rank connects to those below it and accepts
+ * those above. For a channel, the sender connects and the receiver accepts. */
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -14,10 +17,13 @@ typedef struct {
     char host[64]; /* NCCL_HOSTID */
 } Introduction;
 
-static struct sockaddr_un address_of(ncclComm_t communicator, int rank) {
+enum { EVERY_PEER = -1 };
+
+/* Where `rank` listens for the channel from `sender`, or for EVERY_PEER's link. */
+static struct sockaddr_un address_of(ncclComm_t communicator, int rank, int sender) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.64s-%d",
-             communicator->id.internal, rank);
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.64s-%d-%d",
+             communicator->id.internal, rank, sender);
     return address;
 }
 
@@ -33,17 +39,33 @@ static void lose_peer(ncclComm_t communicator, int rank) {
                                           communicator->rank, communicator->size, rank);
 }
 
-void sim_links_listen(ncclComm_t communicator) {
-    for (int rank = 0; rank < communicator->size; rank++)
-        communicator->links[rank].socket = -1;
-    struct sockaddr_un address = address_of(communicator, communicator->rank);
+static int listen_for(ncclComm_t communicator, int sender) {
+    struct sockaddr_un address = address_of(communicator, communicator->rank, sender);
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    communicator->listener = listener;
     if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) != 0 ||
         listen(listener, SOMAXCONN) != 0)
         communicator->error =
             sim_nccl_refuse(errno == EADDRINUSE ? ncclInvalidUsage : ncclSystemError,
                             "cannot listen as rank %d: %m", communicator->rank);
+    return listener;
+}
+
+/* −1 while nothing listens there. */
+static int try_to_connect(struct sockaddr_un address) {
+    int fresh = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fresh < 0)
+        sim_fatal("cannot open a socket: %m");
+    if (connect(fresh, (struct sockaddr *)&address, sizeof address) == 0)
+        return fresh;
+    close(fresh);
+    return -1;
+}
+
+void sim_links_listen(ncclComm_t communicator) {
+    SimChannel none = {.listener = -1, .socket = -1};
+    for (int rank = 0; rank < communicator->size; rank++)
+        communicator->links[rank] = (SimLink){.socket = -1, .sends = none, .receives = none};
+    communicator->listener = listen_for(communicator, EVERY_PEER);
 }
 
 /* A fresh socket always has room for this. A failure shows when the socket is next read. */
@@ -69,16 +91,10 @@ static bool admit(ncclComm_t communicator, const Introduction *peer) {
 static void reach_lower(ncclComm_t communicator, int rank) {
     SimLink *link = &communicator->links[rank];
     if (link->socket < 0) {
-        struct sockaddr_un address = address_of(communicator, rank);
-        int fresh = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-        if (fresh < 0)
-            sim_fatal("cannot open a socket: %m");
-        if (connect(fresh, (struct sockaddr *)&address, sizeof address) != 0) {
-            close(fresh);
+        link->socket = try_to_connect(address_of(communicator, rank, EVERY_PEER));
+        if (link->socket < 0)
             return;
-        }
-        link->socket = fresh;
-        introduce(communicator, fresh);
+        introduce(communicator, link->socket);
     }
     Introduction peer;
     ssize_t bytes = recv(link->socket, &peer, sizeof peer, MSG_DONTWAIT);
@@ -112,74 +128,105 @@ bool sim_links_connect(ncclComm_t communicator) {
     return complete && !communicator->error;
 }
 
-void sim_links_close(ncclComm_t communicator) {
-    if (communicator->listener >= 0)
-        close(communicator->listener);
-    for (int rank = 0; rank < communicator->size; rank++)
-        if (communicator->links[rank].socket >= 0)
-            close(communicator->links[rank].socket);
+static bool is_pending(const SimChannel *channel) {
+    return channel->wanted && channel->socket < 0;
 }
 
-typedef struct {
-    SimCall *call;
-    char *data;
-    int64_t data_bytes, *progress;
-} Message;
+static bool has_hung_up(int socket) {
+    return poll(&(struct pollfd){socket, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
+bool sim_links_connect_channels(ncclComm_t communicator) {
+    bool complete = true;
+    for (int rank = 0; rank < communicator->size && !communicator->error; rank++) {
+        SimLink *link = &communicator->links[rank];
+        if (is_pending(&link->receives) && link->receives.listener < 0)
+            link->receives.listener = listen_for(communicator, rank);
+        if (is_pending(&link->receives))
+            link->receives.socket = accept4(link->receives.listener, NULL, NULL, SOCK_CLOEXEC);
+        if (is_pending(&link->sends))
+            link->sends.socket = try_to_connect(address_of(communicator, rank, communicator->rank));
+        if (is_pending(&link->receives) || is_pending(&link->sends)) {
+            complete = false;
+            if (has_hung_up(link->socket))
+                lose_peer(communicator, rank);
+        }
+    }
+    return complete && !communicator->error;
+}
+
+static void close_if_open(int socket) {
+    if (socket >= 0)
+        close(socket);
+}
+
+void sim_links_close(ncclComm_t communicator) {
+    close_if_open(communicator->listener);
+    for (int rank = 0; rank < communicator->size; rank++) {
+        const SimLink *link = &communicator->links[rank];
+        close_if_open(link->socket);
+        close_if_open(link->sends.socket);
+        close_if_open(link->receives.socket);
+        close_if_open(link->receives.listener);
+    }
+}
 
 /* Moves what it can of a message. False if the peer has gone. */
-static bool move(int socket, Message message, bool sending) {
-    int64_t call_bytes = sizeof *message.call;
-    while (*message.progress < call_bytes + message.data_bytes) {
-        int64_t of_call = min64(*message.progress, call_bytes);
-        int64_t of_data = *message.progress - of_call;
+static bool move(int socket, SimMessage *message, bool sending) {
+    int64_t call_bytes = sizeof message->call;
+    while (!sim_message_is_over(message)) {
+        int64_t of_call = min64(message->moved, call_bytes), of_data = message->moved - of_call;
         struct iovec rest[] = {
-            {(char *)message.call + of_call, call_bytes - of_call},
-            {message.data + of_data, message.data_bytes - of_data},
+            {(char *)&message->call + of_call, call_bytes - of_call},
+            {message->data ? message->data + of_data : NULL, message->bytes - of_data},
         };
         struct msghdr header = {.msg_iov = rest, .msg_iovlen = COUNT_OF(rest)};
         ssize_t bytes = sending ? sendmsg(socket, &header, MSG_DONTWAIT | MSG_NOSIGNAL)
                                 : recvmsg(socket, &header, MSG_DONTWAIT);
         if (bytes <= 0)
             return bytes < 0 && errno == EAGAIN;
-        *message.progress += bytes;
+        message->moved += bytes;
     }
     return true;
 }
 
-static void compare_calls(ncclComm_t communicator, int rank, const SimTransfer *transfer) {
-    const SimCall *own = &transfer->own_call, *peer = &transfer->peer_call;
-    if (own->kind != peer->kind || own->dtype != peer->dtype || own->count != peer->count)
-        sim_fatal("mismatched collectives: rank %d calls %s with %" PRId64 " of %s, but rank %d "
+static void compare_calls(ncclComm_t communicator, const SimTransfer *transfer) {
+    const SimCall *own = &transfer->out.call, *peer = &transfer->in.call;
+    /* A channel has a send at one end and a receive at the other. */
+    bool collective = sim_call_is_collective(own);
+    if ((collective && own->kind != peer->kind) || own->type != peer->type ||
+        own->count != peer->count)
+        sim_fatal("mismatched %s: rank %d calls %s with %" PRId64 " of %s, but rank %d "
                   "calls %s with %" PRId64 " of %s",
-                  communicator->rank, sim_collective_name(own->kind), own->count,
-                  dtype_name((DType)own->dtype), rank, sim_collective_name(peer->kind), peer->count,
-                  dtype_name((DType)peer->dtype));
+                  collective ? "collectives" : "transfers", communicator->rank,
+                  sim_call_name(own->kind), own->count, sim_type_name(own->type), transfer->peer,
+                  sim_call_name(peer->kind), peer->count, sim_type_name(peer->type));
     if (own->order != peer->order)
-        sim_fatal("mismatched order across communicators: of the collectives that ranks %d and %d "
+        sim_fatal("mismatched order across communicators: of the calls that ranks %d and %d "
                   "share, this %s is number %" PRId64 " on one and %" PRId64 " on the other",
-                  communicator->rank, rank, sim_collective_name(own->kind), own->order,
+                  communicator->rank, transfer->peer, sim_call_name(own->kind), own->order,
                   peer->order);
 }
 
-bool sim_links_transfer(SimCollective *collective) {
-    ncclComm_t communicator = collective->communicator;
-    int64_t bytes = sim_call_bytes(&collective->call), total = (int64_t)sizeof(SimCall) + bytes;
+bool sim_links_transfer(SimOperation *operation) {
+    ncclComm_t communicator = operation->communicator;
+    operation->started = true;
+    /* NCCL launches nothing of a group until all of it is connected. */
+    for (int i = 0; i < operation->transfer_count; i++)
+        if (operation->transfers[i].socket && *operation->transfers[i].socket < 0)
+            return false;
     bool complete = true;
-    for (int rank = 0; rank < communicator->size && !communicator->error; rank++) {
-        if (rank == communicator->rank)
+    for (int i = 0; i < operation->transfer_count && !communicator->error; i++) {
+        SimTransfer *transfer = &operation->transfers[i];
+        if (!transfer->socket || !sim_transfer_has_turn(operation, i))
             continue;
-        SimTransfer *transfer = &collective->transfers[rank];
-        int socket = communicator->links[rank].socket;
-        Message out = {&transfer->own_call, (char *)sim_collective_input(collective, rank), bytes,
-                       &transfer->sent};
-        Message in = {&transfer->peer_call, collective->received + rank * bytes, bytes,
-                      &transfer->received};
-        bool sent = move(socket, out, true), received = move(socket, in, false);
-        if (transfer->received >= (int64_t)sizeof(SimCall))
-            compare_calls(communicator, rank, transfer);
+        bool sent = move(*transfer->socket, &transfer->out, true);
+        bool received = move(*transfer->socket, &transfer->in, false);
+        if (transfer->in.moved >= (int64_t)sizeof(SimCall))
+            compare_calls(communicator, transfer);
         if (!sent || !received)
-            lose_peer(communicator, rank);
-        complete &= transfer->sent == total && transfer->received == total;
+            lose_peer(communicator, transfer->peer);
+        complete &= sim_message_is_over(&transfer->out) && sim_message_is_over(&transfer->in);
     }
     return complete && !communicator->error;
 }

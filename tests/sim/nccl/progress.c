@@ -1,8 +1,8 @@
-/* Keeps collectives moving.
+/* Keeps operations moving.
  *
- * A lazy stream runs only what is asked of it, and a peer asks by starting a collective. The host
- * answers while it waits for the card. A real card also works while the host waits for something
- * else, so a thread answers whenever the host has left the card alone for a few milliseconds.
+ * A lazy stream runs only what is asked of it, and a peer asks by starting an operation. The host
+ * answers while it waits for the GPU. A real GPU also works while the host waits for something
+ * else, so a thread answers whenever the host has left the GPU alone for a few milliseconds.
  */
 #include <poll.h>
 #include <pthread.h>
@@ -17,18 +17,30 @@ static bool is_healthy(ncclComm_t communicator) {
     return communicator->phase != SIM_CLOSED && !communicator->error;
 }
 
-/* Adds the sockets on which the communicator's oldest collective can make progress. */
+static int add_watch(struct pollfd *watched, int count, int socket, int events) {
+    if (socket >= 0 && events && count < MAX_WATCHED)
+        watched[count++] = (struct pollfd){socket, (short)events, 0};
+    return count;
+}
+
+/* Adds the sockets on which the communicator's oldest operation can make progress. Until that has
+ * started it is all of them: a peer that takes no part in it may wait for one behind it. */
 static int watch(ncclComm_t communicator, struct pollfd *watched, int count) {
-    const SimCollective *collective = communicator->head;
-    if (!is_healthy(communicator) || !collective || (collective->awaited && !collective->received))
+    const SimOperation *operation = communicator->head;
+    if (!is_healthy(communicator) || !operation || (operation->awaited && !operation->started))
         return count;
-    int64_t total = (int64_t)sizeof(SimCall) + sim_call_bytes(&collective->call);
-    for (int rank = 0; rank < communicator->size && count < MAX_WATCHED; rank++) {
-        const SimTransfer *transfer = &collective->transfers[rank];
-        int events = (transfer->received < total ? POLLIN : 0) |
-                     (collective->received && transfer->sent < total ? POLLOUT : 0);
-        if (events && rank != communicator->rank)
-            watched[count++] = (struct pollfd){communicator->links[rank].socket, (short)events, 0};
+    for (int rank = 0; !operation->started && rank < communicator->size; rank++) {
+        const SimLink *link = &communicator->links[rank];
+        count = add_watch(watched, count, link->socket, POLLIN);
+        count = add_watch(watched, count, link->sends.socket, POLLIN);
+        count = add_watch(watched, count, link->receives.socket, POLLIN);
+    }
+    for (int i = 0; operation->started && i < operation->transfer_count; i++) {
+        const SimTransfer *transfer = &operation->transfers[i];
+        if (transfer->socket && sim_transfer_has_turn(operation, i))
+            count = add_watch(watched, count, *transfer->socket,
+                              (sim_message_is_over(&transfer->in) ? 0 : POLLIN) |
+                                  (sim_message_is_over(&transfer->out) ? 0 : POLLOUT));
     }
     return count;
 }
@@ -39,14 +51,16 @@ static bool serve(void) {
          communicator = communicator->next) {
         if (communicator->phase == SIM_CONNECTING && !communicator->error)
             sim_links_connect(communicator);
-        SimCollective *collective = communicator->head;
-        if (!is_healthy(communicator) || !collective)
+        if (communicator->phase == SIM_QUEUEING)
+            sim_links_connect_channels(communicator);
+        SimOperation *operation = communicator->head;
+        if (!is_healthy(communicator) || !operation)
             continue;
         struct pollfd watched[MAX_WATCHED];
-        if (!collective->received && !collective->awaited)
-            collective->awaited = poll(watched, watch(communicator, watched, 0), 0) > 0;
-        if (collective->received || collective->awaited)
-            sim_point_pull(collective->end);
+        if (!operation->started && !operation->awaited)
+            operation->awaited = poll(watched, watch(communicator, watched, 0), 0) > 0;
+        if (operation->started || operation->awaited)
+            sim_point_pull(operation->end);
     }
     return sim_activity != before;
 }
@@ -60,7 +74,7 @@ static bool sleep_for_news(void) {
         count = watch(communicator, watched, count);
         if (communicator->head && communicator->phase != SIM_CLOSED) {
             stuck |= communicator->error != ncclSuccess;
-            running |= !communicator->error && communicator->head->received;
+            running |= !communicator->error && communicator->head->started;
         }
     }
     poll(watched, count, SLEEP_MILLISECONDS);
@@ -83,7 +97,7 @@ void sim_progress_start(void) {
         return;
     sim_peers = (SimPeers){serve, sleep_for_news};
 
-    /* The product's signals are not for this thread, but a kernel's faults are. */
+    /* The program's signals are not for this thread, but a kernel's faults are. */
     sigset_t blocked, previous;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);

@@ -164,7 +164,7 @@ static void wait_outside_cuda(void) {
     tell();
 }
 
-static void test_what_finishes_on_a_card_finishes_here(void **state) {
+static void test_what_finishes_on_a_gpu_finishes_here(void **state) {
     (void)state;
     expect_pass_in_every_order(on_ranks(2, work_beside_blocked_stream));
     expect_pass_in_every_order(on_ranks(2, wait_for_different_streams));
@@ -254,26 +254,212 @@ static void test_a_dead_peer_is_an_error_that_only_an_abort_clears(void **state)
     expect_caught(on_ranks(2, wait_after_peer_dies), "", "would hang");
 }
 
-static void share_one_card(void) {
+static void share_one_gpu(void) {
     ncclComm_t communicator;
     SUCCEEDS(cudaSetDevice(0));
     CHECK(try_to_join(&communicator, false) == ncclInvalidUsage);
 }
 
-static void test_two_ranks_cannot_share_a_card(void **state) {
+static void test_two_ranks_cannot_share_a_gpu(void **state) {
     (void)state;
-    expect_pass(on_ranks(2, share_one_card), "");
+    expect_pass(on_ranks(2, share_one_gpu), "");
+}
+
+/* Sends one float to the other of two ranks, or receives one. */
+static ncclResult_t send_one(ncclComm_t communicator, const float *value) {
+    return ncclSend(value, 1, ncclFloat32, 1 - rank, communicator, NULL);
+}
+
+static ncclResult_t receive_one(ncclComm_t communicator, float *value) {
+    return ncclRecv(value, 1, ncclFloat32, 1 - rank, communicator, NULL);
+}
+
+/* From rank 0 to rank 1. */
+static ncclResult_t pass_on(ncclComm_t communicator, size_t count, ncclDataType_t type) {
+    void *buffer = new_device(NULL, 64);
+    return rank == 0 ? ncclSend(buffer, count, type, 1, communicator, NULL)
+                     : ncclRecv(buffer, count, type, 0, communicator, NULL);
+}
+
+/* Two messages, each larger than a socket's buffer, to every rank and so to the sender too. */
+static void exchange_with_all(void) {
+    enum { COUNT = 60000, MESSAGES = 2 };
+    static float values[MESSAGES * MAX_RANKS * COUNT];
+    int total = MESSAGES * size * COUNT;
+    ncclComm_t communicator = join(false);
+    cudaStream_t stream = new_stream();
+    for (int i = 0; i < total; i++)
+        values[i] = (float)(rank * total + i);
+    float *out = new_device(values, total * sizeof(float));
+    float *in = new_device(NULL, total * sizeof(float));
+
+    SUCCEEDS(ncclGroupStart());
+    for (int i = 0; i < MESSAGES * size; i++)
+        SUCCEEDS(ncclSend(out + i * COUNT, COUNT, ncclFloat32, i % size, communicator, stream));
+    SUCCEEDS(ncclGroupStart());
+    for (int i = 0; i < MESSAGES * size; i++)
+        SUCCEEDS(ncclRecv(in + i * COUNT, COUNT, ncclFloat32, i % size, communicator, stream));
+    SUCCEEDS(ncclGroupEnd());
+    CHECK(ncclGroupEnd() == ncclInProgress);
+    SUCCEEDS(settled(communicator, ncclInProgress));
+
+    fetch(values, in, total * sizeof(float));
+    for (int i = 0; i < total; i++) {
+        int sender = i / COUNT % size;
+        CHECK(values[i] == (float)(sender * total + i + (rank - sender) * COUNT));
+    }
+}
+
+/* Rank 0 groups what rank 1 does one by one, in the other order. */
+static void group_on_one_side(void) {
+    ncclComm_t communicator = join(true);
+    float value = (float)rank, *out = new_device(&value, sizeof value);
+    float *in = new_device(NULL, sizeof value);
+    CHECK(rank == 1 || ncclGroupStart() == ncclSuccess);
+    SUCCEEDS(send_one(communicator, out));
+    SUCCEEDS(receive_one(communicator, in));
+    CHECK(rank == 1 || ncclGroupEnd() == ncclSuccess);
+    fetch(&value, in, sizeof value);
+    CHECK(value == (float)(1 - rank));
+}
+
+/* Only the last rank waits for its GPU. It needs rank 1's send, which is behind a receive. */
+static void relay_while_hosts_are_away(void) {
+    ncclComm_t communicator = join(true);
+    float value = (float)rank + 1, *buffer = new_device(&value, sizeof value);
+    if (rank > 0)
+        SUCCEEDS(ncclRecv(buffer, 1, ncclFloat32, rank - 1, communicator, NULL));
+    if (rank < size - 1) {
+        SUCCEEDS(ncclSend(buffer, 1, ncclFloat32, rank + 1, communicator, NULL));
+        hear();
+    }
+    fetch(&value, buffer, sizeof value);
+    CHECK(value == 1);
+    tell();
+}
+
+static void test_sends_meet_their_receives_in_order(void **state) {
+    (void)state;
+    expect_pass_in_every_order(on_ranks(3, exchange_with_all));
+    expect_pass_in_every_order(on_ranks(2, group_on_one_side));
+    expect_pass_in_every_order(on_ranks(3, relay_while_hosts_are_away));
+}
+
+enum { PATIENCE_POLLS = 20 };
+
+/* Set before a scenario starts. */
+static int late_rank;
+
+/* The first transfer holds up the host, and the second, of no elements, only the stream. */
+static void wait_for_late_peer(void) {
+    ncclComm_t communicator = join(false);
+    for (int first = 1; first >= 0; first--) {
+        if (rank == late_rank)
+            hear();
+        ncclResult_t result = pass_on(communicator, first, ncclUint8);
+        if (!first)
+            SUCCEEDS(settled(communicator, result));
+        for (int i = 0; rank != late_rank && i < PATIENCE_POLLS; i++, usleep(500)) {
+            SUCCEEDS(ncclCommGetAsyncError(communicator, &result));
+            CHECK(first ? result == ncclInProgress : cudaStreamQuery(NULL) == cudaErrorNotReady);
+        }
+        if (rank != late_rank)
+            tell();
+        SUCCEEDS(settled(communicator, result));
+        SUCCEEDS(cudaDeviceSynchronize());
+    }
+}
+
+/* The group connects both directions, so that only the streams can block afterwards. */
+static void send_head_to_head(void) {
+    ncclComm_t communicator = join(true);
+    float *out = new_device(NULL, sizeof(float)), *in = new_device(NULL, sizeof(float));
+    SUCCEEDS(ncclGroupStart() || send_one(communicator, out) || receive_one(communicator, in) ||
+             ncclGroupEnd());
+    SUCCEEDS(cudaDeviceSynchronize());
+    SUCCEEDS(send_one(communicator, out) || receive_one(communicator, in));
+    for (int i = 0; i < PATIENCE_POLLS; i++)
+        CHECK(cudaStreamQuery(NULL) == cudaErrorNotReady);
+    SUCCEEDS(ncclCommAbort(communicator));
+    SUCCEEDS(cudaDeviceSynchronize());
+}
+
+static void test_a_transfer_blocks_until_its_match_comes(void **state) {
+    (void)state;
+    for (late_rank = 0; late_rank < 2; late_rank++)
+        expect_pass(on_ranks(2, wait_for_late_peer), "");
+    expect_pass(on_ranks(2, send_head_to_head), "ORDER=early");
+}
+
+static void transfer_other_count(void) {
+    SUCCEEDS(pass_on(join(true), rank, ncclFloat32) || cudaDeviceSynchronize());
+}
+
+static void transfer_other_type(void) {
+    SUCCEEDS(pass_on(join(true), 1, rank ? ncclBfloat16 : ncclFloat32) || cudaDeviceSynchronize());
+}
+
+/* The first round connects; it would block the hosts if it were out of order. */
+static void transfer_in_other_order(void) {
+    ncclComm_t communicators[] = {join(true), join(true)};
+    for (int round = 0; round < 2; round++)
+        for (int i = 0; i < GROUPS; i++) {
+            ncclComm_t communicator = communicators[i ^ (rank & round)];
+            float *buffer = new_device(NULL, sizeof(float));
+            SUCCEEDS(rank ? ncclRecv(buffer, 1, ncclFloat32, 0, communicator, new_stream())
+                          : ncclSend(buffer, 1, ncclFloat32, 1, communicator, new_stream()));
+        }
+    SUCCEEDS(cudaDeviceSynchronize());
+}
+
+static void receive_over_a_send(void) {
+    ncclComm_t communicator = join(true);
+    float *buffer = new_device(NULL, sizeof(float));
+    SUCCEEDS(ncclGroupStart() || send_one(communicator, buffer) ||
+             receive_one(communicator, buffer) || ncclGroupEnd());
+}
+
+static void clear_during_transfer(void) {
+    ncclComm_t communicator = join(true);
+    float *buffer = new_device(NULL, sizeof(float));
+    SUCCEEDS(rank ? receive_one(communicator, buffer) : send_one(communicator, buffer));
+    SUCCEEDS(cudaMemsetAsync(buffer, 0, sizeof(float), new_stream()));
+}
+
+static void misuse_groups(void) {
+    ncclComm_t communicator = join(true);
+    float *buffer = new_device(NULL, sizeof(float));
+    CHECK(ncclGroupEnd() == ncclInvalidUsage);
+    CHECK(ncclSend(buffer, 1, ncclFloat32, rank, communicator, NULL) == ncclInvalidUsage);
+    SUCCEEDS(ncclGroupStart() || send_one(communicator, buffer));
+    CHECK(ncclSend(buffer, 1, ncclFloat32, size, communicator, NULL) == ncclInvalidArgument);
+    CHECK(ncclGroupEnd() == ncclInvalidArgument);
+    SUCCEEDS(ncclGroupStart() || ncclGroupEnd() || cudaStreamQuery(NULL));
+}
+
+static void test_wrong_transfers_are_caught(void **state) {
+    (void)state;
+    expect_caught(on_ranks(2, transfer_other_count), "", "ncclSend with 0 of fp32");
+    expect_caught(on_ranks(2, transfer_other_type), "", "ncclRecv with 1 of bf16");
+    expect_caught(on_ranks(2, transfer_in_other_order), "",
+                  "mismatched order across communicators");
+    expect_caught(on_ranks(2, receive_over_a_send), "", "overlaps another of its group");
+    expect_caught(on_ranks(2, clear_during_transfer), "", "race: nothing orders");
+    expect_pass(on_ranks(2, misuse_groups), "");
 }
 
 int nccl_tests(void) {
     const struct CMUnitTest nccl[] = {
         cmocka_unit_test(test_collectives_give_known_answers),
         cmocka_unit_test(test_a_result_can_be_made_wrong),
-        cmocka_unit_test(test_what_finishes_on_a_card_finishes_here),
+        cmocka_unit_test(test_what_finishes_on_a_gpu_finishes_here),
         cmocka_unit_test(test_mismatched_calls_are_caught),
         cmocka_unit_test(test_a_call_in_progress_must_be_polled),
         cmocka_unit_test(test_a_dead_peer_is_an_error_that_only_an_abort_clears),
-        cmocka_unit_test(test_two_ranks_cannot_share_a_card),
+        cmocka_unit_test(test_two_ranks_cannot_share_a_gpu),
+        cmocka_unit_test(test_sends_meet_their_receives_in_order),
+        cmocka_unit_test(test_a_transfer_blocks_until_its_match_comes),
+        cmocka_unit_test(test_wrong_transfers_are_caught),
     };
     return cmocka_run_group_tests(nccl, NULL, NULL);
 }

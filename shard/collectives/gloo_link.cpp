@@ -1,3 +1,4 @@
+#include <csignal>
 #include <cstdlib>
 #include <mutex>
 #include <stdexcept>
@@ -51,6 +52,8 @@ private:
 };
 
 Status open(const CollectiveSettings *settings, GlooLink *link) {
+    /* Gloo writes without MSG_NOSIGNAL, so a dead peer could end this process with no message. */
+    std::signal(SIGPIPE, SIG_IGN);
     gloo::transport::tcp::attr where;
     const char *interface = getenv("GLOO_SOCKET_IFNAME");
     if (interface && *interface && !settings->one_host)

@@ -6,6 +6,7 @@
 
 typedef struct GlooLink GlooLink;
 
+/* From here on the process ignores SIGPIPE. */
 Status gloo_link_open(const CollectiveSettings *settings, GlooLink **link);
 void gloo_link_close(GlooLink *link);
 

@@ -228,7 +228,7 @@ static bool notices_death(const Rank *rank) {
 #endif
 }
 
-static void a_peer_that_died_before_any_transfer_is_an_error(Rank *rank) {
+static void a_peer_that_dies_before_any_transfer_is_an_error(Rank *rank) {
     rank_leave_job(rank);
     if (rank->index == 1)
         _exit(0);
@@ -241,16 +241,14 @@ static void a_peer_that_died_before_any_transfer_is_an_error(Rank *rank) {
 static void a_peer_that_dies_between_transfers_is_an_error(Rank *rank) {
     all_to_all(rank, 0, SMALL, NULL);
     rank_verify(rank);
-    a_peer_that_died_before_any_transfer_is_an_error(rank);
+    a_peer_that_dies_before_any_transfer_is_an_error(rank);
 }
 
-/* The peer lives on until rank 0 has given up and closed its collective. */
-static void a_stalled_peer_is_a_timeout(Rank *rank) {
-    all_to_all(rank, 0, SMALL, NULL);
-    rank_verify(rank);
-    CHECK(control_barrier(rank->control, "verified") == OK);
+/* The peer lives on until rank 0 has given up and closed its collective. With NCCL it is the host
+ * that waits here, and the stream in the next case. */
+static void a_peer_that_stalls_before_any_transfer_is_a_timeout(Rank *rank) {
     if (rank->index == 0) {
-        rank->device->settings.timeout = 0.2;
+        rank->device->settings.timeout = 0.1;
         alone(rank, receive_from(rank, 1, 0, SMALL));
         CHECK(device_wait_stream(rank->device, rank->collective->stream) == ERROR_TIMEOUT);
         collective_destroy(rank->collective);
@@ -260,12 +258,20 @@ static void a_stalled_peer_is_a_timeout(Rank *rank) {
     }
 }
 
+static void a_peer_that_stalls_between_transfers_is_a_timeout(Rank *rank) {
+    all_to_all(rank, 0, SMALL, NULL);
+    rank_verify(rank);
+    CHECK(control_barrier(rank->control, "verified") == OK);
+    a_peer_that_stalls_before_any_transfer_is_a_timeout(rank);
+}
+
 int main(int argc, char **argv) {
     static const Case JOBS[] = {
         CASE(every_byte_arrives),
-        CASE(a_peer_that_died_before_any_transfer_is_an_error),
+        CASE(a_peer_that_dies_before_any_transfer_is_an_error),
         CASE(a_peer_that_dies_between_transfers_is_an_error),
-        CASE(a_stalled_peer_is_a_timeout),
+        CASE(a_peer_that_stalls_before_any_transfer_is_a_timeout),
+        CASE(a_peer_that_stalls_between_transfers_is_a_timeout),
     };
     if (argc != 2) {
         fprintf(stderr, "usage: %s cpu|cuda\n", argv[0]);

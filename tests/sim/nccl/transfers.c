@@ -79,8 +79,9 @@ static ncclResult_t check_transfer(const char *function, int index) {
         sim_fatal("%s: mismatched transfers of a rank with itself", function);
 
     SimRange buffer = buffer_of(transfer);
-    for (const SimTransfer *other = group.transfers; other < transfer; other++) {
-        bool in_place = other == match && buffer_of(other).start == buffer.start;
+    for (int i = 0; i < index; i++) {
+        const SimTransfer *other = &group.transfers[i];
+        bool in_place = match && other == match && buffer_of(other).start == buffer.start;
         if (!(is_send(transfer) && is_send(other)) && !in_place &&
             sim_ranges_overlap(buffer, buffer_of(other)))
             sim_fatal("%s: a receive's buffer overlaps another of its group", function);

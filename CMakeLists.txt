@@ -43,7 +43,8 @@ function(tessera_library folder)
   target_link_libraries(tessera_${folder} PUBLIC ${ARGN})
 endfunction()
 
-tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON)
+tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
+  PkgConfig::UTF8PROC PkgConfig::ICU)
 set_source_files_properties(base/normal.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 tessera_library(kernels tessera_base)

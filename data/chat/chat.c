@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 const ChatLayout chat_layouts[CHAT_STYLE_COUNT] = {
     [CHAT_CHATML] = {"ChatML", "<|im_start|>", "\n", "<|im_end|>", "\n", "", false},

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 /* Adds to `output`. `raised` says that the failure is the template's own raise_exception(). */
 Status jinja_render(const char *source, const json_t *variables, Text *output, bool *raised);

@@ -4,7 +4,7 @@
 
 #include "base/numbers.h"
 #include "data/chat/jinja_expression.h"
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 enum { MAX_VALUES = 1 << 14 };
 

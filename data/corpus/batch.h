@@ -3,7 +3,7 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 #define MAX_ROW_BYTES (128 * MIB)
 enum { BATCH_BYTES = 224 << 10, BATCH_ROWS = 4096 };

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 int64_t count_lines(const char *text, int64_t bytes) {
     int64_t lines = 0;

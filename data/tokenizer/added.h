@@ -1,7 +1,7 @@
 /* A set of added tokens, which are found in a text before it is split: leftmost, then longest. */
 #pragma once
 
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 typedef struct {
     int32_t id;

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
+#include "data/tokenizer/text/alphabet.h"
 
 enum { CACHE_SLOTS = 1 << 16, KEY_WORDS = 3, KEY_BYTES = 8 * KEY_WORDS - 1, CACHED_IDS = 9 };
 

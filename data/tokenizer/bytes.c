@@ -1,5 +1,6 @@
 /* The `bytes` tokenizer, as Hugging Face files. */
 #include "data/tokenizer/parts.h"
+#include "data/tokenizer/text/alphabet.h"
 
 #define END_OF_TEXT "<|endoftext|>"
 

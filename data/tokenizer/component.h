@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 typedef struct {
     const char *type;

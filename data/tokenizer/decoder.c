@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "data/tokenizer/parts.h"
+#include "data/tokenizer/text/alphabet.h"
 
 #define REPLACEMENT "\xEF\xBF\xBD"
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 #include "data/tokenizer/versions.h"
 
 enum { FIRST_MARK = 0x300, MAX_DECOMPOSED = 4, CLASSES = 256 };

@@ -1,7 +1,7 @@
 /* Unicode's normal form C, as the tokenizers library computes it. */
 #pragma once
 
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 /* Adds the normal form of `text` to `result`. */
 void nfc_normalize(const char *text, int64_t bytes, Text *result);

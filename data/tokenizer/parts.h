@@ -7,7 +7,7 @@
 #include "data/tokenizer/added.h"
 #include "data/tokenizer/bpe.h"
 #include "data/tokenizer/pattern.h"
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 enum { MAX_STAGES = 32 };
 

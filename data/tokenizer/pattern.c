@@ -7,7 +7,7 @@
 
 #include "base/json_python.h"
 #include "base/numbers.h"
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 #include "data/tokenizer/versions.h"
 
 /* A pattern may take this many steps to find one match: enough to go back over a long run. */

@@ -2,7 +2,7 @@
  * is refused, as is any that looks behind, so a match depends only on the text from its start. */
 #pragma once
 
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 /* Threads may share a Pattern; each has its own Matcher. */
 typedef struct Pattern Pattern;

@@ -4,7 +4,7 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 
 #define DECODER_KEY "added_tokens_decoder"
 #define EXTRA_KEY "extra_special_tokens"

@@ -6,7 +6,7 @@
  * (encoder.h) or TextDecoder (decoder.h). */
 #pragma once
 
-#include "data/tokenizer/buffers.h"
+#include "base/buffers.h"
 #include "data/tokenizer/files.h"
 
 /* A byte of UTF-8 is its own id, and 256 ends a text. */

@@ -1,4 +1,4 @@
-#include "data/tokenizer/unicode.h"
+#include "base/unicode.h"
 
 #include <utf8proc.h>
 
@@ -54,10 +54,4 @@ bool unicode_is_white_space(int32_t code) {
     utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
            category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
-}
-
-int alphabet_byte(int32_t code) {
-    int moved = code - 256;
-    int byte = moved < 0 ? code : moved < 33 ? moved : moved < 67 ? moved - 33 + 0x7F : 0xAD;
-    return alphabet_character((unsigned char)byte) == code ? byte : -1;
 }

@@ -1,7 +1,9 @@
-/* UTF-8, and the byte-level alphabet. Text is valid UTF-8 unless a function says otherwise. */
+/* Unicode characters in UTF-8. Text is valid UTF-8 unless a function says otherwise. */
 #pragma once
 
-#include "data/tokenizer/buffers.h"
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
 
 typedef struct {
     char text[5];
@@ -59,16 +61,3 @@ static inline int64_t ascii_end(const char *text, int64_t at, int64_t bytes) {
 }
 
 bool unicode_is_white_space(int32_t code);
-
-/* Byte-level BPE spells a printable byte as the character of that number, and the 68 others, in
- * order, as the characters from 256 on. */
-static inline int32_t alphabet_character(unsigned char byte) {
-    if (byte <= ' ')
-        return 256 + byte;
-    if (byte >= 0x7F && byte <= 0xA0)
-        return 256 + 33 + byte - 0x7F;
-    return byte == 0xAD ? 256 + 67 : byte;
-}
-
-/* The reverse, or -1. */
-int alphabet_byte(int32_t code);

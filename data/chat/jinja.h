@@ -5,8 +5,8 @@
  * that looks inside a string, because trials cannot show what those do with other text. */
 #pragma once
 
-#include "base/json.h"
 #include "base/buffers.h"
+#include "base/json.h"
 
 /* Adds to `output`. `raised` says that the failure is the template's own raise_exception(). */
 Status jinja_render(const char *source, const json_t *variables, Text *output, bool *raised);

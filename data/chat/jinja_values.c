@@ -3,8 +3,8 @@
 #include <time.h>
 
 #include "base/numbers.h"
-#include "data/chat/jinja_expression.h"
 #include "base/unicode.h"
+#include "data/chat/jinja_expression.h"
 
 enum { MAX_VALUES = 1 << 14 };
 

@@ -1,9 +1,9 @@
 /* The unit of work: a reader fills it, a worker adds the ids, and the output takes it. */
 #pragma once
 
+#include "base/buffers.h"
 #include "base/numbers.h"
 #include "base/path.h"
-#include "base/buffers.h"
 
 #define MAX_ROW_BYTES (128 * MIB)
 enum { BATCH_BYTES = 224 << 10, BATCH_ROWS = 4096 };

@@ -1,6 +1,6 @@
+#include "base/unicode.h"
 #include "data/corpus/framing.h"
 #include "data/corpus/pieces.h"
-#include "base/unicode.h"
 
 /* Neither inside a character nor between CR and LF. */
 static int64_t piece_end(const char *data) {

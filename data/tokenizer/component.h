@@ -1,6 +1,7 @@
 /* Reading the components of a tokenizer.json: objects with a "type" and that type's settings. */
 #pragma once
 
+#include "base/buffers.h"
 #include "base/json.h"
 #include "base/unicode.h"
 

@@ -4,10 +4,10 @@
  * pieces, which no later stage joins; added tokens and splitting patterns end them. */
 #pragma once
 
+#include "base/unicode.h"
 #include "data/tokenizer/added.h"
 #include "data/tokenizer/bpe.h"
 #include "data/tokenizer/pattern.h"
-#include "base/unicode.h"
 
 enum { MAX_STAGES = 32 };
 

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
+#include "base/buffers.h"
 #include "base/numbers.h"
 #include "base/path.h"
-#include "base/buffers.h"
 
 #define DECODER_KEY "added_tokens_decoder"
 #define EXTRA_KEY "extra_special_tokens"

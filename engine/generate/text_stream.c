@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
+#include "base/unicode.h"
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "data/chat/chat_template.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
-#include "data/tokenizer/unicode.h"
 
 /* `given` receives the files of a tokenizer other than the model's own. */
 static Status open_tokenizer(const ModelSource *source, const char *name, const SavedTokenizer *own,

@@ -7,11 +7,11 @@
 
 #include "base/numbers.h"
 #include "base/random.h"
+#include "base/unicode.h"
 #include "checkpoint/hf/hub.h"
 #include "data/tokenizer/decoder.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
-#include "data/tokenizer/unicode.h"
 
 typedef struct {
     int64_t most_bytes; /* in a part, but for the rest of its last character */

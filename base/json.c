@@ -7,16 +7,17 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/unicode.h"
 
 #define MAX_FILE_BYTES (64 * MIB)
 
 Status json_parse(const char *text, int64_t bytes, json_t **object) {
-    int64_t mark = bytes >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    if (bytes >= 2 && (memcmp(text, "\xFF\xFE", 2) == 0 || memcmp(text, "\xFE\xFF", 2) == 0))
-        return fail(ERROR_INPUT, "it is UTF-16; save it as UTF-8");
+    ByteOrderMark mark = unicode_byte_order_mark(text, bytes);
+    if (strcmp(mark.encoding, UTF8) != 0)
+        return fail(ERROR_INPUT, "it is %.6s; save it as UTF-8", mark.encoding);
     json_error_t error;
     json_t *parsed =
-        json_loadb(text + mark, (size_t)(bytes - mark), JSON_REJECT_DUPLICATES, &error);
+        json_loadb(text + mark.bytes, (size_t)(bytes - mark.bytes), JSON_REJECT_DUPLICATES, &error);
     if (!parsed)
         return fail(ERROR_INPUT, "line %d is not valid JSON: %s", error.line, error.text);
     if (!json_is_object(parsed)) {

@@ -1,6 +1,19 @@
 #include "base/unicode.h"
 
+#include <unicode/ucnv.h>
 #include <utf8proc.h>
+
+#include "base/numbers.h"
+
+/* ICU knows others, such as UTF-7's "+/v8", with which plain text may begin. */
+ByteOrderMark unicode_byte_order_mark(const char *text, int64_t bytes) {
+    ByteOrderMark mark = {0};
+    mark.encoding = ucnv_detectUnicodeSignature(text, (int32_t)min64(bytes, 4), &mark.bytes,
+                                                &(UErrorCode){U_ZERO_ERROR});
+    return mark.encoding && strstr("UTF-8 UTF-16LE UTF-16BE UTF-32LE UTF-32BE", mark.encoding)
+               ? mark
+               : (ByteOrderMark){UTF8, 0};
+}
 
 Character character_of(int32_t code) {
     Character character = {0};

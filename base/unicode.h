@@ -5,6 +5,17 @@
 #include <stdint.h>
 #include <string.h>
 
+#define UTF8 "UTF-8"
+
+typedef struct {
+    const char *encoding; /* by iconv's name: UTF-8, or UTF-16 or UTF-32 with LE or BE */
+    int32_t bytes;
+} ByteOrderMark;
+
+/* The one that any bytes begin with, which their first four decide. Without one it is UTF-8, and
+ * has no bytes. */
+ByteOrderMark unicode_byte_order_mark(const char *text, int64_t bytes);
+
 typedef struct {
     char text[5];
     int bytes;

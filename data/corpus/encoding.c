@@ -4,9 +4,10 @@
 
 enum { SAMPLE_BYTES = 1024, MIN_SAMPLE_UNITS = 8, MAX_CHARACTER_BYTES = 4 };
 
-/* Without a mark, UTF-16 in a Latin script would pass for UTF-8 with a NUL in every other byte. */
-static const char *unmarked_encoding(Stream *stream) {
-    stream_fill(stream, SAMPLE_BYTES);
+/* Without a mark, UTF-16 in a Latin script would pass for UTF-8 with a NUL in every other byte.
+ * ICU's detector will not do: it judges by the first 15 characters, so a title in another script
+ * misleads it. */
+static const char *unmarked_encoding(const Stream *stream) {
     int64_t units = min64(stream->bytes, SAMPLE_BYTES) / 2, zeros[2] = {0};
     for (int64_t i = 0; i < 2 * units; i++)
         zeros[i % 2] += stream->data[i] == '\0';
@@ -17,21 +18,10 @@ static const char *unmarked_encoding(Stream *stream) {
 }
 
 const char *encoding_detect(Stream *stream) {
-    static const struct {
-        const char *mark;
-        int bytes;
-        const char *name;
-    } marks[] = {{UTF8_MARK, 3, UTF8},
-                 {"\xFF\xFE\0\0", 4, "UTF-32LE"},
-                 {"\0\0\xFE\xFF", 4, "UTF-32BE"},
-                 {"\xFF\xFE", 2, "UTF-16LE"},
-                 {"\xFE\xFF", 2, "UTF-16BE"}};
-    for (int i = 0; i < COUNT_OF(marks); i++)
-        if (stream_has(stream, 0, marks[i].mark, marks[i].bytes)) {
-            stream_take(stream, marks[i].bytes);
-            return marks[i].name;
-        }
-    return unmarked_encoding(stream);
+    stream_fill(stream, SAMPLE_BYTES);
+    ByteOrderMark mark = unicode_byte_order_mark(stream->data, stream->bytes);
+    stream_take(stream, mark.bytes);
+    return mark.bytes ? mark.encoding : unmarked_encoding(stream);
 }
 
 Status converter_open(Stream *raw, const char *encoding, Converter *converter) {

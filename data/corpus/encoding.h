@@ -3,10 +3,8 @@
 
 #include <iconv.h>
 
+#include "base/unicode.h"
 #include "data/corpus/stream.h"
-
-#define UTF8 "UTF-8"
-#define UTF8_MARK "\xEF\xBB\xBF"
 
 /* Takes the byte-order mark, if there is one. */
 const char *encoding_detect(Stream *stream);

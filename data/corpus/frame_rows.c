@@ -1,5 +1,4 @@
 #include "base/log.h"
-#include "data/corpus/encoding.h"
 #include "data/corpus/framing.h"
 
 enum { END = -1, MAX_LOOK_AHEAD = 1 << 16 };
@@ -33,11 +32,11 @@ static Status too_long(const Framer *framer) {
                         figure_bytes(MAX_ROW_BYTES).text));
 }
 
-/* Gives the byte after it. Files that were joined have their marks in the middle. */
+/* Gives the byte after it. Files that were joined have byte-order marks between their rows. */
 static int skip_space(Framer *framer) {
     for (;;) {
         int byte = peek(framer->stream, 0);
-        bool mark = byte == (unsigned char)UTF8_MARK[0] && STREAM_STARTS(framer->stream, UTF8_MARK);
+        bool mark = byte == 0xEF && STREAM_STARTS(framer->stream, "\uFEFF");
         if (!mark && !is_space(byte))
             return byte;
         framer->line += byte == '\n';

@@ -70,15 +70,15 @@ static json_t *string_literal(Expression *expression) {
 
 static json_t *list_literal(Expression *expression) {
     json_t *list = json_array();
-    bool sound = true;
+    bool valid = true;
     while (!expression->malformed && !expression_accept(expression, "]")) {
         json_t *item = expression_evaluate(expression);
-        sound &= json_is_string(item) && json_array_append(list, item) == 0;
+        valid &= json_is_string(item) && json_array_append(list, item) == 0;
         expression->malformed |=
             !expression_accept(expression, ",") && next_byte(expression) != ']';
     }
     list = expression_keep(expression, list);
-    return sound ? list : expression->unsupported;
+    return valid ? list : expression->unsupported;
 }
 
 static json_t *call(Expression *expression, const char *name, json_t *value) {

@@ -11,8 +11,8 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "data/corpus/framing.h"
-#include "data/corpus/row_fields.h"
+#include "data/corpus/frame_rows.h"
+#include "data/corpus/json/field_names.h"
 
 enum { MAX_ARGUMENTS = 64, EXIT_BAD_TABLE = 2 };
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "data/corpus/feed.h"
-#include "data/corpus/stream.h"
+#include "data/corpus/streams/stream.h"
 
 #define COLUMNAR_PARQUET "parquet"
 #define COLUMNAR_ARROW_FILE "arrow-file"

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "data/corpus/json_row.h"
+#include "data/corpus/json/json_row.h"
 
 static bool is_wanted(const Feed *feed) {
     return feed->position.file > feed->resume.file || feed->position.entry >= feed->resume.entry;
@@ -31,7 +31,7 @@ Status feed_row(Feed *feed, const char *text, int64_t bytes, int64_t line) {
         if (batch->row_count == 0)
             begin(feed, BATCH_OF_ROWS);
         batch->rows[batch->row_count++] =
-            (Row){.start = batch->text.bytes, .bytes = bytes, .line = line};
+            (RowSpan){.start = batch->text.bytes, .bytes = bytes, .line = line};
         text_add(&batch->text, text, bytes);
     }
     feed->position.entry++;

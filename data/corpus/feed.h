@@ -5,7 +5,7 @@
  * that failure again. */
 #pragma once
 
-#include "data/corpus/pool.h"
+#include "data/corpus/batches/pool.h"
 #include "data/selection/selection.h"
 
 typedef struct {

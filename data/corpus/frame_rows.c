@@ -1,5 +1,6 @@
+#include "data/corpus/frame_rows.h"
+
 #include "base/log.h"
-#include "data/corpus/framing.h"
 
 enum { END = -1, MAX_LOOK_AHEAD = 1 << 16 };
 

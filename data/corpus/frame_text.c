@@ -1,6 +1,6 @@
+#include "data/corpus/frame_text.h"
+
 #include "base/unicode.h"
-#include "data/corpus/framing.h"
-#include "data/corpus/pieces.h"
 
 /* Neither inside a character nor between CR and LF. */
 static int64_t piece_end(const char *data) {
@@ -37,7 +37,7 @@ Status frame_text(Stream *stream, Feed *feed) {
         if (bytes == 0)
             return OK;
         if (!feed->selection->reading.legacy)
-            TRY(check_no_nuls(&feed->source, stream->data, bytes, line));
+            TRY(source_check_no_nuls(&feed->source, stream->data, bytes, line));
         Batch *batch = feed_begin_piece(feed);
         batch->first = first;
         batch->last = last;

@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include "data/corpus/columnar.h"
-#include "data/corpus/container.h"
-#include "data/corpus/encoding.h"
-#include "data/corpus/framing.h"
-#include "data/corpus/gzip.h"
-#include "data/corpus/pieces.h"
-#include "data/corpus/row_fields.h"
-#include "data/corpus/zstd.h"
+#include "data/corpus/frame_rows.h"
+#include "data/corpus/frame_text.h"
+#include "data/corpus/json/field_names.h"
+#include "data/corpus/streams/container.h"
+#include "data/corpus/streams/encoding.h"
+#include "data/corpus/streams/gzip.h"
+#include "data/corpus/streams/zstd.h"
 #include "data/selection/corpus_files.h"
 
 enum { SAMPLE_BYTES = 1 << 16, EMPTY_TAR_BYTES = 10240 };

@@ -42,7 +42,7 @@ static int64_t window_start(int64_t total, int64_t index) {
                            : -1;
 }
 
-/* A flat array is valid whatever it holds. Sound data passes at its first window. */
+/* A flat array is valid whatever it holds. Real data passes at its first window. */
 static Status check_not_zeros(TokenFile *file) {
     int64_t ids[WINDOW_TOKENS], size = min64(WINDOW_TOKENS, file->count);
     if (file->format->read != flat_read || size < 2)

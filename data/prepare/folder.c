@@ -93,17 +93,17 @@ static Path record_path(const Folder *folder) {
 static bool read_record(const Folder *folder, bool may_skip, PrepareProgress *progress) {
     File file;
     Record record;
-    bool sound = file_open(record_path(folder).text, &file) == OK &&
+    bool valid = file_open(record_path(folder).text, &file) == OK &&
                  file_read(&file, 0, &record, sizeof record) == OK && record.check &&
                  record.check == check_of(folder, &record.progress) &&
                  (may_skip || record.progress.skipped_rows + record.progress.skipped_files == 0);
     file_close(&file);
     for (int part = 0; part < PART_COUNT; part++)
-        for (int64_t i = 0; sound && i < record.progress.shards[part]; i++)
-            sound = path_exists(shard_path(folder_part(folder, part).text, i).text);
-    if (sound)
+        for (int64_t i = 0; valid && i < record.progress.shards[part]; i++)
+            valid = path_exists(shard_path(folder_part(folder, part).text, i).text);
+    if (valid)
         *progress = record.progress;
-    return sound;
+    return valid;
 }
 
 Status folder_record(Folder *folder, const PrepareProgress *progress) {

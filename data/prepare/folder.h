@@ -2,7 +2,7 @@
  * launch finds the shards that were finished, and appears whole or not at all. */
 #pragma once
 
-#include "data/corpus/batch.h"
+#include "data/corpus/batches/batch.h"
 
 #define HOLDOUT_FOLDER "holdout"
 

@@ -5,7 +5,8 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "data/corpus/row_fields.h"
+#include "data/prepare/documents/row_documents.h"
+#include "data/prepare/documents/row_fields.h"
 
 /* A shard's offsets wait in memory until it is closed. */
 enum { MAX_SHARD_DOCUMENTS = 1 << 22, MAX_WARNINGS = 10 };

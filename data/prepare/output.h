@@ -2,14 +2,14 @@
  * written depends on the documents alone, never on how they were batched. */
 #pragma once
 
-#include "data/corpus/pieces.h"
-#include "data/corpus/rows.h"
+#include "data/prepare/documents/pieces.h"
+#include "data/prepare/documents/row_reader.h"
 #include "data/formats/shard_writer.h"
 #include "data/prepare/folder.h"
 
 /* Set the first part, and zero the rest. */
 typedef struct {
-    const RowSettings *rows;
+    const RowReaderSettings *rows;
     Folder *folder;
     PrepareProgress *progress;
     int64_t shard_tokens;

@@ -9,8 +9,9 @@
 #include "data/chat/chat_template.h"
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
-#include "data/prepare/meter.h"
+#include "data/prepare/documents/row_documents.h"
 #include "data/prepare/output.h"
+#include "data/prepare/progress_bar.h"
 #include "data/selection/corpus_files.h"
 
 typedef struct {
@@ -19,15 +20,15 @@ typedef struct {
     Selection members; /* of archives */
     Chat chat;
     Failure chat_failure; /* it matters only once a conversation is met */
-    RowSettings rows;
+    RowReaderSettings rows;
     Folder folder;
     Output output;
-    Meter meter;
+    ProgressBar bar;
     Pool *pool;
 } Work;
 
 static void *open_worker(void *context) {
-    const RowSettings *rows = &((Work *)context)->rows;
+    const RowReaderSettings *rows = &((Work *)context)->rows;
     const Tokenizer *tokenizer = rows->ends.tokenizer;
     RowReader *reader = NEW(RowReader, 1);
     *reader = (RowReader){.settings = rows,
@@ -39,7 +40,7 @@ static void *open_worker(void *context) {
 static void encode_batch(void *worker, Batch *batch) {
     RowReader *reader = worker;
     if (batch->kind == BATCH_OF_ROWS)
-        rows_encode(reader, batch);
+        row_documents_encode(reader, batch);
     else if (batch->kind == BATCH_OF_TEXT && reader->encoder)
         piece_encode(reader->encoder, batch);
 }
@@ -59,7 +60,7 @@ static Status take_batch(void *context, Batch *batch) {
     Work *work = context;
     const Output *output = &work->output;
     TRY(output_take(&work->output, batch));
-    meter_show(&work->meter, sum(output->progress->documents),
+    progress_bar_show(&work->bar, sum(output->progress->documents),
                sum(output->progress->tokens) + (output->in_text ? output->document_tokens : 0));
     return OK;
 }
@@ -85,9 +86,9 @@ static Status read_file(Work *work, const char *name, Feed *feed) {
     int descriptor = standard ? STDIN_FILENO : open(name, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return feed_bad_file(feed, fail_errno(ERROR_INPUT, "cannot open %s", name));
-    work->meter.descriptor = descriptor;
+    work->bar.descriptor = descriptor;
     Status status = reader_read(descriptor, standard ? "standard input" : name, feed);
-    meter_end_file(&work->meter);
+    progress_bar_end_file(&work->bar);
     if (!standard)
         close(descriptor);
     return status;
@@ -104,7 +105,7 @@ static Status write_shards(Work *work) {
                  .selection = &work->members,
                  .field = settings->field,
                  .pipe_flags = settings->pipe_flags};
-    work->meter = meter_begin(work->files, feed.resume.file, sum(progress->tokens));
+    work->bar = progress_bar_begin(work->files, feed.resume.file, sum(progress->tokens));
     for (int64_t i = feed.resume.file; i < work->files->count; i++) {
         feed.position = (Position){i, 0};
         TRY(read_file(work, work->files->items[i], &feed));

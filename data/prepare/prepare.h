@@ -1,7 +1,8 @@
 /* A corpus to token shards; docs/prepare.md says what is read.
  *
  * The calling thread unpacks the inputs and cuts them into batches, workers turn those into ids,
- * and the calling thread writes them in their order. The parts are in corpus/. */
+ * and the calling thread writes them in their order. data/corpus does the first, documents/ the
+ * second, and output.h the third. */
 #pragma once
 
 #include "data/chat/chat.h"

@@ -1,0 +1,41 @@
+/* What the readers of every kind of row share: the settings, one thread's tools, and the row in
+ * hand. They add to the reader's batch. */
+#pragma once
+
+#include "data/chat/chat.h"
+#include "data/corpus/batches/batch.h"
+#include "data/corpus/json/json_row.h"
+#include "data/prepare/documents/text_ends.h"
+
+typedef struct {
+    TextEnds ends;     /* its tokenizer may be NULL */
+    const char *field; /* may be NULL */
+    const Chat *chat;
+    const Failure *chat_failure; /* why `chat` cannot be used, if so */
+    bool completions_as_chat;    /* even those that are plain strings */
+    bool legacy;                 /* as a Reading's */
+} RowReaderSettings;
+
+/* One thread's. */
+typedef struct {
+    const RowReaderSettings *settings;
+    TextEncoder *encoder;
+    RowParser *parser;
+    Batch *batch;
+
+    /* Of the row in hand. */
+    const RowSpan *row;
+    bool half_pairs; /* it had halves of surrogate pairs, which have been overwritten */
+    DocumentKind kind;
+    bool unwanted, fatal;
+    const char *used[64];
+    int used_count;
+} RowReader;
+
+/* The ids since the last document are one. It lasts until the next is added. */
+Document *row_reader_end_document(RowReader *reader);
+
+/* Refuses a text of the row that had half of a surrogate pair. */
+Status row_reader_check_text(const RowReader *reader, const char *text, int64_t bytes);
+/* Checks an example's text, and adds its ids and its mask. */
+Status row_reader_encode_marked(RowReader *reader, const Marked *marked);

@@ -53,7 +53,7 @@ tessera_library(models tessera_shard)
 tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::PCRE2
   PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
   PkgConfig::YAML)
-target_sources(tessera_data PRIVATE data/corpus/json_row.cpp)
+target_sources(tessera_data PRIVATE data/corpus/json/json_row.cpp)
 tessera_library(checkpoint tessera_models tessera_data PkgConfig::ZSTD PkgConfig::XXHASH
   PkgConfig::ARCHIVE)
 tessera_library(engine tessera_checkpoint PkgConfig::YAML)

@@ -2,9 +2,9 @@
  * written depends on the documents alone, never on how they were batched. */
 #pragma once
 
+#include "data/formats/shard_writer.h"
 #include "data/prepare/documents/pieces.h"
 #include "data/prepare/documents/row_reader.h"
-#include "data/formats/shard_writer.h"
 #include "data/prepare/folder.h"
 
 /* Set the first part, and zero the rest. */

@@ -61,7 +61,8 @@ static Status take_batch(void *context, Batch *batch) {
     const Output *output = &work->output;
     TRY(output_take(&work->output, batch));
     progress_bar_show(&work->bar, sum(output->progress->documents),
-               sum(output->progress->tokens) + (output->in_text ? output->document_tokens : 0));
+                      sum(output->progress->tokens) +
+                          (output->in_text ? output->document_tokens : 0));
     return OK;
 }
 

@@ -44,13 +44,12 @@ void progress_bar_show(ProgressBar *bar, int64_t documents, int64_t tokens) {
     Path counts = path_format("%s documents, %s tokens, %s/s", figure_count((double)documents).text,
                               figure_count((double)tokens).text,
                               figure_count((double)(tokens - bar->first_tokens) / seconds).text);
-    int64_t done =
-        min64(bar->total, bar->done + max64(lseek(bar->descriptor, 0, SEEK_CUR), 0));
+    int64_t done = min64(bar->total, bar->done + max64(lseek(bar->descriptor, 0, SEEK_CUR), 0));
     if (done <= bar->first_bytes) {
         log_progress("%s", counts.text);
         return;
     }
     double left = seconds * (double)(bar->total - done) / (double)(done - bar->first_bytes);
-    log_progress("[%-*.*s] %2d%% %s, %s left", BAR_WIDTH, (int)(BAR_WIDTH * done / bar->total),
-                 BAR, (int)(100 * done / bar->total), counts.text, figure_seconds(left).text);
+    log_progress("[%-*.*s] %2d%% %s, %s left", BAR_WIDTH, (int)(BAR_WIDTH * done / bar->total), BAR,
+                 (int)(100 * done / bar->total), counts.text, figure_seconds(left).text);
 }

@@ -15,7 +15,8 @@ int64_t count_lines(const char *text, int64_t bytes) {
     return lines;
 }
 
-Status source_check_text(const Source *source, const char *text, int64_t bytes, int64_t first_line) {
+Status source_check_text(const Source *source, const char *text, int64_t bytes,
+                         int64_t first_line) {
     int64_t valid = utf8_valid_bytes(text, bytes);
     if (valid == bytes)
         return OK;
@@ -25,7 +26,8 @@ Status source_check_text(const Source *source, const char *text, int64_t bytes, 
                 source->encoding);
 }
 
-Status source_check_no_nuls(const Source *source, const char *text, int64_t bytes, int64_t first_line) {
+Status source_check_no_nuls(const Source *source, const char *text, int64_t bytes,
+                            int64_t first_line) {
     static const char run[8];
     const char *first = memchr(text, '\0', (size_t)bytes);
     const char *found =
@@ -35,4 +37,3 @@ Status source_check_no_nuls(const Source *source, const char *text, int64_t byte
     return fail(ERROR_INPUT, "%s: %s %lld " FILLED_WITH_NULS, source->name.text, source->unit,
                 (long long)(first_line + count_lines(text, found - text)));
 }
-

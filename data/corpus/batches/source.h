@@ -15,4 +15,5 @@ int64_t count_lines(const char *text, int64_t bytes);
 /* Refuses text that is not UTF-8, by its line. */
 Status source_check_text(const Source *source, const char *text, int64_t bytes, int64_t first_line);
 /* Refuses a run of NUL bytes, which no text has, by its line. */
-Status source_check_no_nuls(const Source *source, const char *text, int64_t bytes, int64_t first_line);
+Status source_check_no_nuls(const Source *source, const char *text, int64_t bytes,
+                            int64_t first_line);

@@ -32,7 +32,7 @@ static bool guessed_right(const Joiner *joiner, const Batch *batch) {
 Status joiner_take(Joiner *joiner, Batch *batch) {
     if (!guessed_right(joiner, batch)) {
         TRY(source_check_text(&batch->source, batch->text.data + batch->lead,
-                       batch->text.bytes - batch->lead, batch->line));
+                              batch->text.bytes - batch->lead, batch->line));
         if (!joiner->encoder)
             joiner->encoder = text_encoder_create(joiner->tokenizer);
         if (!batch->first)

@@ -130,7 +130,8 @@ static Status read_content(RowReader *reader, const Value *row, const char *fiel
 }
 
 static void add_fault(RowReader *reader, Status status) {
-    row_reader_end_document(reader)->fault = fault_of(status, reader->fatal || status != ERROR_INPUT);
+    row_reader_end_document(reader)->fault =
+        fault_of(status, reader->fatal || status != ERROR_INPUT);
 }
 
 static Status at_line(const RowReader *reader, Status status) {

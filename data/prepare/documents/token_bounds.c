@@ -79,7 +79,7 @@ static Status mark_by_field(RowReader *reader, const Value *row, const char *fie
 }
 
 Status token_bounds_find(RowReader *reader, const Value *row, const Ids *attention_mask,
-                        const bool *kept, int64_t count, bool *starts) {
+                         const bool *kept, int64_t count, bool *starts) {
     static const char *const fields[] = {BOUNDARY_FIELDS};
     Packed packed = {kept, starts, count};
     if (reader->settings->legacy)

@@ -50,7 +50,8 @@ static Status add_tokens(RowReader *reader, const Value *row, const NumberColumn
     bool *kept = NEW(bool, count), *starts = NEW(bool, count), ended = false;
     for (int64_t place = 0; place < count; place++)
         kept[place] = all_set(columns, FIRST_PADDING, FIRST_LOSS, place);
-    TRY_OR_DONE(token_bounds_find(reader, row, &columns[FIRST_PADDING].values, kept, count, starts));
+    TRY_OR_DONE(
+        token_bounds_find(reader, row, &columns[FIRST_PADDING].values, kept, count, starts));
     for (int64_t place = 0; place < count; place++) {
         ended |= starts[place];
         if (!kept[place])
@@ -75,19 +76,21 @@ Status token_row_read(RowReader *reader, const Value *row, const char *field) {
         return fail(ERROR_INPUT, "tools differ on whether \"mask\" marks what is trained on or "
                                  "what is not; give a loss_mask, with 1 for what is");
     Status status;
-    NumberColumn columns[COLUMNS] = {{.field = field},
-                               {.field = "labels"},
-                               {.field = "attention_mask", .may_count = !reader->settings->legacy},
-                               {.field = "input_mask"},
-                               {.field = "loss_mask"},
-                               {.field = "completion_mask"},
-                               {.field = "assistant_masks"},
-                               {.field = "assistant_tokens_mask"}};
+    NumberColumn columns[COLUMNS] = {
+        {.field = field},
+        {.field = "labels"},
+        {.field = "attention_mask", .may_count = !reader->settings->legacy},
+        {.field = "input_mask"},
+        {.field = "loss_mask"},
+        {.field = "completion_mask"},
+        {.field = "assistant_masks"},
+        {.field = "assistant_tokens_mask"}};
     reader->kind = DOCUMENT_TOKENS;
     for (int i = 0; i < COLUMNS - reader->settings->legacy; i++) {
         Value list = row_use(reader, row, columns[i].field);
         columns[i].is_mask = i >= FIRST_PADDING;
-        TRY_OR_DONE(number_column_read(&list, i == IDS ? -1 : columns[IDS].values.count, &columns[i]));
+        TRY_OR_DONE(
+            number_column_read(&list, i == IDS ? -1 : columns[IDS].values.count, &columns[i]));
         if (columns[i].values.items && (i == LABELS || i >= FIRST_LOSS))
             reader->kind = DOCUMENT_LABELLED;
     }

@@ -1,6 +1,8 @@
-/* The `bytes` tokenizer, as Hugging Face files. */
-#include "data/tokenizer/parts.h"
+#include "data/tokenizer/bytes.h"
+
+#include "base/unicode.h"
 #include "data/tokenizer/text/alphabet.h"
+#include "data/tokenizer/tokenizer.h"
 
 #define END_OF_TEXT "<|endoftext|>"
 

@@ -5,8 +5,9 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "data/tokenizer/nfc.h"
+#include "data/tokenizer/components/merger.h"
 #include "data/tokenizer/parts.h"
+#include "data/tokenizer/text/nfc.h"
 
 enum { SLICE_BYTES = 1 << 16 };
 
@@ -26,8 +27,9 @@ typedef struct {
 } StageState;
 
 struct TextEncoder {
-    const Tokenizer *tokenizer;
-    int last_stage; /* its input goes to `merger` or, without one, stays in its `output` */
+    const Stages *stages;
+    bool raw_bytes;
+    int last_stage; /* the one after `stages`, which is `merger` */
     StageState states[MAX_STAGES + 1];
     Merger *merger;
     bool past_start; /* the text has had an added token, or a part through every stage */
@@ -57,11 +59,11 @@ static int64_t white_space_end(const char *text, int64_t at, int64_t limit) {
 
 /* As in the tokenizers library, the search goes on inside white space that a token has stripped. */
 static Status run_added(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
-    const AddedTokens *set = encoder->tokenizer->stages[stage].added;
+    const TokenTrie *set = encoder->stages->items[stage].added;
     StageState *state = &encoder->states[stage];
     int64_t done = state->stripped;
     AddedMatch match = {0};
-    while ((match = added_find(set, part.text, part.bytes, match.end, part.ends)).token) {
+    while ((match = token_trie_find(set, part.text, part.bytes, match.end, part.ends)).token) {
         int64_t start = match.start, end = match.end;
         if (match.token->strips_right)
             end = white_space_end(part.text, max64(end, done), part.bytes);
@@ -82,45 +84,30 @@ static Status run_added(TextEncoder *encoder, int stage, Part part, int64_t *tak
     return pass_on(encoder, stage, part.text + done, max64(*taken - done, 0), part.ends);
 }
 
-static Status run_nfc(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
+static Status run_rewrite(TextEncoder *encoder, int stage, Part part) {
     Text *output = &encoder->states[stage].output;
-    *taken = part.ends ? part.bytes : nfc_settled(part.text, part.bytes);
     output->bytes = 0;
-    nfc_normalize(part.text, *taken, output);
+    stage_rewrite(&encoder->stages->items[stage], part.text, part.bytes, output);
     return pass_on(encoder, stage, output->data, output->bytes, part.ends);
 }
 
+static Status run_nfc(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
+    *taken = part.ends ? part.bytes : nfc_settled(part.text, part.bytes);
+    return run_rewrite(encoder, stage, (Part){part.text, *taken, part.ends});
+}
+
 static Status run_prepend(TextEncoder *encoder, int stage, Part part) {
-    const Stage *settings = &encoder->tokenizer->stages[stage];
+    const Stage *settings = &encoder->stages->items[stage];
     const Character *prefix = &settings->to;
-    Text *output = &encoder->states[stage].output;
     if (encoder->states[stage].open || (settings->first_only && encoder->past_start) ||
         (settings->unless_there && part.bytes >= prefix->bytes &&
          memcmp(part.text, prefix->text, (size_t)prefix->bytes) == 0))
         return pass_on(encoder, stage, part.text, part.bytes, part.ends);
-    output->bytes = 0;
-    text_add(output, prefix->text, prefix->bytes);
-    text_add(output, part.text, part.bytes);
-    return pass_on(encoder, stage, output->data, output->bytes, part.ends);
-}
-
-static Status run_replace(TextEncoder *encoder, int stage, Part part) {
-    const Stage *settings = &encoder->tokenizer->stages[stage];
-    Text *output = &encoder->states[stage].output;
-    const char *at = part.text, *end = part.text + part.bytes, *found;
-    output->bytes = 0;
-    while ((found = memmem(at, (size_t)(end - at), settings->from.text,
-                           (size_t)settings->from.bytes))) {
-        text_add(output, at, found - at);
-        text_add(output, settings->to.text, settings->to.bytes);
-        at = found + settings->from.bytes;
-    }
-    text_add(output, at, end - at);
-    return pass_on(encoder, stage, output->data, output->bytes, part.ends);
+    return run_rewrite(encoder, stage, part);
 }
 
 static Status run_split(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
-    const Stage *settings = &encoder->tokenizer->stages[stage];
+    const Stage *settings = &encoder->stages->items[stage];
     Matcher *matcher = encoder->states[stage].matcher;
     matcher_begin(matcher, part.text, part.bytes, part.ends);
     for (int64_t at = 0;;) {
@@ -141,17 +128,14 @@ static Status run_split(TextEncoder *encoder, int stage, Part part, int64_t *tak
 static Status run_stage(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
     *taken = part.bytes;
     if (stage == encoder->last_stage) {
-        if (encoder->merger)
-            *taken = merger_encode(encoder->merger, part.text, part.bytes, part.ends, encoder->ids);
-        else
-            text_add(&encoder->states[stage].output, part.text, part.bytes);
+        *taken = merger_encode(encoder->merger, part.text, part.bytes, part.ends, encoder->ids);
         return OK;
     }
-    switch (encoder->tokenizer->stages[stage].kind) {
+    switch (encoder->stages->items[stage].kind) {
     case STAGE_ADDED: return run_added(encoder, stage, part, taken);
     case STAGE_NFC: return run_nfc(encoder, stage, part, taken);
     case STAGE_PREPEND: return run_prepend(encoder, stage, part);
-    case STAGE_REPLACE: return run_replace(encoder, stage, part);
+    case STAGE_REPLACE: return run_rewrite(encoder, stage, part);
     default: return run_split(encoder, stage, part, taken);
     }
 }
@@ -181,29 +165,26 @@ static Status feed(TextEncoder *encoder, int stage, Part part) {
     return feed(encoder, stage, (Part){"", 0, true});
 }
 
-static void free_states(TextEncoder *encoder) {
-    for (int i = 0; i <= encoder->last_stage; i++) {
-        free(encoder->states[i].held.data);
-        free(encoder->states[i].output.data);
-        matcher_destroy(encoder->states[i].matcher);
-    }
-}
-
 TextEncoder *text_encoder_create(const Tokenizer *tokenizer) {
     TextEncoder *encoder = NEW(TextEncoder, 1);
-    encoder->tokenizer = tokenizer;
-    encoder->last_stage = tokenizer->stage_count;
+    const Stages *stages = encoder->stages = &tokenizer->stages;
+    encoder->raw_bytes = tokenizer->raw_bytes;
+    encoder->last_stage = stages->count;
     encoder->merger = merger_create(&tokenizer->bpe);
-    for (int i = 0; i < tokenizer->stage_count; i++)
-        if (tokenizer->stages[i].pattern)
-            encoder->states[i].matcher = matcher_create(tokenizer->stages[i].pattern);
+    for (int i = 0; i < stages->count; i++)
+        if (stages->items[i].pattern)
+            encoder->states[i].matcher = matcher_create(stages->items[i].pattern);
     return encoder;
 }
 
 void text_encoder_destroy(TextEncoder *encoder) {
     if (!encoder)
         return;
-    free_states(encoder);
+    for (int i = 0; i <= encoder->last_stage; i++) {
+        free(encoder->states[i].held.data);
+        free(encoder->states[i].output.data);
+        matcher_destroy(encoder->states[i].matcher);
+    }
     merger_destroy(encoder->merger);
     free(encoder);
 }
@@ -232,7 +213,7 @@ static Status feed_slices(TextEncoder *encoder, const char *text, int64_t bytes,
 Status text_encode(TextEncoder *encoder, const char *text, int64_t bytes, bool last, Ids *ids) {
     encoder->ids = ids;
     Status status = !utf8_is_valid(text, bytes) ? fail(ERROR_INPUT, "the text is not valid UTF-8")
-                    : encoder->tokenizer->raw_bytes ? add_raw_bytes(text, bytes, ids)
+                    : encoder->raw_bytes ? add_raw_bytes(text, bytes, ids)
                                                     : feed_slices(encoder, text, bytes, last);
     if (status != OK || last)
         text_encoder_reset(encoder);
@@ -280,16 +261,4 @@ void text_encoder_restore(TextEncoder *encoder, const Text *saved) {
 
 int64_t text_encoder_cuts(const TextEncoder *encoder) {
     return encoder->cuts;
-}
-
-Status text_normalize(const Tokenizer *tokenizer, const char *text, int64_t bytes, Text *result) {
-    Ids unused = {0};
-    TextEncoder encoder = {
-        .tokenizer = tokenizer, .last_stage = tokenizer->normalized_stage, .ids = &unused};
-    Status status = pass_on(&encoder, 0, text, bytes, true);
-    const Text *output = &encoder.states[encoder.last_stage].output;
-    text_add(result, output->data, output->bytes);
-    free_states(&encoder);
-    free(unused.items);
-    return status;
 }

@@ -1,6 +1,8 @@
 /* From a path to a tokenizer's files. */
 #include "base/path.h"
+#include "data/tokenizer/bytes.h"
 #include "data/tokenizer/parts.h"
+#include "data/tokenizer/tokenizer.h"
 
 static Status read_folder(const char *folder, TokenizerFiles *files) {
     Path path = path_join(folder, "config.json");

@@ -1,40 +1,11 @@
-#include <inttypes.h>
-#include <stdlib.h>
-#include <xxhash.h>
+#include "data/tokenizer/tokenizer.h"
 
-#include "base/numbers.h"
-#include "data/tokenizer/component.h"
+#include <stdlib.h>
+
+#include "data/tokenizer/components/added_tokens.h"
+#include "data/tokenizer/components/component.h"
 #include "data/tokenizer/parts.h"
 #include "data/tokenizer/settings.h"
-
-static Status list_tokens(Tokenizer *tokenizer) {
-    json_t *sets[] = {tokenizer->bpe.vocabulary, tokenizer->added_ids}, *id;
-    const char *token;
-    for (int i = 0; i < COUNT_OF(sets); i++)
-        json_object_foreach(sets[i], token, id) {
-            tokenizer->size = (int32_t)max64(tokenizer->size, json_integer_value(id) + 1);
-        }
-    free(tokenizer->tokens);
-    tokenizer->tokens = NEW(const char *, tokenizer->size);
-    for (int i = 0; i < COUNT_OF(sets); i++)
-        json_object_foreach(sets[i], token, id) {
-            const char **place = &tokenizer->tokens[json_integer_value(id)];
-            if (*place && strcmp(*place, token) != 0)
-                return fail(ERROR_INPUT, "\"%.60s\" and \"%.60s\" both have the id %lld", *place,
-                            token, json_integer_value(id));
-            *place = token;
-        }
-    return OK;
-}
-
-static void take_fingerprint(Tokenizer *tokenizer) {
-    uint64_t hash = 0;
-    for (int32_t id = 0; id < tokenizer->size; id++)
-        if (tokenizer->tokens[id])
-            hash = XXH3_64bits_withSeed(tokenizer->tokens[id], strlen(tokenizer->tokens[id]),
-                                        hash + (uint64_t)id);
-    snprintf(tokenizer->fingerprint, sizeof tokenizer->fingerprint, "%016" PRIx64, hash);
-}
 
 /* Replaces `entries`, which are the added tokens of tokenizer.json, unless it fails. */
 static Status read_settings(const TokenizerFiles *files, json_t *root, Tokenizer *tokenizer,
@@ -47,7 +18,7 @@ static Status read_settings(const TokenizerFiles *files, json_t *root, Tokenizer
                               tokenizer_file_name(FILE_TOKENIZER_CONFIG)));
     status = settings_added_tokens(&settings, *entries, &added);
     if (status == OK)
-        status = added_tokens_extend(added, tokenizer);
+        status = added_tokens_extend(added, &tokenizer->vocabulary);
     TRY_OR_DONE(error_context(status, "the tokens listed beside tokenizer.json"));
     json_decref(*entries);
     *entries = json_incref(added);
@@ -60,17 +31,17 @@ done:
 static Status read_tokens(const TokenizerFiles *files, json_t *root, Tokenizer *tokenizer) {
     Status status;
     json_t *entries;
-    TRY_OR_DONE(added_tokens_read(root, tokenizer, &entries));
-    TRY_OR_DONE(list_tokens(tokenizer));
-    take_fingerprint(tokenizer);
-    tokenizer->file_size = tokenizer->size;
-    memcpy(tokenizer->file_fingerprint, tokenizer->fingerprint, sizeof tokenizer->fingerprint);
+    Vocabulary *vocabulary = &tokenizer->vocabulary;
+    TRY_OR_DONE(added_tokens_read(root, vocabulary, &entries));
+    TRY_OR_DONE(vocabulary_list(vocabulary));
+    tokenizer->file_size = vocabulary->size;
+    memcpy(tokenizer->file_fingerprint, vocabulary->fingerprint, sizeof vocabulary->fingerprint);
     failure_keep(&tokenizer->refusal, read_settings(files, root, tokenizer, &entries));
-    TRY_OR_DONE(list_tokens(tokenizer));
-    take_fingerprint(tokenizer);
-    TRY_OR_DONE(pipeline_read(root, tokenizer));
+    TRY_OR_DONE(vocabulary_list(vocabulary));
+    TRY_OR_DONE(stages_read(root, &tokenizer->stages));
+    tokenizer->bpe.byte_level = tokenizer->stages.byte_level;
     tokenizer->added = json_incref(entries);
-    status = added_tokens_activate(entries, tokenizer);
+    status = added_tokens_activate(entries, vocabulary, &tokenizer->stages, tokenizer->normalized);
 done:
     json_decref(entries);
     return status;
@@ -89,7 +60,7 @@ static Status read_root(const TokenizerFiles *files, json_t *root, Tokenizer *to
         return fail(ERROR_INPUT, "version %.60s is not supported; 1.0 is", version);
     TRY(error_context(bpe_read(json_object_get(root, "model"), &tokenizer->bpe), "model"));
     TRY(read_tokens(files, root, tokenizer));
-    TRY(template_read(root, tokenizer));
+    TRY(template_read(root, &tokenizer->vocabulary, &tokenizer->template));
     return decoding_read(root, &tokenizer->decoding);
 }
 
@@ -102,7 +73,7 @@ Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer) {
                         : "");
     TRY(json_python_parse(files->data[FILE_TOKENIZER], files->bytes[FILE_TOKENIZER], &root));
     Tokenizer *opened = NEW(Tokenizer, 1);
-    opened->added_ids = json_object();
+    opened->vocabulary = (Vocabulary){.bpe = &opened->bpe, .added = json_object()};
     opened->normalized = json_object();
     Status status = read_root(files, root, opened);
     json_decref(root);
@@ -127,21 +98,16 @@ void tokenizer_close(Tokenizer *tokenizer) {
     if (!tokenizer)
         return;
     bpe_free(&tokenizer->bpe);
-    json_decref(tokenizer->added_ids);
+    vocabulary_free(&tokenizer->vocabulary);
     json_decref(tokenizer->added);
     json_decref(tokenizer->normalized);
-    free(tokenizer->tokens);
-    added_free(&tokenizer->added_raw);
-    added_free(&tokenizer->added_normalized);
-    for (int i = 0; i < tokenizer->stage_count; i++)
-        pattern_free(tokenizer->stages[i].pattern);
-    free(tokenizer->template.before.items);
-    free(tokenizer->template.after.items);
+    stages_free(&tokenizer->stages);
+    template_free(&tokenizer->template);
     free(tokenizer);
 }
 
 int32_t tokenizer_size(const Tokenizer *tokenizer) {
-    return tokenizer->size;
+    return tokenizer->vocabulary.size;
 }
 
 int32_t tokenizer_file_size(const Tokenizer *tokenizer) {
@@ -149,12 +115,11 @@ int32_t tokenizer_file_size(const Tokenizer *tokenizer) {
 }
 
 const char *tokenizer_token(const Tokenizer *tokenizer, int64_t id) {
-    return id >= 0 && id < tokenizer->size ? tokenizer->tokens[id] : NULL;
+    return vocabulary_token(&tokenizer->vocabulary, id);
 }
 
 int32_t tokenizer_id(const Tokenizer *tokenizer, const char *token) {
-    const json_t *added = json_object_get(tokenizer->added_ids, token);
-    return added ? (int32_t)json_integer_value(added) : bpe_id(&tokenizer->bpe, token);
+    return vocabulary_id(&tokenizer->vocabulary, token);
 }
 
 bool tokenizer_is_added(const Tokenizer *tokenizer, const char *token) {
@@ -162,7 +127,7 @@ bool tokenizer_is_added(const Tokenizer *tokenizer, const char *token) {
 }
 
 const char *tokenizer_fingerprint(const Tokenizer *tokenizer) {
-    return tokenizer->raw_bytes ? BYTES_TOKENIZER : tokenizer->fingerprint;
+    return tokenizer->raw_bytes ? BYTES_TOKENIZER : tokenizer->vocabulary.fingerprint;
 }
 
 const char *tokenizer_file_fingerprint(const Tokenizer *tokenizer) {

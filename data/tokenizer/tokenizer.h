@@ -7,13 +7,12 @@
 #pragma once
 
 #include "base/buffers.h"
+#include "data/tokenizer/components/template.h"
 #include "data/tokenizer/files.h"
 
 /* A byte of UTF-8 is its own id, and 256 ends a text. */
 #define BYTES_TOKENIZER "bytes"
 enum { BYTES_END_OF_TEXT = 256, BYTES_VOCABULARY = 257 };
-
-enum { NO_TOKEN = -1 };
 
 typedef struct Tokenizer Tokenizer;
 
@@ -46,10 +45,5 @@ const char *tokenizer_fingerprint(const Tokenizer *tokenizer);
 /* That of the tokens in tokenizer.json alone. Shards that have it
  * were made without any others, and each of their ids means the same to this tokenizer. */
 const char *tokenizer_file_fingerprint(const Tokenizer *tokenizer);
-
-/* The ids that the post-processor puts around a single text. Encoders leave them to the caller. */
-typedef struct {
-    Ids before, after;
-} Template;
 
 const Template *tokenizer_template(const Tokenizer *tokenizer);

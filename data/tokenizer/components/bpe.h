@@ -2,9 +2,10 @@
  * rank first and leftmost first, until none can. */
 #pragma once
 
+#include "base/json.h"
 #include "base/random.h"
-#include "data/tokenizer/tokenizer.h"
 
+enum { NO_TOKEN = -1 };
 enum { MAX_TOKEN_ID = (1 << 24) - 1, JOIN_BITS = 1 << 20 };
 
 typedef struct {
@@ -49,13 +50,3 @@ static inline Merge *bpe_merge(const Bpe *bpe, int32_t left, int32_t right) {
             return merge;
     }
 }
-
-/* One thread's working memory, with a cache of short words. */
-typedef struct Merger Merger;
-
-Merger *merger_create(const Bpe *bpe);
-void merger_destroy(Merger *merger);
-
-/* Adds the ids of a word of under 2 GiB, in n log n time. Unless it is `whole`, more of it may
- * follow, and only a start that cannot change is taken. Gives the bytes taken. */
-int64_t merger_encode(Merger *merger, const char *word, int64_t bytes, bool whole, Ids *ids);

@@ -1,4 +1,4 @@
-#include "data/tokenizer/pattern.h"
+#include "data/tokenizer/text/pattern.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <ctype.h>
@@ -8,7 +8,7 @@
 #include "base/json_python.h"
 #include "base/numbers.h"
 #include "base/unicode.h"
-#include "data/tokenizer/versions.h"
+#include "data/tokenizer/text/versions.h"
 
 /* A pattern may take this many steps to find one match: enough to go back over a long run. */
 enum { BASE_STEPS = 1 << 20, STEPS_PER_BYTE = 32 };

@@ -1,7 +1,7 @@
-/* The decoders of a tokenizer.json, in the one order that can be run a token at a time. */
+#include "data/tokenizer/components/decoding.h"
+
 #include "base/numbers.h"
-#include "data/tokenizer/component.h"
-#include "data/tokenizer/parts.h"
+#include "data/tokenizer/components/component.h"
 
 typedef enum { AT_START, REPLACED, FELL_BACK, FUSED, STRIPPED } Place;
 

@@ -1,7 +1,8 @@
-#include "data/tokenizer/bpe.h"
+#include "data/tokenizer/components/merger.h"
 
 #include <stdlib.h>
 
+#include "base/json_python.h"
 #include "base/unicode.h"
 #include "data/tokenizer/text/alphabet.h"
 

@@ -1,11 +1,18 @@
-/* Post-processors, of which only the template for a single text changes ids. */
+#include "data/tokenizer/components/template.h"
+
+#include <stdlib.h>
+
 #include "base/numbers.h"
-#include "data/tokenizer/component.h"
-#include "data/tokenizer/parts.h"
+#include "data/tokenizer/components/component.h"
 
 enum { MAX_TEMPLATE_IDS = 1024 };
 
-static Status add_special(const json_t *json, const json_t *item, const Tokenizer *tokenizer,
+typedef struct {
+    const Vocabulary *vocabulary;
+    Template *template;
+} Reader;
+
+static Status add_special(const json_t *json, const json_t *item, const Vocabulary *vocabulary,
                           Ids *ids) {
     const char *name;
     TRY(error_context(component_string(item, "id", &name), "single"));
@@ -15,7 +22,7 @@ static Status add_special(const json_t *json, const json_t *item, const Tokenize
         return fail(ERROR_INPUT, "special_tokens has no ids for %.60s", name);
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *id = json_array_get(list, i);
-        if (!json_is_integer(id) || !tokenizer_token(tokenizer, json_integer_value(id)))
+        if (!json_is_integer(id) || !vocabulary_token(vocabulary, json_integer_value(id)))
             return fail(ERROR_INPUT, "an id of %.60s is not in the vocabulary", name);
         if (ids->count == MAX_TEMPLATE_IDS)
             return fail(ERROR_INPUT, "single adds more than %d ids", MAX_TEMPLATE_IDS);
@@ -25,8 +32,8 @@ static Status add_special(const json_t *json, const json_t *item, const Tokenize
 }
 
 static Status read_template(const json_t *json, void *target) {
-    Tokenizer *tokenizer = target;
-    Template *template = &tokenizer->template;
+    const Reader *reader = target;
+    Template *template = reader->template;
     if (template->before.count + template->after.count > 0)
         return fail(ERROR_INPUT, "it is not supported twice");
     const json_t *items = json_object_get(json, "single");
@@ -35,7 +42,7 @@ static Status read_template(const json_t *json, void *target) {
         const json_t *item = json_array_get(items, i), *text = json_present(item, "Sequence");
         const char *name = json_string_value(json_object_get(text, "id"));
         if (!text)
-            TRY(add_special(json, json_object_get(item, "SpecialToken"), tokenizer,
+            TRY(add_special(json, json_object_get(item, "SpecialToken"), reader->vocabulary,
                             texts ? &template->after : &template->before));
         else if (!name || strcmp(name, "A") != 0)
             return fail(ERROR_INPUT, "single may hold no sequence but A");
@@ -44,11 +51,16 @@ static Status read_template(const json_t *json, void *target) {
     return texts == 1 ? OK : fail(ERROR_INPUT, "single must hold the sequence A once");
 }
 
-Status template_read(const json_t *root, Tokenizer *tokenizer) {
+Status template_read(const json_t *root, const Vocabulary *vocabulary, Template *template) {
     static const ComponentType types[] = {
         {"ByteLevel", BYTE_LEVEL_KEYS, NULL},
         {"TemplateProcessing", "single pair special_tokens", read_template},
     };
     return component_read(
-        root, &(ComponentKind){"post_processor", "processors", types, COUNT_OF(types)}, tokenizer);
+        root, &(ComponentKind){"post_processor", "processors", types, COUNT_OF(types)}, &(Reader){vocabulary, template});
+}
+
+void template_free(Template *template) {
+    free(template->before.items);
+    free(template->after.items);
 }

@@ -1,4 +1,4 @@
-#include "data/tokenizer/versions.h"
+#include "data/tokenizer/text/versions.h"
 
 #include <stddef.h>
 

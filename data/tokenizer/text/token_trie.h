@@ -11,13 +11,13 @@ typedef struct {
 /* A trie. Zeroed, it is empty. */
 typedef struct {
     int32_t roots[256]; /* by first byte: a node's place from 1, or 0 */
-    struct AddedNode *nodes;
+    struct TrieNode *nodes;
     int32_t node_count;
     bool any_strips_left;
-} AddedTokens;
+} TokenTrie;
 
-void added_insert(AddedTokens *set, const char *text, int64_t bytes, AddedToken token);
-void added_free(AddedTokens *set);
+void token_trie_insert(TokenTrie *set, const char *text, int64_t bytes, AddedToken token);
+void token_trie_free(TokenTrie *set);
 
 /* Without a token, none can begin before `start`. */
 typedef struct {
@@ -26,5 +26,5 @@ typedef struct {
 } AddedMatch;
 
 /* Unless the text is `whole`, more may follow, and a match that could change is not one yet. */
-AddedMatch added_find(const AddedTokens *set, const char *text, int64_t bytes, int64_t from,
+AddedMatch token_trie_find(const TokenTrie *set, const char *text, int64_t bytes, int64_t from,
                       bool whole);

@@ -1,10 +1,10 @@
-#include "data/tokenizer/nfc.h"
+#include "data/tokenizer/text/nfc.h"
 
 #include <stdlib.h>
 #include <utf8proc.h>
 
 #include "base/unicode.h"
-#include "data/tokenizer/versions.h"
+#include "data/tokenizer/text/versions.h"
 
 enum { FIRST_MARK = 0x300, MAX_DECOMPOSED = 4, CLASSES = 256 };
 static const utf8proc_option_t OPTIONS = UTF8PROC_STABLE | UTF8PROC_COMPOSE;

@@ -1,4 +1,4 @@
-#include "data/tokenizer/component.h"
+#include "data/tokenizer/components/component.h"
 
 #include "base/path.h"
 

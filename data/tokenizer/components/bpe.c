@@ -1,9 +1,9 @@
-/* Reading a BPE model's vocabulary and merges. */
+#include "data/tokenizer/components/bpe.h"
+
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "data/tokenizer/bpe.h"
-#include "data/tokenizer/component.h"
+#include "data/tokenizer/components/component.h"
 
 static Status read_settings(const json_t *model, Bpe *bpe) {
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};

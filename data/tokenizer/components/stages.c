@@ -1,63 +1,66 @@
-/* Normalisers and pre-tokenisers, as stages. */
+#include "data/tokenizer/components/stages.h"
+
+#include <stdlib.h>
+
 #include "base/numbers.h"
 #include "base/path.h"
-#include "data/tokenizer/component.h"
-#include "data/tokenizer/parts.h"
-#include "data/tokenizer/versions.h"
+#include "data/tokenizer/components/component.h"
+#include "data/tokenizer/text/nfc.h"
+#include "data/tokenizer/text/versions.h"
 
 /* GPT-2's, which ByteLevel has built in. */
 #define BYTE_LEVEL_PATTERN                                                                         \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
-static Status add_stage(Tokenizer *tokenizer, Stage stage) {
-    if (tokenizer->bpe.byte_level)
+static Status add_stage(Stages *stages, Stage stage) {
+    if (stages->byte_level)
         return fail(ERROR_INPUT, "it is not supported after ByteLevel");
-    if (tokenizer->stage_count == MAX_STAGES)
+    if (stages->count == MAX_STAGES)
         return fail(ERROR_INPUT, "the pipeline has more than %d stages", MAX_STAGES);
-    tokenizer->stages[tokenizer->stage_count++] = stage;
+    stages->items[stages->count++] = stage;
     return OK;
 }
 
-static Status add_split(Tokenizer *tokenizer, Stage stage, const char *source, bool literal) {
+static Status add_split(Stages *stages, Stage stage, const char *source, bool literal) {
     stage.kind = STAGE_SPLIT;
-    TRY(add_stage(tokenizer, stage));
-    return pattern_compile(source, literal, &tokenizer->stages[tokenizer->stage_count - 1].pattern);
+    TRY(add_stage(stages, stage));
+    return pattern_compile(source, literal, &stages->items[stages->count - 1].pattern);
 }
 
-static Status read_nfc(const json_t *json, void *tokenizer) {
+static Status read_nfc(const json_t *json, void *stages) {
     (void)json;
-    return add_stage(tokenizer, (Stage){.kind = STAGE_NFC});
+    return add_stage(stages, (Stage){.kind = STAGE_NFC});
 }
 
-static Status read_prepend(const json_t *json, void *tokenizer) {
+static Status read_prepend(const json_t *json, void *stages) {
     Stage stage = {.kind = STAGE_PREPEND};
     TRY(component_character(json, "prepend", &stage.to));
-    return add_stage(tokenizer, stage);
+    return add_stage(stages, stage);
 }
 
-static Status read_replace(const json_t *json, void *tokenizer) {
+static Status read_replace(const json_t *json, void *stages) {
     Stage stage = {.kind = STAGE_REPLACE};
     TRY(component_replace(json, &stage.from, &stage.to));
-    return add_stage(tokenizer, stage);
+    return add_stage(stages, stage);
 }
 
 static Status read_byte_level(const json_t *json, void *target) {
-    Tokenizer *tokenizer = target;
+    Stages *stages = target;
     bool prepends = true, splits = true;
-    if (tokenizer->bpe.byte_level)
+    if (stages->byte_level)
         return fail(ERROR_INPUT, "it is not supported twice");
     TRY(json_optional_boolean(json, "add_prefix_space", &prepends));
     TRY(json_optional_boolean(json, "use_regex", &splits));
     if (prepends)
-        TRY(add_stage(tokenizer,
+        TRY(add_stage(stages,
                       (Stage){.kind = STAGE_PREPEND, .to = {" ", 1}, .unless_there = true}));
     if (splits)
-        TRY(add_split(tokenizer, (Stage){0}, BYTE_LEVEL_PATTERN, false));
-    tokenizer->bpe.byte_level = true;
+        TRY(add_split(stages, (Stage){0}, BYTE_LEVEL_PATTERN, false));
+    stages->byte_level = true;
     return OK;
 }
 
-static Status read_split(const json_t *json, void *tokenizer) {
+static Status read_split(const json_t *json, void *stages) {
     const json_t *pattern = json_object_get(json, "pattern");
     const char *behavior, *source;
     bool invert = false, literal = json_present(pattern, "String");
@@ -69,35 +72,35 @@ static Status read_split(const json_t *json, void *tokenizer) {
     if (!removes && strcmp(behavior, "Isolated") != 0)
         return fail(ERROR_INPUT, "behavior %.60s is not supported; Isolated and Removed are",
                     behavior);
-    return add_split(tokenizer,
+    return add_split(stages,
                      (Stage){.no_matches = removes && !invert, .no_gaps = removes && invert},
                      source, literal);
 }
 
-static Status read_digits(const json_t *json, void *tokenizer) {
+static Status read_digits(const json_t *json, void *stages) {
     bool individual = false;
     TRY(json_optional_boolean(json, "individual_digits", &individual));
-    return add_split(tokenizer, (Stage){0},
+    return add_split(stages, (Stage){0},
                      individual ? "[" NUMERIC_CLASS "]" : "[" NUMERIC_CLASS "]+", false);
 }
 
 static Status read_metaspace(const json_t *json, void *target) {
-    Tokenizer *tokenizer = target;
+    Stages *stages = target;
     Metaspace metaspace;
     TRY(component_metaspace(json, &metaspace));
-    if (tokenizer->stage_count != tokenizer->normalized_stage + 1)
+    if (stages->count != stages->normalized_stage + 1)
         return fail(ERROR_INPUT, "it is not supported after another pre-tokeniser");
     Character mark = metaspace.replacement;
-    TRY(add_stage(tokenizer, (Stage){.kind = STAGE_REPLACE, .from = {" ", 1}, .to = mark}));
+    TRY(add_stage(stages, (Stage){.kind = STAGE_REPLACE, .from = {" ", 1}, .to = mark}));
     if (metaspace.prepends)
-        TRY(add_stage(tokenizer, (Stage){.kind = STAGE_PREPEND,
+        TRY(add_stage(stages, (Stage){.kind = STAGE_PREPEND,
                                          .to = mark,
                                          .unless_there = true,
                                          .first_only = metaspace.first_only}));
     if (!metaspace.splits)
         return OK;
     unsigned code = (unsigned)utf8_next(mark.text, &(int64_t){0});
-    return add_split(tokenizer, (Stage){0}, path_format("\\x{%X}[^\\x{%X}]*", code, code).text,
+    return add_split(stages, (Stage){0}, path_format("\\x{%X}[^\\x{%X}]*", code, code).text,
                      false);
 }
 
@@ -114,15 +117,56 @@ static const ComponentType pre_tokenizers[] = {
     {"Split", "pattern behavior invert", read_split},
 };
 
-Status pipeline_read(const json_t *root, Tokenizer *tokenizer) {
-    TRY(add_stage(tokenizer, (Stage){.kind = STAGE_ADDED, .added = &tokenizer->added_raw}));
+Status stages_read(const json_t *root, Stages *stages) {
+    TRY(add_stage(stages, (Stage){.kind = STAGE_ADDED, .added = &stages->added_raw}));
     TRY(component_read(
         root, &(ComponentKind){"normalizer", "normalizers", normalizers, COUNT_OF(normalizers)},
-        tokenizer));
-    tokenizer->normalized_stage = tokenizer->stage_count;
-    TRY(add_stage(tokenizer, (Stage){.kind = STAGE_ADDED, .added = &tokenizer->added_normalized}));
+        stages));
+    stages->normalized_stage = stages->count;
+    TRY(add_stage(stages, (Stage){.kind = STAGE_ADDED, .added = &stages->added_normalized}));
     return component_read(root,
                           &(ComponentKind){"pre_tokenizer", "pretokenizers", pre_tokenizers,
                                            COUNT_OF(pre_tokenizers)},
-                          tokenizer);
+                          stages);
+}
+
+void stages_free(Stages *stages) {
+    token_trie_free(&stages->added_raw);
+    token_trie_free(&stages->added_normalized);
+    for (int i = 0; i < stages->count; i++)
+        pattern_free(stages->items[i].pattern);
+}
+
+static void replace(const Stage *stage, const char *at, const char *end, Text *result) {
+    const char *found;
+    while ((found = memmem(at, (size_t)(end - at), stage->from.text, (size_t)stage->from.bytes))) {
+        text_add(result, at, found - at);
+        text_add(result, stage->to.text, stage->to.bytes);
+        at = found + stage->from.bytes;
+    }
+    text_add(result, at, end - at);
+}
+
+void stage_rewrite(const Stage *stage, const char *text, int64_t bytes, Text *result) {
+    if (stage->kind == STAGE_NFC) {
+        nfc_normalize(text, bytes, result);
+    } else if (stage->kind == STAGE_REPLACE) {
+        replace(stage, text, text + bytes, result);
+    } else {
+        text_add(result, stage->to.text, stage->to.bytes);
+        text_add(result, text, bytes);
+    }
+}
+
+/* The normalisers lie between the two searches for added tokens. */
+Text stages_normalize(const Stages *stages, const char *text, int64_t bytes) {
+    Text result = {0};
+    text_add(&result, text, bytes);
+    for (int i = 1; i < stages->normalized_stage; i++) {
+        Text input = result;
+        result = (Text){0};
+        stage_rewrite(&stages->items[i], input.data, input.bytes, &result);
+        free(input.data);
+    }
+    return result;
 }

@@ -1,31 +1,31 @@
-#include "data/tokenizer/added.h"
+#include "data/tokenizer/text/token_trie.h"
 
 #include <stdlib.h>
 
-typedef struct AddedNode {
+typedef struct TrieNode {
     int32_t child, sibling; /* places from 1, or 0 */
     char byte;
     bool ends;
     AddedToken token;
 } Node;
 
-static Node *node_at(const AddedTokens *set, int32_t place) {
+static Node *node_at(const TokenTrie *set, int32_t place) {
     return &set->nodes[place - 1];
 }
 
-static int32_t child_of(const AddedTokens *set, int32_t parent, char byte) {
+static int32_t child_of(const TokenTrie *set, int32_t parent, char byte) {
     int32_t place = node_at(set, parent)->child;
     while (place && node_at(set, place)->byte != byte)
         place = node_at(set, place)->sibling;
     return place;
 }
 
-static int32_t add_node(AddedTokens *set, char byte, int32_t sibling) {
+static int32_t add_node(TokenTrie *set, char byte, int32_t sibling) {
     APPEND(set->nodes, set->node_count) = (Node){.byte = byte, .sibling = sibling};
     return set->node_count;
 }
 
-void added_insert(AddedTokens *set, const char *text, int64_t bytes, AddedToken token) {
+void token_trie_insert(TokenTrie *set, const char *text, int64_t bytes, AddedToken token) {
     int32_t *root = &set->roots[(unsigned char)*text];
     if (!*root)
         *root = add_node(set, *text, 0);
@@ -43,12 +43,12 @@ void added_insert(AddedTokens *set, const char *text, int64_t bytes, AddedToken 
     set->any_strips_left |= token.strips_left;
 }
 
-void added_free(AddedTokens *set) {
+void token_trie_free(TokenTrie *set) {
     free(set->nodes);
-    *set = (AddedTokens){0};
+    *set = (TokenTrie){0};
 }
 
-AddedMatch added_find(const AddedTokens *set, const char *text, int64_t bytes, int64_t from,
+AddedMatch token_trie_find(const TokenTrie *set, const char *text, int64_t bytes, int64_t from,
                       bool whole) {
     for (int64_t start = from; set->nodes && start < bytes; start++) {
         AddedMatch match = {NULL, start, start};

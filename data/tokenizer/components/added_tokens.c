@@ -1,8 +1,9 @@
-/* Reading the added tokens: their ids, and how each is found in a text. */
+#include "data/tokenizer/components/added_tokens.h"
+
 #include <stdlib.h>
 
-#include "data/tokenizer/component.h"
-#include "data/tokenizer/parts.h"
+#include "base/json_python.h"
+#include "data/tokenizer/components/component.h"
 
 /* The search for added tokens takes up to this many steps at each byte of a text. */
 enum { MAX_ADDED_BYTES = 1024 };
@@ -39,7 +40,7 @@ static Status number(const json_t *entries, const Bpe *bpe, json_t *ids) {
 }
 
 /* A token that is listed twice has its first place and its last settings. */
-Status added_tokens_read(const json_t *root, Tokenizer *tokenizer, json_t **entries) {
+Status added_tokens_read(const json_t *root, Vocabulary *vocabulary, json_t **entries) {
     const json_t *list = json_present(root, "added_tokens");
     *entries = json_object();
     if (list && !json_is_array(list))
@@ -50,16 +51,16 @@ Status added_tokens_read(const json_t *root, Tokenizer *tokenizer, json_t **entr
         TRY(error_context(component_string(entry, "content", &content), "added_tokens[%zu]", i));
         json_object_set_nocheck(*entries, content, entry);
     }
-    return number(*entries, &tokenizer->bpe, tokenizer->added_ids);
+    return number(*entries, vocabulary->bpe, vocabulary->added);
 }
 
 /* The model was trained with the ids of tokenizer.json, so none of those may change its meaning. */
-static Status check_same(const json_t *ids, const Tokenizer *tokenizer) {
+static Status check_same(const json_t *ids, const Vocabulary *vocabulary) {
     const char *content;
     json_t *id;
     json_object_foreach((json_t *)ids, content, id) {
-        const char *holder = tokenizer_token(tokenizer, json_integer_value(id));
-        int32_t own = tokenizer_id(tokenizer, content);
+        const char *holder = vocabulary_token(vocabulary, json_integer_value(id));
+        int32_t own = vocabulary_id(vocabulary, content);
         if ((holder || own != NO_TOKEN) && own != json_integer_value(id))
             return fail(ERROR_INPUT,
                         "transformers would give \"%.60s\" the id %lld, which is \"%.60s\" in "
@@ -69,46 +70,44 @@ static Status check_same(const json_t *ids, const Tokenizer *tokenizer) {
     return OK;
 }
 
-Status added_tokens_extend(const json_t *entries, Tokenizer *tokenizer) {
+Status added_tokens_extend(const json_t *entries, Vocabulary *vocabulary) {
     json_t *ids = json_object();
-    Status status = number(entries, &tokenizer->bpe, ids);
+    Status status = number(entries, vocabulary->bpe, ids);
     if (status == OK)
-        status = check_same(ids, tokenizer);
+        status = check_same(ids, vocabulary);
     if (status == OK)
-        json_object_update_missing(tokenizer->added_ids, ids);
+        json_object_update_missing(vocabulary->added, ids);
     json_decref(ids);
     return status;
 }
 
-static Status activate(const char *content, const json_t *entry, Tokenizer *tokenizer) {
-    AddedToken token = {.id = tokenizer_id(tokenizer, content)};
-    bool normalized = false;
-    TRY(read_entry(content, entry, &token, &normalized));
-    Status status = OK;
+static Status activate(const char *content, const json_t *entry, int32_t id, Stages *stages,
+                       json_t *normalized) {
+    AddedToken token = {.id = id};
+    bool is_normalized = false;
+    TRY(read_entry(content, entry, &token, &is_normalized));
     int64_t bytes;
     char *raw = json_python_bytes(content, &bytes);
-    Text text = {0};
-    if (!normalized) {
-        added_insert(&tokenizer->added_raw, raw, bytes, token);
-        goto done;
+    if (is_normalized) {
+        Text text = stages_normalize(stages, raw, bytes);
+        token_trie_insert(&stages->added_normalized, text.data, text.bytes, token);
+        if (text.bytes != bytes || memcmp(text.data, raw, (size_t)bytes) != 0)
+            json_object_set_new_nocheck(normalized, content,
+                                        json_stringn(text.data, (size_t)text.bytes));
+        free(text.data);
+    } else {
+        token_trie_insert(&stages->added_raw, raw, bytes, token);
     }
-    TRY_OR_DONE(text_normalize(tokenizer, raw, bytes, &text));
-    added_insert(&tokenizer->added_normalized, text.data, text.bytes, token);
-    if (text.bytes != bytes || memcmp(text.data, raw, (size_t)bytes) != 0)
-        json_object_set_new_nocheck(tokenizer->normalized, content,
-                                    json_stringn(text.data, (size_t)text.bytes));
-done:
     free(raw);
-    free(text.data);
-    return status;
+    return OK;
 }
 
-Status added_tokens_activate(const json_t *entries, Tokenizer *tokenizer) {
+Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages, json_t *normalized) {
     const char *content;
     json_t *entry;
     json_object_foreach((json_t *)entries, content, entry) {
         if (*content)
-            TRY(error_context(activate(content, entry, tokenizer), "added token \"%.60s\"",
+            TRY(error_context(activate(content, entry, vocabulary_id(vocabulary, content), stages, normalized), "added token \"%.60s\"",
                               content));
     }
     return OK;

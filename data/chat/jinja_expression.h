@@ -1,7 +1,8 @@
 /* The expressions of jinja.h, which are evaluated as they are parsed. */
 #pragma once
 
-#include "data/chat/jinja.h"
+#include "base/buffers.h"
+#include "base/json.h"
 
 enum { JINJA_MAX_DEPTH = 64, JINJA_MAX_TEXT = 1 << 14 };
 

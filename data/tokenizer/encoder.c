@@ -213,8 +213,8 @@ static Status feed_slices(TextEncoder *encoder, const char *text, int64_t bytes,
 Status text_encode(TextEncoder *encoder, const char *text, int64_t bytes, bool last, Ids *ids) {
     encoder->ids = ids;
     Status status = !utf8_is_valid(text, bytes) ? fail(ERROR_INPUT, "the text is not valid UTF-8")
-                    : encoder->raw_bytes ? add_raw_bytes(text, bytes, ids)
-                                                    : feed_slices(encoder, text, bytes, last);
+                    : encoder->raw_bytes        ? add_raw_bytes(text, bytes, ids)
+                                                : feed_slices(encoder, text, bytes, last);
     if (status != OK || last)
         text_encoder_reset(encoder);
     return status;

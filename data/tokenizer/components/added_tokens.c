@@ -102,13 +102,15 @@ static Status activate(const char *content, const json_t *entry, int32_t id, Sta
     return OK;
 }
 
-Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages, json_t *normalized) {
+Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages,
+                             json_t *normalized) {
     const char *content;
     json_t *entry;
     json_object_foreach((json_t *)entries, content, entry) {
         if (*content)
-            TRY(error_context(activate(content, entry, vocabulary_id(vocabulary, content), stages, normalized), "added token \"%.60s\"",
-                              content));
+            TRY(error_context(
+                activate(content, entry, vocabulary_id(vocabulary, content), stages, normalized),
+                "added token \"%.60s\"", content));
     }
     return OK;
 }

@@ -12,4 +12,5 @@ Status added_tokens_extend(const json_t *entries, Vocabulary *vocabulary);
 
 /* Makes them the ones that the stages find in a text. Where the normalisers change one, the object
  * `normalized` gets the bytes that it stands for. */
-Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages, json_t *normalized);
+Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages,
+                             json_t *normalized);

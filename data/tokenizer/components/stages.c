@@ -94,14 +94,13 @@ static Status read_metaspace(const json_t *json, void *target) {
     TRY(add_stage(stages, (Stage){.kind = STAGE_REPLACE, .from = {" ", 1}, .to = mark}));
     if (metaspace.prepends)
         TRY(add_stage(stages, (Stage){.kind = STAGE_PREPEND,
-                                         .to = mark,
-                                         .unless_there = true,
-                                         .first_only = metaspace.first_only}));
+                                      .to = mark,
+                                      .unless_there = true,
+                                      .first_only = metaspace.first_only}));
     if (!metaspace.splits)
         return OK;
     unsigned code = (unsigned)utf8_next(mark.text, &(int64_t){0});
-    return add_split(stages, (Stage){0}, path_format("\\x{%X}[^\\x{%X}]*", code, code).text,
-                     false);
+    return add_split(stages, (Stage){0}, path_format("\\x{%X}[^\\x{%X}]*", code, code).text, false);
 }
 
 static const ComponentType normalizers[] = {

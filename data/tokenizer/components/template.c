@@ -56,8 +56,9 @@ Status template_read(const json_t *root, const Vocabulary *vocabulary, Template 
         {"ByteLevel", BYTE_LEVEL_KEYS, NULL},
         {"TemplateProcessing", "single pair special_tokens", read_template},
     };
-    return component_read(
-        root, &(ComponentKind){"post_processor", "processors", types, COUNT_OF(types)}, &(Reader){vocabulary, template});
+    return component_read(root,
+                          &(ComponentKind){"post_processor", "processors", types, COUNT_OF(types)},
+                          &(Reader){vocabulary, template});
 }
 
 void template_free(Template *template) {

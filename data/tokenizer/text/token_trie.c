@@ -49,7 +49,7 @@ void token_trie_free(TokenTrie *set) {
 }
 
 AddedMatch token_trie_find(const TokenTrie *set, const char *text, int64_t bytes, int64_t from,
-                      bool whole) {
+                           bool whole) {
     for (int64_t start = from; set->nodes && start < bytes; start++) {
         AddedMatch match = {NULL, start, start};
         int32_t place = set->roots[(unsigned char)text[start]];

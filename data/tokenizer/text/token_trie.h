@@ -27,4 +27,4 @@ typedef struct {
 
 /* Unless the text is `whole`, more may follow, and a match that could change is not one yet. */
 AddedMatch token_trie_find(const TokenTrie *set, const char *text, int64_t bytes, int64_t from,
-                      bool whole);
+                           bool whole);

@@ -11,6 +11,7 @@
 #include "data/corpus/streams/encoding.h"
 #include "data/corpus/streams/gzip.h"
 #include "data/corpus/streams/zstd.h"
+#include "data/formats/token_file.h"
 #include "data/selection/corpus_files.h"
 
 enum { SAMPLE_BYTES = 1 << 16, EMPTY_TAR_BYTES = 10240 };
@@ -137,13 +138,18 @@ static const Format formats[] = {
     {"PDF", refuse_unknown, 0, MAGIC("%PDF-1.")},
 };
 
-/* Looks past the suffixes of compression. */
-static bool is_named(const char *name, const char *const *suffixes) {
+/* Without the suffixes of compression. */
+static Path unpacked_name(const char *name) {
     static const char *const packings[] = {".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2", ".lz4"};
     Path bare = path_format("%s", name);
     for (int i = 0; i < COUNT_OF(packings); i++)
         if (path_has_suffix(bare.text, packings[i]))
             bare.text[strlen(bare.text) - strlen(packings[i])] = '\0';
+    return bare;
+}
+
+static bool is_named(const char *name, const char *const *suffixes) {
+    Path bare = unpacked_name(name);
     while (*suffixes && !path_has_suffix(bare.text, *suffixes))
         suffixes++;
     return *suffixes;
@@ -220,7 +226,9 @@ static Status read_layer(const Layer *layer) {
         return read_table(layer, &(Format){.name = COLUMNAR_PARQUET});
     if (IS_NAMED(layer->name, ".arrow"))
         return read_table(layer, &(Format){.name = COLUMNAR_ARROW_STREAM});
-    if (IS_NAMED(layer->name, ".npy", ".bin", ".ds"))
+    /* Only its first bytes make a file HDF5. */
+    const TokenFormat *tokens = token_file_format_by_name(unpacked_name(layer->name).text);
+    if (tokens && tokens != &hdf5_format)
         return refuse_tokens(layer, &(Format){.name = "a token"});
     return read_characters(layer);
 }

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "data/formats/listing.h"
+#include "data/formats/readers/flat.h"
 #include "data/tokenizer/files.h"
 
 /* Checkpoints hold the fingerprint, so these three are part of their format. */

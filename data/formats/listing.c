@@ -3,23 +3,13 @@
 #include <glob.h>
 #include <string.h>
 
-#include "base/numbers.h"
-
-static const char *const token_suffixes[] = {".h5", ".hdf5", ".npy", ".bin", ".ds", NULL};
-/* These describe a token file beside them. */
-static const char *const side_suffixes[] = {".idx", ".index", ".metadata", ".loss", NULL};
-
-static bool has_any_suffix(const char *name, const char *const *suffixes) {
-    while (*suffixes && !path_has_suffix(name, *suffixes))
-        suffixes++;
-    return *suffixes != NULL;
-}
+#include "data/formats/readers/megatron.h"
 
 static Status list_folder(const char *folder, Names *paths) {
     Names entries;
     TRY(folder_list(folder, &entries));
     for (int i = 0; i < entries.count; i++)
-        if (entries.items[i][0] != '.' && has_any_suffix(entries.items[i], token_suffixes))
+        if (entries.items[i][0] != '.' && token_file_format_by_name(entries.items[i]))
             names_add(paths, path_join(folder, entries.items[i]).text);
     names_free(&entries);
     return OK;
@@ -29,7 +19,7 @@ static void list_matches(const char *pattern, Names *paths) {
     glob_t found = {0};
     if (glob(pattern, 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
-            if (!has_any_suffix(found.gl_pathv[i], side_suffixes))
+            if (!token_file_is_side(found.gl_pathv[i]))
                 names_add(paths, found.gl_pathv[i]);
     globfree(&found);
 }
@@ -39,18 +29,18 @@ Status listing_find(const char *name, Selection *selection) {
     Names paths = {0};
     if (strcmp(name, SYNTHETIC_NAME) != 0 && path_is_folder(name)) {
         TRY_OR_DONE(list_folder(name, &paths));
-        status = paths.count ? selection_add_folder(selection, name, &paths)
-                             : fail(ERROR_INPUT,
-                                    "%s has no .h5, .npy, .bin or .ds files; turn text into tokens "
-                                    "with 'tessera prepare'",
-                                    name);
+        status = paths.count
+                     ? selection_add_folder(selection, name, &paths)
+                     : fail(ERROR_INPUT,
+                            "%s has no %s files; turn text into tokens with 'tessera prepare'",
+                            name, token_file_suffixes().text);
     } else if (!path_exists(name) && strpbrk(name, "*?[")) {
         list_matches(name, &paths);
         selection_add_matches(selection, &paths);
         status = paths.count ? OK : fail(ERROR_INPUT, "no file matches %s", name);
     } else {
         Path file = megatron_tokens_path(name);
-        if (has_any_suffix(file.text, side_suffixes))
+        if (token_file_is_side(file.text))
             *strrchr(file.text, '.') = '\0';
         selection_add_file(selection, file.text);
     }

@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/formats/hdf5_common.h"
+#include "data/formats/readers/hdf5_common.h"
 
 #define SHARD_PREFIX "tokens-"
 

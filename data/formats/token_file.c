@@ -5,9 +5,8 @@
 
 #include "base/numbers.h"
 
-/* Those that a neighbour describes come first, since their own bytes may be anything. */
-static const TokenFormat *const described[] = {&megatron_format, &datatrove_format, &hdf5_format,
-                                               &npy_format, &llmc_format};
+#define ADDRESS_OF(name) &name##_format,
+static const TokenFormat *const described[] = {DESCRIBED_FORMATS(ADDRESS_OF)};
 
 typedef struct {
     int offset, bytes;
@@ -92,4 +91,39 @@ void token_file_close(TokenFile *file) {
     file->state = NULL;
     file->format = NULL;
     file_close(&file->file);
+}
+
+static bool has_any_suffix(const char *path, const char *const suffixes[MAX_SUFFIXES]) {
+    for (int i = 0; i < MAX_SUFFIXES && suffixes[i]; i++)
+        if (path_has_suffix(path, suffixes[i]))
+            return true;
+    return false;
+}
+
+const TokenFormat *token_file_format_by_name(const char *path) {
+    for (int i = 0; i < COUNT_OF(described); i++)
+        if (has_any_suffix(path, described[i]->suffixes))
+            return described[i];
+    return NULL;
+}
+
+bool token_file_is_side(const char *path) {
+    for (int i = 0; i < COUNT_OF(described); i++)
+        if (has_any_suffix(path, described[i]->side_suffixes))
+            return true;
+    return false;
+}
+
+Path token_file_suffixes(void) {
+    Path list = {""};
+    const char *last = NULL;
+    for (int i = 0; i < COUNT_OF(described); i++) {
+        const char *suffix = described[i]->suffixes[0];
+        if (!suffix || token_file_format_by_name(suffix) != described[i])
+            continue;
+        if (last)
+            list = path_format("%s%s%s", list.text, list.text[0] ? ", " : "", last);
+        last = suffix;
+    }
+    return path_format("%s or %s", list.text, last);
 }

@@ -1,4 +1,4 @@
-#include "data/formats/hdf5_common.h"
+#include "data/formats/readers/hdf5_common.h"
 
 void hdf5_quiet(void) {
     /* Its exit handler would try again to close a file that could not be written, and crash. */

@@ -1,7 +1,7 @@
 /* Tokens and nothing else, as nanoGPT and OLMo write them. Nothing in the file gives their width.
  */
 #include "base/numbers.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/flat.h"
 
 enum { SAMPLED = 1024, CONCLUSIVE = 16 };
 

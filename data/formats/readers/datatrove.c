@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/flat.h"
 
 static bool recognises(const char *path, const unsigned char *start) {
     (void)start;
@@ -76,6 +76,8 @@ static void close_datatrove(TokenFile *file) {
 }
 
 const TokenFormat datatrove_format = {.name = "datatrove",
+                                      .suffixes = {".ds"},
+                                      .side_suffixes = {".index", ".metadata", ".loss"},
                                       .recognises = recognises,
                                       .open = open_datatrove,
                                       .read = flat_read,

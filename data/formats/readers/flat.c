@@ -1,7 +1,6 @@
-/* What the formats share whose tokens are one array of integers in the file. */
-#include <string.h>
+#include "data/formats/readers/flat.h"
 
-#include "data/formats/token_file.h"
+#include <string.h>
 
 static inline int64_t decode(IntegerType type, const unsigned char *bytes, const int width) {
     uint64_t value = 0;

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/flat.h"
 
 enum { MAX_HEADER_BYTES = 65536 };
 
@@ -76,5 +76,8 @@ done:
     return status;
 }
 
-const TokenFormat npy_format = {
-    .name = "NumPy", .recognises = recognises, .open = open_array, .read = flat_read};
+const TokenFormat npy_format = {.name = "NumPy",
+                                .suffixes = {".npy"},
+                                .recognises = recognises,
+                                .open = open_array,
+                                .read = flat_read};

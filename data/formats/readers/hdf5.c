@@ -8,7 +8,8 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/formats/hdf5_array.h"
+#include "data/formats/readers/flat.h"
+#include "data/formats/readers/hdf5_array.h"
 
 enum { PLANE_MASK = 1, PLANE_LABELS = 2, CEREBRAS_PLANES = 3 };
 enum { IGNORED_LABEL = -100, SCAN_VALUES = 1 << 16, MAX_ROW = 1 << 24 };
@@ -259,5 +260,12 @@ static void close_shard(TokenFile *file) {
     hdf5_release(shard->file);
 }
 
-const TokenFormat hdf5_format = {"HDF5",         recognises,   open_shard,  read_shard,
-                                 read_documents, read_example, close_shard, check_unpacked};
+const TokenFormat hdf5_format = {.name = "HDF5",
+                                 .suffixes = {".h5", ".hdf5"},
+                                 .recognises = recognises,
+                                 .open = open_shard,
+                                 .read = read_shard,
+                                 .read_documents = read_documents,
+                                 .read_example = read_example,
+                                 .close = close_shard,
+                                 .check = check_unpacked};

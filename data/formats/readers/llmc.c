@@ -2,7 +2,7 @@
  */
 #include <string.h>
 
-#include "data/formats/token_file.h"
+#include "data/formats/readers/flat.h"
 
 enum { MAGIC_16 = 20240520, MAGIC_32 = 20240801, MAGIC_QUESTIONS = 20240522, HEADER_BYTES = 1024 };
 
@@ -25,5 +25,8 @@ static Status open_llmc(TokenFile *file) {
     return flat_measure(file, header[2]);
 }
 
-const TokenFormat llmc_format = {
-    .name = "llm.c", .recognises = recognises, .open = open_llmc, .read = flat_read};
+const TokenFormat llmc_format = {.name = "llm.c",
+                                 .suffixes = {".bin"},
+                                 .recognises = recognises,
+                                 .open = open_llmc,
+                                 .read = flat_read};

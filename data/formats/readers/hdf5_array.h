@@ -2,8 +2,8 @@
  * dimension is a single row, and one of three is [rows, planes, columns]. */
 #pragma once
 
-#include "data/formats/hdf5_common.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/hdf5_common.h"
+#include "data/formats/readers/token_format.h"
 
 typedef struct {
     const char *name; /* NULL where the file has none */

@@ -1,12 +1,11 @@
-/* Megatron-LM's pair. NAME.bin is bare tokens. NAME.idx has a header, and then, unaligned, each
- * sequence's int32 length, each one's int64 byte offset, and each document's first sequence
- * followed by their number. */
+#include "data/formats/readers/megatron.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/numbers.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/flat.h"
 
 typedef struct __attribute__((packed)) {
     char magic[9];
@@ -110,6 +109,8 @@ static void close_pair(TokenFile *file) {
 }
 
 const TokenFormat megatron_format = {.name = "Megatron",
+                                     .suffixes = {".bin"},
+                                     .side_suffixes = {".idx"},
                                      .recognises = recognises,
                                      .open = open_pair,
                                      .read = flat_read,

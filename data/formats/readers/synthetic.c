@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/random.h"
-#include "data/formats/token_file.h"
+#include "data/formats/readers/token_format.h"
 
 #define TOKENS ((int64_t)1 << 40)
 

@@ -1,6 +1,7 @@
-#include "data/formats/hdf5_array.h"
+#include "data/formats/readers/hdf5_array.h"
 
 #include "base/numbers.h"
+#include "data/formats/readers/flat.h"
 
 enum { FILTER_LZF = 32000, MAX_DIMENSIONS = 3, CACHE_SLOTS = 1009 };
 /* h5py's automatic chunks split rows, so that reading one row unpacks dozens of them. */

@@ -2,7 +2,7 @@
  * stops, held in memory so that they can travel from a model or a data set to an export. */
 #pragma once
 
-#include "base/json_python.h"
+#include "data/tokenizer/text/json_python.h"
 
 /* Where a folder of token shards, or a checkpoint, keeps them. */
 #define TOKENIZER_FOLDER "tokenizer"

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/json_python.h"
+#include "data/tokenizer/text/json_python.h"
 #include "data/tokenizer/components/component.h"
 
 /* The search for added tokens takes up to this many steps at each byte of a text. */

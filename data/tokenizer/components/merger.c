@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/json_python.h"
+#include "data/tokenizer/text/json_python.h"
 #include "base/unicode.h"
 #include "data/tokenizer/text/alphabet.h"
 

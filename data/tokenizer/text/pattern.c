@@ -5,7 +5,7 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
-#include "base/json_python.h"
+#include "data/tokenizer/text/json_python.h"
 #include "base/numbers.h"
 #include "base/unicode.h"
 #include "data/tokenizer/text/versions.h"

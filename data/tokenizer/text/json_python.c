@@ -1,4 +1,4 @@
-#include "base/json_python.h"
+#include "data/tokenizer/text/json_python.h"
 
 #include <float.h>
 #include <stdlib.h>

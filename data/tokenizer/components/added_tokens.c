@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "data/tokenizer/text/json_python.h"
 #include "data/tokenizer/components/component.h"
+#include "data/tokenizer/text/json_python.h"
 
 /* The search for added tokens takes up to this many steps at each byte of a text. */
 enum { MAX_ADDED_BYTES = 1024 };

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "data/tokenizer/text/json_python.h"
 #include "base/unicode.h"
 #include "data/tokenizer/text/alphabet.h"
+#include "data/tokenizer/text/json_python.h"
 
 enum { CACHE_SLOTS = 1 << 16, KEY_WORDS = 3, KEY_BYTES = 8 * KEY_WORDS - 1, CACHED_IDS = 9 };
 

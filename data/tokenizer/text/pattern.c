@@ -5,9 +5,9 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
-#include "data/tokenizer/text/json_python.h"
 #include "base/numbers.h"
 #include "base/unicode.h"
+#include "data/tokenizer/text/json_python.h"
 #include "data/tokenizer/text/versions.h"
 
 /* A pattern may take this many steps to find one match: enough to go back over a long run. */

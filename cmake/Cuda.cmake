@@ -118,7 +118,7 @@ if(cuda_lacks)
 endif()
 
 set(TESSERA_CUDA ON)
-# Machine code for Ampere, Ada and Hopper; later cards compile Hopper's PTX when they first run it.
+# Machine code for Ampere, Ada and Hopper; later GPUs compile Hopper's PTX when they first run it.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()

@@ -3,8 +3,8 @@
 #include <time.h>
 
 #include "base/numbers.h"
+#include "base/unicode.h"
 #include "data/chat/jinja_expression.h"
-#include "data/tokenizer/unicode.h"
 
 enum { MAX_VALUES = 1 << 14 };
 

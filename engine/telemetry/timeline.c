@@ -37,7 +37,7 @@ static Mark *oldest(const Track *track) {
     return track->read < track->written ? &track->marks[track->read % RING] : NULL;
 }
 
-/* Times are sums of short differences, because a card gives a difference in single precision. */
+/* Times are sums of short differences, because a GPU gives a difference in single precision. */
 static void read_mark(Timeline *timeline, Stream stream) {
     Device *device = timeline->device;
     Track *track = &timeline->tracks[stream];

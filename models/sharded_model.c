@@ -12,7 +12,7 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
 }
 
 Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch) {
-    Params params = {.table = &model->table, .groups = model->groups};
+    Params params = {.table = &model->table, .groups = model->groups, .discard = model->discard};
     for (int i = 0; i < model->group_count; i++)
         params.weights[i] = gatherer_get(&model->groups[i].gatherer, unit, prefetch);
     return params;

@@ -40,6 +40,7 @@ typedef struct {
     TensorParallel parallel;
     Scratch scratch;
     Pass *passes;
+    float *discard;  /* as Params has it */
     void *workspace; /* the back end's */
     int64_t prepared_length;
 } ShardedModel;

@@ -60,6 +60,15 @@ static void *take_activations(Arena *arena, int64_t bytes) {
     return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes);
 }
 
+static int64_t discard_bytes(const ShardedModel *model) {
+    int64_t longest = 0;
+    for (const Tensor *tensor = model->table.tensors;
+         tensor < model->table.tensors + model->table.count; tensor++)
+        if (!tensor->is_matrix && !model->groups[tensor->group].state.settings.trainable)
+            longest = max64(longest, tensor->rows);
+    return longest * (int64_t)sizeof(float);
+}
+
 static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -68,6 +77,7 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     if (settings->backward) {
         scratch->d_hidden = take_activations(arena, saved[SAVED_INPUT_NORMED]);
         scratch->d_attended = take_activations(arena, saved[SAVED_ATTENDED]);
+        model->discard = take_activations(arena, discard_bytes(model));
         scratch->d_qkv = take_activations(arena, saved[SAVED_QKV]);
     }
     scratch->rope =

@@ -148,15 +148,25 @@ Status checkpoint_index(Checkpoint *checkpoint, int threads) {
     return OK;
 }
 
+/* Its place in the tensor's list, or -1. */
+static int find_slot(const Checkpoint *checkpoint, int tensor, const char *slot) {
+    const SlotNames *slots = &checkpoint->slots[tensor];
+    int index = slots->count - 1;
+    while (index >= 0 && strcmp(slots->names[index], slot) != 0)
+        index--;
+    return index;
+}
+
+bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot) {
+    return find_slot(checkpoint, tensor, slot) >= 0;
+}
+
 Status checkpoint_read(void *context, int thread, int tensor, const char *slot,
                        const Region *region, float *values) {
     const Checkpoint *checkpoint = context;
-    const SlotNames *slots = &checkpoint->slots[tensor];
     const char *name = checkpoint->table.tensors[tensor].name;
-    int index = 0;
-    while (index < slots->count && strcmp(slots->names[index], slot) != 0)
-        index++;
-    if (index == slots->count)
+    int index = find_slot(checkpoint, tensor, slot);
+    if (index < 0)
         return fail(ERROR_INPUT, "%s has no %s for %s", checkpoint->folder.text, slot, name);
     const int64_t *range = &checkpoint->starts[tensor * MAX_STATE_SLOTS + index];
     int64_t copied;

@@ -31,6 +31,7 @@ Status checkpoint_open(const char *folder, Checkpoint *checkpoint);
 Status checkpoint_index(Checkpoint *checkpoint, int threads);
 void checkpoint_close(Checkpoint *checkpoint);
 
+bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot);
 /* A StateSource on a Checkpoint. */
 Status checkpoint_read(void *context, int thread, int tensor, const char *slot,
                        const Region *region, float *values);

@@ -107,7 +107,7 @@ static Path find_suggestions(PlanRequest request) {
     return found;
 }
 
-Status refuse_with_fit_suggestions(const PlanRequest *request, const Plan *plan) {
+Status fit_suggestions_refuse(const PlanRequest *request, const Plan *plan) {
     const Budget *budget = &request->budget;
     int64_t device = memory_use_total(&plan->use, MEMORY_DEVICE),
             host = memory_use_total(&plan->use, MEMORY_HOST);

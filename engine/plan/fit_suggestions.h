@@ -4,4 +4,4 @@
 #include "engine/plan/planner.h"
 
 /* Says by how much `plan` does not fit, and what would. Always fails. */
-Status refuse_with_fit_suggestions(const PlanRequest *request, const Plan *plan);
+Status fit_suggestions_refuse(const PlanRequest *request, const Plan *plan);

@@ -154,7 +154,7 @@ Status planner_check_backend(const Plan *plan) {
 }
 
 int64_t plan_checkpoint_bytes(const TrainerConfig *config) {
-    const ParamGroups *groups = &config->param_groups;
+    const ParamGrouping *groups = &config->param_groups;
     int64_t bytes = 0;
     for (int i = 0; i < config->table->count; i++) {
         const Tensor *tensor = &config->table->tensors[i];

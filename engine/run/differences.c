@@ -1,6 +1,5 @@
 #include "engine/run/differences.h"
 
-#include "base/log.h"
 #include "base/numbers.h"
 #include "models/config/config_json.h"
 

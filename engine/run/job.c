@@ -15,7 +15,7 @@ static Status find_cuda(const Backend **backend) {
     return (*backend)->count(&(int){0});
 }
 
-Status choose_backend(const char *name, const Backend **backend, Path *why_cpu) {
+Status job_choose_backend(const char *name, const Backend **backend, Path *why_cpu) {
     why_cpu->text[0] = '\0';
     if (name && strcmp(name, "cpu") == 0)
         return backend_find("cpu", backend);
@@ -63,7 +63,7 @@ Status job_start(const JobSettings *settings, Job *job) {
     job->self = control_membership(job->control);
     job->settings = device_settings_at(settings->device, job->self->local_rank,
                                        job->self->local_size, job->launch.cores_are_own);
-    TRY(choose_backend(settings->backend, &job->backend, &job->why_cpu));
+    TRY(job_choose_backend(settings->backend, &job->backend, &job->why_cpu));
     int gpus = 0;
     if (forks && strcmp(job->backend->name, "cuda") == 0 && job->backend->count(&gpus) == OK &&
         gpus < settings->nproc)
@@ -129,7 +129,7 @@ static Status choose_plan(const PlanRequest *request, const Strategy *preferred,
         planner_choose(&first, plan);
     if (!plan->fits)
         planner_choose(request, plan);
-    return plan->fits ? planner_check_backend(plan) : refuse_with_fit_suggestions(request, plan);
+    return plan->fits ? planner_check_backend(plan) : fit_suggestions_refuse(request, plan);
 }
 
 Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,

@@ -47,6 +47,6 @@ Status job_log_free_memory(Job *job, int64_t step);
 
 /* The parts of job_start() that need no other rank. Without a `name`, the CPU is taken only where
  * there is no GPU or no driver, and a driver that is too old or broken is refused. */
-Status choose_backend(const char *name, const Backend **backend, Path *why_cpu);
+Status job_choose_backend(const char *name, const Backend **backend, Path *why_cpu);
 DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int local_size,
                                   bool cores_are_own);

@@ -4,22 +4,38 @@
 #include "base/log.h"
 #include "shard/cluster/agreement.h"
 
-static Status open_first_weights(Run *run) {
-    ModelSource *source = &run->start->model;
-    source->seed = run->config->trainer.seed;
-    TRY(source_open_weights(source, trainer_file_threads(&run->job->settings)));
-    return run->job->self->rank == 0 ? origin_of(source, &run->progress->origin) : OK;
+/* A checkpoint of another optimizer is not damaged, so no older one may take its place. */
+static Status check_slots(const ShardedModel *model, const Checkpoint *checkpoint) {
+    for (int tensor = 0; tensor < model->table.count; tensor++) {
+        const State *state = &model->groups[model->table.tensors[tensor].group].state;
+        for (int slot = STATE_MASTER + 1; slot < state->slot_count; slot++)
+            if (!checkpoint_has_slot(checkpoint, tensor, state->slots[slot].name))
+                return fail(
+                    ERROR_INPUT,
+                    "%s has no %s for %s, so another optimizer wrote it; add --reset optimizer",
+                    checkpoint->folder.text, state->slots[slot].name,
+                    model->table.tensors[tensor].name);
+    }
+    return OK;
 }
 
-static Status load_state(Run *run) {
+static Status load_checkpoint(Run *run, Failure *damage) {
     ShardedModel *model = &run->trainer.model;
-    Resume *resume = &run->start->resume;
-    if (!resume->found)
-        return sharded_model_load(model, FILL_WEIGHTS, source_read, &run->start->model);
-    TRY(checkpoint_index(&resume->checkpoint, trainer_file_threads(&run->job->settings)));
-    return sharded_model_load(model,
-                              resume->reset & RESET_OPTIMIZER ? FILL_WEIGHTS : FILL_EVERY_SLOT,
-                              checkpoint_read, &resume->checkpoint);
+    Checkpoint *checkpoint = &run->start->resume.checkpoint;
+    StateFill fill = run->start->resume.reset & RESET_OPTIMIZER ? FILL_WEIGHTS : FILL_EVERY_SLOT;
+    Status status = checkpoint_index(checkpoint, trainer_file_threads(&run->job->settings));
+    if (status == OK && fill == FILL_EVERY_SLOT)
+        TRY(check_slots(model, checkpoint));
+    if (status == OK)
+        status = sharded_model_load(model, fill, checkpoint_read, checkpoint);
+    if (status != OK && status != ERROR_INPUT)
+        return status;
+    return agree_on_outcome(run->job->control, "loading", status, damage);
+}
+
+static Status load_model(Run *run) {
+    TRY(sharded_model_load(&run->trainer.model, FILL_WEIGHTS, source_read, &run->start->model));
+    return agree_to_go_on(run->job->control, "loading");
 }
 
 static void log_weights(const Run *run, double seconds) {
@@ -36,20 +52,14 @@ static void log_weights(const Run *run, double seconds) {
 Status run_open(Run *run, const TrainerConfig *planned, Failure *damage) {
     Job *job = run->job;
     Trainer *trainer = &run->trainer;
-    bool resumed = run->start->resume.found;
     int64_t step = run->progress->step;
-    if (!resumed)
-        TRY(open_first_weights(run));
     control_mark(job->control, step, "reserving memory");
     trainer_lay_out(trainer, planned, job->self->rank, job->device);
     TRY(trainer_prepare(trainer, job->control, step));
 
     control_mark(job->control, step, "loading");
     double began = clock_now();
-    Status status = load_state(run);
-    if (status != OK && (status != ERROR_INPUT || !resumed))
-        return status;
-    TRY(agree_on_outcome(job->control, "loading", status, damage));
+    TRY(run->start->resume.found ? load_checkpoint(run, damage) : load_model(run));
     if (damage->status != OK) {
         TRY(device_wait_stream(job->device, STREAM_COMPUTE));
         trainer_free(trainer);

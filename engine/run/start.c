@@ -70,6 +70,12 @@ Status start_check_tokenizer(Start *start, Failure *damage) {
     return OK;
 }
 
+Status start_open_weights(Start *start, uint64_t seed, int threads, ModelOrigin *origin) {
+    start->model.seed = seed;
+    TRY(source_open_weights(&start->model, threads));
+    return control_membership(start->control)->rank == 0 ? origin_of(&start->model, origin) : OK;
+}
+
 Status start_skip_checkpoint(Start *start, const Failure *damage) {
     Resume *resume = &start->resume;
     log_warning("skipping %s: %s", resume->checkpoint.folder.text, damage->message);

@@ -1,9 +1,16 @@
 #include "engine/train/actions.h"
 
+#include <assert.h>
+
 #include "base/memory.h"
 
+Actions actions_reserve(int64_t micro_batches) {
+    return (Actions){.items = NEW(Action, 2 * micro_batches), .capacity = 2 * micro_batches};
+}
+
 void actions_add(Actions *actions, ActionKind kind, int64_t micro_batch) {
-    APPEND(actions->items, actions->count) = (Action){kind, (int32_t)micro_batch};
+    assert(actions->count < actions->capacity);
+    actions->items[actions->count++] = (Action){kind, (int32_t)micro_batch};
 }
 
 bool actions_continue(const Actions *actions, int64_t index) {

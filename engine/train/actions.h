@@ -1,7 +1,8 @@
 /* A step as data: the order in which one rank takes its micro-batches forward and backward.
  *
- * An order lists the actions, and step.c executes any such list. Which pass a micro-batch uses,
- * what is prefetched and what must be computed again all follow from the list.
+ * An order lists the actions, and step.c executes any such list. Which pass a micro-batch uses
+ * and what must be computed again follow from the list, and each action prefetches the weights that
+ * lie in its own direction.
  */
 #pragma once
 
@@ -17,7 +18,7 @@ typedef struct {
 
 typedef struct {
     Action *items;
-    int64_t count;
+    int64_t count, capacity;
 } Actions;
 
 /* Actions of each kind take the micro-batches in their order. */
@@ -29,6 +30,8 @@ typedef struct {
 /* Each micro-batch goes backward before the next goes forward. */
 extern const StepOrder gradient_accumulation;
 
+/* An empty list with room for any order of that many. The caller frees its items. */
+Actions actions_reserve(int64_t micro_batches);
 void actions_add(Actions *actions, ActionKind kind, int64_t micro_batch);
 /* Whether the actions at `index` and before it are of one micro-batch, so that what the first left
  * in the buffers that passes share is still there. False at either end of the list. */

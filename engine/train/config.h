@@ -41,7 +41,7 @@ typedef struct {
     uint64_t seed;
     const Objective *objective;
     ObjectiveSettings loss;
-    ParamGroups param_groups;
+    ParamGrouping param_groups;
     UpdateSettings update;
 
     bool forward_only; /* for evaluation alone: no backward pass, update or telemetry */

@@ -1,8 +1,11 @@
 #include "engine/train/feed.h"
 
+#include <assert.h>
+
 #include "kernels/span.h"
 
 void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena) {
+    assert(objective->fields == LOADER_ARRAYS); /* which is what the loader writes */
     int64_t tokens = model->settings.rows * model->settings.seq_len;
     *feed = (Feed){.objective = objective, .model = model, .capacity = objective->fields * tokens};
     int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);

@@ -57,10 +57,10 @@ static Status apply(const char *flag, const char *text, bool is_decay, const Ten
                       hf_name(&table->tensors[table->count / 2]).text);
 }
 
-Status param_groups_make(const ParamGroupSettings *settings, const TensorTable *table,
-                         ParamGroups *groups) {
+Status param_groups_make(const GroupingRules *settings, const TensorTable *table,
+                         ParamGrouping *groups) {
     ParamOptions *options = NEW(ParamOptions, table->count);
-    *groups = (ParamGroups){.count = 1, .optimizers = {settings->optimizer}, .options = options};
+    *groups = (ParamGrouping){.count = 1, .optimizers = {settings->optimizer}, .options = options};
     for (int i = 0; i < table->count; i++)
         options[i] =
             (ParamOptions){.weight_decay = table->tensors[i].is_matrix ? settings->weight_decay : 0,
@@ -73,8 +73,8 @@ Status param_groups_make(const ParamGroupSettings *settings, const TensorTable *
     return OK;
 }
 
-void param_groups_free(ParamGroups *groups) {
+void param_groups_free(ParamGrouping *groups) {
     free(groups->group_of);
     free(groups->options);
-    *groups = (ParamGroups){0};
+    *groups = (ParamGrouping){0};
 }

@@ -15,9 +15,9 @@ typedef struct {
     const Optimizer *optimizers[MAX_PARAM_GROUPS]; /* NULL for a group that is frozen */
     int *group_of;                                 /* by tensor; NULL puts them all in the first */
     ParamOptions *options;                         /* by tensor */
-} ParamGroups;
+} ParamGrouping;
 
-#define ALL_FROZEN ((ParamGroups){.count = 1})
+#define ALL_FROZEN ((ParamGrouping){.count = 1})
 
 /* Each rule is PATTERN=X, with a glob on the names in Hugging Face's files and in
  * named_parameters(). The last that matches wins, and one that matches no tensor is refused. */
@@ -25,9 +25,9 @@ typedef struct {
     const Optimizer *optimizer;
     double weight_decay; /* of matrices */
     Names weight_decay_rules, lr_factor_rules;
-} ParamGroupSettings;
+} GroupingRules;
 
 /* Free the groups even if this fails. */
-Status param_groups_make(const ParamGroupSettings *settings, const TensorTable *table,
-                         ParamGroups *groups);
-void param_groups_free(ParamGroups *groups);
+Status param_groups_make(const GroupingRules *settings, const TensorTable *table,
+                         ParamGrouping *groups);
+void param_groups_free(ParamGrouping *groups);

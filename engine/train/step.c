@@ -6,8 +6,6 @@
  */
 #include "engine/train/step.h"
 
-#include <stdlib.h>
-
 #include "kernels/span.h"
 
 /* What a step draws random numbers for. Each micro-batch has a key after the last of these. */
@@ -138,24 +136,22 @@ static Status execute(Trainer *trainer, const Step *step, const Actions *actions
 }
 
 Status step_run(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped) {
-    Status status = OK;
-    Actions actions = {0};
+    Actions *actions = &trainer->actions;
+    actions->count = 0;
     *stopped = false;
-    trainer->config.order->list(trainer_micro_batches(trainer, step->size.samples), &actions);
+    trainer->config.order->list(trainer_micro_batches(trainer, step->size.samples), actions);
 
-    for (int64_t index = 0; index < actions.count; index++) {
-        Action action = actions.items[index];
+    for (int64_t index = 0; index < actions->count; index++) {
+        Action action = actions->items[index];
         if (action.kind == ACTION_FORWARD && hooks->before_micro_batch)
-            TRY_OR_DONE(hooks->before_micro_batch(hooks->context, action.micro_batch, stopped));
+            TRY(hooks->before_micro_batch(hooks->context, action.micro_batch, stopped));
         if (*stopped)
-            goto done;
-        TRY_OR_DONE(execute(trainer, step, &actions, index));
+            return OK;
+        TRY(execute(trainer, step, actions, index));
     }
 
     if (hooks->before_update)
-        TRY_OR_DONE(hooks->before_update(hooks->context));
+        TRY(hooks->before_update(hooks->context));
     update(trainer, step);
-done:
-    free(actions.items);
-    return status;
+    return OK;
 }

@@ -127,6 +127,8 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
         updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model->groups,
                         &trainer->statistics, arena);
     }
+    if (device && !config->forward_only)
+        trainer->actions = actions_reserve(trainer_micro_batches(trainer, config->global_batch));
     allow_for_libraries(trainer);
 }
 
@@ -160,6 +162,7 @@ void trainer_free(Trainer *trainer) {
     saver_free(&trainer->saver);
     mesh_disconnect(&trainer->mesh);
     free(trainer->in_flight);
+    free(trainer->actions.items);
     sharded_model_free(&trainer->model);
     arena_free(&trainer->arena);
     *trainer = (Trainer){0};

@@ -21,6 +21,7 @@ typedef struct {
     Mesh mesh;
     ShardedModel model;
     Feed feed;
+    Actions actions;      /* of the step that is being queued */
     HeadInput *in_flight; /* by pass */
     Updater updater;
     Saver saver;

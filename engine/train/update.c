@@ -24,7 +24,7 @@ static void lay_out_offload(UpdatedGroup *group, Arena *arena) {
     }
 }
 
-void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGroups *trained,
+void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
                      const ParamGroup *groups, const Statistics *statistics, Arena *arena) {
     *updater = (Updater){
         .settings = *settings,
@@ -37,6 +37,9 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
             continue;
         UpdatedGroup *group = &updater->groups[updater->group_count++];
         *group = (UpdatedGroup){.state = &groups[i].state, .optimizer = trained->optimizers[i]};
+        if (group->optimizer->workspace_bytes)
+            group->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER,
+                                          group->optimizer->workspace_bytes(group->state));
         if (group->state->settings.offload_optimizer)
             lay_out_offload(group, arena);
     }
@@ -84,12 +87,13 @@ void updater_clip(const Updater *updater, double nominal_count) {
                                                        .spike_factor = settings->spike_factor});
 }
 
-/* One group in one step. */
+/* One sweep over a group's state. */
 typedef struct {
     const Updater *updater;
     const UpdatedGroup *group;
     double lr;
     uint64_t key;
+    bool prepares; /* rather than updates */
 } GroupUpdate;
 
 /* Updates the state's elements from `first` to `end`; those that are offloaded are in `buffer`. */
@@ -114,12 +118,17 @@ static void update_range(const GroupUpdate *update, const OffloadBuffer *buffer,
                                 .settings = updater->settings.optimizer,
                                 .lr = update->lr * options->lr_factor,
                                 .weight_decay = options->weight_decay,
-                                .rounding = piece_rounding(layout, &piece, update->key)};
+                                .rounding = piece_rounding(layout, &piece, update->key),
+                                .workspace = update->group->workspace};
         for (int slot = 0; slot < state->slot_count; slot++) {
             DType dtype = state->slots[slot].dtype;
             input.slots[slot] = is_offloaded(state, slot)
                                     ? dtype_at(dtype, buffer->slots[slot], from - first)
                                     : dtype_at(dtype, state->slots[slot].data, from);
+        }
+        if (update->prepares) {
+            update->group->optimizer->prepare(&input);
+            continue;
         }
         update->group->optimizer->update(&input);
         statistics_add(updater->statistics, state, &piece, input.slots);
@@ -170,13 +179,21 @@ static void update_offloaded(const GroupUpdate *update) {
     device->backend->wait(device, STREAM_COMPUTE, buffer_of(group, size - 1)->left);
 }
 
+static void sweep(const GroupUpdate *update) {
+    const State *state = update->group->state;
+    if (state->settings.offload_optimizer)
+        update_offloaded(update);
+    else
+        update_range(update, update->group->buffers, 0, state->layout->size);
+}
+
 void updater_apply(const Updater *updater, double lr, uint64_t key) {
     for (const UpdatedGroup *group = updater->groups;
          group < updater->groups + updater->group_count; group++) {
-        GroupUpdate update = {updater, group, lr, key};
-        if (group->state->settings.offload_optimizer)
-            update_offloaded(&update);
-        else
-            update_range(&update, group->buffers, 0, group->state->layout->size);
+        if (group->optimizer->prepare) {
+            sweep(&(GroupUpdate){updater, group, lr, key, .prepares = true});
+            group->optimizer->combine(group->state, group->workspace);
+        }
+        sweep(&(GroupUpdate){updater, group, lr, key, .prepares = false});
     }
 }

@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     const State *state;
     const Optimizer *optimizer;
+    void *workspace; /* the optimizer's */
     OffloadBuffer buffers[2];
     int64_t chunk; /* elements a buffer */
 } UpdatedGroup;
@@ -30,13 +31,13 @@ typedef struct {
     UpdateSettings settings;
     const ParamOptions *options; /* by tensor */
     const Statistics *statistics;
-    UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train */
+    UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train; one at least */
     int group_count;
     StepTotals *totals; /* on the device, as is step_state */
     StepState *step_state;
 } Updater;
 
-void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGroups *trained,
+void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
                      const ParamGroup *groups, const Statistics *statistics, Arena *arena);
 
 /* Takes the counts and the typical norm, which a checkpoint carries. */

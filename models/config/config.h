@@ -60,7 +60,7 @@ typedef struct {
     double embedding_dropout, attention_dropout, residual_dropout;
 
     double std; /* of fresh weights */
-    /* SavedTokenizer through to the export: the special token ids, as the text of a JSON object. */
+    /* Carried through to the export: the special token ids, as the text of a JSON object. */
     char special_tokens[256];
 } ModelConfig;
 

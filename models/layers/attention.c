@@ -36,7 +36,7 @@ static void normalise_heads(const SelfAttention *attention, const Params *params
     for (int keys = 0; spec->qk_norm && keys < 2; keys++) {
         int tensor = keys ? attention->key_norm : attention->query_norm;
         int64_t column = keys * spec->heads * spec->head_size;
-        Gradient d_weight = backward ? params_gradient(params, tensor) : (Gradient){0};
+        Gradient d_weight = backward ? params_vector_gradient(params, tensor) : (Gradient){0};
         HeadNorm op = {.dtype = pass->dtype,
                        .gradient_dtype = d_weight.dtype,
                        .tokens = pass->tokens,

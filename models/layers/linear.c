@@ -41,9 +41,9 @@ void linear_forward(const Linear *linear, const Params *params, const Pass *pass
 }
 
 void added_rows_gradient(int tensor, const Params *params, const Pass *pass, SumRows rows) {
-    if (tensor == NO_TENSOR)
-        return;
     Gradient gradient = params_gradient(params, tensor);
+    if (!gradient.data)
+        return;
     rows.dtype = pass->dtype;
     rows.gradient_dtype = gradient.dtype;
     rows.sums = gradient.data;
@@ -59,6 +59,8 @@ void linear_weight_gradient(const Linear *linear, const Params *params, const Pa
             linear->bias, params, pass,
             (SumRows){.tokens = tokens, .width = linear->out, .period = 1, .x = d_y});
     Gradient d_weight = params_gradient(params, linear->weight);
+    if (!d_weight.data)
+        return;
     pass->device->backend->matmul(
         pass->device,
         &(Matmul){.m = end - first,

@@ -54,7 +54,7 @@ static void norm_backward(const NormedLinear *layers, const Pass *pass, const vo
     added_rows_gradient(
         norm->bias, params, pass,
         (SumRows){.tokens = pass->own_count, .width = pass->hidden, .period = 1, .x = d_out});
-    Gradient d_weight = params_gradient(params, norm->weight);
+    Gradient d_weight = params_vector_gradient(params, norm->weight);
     pass->device->backend->norm_backward(
         pass->device, &(NormBackward){.dtype = pass->dtype,
                                       .gradient_dtype = d_weight.dtype,

@@ -1,7 +1,5 @@
 #include "models/layers/params.h"
 
-#include <assert.h>
-
 #include "base/memory.h"
 #include "base/normal.h"
 #include "base/random.h"
@@ -61,13 +59,21 @@ DType params_dtype(const Params *params, int tensor) {
 }
 
 Gradient params_gradient(const Params *params, int tensor) {
+    if (tensor == NO_TENSOR)
+        return (Gradient){0};
     int index = params->table->tensors[tensor].group;
     const ParamGroup *group = &params->groups[index];
     GradientTarget unit = params->gradients[index];
     DType dtype = group->state.settings.gradient_dtype;
-    assert(unit.data);
+    if (!group->state.settings.trainable)
+        return (Gradient){0};
     return (Gradient){dtype_at(dtype, unit.data, group->layout.placements[tensor].offset), dtype,
                       unit.accumulate};
+}
+
+Gradient params_vector_gradient(const Params *params, int tensor) {
+    Gradient gradient = params_gradient(params, tensor);
+    return gradient.data ? gradient : (Gradient){.data = params->discard, .dtype = DTYPE_F32};
 }
 
 void params_accumulate(Params *params) {

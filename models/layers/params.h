@@ -33,6 +33,7 @@ typedef struct {
     const ParamGroup *groups;
     const void *weights[MAX_PARAM_GROUPS];
     GradientTarget gradients[MAX_PARAM_GROUPS];
+    float *discard; /* as long as any vector, if a group is frozen */
 } Params;
 
 typedef struct {
@@ -44,7 +45,9 @@ typedef struct {
 /* NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
 DType params_dtype(const Params *params, int tensor);
-/* Of a tensor that trains. */
+/* Its data is NULL for a tensor that is frozen, and for NO_TENSOR. */
 Gradient params_gradient(const Params *params, int tensor);
+/* For the norms, whose kernels always write one: that of a frozen vector goes to `discard`. */
+Gradient params_vector_gradient(const Params *params, int tensor);
 /* From now on, gradients are added to those that were written. */
 void params_accumulate(Params *params);

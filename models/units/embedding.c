@@ -54,7 +54,7 @@ Hidden embedding_forward(const Embedding *embedding, const Params *params, const
 
 /* The rows that no token writes must not keep an earlier step's gradient. */
 static void zero_rows(const Pass *pass, Gradient gradient, int64_t first, int64_t end) {
-    if (!gradient.accumulate && first < end)
+    if (gradient.data && !gradient.accumulate && first < end)
         pass->device->backend->zero(pass->device, STREAM_COMPUTE,
                                     dtype_at(gradient.dtype, gradient.data, first * pass->hidden),
                                     (end - first) * pass->hidden * dtype_size(gradient.dtype));
@@ -65,11 +65,12 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
     Gradient d_words = params_gradient(params, embedding->words);
     if (!embedding->tied)
         zero_rows(pass, d_words, 0, embedding->part.share);
-    if (embedding->positions != NO_TENSOR)
-        zero_rows(pass, params_gradient(params, embedding->positions), pass->batch.seq_len,
-                  embedding->max_positions);
+    zero_rows(pass, params_gradient(params, embedding->positions), pass->batch.seq_len,
+              embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
     const void *d_out = branch_backward(&branch, params, pass, d_hidden);
+    if (!d_words.data)
+        return;
     pass->device->backend->embedding_backward(
         pass->device, &(EmbeddingBackward){.dtype = pass->dtype,
                                            .gradient_dtype = d_words.dtype,

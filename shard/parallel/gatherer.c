@@ -8,7 +8,6 @@
 /* Blocks gathered ahead of the one in use. */
 enum { PREFETCH = 2 };
 enum { EMBEDDING_SLOT, HEAD_SLOT, OUTER_SLOTS };
-enum { NO_UNIT = -1 };
 
 static bool is_sharded(const Gatherer *gatherer) {
     return gatherer->state->layout->shards > 1;

@@ -11,6 +11,8 @@
 /* Which units are gathered ahead of the one in use. */
 typedef enum { TOWARD_EMBEDDING = -1, NO_PREFETCH = 0, TOWARD_HEAD = 1 } Prefetch;
 
+enum { NO_UNIT = -1 };
+
 typedef struct {
     void *data;
     int unit; /* whose weights are there or on their way; NO_UNIT for none */

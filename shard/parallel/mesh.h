@@ -48,6 +48,8 @@ Mesh mesh_at(MeshShape shape, int rank);
 
 int mesh_group_size(const Mesh *mesh, Group group);
 int mesh_group_rank(const Mesh *mesh, Group group);
+/* The distance between its members, in ranks. */
+int mesh_group_stride(const Mesh *mesh, Group group);
 const char *mesh_group_name(Group group);
 /* The axis that a group's traffic counts toward; any but GROUP_WORLD has one. */
 Axis mesh_group_axis(Group group);

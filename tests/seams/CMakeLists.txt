@@ -5,5 +5,4 @@ target_link_libraries(tessera-seams PRIVATE tessera_product
 target_link_options(tessera-seams PRIVATE LINKER:--wrap=resolve_config)
 add_dependencies(tests tessera-seams)
 
-tessera_test(test_mesh SOURCES test_mesh.c LIBRARIES tessera_shard
-  $<TARGET_NAME_IF_EXISTS:tessera_cuda_sim> $<TARGET_NAME_IF_EXISTS:sim_cudnn>)
+tessera_test(test_mesh SOURCES test_mesh.c LIBRARIES tessera_shard)

@@ -25,13 +25,23 @@ static void keep_two_passes_in_flight(TrainerConfig *config) {
 /* The vectors of every second unit go to another group, which so has units with no tensor, and
  * blocks of unequal sizes. */
 static void split_groups(TrainerConfig *config) {
-    ParamGroups *groups = &config->param_groups;
+    ParamGrouping *groups = &config->param_groups;
     groups->count = 2;
     groups->optimizers[1] = groups->optimizers[0];
     groups->group_of = NEW(int, config->table->count);
     for (int i = 0; i < config->table->count; i++) {
         const Tensor *tensor = &config->table->tensors[i];
         groups->group_of[i] = !tensor->is_matrix && tensor->unit % 2 == 1;
+    }
+}
+
+static void freeze_embedding_and_second_block(TrainerConfig *config) {
+    ParamGrouping *groups = &config->param_groups;
+    groups->count = 2;
+    groups->group_of = NEW(int, config->table->count);
+    for (int i = 0; i < config->table->count; i++) {
+        int unit = config->table->tensors[i].unit;
+        groups->group_of[i] = unit == EMBEDDING_UNIT || unit == block_unit(1);
     }
 }
 
@@ -44,9 +54,29 @@ static void sum_gradients(const OptimizerInput *input) {
                                               .sum = input->slots[1]});
 }
 
-/* It changes no weight, and adds the gradients up in its one slot. */
+static int64_t gradient_bytes(const State *state) {
+    return state->layout->size * (int64_t)sizeof(float);
+}
+
+static void double_gradients(const State *state, void *workspace) {
+    const Backend *backend = state->device->backend;
+    backend->copy(state->device, STREAM_COMPUTE,
+                  &(Copy){COPY_ON_DEVICE, workspace, state->gradients, gradient_bytes(state)});
+    backend->accumulate(state->device, STREAM_COMPUTE,
+                        &(Accumulate){.dtype = DTYPE_F32,
+                                      .count = state->layout->size,
+                                      .x = workspace,
+                                      .sum = state->gradients});
+}
+
+/* It changes no weight. Its one slot gains each gradient, and then twice that. */
 static void take_another_optimizer(TrainerConfig *config) {
-    static const Optimizer summing = {"summing", {"gradient_sum"}, sum_gradients};
+    static const Optimizer summing = {.name = "summing",
+                                      .slots = {"gradient_sum"},
+                                      .workspace_bytes = gradient_bytes,
+                                      .prepare = sum_gradients,
+                                      .combine = double_gradients,
+                                      .update = sum_gradients};
     config->param_groups.optimizers[0] = &summing;
 }
 
@@ -87,6 +117,7 @@ static const struct {
     void (*apply)(TrainerConfig *config);
 } variants[] = {{"passes", keep_two_passes_in_flight},
                 {"groups", split_groups},
+                {"frozen", freeze_embedding_and_second_block},
                 {"optimizer", take_another_optimizer},
                 {"objective", take_another_objective}};
 

@@ -216,3 +216,9 @@ def test_a_run_with_everything_on_resumes_bit_for_bit(job, new_run, spiky):
 )
 def test_steering_that_makes_no_sense_is_refused(new_run, flags, words):
     assert words in new_run().refusal(**flags)
+
+
+def test_a_ramp_that_is_left_out_on_resuming_is_named_and_can_be_dropped(new_run):
+    run = new_run(steps=4).train(batch_ramp_from=2, batch_ramp_steps=8, stop_after=2)
+    assert "--batch-ramp-steps was 8 and is now 0" in run.refusal()
+    assert np.diff(run.train(accept_changes=True).column("samples")).tolist() == [2, 5, 5]

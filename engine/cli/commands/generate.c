@@ -79,7 +79,7 @@ Status command_generate(const Options *options, int *exit_status) {
     source.seed = (uint64_t)options->seed;
     int64_t window = min64(window_of(options, &source), stream.ids.count + options->max_new_tokens);
     TRY_OR_DONE(model_check_length(&source.config, window));
-    TRY_OR_DONE(choose_backend(settings.backend, &job.backend, &job.why_cpu));
+    TRY_OR_DONE(job_choose_backend(settings.backend, &job.backend, &job.why_cpu));
     TRY_OR_DONE(device_open(job.backend, &job.settings, &job.device));
     TRY_OR_DONE(predictor_open(&predictor, job.device, &source, (DType)options->precision, window));
     job_log_device(&job);

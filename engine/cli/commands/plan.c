@@ -145,7 +145,7 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
     bool for_gpus = options->device == DEVICE_CUDA ||
                     (options->device == AUTO && options->device_memory != AUTO);
     TRY(for_gpus ? backend_find("cuda", &cluster->backend)
-                 : choose_backend(job.backend, &cluster->backend, &(Path){""}));
+                 : job_choose_backend(job.backend, &cluster->backend, &(Path){""}));
     cluster->ranks = (int)(options->ranks == AUTO ? options->nproc : options->ranks);
     int usual = strcmp(cluster->backend->name, "cpu") == 0 ? cluster->ranks : GPUS_PER_NODE;
     *node_ranks = (int)min64(cluster->ranks,
@@ -170,7 +170,7 @@ Status command_plan(const Options *options, int *exit_status) {
     Report report = {.options = options, .meshes = json_array()};
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
     TRY_OR_DONE(find_cluster(options, &cluster, &report.request.node_ranks));
-    TRY_OR_DONE(refuse_conflicts(options));
+    TRY_OR_DONE(conflicts_refuse(options));
     TRY_OR_DONE(check_places(options));
     TRY_OR_DONE(resolve_config_without_data(options, &cluster, &source, &config));
     run_config_warn_of_idle_ranks(&config);
@@ -182,7 +182,7 @@ Status command_plan(const Options *options, int *exit_status) {
     list_meshes(&report);
     (options->json ? print_json : print_text)(&report);
     if (!report.plan.fits)
-        status = refuse_with_fit_suggestions(&report.request, &report.plan);
+        status = fit_suggestions_refuse(&report.request, &report.plan);
 done:
     json_decref(report.meshes);
     run_config_free(&config);

@@ -33,6 +33,9 @@ static Status open_run(const Options *options, Training *training, Failure *dama
         blend_fingerprint(&start->data.training) ^ training->progress.record.fingerprint;
     TRY(job_check_ranks_agree(job, json_incref(config->shared_settings), &start->model.config,
                               data));
+    if (!start->resume.found)
+        TRY(start_open_weights(start, config->trainer.seed, trainer_file_threads(&job->settings),
+                               &training->progress.origin));
 
     Strategy before = resume_strategy(&start->resume, &config->trainer);
     TrainerConfig planned;
@@ -44,7 +47,7 @@ static Status train(const Options *options, Training *training, int *exit_status
     JobSettings job = job_settings(options);
     TRY(job_start(&job, &training->job));
     signals_catch();
-    TRY(refuse_conflicts(options));
+    TRY(conflicts_refuse(options));
     TRY(start_open(&training->settings, training->job.control, &training->start));
     TRY(job_open_device(&training->job));
     for (;;) {

@@ -37,7 +37,7 @@ static Status check_export(const Options *options) {
     return OK;
 }
 
-Status refuse_conflicts(const Options *given) {
+Status conflicts_refuse(const Options *given) {
     TRY(auto_values_check(given));
     if (given->skip_spikes > 0 && given->skip_spikes <= 1)
         return fail(ERROR_INPUT, "--skip-spikes is a factor above 1, such as 5");

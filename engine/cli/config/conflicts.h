@@ -4,4 +4,4 @@
 #include "engine/cli/options/options.h"
 
 /* Of `train` and `plan`. */
-Status refuse_conflicts(const Options *given);
+Status conflicts_refuse(const Options *given);

@@ -59,7 +59,7 @@ static Status check_ramp(const char *name, int64_t from, int64_t steps) {
 static Status decide_and_check(const Options *given, const Cluster *cluster,
                                const ModelSource *model, RunData *data, Options *options,
                                Progress *progress, RunConfig *config) {
-    TRY(choose_sizes(given, &model->config, data, options, &progress->context));
+    TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
     TRY(auto_values_decide(&(AutoBasis){given, &model->config, progress, rows}, options));
 
@@ -73,14 +73,18 @@ static Status decide_and_check(const Options *given, const Cluster *cluster,
         return fail(ERROR_INPUT, "--decay-steps has no effect on --schedule %s",
                     option_choice("schedule", options->schedule).text);
     TRY(profile_parse(options->profile, options->steps, &config->profile));
-    TRY(param_groups_make(&(ParamGroupSettings){.optimizer = &adamw_optimizer,
-                                                .weight_decay = options->weight_decay,
-                                                .weight_decay_rules = options->weight_decay_for,
-                                                .lr_factor_rules = options->lr_factor},
-                          &model->table, &trainer->param_groups));
+    return param_groups_make(&(GroupingRules){.optimizer = &adamw_optimizer,
+                                              .weight_decay = options->weight_decay,
+                                              .weight_decay_rules = options->weight_decay_for,
+                                              .lr_factor_rules = options->lr_factor},
+                             &model->table, &trainer->param_groups);
+}
+
+/* It comes after the comparison with a checkpoint, whose message says more. */
+static Status check_sizes(const Options *options, const RunConfig *config) {
     TRY(check_ramp("batch", options->batch_ramp_from, options->batch_ramp_steps));
     TRY(check_ramp("seq-len", options->seq_len_ramp_from, options->seq_len_ramp_steps));
-    return planner_check(trainer);
+    return planner_check(&config->trainer);
 }
 
 static Status resume_progress(const Start *start, Progress *progress) {
@@ -132,6 +136,7 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
     TRY(decide_and_check(given, cluster, &start->model, &start->data, &options, progress, config));
     if (resume->found)
         TRY(check_resumed(start, &options, config, progress));
+    TRY(check_sizes(&options, config));
     evaluation_match_record(&config->evaluation, &start->data.evaluation, &progress->record);
     progress_enter_phase(progress, blend_phase(&start->data.training, phase_settings(&options)),
                          resume->reset & RESET_DATA);
@@ -142,5 +147,6 @@ Status resolve_config_without_data(const Options *given, const Cluster *cluster,
                                    const ModelSource *model, RunConfig *config) {
     Options options = *given;
     Progress fresh = {.from_weights = model->kind != SOURCE_FRESH};
-    return decide_and_check(given, cluster, model, NULL, &options, &fresh, config);
+    TRY(decide_and_check(given, cluster, model, NULL, &options, &fresh, config));
+    return check_sizes(&options, config);
 }

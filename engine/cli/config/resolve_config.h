@@ -4,7 +4,7 @@
 
 #include "engine/cli/config/settings.h"
 
-/* The options have passed refuse_conflicts(). Free the results even if these fail. */
+/* The options have passed conflicts_refuse(). Free the results even if these fail. */
 
 /* Also cuts the start's data into rows, and sets `progress` for the next step. */
 Status resolve_config(const Options *given, const Cluster *cluster, Start *start, RunConfig *config,

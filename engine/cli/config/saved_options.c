@@ -9,6 +9,7 @@ _Static_assert((int)ROLE_OPTIMIZER == (int)RESET_OPTIMIZER &&
 
 Status saved_options_inherit(const Resume *resume, Options *options) {
     const json_t *saved = resume_saved_settings(resume);
+    const Options given = *options;
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         if (option->role >= ROLE_FREE || option->role & resume->reset ||
             !json_present(saved, option->name))
@@ -20,6 +21,11 @@ Status saved_options_inherit(const Resume *resume, Options *options) {
             TRY(option_set(option, setting_text(json_object_get(saved, option->name)).text,
                            options));
     }
+    /* A ramp that is dropped takes its start with it. */
+    if (options->batch_ramp_steps == 0)
+        options->batch_ramp_from = given.batch_ramp_from;
+    if (options->seq_len_ramp_steps == 0)
+        options->seq_len_ramp_from = given.seq_len_ramp_from;
     return OK;
 }
 

@@ -27,8 +27,8 @@ static bool may_halve_length(const Options *options, const RunData *data) {
     return may;
 }
 
-Status choose_sizes(const Options *given, const ModelConfig *model, RunData *data, Options *options,
-                    int64_t *context) {
+Status small_data_choose_sizes(const Options *given, const ModelConfig *model, RunData *data,
+                               Options *options, int64_t *context) {
     bool free_length = options->seq_len == AUTO, free_batch = options->global_batch == AUTO;
     int64_t usual_length = default_seq_len(model);
     options->seq_len = free_length ? usual_length : options->seq_len;

@@ -7,5 +7,5 @@
 
 /* Decides both in `options`, and cuts the data, unless it is NULL, into rows. Sets `context` to the
  * usual length if it has taken a shorter one. */
-Status choose_sizes(const Options *given, const ModelConfig *model, RunData *data, Options *options,
-                    int64_t *context);
+Status small_data_choose_sizes(const Options *given, const ModelConfig *model, RunData *data,
+                               Options *options, int64_t *context);

@@ -60,8 +60,8 @@ const Option option_table[] = {
      .type = TYPE_INTEGER, .offset = AT(seq_len), .form = "auto|N", .fallback = "auto", .min = 1,
      .max = 1 << 24,
      .help = "Put N tokens in a sequence. Auto takes 1024, or the model's limit if that is "
-             "lower, and fewer for a small set of short examples. Generate takes all of the "
-             "limit."},
+             "lower, and fewer for a small set of short examples. Generate takes "
+             "the length that a run was trained on, or else all of the limit."},
     {.name = "global-batch", .group = "Size", .commands = RUN, .role = ROLE_DATA,
      .type = TYPE_INTEGER, .offset = AT(global_batch), .form = "auto|N", .fallback = "auto",
      .min = 1, .max = 1 << 24,

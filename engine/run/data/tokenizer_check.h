@@ -5,7 +5,7 @@
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "data/sampling/blend.h"
 
-/* Refuses data from another tokenizer than `carried`, which is the model's if it has one. In
+/* Refuses data from another tokenizer than `saved`, which is the model's if it has one. In
  * training, a model without one takes the data's, as does any with `replaces`. */
 Status tokenizer_check(const Blend *blend, bool training, bool replaces, SavedTokenizer *saved);
 

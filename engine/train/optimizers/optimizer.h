@@ -19,12 +19,20 @@ typedef struct {
     OptimizerSettings settings;
     double lr, weight_decay;
     Rounding rounding;
+    void *workspace;
 } OptimizerInput;
 
+/* All is queued on STREAM_COMPUTE. A rule that needs whole tensors, for their norms or to multiply
+ * them, has all four functions: a step then prepares every piece, combines once, and updates every
+ * piece. One that works element by element has the last alone. */
 typedef struct {
     const char *name;
-    const char *slots[MAX_OPTIMIZER_SLOTS];      /* they start at zero; NULL past the last */
-    void (*update)(const OptimizerInput *input); /* queues on STREAM_COMPUTE */
+    const char *slots[MAX_OPTIMIZER_SLOTS]; /* they start at zero; NULL past the last */
+    int64_t (*workspace_bytes)(const State *state);
+    void (*prepare)(const OptimizerInput *input);
+    /* It may use the mesh's collectives, and overwrite the gradients. */
+    void (*combine)(const State *state, void *workspace);
+    void (*update)(const OptimizerInput *input);
 } Optimizer;
 
 extern const Optimizer adamw_optimizer;

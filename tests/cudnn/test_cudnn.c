@@ -101,6 +101,15 @@ static void check_features(AttentionShape shape, int features) {
     check_shape(&shape, features & DETERMINISTIC);
 }
 
+/* Not sampled, so that every line of the graphs runs with any seed. */
+static void each_feature_has_plans(void **state) {
+    (void)state;
+    static const int features[] = {WINDOW, DROPOUT, DETERMINISTIC,
+                                   DOCUMENTS | WINDOW | DETERMINISTIC};
+    for (int i = 0; i < COUNT_OF(features); i++)
+        check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false), features[i]);
+}
+
 static void the_kernels_of_each_feature_compile(void **state) {
     (void)state;
     static const struct {
@@ -409,6 +418,7 @@ static int begin_test(void **state) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
+        TEST(each_feature_has_plans),
         TEST(the_kernels_of_each_feature_compile),
         TEST(models_are_cut_into_pieces_that_cover_each_head_once),
         TEST(every_preset_has_plans_with_any_features),

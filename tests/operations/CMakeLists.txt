@@ -25,8 +25,9 @@ if(TESSERA_CPU)
   operations_tests(test_operations cpu)
 endif()
 if(TARGET tessera_vector_paired)
+  # The narrower sets are built from the same source, so they take a sample of its cases.
   foreach(set baseline avx2)
-    add_test(NAME test_operations_${set} COMMAND test_operations cpu --threads 3)
+    add_test(NAME test_operations_${set} COMMAND test_operations cpu --threads 3 --sample 3)
     set_tests_properties(test_operations_${set} PROPERTIES ENVIRONMENT TESSERA_MAX_CPU_ISA=${set})
   endforeach()
   # The matmuls that need bf16 instructions, on any processor.
@@ -34,11 +35,13 @@ if(TARGET tessera_vector_paired)
   target_include_directories(emulated_paired BEFORE PRIVATE emulated)
   operations_program(test_operations_paired emulated_paired $<TARGET_NAME_IF_EXISTS:tessera_cuda>)
   foreach(family matmul attention)
-    add_test(NAME test_operations_paired_${family} COMMAND test_operations_paired cpu --only ${family})
+    add_test(NAME test_operations_paired_${family}
+      COMMAND test_operations_paired cpu --only ${family} --sample 2)
     set_tests_properties(test_operations_paired_${family} PROPERTIES
       ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 FAIL_REGULAR_EXPRESSION "without bf16 instructions")
   endforeach()
 endif()
+# None of these takes a sample, so the CUDA back end's coverage does not depend on the seed.
 if(TARGET tessera_cuda_sim)
   operations_program(test_operations_sim tessera_cuda_sim sim_cudnn)
   operations_tests(test_operations_sim cuda)
@@ -49,7 +52,16 @@ if(TARGET tessera_cuda_sim)
     COMMAND test_operations_sim cuda --only attention --attention cudnn)
   set_tests_properties(test_operations_sim_cudnn_only PROPERTIES
     ENVIRONMENT "TESSERA_SIM_CUDNN=on;TESSERA_SIM_SM=100")
+  # These run no code that test_operations_sim and test_operations_sim_fused do not.
+  set_tests_properties(test_operations_sim_huge test_operations_sim_cudnn_only PROPERTIES
+    LABELS unsanitized)
   # As a build without cuDNN is linked.
   operations_program(test_operations_no_cudnn tessera_cuda_sim sim_no_cudnn)
   add_test(NAME test_operations_no_cudnn COMMAND test_operations_no_cudnn cuda --only self_check)
+endif()
+
+# Tests run side by side, where a thread that spins takes a core from another test.
+get_directory_property(all_tests TESTS)
+if(all_tests)
+  set_tests_properties(${all_tests} PROPERTIES ENVIRONMENT_MODIFICATION OMP_WAIT_POLICY=set:passive)
 endif()

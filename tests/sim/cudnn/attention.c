@@ -61,13 +61,16 @@ static void add_scaled(float *sum, double factor, const Bf16 *row, int64_t size)
         sum[i] += (float)factor * bf16_to_float(row[i]);
 }
 
-static double scale_of(const Execution *execution) {
-    return execution->plan.shape.scale;
+/* Of the scores. It computes in double, so for the usual scale it takes the exact root. */
+static double divisor_of(const Execution *execution) {
+    const AttentionShape *shape = &execution->plan.shape;
+    return shape->scale == attention_scale(shape->head_size) ? sqrt((double)shape->head_size)
+                                                             : 1 / shape->scale;
 }
 
 static double score(const Execution *execution, Row query, Row key, int64_t size) {
-    return dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) *
-           scale_of(execution);
+    return dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) /
+           divisor_of(execution);
 }
 
 static bool sees(const Execution *execution, Row query, Row key) {
@@ -126,8 +129,8 @@ static void backward(const Execution *execution, Row query, Row key, int64_t siz
          key.position++, sums += 2 * size) {
         double kept = dropout_factor(execution, query, key);
         double p = exp(score(execution, query, key, size) - log_sum_exp);
-        double d_score = p * (kept * dot(d_out, row_at(execution, TENSOR_V, key), size) - delta) *
-                         scale_of(execution);
+        double d_score = p * (kept * dot(d_out, row_at(execution, TENSOR_V, key), size) - delta) /
+                         divisor_of(execution);
         add_scaled(d_query, d_score, row_at(execution, TENSOR_K, key), size);
         add_scaled(sums, d_score, row_at(execution, TENSOR_Q, query), size);
         add_scaled(sums + size, kept * p, d_out, size);

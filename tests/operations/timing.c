@@ -199,9 +199,9 @@ static void time_attention(const Timer *timer) {
     buffers_upload();
     report(timer, "rope", queue_rope, &rope, 4 * tokens * rotated * size, 0);
     /* Two matmuls forward and five backward, each over the causal half of the scores. */
-    int64_t bytes = 2 * (tokens * width + out_count), matmul = out_count * shape->seq_len;
-    report(timer, "attention forward", queue_attention_forward, &op, bytes, 2 * matmul);
-    report(timer, "attention backward", queue_attention_backward, &op, 2 * bytes, 5 * matmul);
+    int64_t bytes = 2 * (tokens * width + out_count), flops = out_count * shape->seq_len;
+    report(timer, "attention forward", queue_attention_forward, &op, bytes, 2 * flops);
+    report(timer, "attention backward", queue_attention_backward, &op, 2 * bytes, 5 * flops);
     buffers_free();
 }
 

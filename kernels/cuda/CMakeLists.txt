@@ -1,9 +1,19 @@
 # Objects rather than an archive: tessera_kernels and tessera_shard refer to this library's two
 # function tables, and it refers back to them.
-file(GLOB sources CONFIGURE_DEPENDS *.c *.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
 if(TESSERA_CUDNN)
   list(FILTER sources EXCLUDE REGEX "/cudnn_absent\\.c$")
 endif()
+# nvcc takes longer over CUDA's headers than over most kernels, so it compiles those as one file,
+# and names must differ among them. The largest stay apart, and compile side by side.
+set(large_kernels attention_plain.cu attention_cached.cu loss.cu)
+file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
+list(REMOVE_ITEM kernels ${large_kernels})
+list(TRANSFORM kernels REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")
+list(JOIN kernels "" includes)
+file(CONFIGURE OUTPUT small_kernels.cu CONTENT "${includes}")
+list(APPEND sources ${large_kernels} ${CMAKE_CURRENT_BINARY_DIR}/small_kernels.cu)
+
 add_library(tessera_cuda OBJECT ${sources} ${PROJECT_SOURCE_DIR}/shard/collectives/collective_nccl.c)
 target_include_directories(tessera_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(tessera_cuda PUBLIC tessera_kernels CUDA::cudart ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})

@@ -23,13 +23,22 @@ if(NOT TESSERA_CPU AND NOT TESSERA_CUDA)
   message(FATAL_ERROR "No back end can be built. scripts/install-deps.sh installs the CPU's libraries.")
 endif()
 
+# An empty CMAKE_<LANG>_COMPILER_LAUNCHER turns ccache off.
+find_program(CCACHE_PROGRAM ccache)
+foreach(language C CXX CUDA)
+  if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+  endif()
+endforeach()
+
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_definitions(_GNU_SOURCE TESSERA_VERSION="${PROJECT_VERSION}"
   $<$<BOOL:${TESSERA_CPU}>:TESSERA_WITH_CPU> $<$<BOOL:${TESSERA_CUDA}>:TESSERA_WITH_CUDA>)
 set(host_flags -Wall -Wextra -Wshadow $<$<BOOL:${TESSERA_WERROR}>:-Werror>)
 if(TESSERA_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  list(APPEND host_flags ${sanitizers} -g1 -fno-omit-frame-pointer)
+  # -O1 compiles sooner, and optimises away fewer of the accesses that are to be checked.
+  list(APPEND host_flags ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>")

@@ -4,6 +4,7 @@
 # Hints: CUDAToolkit_ROOT, NCCL_ROOT, CUDNN_ROOT and CUDNN_FRONTEND_ROOT. After those, the toolkit
 # and the system, NCCL and cuDNN are looked for in the nvidia/ folder of Python's packages.
 option(TESSERA_COVERAGE "Count the lines of the CUDA back end that the tests execute" OFF)
+option(TESSERA_FIND_CUDNN "Use cuDNN's attention where cuDNN is found" ON)
 set(TESSERA_CUDNN OFF)
 if(DEFINED TESSERA_CUDA AND NOT TESSERA_CUDA)
   message(STATUS "CUDA back end: OFF")
@@ -118,7 +119,7 @@ if(cuda_lacks)
 endif()
 
 set(TESSERA_CUDA ON)
-# Machine code for Ampere, Ada and Hopper; later cards compile Hopper's PTX when they first run it.
+# Machine code for Ampere, Ada and Hopper; later GPUs compile Hopper's PTX when they first run it.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
@@ -127,6 +128,10 @@ enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_FLAGS_RELEASE -O2)
 
+if(NOT TESSERA_FIND_CUDNN)
+  message(STATUS "CUDA back end: ON, with CUDA ${CUDAToolkit_VERSION}; cuDNN: OFF")
+  return()
+endif()
 tessera_find_nvidia(CUDNN cudnn 9)
 if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
   tessera_find_frontend()

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and says so first. CUDA is left to you.
 #
-# usage: scripts/install-deps.sh [arrow] [text] [tests] [linters]
-#   always    a compiler, CMake and the libraries
-#   arrow     Apache Arrow in .deps/arrow, for Parquet and Arrow corpora
-#   text      English text for the quick start
-#   tests     test tools, Arrow, and PyTorch and transformers in .deps/python
-#   linters   what .ci/run checks the source with
+# usage: scripts/install-deps.sh [arrow] [text] [test-tools] [tests] [linters]
+#   always       a compiler, CMake and the libraries
+#   arrow        Apache Arrow in .deps/arrow, for Parquet and Arrow corpora
+#   text         English text for the quick start
+#   test-tools   Arrow, ccache, Ninja and the other packages that the tests use
+#   tests        those, and PyTorch and transformers in .deps/python
+#   linters      what .ci/run checks the source with
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,13 +19,16 @@ for part in "$@"; do
     case $part in
     arrow) wants_arrow=true ;;
     text) packages+=(fortunes) ;;
-    tests)
-        packages+=(libcmocka-dev dpkg-dev file iproute2 util-linux fortunes)
-        wants_python=true wants_arrow=true
+    test-tools | tests)
+        packages+=(ccache ninja-build libcmocka-dev dpkg-dev file iproute2 util-linux fortunes)
+        # CMake fetches cuDNN's frontend with pip.
+        python3 -m pip --version &>/dev/null || packages+=(python3-pip)
+        wants_arrow=true
+        [[ $part == test-tools ]] || wants_python=true
         ;;
     linters) packages+=(clang-format clang-tidy shellcheck) ;;
     *)
-        echo "usage: $0 [arrow] [text] [tests] [linters]" >&2
+        echo "usage: $0 [arrow] [text] [test-tools] [tests] [linters]" >&2
         exit 2
         ;;
     esac

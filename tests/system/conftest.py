@@ -1,28 +1,34 @@
 """A small model, tokens that it can learn, and runs of the two."""
 
+import gc
 import itertools
-import random
+import os
+from contextlib import suppress
 
 import pytest
-import reference
 from product import Run, processes, tessera
 
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="all cases, not a seeded sample")
+pytest_plugins = ["selection"]
 
 
-@pytest.fixture
-def sample(request):
-    """Picks `count` of the cases, always the same ones, or all of them with --thorough."""
+def pytest_configure():
+    """There are more ranks and threads than cores, so one that spins keeps a core from the one that
+    it waits for. OpenMP can be told to sleep. Gloo's event thread spins when it has preempted the
+    holder of its lock, and under the batch policy, which children inherit, it never preempts."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-    def pick(cases, count):
-        cases = list(cases)
-        if request.config.getoption("thorough") or len(cases) <= count:
-            return cases
-        return random.Random(request.node.name).sample(cases, count)
 
-    return pick
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and transformers import millions of objects, none of them garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -37,6 +43,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def job(tmp_path_factory):
     """The flags that most tests start from. No rank count from 2 to 4 divides the batch."""
+    import reference  # here, because the process that only starts the workers needs no PyTorch
+
     folder = tmp_path_factory.mktemp("job")
     return {
         "model": reference.make_model(folder / "model"),
@@ -57,6 +65,8 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="session")
 def expected(job):
     """What transformers makes of the job."""
+    import reference
+
     return reference.train(job)
 
 

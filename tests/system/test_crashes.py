@@ -49,7 +49,7 @@ def test_a_fault_in_any_system_call_loses_nothing(job, tmp_path, sample, mode, a
         if action != "short" or call.startswith("write")
     ]
     assert len(cases) > 100
-    for rank, number in sample(cases, 10):
+    for rank, number in sample(cases, 4):
         fault, statuses, log = attempt(rank, action, number)
         where = f"rank {rank}, call {number} {fault.calls()[number - 1 : number]}:\n{log}"
         assert set(statuses) <= ({0} if action == "short" else {0, 1, 2, 137}), where

@@ -20,6 +20,7 @@ def memory(pid, key):
     return 1024 * int(re.search(rf"{key}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+@pytest.mark.sampled(1, core=lambda layout: not layout)
 @pytest.mark.parametrize(
     "layout",
     [

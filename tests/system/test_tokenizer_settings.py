@@ -135,11 +135,12 @@ def random_settings(generator, family):
 
 
 @pytest.mark.sanitize
-def test_any_mixture_of_the_files_gives_transformers_ids(tmp_path, request):
-    generator, folders = random.Random(0), []
-    for i in range(1000 if request.config.getoption("thorough") else 60):
+def test_any_mixture_of_the_files_gives_transformers_ids(tmp_path, sample):
+    folders = []
+    for seed in sample(range(1000), 60):
+        generator = random.Random(seed)
         family = generator.choice(list(CLASSES))
-        folders.append(make(tmp_path / str(i), family, **random_settings(generator, family)))
+        folders.append(make(tmp_path / str(seed), family, **random_settings(generator, family)))
     for folder, result in zip(folders, pipelines.drive(folders, TEXTS), strict=True):
         assert_as_transformers(folder, result)
 

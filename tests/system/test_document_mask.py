@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import reference
 import torch
+from bounds import assert_follows_in_bf16
 from product import Run, assert_follows, assert_identical, report
-from test_families import BF16_TOLERANCE, COMMON, EXACT, MODELS
+from test_families import COMMON, EXACT, MODELS
 
 SEQ_LEN = 36
 # An example of 2 tokens fills one position, and one of 37 a whole row.
@@ -146,7 +147,7 @@ def test_fused_attention_takes_documents_in_layers_with_and_without_a_window(cas
     case = case_of("qwen2", "packed")
     run = case.train({"TESSERA_SIM_CUDNN": "on"}, **FUSED)
     assert "attention: cuDNN" in run.log
-    assert_follows(run, case.wanted, BF16_TOLERANCE)
+    assert_follows_in_bf16(run, case.wanted)
 
 
 @pytest.mark.simulator

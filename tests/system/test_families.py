@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from bounds import assert_follows_in_bf16
 from product import Run, assert_follows, assert_identical, report, tessera
 from tokenizers import Tokenizer, decoders, models
 
@@ -38,7 +39,6 @@ LAYOUTS = [
     {"nproc": 2, "tensor_parallel": 2, "recompute": "none", "offload": "all"},
     {"nproc": 4, "shard": 2, "micro_batch": 1},
 ]
-BF16_TOLERANCE = 0.02
 SEED = 5
 
 
@@ -154,6 +154,9 @@ def test_the_models_tell_the_two_gelus_apart(family, other):
     assert 10 * distance(family.wanted) < distance(family.train_reference(**other))
 
 
+@pytest.mark.sampled(
+    2, core=lambda family: family in ("qwen2", "qwen3", "dropping gpt2", "gpt_neox")
+)
 @each(MODELS)
 def test_the_layout_changes_nothing_and_sends_what_was_planned(family, sample):
     for layout in [EVERY_AXIS, *sample(LAYOUTS, 1)]:
@@ -181,7 +184,7 @@ def test_recomputing_offloading_and_resuming_change_no_bit(family):
 @each(["llama", "qwen3", "dropping gpt2", "gpt_neox"])
 def test_bf16_stays_close(family):
     run = family.train(precision="bf16", grad_dtype="bf16", micro_batch=2)
-    assert_follows(run, family.wanted, BF16_TOLERANCE)
+    assert_follows_in_bf16(run, family.wanted)
 
 
 @each(["qwen3", *DROPPING])
@@ -247,7 +250,7 @@ def test_fused_attention_takes_windows_and_repeats_its_masks(family):
     assert_identical(again, kept)
     plain = family.train(global_batch=4, steps=2)
     if family.name in EXACT:
-        assert_follows(kept, plain, BF16_TOLERANCE)
+        assert_follows_in_bf16(kept, plain)
     else:
         undropped = family.train(
             {"TESSERA_SIM_CUDNN": "on"}, model_set="attention_dropout=0", **fused

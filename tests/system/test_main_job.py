@@ -3,6 +3,7 @@
 import pytest
 import reference
 import torch
+from bounds import bf16_bound
 from corpora import lines
 from product import Fault, Run, execute
 from simulated import planted
@@ -59,4 +60,6 @@ def test_a_default_fine_tune_survives_a_kill_and_learns(tmp_path, caplog, where)
         logging.remove_handler(caplog.handler)
     assert not caplog.text
     assert after < before - 0.02
-    assert run.metrics()[-1]["eval_loss"] == pytest.approx(after, 0.01)
+    tokenizer = AutoTokenizer.from_pretrained(export)
+    targets = sum(sum(answer_mask(tokenizer, chat)) for chat in CHATS[80:])
+    assert run.metrics()[-1]["eval_loss"] == pytest.approx(after, bf16_bound(model, targets))

@@ -6,10 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import reference
+from bounds import assert_losses_follow_in_bf16
 from product import Run, assert_follows, assert_identical, assert_same_arrays, tessera
 
 # replicate, shard, tensor. At tensor 4 two ranks share each of the model's key/value heads.
 MESHES = [(2, 1, 1), (1, 7, 1), (2, 3, 1), (1, 1, 2), (1, 3, 2), (2, 2, 2), (1, 1, 4), (2, 1, 4)]
+# Each axis alone and all together, with and without gradient accumulation.
+CORE = [((2, 1, 1), 1), ((1, 7, 1), "auto"), ((1, 1, 4), "auto"), ((2, 2, 2), 1)]
 MEMORY = [
     {"recompute": recompute, "offload": offload, "reshard_after_forward": reshard}
     for recompute in ("none", "selective", "full")
@@ -33,6 +36,7 @@ def wide(job, tmp_path_factory):
     return Run(tmp_path_factory.mktemp("wide"), **job | {"global_batch": 11, "steps": 5}).train()
 
 
+@pytest.mark.sampled(2, core=lambda mesh, micro_batch: (mesh, micro_batch) in CORE)
 @pytest.mark.parametrize("micro_batch", ["auto", 1])
 @pytest.mark.parametrize("mesh", MESHES, ids=name_of)
 def test_a_mesh_follows_one_rank_and_saving_memory_changes_no_bit(
@@ -78,6 +82,7 @@ def test_weights_pass_through_every_layout_unchanged(new_run, one_rank):
         assert_same_arrays(source.weights(), one_rank.weights())
 
 
+@pytest.mark.sampled(1, core=lambda mesh: mesh == (2, 1, 4))
 @pytest.mark.parametrize("mesh", [(2, 2, 2), (2, 1, 4), (3, 1, 1)], ids=name_of)
 def test_replicas_never_drift_apart(new_run, mesh):
     """A checkpoint holds one copy, so a replica that drifted would resume to other bits."""
@@ -100,14 +105,15 @@ def test_padding_of_the_vocabulary_takes_no_probability_and_is_not_exported(new_
     assert reference.load(tmp_path / "out").lm_head.weight.shape == (vocabulary, 64)
 
 
+@pytest.mark.sampled(1, core=lambda mesh: mesh == (1, 1, 1))
 @pytest.mark.parametrize("mesh", [(1, 1, 1), (2, 1, 2), (1, 3, 1)], ids=name_of)
 def test_eight_bytes_a_parameter_follow_the_fp32_curve(new_run, mesh):
     long = {"steps": 100, "lr": 1e-3, "min_lr": 0, "micro_batch": 2}
     small = {"precision": "bf16", "optimizer_state": "bf16", "grad_dtype": "bf16"} | flags(mesh)
-    wanted = new_run(**long).train().column("loss")
+    wanted = new_run(**long).train()
     run = new_run(**long, **small).train(stop_after=50).train()
-    assert wanted[-1] < 0.6 * wanted[0]
-    np.testing.assert_allclose(run.column("loss"), wanted, 0.02)
+    assert wanted.column("loss")[-1] < 0.6 * wanted.column("loss")[0]
+    assert_losses_follow_in_bf16(run, wanted)
     assert_identical(run, new_run(**long, **small).train())
 
 

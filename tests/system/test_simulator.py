@@ -5,11 +5,11 @@ import re
 
 import pytest
 import reference
+from bounds import assert_follows_in, assert_follows_in_bf16
 from product import Run, assert_follows, assert_identical, report, tessera
 
 pytestmark = pytest.mark.simulator
 
-TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
 # Streams count from compute: gather, reduce, upload, download. See tests/sim/README.md.
 STARVED_GATHER, STARVED_REDUCE, STARVED_UPLOAD, STARVED_DOWNLOAD = 4, 7, 10, 13
 HASTY_UPLOAD, HASTY_DOWNLOAD = 11, 14
@@ -34,7 +34,7 @@ def sim_run(new_run, short):
     return lambda **changes: new_run(**short | changes)
 
 
-@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.sanitize)])
 def test_training_matches_transformers_in_any_order(sim_run, wanted, ranks, precision):
     first, *others = (
@@ -42,7 +42,7 @@ def test_training_matches_transformers_in_any_order(sim_run, wanted, ranks, prec
         for name in ("late", "early", 3, 6)
     )
     assert "device: cuda (Simulated card" in first.log
-    assert_follows(first, wanted, TOLERANCES[precision])
+    assert_follows_in(precision, first, wanted)
     for other in others:
         assert_identical(other, first)
 
@@ -76,7 +76,7 @@ def test_the_layout_does_not_change_the_result(sim_run, wanted, layout, seed):
 def test_bf16_state_and_gradients_stay_close_in_any_order(sim_run, wanted, ranks):
     narrow = {"precision": "bf16", "optimizer_state": "bf16", "grad_dtype": "bf16"}
     run = sim_run(nproc=ranks, micro_batch=2, **narrow).train()
-    assert_follows(run, wanted, TOLERANCES["bf16"])
+    assert_follows_in_bf16(run, wanted)
     again = sim_run(nproc=ranks, micro_batch=2, offload="optimizer", **narrow)
     assert_identical(again.train(env=order(STARVED_REDUCE)), run)
 
@@ -144,10 +144,10 @@ def test_all_memory_is_reserved_before_step_one_and_as_planned(sim_run, tmp_path
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_free_memory_is_logged_after_the_first_step_of_each_launch(sim_run, ranks):
-    """The card has 8.1 GiB, of which the run's workspace alone takes 32 MiB."""
-    run, card = sim_run(nproc=ranks), {"TESSERA_SIM_MEMORY": (8 << 30) + (60 << 20)}
+    """The GPU has 8.1 GiB, of which the run's workspace alone takes 32 MiB."""
+    run, gpu = sim_run(nproc=ranks), {"TESSERA_SIM_MEMORY": (8 << 30) + (60 << 20)}
     for first in ("1", "2"):
-        log = run.train(env=card, stop_after=int(first)).log
+        log = run.train(env=gpu, stop_after=int(first)).log
         ((free, step),) = re.findall(r"memory: (\S+) GiB free on the .*GPU after step (\d+)", log)
         assert (free, step) == ("8.0", first)
 
@@ -156,15 +156,15 @@ def test_fused_attention_is_chosen_checked_and_bound_as_the_engine_needs(sim_run
     run = sim_run(nproc=2, tensor_parallel=2, precision="bf16", recompute="full", attention="cudnn")
     run.train(env={"TESSERA_SIM_CUDNN": "on"})
     assert "attention: cuDNN, backward in 1 piece" in run.log
-    assert_follows(run, wanted, TOLERANCES["bf16"])
+    assert_follows_in_bf16(run, wanted)
 
 
 @pytest.mark.sanitize
 def test_generate_gives_the_cpus_text():
     asked = {"model": "tiny", "tokenizer": "bytes", "prompt": "Once", "max_new_tokens": 12}
-    on_cpu, on_card = (
+    on_cpu, on_gpu = (
         tessera("generate", device=device, precision="fp32", temperature=1, **asked).stdout
         for device in ("cpu", "sim")
     )
-    assert on_card == on_cpu
-    assert len(set(on_card)) > 6
+    assert on_gpu == on_cpu
+    assert len(set(on_gpu)) > 6

@@ -1,11 +1,12 @@
-"""When a card, a library or a rank goes wrong, every rank stops and one message says why."""
+"""When a GPU, a library or a rank goes wrong, every rank stops and one message says why."""
 
 import json
 import signal
 
 import pytest
 import reference
-from product import BUILD, assert_follows, command, errors, execute, report, tessera, wait_for
+from bounds import assert_follows_in
+from product import BUILD, command, errors, execute, report, tessera, wait_for
 from simulated import planted
 
 pytestmark = pytest.mark.simulator
@@ -52,7 +53,7 @@ def test_the_self_check_cuts_attention_as_the_run_does(sim_run, tmp_path):
     assert "gradient of the queries" in cause(run)
 
 
-def test_doctor_reports_the_card_and_its_libraries():
+def test_doctor_reports_the_gpu_and_its_libraries():
     found = report("doctor", device="sim", nproc=2, env=planted(devices=3))
     assert (found["self_check"], found["devices"], found["ranks"]) == ("passed", 3, 2)
     assert "Simulated" in found["name"]
@@ -130,13 +131,11 @@ def test_work_that_never_ends_is_not_waited_for_on_the_way_out(sim_run, tmp_path
     assert [rank["device_bytes"] > 0 for rank in ranks] == [True, True]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02)])
-def test_a_product_with_no_algorithm_takes_the_plain_kernel_and_says_so(
-    sim_run, precision, tolerance
-):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_matmul_with_no_algorithm_takes_the_plain_kernel_and_says_so(sim_run, precision):
     run = sim_run(precision=precision).train(env=planted(fail="cublasLtMatmulAlgoGetHeuristic"))
     assert run.log.count("cuBLASLt has no algorithm") == 1
-    assert_follows(run, reference.train(run.options), tolerance)
+    assert_follows_in(precision, run, reference.train(run.options))
 
 
 def test_a_bias_that_cublaslt_cannot_add_takes_a_second_kernel(sim_run, tmp_path):

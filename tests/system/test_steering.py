@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from bounds import assert_follows_in_bf16
 from product import assert_follows, assert_identical, report
 
 PEAK, FLOOR = 5e-3, 5e-4
@@ -129,7 +130,7 @@ def test_fused_attention_is_planned_again_for_each_length(new_run):
     flags = {"precision": "bf16", "steps": 3, "seq_len_ramp_from": 8, "seq_len_ramp_steps": 2}
     fused = new_run(device="sim", attention="cudnn", split="9,1", eval_batches=1, **flags)
     fused.train(env={"TESSERA_SIM_CUDNN": "on"})
-    assert_follows(fused, new_run(split="9,1", **flags).train(), 0.02)
+    assert_follows_in_bf16(fused, new_run(split="9,1", **flags).train())
 
 
 def test_a_budget_of_tokens_allows_for_the_ramps(new_run, steered):

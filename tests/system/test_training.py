@@ -1,9 +1,12 @@
 """Training computes what transformers and torch.optim.AdamW compute."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import reference
 import torch
+from bounds import assert_follows_in, assert_follows_in_bf16
 from product import assert_follows, assert_identical, assert_same_arrays, report, tessera
 
 
@@ -30,18 +33,27 @@ def test_fp32_matches_transformers_on_any_number_of_ranks(new_run, expected, tmp
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_bf16_stays_within_two_percent(new_run, expected, ranks):
-    assert_follows(new_run(nproc=ranks, precision="bf16").train(), expected, 0.02)
+def test_bf16_differs_by_no_more_than_its_rounding(new_run, expected, ranks):
+    assert_follows_in_bf16(new_run(nproc=ranks, precision="bf16").train(), expected)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.02)])
+@pytest.mark.parametrize("scale", [0.99, 1.01])
+@pytest.mark.parametrize("key", ["loss", "grad_norm"])
+def test_the_bf16_bounds_notice_an_error_of_one_percent(new_run, expected, key, scale):
+    wrong = replace(expected, lines=[line | {key: line[key] * scale} for line in expected.lines])
+    run = new_run(precision="bf16").train()
+    with pytest.raises(AssertionError, match=key):
+        assert_follows_in_bf16(run, wrong)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("limit", ["baseline", "avx2"])
-def test_older_processors_get_the_same_result(new_run, expected, limit, precision, tolerance):
+def test_older_processors_get_the_same_result(new_run, expected, limit, precision):
     older = {"baseline": "SSE41", "avx2": "AVX2"}[limit]
     run = new_run(precision=precision, threads=2)
     run.train(env={"TESSERA_MAX_CPU_ISA": limit, "ONEDNN_MAX_CPU_ISA": older})
     assert "without bf16 instructions" in run.log
-    assert_follows(run, expected, tolerance)
+    assert_follows_in(precision, run, expected)
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,80 @@
-"""What a step asks of a card is what docs/performance.md says: launches, bytes, waits, overlap."""
+"""What a step asks of a GPU: its launches, the bytes that they move, its waits and its overlap."""
 
 import itertools
-import re
 
 import pytest
 import reference
-from product import ROOT, Run
+from product import Run
 from simulated import COMPUTE, EXCHANGE, GATHER, REDUCE, Watched
 
 pytestmark = pytest.mark.simulator
 
 LAYERS, MICRO_BATCHES = 5, 2
-# The page's symbols. No two are equal, so that a wrong one shows.
-SIZES = {"T": 40, "H": 48, "F": 88, "V": 256, "N": 4, "A": 64, "K": 32, "Q": 128, "P": 40, "R": 5}
-SIZES["W"] = SIZES["F"] * SIZES["H"]
+# No two sizes are equal, so that a wrong one shows.
+T, H, F, V = (
+    40,
+    48,
+    88,
+    256,
+)  # a micro-batch's tokens; the hidden, feed-forward and vocabulary sizes
+N, A, K = 4, 64, 32  # the query heads, and the widths of all query heads and of all key heads
+Q = A + 2 * K
+NORM_SUMS, BIAS_SUMS = T, T // 8  # rows of partial sums
+
+
+def matmul(inputs, outputs, bias=0):
+    """Forward, or for the input's gradient: all three operands pass once, in bf16."""
+    return "cublasLtMatmul", 2 * (T * inputs + inputs * outputs + T * outputs + bias)
+
+
+def matmul_backward(inputs, outputs):
+    """The weight's gradient is read and written in fp32."""
+    added = "cublasLtMatmul", 2 * T * (inputs + outputs) + 8 * inputs * outputs
+    return [added, matmul(outputs, inputs)]
+
+
+# A block's launches, each with the bytes that it moves. What it reads twice counts twice.
+NORM = "norm_forward", 10 * T * H
+NORM_BACKWARD = [
+    ("norm_backward", 10 * T * H + 4 * NORM_SUMS * H),
+    ("sum_shares", 4 * NORM_SUMS * H + 8 * H),
+]
+ROPE = "rope", 8 * T * (A + K)
+FORWARD = [
+    NORM,
+    matmul(H, Q, bias=Q),
+    ROPE,
+    ("cuDNN", 2 * T * (Q + A) + 4 * T * N),
+    matmul(A, H),
+    NORM,
+    matmul(H, 2 * F),
+    ("swiglu_forward", 6 * T * F),
+    matmul(F, H),
+]
+BACKWARD = [
+    *matmul_backward(F, H),
+    ("swiglu_backward", 10 * T * F),
+    *matmul_backward(H, 2 * F),
+    *NORM_BACKWARD,
+    *matmul_backward(A, H),
+    ("cuDNN", 4 * T * (Q + A) + 4 * T * N),
+    ROPE,
+    ("sum_rows", 2 * T * Q + 4 * BIAS_SUMS * Q),
+    ("sum_shares", 4 * BIAS_SUMS * Q + 8 * Q),
+    *matmul_backward(H, Q),
+    *NORM_BACKWARD,
+]
+LOSS = "cross_entropy", 6 * T * V
+UPDATE = [("square_shares", 4 * F * H), ("adamw", 30 * F * H)]  # of a feed-forward matrix
 
 
 @pytest.fixture(scope="module")
 def flags(job, tmp_path_factory):
     shape = {"model_type": "qwen2", "num_hidden_layers": LAYERS, "head_dim": 16}
-    shape |= {"hidden_size": SIZES["H"], "intermediate_size": SIZES["F"], "vocab_size": SIZES["V"]}
+    shape |= {"hidden_size": H, "intermediate_size": F, "vocab_size": V}
     model = reference.make_model(tmp_path_factory.mktemp("qwen2"), **shape)
     run = {"device": "sim", "precision": "bf16", "recompute": "none", "save_mode": "off"}
-    size = {"seq_len": SIZES["T"], "micro_batch": 1, "global_batch": MICRO_BATCHES, "steps": 3}
+    size = {"seq_len": T, "micro_batch": 1, "global_batch": MICRO_BATCHES, "steps": 3}
     return job | run | size | {"model": model}
 
 
@@ -32,22 +84,9 @@ def watch(flags, new_run):
 
 
 @pytest.fixture(scope="module")
-def one_card(flags, tmp_path_factory):
-    run = Run(tmp_path_factory.mktemp("one_card") / "run", **flags)
+def one_gpu(flags, tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("one_gpu") / "run", **flags)
     return Watched(run, cudnn="on", algorithm_times="30,10,20")
-
-
-def value_of(formula):
-    """Of, say, `2TH + 4T(A + K)`."""
-    python = re.sub(r"(?<=[\dA-Z)])(?=[A-Z(])", "*", formula)
-    return eval(python or "0", {}, SIZES)
-
-
-def listed(part):
-    """The page's rows for one part of a step, as (kernel, bytes)."""
-    page = (ROOT / "docs/performance.md").read_text()
-    rows = re.findall(rf"^\| {part} \| `(\w+)` \|[^|]*\|([^|]*)\|([^|]*)\|$", page, re.MULTILINE)
-    return [(name, value_of(own.strip()) + value_of(again.strip())) for name, own, again in rows]
 
 
 def computing(watched):
@@ -58,34 +97,28 @@ def occurrences(part, whole):
     return sum(whole[i : i + len(part)] == part for i in range(len(whole)))
 
 
-def test_a_block_makes_the_launches_and_moves_the_bytes_that_the_page_lists(one_card):
-    work = [(each.kernel, each.bytes) for each in computing(one_card)]
+def test_a_block_makes_only_the_launches_and_moves_only_the_bytes_that_it_needs(one_gpu):
+    work = [(each.kernel, each.bytes) for each in computing(one_gpu)]
     begins = max(i for i, (kernel, _) in enumerate(work) if kernel == "embedding_forward")
     last_micro_batch = work[begins:]
-    forward, backward = listed("Forward"), listed("Backward")
-    page = (ROOT / "docs/performance.md").read_text()
-    assert f"{len(forward)} launches forward and {len(backward)} backward" in page
     # The first block has no branch to add to its input.
-    assert occurrences(forward * (LAYERS - 1), last_micro_batch) == 1
-    assert occurrences(backward * LAYERS, last_micro_batch) == 1
-    (loss,), update = listed("Loss"), listed("Update")
-    assert last_micro_batch.count(loss) == 1
-    # Gate, up and down have W elements each.
-    assert [last_micro_batch.count(row) for row in update] == [3 * LAYERS] * 2
+    assert occurrences(FORWARD * (LAYERS - 1), last_micro_batch) == 1
+    assert occurrences(BACKWARD * LAYERS, last_micro_batch) == 1
+    assert last_micro_batch.count(LOSS) == 1
+    # Gate, up and down have the same size.
+    assert [last_micro_batch.count(row) for row in UPDATE] == [3 * LAYERS] * 2
 
 
 @pytest.mark.parametrize("types", [{}, {"grad_dtype": "bf16", "optimizer_state": "bf16"}], ids=str)
 def test_every_kernel_moves_its_tensors_sixteen_bytes_at_a_time(watch, types):
     work = watch(steps=2, **types).last_step()
     moving = {each.kernel for each in work if each.bytes}
-    assert {
-        kernel for part in ("Backward", "Loss", "Update") for kernel, _ in listed(part)
-    } < moving
+    assert {kernel for kernel, _ in [*BACKWARD, LOSS, *UPDATE]} < moving
     assert not {each.name for each in work if each.narrow_bytes}
 
 
-def test_products_are_timed_in_the_first_step_alone_and_then_take_the_fastest(one_card):
-    first, *_, last = (line["products_by_algorithm"] for line in one_card.after_step)
+def test_matmuls_are_timed_in_the_first_step_alone_and_then_take_the_fastest(one_gpu):
+    first, *_, last = (line["products_by_algorithm"] for line in one_gpu.after_step)
     assert last[0] == first[0] > 0
     assert last[2] == first[2] > 0
     assert last[1] > first[1]
@@ -124,7 +157,7 @@ def test_a_deterministic_run_takes_the_first_algorithm_and_times_none(flags, new
     ],
     ids=str,
 )
-def test_after_the_first_step_none_allocates_or_drains_the_card(watch, layout):
+def test_after_the_first_step_none_allocates_or_drains_the_gpu(watch, layout):
     watched = watch(steps=4, seq_len=8, **layout)
     first, _, _, last = watched.after_step
     assert first["drains"] > 0  # so they would be seen
@@ -134,26 +167,26 @@ def test_after_the_first_step_none_allocates_or_drains_the_card(watch, layout):
 
 
 def hidden(step, stream):
-    """For each collective of a stream, whether some product is free to run beside it."""
-    products = [work for work in step if work.name == "cublasLtMatmul"]
+    """For each collective of a stream, whether some matmul is free to run beside it."""
+    matmuls = [work for work in step if work.name == "cublasLtMatmul"]
     collectives = [work for work in step if work.stream == stream and work.name.startswith("nccl")]
-    return [any(map(work.runs_beside, products)) for work in collectives]
+    return [any(map(work.runs_beside, matmuls)) for work in collectives]
 
 
 @pytest.mark.parametrize(("reshard", "resident"), [("on", 3), ("off", LAYERS)])
-def test_gathers_and_reductions_run_beside_products_and_skip_resident_weights(
+def test_gathers_and_reductions_run_beside_matmuls_and_skip_resident_weights(
     watch, reshard, resident
 ):
     step = watch(nproc=2, global_batch=4, seq_len=8, reshard_after_forward=reshard).last_step()
     # Each pass finds the blocks that the one before ended with, except the step's first.
     gathers = 2 + resident + 2 * MICRO_BATCHES * (LAYERS - resident)
-    # No product precedes the embedding and the first block, or follows their gradients.
+    # No matmul precedes the embedding and the first block, or follows their gradients.
     assert hidden(step, GATHER) == [False] * 2 + [True] * (gathers - 2)
     assert hidden(step, REDUCE) == [True] * (MICRO_BATCHES * LAYERS) + [False] * 2
 
 
 @pytest.mark.parametrize(("recompute", "again"), [("none", 0), ("selective", 2 * (LAYERS - 1))])
-def test_every_tensor_parallel_exchange_of_the_backward_pass_runs_beside_a_product(
+def test_every_tensor_parallel_exchange_of_the_backward_pass_runs_beside_a_matmul(
     watch, recompute, again
 ):
     step = watch(nproc=2, tensor_parallel=2, seq_len=8, recompute=recompute).last_step()

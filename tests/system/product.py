@@ -39,7 +39,7 @@ def environment(extra=None):
     return kept | {key: str(value) for key, value in (extra or {}).items()}
 
 
-def execute(words, status=0, env=None, **keywords):
+def execute(words, status=0, env=None, timeout=PATIENCE, **keywords):
     """`status=None` accepts any."""
     result = subprocess.run(
         [str(word) for word in words],
@@ -47,7 +47,7 @@ def execute(words, status=0, env=None, **keywords):
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=PATIENCE,
+        timeout=timeout,
         check=False,
         **keywords,
     )

@@ -32,14 +32,14 @@ class Work:
 
 
 class Watched:
-    """A run that has been trained with its first card watched."""
+    """A run that has been trained with its first GPU watched."""
 
     def __init__(self, run, **settings):
         counters, log = (run.folder.with_suffix(suffix) for suffix in (".counters", ".log"))
         settings |= {"counters": counters, "counters_at": "copy", "log": log}
         self.run = run.train(env=planted(**settings))
-        *copies, self.at_exit = of_first_card(counters)
-        self.work = [Work(**line) for line in of_first_card(log)]
+        *copies, self.at_exit = of_first_gpu(counters)
+        self.work = [Work(**line) for line in of_first_gpu(log)]
         self.updates = [work for work in self.work if work.kernel == "step_decide"]
         # The counters as each step's result is sent to the host.
         results = [line for line in copies if line["copy_stream"] == COMPUTE]
@@ -54,6 +54,6 @@ class Watched:
         return [work for work in self.work if work.follows(before) and work is not before]
 
 
-def of_first_card(path):
+def of_first_gpu(path):
     lines = map(json.loads, path.read_text().splitlines())
     return [line for line in lines if line.pop("device") == 0]

@@ -75,7 +75,7 @@ def test_resuming_skips_a_damaged_checkpoint_and_says_so(run, new_run, name):
     assert_identical(run, new_run(nproc=2).train())
 
 
-def test_with_no_sound_checkpoint_the_run_fails_rather_than_start_over(run):
+def test_with_no_valid_checkpoint_the_run_fails_rather_than_start_over(run):
     flip(run.checkpoint(4) / "shard-00001.zst", 8000)
     (run.checkpoint(2) / "manifest.json").unlink()
     assert "no checkpoint" in run.refusal()

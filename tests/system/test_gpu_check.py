@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from product import BUILD, ROOT, execute
+from product import BUILD, PATIENCE, ROOT, execute
 
 pytestmark = pytest.mark.simulator
 
@@ -14,6 +14,8 @@ MACHINE = {
     "compute-sanitizer": '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift 2; done\nexec "$@"\n',
     "nvidia-smi": "#!/bin/sh\necho 3072\n",
     "zstandard.py": "raise ImportError\n",
+    # Each stage imports PyTorch anew, and a quarter of that is looking for garbage in vain.
+    "sitecustomize.py": "import gc\ngc.set_threshold(10**6)\n",
 }
 
 
@@ -31,7 +33,8 @@ def gpu_check(tmp_path_factory):
     def run(*stages, status=0, env=None, patience=10):
         words = ["tessera-gpu-check/scripts/gpu-check.sh", "--rehearse", "--patience", patience]
         words += stages
-        output = execute(words, None, machine | (env or {}), cwd=folder)
+        timeout = PATIENCE * (len(stages) or 8)
+        output = execute(words, None, machine | (env or {}), timeout, cwd=folder)
         assert output.returncode == status, output.stdout + output.stderr
         return output.stdout
 

@@ -208,8 +208,11 @@ def test_binding_openmp_costs_no_cores(new_run, binding):
 
 
 def test_64_ranks_meet_and_take_a_step(job, new_run):
+    """At their usual priority so many would make the tests beside them miss their timeouts."""
     size = {"model": "tiny", "seq_len": 8, "global_batch": 64, "steps": 1, "warmup_steps": 0}
-    assert_follows(new_run(**size).train(nproc=64), new_run(**size).train())
+    run = new_run(**size)
+    execute(["nice", *run.command(nproc=64)])
+    assert_follows(run, new_run(**size).train())
 
 
 def stray_messages(seeds):

@@ -27,12 +27,12 @@ def phase_seconds(line):
 
 def test_counts_and_rates_follow_from_their_definitions(one_rank, job, expected):
     config, batch, length = expected.model.config, job["global_batch"], job["seq_len"]
-    products = sum(
+    matmul_weights = sum(
         weight.numel()
         for name, weight in expected.model.named_parameters()
         if weight.dim() == 2 and "embed" not in name
     )
-    flops = 6 * products + 6 * config.num_hidden_layers * length * config.hidden_size
+    flops = 6 * matmul_weights + 6 * config.num_hidden_layers * length * config.hidden_size
     plan = report("plan", **one_rank.options)
     for step, line in enumerate(one_rank.metrics(), 1):
         assert (line["samples"], line["tokens"]) == (step * batch, step * batch * length)

@@ -28,7 +28,8 @@ def chatml(tmp_path_factory):
 
 def saved(bench, rows, form):
     if form == "parquet":
-        columns = {key: [row.get(key) for row in rows] for row in rows for key in row}
+        keys = dict.fromkeys(key for row in rows for key in row)
+        columns = {key: [row.get(key) for row in rows] for key in keys}
         datasets.Dataset.from_dict(columns).to_parquet(bench.folder / "table")
         return (bench.folder / "table").read_bytes()
     return lines(rows) if form == "json" else json.dumps({"data": rows}, indent=1)

@@ -53,7 +53,7 @@ def test_no_bit_changes_and_nothing_is_captured_after_step_two(new_run, flags, c
 
 
 @pytest.mark.simulator
-def test_a_warm_step_on_one_card_is_a_few_launches(new_run, flags):
+def test_a_warm_step_on_one_gpu_is_a_few_launches(new_run, flags):
     """Three graphs a micro-batch, around the timing of the loss, and one for the update. The final
     norm is alone between two timed events."""
     _, two, _, four = Watched(new_run(**flags, cuda_graphs=True)).after_step

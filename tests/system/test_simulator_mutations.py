@@ -13,7 +13,7 @@ OTHER_RUNS = [
 
 
 def waits_and_barriers_reached(folder):
-    shape = mutations.DEEP | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+    shape = mutations.DEEP | {"num_key_value_heads": 2}
     runs = [
         mutations.Scenario(folder, "train", shape | {"model_type": family}, **STEPS, **layout)
         for family, layout in OTHER_RUNS

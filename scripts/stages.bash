@@ -10,6 +10,7 @@ end_stages() {
     rm -rf "$stage_logs"
 }
 trap end_stages EXIT
+trap 'exit 130' INT
 
 # start_stage NAME COMMAND...
 start_stage() {

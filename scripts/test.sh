@@ -41,7 +41,7 @@ if $build_only; then exit; fi
 finish_stage Python
 
 status=0
-start_stage ctest ctest --test-dir "$TESSERA_BUILD" --parallel $(((cores + 1) / 2)) \
+start_stage ctest ctest --test-dir "$TESSERA_BUILD" --parallel "$cores" \
     --output-on-failure --no-tests=error "${ctest_options[@]}"
 # The extra worker takes the core of one whose test waits for a timeout or for the disk.
 PATH=$PWD/.deps/python/bin:$PATH python -m pytest --numprocesses $((cores + 1)) --maxprocesses 8 \

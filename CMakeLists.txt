@@ -86,6 +86,11 @@ include(cmake/Arrow.cmake)
 if(TESSERA_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  # The harness's references in double precision are no part of Tessera, and with the sanitizers
+  # they take longer than the kernels that they check.
+  if(TESSERA_SANITIZE AND TARGET operations_objects)
+    target_compile_options(operations_objects PRIVATE -fno-sanitize=all -O2)
+  endif()
 endif()
 
 add_executable(loader_speed EXCLUDE_FROM_ALL bench/loader_speed.c)

@@ -1,13 +1,13 @@
 """Which cases run: a fixed core, and a sample of the others that changes with the seed.
 
-Every test runs in every selection, and so does each of its parameters unless it is marked
-`sampled` or is being repeated under the sanitizers. --thorough runs every case.
+Every test always runs, and with all of its parameters unless it is marked `sampled`. --sanitize
+repeats some of the tests that are marked for it. --thorough runs every case of either.
 
 A seed draws only from the front of a large set of cases. That keeps all that any seed can draw few
 enough to be run at once, with --drawable, so that no commit fails on a case that was never tried.
 """
 
-import itertools
+import math
 import os
 import random
 import subprocess
@@ -17,7 +17,7 @@ import pytest
 from product import ROOT
 
 POOL_FACTOR = 3  # a test that takes n cases takes them from a fixed pool of this many times n
-SANITIZED_SHARE = 4  # the sanitizers repeat a test's first case, and one in this many of the rest
+SANITIZED_SHARE = 4  # the sanitizers repeat a core, and one in this many of the other cases
 
 
 def pytest_addoption(parser):
@@ -87,18 +87,24 @@ def grid_cases(config, name, items):
 
 
 def sanitized_cases(config, name, items):
+    """Of one file. The fuzzers are what the sanitizers help most, so they are in the core."""
     marked = [item for item in items if item.get_closest_marker("sanitize")]
-    others = marked[1:]
-    return marked[:1] + draw(config, name, others, -(-len(others) // SANITIZED_SHARE))
+    core = marked[:1] + [item for item in marked[1:] if is_fuzzer(item)]
+    others = [item for item in marked if item not in core]
+    return core + draw(config, name, others, math.ceil(len(others) / SANITIZED_SHARE))
+
+
+def is_fuzzer(item):
+    return "sample" in item.fixturenames or "fuzzing" in item.originalname
 
 
 def pytest_collection_modifyitems(config, items):
     """A case that the command line names is always kept."""
-    tests = defaultdict(list)
+    sanitize, groups = config.option.sanitize, defaultdict(list)
     for item in items:
-        tests[f"{item.path.name}::{item.originalname}"].append(item)
-    cases_of = sanitized_cases if config.option.sanitize else grid_cases
-    kept = set(itertools.chain(*(cases_of(config, *test) for test in tests.items())))
+        groups[item.path.name + ("" if sanitize else f"::{item.originalname}")].append(item)
+    cases_of = sanitized_cases if sanitize else grid_cases
+    kept = {item for name, group in groups.items() for item in cases_of(config, name, group)}
     named = {argument.partition("::")[2] for argument in config.args if "[" in argument}
     kept |= {item for item in items if item.name in named}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

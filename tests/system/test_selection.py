@@ -16,6 +16,10 @@ import pytest
 def test_grid(number):
     print(f"\\ngrid {number}")
 
+def test_unmarked():
+    print("\\nunmarked 0")
+
+@pytest.mark.sanitize
 def test_fuzzer(sample):
     for case in sample(range(1000), 10):
         print(f"\\nfuzzer {case}")
@@ -33,6 +37,7 @@ def cases(tmp_path):
         words = [sys.executable, "-m", "pytest", "-p", "selection", "-s", *options]
         output = execute(words, env=env, cwd=tmp_path).stdout
         assert f"TESSERA_TEST_SEED={seed}" in output or {"--thorough", "--drawable"} & {*options}
+        assert ("unmarked 0" in output) != ("--sanitize" in options)
         lines = [line.split() for line in output.splitlines() if line]
         return [{int(w[1]) for w in lines if w[0] == name} for name in ("grid", "fuzzer")]
 
@@ -55,9 +60,9 @@ def test_thorough_takes_every_case(cases):
     assert cases("a", "--thorough") == [set(range(21)), set(range(1000))]
 
 
-def test_the_sanitizers_repeat_the_first_case_of_a_marked_test_and_some_others(cases):
+def test_the_sanitizers_repeat_a_files_first_case_its_fuzzers_and_some_others(cases):
     grid, fuzzer = cases("a", "--sanitize")
-    assert (0 in grid, len(grid), fuzzer) == (True, 6, set())
+    assert (0 in grid, len(grid), len(fuzzer)) == (True, 6, 10)
 
 
 def test_there_is_a_seed_without_git(cases):

@@ -2,6 +2,7 @@
 
 import pytest
 import reference
+from bounds import assert_follows_in_bf16
 from product import assert_follows, tessera
 
 
@@ -20,8 +21,8 @@ def test_fp32_matches_transformers_and_so_does_its_export(new_run, expected, tmp
     ],
     ids=str,
 )
-def test_bf16_stays_within_two_percent(new_run, expected, changes):
-    assert_follows(new_run(precision="bf16", **changes).train(), expected, 0.02)
+def test_bf16_differs_only_by_its_rounding(new_run, expected, changes):
+    assert_follows_in_bf16(new_run(precision="bf16", **changes).train(), expected)
 
 
 def test_resuming_recomputing_and_offloading_change_no_bit(new_run):
@@ -43,7 +44,7 @@ def test_cudnn_in_pieces_agrees_with_the_plain_kernel(new_run, rehearsal):
         for kernel in ("cudnn", "plain")
     )
     assert f"backward in {1 if rehearsal else 4} piece" in fused.log
-    assert_follows(fused, plain, 0.02)
+    assert_follows_in_bf16(fused, plain)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,9 @@ def test_other_families_match_transformers(new_run, job, tmp_path, shape):
     model = reference.make_model(tmp_path / "model", **shape)
     wanted = reference.train(job | {"model": model})
     assert_follows(new_run(model=model).train(), wanted)
-    assert_follows(new_run(model=model, precision="bf16", attention="cudnn").train(), wanted, 0.02)
+    assert_follows_in_bf16(
+        new_run(model=model, precision="bf16", attention="cudnn").train(), wanted
+    )
 
 
 def test_cudnn_draws_the_same_masks_when_it_recomputes(new_run):

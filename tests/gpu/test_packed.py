@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-from product import assert_follows, report
+from bounds import assert_follows_in_bf16
+from product import report
 
 FUSED = {"precision": "bf16", "attention": "cudnn", "document_mask": "on"}
 
@@ -45,7 +46,7 @@ def test_packed_rows_match_the_documents_taken_one_at_a_time(
     model = reference.make_model(tmp_path / "model", **shape)
     run = new_run(model=model, data=path, **FUSED).train()
     assert "documents are kept apart" in run.log
-    assert_follows(run, reference.train(job | {"model": model}, loss_at=loss_at), 0.02)
+    assert_follows_in_bf16(run, reference.train(job | {"model": model}, loss_at=loss_at))
 
 
 def test_a_packed_evaluation_set_is_scored_through_cudnn(job, packed):

@@ -3,28 +3,25 @@
 import signal
 
 import pytest
-from product import assert_follows, errors, wait_for
+from bounds import assert_follows_in
+from product import errors, wait_for
 
 
 @pytest.mark.parametrize(
-    ("ranks", "changes", "tolerance"),
+    ("ranks", "changes"),
     [
-        (2, {}, 1e-4),
-        (
-            2,
-            {"precision": "bf16", "attention": "cudnn", "offload": "all", "offload_horizon": 1},
-            0.02,
-        ),
-        (4, {"shard": 2, "micro_batch": 1}, 1e-4),
-        (4, {"tensor_parallel": 2, "recompute": "full"}, 1e-4),
+        (2, {}),
+        (2, {"precision": "bf16", "attention": "cudnn", "offload": "all", "offload_horizon": 1}),
+        (4, {"shard": 2, "micro_batch": 1}),
+        (4, {"tensor_parallel": 2, "recompute": "full"}),
     ],
     ids=str,
 )
-def test_ranks_match_transformers(new_run, expected, group, start, ranks, changes, tolerance):
+def test_ranks_match_transformers(new_run, expected, group, start, ranks, changes):
     run = new_run(**changes)
     start(run, ranks)
     assert group.statuses() == [0] * ranks, group.log()
-    assert_follows(run, expected, tolerance)
+    assert_follows_in(run.options["precision"], run, expected)
 
 
 def test_a_dead_rank_is_named_and_ends_the_other(new_run, group, start):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BACK_END = [
-    *(path for kind in ("c", "cpp", "cu") for path in ROOT.glob(f"kernels/cuda/*.{kind}")),
+    *(path for kind in ("c", "cpp", "cu") for path in ROOT.glob(f"kernels/cuda/**/*.{kind}")),
     ROOT / "shard/collectives/collective_nccl.c",
 ]
 REQUIRED = 0.95
@@ -28,7 +28,7 @@ def executed_lines(build: Path) -> dict[Path, dict[int, bool]]:
         output = subprocess.run([*words, str(notes)], capture_output=True, check=True).stdout
         for file in json.loads(output)["files"]:
             path = (build / file["file"]).resolve()
-            if path in BACK_END or path.parent == ROOT / "kernels/cuda":
+            if path in BACK_END or ROOT / "kernels/cuda" in path.parents:
                 for line in file["lines"]:
                     files[path][line["line_number"]] |= line["count"] > 0
     return files

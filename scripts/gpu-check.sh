@@ -16,7 +16,7 @@ Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
   7  cuDNN's attention on small shapes, with windows, dropout and documents
   8  cuDNN's attention on models' shapes and past 2^31 elements
 Options:
-  --build DIR    where tessera and test_operations are (build)
+  --build DIR    where tessera, test_operations and test_collectives are (build)
   --log FILE     where all output goes (gpu-check.log)
   --patience N   multiply the time limits by N
   --rehearse     tiny sizes and PyTorch on the CPU, for a pack made with --simulator
@@ -151,6 +151,7 @@ stage_2() {
 }
 
 stage_3() {
+    check "sends, receives and all-to-all" 100 "$build/test_collectives" cuda
     check_with_pytest "two and four ranks" 400 test_ranks.py
 }
 

@@ -13,14 +13,14 @@ END
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 build=$root/build
-programs=(tessera test_operations)
+programs=(tessera test_operations test_collectives)
 sources=("${programs[@]}")
 archive=
 limit=$((50 * 1024 * 1024))
 while (($#)); do
     case $1 in
     --build) build=${2:?--build takes a folder} && shift ;;
-    --simulator) sources=(tessera-sim test_operations_sim) ;;
+    --simulator) sources=(tessera-sim test_operations_sim test_collectives_sim) ;;
     --help) usage && exit ;;
     -*) usage >&2 && exit 2 ;;
     *) archive=$1 ;;

@@ -13,7 +13,7 @@ cd "$(dirname "$0")/.."
 
 packages=(g++ make cmake pkg-config libdnnl-dev libgloo-dev libhdf5-dev libzstd-dev libxxhash-dev
     libjansson-dev libyaml-dev libarchive-dev libpcre2-dev libutf8proc-dev libsimdjson-dev
-    zlib1g-dev)
+    zlib1g-dev libicu-dev)
 wants_python=false wants_arrow=false
 for part in "$@"; do
     case $part in

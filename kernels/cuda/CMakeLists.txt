@@ -1,13 +1,13 @@
 # Objects rather than an archive: tessera_kernels and tessera_shard refer to this library's two
 # function tables, and it refers back to them.
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 if(TESSERA_CUDNN)
   list(FILTER sources EXCLUDE REGEX "/cudnn_absent\\.c$")
 endif()
 # nvcc takes longer over CUDA's headers than over most kernels, so it compiles those as one file,
 # and names must differ among them. The largest stay apart, and compile side by side.
-set(large_kernels attention_plain.cu attention_cached.cu loss.cu)
-file(GLOB kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
+set(large_kernels ops/attention_plain.cu ops/attention_cached.cu ops/loss.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
 list(REMOVE_ITEM kernels ${large_kernels})
 list(TRANSFORM kernels REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")
 list(JOIN kernels "" includes)
@@ -30,7 +30,7 @@ target_compile_options(tessera_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_f
 
 if(TESSERA_CUDNN)
   # Apart, so that the tests can link it without compiling the frontend again.
-  add_library(tessera_cudnn STATIC cudnn_attention.cpp)
+  add_library(tessera_cudnn STATIC attention/cudnn_attention.cpp)
   target_include_directories(tessera_cudnn SYSTEM
     PUBLIC ${CUDNN_INCLUDE_DIR} PRIVATE ${CUDNN_FRONTEND_INCLUDE_DIR})
   target_compile_definitions(tessera_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/compute.h"
-#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/profiler.h"
 #include "kernels/cuda/runtime.h"

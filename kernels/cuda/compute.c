@@ -2,8 +2,8 @@
 
 #include <assert.h>
 
+#include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/matmul.h"
 
 static void submit(Device *device, const Operation *operation) {

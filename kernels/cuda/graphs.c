@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/status.h"
 
 /* Sizes of text are in 64-bit words. An operation takes about 18, so a passage has up to about 450

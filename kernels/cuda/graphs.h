@@ -13,7 +13,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/cuda/variables.h"
+#include "kernels/cuda/common/variables.h"
 #include "kernels/device.h"
 
 /* Queues an operation on the compute stream. `variables` is on the device, or NULL. */

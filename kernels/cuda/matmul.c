@@ -8,8 +8,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "kernels/cuda/autotune.h"
+#include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/cublaslt.h"
-#include "kernels/cuda/kernels.h"
 
 /* Training needs a few dozen plans for each sequence length. Past this many, the oldest go. */
 enum { MAX_PLANS = 1024 };

@@ -10,7 +10,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/runtime.h"
 
 /* In rounding to nearest. */

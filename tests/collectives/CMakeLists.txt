@@ -7,11 +7,17 @@ function(collectives_program name)
 endfunction()
 
 collectives_program(test_collectives $<TARGET_NAME_IF_EXISTS:tessera_cuda>)
+if(TARGET test_operations) # which is the target that one builds for scripts/gpu-check.sh
+  add_dependencies(test_operations test_collectives)
+endif()
 if(TESSERA_CPU)
   add_test(NAME test_collectives COMMAND test_collectives cpu)
 endif()
 if(TARGET tessera_cuda_sim)
   collectives_program(test_collectives_sim tessera_cuda_sim sim_no_cudnn)
+  if(TARGET test_operations_sim)
+    add_dependencies(test_operations_sim test_collectives_sim)
+  endif()
   target_compile_definitions(test_collectives_sim PRIVATE SIMULATED)
   add_test(NAME test_collectives_sim COMMAND test_collectives_sim cuda)
   # As on a machine with one GPU, which the ranks share.

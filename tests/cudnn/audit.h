@@ -2,7 +2,7 @@
  * mismatch fails the running cmocka test. */
 #pragma once
 
-#include "kernels/cuda/attention_fused.h"
+#include "kernels/cuda/attention/attention_fused.h"
 
 /* Fails the running test with the status's message unless it is OK. */
 void require(Status status);

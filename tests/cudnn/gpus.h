@@ -1,7 +1,7 @@
 /* One GPU of each architecture, for which cuDNN builds plans although none is present. */
 #pragma once
 
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/attention/cudnn_attention.h"
 
 typedef struct {
     int sm_version;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "kernels/cuda/attention_fused.h"
+#include "kernels/cuda/attention/attention_fused.h"
 #include "tests/cudnn/gpus.h"
 #include "tests/cudnn/sizes.h"
 

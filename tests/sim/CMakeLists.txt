@@ -37,8 +37,8 @@ target_link_options(sim_doubles INTERFACE LINKER:--wrap=_exit
 # A matmul's ranges are checked before it is queued, so sanitizers would only slow its arithmetic.
 set_source_files_properties(cublaslt/gemm.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
-file(GLOB back_end CONFIGURE_DEPENDS
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
+file(GLOB_RECURSE back_end CONFIGURE_DEPENDS
   ${PROJECT_SOURCE_DIR}/kernels/cuda/*.c ${PROJECT_SOURCE_DIR}/shard/collectives/collective_nccl.c)
 list(FILTER back_end EXCLUDE REGEX "/cudnn_absent\\.c$")
 sim_kernels(${kernels})
@@ -47,7 +47,7 @@ target_link_libraries(tessera_cuda_sim INTERFACE sim_doubles tessera_kernels ${C
 
 # A program that takes the back end also takes one of these two.
 sim_library(sim_cudnn cudnn/attention.c)
-sim_library(sim_no_cudnn ${PROJECT_SOURCE_DIR}/kernels/cuda/cudnn_absent.c)
+sim_library(sim_no_cudnn ${PROJECT_SOURCE_DIR}/kernels/cuda/attention/cudnn_absent.c)
 
 if(TESSERA_COVERAGE)
   target_compile_options(tessera_cuda_sim_objects PRIVATE --coverage)

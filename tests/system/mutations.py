@@ -21,9 +21,8 @@ PASSED_THROUGH = ("cuda_wait", "wait_for_collectives", "cuda_event_done", "devic
 # Functions with one wait, of which the compiler makes several copies.
 DUPLICATED = ("reducer_open",)
 # Waits whose loss changes no result, by the function that holds them, and why each stays.
-HARMLESS_STREAM_WAITS = {"contest_hold": "keeps collectives out of autotuning's timings"}
+HARMLESS_STREAM_WAITS = {"autotune_choose": "keeps collectives out of autotuning's timings"}
 HARMLESS_HOST_WAITS = {
-    "prepare": "lets a second prepare() replace plans that queued work uses; a run prepares once",
     "random_pair": "has a deadline, unlike the same wait inside the cudaFreeHost that follows",
     "updater_start": "hands the staging buffer back, although nothing takes it afterwards",
     "job_conclude": "reports a late device error before the ranks agree that all went well",
@@ -36,9 +35,10 @@ WIDE |= {"head_dim": 16}
 
 
 class Scenario:
-    """A command on the simulator, with the sites that it reaches and its sound result."""
+    """A command on the simulator, with the sites that it reaches and its result without a fault."""
 
-    def __init__(self, folder, name, shape, **options):
+    def __init__(self, folder, name, shape, simulator=None, **options):
+        self.simulator = simulator or {}
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.out = self.folder / "run"
         (self.folder / "config.json").write_text(json.dumps(SHAPE | shape))
@@ -52,8 +52,8 @@ class Scenario:
         if name == "train":
             options |= {"out": self.out, "min_lr": 1e-4}
         self.words = command(name, **options)
-        self.sound = self.result(sites=self.folder / "sites", counters=self.folder / "counters")
-        assert self.sound is not None, self.log
+        self.faultless = self.result(sites=self.folder / "sites", counters=self.folder / "counters")
+        assert self.faultless is not None, self.log
         lines = (self.folder / "sites").read_text().splitlines()
         self.sites = {line.split()[0]: line.split()[1:] for line in lines}
         counters = json.loads((self.folder / "counters").read_text().splitlines()[0])
@@ -61,7 +61,7 @@ class Scenario:
 
     def result(self, **settings):
         shutil.rmtree(self.out, ignore_errors=True)
-        settings |= {"site_depth": 5}
+        settings |= self.simulator | {"site_depth": 5}
         env = {f"TESSERA_SIM_{name.upper()}": value for name, value in settings.items()}
         ended = execute(self.words, None, env)
         self.log = ended.stderr
@@ -72,7 +72,7 @@ class Scenario:
         return ended.stdout, [(line["loss"], line["grad_norm"]) for line in metrics], shards
 
     def notices(self, **fault):
-        differs = self.result(**fault) != self.sound
+        differs = self.result(**fault) != self.faultless
         assert not differs or "simulator: planted:" in self.log, self.log
         return differs
 
@@ -90,10 +90,13 @@ class Mutation:
                 return order
         return None
 
+    @property
+    def function(self):
+        return self.name.partition("@")[0].partition(".")[0]
+
     def excuse(self):
-        function = self.name.partition("@")[0].partition(".")[0]
         excuses = {"stream wait": HARMLESS_STREAM_WAITS, "host wait": HARMLESS_HOST_WAITS}
-        return excuses.get(self.kind, {}).get(function)
+        return excuses.get(self.kind, {}).get(self.function)
 
 
 def dropped_waits(scenarios):
@@ -132,7 +135,17 @@ def mutations(folder, quick):
     scoring = Scenario(folder, "eval", DEEP, seq_len=4, micro_batch=1)
     split = {"nproc": 2, "tensor_parallel": 2, "global_batch": 1}
     exchanging = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, **split, **size)
-    waits = dropped_waits([sharded, exchanging, offloaded, generating, reading, scoring])
+    # Each new length replaces cuDNN's plans, which the step before may still be using.
+    ramp = size | {
+        "global_batch": 1,
+        "seq_len": 16,
+        "seq_len_ramp_from": 8,
+        "seq_len_ramp_steps": 1,
+    }
+    ramping = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, {"cudnn": "on"}, **ramp)
+    waits = dropped_waits([sharded, exchanging, offloaded, generating, reading, scoring, ramping])
+    stale = (HARMLESS_STREAM_WAITS | HARMLESS_HOST_WAITS).keys() - {wait.function for wait in waits}
+    assert not stale, f"no wait is in {stale}"
     found = [wait for wait in waits if not (quick and wait.excuse())]
 
     wide = Scenario(folder, "train", WIDE, seq_len=70, global_batch=1, steps=1, precision="fp32")

@@ -23,7 +23,7 @@ def test_accesses_are_sixteen_bytes_wide_and_nothing_spills(name, tmp_path):
     cache = (BUILD / "CMakeCache.txt").read_text()
     nvcc = re.search(r"^CUDAToolkit_NVCC_EXECUTABLE:\w+=(.*)", cache, re.MULTILINE)[1]
     options = ["-std=c++17", "-arch=sm_90", "-cubin", "--keep", "-Xptxas=-v", "-I", ROOT]
-    report = execute([nvcc, *options, ROOT / f"kernels/cuda/{name}.cu"], cwd=tmp_path).stderr
+    report = execute([nvcc, *options, ROOT / f"kernels/cuda/ops/{name}.cu"], cwd=tmp_path).stderr
     kernels = (tmp_path / f"{name}.ptx").read_text().split(".entry ")[1:]
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
     frames = re.findall(r"\d+ bytes stack frame.*", report)

@@ -41,7 +41,7 @@ def test_training_matches_transformers_in_any_order(sim_run, wanted, ranks, prec
         sim_run(nproc=ranks, precision=precision).train(env=order(name))
         for name in ("late", "early", 3, 6)
     )
-    assert "device: cuda (Simulated card" in first.log
+    assert "device: cuda (Simulated GPU" in first.log
     assert_follows_in(precision, first, wanted)
     for other in others:
         assert_identical(other, first)

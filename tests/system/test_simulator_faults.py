@@ -25,10 +25,10 @@ def cause(run):
 @pytest.mark.parametrize(
     ("fault", "named"),
     [
-        (planted(corrupt="cublasLtMatmul:1"), "forward product (bf16 into fp32)"),
-        (planted(corrupt="cublasLtMatmul:7"), "input-gradient product (bf16 into bf16)"),
-        (planted(corrupt="cublasLtMatmul:10"), "weight-gradient product (bf16 added to fp32)"),
-        (planted(corrupt="cublasLtMatmul:13"), "product with a bias"),
+        (planted(corrupt="cublasLtMatmul:1"), "forward matmul (bf16 into fp32)"),
+        (planted(corrupt="cublasLtMatmul:7"), "input-gradient matmul (bf16 into bf16)"),
+        (planted(corrupt="cublasLtMatmul:10"), "weight-gradient matmul (bf16 added to fp32)"),
+        (planted(corrupt="cublasLtMatmul:13"), "matmul with a bias"),
         (planted(corrupt="cudnn_plan_run:1", cudnn="on"), "plain avoids: attention's output"),
         (planted(corrupt="cudnn_plan_run:2", cudnn="on"), "gradient of the queries"),
         (planted(corrupt="ncclAllGather:2"), "gather group: all-gather in bf16"),
@@ -63,7 +63,7 @@ def test_doctor_reports_the_gpu_and_its_libraries():
 
 @pytest.mark.parametrize(
     ("function", "named"),
-    [("cublasLtMatmul", "forward product"), ("ncclReduceScatter", "reduce-scatter")],
+    [("cublasLtMatmul", "forward matmul"), ("ncclReduceScatter", "reduce-scatter")],
 )
 def test_doctor_names_the_operation_that_is_wrong(function, named):
     result = tessera("doctor", device="sim", nproc=2, status=1, env=planted(corrupt=function))
@@ -79,7 +79,7 @@ def test_doctor_names_the_operation_that_is_wrong(function, named):
         ("cudaMalloc:9", "out of memory"),
         ("cudaHostAlloc:7", "pinned host memory"),
         ("cublasLtMatmulDescSetAttribute:15", "cublasLtMatmulDescSetAttribute"),
-        ("cublasLtMatmul:40", "fp32 product with m ="),
+        ("cublasLtMatmul:40", "fp32 matmul with m ="),
         pytest.param("cudaLaunchKernel:60:700", "CUDA error 700", marks=pytest.mark.sanitize),
         ("cudaStreamWaitEvent:9", "cudaStreamWaitEvent"),
         ("ncclCommInitRankConfig:2", "connecting the reduce group"),
@@ -153,7 +153,7 @@ def test_a_bias_that_cublaslt_cannot_add_takes_a_second_kernel(sim_run, tmp_path
         (planted(devices=0), {}, "no NVIDIA GPU is visible"),
         (planted(fail="cudaGetDeviceCount:0:35"), {}, "update the driver"),
         (planted(fail="cudaGetDeviceCount:0:3"), {}, "looking for GPUs"),
-        (planted(devices=1), {"nproc": 2}, "needs a card for each rank"),
+        (planted(devices=1), {"nproc": 2}, "needs a GPU for each rank"),
         ({}, {"attention": "cudnn"}, "needs bf16"),
     ],
     ids=str,

@@ -1,11 +1,11 @@
-/* Stands in for kernels/cuda/cudnn_attention.cpp when TESSERA_SIM_CUDNN=on, so that the code which
- * chooses, cuts up and checks cuDNN's attention runs. It computes from the sizes, strides and
- * addresses alone, as a graph would. It says nothing about cuDNN itself. */
+/* Stands in for kernels/cuda/attention/cudnn_attention.cpp when TESSERA_SIM_CUDNN=on, so that the
+ * code which chooses, cuts up and checks cuDNN's attention runs. It computes from the sizes,
+ * strides and addresses alone, as a graph would. It says nothing about cuDNN itself. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/attention/cudnn_attention.h"
 #include "tests/sim/core/call.h"
 #include "tests/sim/core/counters.h"
 #include "tests/sim/core/memory.h"

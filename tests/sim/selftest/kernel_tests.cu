@@ -2,7 +2,7 @@
 #include <cuda_bf16.h>
 #include <stdio.h>
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/common/launch.cuh"
 #include "tests/sim/selftest/scenario.h"
 
 namespace {

@@ -3,7 +3,7 @@
  * so each gradient has one writer: no atomics and no workspace, for computing the scores twice. */
 #include <float.h>
 
-#include "kernels/cuda/attention_tile.cuh"
+#include "kernels/cuda/ops/attention_tile.cuh"
 
 /* Blocks on a multiprocessor. Left to guess, the compiler aims for more and spills registers. */
 [[maybe_unused]] constexpr int RESIDENT = 2;

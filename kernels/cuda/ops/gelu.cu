@@ -1,5 +1,5 @@
 /* GELU. An item is one pack. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 #include "kernels/gelu.h"
 
 /* Φ(x) and its derivative. */

@@ -1,6 +1,6 @@
 /* Rotary positions. An item is one pack of the first half of what turns in a head, with its partner
  * in the second. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 template <typename T>
 static __global__ void rope(Rope op) {

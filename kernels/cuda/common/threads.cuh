@@ -4,9 +4,9 @@
 
 #include <math.h>
 
-#include "kernels/cuda/kernels.h"
-#include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/pack.cuh"
+#include "kernels/cuda/common/kernels.h"
+#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/pack.cuh"
 
 constexpr int WARP = 32;
 constexpr int MAX_BLOCK = 1024;

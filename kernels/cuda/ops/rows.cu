@@ -1,5 +1,5 @@
 /* Rows that repeat along the tokens, as biases and learned positions do. An item is one pack. */
-#include "kernels/cuda/shares.cuh"
+#include "kernels/cuda/common/shares.cuh"
 
 template <typename T>
 static __global__ void add_rows(AddRows op) {

@@ -1,5 +1,5 @@
 /* A matmul of any types and scales, with one thread for each element of the result. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 template <typename C>
 static __device__ __forceinline__ void write_result(const Matmul &op, int64_t at, float value) {

@@ -1,5 +1,5 @@
 /* From gradients to new weights: accumulation, the norm, the step's scalars and AdamW. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 #include "kernels/step_state.h"
 
 /* Elements in 16 bytes. */

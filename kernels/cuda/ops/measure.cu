@@ -1,5 +1,5 @@
 /* The measures of an array: each block leaves its share in scratch, and one block adds them up. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 /* As many blocks as a GPU holds at once. */
 constexpr int64_t MEASURING_BLOCKS = 8 * MULTIPROCESSORS;

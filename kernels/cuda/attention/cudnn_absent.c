@@ -1,5 +1,5 @@
 /* cudnn_attention.h for a build without cuDNN. */
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/attention/cudnn_attention.h"
 
 static Status refuse(void) {
     return fail(ERROR_INPUT, "this build has no cuDNN; install cuDNN 9 and build again");

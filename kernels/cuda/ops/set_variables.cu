@@ -1,5 +1,5 @@
 /* A launch copies its arguments at once, so this needs no staging buffer and no wait for one. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 static __global__ void set_variables(const __grid_constant__ VariableTable table, Variables *to) {
     to[threadIdx.x] = table.of[threadIdx.x];

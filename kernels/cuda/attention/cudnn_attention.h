@@ -13,7 +13,7 @@ extern "C" {
 #endif
 
 #include "base/error.h"
-#include "kernels/cuda/attention_split.h"
+#include "kernels/cuda/attention/attention_split.h"
 
 /* In bytes, of every tensor and the workspace. */
 enum { CUDNN_ALIGNMENT = 16 };

@@ -6,7 +6,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/cuda/variables.h"
+#include "kernels/cuda/common/variables.h"
 #include "kernels/operations.h"
 
 #ifdef __cplusplus

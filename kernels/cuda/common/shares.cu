@@ -1,4 +1,4 @@
-#include "kernels/cuda/shares.cuh"
+#include "kernels/cuda/common/shares.cuh"
 
 extern "C" int64_t shares_scratch_bytes(int64_t width) {
     return max64(SHARING_THREADS * PACK, MULTIPROCESSORS * width) * (int64_t)sizeof(float);

@@ -5,7 +5,7 @@
  * SEED_STRIDE integers apart, which the caller writes before each pass. */
 #pragma once
 
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/attention/cudnn_attention.h"
 
 /* The workspace that is asked for. Work is split to stay under the first figure. One key head of
  * one sequence cannot be split and may take up to the second. */

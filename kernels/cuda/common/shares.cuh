@@ -2,7 +2,7 @@
  * scratch, and a second kernel adds the rows up in a fixed order. */
 #pragma once
 
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 /* The first step has no more threads than a GPU holds at once, since each adds a pack to scratch.
  */

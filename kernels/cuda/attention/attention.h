@@ -1,8 +1,8 @@
 /* The choice between cuDNN's attention and the plain kernel. */
 #pragma once
 
-#include "kernels/cuda/attention_fused.h"
-#include "kernels/cuda/variables.h"
+#include "kernels/cuda/attention/attention_fused.h"
+#include "kernels/cuda/common/variables.h"
 #include "kernels/device.h"
 
 /* A workload's attention comes in variants, numbered by how they differ from it: evaluation has no

@@ -1,5 +1,5 @@
 /* SwiGLU. An item is one pack of a token's gates, with the matching pack of its ups. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 template <typename T>
 static __global__ void swiglu_forward(Swiglu op) {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/attention_fused.h"
+#include "kernels/cuda/attention/attention_fused.h"
 
 #include <stdio.h>
 

@@ -1,11 +1,11 @@
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention/attention.h"
 
 #include <assert.h>
 #include <stdio.h>
 
 #include "base/log.h"
 #include "base/path.h"
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/common/kernels.h"
 
 int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t bytes;

@@ -1,5 +1,5 @@
 /* RMSNorm of single heads. A team of LANES lanes takes one head of one token, a pack to a lane. */
-#include "kernels/cuda/shares.cuh"
+#include "kernels/cuda/common/shares.cuh"
 
 template <int LANES>
 struct Team {

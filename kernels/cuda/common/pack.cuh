@@ -10,7 +10,7 @@
 #include <cuda_bf16.h>
 
 #include "base/dtype.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/common/launch.cuh"
 
 /* Elements in a pack unless a kernel says otherwise: 16 bytes of bf16. */
 constexpr int PACK = 8;

@@ -4,7 +4,7 @@
 #include <cudnn_frontend.h>
 
 /* After the frontend, whose C++ streams have a member with the name of the macro fail(). */
-#include "kernels/cuda/cudnn_attention.h"
+#include "kernels/cuda/attention/cudnn_attention.h"
 
 namespace fe = cudnn_frontend;
 namespace modifiers = fe::graph::attn::score_modifiers;

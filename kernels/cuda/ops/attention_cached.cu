@@ -2,7 +2,7 @@
  * among them, each with a softmax of its own, and a lane holds one pack of the head. */
 #include <float.h>
 
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 constexpr int MAX_WARPS = 16;
 /* Keys that a warp has in flight. */

@@ -1,7 +1,7 @@
 /* RMSNorm and, if CENTRED, LayerNorm, with the residual addition. A block takes a row, and each
  * thread keeps its first pack in registers between the row's sums and its result, so rows of up to
  * 8192 are read once. The rest of a wider row is read again, from the cache. */
-#include "kernels/cuda/shares.cuh"
+#include "kernels/cuda/common/shares.cuh"
 
 static unsigned row_block(int64_t width) {
     return block_for(divide_up(width, PACK), MAX_BLOCK);

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 constexpr int TEAM = 8, TEAMS = 16, ATTENTION_BLOCK = TEAM * TEAMS;
 

@@ -5,7 +5,7 @@
  * ever ∞ − ∞. A NaN logit is passed over by the maximum and spoils the sum. */
 #include <float.h>
 
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 /* Packs that a thread has in flight, 64 bytes: one block a row leaves few threads on a GPU. */
 template <typename T>

@@ -1,5 +1,5 @@
 /* The embedding. An item is one pack of one token's row. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/common/threads.cuh"
 
 template <typename T>
 static __global__ void embedding_forward(EmbeddingForward op) {

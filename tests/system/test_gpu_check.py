@@ -45,17 +45,28 @@ def table(output):
     return re.findall(r"^(\d) {5}.{42}(\S+)", output, re.MULTILINE)
 
 
-def test_every_stage_passes(gpu_check):
-    output = gpu_check()
-    assert table(output) == [(stage, "passed") for stage in "111112223456667788"]
-    assert len(re.findall(r'"tokens_per_second": *\d+', output)) == 2
-    assert len(re.findall(r"tokens/s, +3072 MiB at most, start-up \d", output)) == 2
-    assert "floor (us)" in output
-    # Each check's result, and each of its tests', comes before the next check begins.
-    results = ("[       OK ] rope", "small shapes: passed", "stage 1: operations, model shapes")
-    results += ("test_one_rank.py::test_", "stage 2: packed training")
-    assert sorted(results, key=output.index) == list(results)
+# A stage's number for each of its checks. Stages 2, 3, 4 and 6 each start PyTorch anew.
+@pytest.mark.sampled(1, core=lambda checks: checks.startswith("1"))
+@pytest.mark.parametrize("checks", ["1111122257788", "3", "4", "666"])
+def test_every_stage_passes(gpu_check, checks):
+    output = gpu_check(*dict.fromkeys(checks))
+    assert table(output) == [(stage, "passed") for stage in checks]
     assert "no figure above is a GPU's" in output
+    timings = re.findall(r'"tokens_per_second": *\d+', output)
+    assert len(timings) == 2 * ("6" in checks)
+    comparisons = re.findall(r"tokens/s, +3072 MiB at most, start-up \d", output)
+    assert len(comparisons) == 2 * ("4" in checks)
+    assert ("floor (us)" in output) == ("5" in checks)
+    if "1" in checks:
+        # Each check's result, and each of its tests', comes before the next check begins.
+        results = ("[       OK ] rope", "small shapes: passed", "stage 1: operations, model shapes")
+        results += ("test_one_rank.py::test_", "stage 2: packed training")
+        assert sorted(results, key=output.index) == list(results)
+
+
+def test_with_no_stage_named_it_runs_them_all(gpu_check, tmp_path):
+    output = gpu_check(env=on_path(tmp_path, timeout="true"))
+    assert [stage for stage, _ in table(output)] == list("111112223456667788")
 
 
 def test_it_goes_on_after_a_failure_and_shows_the_cause(gpu_check):

@@ -1,5 +1,15 @@
-# cuDNN's plans for six architectures, built with no GPU.
-if(NOT TESSERA_CUDNN OR NOT CMOCKA_FOUND)
+# NVIDIA's real libraries, with no GPU.
+if(NOT TESSERA_CUDA OR NOT CMOCKA_FOUND)
+  return()
+endif()
+
+tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/cublaslt.c
+  LIBRARIES tessera_base CUDA::toolkit ${CMAKE_DL_LIBS})
+set_tests_properties(test_cublaslt PROPERTIES
+  ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_append:$<TARGET_FILE_DIR:CUDA::cublasLt>)
+
+# cuDNN's plans for six architectures.
+if(NOT TESSERA_CUDNN)
   return()
 endif()
 
@@ -40,8 +50,3 @@ foreach(sm 80 86 89 90 100 120)
   # They spend their time inside NVIDIA's library, which the sanitizers cannot see into.
   set_tests_properties(test_cudnn_sm${sm} PROPERTIES LABELS unsanitized)
 endforeach()
-
-tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/cublaslt.c
-  LIBRARIES tessera_base CUDA::toolkit ${CMAKE_DL_LIBS})
-set_tests_properties(test_cublaslt PROPERTIES
-  ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_append:$<TARGET_FILE_DIR:CUDA::cublasLt>)

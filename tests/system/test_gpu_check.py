@@ -47,7 +47,7 @@ def table(output):
 
 # A stage's number for each of its checks. Stages 2, 3, 4 and 6 each start PyTorch anew.
 @pytest.mark.sampled(1, core=lambda checks: checks.startswith("1"))
-@pytest.mark.parametrize("checks", ["1111122257788", "3", "4", "666"])
+@pytest.mark.parametrize("checks", ["1111122257788", "33", "4", "666"])
 def test_every_stage_passes(gpu_check, checks):
     output = gpu_check(*dict.fromkeys(checks))
     assert table(output) == [(stage, "passed") for stage in checks]
@@ -66,7 +66,7 @@ def test_every_stage_passes(gpu_check, checks):
 
 def test_with_no_stage_named_it_runs_them_all(gpu_check, tmp_path):
     output = gpu_check(env=on_path(tmp_path, timeout="true"))
-    assert [stage for stage, _ in table(output)] == list("111112223456667788")
+    assert [stage for stage, _ in table(output)] == list("1111122233456667788")
 
 
 def test_it_goes_on_after_a_failure_and_shows_the_cause(gpu_check):
@@ -106,5 +106,5 @@ kill -ALRM $PPID
 for _ in $(seq 60); do sleep 1; done"""
     env = on_path(tmp_path, python=python) | {"PYTHON": tmp_path / "python"}
     output = gpu_check(3, status=1, env=env)
-    assert table(output) == [("3", "TIMED")]
+    assert table(output) == [("3", "passed"), ("3", "TIMED")]
     assert "it had time to clean up" in output

@@ -23,7 +23,7 @@ struct CudnnPlan {
     TensorLayout layouts[TENSOR_COUNT];
     int64_t workspace_bytes;
     AttentionShape shape;
-    bool destroyed; /* it is then kept, so that a graph which still runs it is caught */
+    bool destroyed; /* it is then kept, so that work which still runs it is caught */
     CudnnPlan *next;
 };
 
@@ -31,7 +31,7 @@ static CudnnPlan *plans;
 
 typedef struct {
     CudnnPlan plan;
-    const CudnnPlan *captured; /* the original, if this is in a graph */
+    const CudnnPlan *original;
     void *addresses[TENSOR_COUNT], *workspace;
     CudnnRandom random;
     bool corrupt, forgets_documents;
@@ -163,8 +163,8 @@ static void run_key_head(const Execution *execution, Row key) {
 static bool run_execution(void *payload) {
     const Execution *execution = payload;
     const int64_t *sizes = execution->plan.layouts[TENSOR_K].sizes;
-    if (execution->captured && execution->captured->destroyed)
-        sim_fatal("cuDNN: a graph runs a plan that has been destroyed");
+    if (execution->original->destroyed)
+        sim_fatal("cuDNN: queued work or a graph runs a plan that has been destroyed");
     sim_poison(execution->workspace, execution->plan.workspace_bytes);
     for (int64_t i = 0; i < sizes[0] * sizes[1]; i++)
         run_key_head(execution, (Row){i / sizes[1], i % sizes[1], 0});
@@ -263,7 +263,7 @@ Status cudnn_plan_run(CudnnPlan *plan, void *const addresses[TENSOR_COUNT], Cudn
     SimStream *stream = sim_stream_find(plan->stream);
     Execution *execution = sim_stream_add(stream, run_execution, sizeof *execution);
     *execution = (Execution){.plan = *plan,
-                             .captured = stream->capturing ? plan : NULL,
+                             .original = plan,
                              .workspace = workspace,
                              .random = random,
                              .corrupt = sim_fault_corrupts(__func__),

@@ -136,11 +136,12 @@ def mutations(folder, quick):
     split = {"nproc": 2, "tensor_parallel": 2, "global_batch": 1}
     exchanging = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, **split, **size)
     # Each new length replaces cuDNN's plans, which the step before may still be using.
+    # That is step 2, because autotuning makes the host wait all through step 1.
     ramp = size | {
         "global_batch": 1,
         "seq_len": 16,
         "seq_len_ramp_from": 8,
-        "seq_len_ramp_steps": 1,
+        "seq_len_ramp_steps": 2,
     }
     ramping = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, {"cudnn": "on"}, **ramp)
     waits = dropped_waits([sharded, exchanging, offloaded, generating, reading, scoring, ramping])

@@ -13,9 +13,17 @@ function(operations_program name)
   add_dependencies(tests ${name})
 endfunction()
 
+# The sanitizers make kernels ten times slower, so they repeat a sample of the cases.
+set(sample "")
+set(narrower_sample 3)
+if(TESSERA_SANITIZE)
+  set(sample --sample 8)
+  set(narrower_sample 8)
+endif()
+
 # The modes for real GPUs are rehearsed at sizes that take no time.
 function(operations_tests name backend)
-  add_test(NAME ${name} COMMAND ${name} ${backend})
+  add_test(NAME ${name} COMMAND ${name} ${backend} ${sample})
   add_test(NAME ${name}_huge COMMAND ${name} ${backend} --huge=19)
   add_test(NAME ${name}_time COMMAND ${name} ${backend} --time=tiny)
 endfunction()
@@ -27,7 +35,8 @@ endif()
 if(TARGET tessera_vector_paired)
   # The narrower sets are built from the same source, so they take a sample of its cases.
   foreach(set baseline avx2)
-    add_test(NAME test_operations_${set} COMMAND test_operations cpu --threads 3 --sample 3)
+    add_test(NAME test_operations_${set}
+      COMMAND test_operations cpu --threads 3 --sample ${narrower_sample})
     set_tests_properties(test_operations_${set} PROPERTIES ENVIRONMENT TESSERA_MAX_CPU_ISA=${set})
   endforeach()
   # The matmuls that need bf16 instructions, on any processor.
@@ -41,11 +50,11 @@ if(TARGET tessera_vector_paired)
       ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2 FAIL_REGULAR_EXPRESSION "without bf16 instructions")
   endforeach()
 endif()
-# None of these takes a sample, so the CUDA back end's coverage does not depend on the seed.
+# Otherwise none of these takes a sample, so the CUDA back end's coverage does not depend on the seed.
 if(TARGET tessera_cuda_sim)
   operations_program(test_operations_sim tessera_cuda_sim sim_cudnn)
   operations_tests(test_operations_sim cuda)
-  add_test(NAME test_operations_sim_fused COMMAND test_operations_sim cuda --only attention)
+  add_test(NAME test_operations_sim_fused COMMAND test_operations_sim cuda --only attention ${sample})
   set_tests_properties(test_operations_sim_fused PROPERTIES ENVIRONMENT TESSERA_SIM_CUDNN=on)
   # As gpu-check.sh runs it, on the architecture that refuses most and rounds dropout.
   add_test(NAME test_operations_sim_cudnn_only

@@ -17,7 +17,7 @@ import pytest
 from product import ROOT
 
 POOL_FACTOR = 3  # a test that takes n cases takes them from a fixed pool of this many times n
-SANITIZED_SHARE = 4  # the sanitizers repeat a core, and one in this many of the other cases
+SANITIZED_SHARE = 8  # the sanitizers repeat a core, and one in this many of the other cases
 
 
 def pytest_addoption(parser):

@@ -45,9 +45,10 @@ def table(output):
     return re.findall(r"^(\d) {5}.{42}(\S+)", output, re.MULTILINE)
 
 
-# A stage's number for each of its checks. Stages 2, 3, 4 and 6 each start PyTorch anew.
-@pytest.mark.sampled(1, core=lambda checks: checks.startswith("1"))
-@pytest.mark.parametrize("checks", ["1111122257788", "33", "4", "666"])
+# A stage's number for each of its checks. Stages 2, 3, 4 and 6 each start PyTorch anew, and 1
+# repeats what ctest runs.
+@pytest.mark.sampled(1, core=lambda checks: checks.startswith("5"))
+@pytest.mark.parametrize("checks", ["57788", "11111222", "33", "4", "666"])
 def test_every_stage_passes(gpu_check, checks):
     output = gpu_check(*dict.fromkeys(checks))
     assert table(output) == [(stage, "passed") for stage in checks]

@@ -12,7 +12,7 @@ enum { GPUS_PER_NODE = 8 };
 
 typedef struct {
     const Options *options;
-    PlanRequest request;
+    const PlanRequest *request;
     Plan plan;
     json_t *meshes;
     json_t *recommended; /* one of `meshes`, or NULL */
@@ -37,7 +37,7 @@ static json_t *mesh_to_json(const Plan *plan) {
 /* The recommendation is the least tensor parallelism at which the job fits and every rank has a
  * sequence to work on, within a node, with train's own choice of the shard group. */
 static void list_meshes(Report *report) {
-    PlanRequest request = report->request;
+    PlanRequest request = *report->request;
     Strategy *strategy = &request.config.strategy;
     bool settled = false;
     for (strategy->tensor = 1; strategy->tensor <= request.config.ranks; strategy->tensor++) {
@@ -167,22 +167,23 @@ Status command_plan(const Options *options, int *exit_status) {
     ModelSource source;
     Cluster cluster;
     RunConfig config = {0};
-    Report report = {.options = options, .meshes = json_array()};
+    PlanRequest request;
+    Report report = {.options = options, .request = &request, .meshes = json_array()};
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
-    TRY_OR_DONE(find_cluster(options, &cluster, &report.request.node_ranks));
+    TRY_OR_DONE(find_cluster(options, &cluster, &request.node_ranks));
     TRY_OR_DONE(conflicts_refuse(options));
     TRY_OR_DONE(check_places(options));
     TRY_OR_DONE(resolve_config_without_data(options, &cluster, &source, &config));
     run_config_warn_of_idle_ranks(&config);
 
-    report.request.config = config.trainer;
-    report.request.budget = config.memory_limits;
-    planner_choose(&report.request, &report.plan);
+    request.config = config.trainer;
+    request.budget = config.memory_limits;
+    planner_choose(&request, &report.plan);
     TRY_OR_DONE(planner_check_backend(&report.plan));
     list_meshes(&report);
     (options->json ? print_json : print_text)(&report);
     if (!report.plan.fits)
-        status = fit_suggestions_refuse(&report.request, &report.plan);
+        status = fit_suggestions_refuse(&request, &report.plan);
 done:
     json_decref(report.meshes);
     run_config_free(&config);

@@ -33,7 +33,9 @@ kept = [entry for name, entry in entries.items() if name.endswith(".c") and str(
 (build / "tidy/compile_commands.json").write_text(json.dumps(kept))
 (build / "tidy/files").write_text("".join(entry["file"] + "\0" for entry in kept))
 EOF
+# One file a process: the va_list checker keeps names from one file to the next (LLVM bug 41311),
+# and then mistakes other functions for va_start, at random.
 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
-    xargs -0 -a "$build/tidy/files" -n 4 -P "$(nproc)" clang-tidy --quiet -p "$build/tidy" \
+    xargs -0 -a "$build/tidy/files" -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build/tidy" \
     --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics \
     --extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes="$nodes"}

@@ -62,7 +62,8 @@ def test_thorough_takes_every_case(cases):
 
 def test_the_sanitizers_repeat_a_files_first_case_its_fuzzers_and_some_others(cases):
     grid, fuzzer = cases("a", "--sanitize")
-    assert (0 in grid, len(grid), len(fuzzer)) == (True, 6, 10)
+    # The first of the 21 cases, and an eighth of the other 20, rounded up.
+    assert (0 in grid, len(grid), len(fuzzer)) == (True, 1 + 3, 10)
 
 
 def test_there_is_a_seed_without_git(cases):

@@ -11,9 +11,9 @@ from product import Fault, Run, assert_identical, processes, tessera, wait_for
 RANKS = 2
 
 
-def launch(run, folder, **how):
+def launch(run, folder, timeout=None, **how):
     with processes(folder) as group:
-        group.start_ranks(run.command(), RANKS, **how)
+        group.start_ranks(run.command(timeout=timeout), RANKS, **how)
         return group.statuses(), group.log()
 
 
@@ -40,7 +40,9 @@ def test_a_fault_in_any_system_call_loses_nothing(job, tmp_path, sample, mode, a
         shutil.rmtree(run.folder, ignore_errors=True)
         shutil.copytree(start.folder, run.folder)
         fault = Fault(tmp_path / "calls", run.folder, *plan)
-        return fault, *launch(run, tmp_path, only=rank, fault=fault)
+        # Call 1 comes before the ranks meet, when a dead rank looks like one that starts late.
+        timeout = 2 if plan == ("kill", 1) else None
+        return fault, *launch(run, tmp_path, timeout, only=rank, fault=fault)
 
     cases = [
         (rank, number)
@@ -49,7 +51,8 @@ def test_a_fault_in_any_system_call_loses_nothing(job, tmp_path, sample, mode, a
         if action != "short" or call.startswith("write")
     ]
     assert len(cases) > 100
-    for rank, number in sample(cases, 4):
+    unmet = [(int(mode == "sync"), 1)] if action == "kill" else []
+    for rank, number in unmet + sample(cases, 10):
         fault, statuses, log = attempt(rank, action, number)
         where = f"rank {rank}, call {number} {fault.calls()[number - 1 : number]}:\n{log}"
         assert set(statuses) <= ({0} if action == "short" else {0, 1, 2, 137}), where

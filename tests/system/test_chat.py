@@ -177,6 +177,12 @@ def test_another_template_is_refused_by_name_and_only_for_conversations(bench):
         CHATML.replace("m.role", "'model' if m.role == 'assistant' else m.role"): "differently",
         CHATML.replace("messages", "messages[-4:]"): "differently",
         "{{ " + "(" * 9999 + CHATML: "not supported",
+        "{% for m of messages %}{% endfor %}" + CHATML: "m of messages",
+        "{% for m in 5 %}{% endfor %}" + CHATML: "m in 5",
+        "{% set a %}x{% endset %}" + CHATML: "set a",
+        "{{ true[1:] }}" + CHATML: "true[1:]",
+        "{{ messages[0]. }}" + CHATML: "messages[0].",
+        "{{ 1x }}" + CHATML: "1x",
         "{% for a in messages %}{% for b in ['', ''] %}" * 20
         + CHATML
         + "{% endfor %}" * 40: "long",

@@ -81,6 +81,28 @@ def test_with_no_valid_checkpoint_the_run_fails_rather_than_start_over(run):
     assert "no checkpoint" in run.refusal()
 
 
+def test_a_checkpoint_under_another_steps_name_is_skipped(run):
+    run.checkpoint(2).rename(run.folder / "checkpoints/step-00000005")
+    run.train()
+    assert "it holds step 2" in run.log
+    assert f"resumed from {run.checkpoint(4)}" in run.log
+
+
+def test_a_manifest_that_is_wrong_under_a_valid_checksum_is_named(run):
+    folder = run.checkpoint()
+    manifest = checkpoint_format.read_manifest(folder)
+    first, second = manifest["files"]
+    for words, change in {
+        "not a Tessera checkpoint's manifest": {"format": "other"},
+        "its footer is not where": {"files": [first | {"frames": first["frames"] + 1}, second]},
+    }.items():
+        checkpoint_format.write_manifest(folder, manifest | change)
+        assert words in named_damage(run)
+    phase = manifest["phases"][0] | {"sources": []}
+    checkpoint_format.write_manifest(folder, manifest | {"phases": [phase]})
+    assert "a phase must have a source" in run.refusal()
+
+
 def places_in(value, path=()):
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(min(len(value), 2)):

@@ -189,6 +189,23 @@ def test_a_cut_file_is_refused_on_opening(new_run, documents, folder, name):
         path.write_bytes(whole)
 
 
+@pytest.mark.parametrize(
+    ("name", "suffix", "offset", "byte", "words"),
+    [
+        ("npy rows", ".npy", 6, 9, ".npy version 9 is not supported"),
+        ("llm.c", ".bin", 4, 3, "version 3 of llm.c's format"),
+        ("megatron prefix", ".idx", 17, 7, "type 7, and tokens must be integers"),
+        ("datatrove", ".metadata", 4, ord("3"), "3 bytes, not 2 or 4"),
+    ],
+)
+def test_an_unknown_version_or_type_is_named(documents, folder, name, suffix, offset, byte, words):
+    data = FORMATS[name](folder, documents)
+    with next(folder.glob(f"*{suffix}")).open("r+b") as file:
+        file.seek(offset)
+        file.write(bytes([byte]))
+    assert words in tessera("inspect", data, status=2).stderr
+
+
 @pytest.mark.parametrize("name", ["npy rows", "llm.c", "megatron prefix", "datatrove", "bare"])
 def test_a_mangled_file_is_read_or_refused(documents, folder, sample, name):
     data = FORMATS[name](folder, documents[:8] * 100 if name == "npy rows" else documents[:8])

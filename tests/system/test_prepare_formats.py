@@ -166,6 +166,19 @@ def test_a_cut_or_damaged_archive_is_refused(bench, packer):
         assert f"{packer} data is cut short" in message
 
 
+@pytest.mark.parametrize("packer", ["tar", "zip"])
+def test_an_archive_without_its_first_bytes_is_not_read_as_text(bench, packer):
+    assert f"{packer} data is cut short or damaged" in bench.refusal(f"a.{packer}", b"plain text")
+
+
+def test_an_encrypted_archive_is_named(bench):
+    """Bit 0 of the flags, in the member's header and in the directory."""
+    data = bytearray(zipped({"a.txt": b"secret words"}))
+    data[6] |= 1
+    data[data.index(b"PK\1\2") + 8] |= 1
+    assert "the archive is encrypted" in bench.refusal("a.zip", bytes(data))
+
+
 def test_checksums_are_checked(bench):
     stored = gzip.compress(lines(["good"]), 0), zipped({"a": b"good"}, zipfile.ZIP_STORED)
     for data in (*stored, gzip.compress(tar({"a": b"good"}), 0)):

@@ -62,6 +62,8 @@ def test_bad_tables_are_refused_by_row_and_cause(bench, tables):
     assert "row 3 is not valid UTF-8" in bench.log
     for name in ("zstd.parquet", "file.feather", "binary.arrow"):
         assert "cut short or damaged" in bench.refusal(name, tables[name][:-20])
+    for name in ("zstd.parquet", "binary.arrow"):
+        assert "cut short or damaged" in bench.refusal(name, b"lost" + tables[name][4:-20])
 
 
 @needs_arrow

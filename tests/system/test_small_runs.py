@@ -117,6 +117,7 @@ def test_an_example_whose_targets_are_all_cut_off_is_left_out_and_counted(new_ru
     assert "60 of those examples are longer" in run.log
     assert_identical(run, new_run(data=without, shuffle="on", steps=None).train())
     assert report("inspect", path, seq_len=24)["left_out"] == 120
+    assert "120 have no target left" in tessera("inspect", path, seq_len=24).stdout
 
 
 def test_data_with_no_target_within_the_length_is_refused(new_run, tmp_path):

@@ -5,12 +5,13 @@ Keyword arguments become flags, and a list repeats its flag.
 """
 
 import fcntl
+import itertools
 import json
 import os
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TESSERA_BUILD", ROOT / "build")).resolve()
 PATIENCE = 240  # seconds after which a test gives up on a process; not a measure of speed
+FIRST_PORT, WORKER_PORTS = 10000, 250
+PORT_TURNS = itertools.count(os.getpid())
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
 
 
@@ -164,9 +167,16 @@ def wait_for(condition):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From this worker's own block, below the ephemeral range. There Gloo may take a port before
+    rank 0 does, and then accepts rank 1 as its peer, which breaks both jobs."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for _ in range(WORKER_PORTS):
+        port = FIRST_PORT + worker * WORKER_PORTS + next(PORT_TURNS) % WORKER_PORTS
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def children(pid):

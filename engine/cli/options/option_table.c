@@ -50,6 +50,9 @@ const Option option_table[] = {
      .type = TYPE_CHOICE, .offset = AT(document_mask), .form = "auto|off|on", .fallback = "auto",
      .help = "Keep attention and positions inside each document. Auto does so for packed "
              "examples, and for documents that another tool had packed."},
+    {.name = "packing", .group = "Data", .commands = MESH | COMMAND_INSPECT, .role = ROLE_DATA,
+     .type = TYPE_CHOICE, .offset = AT(packing), .form = "off|on", .fallback = "on",
+     .help = "Put as many examples in a sequence as fit. With off, each has a sequence to itself."},
     {.name = "token-type", .group = "Data", .commands = MESH | COMMAND_INSPECT, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(token_type), .form = "auto|uint16|uint32",
      .fallback = "auto",
@@ -372,6 +375,22 @@ const Option option_table[] = {
      .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_CHOICE,
      .offset = AT(chat_template), .form = "auto|chatml|llama3", .fallback = "auto",
      .help = "Turn messages into text with this template. Auto takes the tokenizer's own."},
+    {.name = "template-var", .group = "Tokens",
+     .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXTS,
+     .offset = AT(template_variables), .form = "KEY=VALUE",
+     .help = "Give the chat template a variable, such as enable_thinking=false. It may be "
+             "repeated."},
+    {.name = "train-on", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+     .type = TYPE_CHOICE, .offset = AT(train_on), .form = "assistant|last|all",
+     .fallback = "assistant",
+     .help = "Train on every answer of a chat, on its last answer alone, or on all of its tokens."},
+    {.name = "column", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+     .type = TYPE_TEXTS, .offset = AT(columns), .form = "FIELD=COLUMN",
+     .help = "Read a column as this field, such as prompt=question. It may be repeated."},
+    {.name = "add-token", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+     .type = TYPE_TEXTS, .offset = AT(added_tokens), .form = "TEXT",
+     .help = "Add a special token to the tokenizer, and a row for it to the model. It may be "
+             "repeated."},
     {.name = "on-error", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(on_error), .form = "stop|skip", .fallback = "stop",
      .help = "Choose what happens at a row or a file of a corpus that cannot be read. Skip goes "

@@ -25,7 +25,7 @@ typedef enum {
 enum { DEVICE_CUDA, DEVICE_CPU };
 enum { OFFLOAD_ACTIVATIONS = 1, OFFLOAD_OPTIMIZER = 2 };
 
-enum { MAX_OPTIONS = 128 };
+enum { MAX_OPTIONS = 160 };
 
 typedef enum { FROM_DEFAULT, FROM_CONFIG, FROM_FLAG } Origin;
 
@@ -37,7 +37,7 @@ typedef struct {
 
     Names data;
     char *data_weights, *split;
-    int64_t token_type, document_mask, part, step, samples;
+    int64_t token_type, document_mask, packing, part, step, samples;
 
     int64_t tokens;
     double epochs;
@@ -47,6 +47,11 @@ typedef struct {
     int64_t decay_steps, batch_ramp_from, batch_ramp_steps, seq_len_ramp_from, seq_len_ramp_steps;
     double warmup_fraction, schedule_power, z_loss, skip_spikes;
     Names weight_decay_for, lr_factor;
+
+    Names freeze, train_also;
+    int64_t lora_rank, rslora, frozen_dtype;
+    double lora_alpha, lora_dropout;
+    char *lora_targets, *adapter;
 
     Names eval_data;
     char *test_data;
@@ -70,11 +75,12 @@ typedef struct {
 
     int64_t ranks, ranks_per_node, json, verify, overwrite, dtype, max_new_tokens, shard_tokens;
     char *export_to;
-    int64_t export_every, export_best, export_dtype, max_shard_size;
+    int64_t export_every, export_best, export_dtype, export_format, format, max_shard_size;
     char *tokenizer, *eos, *prompt;
     double temperature, top_p;
     char *field, *system;
-    int64_t chat, chat_template, on_error;
+    int64_t chat, chat_template, train_on, on_error;
+    Names template_variables, columns, added_tokens;
     double holdout;
 
     Origin origins[MAX_OPTIONS]; /* by place in the table */

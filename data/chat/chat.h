@@ -1,41 +1,35 @@
-/* Conversations as text, in the two built-in layouts: ChatML and Llama 3's. */
+/* Conversations as text, by a model's own chat template; docs/chats.md is the user's side.
+ *
+ * A Chat never changes once open, so threads may share it. */
 #pragma once
 
+#include "data/chat/chat_settings.h"
+#include "data/chat/conversation.h"
 #include "data/chat/marked.h"
 
-typedef enum { CHAT_AUTO = -1, CHAT_CHATML, CHAT_LLAMA3, CHAT_STYLE_COUNT } ChatStyle;
-typedef enum { SPEAKER_SYSTEM, SPEAKER_USER, SPEAKER_ASSISTANT, SPEAKER_COUNT } Speaker;
+typedef struct Chat Chat;
 
-/* A turn is `open`, the role, `close`, the content, `end` and `after`. */
-typedef struct {
-    const char *name;
-    const char *open, *close, *end, *after;
-    const char *begin; /* before the conversation, in the plain form */
-    bool trims;
-} ChatLayout;
+/* The tokenizer must outlive the chat; the files and the settings need not. `*chat` is NULL if this
+ * fails. */
+Status chat_open(const Tokenizer *tokenizer, const TokenizerFiles *files,
+                 const ChatSettings *settings, Chat **chat);
+/* Takes NULL too. */
+void chat_close(Chat *chat);
 
-extern const ChatLayout chat_layouts[CHAT_STYLE_COUNT];
-extern const char *const chat_roles[SPEAKER_COUNT];
+/* Adds the conversation's examples: none if nothing in it is to be trained on, and several where
+ * the template rewrites earlier turns. A failure is the fault of this conversation alone. Free the
+ * examples even then. */
+Status chat_examples(const Chat *chat, const Conversation *conversation, Examples *examples);
+/* Adds the text that ends where the assistant is to answer. */
+Status chat_prompt(const Chat *chat, const Conversation *conversation, Text *prompt);
 
-/* A layout, with what one model's template adds to it. */
-typedef struct {
-    const ChatLayout *layout;
-    char *begin;
-    char *default_system; /* where the conversation opens with none; may be NULL */
-    char *system_prefix;  /* before an opening system message */
-    bool trims;           /* contents lose the space around them */
-    bool built_in;        /* it is the layout's plain form, not read from a template */
-    int32_t end_of_turn;
-} Chat;
+/* Of all but the tokenizer that decides the examples; of the date only if chat_uses_date(). */
+uint64_t chat_fingerprint(const Chat *chat);
+bool chat_uses_date(const Chat *chat);
 
-typedef struct {
-    Speaker speaker;
-    const char *text;
-    int64_t bytes;
-    bool trained; /* with its end-of-turn token */
-} Message;
-
-/* With `prompts`, the text ends where the assistant is to answer. */
-void chat_render(const Chat *chat, const Message *messages, int64_t count, bool prompts,
-                 Marked *marked);
-void chat_free(Chat *chat);
+/* The token that ends the assistant's answer. */
+int32_t chat_end_of_turn(const Chat *chat);
+/* To follow "messages are laid out", as "by the tokenizer's template" does. */
+const char *chat_described(const Chat *chat);
+/* The template's text, or NULL if it is what the tokenizer's files give unasked. */
+const char *chat_replacement(const Chat *chat);

@@ -20,7 +20,7 @@ static const char *const contents[MAX_TURNS] = {
 typedef struct {
     const char *source;
     json_t *variables;
-    Message messages[MAX_TURNS];
+    Turn messages[MAX_TURNS];
     int count;
     Text text;
     bool raised;
@@ -34,7 +34,7 @@ static Status run_trial(Trial *trial, const char *turns, bool prompts) {
                           : strchr("uU", letter) ? SPEAKER_USER
                                                  : SPEAKER_ASSISTANT;
         const char *text = strchr("SUA", letter) ? "" : contents[trial->count];
-        trial->messages[trial->count] = (Message){speaker, text, (int64_t)strlen(text), false};
+        trial->messages[trial->count] = (Turn){speaker, text, (int64_t)strlen(text), false};
         json_array_append_new(
             list, json_pack("{s:s, s:s}", "role", chat_roles[speaker], "content", text));
     }
@@ -44,13 +44,13 @@ static Status run_trial(Trial *trial, const char *turns, bool prompts) {
     return jinja_render(trial->source, trial->variables, &trial->text, &trial->raised);
 }
 
-static Status check_trial(Trial *trial, const Chat *chat, const char *turns, bool may_raise) {
+static Status check_trial(Trial *trial, const TurnLayout *chat, const char *turns, bool may_raise) {
     for (int prompts = 0; prompts < 2; prompts++) {
         Status status = run_trial(trial, turns, prompts);
         if (status != OK)
             return may_raise && trial->raised ? OK : status;
         Marked own = {0};
-        chat_render(chat, trial->messages, trial->count, prompts, &own);
+        layout_render(chat, trial->messages, trial->count, prompts, &own);
         bool same = strcmp(own.text.data, trial->text.data) == 0;
         marked_free(&own);
         if (!same)
@@ -61,7 +61,7 @@ static Status check_trial(Trial *trial, const Chat *chat, const char *turns, boo
 }
 
 /* What follows the system's header, up to `end`; NULL if the text has no such thing. */
-static char *system_text(const Chat *chat, const char *text, const char *end) {
+static char *system_text(const TurnLayout *chat, const char *text, const char *end) {
     char *header = memory_format("%ssystem%s", chat->layout->open, chat->layout->close);
     const char *start = strstr(text, header);
     start = start ? start + strlen(header) : NULL;
@@ -70,7 +70,7 @@ static char *system_text(const Chat *chat, const char *text, const char *end) {
     return stop ? memory_format("%.*s", (int)(stop - start), start) : NULL;
 }
 
-static Status read_settings(Trial *trial, Chat *chat) {
+static Status read_settings(Trial *trial, TurnLayout *chat) {
     TRY(run_trial(trial, "u", false));
     const char *text = trial->text.data, *first = strstr(text, chat->layout->open);
     chat->begin = memory_format("%.*s", first ? (int)(first - text) : 0, text);
@@ -98,7 +98,7 @@ static Status add_special_tokens(const TokenizerFiles *files, TokenizerFile file
     return OK;
 }
 
-static Status recognise(const char *source, const TokenizerFiles *files, Chat *chat) {
+static Status recognise(const char *source, const TokenizerFiles *files, TurnLayout *chat) {
     for (int style = 0; style < CHAT_STYLE_COUNT; style++)
         if (strstr(source, chat_layouts[style].open))
             chat->layout = &chat_layouts[style];
@@ -160,7 +160,7 @@ static bool has_tokens(const Tokenizer *tokenizer, const ChatLayout *layout) {
            tokenizer_is_added(tokenizer, layout->end);
 }
 
-static Status take_plain(const Tokenizer *tokenizer, ChatStyle style, Chat *chat) {
+static Status take_plain(const Tokenizer *tokenizer, ChatStyle style, TurnLayout *chat) {
     for (int i = 0; i < CHAT_STYLE_COUNT && style == CHAT_AUTO; i++)
         if (has_tokens(tokenizer, &chat_layouts[i]))
             style = (ChatStyle)i;
@@ -169,18 +169,18 @@ static Status take_plain(const Tokenizer *tokenizer, ChatStyle style, Chat *chat
                     "the tokenizer has no chat template, nor the tokens of ChatML or Llama 3. Use "
                     "one that has, or give rows of input_ids and labels");
     const ChatLayout *layout = &chat_layouts[style];
-    *chat = (Chat){.layout = layout,
-                   .begin = memory_format("%s", layout->begin),
-                   .system_prefix = memory_format("%s", ""),
-                   .trims = layout->trims,
-                   .built_in = true};
+    *chat = (TurnLayout){.layout = layout,
+                         .begin = memory_format("%s", layout->begin),
+                         .system_prefix = memory_format("%s", ""),
+                         .trims = layout->trims,
+                         .built_in = true};
     return OK;
 }
 
 Status chat_template_open(const Tokenizer *tokenizer, const TokenizerFiles *files, ChatStyle style,
-                          Chat *chat) {
+                          TurnLayout *chat) {
     char *source = NULL;
-    *chat = (Chat){0};
+    *chat = (TurnLayout){0};
     if (style == CHAT_AUTO)
         TRY(chat_template_source(files, &source));
     Status status = source ? recognise(source, files, chat) : take_plain(tokenizer, style, chat);

@@ -1,11 +1,11 @@
-/* Which Chat a tokenizer's template amounts to.
+/* Which TurnLayout a tokenizer's template amounts to.
  *
  * Models spell the same template in many ways, so it is known by what it does. It is run on trial
- * conversations; the first two show its settings, and all must then come out as chat_render() has
+ * conversations; the first two show its settings, and all must then come out as layout_render() has
  * them. */
 #pragma once
 
-#include "data/chat/chat.h"
+#include "data/chat/layout.h"
 
 #define TEMPLATE_KEY "chat_template"
 /* In transformers it wins over chat_template.jinja. */
@@ -14,7 +14,7 @@
 /* A `style` other than CHAT_AUTO, or a tokenizer that has a layout's tokens and no template, gives
  * the plain form. Free the chat even if this fails. */
 Status chat_template_open(const Tokenizer *tokenizer, const TokenizerFiles *files, ChatStyle style,
-                          Chat *chat);
+                          TurnLayout *chat);
 
 /* The template's text, which the caller frees; NULL if there is none. */
 Status chat_template_source(const TokenizerFiles *files, char **source);

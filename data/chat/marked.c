@@ -14,6 +14,13 @@ void marked_free(Marked *marked) {
     *marked = (Marked){0};
 }
 
+void examples_free(Examples *examples) {
+    for (int64_t i = 0; i < examples->count; i++)
+        marked_free(&examples->items[i]);
+    free(examples->items);
+    *examples = (Examples){0};
+}
+
 void mask_extend(Text *mask, int64_t count, bool trained) {
     while (mask->bytes < count)
         text_add(mask, &(char){trained}, 1);

@@ -15,6 +15,14 @@ static inline void marked_toggle(Marked *marked) {
 
 void marked_free(Marked *marked);
 
+/* Zeroed, there are none. */
+typedef struct {
+    Marked *items;
+    int64_t count;
+} Examples;
+
+void examples_free(Examples *examples);
+
 /* Adds the ids of the whole text, and brings `mask`, which has a byte for each id, up to the same
  * length. A token that straddles a mark belongs to what follows the mark. */
 Status marked_encode(const Marked *marked, TextEncoder *encoder, Ids *ids, Text *mask);

@@ -81,20 +81,11 @@ static Status replace_template(const char *source, TokenizerFiles *files) {
     return same ? OK : set_source(source, files);
 }
 
-static char *plain_source(const ChatLayout *layout) {
-    return memory_format("%s{%% for turn in messages %%}%s{{ turn.role }}%s{{ turn.content%s }}%s%s"
-                         "{%% endfor %%}{%% if add_generation_prompt %%}%sassistant%s{%% endif %%}",
-                         layout->begin, layout->open, layout->close, layout->trims ? " | trim" : "",
-                         layout->end, layout->after, layout->open, layout->close);
-}
-
 Status tuning_note(const Chat *chat, int32_t end, const Tokenizer *tokenizer,
                    TokenizerFiles *files) {
     json_t *config;
-    char *plain = chat && chat->built_in ? plain_source(chat->layout) : NULL;
-    Status status = plain ? replace_template(plain, files) : OK;
-    free(plain);
-    TRY(status);
+    if (chat && chat_replacement(chat))
+        TRY(replace_template(chat_replacement(chat), files));
     TRY(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &config));
     json_object_set_new(config, END_KEY, json_string_nocheck(tokenizer_token(tokenizer, end)));
     json_object_del(config, COMPLETIONS_KEY);

@@ -6,7 +6,6 @@
 #include <xxhash.h>
 
 #include "base/log.h"
-#include "data/chat/chat_template.h"
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
 #include "data/prepare/documents/row_documents.h"
@@ -18,7 +17,7 @@ typedef struct {
     const PrepareSettings *settings;
     const Names *files;
     Selection members; /* of archives */
-    Chat chat;
+    Chat *chat;
     Failure chat_failure; /* it matters only once a conversation is met */
     RowReaderSettings rows;
     Folder folder;
@@ -68,11 +67,12 @@ static Status take_batch(void *context, Batch *batch) {
 
 static uint64_t hash_settings(const Work *work) {
     const PrepareSettings *settings = work->settings;
-    const char *texts[] = {TESSERA_VERSION, settings->field, work->chat.default_system,
+    const char *texts[] = {TESSERA_VERSION, settings->field,
                            settings->tokenizer ? tokenizer_fingerprint(settings->tokenizer) : NULL};
     double numbers[] = {(double)settings->shard_tokens, settings->holdout, settings->end,
-                        settings->chat_style, settings->selection->reading.legacy};
-    uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
+                        settings->chat.template_name != NULL, settings->selection->reading.legacy};
+    uint64_t hash = XXH3_64bits_withSeed(numbers, sizeof numbers,
+                                         work->chat ? chat_fingerprint(work->chat) : 0);
     for (int i = 0; i < COUNT_OF(texts); i++)
         hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
     for (int i = 0; settings->files && i < TOKENIZER_FILE_COUNT; i++)
@@ -158,10 +158,9 @@ static Status store_tokenizer(Work *work) {
         strcmp(tokenizer_fingerprint(settings->tokenizer), BYTES_TOKENIZER) == 0)
         return OK;
     if (progress->kinds & 1 << DOCUMENT_CHAT) {
-        log_info("messages are laid out %s %s template",
-                 work->chat.built_in ? "in the plain" : "by the tokenizer's",
-                 work->chat.layout->name);
-        TRY(tuning_note(&work->chat, work->chat.end_of_turn, settings->tokenizer, settings->files));
+        log_info("messages are laid out %s", chat_described(work->chat));
+        TRY(tuning_note(work->chat, chat_end_of_turn(work->chat), settings->tokenizer,
+                        settings->files));
     } else if (progress->kinds & 1 << DOCUMENT_COMPLETION && settings->end != NO_TOKEN) {
         TRY(tuning_note(NULL, settings->end, settings->tokenizer, settings->files));
     }
@@ -180,9 +179,9 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                  .members.reading = settings->selection->reading,
                  .rows = {{settings->tokenizer, settings->end, legacy},
                           settings->field,
-                          &work.chat,
+                          NULL,
                           &work.chat_failure,
-                          settings->chat_style != CHAT_AUTO,
+                          settings->chat.template_name != NULL,
                           legacy},
                  .folder = {.lock = -1},
                  .output = {.rows = &work.rows,
@@ -192,8 +191,9 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                             .holdout = settings->holdout,
                             .skips = settings->skips}};
     if (settings->tokenizer)
-        failure_keep(&work.chat_failure, chat_template_open(settings->tokenizer, settings->files,
-                                                            settings->chat_style, &work.chat));
+        failure_keep(&work.chat_failure,
+                     chat_open(settings->tokenizer, settings->files, &settings->chat, &work.chat));
+    work.rows.chat = work.chat;
     TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
                             &work.folder, result));
     if (work.folder.resumable)
@@ -213,7 +213,7 @@ done:
     pool_destroy(work.pool);
     output_free(&work.output);
     folder_close(&work.folder);
-    chat_free(&work.chat);
+    chat_close(work.chat);
     selection_free(&work.members);
     return status;
 }

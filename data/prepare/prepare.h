@@ -21,7 +21,7 @@ typedef struct {
     const Tokenizer *tokenizer; /* without one, only rows of tokens are accepted */
     TokenizerFiles *files;      /* stored with the shards, unless the tokenizer is `bytes` */
     int32_t end;                /* ends each text, unless it is NO_TOKEN */
-    ChatStyle chat_style;
+    ChatSettings chat;
 } PrepareSettings;
 
 /* `out` appears whole or not at all. Shards already there are replaced only by equal ones, or with

@@ -5,7 +5,6 @@
 #include "base/unicode.h"
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
-#include "data/chat/chat_template.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
 #include "models/config/config_json.h"
@@ -55,27 +54,33 @@ static Status encode(const char *text, TextStream *stream) {
     return error_context(status, "--prompt");
 }
 
+static Status add_message(const char *role, const char *flag, const char *text, json_t *messages) {
+    if (!utf8_is_valid(text, (int64_t)strlen(text)))
+        return fail(ERROR_INPUT, "%s is not valid UTF-8", flag);
+    json_array_append_new(messages, json_pack("{s:s, s:s}", "role", role, "content", text));
+    return OK;
+}
+
 static Status encode_chat(const PromptSettings *settings, const TokenizerFiles *files,
                           TextStream *stream) {
-    const char *system = settings->system ? settings->system : "";
-    Message messages[] = {
-        {SPEAKER_SYSTEM, system, (int64_t)strlen(system), false},
-        {SPEAKER_USER, settings->prompt, (int64_t)strlen(settings->prompt), false}};
-    for (int i = 0; i < COUNT_OF(messages); i++)
-        if (!utf8_is_valid(messages[i].text, messages[i].bytes))
-            return fail(ERROR_INPUT, "%s is not valid UTF-8", i ? "--prompt" : "--system");
     Status status;
-    Chat chat;
-    Marked marked = {0};
-    TRY_OR_DONE(error_context(
-        chat_template_open(stream->tokenizer, files, settings->chat_style, &chat), "--chat"));
-    chat_render(&chat, messages + !settings->system, 2 - !settings->system, true, &marked);
-    TRY_OR_DONE(encode(marked.text.data, stream));
+    Chat *chat = NULL;
+    Text prompt = {0};
+    json_t *messages = json_array();
+    if (settings->system)
+        TRY_OR_DONE(add_message("system", "--system", settings->system, messages));
+    TRY_OR_DONE(add_message("user", "--prompt", settings->prompt, messages));
+    TRY_OR_DONE(error_context(chat_open(stream->tokenizer, files, &settings->chat_settings, &chat),
+                              "--chat"));
+    TRY_OR_DONE(
+        error_context(chat_prompt(chat, &(Conversation){.messages = messages}, &prompt), "--chat"));
+    TRY_OR_DONE(encode(prompt.data, stream));
     stream->hidden = stream->ids.count;
-    ids_add(&stream->ends, chat.end_of_turn);
+    ids_add(&stream->ends, chat_end_of_turn(chat));
 done:
-    marked_free(&marked);
-    chat_free(&chat);
+    json_decref(messages);
+    free(prompt.data);
+    chat_close(chat);
     return status;
 }
 

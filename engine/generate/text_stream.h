@@ -11,7 +11,7 @@ typedef struct {
     const char *tokenizer; /* NULL for the model's own */
     bool chat;             /* the prompt is a user's message */
     const char *system;    /* a message before it, or NULL */
-    ChatStyle chat_style;
+    ChatSettings chat_settings;
 } PromptSettings;
 
 typedef struct {

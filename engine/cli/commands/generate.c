@@ -56,8 +56,11 @@ static int64_t window_of(const Options *options, const ModelSource *source) {
 
 Status command_generate(const Options *options, int *exit_status) {
     (void)exit_status;
-    if (!options->chat && (options->system || options->chat_template != AUTO))
+    ChatSettings chat = chat_settings(options);
+    if (!options->chat && (options->system || chat.template_name))
         return fail(ERROR_INPUT, "--system and --chat-template need --chat");
+    if (!options->chat && chat.variables.count > 0)
+        return fail(ERROR_INPUT, "--template-var needs --chat");
     Status status;
     ModelSource source = {0};
     Predictor predictor = {0};
@@ -69,7 +72,7 @@ Status command_generate(const Options *options, int *exit_status) {
                              .tokenizer = options->tokenizer,
                              .chat = options->chat,
                              .system = options->system,
-                             .chat_style = (ChatStyle)options->chat_template};
+                             .chat_settings = chat};
     TextStream stream = {0};
 
     TRY_OR_DONE(source_open(options->model, &options->model_set, &source));

@@ -49,11 +49,19 @@ static Path flags_for_prepare(const Options *options) {
     return flags;
 }
 
+ChatSettings chat_settings(const Options *options) {
+    const char *name = options->chat_template;
+    return (ChatSettings){.template_name = name && strcasecmp(name, "auto") != 0 ? name : NULL,
+                          .variables = options->template_variables,
+                          .train_on = (TrainOn)options->train_on,
+                          .date = chat_date_today()};
+}
+
 PreparingSettings preparing_settings(const Options *options) {
     return (PreparingSettings){.tokenizer = options->tokenizer,
                                .eos = options->eos,
                                .field = options->field,
-                               .chat_style = (ChatStyle)options->chat_template,
+                               .chat = chat_settings(options),
                                .overwrite = options->overwrite,
                                .skips = options->on_error,
                                .threads = options->threads,

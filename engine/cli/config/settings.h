@@ -9,6 +9,8 @@
 JobSettings job_settings(const Options *options);
 BlendSettings blend_settings(const Options *options);
 EvaluationPaths evaluation_paths(const Options *options);
+/* With today's date. */
+ChatSettings chat_settings(const Options *options);
 PreparingSettings preparing_settings(const Options *options);
 Budget memory_limits(const Options *options);
 

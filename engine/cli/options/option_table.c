@@ -372,9 +372,10 @@ const Option option_table[] = {
      .help = "Read this field of each row. Without it, input_ids, messages, prompt with "
              "completion, or text is read."},
     {.name = "chat-template", .group = "Tokens",
-     .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_CHOICE,
-     .offset = AT(chat_template), .form = "auto|chatml|llama3", .fallback = "auto",
-     .help = "Turn messages into text with this template. Auto takes the tokenizer's own."},
+     .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXT,
+     .offset = AT(chat_template), .form = "auto|chatml|llama3|NAME|FILE", .fallback = "auto",
+     .help = "Turn messages into text with this template: a built-in one, one of the tokenizer's "
+             "by its name, or a Jinja file. Auto takes the tokenizer's own."},
     {.name = "template-var", .group = "Tokens",
      .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXTS,
      .offset = AT(template_variables), .form = "KEY=VALUE",

@@ -78,8 +78,8 @@ typedef struct {
     int64_t export_every, export_best, export_dtype, export_format, format, max_shard_size;
     char *tokenizer, *eos, *prompt;
     double temperature, top_p;
-    char *field, *system;
-    int64_t chat, chat_template, train_on, on_error;
+    char *field, *system, *chat_template;
+    int64_t chat, train_on, on_error;
     Names template_variables, columns, added_tokens;
     double holdout;
 

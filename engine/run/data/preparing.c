@@ -93,7 +93,7 @@ Status preparing_run(const PreparingSettings *given, const Selection *selection,
                                 .tokenizer = tokenizer,
                                 .files = files,
                                 .end = NO_TOKEN,
-                                .chat_style = given->chat_style};
+                                .chat = given->chat};
     if (tokenizer) {
         TRY(error_context(tokenizer_check_settings(tokenizer), "%s", tokenizer_name(given)));
         TRY(choose_end(given, tokenizer, files, &settings.end));

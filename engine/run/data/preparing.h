@@ -8,7 +8,7 @@
 /* Texts that were not given are NULL. */
 typedef struct {
     const char *tokenizer, *eos, *field;
-    ChatStyle chat_style;
+    ChatSettings chat;
     bool overwrite, skips;
     int64_t threads; /* or AUTO */
     int64_t shard_tokens;

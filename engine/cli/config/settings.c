@@ -76,6 +76,22 @@ Budget memory_limits(const Options *options) {
                     .total = NO_LIMIT};
 }
 
+/* Stored runs have these two in the names of their folders, even at their defaults. */
+static bool names_folders(const Option *option, const char *value) {
+    return !option->fallback || strcmp(value, option->fallback) != 0 ||
+           strcmp(option->name, "chat-template") == 0 || strcmp(option->name, "on-error") == 0;
+}
+
+static void add_token_setting(const Option *option, const json_t *value, Names *names) {
+    const char *text = json_is_true(value) ? "true" : json_string_value(value);
+    if (text && names_folders(option, text)) {
+        names_add(names, option->name);
+        names_add(names, text);
+    }
+    for (size_t i = 0; i < json_array_size(value); i++)
+        add_token_setting(option, json_array_get(value, i), names);
+}
+
 /* They name the folders that a run prepares text into, so a stored run depends on their order. */
 static Names token_settings(const Options *options) {
     Names names = {0};
@@ -83,10 +99,7 @@ static Names token_settings(const Options *options) {
         bool decides = option->commands & COMMAND_PREPARE && option->commands & COMMAND_TRAIN &&
                        strcmp(option->group, "Tokens") == 0;
         json_t *value = decides ? option_get(option, options) : NULL;
-        if (json_is_string(value)) {
-            names_add(&names, option->name);
-            names_add(&names, json_string_value(value));
-        }
+        add_token_setting(option, value, &names);
         json_decref(value);
     }
     return names;

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs what is missing on Debian or Ubuntu, and says so first. CUDA is left to you.
 #
-# usage: scripts/install-deps.sh [arrow] [text] [test-tools] [tests] [linters]
-#   always       a compiler, CMake and the libraries
-#   arrow        Apache Arrow in .deps/arrow, for Parquet and Arrow corpora
+# usage: scripts/install-deps.sh [arrow|no-arrow] [text] [test-tools] [tests] [linters]
+#   always       a compiler, CMake, the libraries, and Apache Arrow in .deps/arrow
+#   arrow        fail, and not only warn, if Arrow cannot be installed
+#   no-arrow     leave Arrow out, and with it Parquet and Arrow corpora
 #   text         English text for the quick start
-#   test-tools   Arrow, ccache, Ninja and the other packages that the tests use
+#   test-tools   ccache, Ninja and the other packages that the tests use
 #   tests        those, and PyTorch and transformers in .deps/python
 #   linters      what .ci/run checks the source with
 set -euo pipefail
@@ -13,22 +14,23 @@ cd "$(dirname "$0")/.."
 
 packages=(g++ make cmake pkg-config libdnnl-dev libgloo-dev libhdf5-dev libzstd-dev libxxhash-dev
     libjansson-dev libyaml-dev libarchive-dev libpcre2-dev libutf8proc-dev libsimdjson-dev
-    zlib1g-dev libicu-dev)
-wants_python=false wants_arrow=false
+    zlib1g-dev libicu-dev libcsv-dev)
+wants_python=false wants_arrow=true needs_arrow=false
 for part in "$@"; do
     case $part in
-    arrow) wants_arrow=true ;;
+    arrow) needs_arrow=true ;;
+    no-arrow) wants_arrow=false ;;
     text) packages+=(fortunes) ;;
     test-tools | tests)
         packages+=(ccache ninja-build libcmocka-dev dpkg-dev file iproute2 util-linux fortunes)
         # CMake fetches cuDNN's frontend with pip.
         python3 -m pip --version &>/dev/null || packages+=(python3-pip)
-        wants_arrow=true
+        needs_arrow=true
         [[ $part == test-tools ]] || wants_python=true
         ;;
     linters) packages+=(clang-format clang-tidy shellcheck) ;;
     *)
-        echo "usage: $0 [arrow] [text] [test-tools] [tests] [linters]" >&2
+        echo "usage: $0 [arrow|no-arrow] [text] [test-tools] [tests] [linters]" >&2
         exit 2
         ;;
     esac
@@ -58,7 +60,8 @@ install_python() {
     local folder=$PWD/.deps/python
     local common=("transformers>=5" pytest pytest-xdist h5py numpy safetensors pyyaml zstandard
         ruff mypy)
-    local readers=(tensorboard mlperf-logging datasets) # from their makers, by pip on both routes
+    # From their makers, by pip on both routes.
+    local readers=(tensorboard mlperf-logging datasets trl peft accelerate bitsandbytes) torch
     local all="${common[*]} ${readers[*]}"
     [[ $(cat "$folder/installed" 2>/dev/null) != "$all" ]] || return 0
     echo "Installing into $folder: PyTorch $all" >&2
@@ -70,7 +73,9 @@ install_python() {
         python3 -m venv "$folder"
         "$folder/bin/pip" install -q torch xxhash "${common[@]}"
     fi
-    "$folder/bin/python" -m pip install -q "${readers[@]}"
+    # Named by its version, the PyTorch that is there stays.
+    torch=$("$folder/bin/python" -c 'from importlib.metadata import version; print(version("torch"))')
+    "$folder/bin/python" -m pip install -q "torch==$torch" "${readers[@]}"
     echo "$all" >"$folder/installed"
 }
 
@@ -83,12 +88,13 @@ install_arrow() {
     if command -v micromamba >/dev/null; then
         micromamba create -y -q -p "$folder" -c conda-forge python=3.12 "pyarrow-core>=21" libparquet
     else
-        python3 -m venv "$folder"
-        "$folder/bin/pip" install -q "pyarrow>=21"
-    fi
-    touch "$folder/installed"
+        python3 -m venv "$folder" && "$folder/bin/pip" install -q "pyarrow>=21"
+    fi && touch "$folder/installed"
 }
 
 install_packages
-if $wants_arrow; then install_arrow; fi
+if $wants_arrow && ! install_arrow; then
+    echo "Apache Arrow could not be installed, so the build will not read Parquet or Arrow files." >&2
+    if $needs_arrow; then exit 1; fi
+fi
 if $wants_python; then install_python; fi

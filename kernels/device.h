@@ -133,6 +133,7 @@ typedef struct {
     /* On STREAM_COMPUTE, which owns the workspace. */
     void (*matmul)(Device *device, const Matmul *op);
     void (*biased_matmul)(Device *device, const BiasedMatmul *op); /* NULL where there is none */
+    void (*dequantize)(Device *device, const Dequantize *op);
     void (*embedding_forward)(Device *device, const EmbeddingForward *op);
     void (*embedding_backward)(Device *device, const EmbeddingBackward *op);
     void (*norm_forward)(Device *device, const NormForward *op);

@@ -12,6 +12,7 @@
 #include <math.h>
 
 #include "base/dtype.h"
+#include "base/nf4.h"
 #include "kernels/mask.h"
 
 /* The documents that tile each sequence of a batch. A token's own takes the positions from its
@@ -72,6 +73,14 @@ typedef struct {
     Matmul matmul;
     const void *bias; /* [n] of c_dtype */
 } BiasedMatmul;
+
+/* out = each code's level · its block's absmax. */
+typedef struct {
+    DType dtype;
+    int64_t count;          /* a multiple of NF4_BLOCK */
+    const Nf4Block *blocks; /* [count / NF4_BLOCK] */
+    void *out;              /* [count] */
+} Dequantize;
 
 /* out[t] = table[ids[t] − first_id], or zeros where that is not a row of the table. */
 typedef struct {

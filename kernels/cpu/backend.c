@@ -255,6 +255,7 @@ static void step_decide(Device *device, const StepDecide *op) {
             cpu_of(device)->instructions.kernels->name(__VA_ARGS__);                               \
     }
 
+KERNEL(dequantize, Dequantize, op)
 KERNEL(embedding_forward, EmbeddingForward, op)
 KERNEL(embedding_backward, EmbeddingBackward, op)
 KERNEL(norm_forward, NormForward, op)
@@ -299,6 +300,7 @@ const Backend cpu_backend = {
     .zero = zero,
     .accumulate = accumulate,
     .matmul = matmul,
+    .dequantize = dequantize,
     .embedding_forward = embedding_forward,
     .embedding_backward = embedding_backward,
     .norm_forward = norm_forward,

@@ -25,6 +25,7 @@ typedef struct {
     void (*add_rows)(const AddRows *op);
     void (*sum_rows)(const SumRows *op);
     void (*dropout)(const Dropout *op);
+    void (*dequantize)(const Dequantize *op);
     void (*embedding_forward)(const EmbeddingForward *op);
     void (*embedding_backward)(const EmbeddingBackward *op);
     void (*rope)(const Rope *op);

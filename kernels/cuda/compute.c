@@ -35,6 +35,7 @@ static void submit(Device *device, const Operation *operation) {
 
 #define KERNEL(name, Type) ENTRY(name, Type, false, (launch_##name(stream, op), OK))
 
+KERNEL(dequantize, Dequantize)
 KERNEL(embedding_forward, EmbeddingForward)
 KERNEL(embedding_backward, EmbeddingBackward)
 KERNEL(norm_forward, NormForward)

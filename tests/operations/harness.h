@@ -83,7 +83,7 @@ typedef struct {
 
 extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[], rope_tests[],
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
-    dropout_tests[], loss_tests[], optimizer_tests[];
+    dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 
@@ -186,6 +186,7 @@ void check_derivative(const Derivative *derivative);
         harness.backend->operation(harness.device, op);                                            \
     }
 DEFINE_QUEUE(matmul)
+DEFINE_QUEUE(dequantize)
 DEFINE_QUEUE(embedding_forward)
 DEFINE_QUEUE(embedding_backward)
 DEFINE_QUEUE(norm_forward)

@@ -224,12 +224,16 @@ static void time_extras(const Timer *timer) {
     SumRows d_bias = {DTYPE_BF16, DTYPE_F32, tokens, width, 1, 0, in, zero_array(DTYPE_F32, width),
                       false,      {0}};
     Dropout dropout = {DTYPE_BF16, tokens, width, tokens, 0, 0.1f, {0}, in, out};
+    int64_t weights = round_up(width * timer->shape->hidden, NF4_BLOCK);
+    Dequantize dequantize = {DTYPE_BF16, weights, random_array(DTYPE_F32, nf4_bytes(weights) / 4),
+                             bf16_array(weights)};
     buffers_upload();
     report(timer, "gelu forward", queue_gelu_forward, &gelu, 4 * count, 0);
     report(timer, "gelu backward", queue_gelu_backward, &gelu, 6 * count, 0);
     report(timer, "bias forward", queue_add_rows, &bias, 4 * count, 0);
     report(timer, "bias backward", queue_sum_rows, &d_bias, 2 * count, 0);
     report(timer, "dropout", queue_dropout, &dropout, 4 * count, 0);
+    report(timer, "dequantize", queue_dequantize, &dequantize, nf4_bytes(weights) + 2 * weights, 0);
     buffers_free();
 }
 

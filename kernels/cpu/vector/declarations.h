@@ -13,6 +13,7 @@ void VARIANT(head_norm_backward)(const HeadNorm *op, void *scratch);
 void VARIANT(add_rows)(const AddRows *op);
 void VARIANT(sum_rows)(const SumRows *op);
 void VARIANT(dropout)(const Dropout *op);
+void VARIANT(dequantize)(const Dequantize *op);
 void VARIANT(embedding_forward)(const EmbeddingForward *op);
 void VARIANT(embedding_backward)(const EmbeddingBackward *op);
 void VARIANT(rope)(const Rope *op);

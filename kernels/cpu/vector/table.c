@@ -11,6 +11,7 @@ const CpuKernels VARIANT(kernels) = {
     .add_rows = VARIANT(add_rows),
     .sum_rows = VARIANT(sum_rows),
     .dropout = VARIANT(dropout),
+    .dequantize = VARIANT(dequantize),
     .embedding_forward = VARIANT(embedding_forward),
     .embedding_backward = VARIANT(embedding_backward),
     .rope = VARIANT(rope),

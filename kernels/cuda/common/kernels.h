@@ -20,6 +20,8 @@ void launch_set_variables(cudaStream_t stream, const VariableTable *table, int c
 /* Slow and simple: for any types and scales, and what cuBLASLt is checked against. */
 void launch_plain_matmul(cudaStream_t stream, const Matmul *op);
 
+void launch_dequantize(cudaStream_t stream, const Dequantize *op);
+
 void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op);
 void launch_embedding_backward(cudaStream_t stream, const EmbeddingBackward *op);
 

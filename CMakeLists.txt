@@ -54,7 +54,7 @@ endfunction()
 
 tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
   PkgConfig::UTF8PROC PkgConfig::ICU)
-set_source_files_properties(base/normal.c PROPERTIES
+set_source_files_properties(base/normal.c checkpoint/hf/bnb.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 tessera_library(kernels tessera_base)
 tessera_library(shard tessera_kernels)

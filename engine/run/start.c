@@ -36,14 +36,16 @@ Status start_open(const StartSettings *settings, Control *control, Start *start)
     TRY(resume_find(&settings->resume, &start->folder, control, NONE_TRIED, &start->resume));
     TRY(origin_open_model(&settings->model, &start->resume, control, &start->model,
                           &start->origin));
-    return run_data_open(&settings->data,
-                         &(DataOwner){.control = control,
-                                      .model = &start->model,
-                                      .legacy = reads_as_legacy(start),
-                                      .folder = start->folder.path.text,
-                                      .claim_folder = claim_folder,
-                                      .context = &start->folder},
-                         &start->data);
+    return run_data_open(
+        &settings->data,
+        &(DataOwner){.control = control,
+                     .model = &start->model,
+                     .resumed = start->resume.found ? &start->resume.checkpoint : NULL,
+                     .legacy = reads_as_legacy(start),
+                     .folder = start->folder.path.text,
+                     .claim_folder = claim_folder,
+                     .context = &start->folder},
+        &start->data);
 }
 
 Status start_check_tokenizer(Start *start, Failure *damage) {
@@ -62,10 +64,16 @@ Status start_check_tokenizer(Start *start, Failure *damage) {
         TRY(source_tokenizer(&start->model, tokenizer));
     if (!tokenizer->source_config) /* a checkpoint need not have it */
         tokenizer->source_config = json_deep_copy(start->model.file_config);
-    TRY(tokenizer_check(&start->data.training, true, start->settings->resume.accept_changes,
-                        tokenizer));
+    TokenizerChoice choice = {.resumed = resumed,
+                              .replaces = start->settings->resume.accept_changes,
+                              .added_tokens = &start->settings->data.preparing.added_tokens};
+    TRY(tokenizer_check_training(&start->data.training, &choice, tokenizer));
+    if (start->data.vocabulary.rows > start->model.config.vocabulary)
+        return fail(ERROR_INPUT, "the tokenizer has %lld ids, and the model only %lld",
+                    (long long)start->data.vocabulary.size,
+                    (long long)start->model.config.vocabulary);
     for (int i = 0; i < start->data.evaluation.count; i++)
-        TRY(tokenizer_check(&start->data.evaluation.items[i].blend, false, false, tokenizer));
+        TRY(tokenizer_check(&start->data.evaluation.items[i].blend, tokenizer));
     tokenizer_warn_of_class(&start->model.config, tokenizer);
     return OK;
 }

@@ -40,7 +40,7 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     if (evaluation->job.self->rank > 0)
         return OK;
     TRY(source_tokenizer(source, &evaluation->tokenizer));
-    return tokenizer_check(&evaluation->blend, false, false, &evaluation->tokenizer);
+    return tokenizer_check(&evaluation->blend, &evaluation->tokenizer);
 }
 
 static TrainerConfig config_of(const Options *options, const Evaluation *evaluation) {

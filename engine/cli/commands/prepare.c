@@ -12,6 +12,7 @@ Status command_prepare(const Options *options, int *exit_status) {
     PreparingSettings settings = preparing_settings(options);
     if (options->tokenizer)
         TRY_OR_DONE(tokenizer_find(options->tokenizer, &files, &tokenizer));
+    TRY_OR_DONE(preparing_add_tokens(&settings, true, &files, &tokenizer));
     TRY_OR_DONE(corpus_files_list(&options->arguments, options->out, &selection));
     selection_log(&selection, "input");
     status =

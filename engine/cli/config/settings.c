@@ -62,6 +62,7 @@ PreparingSettings preparing_settings(const Options *options) {
                                .eos = options->eos,
                                .field = options->field,
                                .chat = chat_settings(options),
+                               .added_tokens = options->added_tokens,
                                .overwrite = options->overwrite,
                                .skips = options->on_error,
                                .threads = options->threads,

@@ -5,11 +5,23 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "data/prepare/prepare.h"
+#include "data/tokenizer/adding.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/special.h"
 
 static const char *tokenizer_name(const PreparingSettings *given) {
     return given->tokenizer ? given->tokenizer : "the model's tokenizer";
+}
+
+Status preparing_add_tokens(const PreparingSettings *given, bool must_be_new, TokenizerFiles *files,
+                            Tokenizer **tokenizer) {
+    if (given->added_tokens.count == 0)
+        return OK;
+    if (!*tokenizer)
+        return fail(ERROR_INPUT, "--add-token needs a tokenizer; give --tokenizer");
+    if (must_be_new)
+        TRY(tokenizer_check_new(*tokenizer, &given->added_tokens));
+    return tokenizer_add_tokens(&given->added_tokens, files, tokenizer);
 }
 
 static Status choose_end(const PreparingSettings *given, const Tokenizer *tokenizer,

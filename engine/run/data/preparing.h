@@ -9,12 +9,17 @@
 typedef struct {
     const char *tokenizer, *eos, *field;
     ChatSettings chat;
+    Names added_tokens;
     bool overwrite, skips;
     int64_t threads; /* or AUTO */
     int64_t shard_tokens;
     double holdout;
     Path flags; /* that say all this, to be typed again: each with a space before it */
 } PreparingSettings;
+
+/* Gives the tokenizer, which may be NULL, and its files the tokens of --add-token. */
+Status preparing_add_tokens(const PreparingSettings *given, bool must_be_new, TokenizerFiles *files,
+                            Tokenizer **tokenizer);
 
 /* Picks the end token, completes `files`, fills `out` and logs the result. Without a tokenizer and
  * its files, only rows that are already tokens are accepted. HDF5 is used on the calling thread

@@ -18,7 +18,7 @@
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
-enum { MAX_DEPTH = 64 };
+enum { MAX_DEPTH = 64, MAX_TEMPLATE_BYTES = 128 << 20 };
 
 typedef struct {
     const DataSettings *settings;
@@ -73,6 +73,17 @@ static uint64_t hash_selection(uint64_t key, const Selection *selection, const c
     return key;
 }
 
+/* A template's name may be that of a file. One that cannot be read is refused on preparing. */
+static uint64_t hash_content(uint64_t key, const char *name) {
+    char *text;
+    int64_t bytes;
+    if (!name || file_load(name, MAX_TEMPLATE_BYTES, &text, &bytes) != OK)
+        return key;
+    key = XXH3_64bits_withSeed(text, (size_t)bytes, key);
+    free(text);
+    return key;
+}
+
 /* Named for all that decides the tokens. A legacy run's keeps the name that it has. */
 static Path prepared_folder(const Preparation *work, const Selection *selection,
                             const Tokenizer *tokenizer) {
@@ -80,6 +91,7 @@ static Path prepared_folder(const Preparation *work, const Selection *selection,
         hash_text(hash_text(0, work->input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
     for (int i = 0; i < work->settings->deciding.count; i++)
         key = hash_text(key, work->settings->deciding.items[i]);
+    key = hash_content(key, work->settings->preparing.chat.template_name);
     Path own = path_absolute(work->owner->folder);
     key = selection->reading.legacy ? hash_matches(key, work->input, own.text)
                                     : hash_selection(key, selection, own.text);
@@ -110,6 +122,8 @@ static void *prepare(void *argument) {
     TRY_OR_DONE(find_tokenizer(work, &saved, &tokenizer));
     if (tokenizer && work->reading.legacy)
         TRY_OR_DONE(tokenizer_reopen_alone(&saved.files, &tokenizer));
+    TRY_OR_DONE(preparing_add_tokens(&work->settings->preparing, !work->owner->resumed,
+                                     &saved.files, &tokenizer));
     TRY_OR_DONE(
         corpus_files_list(&(Names){(char **)&work->input, 1}, work->owner->folder, &selection));
     selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
@@ -182,8 +196,7 @@ static Status locate(const DataSettings *settings, const DataOwner *owner, const
 
 /* A set of its own is whole, and a part of several sources takes each by its size. */
 static Status open_set(const DataSettings *settings, const DataOwner *owner, const Names *training,
-                       Reading reading, EvaluationSet *set) {
-    int64_t vocabulary = owner->model->config.vocabulary;
+                       int64_t vocabulary, Reading reading, EvaluationSet *set) {
     BlendSettings own = {.split = set->path ? NULL : settings->blend.split,
                          .token_bytes = settings->blend.token_bytes};
     if (!set->path)
@@ -196,6 +209,14 @@ static Status open_set(const DataSettings *settings, const DataOwner *owner, con
         status = blend_open(&own, &paths, vocabulary, held_out, &set->blend);
     names_free(&paths);
     return status;
+}
+
+static Status find_vocabulary(const DataSettings *settings, const DataOwner *owner,
+                              const Names *paths, RunVocabulary *vocabulary) {
+    if (control_membership(owner->control)->rank == 0)
+        TRY(run_vocabulary_find(owner->model, owner->resumed, paths,
+                                &settings->preparing.added_tokens, vocabulary));
+    return agree_broadcast(owner->control, "the vocabulary", vocabulary, sizeof *vocabulary);
 }
 
 Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunData *data) {
@@ -211,10 +232,13 @@ Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunDa
                      reading.legacy, &evaluated);
     for (int i = 0; i < settings->paths.count; i++)
         TRY_OR_DONE(locate(settings, owner, settings->paths.items[i], reading, &paths));
+    TRY_OR_DONE(find_vocabulary(settings, owner, &paths, &data->vocabulary));
+    vocabulary = data->vocabulary.rows;
     TRY_OR_DONE(blend_open(&settings->blend, &paths, vocabulary, reading, &data->training));
     TRY_OR_DONE(evaluation_sets_list(&settings->evaluation, &settings->blend, &data->evaluation));
     for (int i = 0; i < data->evaluation.count; i++)
-        TRY_OR_DONE(open_set(settings, owner, &paths, reading, &data->evaluation.items[i]));
+        TRY_OR_DONE(
+            open_set(settings, owner, &paths, vocabulary, reading, &data->evaluation.items[i]));
 done:
     names_free(&paths);
     names_free(&evaluated);

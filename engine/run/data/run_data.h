@@ -4,6 +4,7 @@
 #include "checkpoint/source.h"
 #include "engine/run/data/evaluation_sets.h"
 #include "engine/run/data/preparing.h"
+#include "engine/run/data/run_vocabulary.h"
 #include "shard/cluster/control.h"
 
 typedef struct {
@@ -18,7 +19,8 @@ typedef struct {
 typedef struct {
     Control *control;
     const ModelSource *model;
-    bool legacy; /* as a Reading's */
+    const Checkpoint *resumed; /* NULL for a fresh start */
+    bool legacy;               /* as a Reading's */
     const char *folder;
     Status (*claim_folder)(void *context); /* called before anything is written there */
     void *context;
@@ -27,6 +29,7 @@ typedef struct {
 typedef struct {
     Blend training;
     EvaluationSets evaluation;
+    RunVocabulary vocabulary; /* the model must be given its rows before it meets the data */
 } RunData;
 
 /* Close the data even if this fails. */

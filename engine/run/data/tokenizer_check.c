@@ -5,14 +5,14 @@
 
 #include "base/log.h"
 #include "data/chat/tuning.h"
+#include "data/tokenizer/adding.h"
 #include "data/tokenizer/classes.h"
-#include "data/tokenizer/tokenizer.h"
 #include "models/config/family.h"
 
 typedef struct {
     const Dataset *dataset;
     SavedTokenizer *saved;
-    bool training, replaces;
+    bool training, replaces, extends;
 } Check;
 
 typedef struct {
@@ -41,23 +41,42 @@ static Status open_data_tokenizer(const Check *check, DataTokenizer *data) {
     return tokenizer_reopen_alone(&data->files, &data->tokenizer);
 }
 
-/* Fails with how the data's ids would mean something else to the model. The model's tokenizer may
- * have more tokens, as one does that was given chat tokens. */
-static Status compare(const Tokenizer *own, const Tokenizer *data, const char *fingerprint) {
-    if (!data && strcmp(tokenizer_fingerprint(own), fingerprint) != 0 &&
-        strcmp(tokenizer_file_fingerprint(own), fingerprint) != 0)
-        return fail(ERROR_INPUT, "its fingerprint is %s, and the model's %s", fingerprint,
-                    tokenizer_fingerprint(own));
-    for (int32_t id = 0; data && id < tokenizer_size(data); id++) {
+/* The model's tokenizer may have more tokens, as one does that was given chat tokens. */
+Likeness tokenizer_likeness(const Tokenizer *own, const Tokenizer *data) {
+    for (int32_t id = 0; id < tokenizer_size(data); id++) {
         const char *theirs = tokenizer_token(data, id), *ours = tokenizer_token(own, id);
-        if (theirs && !ours)
-            return fail(ERROR_INPUT, "id %d is \"%.60s\" in the data and unknown to the model", id,
-                        theirs);
-        if (theirs && strcmp(theirs, ours) != 0)
-            return fail(ERROR_INPUT, "id %d is \"%.60s\" in the data and \"%.60s\" to the model",
-                        id, theirs, ours);
+        if (theirs && !ours) {
+            error_set("id %d is \"%.60s\" in the data and unknown to the model", id, theirs);
+            return id >= tokenizer_size(own) ? IDS_EXTEND : IDS_DIFFER;
+        }
+        if (theirs && strcmp(theirs, ours) != 0) {
+            error_set("id %d is \"%.60s\" in the data and \"%.60s\" to the model", id, theirs,
+                      ours);
+            return IDS_DIFFER;
+        }
     }
-    return OK;
+    return IDS_WITHIN;
+}
+
+static Likeness compare(const Tokenizer *own, const Tokenizer *data, const char *fingerprint) {
+    if (data)
+        return tokenizer_likeness(own, data);
+    if (strcmp(tokenizer_fingerprint(own), fingerprint) == 0 ||
+        strcmp(tokenizer_file_fingerprint(own), fingerprint) == 0)
+        return IDS_WITHIN;
+    error_set("its fingerprint is %s, and the model's %s", fingerprint, tokenizer_fingerprint(own));
+    return IDS_DIFFER;
+}
+
+/* The model's settings for generation stay, since every id in them means what it did. */
+static void extend(SavedTokenizer *saved, TokenizerFiles *data) {
+    TokenizerFiles *own = &saved->files;
+    tokenizer_files_put(data, tokenizer_file_name(FILE_GENERATION_CONFIG),
+                        own->data[FILE_GENERATION_CONFIG], own->bytes[FILE_GENERATION_CONFIG]);
+    own->data[FILE_GENERATION_CONFIG] = NULL;
+    tokenizer_files_free(own);
+    *own = *data;
+    *data = (TokenizerFiles){0};
 }
 
 static bool same_file(const TokenizerFiles *a, const TokenizerFiles *b, TokenizerFile file) {
@@ -66,7 +85,7 @@ static bool same_file(const TokenizerFiles *a, const TokenizerFiles *b, Tokenize
 }
 
 /* Sets `keep` unless the data's tokenizer is to replace the model's. */
-static Status check_own(const Check *check, const DataTokenizer *data, bool *keep) {
+static Status check_own(const Check *check, DataTokenizer *data, bool *keep) {
     const TokenizerFiles *files = &check->saved->files;
     Tokenizer *own = NULL;
     *keep = tokenizer_files_have_vocabulary(files);
@@ -79,8 +98,13 @@ static Status check_own(const Check *check, const DataTokenizer *data, bool *kee
                     check->dataset->name, error_message());
         return OK;
     }
-    *keep = compare(own, data->tokenizer, check->dataset->tokenizer) == OK;
+    Likeness likeness = compare(own, data->tokenizer, check->dataset->tokenizer);
     tokenizer_close(own);
+    if (likeness == IDS_EXTEND && check->extends) {
+        extend(check->saved, &data->files);
+        return OK;
+    }
+    *keep = likeness == IDS_WITHIN;
     if (*keep)
         return OK;
     Path difference =
@@ -126,24 +150,62 @@ done:
     return status;
 }
 
-Status tokenizer_check(const Blend *blend, bool training, bool replaces, SavedTokenizer *saved) {
+static Status check_sources(const Blend *blend, Check check) {
+    SavedTokenizer *saved = check.saved;
     const Dataset *first = NULL;
     for (const Dataset *dataset = blend->datasets; dataset < blend->datasets + blend->count;
          dataset++) {
         if (!dataset->tokenizer[0] || (first && strcmp(first->tokenizer, dataset->tokenizer) == 0))
             continue;
         /* Only the first source may replace the tokenizer; the rest must go with it. */
-        TRY(check_source(&(Check){dataset, saved, training && !first, replaces}));
+        check.dataset = dataset;
+        check.training &= !first;
+        TRY(check_source(&check));
         if (first && !tokenizer_files_have_vocabulary(&saved->files))
             return fail(ERROR_INPUT, "%s and %s were prepared with different tokenizers",
                         first->name, dataset->name);
         first = first ? first : dataset;
     }
-    for (int i = 0; training && i < blend->count; i++)
+    malloc_trim(0); /* a parsed vocabulary is many small blocks, and no part of the memory plan */
+    return OK;
+}
+
+Status tokenizer_check(const Blend *blend, SavedTokenizer *saved) {
+    return check_sources(blend, (Check){.saved = saved});
+}
+
+static Status add_tokens(const TokenizerChoice *choice, TokenizerFiles *files) {
+    const Names *tokens = choice->added_tokens;
+    Tokenizer *tokenizer = NULL;
+    if (!tokenizer_files_have_vocabulary(files))
+        return fail(ERROR_INPUT, "--add-token needs a tokenizer, and neither the model nor the "
+                                 "data has one");
+    Status status = error_context(tokenizer_open(files, &tokenizer), "--add-token");
+    for (int i = 0; i < tokens->count && choice->resumed && status == OK; i++)
+        if (!tokenizer_is_added(tokenizer, tokens->items[i]))
+            status = fail(ERROR_INPUT,
+                          "the run began without --add-token %s, and cannot gain tokens; give it "
+                          "as --model to a new run",
+                          shell_quoted(tokens->items[i]).text);
+    if (status == OK)
+        status = tokenizer_add_tokens(tokens, files, &tokenizer);
+    tokenizer_close(tokenizer);
+    return status;
+}
+
+Status tokenizer_check_training(const Blend *blend, const TokenizerChoice *choice,
+                                SavedTokenizer *saved) {
+    TRY(check_sources(blend, (Check){.saved = saved,
+                                     .training = true,
+                                     .replaces = choice->replaces,
+                                     .extends = !choice->resumed}));
+    if (choice->added_tokens->count > 0)
+        TRY(add_tokens(choice, &saved->files));
+    for (int i = 0; i < blend->count; i++)
         if (blend->datasets[i].tokenizer[0])
             TRY(tuning_adopt(dataset_tokenizer_folder(&blend->datasets[i]).text,
                              saved->from_data ? NULL : saved->source_config, &saved->files));
-    malloc_trim(0); /* a parsed vocabulary is many small blocks, and no part of the memory plan */
+    malloc_trim(0);
     return OK;
 }
 

@@ -4,10 +4,27 @@
 
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "data/sampling/blend.h"
+#include "data/tokenizer/tokenizer.h"
 
-/* Refuses data from another tokenizer than `saved`, which is the model's if it has one. In
- * training, a model without one takes the data's, as does any with `replaces`. */
-Status tokenizer_check(const Blend *blend, bool training, bool replaces, SavedTokenizer *saved);
+/* How the ids of the data's tokenizer stand to those of the model's. */
+typedef enum { IDS_WITHIN, IDS_EXTEND, IDS_DIFFER } Likeness;
+
+/* Unless they are within them, this thread's message says where they part. */
+Likeness tokenizer_likeness(const Tokenizer *own, const Tokenizer *data);
+
+/* Refuses data from another tokenizer than `saved`, if that is one. */
+Status tokenizer_check(const Blend *blend, SavedTokenizer *saved);
+
+typedef struct {
+    bool resumed;  /* so the tokenizer can gain no tokens */
+    bool replaces; /* data from another tokenizer is accepted */
+    const Names *added_tokens;
+} TokenizerChoice;
+
+/* The same for training, and makes `saved` the run's tokenizer. It becomes the data's if the model
+ * has none, if the data's extends it, or with `replaces`; and it gains the added tokens. */
+Status tokenizer_check_training(const Blend *blend, const TokenizerChoice *choice,
+                                SavedTokenizer *saved);
 
 /* Says so if transformers would not split text as the tokenizer does: with a warning where the
  * model's type is the cause, since the tokenizer alone would load rightly. */

@@ -1,0 +1,25 @@
+/* The ids of a run's tokenizer, which may be more than the model has rows for.
+ *
+ * The run's tokenizer is the model's own, or the training data's where that extends it or the model
+ * has none, with the tokens of --add-token. run_data_open() leaves the result in
+ * `RunData.vocabulary`, the same on every rank. */
+#pragma once
+
+#include "checkpoint/source.h"
+
+typedef struct {
+    int64_t size; /* one more than the tokenizer's largest id; 0 if there is no tokenizer to read */
+    /* The ids from here up to `size` are unknown to the model's own tokenizer. They may lie in
+     * spare rows of the embedding. There are none if the model has no tokenizer, or if a checkpoint
+     * stands in for a model that is gone. */
+    int64_t first_new;
+    /* The embedding and the head must be given this many, which is never fewer than they have; the
+     * data may hold any id below it. A resumed run has its checkpoint's. A token that only the
+     * files beside the model's tokenizer.json name, as a padding token often is, asks for no row.
+     */
+    int64_t rows;
+} RunVocabulary;
+
+/* `paths` are those of the training data's tokens. `resumed` is NULL for a fresh start. */
+Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, const Names *paths,
+                           const Names *added_tokens, RunVocabulary *vocabulary);

@@ -42,7 +42,7 @@ int main(int count, char **arguments) {
     TRY_OR_DONE(count == 2 ? OK : fail(ERROR_INPUT, "usage: loader_speed DATA"));
     TRY_OR_DONE(dataset_open(arguments[1], (TokenHints){VOCABULARY, .narrow = true}, (Reading){0},
                              &dataset));
-    TRY_OR_DONE(rows_open(&dataset, &(RowSettings){SEQ_LEN, 0, 1, dataset.masked}, &rows));
+    TRY_OR_DONE(rows_open(&dataset, &(RowSettings){SEQ_LEN, 0, 1, dataset.masked, false}, &rows));
     printf("%f\n", clock_now() - start);
     status = drain(&rows);
 done:

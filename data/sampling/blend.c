@@ -94,7 +94,8 @@ Status blend_open(const BlendSettings *settings, const Names *paths, int64_t voc
 }
 
 Status blend_cut(Blend *blend, RowShape shape, Part part) {
-    RowSettings settings = {.seq_len = shape.seq_len};
+    RowSettings settings = {.seq_len = shape.seq_len, .unpacked = shape.unpacked};
+    TRY(rows_check_packing(blend->datasets, blend->count, shape.unpacked));
     TRY(read_split(blend->split, part, &settings));
     blend->document_mask = false;
     for (int i = 0; i < blend->count; i++) {
@@ -121,6 +122,13 @@ void blend_close(Blend *blend) {
 
 static double weight_of(const Blend *blend, int source) {
     return blend->weights ? blend->weights[source] : (double)blend->rows[source].count;
+}
+
+bool blend_has_examples(const Blend *blend) {
+    bool any = false;
+    for (int i = 0; i < blend->count; i++)
+        any |= blend->datasets[i].masked;
+    return any;
 }
 
 int64_t blend_rows(const Blend *blend) {
@@ -159,8 +167,9 @@ static Path describe_rows(const Rows *rows) {
     if (!rows->dataset->masked)
         return path_format("%s tokens in %lld samples of %lld",
                            figure_count((double)rows->part.count).text, count, length);
-    return path_format("%lld examples packed in %lld samples of %lld, %.1f%% full",
-                       (long long)packing->examples, count, length,
+    return path_format("%lld examples %s in %lld samples of %lld, %.1f%% full",
+                       (long long)packing->examples, packing->unpacked ? "unpacked" : "packed",
+                       count, length,
                        100 * (double)packing->positions / (double)count / (double)length);
 }
 

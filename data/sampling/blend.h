@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     int64_t seq_len;
     int64_t document_mask; /* true, false, or AUTO for what suits each source */
+    bool unpacked;         /* as a RowSettings' */
 } RowShape;
 
 TokenHints blend_hints(const BlendSettings *settings, int64_t vocabulary);
@@ -43,6 +44,7 @@ Status blend_open(const BlendSettings *settings, const Names *paths, int64_t voc
 Status blend_cut(Blend *blend, RowShape shape, Part part);
 void blend_close(Blend *blend);
 
+bool blend_has_examples(const Blend *blend);
 int64_t blend_rows(const Blend *blend);
 uint64_t blend_fingerprint(const Blend *blend);
 /* `phase`, which has its sizes and its order, from step 1 and with the blend's sources. The caller

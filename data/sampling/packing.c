@@ -67,9 +67,18 @@ static void empty_again(const Packing *packing, int64_t first, int64_t count, Sp
         spans[packing->emptied[low] - first].count = 0;
 }
 
+static int place_apart(const Packing *packing, const Span *spans, int count) {
+    int rows = 0;
+    for (int i = 0; i < count; i++)
+        packing->placed->rows[i] = length_of(packing, spans[i]) > 0 ? rows++ : NO_ROW;
+    return rows;
+}
+
 /* Gives each example its row, and returns how many there are. Rows are numbered in the order of
  * their first examples, so that examples that each fill a row keep theirs. */
 static int pack(const Packing *packing, const Span *spans, int count) {
+    if (packing->unpacked)
+        return place_apart(packing, spans, count);
     int32_t *spare = packing->placed->spare, *order = packing->placed->order;
     int32_t *row_of = packing->placed->rows, seq_len = (int32_t)packing->seq_len;
     for (int i = 0; i < count; i++)
@@ -98,7 +107,8 @@ static int pack(const Packing *packing, const Span *spans, int count) {
 static int add_window(Packing *packing, const Span *spans, int held, int64_t first_document) {
     int count = 0;
     int64_t positions = 0;
-    for (; count < held && positions < WINDOW_ROWS * packing->seq_len; count++) {
+    int most = packing->unpacked ? (int)min64(held, WINDOW_ROWS) : held;
+    for (; count < most && positions < WINDOW_ROWS * packing->seq_len; count++) {
         int64_t whole = dataset_positions(packing->dataset, spans[count]);
         positions += min64(whole, packing->seq_len);
         packing->examples += whole > 0;
@@ -109,9 +119,11 @@ static int add_window(Packing *packing, const Span *spans, int held, int64_t fir
     return count;
 }
 
-Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, Packing *packing) {
+Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, bool unpacked,
+                    Packing *packing) {
     *packing = (Packing){.dataset = dataset,
                          .seq_len = seq_len,
+                         .unpacked = unpacked,
                          .packed = -1,
                          .spans = NEW(Span, 2 * WINDOW_EXAMPLES),
                          .chosen = NEW(Span, WINDOW_EXAMPLES),

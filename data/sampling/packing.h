@@ -2,7 +2,8 @@
  *
  * The examples are taken in order, a window of about WINDOW_ROWS rows at a time, and each window is
  * packed on its own by first fit, longest first. Only where each window starts is kept; it is
- * packed again to read a row. Checkpoints count rows, so all of this is part of their format.
+ * packed again to read a row. Unpacked, a window is WINDOW_ROWS examples, and each is a row.
+ * Checkpoints count rows, so all of this is part of their format.
  */
 #pragma once
 
@@ -17,6 +18,7 @@ typedef struct Placed Placed;
 typedef struct {
     Dataset *dataset;
     int64_t seq_len;
+    bool unpacked;
     Window *windows; /* and then the end */
     int64_t window_count;
     int64_t rows, examples;
@@ -33,7 +35,8 @@ typedef struct {
 
 /* Reads the length of each of these documents, and the targets of each that is cut up to its first.
  * One that has none within a row is left out. Close it even if this fails. */
-Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, Packing *packing);
+Status packing_open(Dataset *dataset, Span documents, int64_t seq_len, bool unpacked,
+                    Packing *packing);
 void packing_close(Packing *packing);
 
 /* The positions in the stream of a row's examples, in order. They last until the next call. */

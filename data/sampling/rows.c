@@ -25,6 +25,16 @@ static Status refuse_empty(const Rows *rows, bool whole) {
                 (long long)rows->settings.seq_len + 1);
 }
 
+Status rows_check_packing(const Dataset *datasets, int count, bool unpacked) {
+    for (int i = 0; i < count; i++)
+        if (!unpacked || datasets[i].masked)
+            return OK;
+    return fail(ERROR_INPUT,
+                "--packing off is for examples, such as chats, and has no effect on %s, which is a "
+                "stream of tokens; --document-mask on keeps a stream's documents apart",
+                datasets[0].name);
+}
+
 Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows) {
     int64_t size = dataset->masked ? dataset->documents : dataset->tokens;
     int64_t first = llround(settings->from * (double)size),
@@ -38,7 +48,8 @@ Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows) {
         rows->fingerprint =
             random_bits(random_bits(rows->fingerprint, (uint64_t)first), (uint64_t)end);
     if (dataset->masked)
-        TRY(packing_open(dataset, rows->part, settings->seq_len, &rows->packing));
+        TRY(packing_open(dataset, rows->part, settings->seq_len, settings->unpacked,
+                         &rows->packing));
     rows->count =
         dataset->masked ? rows->packing.rows : max64(rows->part.count - 1, 0) / settings->seq_len;
     if (rows->count == 0)

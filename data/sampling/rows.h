@@ -8,6 +8,7 @@ typedef struct {
     int64_t seq_len;
     double from, to; /* the part, as shares of a stream's tokens or of the examples */
     bool separate;   /* a token sees only its own document */
+    bool unpacked;   /* an example has a row to itself; nothing to a stream */
 } RowSettings;
 
 typedef struct {
@@ -26,6 +27,9 @@ typedef struct {
 typedef struct {
     int32_t *inputs, *targets, *starts, *ends;
 } Row;
+
+/* Refuses `unpacked` unless one of the data sets is of examples. */
+Status rows_check_packing(const Dataset *datasets, int count, bool unpacked);
 
 /* Refuses a part that is too small for a row. Close them even if this fails. */
 Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows);

@@ -94,6 +94,16 @@ int64_t phase_tokens(const Phase *phase, int64_t step) {
     return phase->tokens + sum_before(phase, step, true);
 }
 
+double phase_epoch(const Phase *phase, int64_t step) {
+    double drawn = (double)draws_before(phase, step), rows = 0;
+    for (int i = 0; i < phase->source_count; i++)
+        if (phase->sources[i].weight > 0) {
+            drawn += (double)phase->sources[i].counter;
+            rows += (double)phase->sources[i].rows;
+        }
+    return drawn / rows;
+}
+
 Sample phase_sample(const Phase *phase, int64_t step, int64_t row) {
     int64_t draw = draws_before(phase, step) + row;
     const PhaseSource *source = phase->sources;

@@ -36,6 +36,7 @@ typedef struct {
     int64_t seq_len, global_batch, seed;
     Ramp batch_ramp, length_ramp;
     bool shuffle;
+    bool unpacked;           /* as a RowSettings' */
     bool legacy;             /* as a Reading's */
     int64_t samples, tokens; /* trained on before first_step */
     PhaseSource *sources;
@@ -59,6 +60,8 @@ StepSize phase_step_size(const Phase *phase, int64_t step);
 int64_t phase_counter(const Phase *phase, int source, int64_t step);
 int64_t phase_samples(const Phase *phase, int64_t step);
 int64_t phase_tokens(const Phase *phase, int64_t step);
+/* The passes over the data by then: the counters of the sources in use, over all their rows. */
+double phase_epoch(const Phase *phase, int64_t step);
 /* What row `row` of the step's global batch holds. */
 Sample phase_sample(const Phase *phase, int64_t step, int64_t row);
 

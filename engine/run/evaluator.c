@@ -33,6 +33,8 @@ bool evaluator_is_due(const Evaluator *evaluator, int64_t step) {
             : min64(MAX_USUAL_PERIOD, divide_up(settings->last_step, USUAL_EVALUATIONS));
     if (evaluator->sets->count == 0)
         return false;
+    if (step == 0)
+        return evaluation_sets_have_validation(evaluator->sets);
     return step == settings->last_step ||
            (evaluation_sets_have_validation(evaluator->sets) && period > 0 && step % period == 0);
 }
@@ -40,6 +42,11 @@ bool evaluator_is_due(const Evaluator *evaluator, int64_t step) {
 static void note_first(const Score *score, int64_t step, ScoreRecord *record) {
     if (!isfinite(score->loss))
         return;
+    if (step == 0) {
+        record->has_initial = true;
+        record->initial_loss = score->loss;
+        return;
+    }
     record->step = step;
     record->loss = score->loss;
     record->accuracy = score->accuracy;
@@ -62,6 +69,8 @@ Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, i
         bool abandoned = false;
         TRY(scoring_run(trainer, &set->blend, samples_of(set, settings), control, step, &score,
                         &abandoned));
+        if (abandoned && step == 0) /* nothing is saved, so the next launch evaluates again */
+            break;
         if (abandoned) {
             log_warning("a signal came while step %lld was evaluated, so it has no %s_loss; "
                         "'tessera eval' can score its checkpoint",

@@ -7,7 +7,7 @@
 
 typedef struct {
     int64_t last_step; /* the run's */
-    int64_t every;     /* steps; 0 for only at the end, or AUTO */
+    int64_t every;     /* steps; 0 for only at the start and the end, or AUTO */
     int64_t samples;   /* from the start of each validation set; AUTO for all */
     bool keep_best;
     double target_loss, target_accuracy; /* AUTO for none */
@@ -25,6 +25,7 @@ typedef struct {
 void evaluation_match_record(const EvaluationSettings *settings, const EvaluationSets *sets,
                              ScoreRecord *record);
 
+/* After `step`. Step 0 stands for the weights that the run begins with. */
 bool evaluator_is_due(const Evaluator *evaluator, int64_t step);
 /* Scores the validation sets, and the test set if the run ends here, and updates `record`. A signal
  * leaves out the sets that were not finished. */

@@ -4,6 +4,8 @@
  * micro-batch, so they all act at the same one. A signal drops the unfinished step, whose update
  * has not happened, because a step can outlast the time that a launcher allows.
  */
+#include <math.h>
+
 #include "base/clock.h"
 #include "base/host.h"
 #include "base/log.h"
@@ -63,6 +65,7 @@ static Status report_step(Loop *loop, int64_t step) {
         .step_tokens = size.samples * size.seq_len,
         .seq_len = size.seq_len,
         .tokens = phase_tokens(phase, step + 1),
+        .epoch = phase_epoch(phase, step + 1),
         .lr = lr_schedule_rate(&run->config->lr, step),
         .seconds = device->backend->event_seconds(device, trainer_step_end(trainer, step - 1),
                                                   trainer_step_end(trainer, step)),
@@ -208,6 +211,19 @@ static Status evaluate(Loop *loop, int64_t step) {
     return OK;
 }
 
+/* Step 1's time and traffic start after it. A signal that cuts it short is acted on by that step's
+ * first vote. */
+static Status evaluate_initial_weights(Loop *loop) {
+    Run *run = loop->run;
+    Evaluator *evaluator = &run->evaluator;
+    TRY(evaluator_run(evaluator, &run->trainer, run->job->control, 0, &run->progress->record));
+    if (is_first_rank(loop))
+        metrics_add_initial(&run->metrics, evaluator->scores, evaluator->score_count);
+    evaluator->score_count = 0;
+    loop->counted = mesh_traffic(&run->trainer.mesh);
+    return OK;
+}
+
 static Status begin_step(Loop *loop, int64_t step) {
     Run *run = loop->run;
     TRY(profile_before_step(&run->profile, step));
@@ -327,7 +343,9 @@ static void announce_end(const Loop *loop, int *exit_status) {
         run_folder_set_status(&run->start->folder, state, step, steps, reason);
     bool has_target = run->config->evaluation.target_loss != AUTO ||
                       run->config->evaluation.target_accuracy != AUTO;
-    metrics_finish(&run->metrics, finished && (reason || !has_target));
+    const ScoreRecord *record = &run->progress->record;
+    metrics_finish(&run->metrics, finished && (reason || !has_target),
+                   record->has_initial ? record->initial_loss : NAN);
     if (finished && reason)
         log_info("%s has been reached", reason);
     if (!finished)
@@ -350,6 +368,8 @@ Status run_loop(Run *run, int *exit_status) {
                  .last_status = clock_now()};
     Device *device = run->job->device;
     Saver *saver = &run->trainer.saver;
+    if (run->progress->step == 0 && evaluator_is_due(&run->evaluator, 0))
+        TRY(evaluate_initial_weights(&loop));
     device->backend->record(device, STREAM_COMPUTE,
                             trainer_step_end(&run->trainer, run->progress->step));
     for (bool stopping = false; !run_is_finished(run) && !stopping;)

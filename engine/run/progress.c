@@ -75,6 +75,7 @@ static Status phase_from_json(const json_t *json, int64_t step, Phase *phase) {
     TRY(json_need_integer(json, "global_batch", 1, MAX_SIZE, &phase->global_batch));
     TRY(json_need_integer(json, "seed", 0, INT64_MAX, &phase->seed));
     TRY(json_optional_boolean(json, "shuffle", &phase->shuffle));
+    TRY(json_optional_boolean(json, "unpacked", &phase->unpacked));
     TRY(json_optional_integer(json, "data_version", 1, DATA_VERSION, &(int64_t){0}));
     phase->legacy = is_legacy(json);
     TRY(json_need_integer(json, "tokens_before", 0, MAX_COUNT, &phase->tokens));
@@ -105,14 +106,15 @@ static json_t *phase_to_json(const Phase *phase) {
                                "fingerprint", json_hex(source->fingerprint), "tokens",
                                (json_int_t)source->tokens, "rows", (json_int_t)source->rows,
                                "weight", source->weight, "counter", (json_int_t)source->counter));
-    return json_pack("{s:I, s:I, s:I, s:I, s:b, s:I, s:I, s:o*, s:o*, s:i, s:o}", "first_step",
-                     (json_int_t)phase->first_step, "seq_len", (json_int_t)phase->seq_len,
-                     "global_batch", (json_int_t)phase->global_batch, "seed",
-                     (json_int_t)phase->seed, "shuffle", phase->shuffle, "tokens_before",
+    return json_pack("{s:I, s:I, s:I, s:I, s:b, s:I, s:I, s:o*, s:o*, s:i, s:o, s:o*}",
+                     "first_step", (json_int_t)phase->first_step, "seq_len",
+                     (json_int_t)phase->seq_len, "global_batch", (json_int_t)phase->global_batch,
+                     "seed", (json_int_t)phase->seed, "shuffle", phase->shuffle, "tokens_before",
                      (json_int_t)phase->tokens, "samples_before", (json_int_t)phase->samples,
                      "batch_ramp", ramp_to_json(phase->batch_ramp), "seq_len_ramp",
                      ramp_to_json(phase->length_ramp), "data_version",
-                     phase->legacy ? LEGACY_DATA_VERSION : DATA_VERSION, "sources", sources);
+                     phase->legacy ? LEGACY_DATA_VERSION : DATA_VERSION, "sources", sources,
+                     "unpacked", phase->unpacked ? json_true() : NULL);
 }
 
 static Status watch_from_json(const json_t *manifest, Progress *progress) {
@@ -130,21 +132,25 @@ static Status watch_from_json(const json_t *manifest, Progress *progress) {
     TRY(json_need_integer(scores, "best_step", 0, progress->step, &record->best_step));
     TRY(json_optional_number(scores, "loss", -DBL_MAX, DBL_MAX, &record->loss));
     TRY(json_optional_number(scores, "accuracy", 0, 1, &record->accuracy));
+    record->has_initial = json_present(scores, "initial_loss");
+    TRY(json_optional_number(scores, "initial_loss", -DBL_MAX, DBL_MAX, &record->initial_loss));
     return json_optional_number(scores, "best_loss", -DBL_MAX, DBL_MAX, &record->best_loss);
 }
 
 static json_t *watch_to_json(const Progress *progress) {
     const StepState *counts = &progress->counts;
     const ScoreRecord *record = &progress->record;
-    return json_pack(
-        "{s:{s:I, s:I, s:f}, s:o*}", "gradient_norms", "spikes", (json_int_t)counts->spikes,
-        "averaged", (json_int_t)counts->averaged, "typical", counts->typical_norm, "evaluation",
-        record->step == 0
-            ? NULL
-            : json_pack("{s:o, s:I, s:f, s:f, s:I, s:f}", "fingerprint",
-                        json_hex(record->fingerprint), "step", (json_int_t)record->step, "loss",
-                        record->loss, "accuracy", record->accuracy, "best_step",
-                        (json_int_t)record->best_step, "best_loss", record->best_loss));
+    return json_pack("{s:{s:I, s:I, s:f}, s:o*}", "gradient_norms", "spikes",
+                     (json_int_t)counts->spikes, "averaged", (json_int_t)counts->averaged,
+                     "typical", counts->typical_norm, "evaluation",
+                     record->step == 0 && !record->has_initial
+                         ? NULL
+                         : json_pack("{s:o, s:I, s:f, s:f, s:I, s:f, s:o*}", "fingerprint",
+                                     json_hex(record->fingerprint), "step",
+                                     (json_int_t)record->step, "loss", record->loss, "accuracy",
+                                     record->accuracy, "best_step", (json_int_t)record->best_step,
+                                     "best_loss", record->best_loss, "initial_loss",
+                                     record->has_initial ? json_real(record->initial_loss) : NULL));
 }
 
 Status progress_from_json(const json_t *manifest, Progress *progress) {
@@ -217,7 +223,8 @@ bool phases_share_data(const Phase *a, const Phase *b) {
     for (; i < a->source_count && j < b->source_count;
          i = next_in_use(a, i + 1), j = next_in_use(b, j + 1))
         if (a->sources[i].fingerprint != b->sources[j].fingerprint ||
-            (a->seq_len == b->seq_len && a->sources[i].rows != b->sources[j].rows))
+            (a->seq_len == b->seq_len && a->unpacked == b->unpacked &&
+             a->sources[i].rows != b->sources[j].rows))
             return false;
     return i == a->source_count && j == b->source_count;
 }
@@ -225,7 +232,7 @@ bool phases_share_data(const Phase *a, const Phase *b) {
 static bool is_continued_by(const Phase *now, const Phase *wanted) {
     if (now->seq_len != wanted->seq_len || now->global_batch != wanted->global_batch ||
         now->seed != wanted->seed || now->shuffle != wanted->shuffle ||
-        now->legacy != wanted->legacy ||
+        now->legacy != wanted->legacy || now->unpacked != wanted->unpacked ||
         memcmp(&now->batch_ramp, &wanted->batch_ramp, sizeof(Ramp)) != 0 ||
         memcmp(&now->length_ramp, &wanted->length_ramp, sizeof(Ramp)) != 0 ||
         now->source_count < wanted->source_count || !phases_share_data(now, wanted))
@@ -243,6 +250,8 @@ static int64_t converted_counter(const Phase *now, int source, int64_t step, con
                                  int64_t rows) {
     int64_t counter = phase_counter(now, source, step), before = now->sources[source].rows;
     int64_t within = min64(rows, divide_up(counter % before * now->seq_len, wanted->seq_len));
+    if (now->unpacked || wanted->unpacked) /* whose number does not follow from their length */
+        within = (int64_t)(((__int128)(counter % before) * rows + before - 1) / before);
     return min64(counter / before, MAX_COUNT / rows) * rows + within;
 }
 

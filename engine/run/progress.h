@@ -6,11 +6,14 @@
 #include "models/config/config.h"
 #include "shard/parallel/mesh.h"
 
-/* The first validation set's last and best scores. A step of 0 is none. */
+/* The first validation set's last and best scores, where a step of 0 is none, and its loss before
+ * step 1, which counts as neither. */
 typedef struct {
     uint64_t fingerprint; /* of the samples that they are of */
     int64_t step, best_step;
     double loss, accuracy, best_loss;
+    bool has_initial;
+    double initial_loss;
 } ScoreRecord;
 
 /* The weights that a run began with. 0 is unknown, or none. */

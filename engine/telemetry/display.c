@@ -47,9 +47,9 @@ static Figure time_left(const Display *display, const StepReport *report, const 
 static void show_line(const Display *display, const StepReport *report, const RunFacts *facts) {
     const Tally *sums = &display->interval;
     double trained = sums->trained_steps > 0 ? (double)sums->trained_steps : NAN;
-    log_info("step %lld/%lld  loss %.4f  grad norm %.3g  lr %.2e  %s  %s left",
+    log_info("step %lld/%lld  loss %.4f  grad norm %.3g  lr %.2e  epoch %.2f  %s  %s left",
              (long long)report->step, (long long)facts->steps, sums->loss / trained,
-             sums->gradient_norm / trained, report->lr,
+             sums->gradient_norm / trained, report->lr, report->epoch,
              speed_of(sums->tokens, sums->flops, sums->seconds, facts).text,
              time_left(display, report, facts).text);
 }
@@ -61,7 +61,8 @@ static void show_bar(const Display *display, const StepReport *report, const Run
     long long step = report->step, steps = facts->steps;
     Path count = path_format("step %lld/%lld", step, steps);
     Path figures = path_format(
-        "loss %.4f  %s left  %s", report->state.loss, time_left(display, report, facts).text,
+        "loss %.4f  epoch %.2f  %s left  %s", report->state.loss, report->epoch,
+        time_left(display, report, facts).text,
         speed_of(display->typical_tokens, display->typical_flops, display->typical_seconds, facts)
             .text);
     int64_t room = log_terminal_width() - (int64_t)(strlen(count.text) + strlen(figures.text)) - 6;
@@ -69,10 +70,14 @@ static void show_bar(const Display *display, const StepReport *report, const Run
     log_progress("%s [%.*s%.*s] %s", count.text, done, full, width - done, empty, figures.text);
 }
 
-static void show_score(Display *display, const Score *score, int64_t step) {
+void display_score(const Score *score, int64_t step) {
     log_info("%s at step %lld: loss %.4f  perplexity %.4g  accuracy %.2f%%  on %s tokens",
              score->key, (long long)step, score->loss, exp(score->loss), 100 * score->accuracy,
              figure_count((double)score->tokens).text);
+}
+
+static void show_score(Display *display, const Score *score, int64_t step) {
+    display_score(score, step);
     int i = 0;
     while (i < display->score_count && strcmp(display->scores[i].key, score->key) != 0)
         i++;
@@ -107,7 +112,7 @@ bool display_step(Display *display, const StepReport *report, const RunFacts *fa
     return due;
 }
 
-void display_summary(const Display *display, const RunFacts *facts) {
+void display_summary(const Display *display, const RunFacts *facts, double initial_loss) {
     const Tally *sums = &display->launch;
     if (sums->steps == 0)
         return;
@@ -120,6 +125,8 @@ void display_summary(const Display *display, const RunFacts *facts) {
         shares = path_format("%s%s %s %.0f%%", shares.text, cost > 0 ? "," : "", cost_name(cost),
                              100 * sums->costs[cost] / sums->seconds);
     log_info("  time:%s", shares.text);
+    if (!isnan(initial_loss))
+        log_info("  initial_eval_loss: %.4f, before step 1", initial_loss);
     for (int i = 0; i < display->score_count; i++) {
         const LastScore *score = &display->scores[i];
         log_info("  %s: loss %.4f and accuracy %.2f%% after %lld steps", score->key, score->loss,

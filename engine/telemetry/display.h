@@ -4,7 +4,7 @@
 #include "engine/telemetry/report.h"
 
 typedef struct {
-    char key[64];
+    char key[80];
     double loss, accuracy;
     int64_t step;
 } LastScore;
@@ -21,5 +21,7 @@ typedef struct {
 /* Returns whether an interval of --log-every ended with this step, and if so gives it. */
 bool display_step(Display *display, const StepReport *report, const RunFacts *facts,
                   Tally *interval);
-void display_summary(const Display *display, const RunFacts *facts);
+void display_score(const Score *score, int64_t step);
+/* `initial_loss` is NaN where there is none. */
+void display_summary(const Display *display, const RunFacts *facts, double initial_loss);
 void display_free(Display *display);

@@ -65,9 +65,31 @@ static void add_scalars(Journal *events, int64_t at, const Values *values, bool 
     free(scalars);
 }
 
-void metrics_add(Metrics *metrics, const StepReport *report) {
+void metrics_add_initial(Metrics *metrics, const Score *scores, int count) {
+    Values values = score_values(scores, count);
+    add_scalars(&metrics->by_step, 0, &values, false);
+    add_scalars(&metrics->by_tokens, 0, &values, true);
+    free(values.items);
+    for (const Score *score = scores; score < scores + count; score++) {
+        display_score(score, 0);
+        LastScore *kept = &APPEND(metrics->initial, metrics->initial_count);
+        *kept = (LastScore){.loss = score->loss};
+        snprintf(kept->key, sizeof kept->key, "initial_%s", score->key);
+    }
+}
+
+static void add_line(Metrics *metrics, const StepReport *report) {
     Values values = report_values(report, &metrics->facts);
+    for (int i = 0; report->step == 1 && i < metrics->initial_count; i++)
+        APPEND(values.items, values.count) =
+            (Value){metrics->initial[i].key, "loss", VALUE_REAL, metrics->initial[i].loss, true};
     lines_add(&metrics->lines, report->step, &values);
+    free(values.items);
+}
+
+void metrics_add(Metrics *metrics, const StepReport *report) {
+    add_line(metrics, report);
+    Values values = report_values(report, &metrics->facts);
     add_scalars(&metrics->by_step, report->step, &values, false);
     add_scalars(&metrics->by_tokens, report->tokens, &values, true);
     free(values.items);
@@ -91,8 +113,8 @@ int metrics_flush(Metrics *metrics) {
     return metrics->lines.file.descriptor;
 }
 
-void metrics_finish(Metrics *metrics, bool success) {
-    display_summary(&metrics->display, &metrics->facts);
+void metrics_finish(Metrics *metrics, bool success, double initial_loss) {
+    display_summary(&metrics->display, &metrics->facts, initial_loss);
     mllog_finish(&metrics->mllog, success);
 }
 
@@ -102,4 +124,5 @@ void metrics_close(Metrics *metrics) {
     journal_close(&metrics->by_tokens);
     mllog_close(&metrics->mllog);
     display_free(&metrics->display);
+    free(metrics->initial);
 }

@@ -10,6 +10,8 @@ typedef struct {
     Journal lines, by_step, by_tokens;
     Mllog mllog;
     Display display;
+    LastScore *initial; /* [initial_count], under the keys that they have on step 1's line */
+    int initial_count;
 } Metrics;
 
 typedef struct {
@@ -23,9 +25,13 @@ typedef struct {
 Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start);
 /* Starts this launch's other records. */
 void metrics_begin(Metrics *metrics, const MetricsStart *start);
+/* The scores before step 1. They are step 0 in the log and in TensorBoard, and their losses join
+ * step 1's line, as initial_KEY_loss. MLPerf's log, which is about reaching a target, has none. */
+void metrics_add_initial(Metrics *metrics, const Score *scores, int count);
 void metrics_add(Metrics *metrics, const StepReport *report);
 /* Tries again to write any lines that the disk refused, and gives the descriptor of their file. */
 int metrics_flush(Metrics *metrics);
-/* Prints the summary. `success` is whether the run reached its target or, with none, its end. */
-void metrics_finish(Metrics *metrics, bool success);
+/* Prints the summary. `success` is whether the run reached its target or, with none, its end.
+ * `initial_loss` is the first validation set's, from whichever launch; NaN if it is not known. */
+void metrics_finish(Metrics *metrics, bool success, double initial_loss);
 void metrics_close(Metrics *metrics);

@@ -63,6 +63,7 @@ static void add_training(Values *values, const StepReport *report) {
     add_real(values, "train", "lr", report->lr);
     add_whole(values, "train", "samples", report->samples);
     add_whole(values, "train", "tokens", report->tokens);
+    add_real(values, "train", "epoch", report->epoch);
     add(values, (Value){"train", "skipped", VALUE_TRUTH, (double)report->state.skip, false});
     add_whole(values, "train", "skipped_steps", report->state.skipped_steps);
     add_whole(values, "train", "spikes", report->state.spikes);
@@ -105,16 +106,26 @@ static void add_statistics(Values *values, const Measures *of, const RunFacts *f
     }
 }
 
+static void add_scores(Values *values, const Score *scores, int count) {
+    for (int i = 0; i < count; i++) {
+        const Score *score = &scores[i];
+        add(values, (Value){score->key, "loss", VALUE_REAL, score->loss, true});
+        add(values, (Value){score->key, "perplexity", VALUE_REAL, exp(score->loss), true});
+        add(values, (Value){score->key, "accuracy", VALUE_REAL, score->accuracy, true});
+        add(values, (Value){score->key, "tokens", VALUE_WHOLE, (double)score->tokens, true});
+    }
+}
+
+Values score_values(const Score *scores, int count) {
+    Values values = {0};
+    add_scores(&values, scores, count);
+    return values;
+}
+
 Values report_values(const StepReport *report, const RunFacts *facts) {
     Values values = {0};
     add_training(&values, report);
-    for (int i = 0; i < report->score_count; i++) {
-        const Score *score = &report->scores[i];
-        add(&values, (Value){score->key, "loss", VALUE_REAL, score->loss, true});
-        add(&values, (Value){score->key, "perplexity", VALUE_REAL, exp(score->loss), true});
-        add(&values, (Value){score->key, "accuracy", VALUE_REAL, score->accuracy, true});
-        add(&values, (Value){score->key, "tokens", VALUE_WHOLE, (double)score->tokens, true});
-    }
+    add_scores(&values, report->scores, report->score_count);
     add_costs(&values, report, facts);
     add_statistics(&values, report->stats.measures.of, facts);
     return values;

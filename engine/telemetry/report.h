@@ -25,6 +25,7 @@ typedef struct {
 
 typedef struct {
     int64_t step, samples, tokens; /* so far, this step's included */
+    double epoch;                  /* likewise */
     int64_t step_tokens, seq_len;
     double lr, seconds; /* from the end of the step before to the end of this one */
     Traffic sent;
@@ -71,6 +72,7 @@ typedef struct {
 
 /* The caller frees the items. */
 Values report_values(const StepReport *report, const RunFacts *facts);
+Values score_values(const Score *scores, int count);
 
 /* Sums over some steps. */
 typedef struct {

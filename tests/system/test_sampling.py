@@ -74,6 +74,17 @@ def test_each_source_goes_on_from_its_next_unseen_row_however_the_blend_changes(
         assert rows == [i % count for i in range(len(rows))]
 
 
+def test_the_epoch_is_the_share_of_the_rows_in_use_that_has_been_drawn(new_run, sources):
+    run = new_run(data=sources, batch_ramp_steps=4, batch_ramp_from=1, log_every=1)
+    run.train(stop_after=3).train(stop_after=2)
+    assert run.column("epoch") == [samples / 67 for samples in run.column("samples")]
+    assert f"epoch {run.column('epoch')[-1]:.2f}  " in run.log
+    run.train(data=sources[2], accept_changes=True, stop_after=2)
+    drawn = rows_from(samples_of(run, *range(1, 8)), sources[2])
+    assert run.column("epoch")[-1] == len(drawn) / 40
+    assert run.train(data=sources[2], reset="data", stop_after=1).column("epoch")[-1] == 5 / 40
+
+
 @pytest.mark.parametrize(
     ("length", "steps"), [({"tokens": "1.2k"}, 10), ({"tokens": 121}, 2), ({"epochs": 0.02}, 4)]
 )

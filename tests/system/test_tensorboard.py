@@ -59,18 +59,20 @@ def test_a_roll_back_hides_the_steps_that_it_passes_over(new_run):
 @pytest.mark.sanitize
 def test_scores_and_the_configuration_go_to_the_folder_asked_for(new_run, job, tmp_path):
     evaluation = {"eval_data": f"wiki={job['data']}", "eval_every": 4, "eval_batches": 1}
-    run = new_run(tensorboard_dir=tmp_path / "board", **evaluation).train()
+    run = new_run(tensorboard_dir=tmp_path / "board", **evaluation).train(stop_after=2).train()
     assert not (run.folder / "tensorboard").exists()
     assert_shows_the_lines(run, tmp_path / "board")
     scores = points(tmp_path / "board", "eval_wiki/loss")
-    assert scores == written(run, "step", "eval_wiki_loss")
-    assert [step for step, _ in scores] == [4, 8, 12]
+    initial = np.float32(run.metrics()[0]["initial_eval_wiki_loss"])
+    assert scores == [(0, initial), *written(run, "step", "eval_wiki_loss")]
+    assert [step for step, _ in scores] == [0, 4, 8, 12]
     by_tokens = points(tmp_path / "board/tokens", "eval_by_tokens/accuracy")
-    assert by_tokens == written(run, "tokens", "eval_accuracy")
+    assert by_tokens[0] == points(tmp_path / "board", "eval/accuracy")[0]
+    assert by_tokens[1:] == written(run, "tokens", "eval_accuracy")
 
     board = accumulate(tmp_path / "board")
     assert list(board.PluginTagToContent("text")) == ["config"]
-    (text,) = board.Tensors("config")
+    text, _ = board.Tensors("config")
     shown = yaml.safe_load(make_ndarray(text.tensor_proto).item())
     assert (shown["lr"], shown["data"]) == (job["lr"], [str(job["data"])])
 

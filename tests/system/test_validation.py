@@ -43,6 +43,49 @@ def test_every_set_scores_as_eval_does_and_training_is_undisturbed(job, new_run,
             wanted = report("eval", model=run.checkpoint(step), data=data, **flags)
             for name in ("loss", "accuracy", "tokens"):
                 assert run.metrics()[step - 1][f"{key}_{name}"] == pytest.approx(wanted[name], 1e-5)
+        if key != "test":
+            wanted = report("eval", model=job["model"], data=data, **flags)["loss"]
+            assert evaluated(run, f"initial_{key}_loss") == {1: pytest.approx(wanted, 1e-5)}
+    assert not evaluated(run, "initial_test_loss")
+
+
+def test_the_initial_loss_is_transformers_and_is_measured_once(job, new_run, sets):
+    run = new_run(eval_data=sets[1], eval_every=0).train(stop_after=2)
+    wanted = reference.loss_of(reference.load(job["model"]), np.load(sets[1]), range(7), 24).item()
+    initial = run.metrics()[0]["initial_eval_loss"]
+    assert initial == pytest.approx(wanted, 1e-5)
+    assert f"eval at step 0: loss {initial:.4f}" in run.log
+    assert "at step 0" not in run.train().log
+    assert f"initial_eval_loss: {initial:.4f}" in run.log
+    assert run.column("step") == list(range(1, 13))
+    assert (evaluated(run, "initial_eval_loss"), list(evaluated(run))) == ({1: initial}, [12])
+    assert report("inspect", run.checkpoint())["initial_eval_loss"] == initial
+    assert "at step 0" not in new_run(test_data=sets[0], steps=3).train().log
+
+
+def test_targets_and_the_best_step_ignore_the_initial_loss(new_run, sets):
+    run = new_run(eval_data=sets[1], eval_every=0, keep_best=True).train()
+    initial, last = run.metrics()[0]["initial_eval_loss"], run.metrics()[-1]["eval_loss"]
+    assert initial < last
+    assert (run.folder / "checkpoints/best").resolve() == run.checkpoint(12)
+    run = new_run(eval_data=sets[1], eval_every=0, target_loss=(initial + last) / 2).train()
+    assert (run.status()["step"], run.status()["reason"]) == (12, None)
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_run_that_ends_in_its_initial_evaluation_starts_afresh(new_run, group, tmp_path, ending):
+    long = reference.make_tokens(tmp_path / "long.npy", count=3000)
+    flags = {"eval_data": long, "micro_batch": 1, "eval_every": 0, "steps": 3}
+    run, fault = new_run(**flags), Fault(tmp_path / "calls", "long.npy", "hold", 40)
+    group.start_ranks(run.command(), 2, only=0, fault=fault)
+    fault.wait_until_held()
+    getattr(group[1], ending)()
+    fault.release()
+    assert group.statuses() == ([75, 75] if ending == "terminate" else [1, -9])
+    assert (run.steps(), run.metrics(), "eval at" in group.log()) == ([], [], False)
+    whole = new_run(nproc=2, **flags).train()
+    assert_identical(run.train(nproc=2), whole)
+    assert evaluated(run, "initial_eval_loss") == evaluated(whole, "initial_eval_loss") != {}
 
 
 def test_a_split_is_validated_on_the_way_and_tested_at_the_end(new_run):
@@ -96,14 +139,14 @@ def test_keep_best_starts_again_if_the_best_step_was_not_saved(new_run, sets):
 
 def test_a_signal_during_an_evaluation_saves_its_step_on_all_ranks(job, new_run, group, tmp_path):
     long = reference.make_tokens(tmp_path / "long.npy", count=3000)
-    run = new_run(eval_data=long, eval_every=4, micro_batch=1)
+    run = new_run(eval_data=long, eval_every=4, micro_batch=1).train(nproc=2, stop_after=1)
     fault = Fault(tmp_path / "calls", "long.npy", "hold", 40)
     group.start_ranks(run.command(), 2, only=0, fault=fault)
     fault.wait_until_held()
     group[1].terminate()
     fault.release()
     assert group.statuses() == [75, 75]
-    assert (run.steps(), evaluated(run)) == ([4], {})
+    assert (run.steps(), evaluated(run)) == ([1, 4], {})
     assert "while step 4 was evaluated" in group.log()
     assert_identical(run.train(nproc=2), new_run(nproc=2, micro_batch=1).train())
 

@@ -128,7 +128,9 @@ void start_settings_free(StartSettings *settings) {
 }
 
 RowShape row_shape(const Options *options) {
-    return (RowShape){.seq_len = options->seq_len, .document_mask = options->document_mask};
+    return (RowShape){.seq_len = options->seq_len,
+                      .document_mask = options->document_mask,
+                      .unpacked = !options->packing};
 }
 
 static Ramp ramp_of(int64_t from, int64_t steps, int64_t full) {
@@ -144,7 +146,8 @@ Phase phase_settings(const Options *options) {
                    .length_ramp = ramp_of(options->seq_len_ramp_from, options->seq_len_ramp_steps,
                                           options->seq_len),
                    .seed = options->seed,
-                   .shuffle = options->shuffle};
+                   .shuffle = options->shuffle,
+                   .unpacked = !options->packing};
 }
 
 Cluster cluster_of(const Job *job) {

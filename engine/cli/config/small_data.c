@@ -9,22 +9,39 @@
 /* A batch below a host's GPUs leaves some idle, so sequences are shortened before that. cuDNN
  * masks documents only at a multiple of 4. */
 enum { WIDE_BATCH = 8, MIN_SEQ_LEN = 128, SEQ_LEN_MULTIPLE = 4 };
+/* Unpacked rows are a whole number of attention's tiles. */
+enum { UNPACKED_MULTIPLE = 64 };
 
 /* Whether rows of `seq_len` would give each example the loss that it has now. */
 static bool holds_examples(const Blend *blend, int64_t seq_len) {
     for (const Rows *rows = blend->rows; rows < blend->rows + blend->count; rows++)
-        if (!rows->dataset->masked || !rows->settings.separate || rows->packing.longest > seq_len)
+        if (!rows->dataset->masked || !(rows->settings.separate || rows->settings.unpacked) ||
+            rows->packing.longest > seq_len)
             return false;
     return true;
 }
 
+static bool may_shorten(const Options *options, const RunData *data, int64_t seq_len) {
+    bool may = options->seq_len_ramp_steps == 0 && holds_examples(&data->training, seq_len);
+    for (int i = 0; i < data->evaluation.count; i++)
+        may &= holds_examples(&data->evaluation.items[i].blend, seq_len);
+    return may;
+}
+
 static bool may_halve_length(const Options *options, const RunData *data) {
     int64_t half = options->seq_len / 2;
-    bool may = half >= MIN_SEQ_LEN && half % SEQ_LEN_MULTIPLE == 0 &&
-               options->seq_len_ramp_steps == 0 && holds_examples(&data->training, half);
-    for (int i = 0; i < data->evaluation.count; i++)
-        may &= holds_examples(&data->evaluation.items[i].blend, half);
-    return may;
+    return half >= MIN_SEQ_LEN && half % SEQ_LEN_MULTIPLE == 0 && may_shorten(options, data, half);
+}
+
+/* Without packing, all that a row has beyond the longest example is padding. */
+static Status fit_length(RunData *data, Options *options, int64_t *context) {
+    for (int64_t length = UNPACKED_MULTIPLE; length < options->seq_len; length += UNPACKED_MULTIPLE)
+        if (may_shorten(options, data, length)) {
+            *context = options->seq_len;
+            options->seq_len = length;
+            return run_data_cut(data, row_shape(options));
+        }
+    return OK;
 }
 
 Status small_data_choose_sizes(const Options *given, const ModelConfig *model, RunData *data,
@@ -36,6 +53,8 @@ Status small_data_choose_sizes(const Options *given, const ModelConfig *model, R
     if (!data)
         return OK;
     TRY(run_data_cut(data, row_shape(options)));
+    if (free_length && !options->packing)
+        TRY(fit_length(data, options, context));
     double epochs = length_in_epochs(given, given);
     if (!free_batch || epochs == 0)
         return OK;

@@ -48,7 +48,8 @@ done:
 static Status add_samples(const Options *options, Dataset *dataset, json_t *report) {
     int64_t usual = dataset->masked ? PACKED_SEQ_LEN : min64(STREAM_SEQ_LEN, dataset->tokens - 1);
     RowSettings settings = {options->seq_len == AUTO ? usual : options->seq_len, 0, 1,
-                            dataset->apart};
+                            dataset->apart, !options->packing};
+    TRY(rows_check_packing(dataset, 1, settings.unpacked));
     json_t *samples = json_array();
     json_object_set_new(report, "samples", samples);
     if (settings.seq_len < 1)

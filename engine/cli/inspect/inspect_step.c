@@ -23,6 +23,7 @@ static Status read_settings(History *history) {
     const json_t *saved = json_object_get(history->source.checkpoint.manifest, "settings");
     TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
     history->settings.seq_len = history->phase->seq_len;
+    history->settings.packing = !history->phase->unpacked;
     for (int i = 0; i < COUNT_OF(names); i++) {
         const Option *option;
         TRY(option_find(COMMAND_TRAIN, names[i], &option));

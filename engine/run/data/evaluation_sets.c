@@ -77,9 +77,12 @@ void evaluation_files(const EvaluationPaths *paths, TokenHints hints, bool legac
 }
 
 Status evaluation_sets_cut(EvaluationSets *sets, RowShape shape) {
-    for (EvaluationSet *set = sets->items; set < sets->items + sets->count; set++)
-        TRY(error_context(blend_cut(&set->blend, shape, set->path ? PART_TRAIN : set->part),
+    for (EvaluationSet *set = sets->items; set < sets->items + sets->count; set++) {
+        RowShape own = shape; /* a stream may be evaluated beside examples that are unpacked */
+        own.unpacked &= blend_has_examples(&set->blend);
+        TRY(error_context(blend_cut(&set->blend, own, set->path ? PART_TRAIN : set->part),
                           "the %s set", part_name(set->part)));
+    }
     return OK;
 }
 

@@ -63,7 +63,7 @@ const Option option_table[] = {
      .type = TYPE_INTEGER, .offset = AT(seq_len), .form = "auto|N", .fallback = "auto", .min = 1,
      .max = 1 << 24,
      .help = "Put N tokens in a sequence. Auto takes 1024, or the model's limit if that is "
-             "lower, and fewer for a small set of short examples. Generate takes "
+             "lower, and fewer for short examples that are few or not packed. Generate takes "
              "the length that a run was trained on, or else all of the limit."},
     {.name = "global-batch", .group = "Size", .commands = RUN, .role = ROLE_DATA,
      .type = TYPE_INTEGER, .offset = AT(global_batch), .form = "auto|N", .fallback = "auto",
@@ -175,8 +175,8 @@ const Option option_table[] = {
     {.name = "eval-every", .group = "Evaluation", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(eval_every), .form = "auto|N", .fallback = "auto",
      .max = 1e10,
-     .help = "Evaluate every N steps, or with 0 only at the end. Auto takes a tenth of the run, "
-             "and at most 1000."},
+     .help = "Evaluate every N steps, or with 0 only before the first and after the last. Auto "
+             "takes a tenth of the run, and at most 1000."},
     {.name = "eval-batches", .group = "Evaluation", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(eval_batches), .form = "auto|N", .fallback = "auto",
      .min = 1, .max = 1e10,
@@ -430,6 +430,9 @@ const Option option_table[] = {
     {.name = "verify", .group = "Output", .commands = COMMAND_INSPECT, .role = ROLE_LAUNCH,
      .type = TYPE_SWITCH, .offset = AT(verify), .form = "", .fallback = "false",
      .help = "Read all of a checkpoint or a data set. A damaged checkpoint gives status 1."},
+    {.name = "details", .group = "Output", .commands = COMMAND_INSPECT, .role = ROLE_LAUNCH,
+     .type = TYPE_SWITCH, .offset = AT(details), .form = "", .fallback = "false",
+     .help = "Also show the layout and compression of a run's checkpoints, and its tensors."},
     {.name = "step", .group = "Output", .commands = COMMAND_INSPECT, .role = ROLE_LAUNCH,
      .type = TYPE_INTEGER, .offset = AT(step), .form = "N", .min = 1, .max = 1e10,
      .help = "Show the samples of step N of a run."},

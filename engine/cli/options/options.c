@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/numbers.h"
+#include "engine/cli/options/foreign_options.h"
 
 enum { MAX_NAME = 48, HELP_COLUMN = 30, HELP_WIDTH = 100 };
 
@@ -25,6 +26,29 @@ static int distance(const char *typed, const char *name) {
     return row[length];
 }
 
+/* A hint goes by the first option that it names. One that names none is about training. */
+static bool suits(CommandBit command, const char *hint) {
+    const char *flag = strstr(hint, "--");
+    for (int i = 0; flag && i < option_count; i++) {
+        size_t length = strlen(option_table[i].name);
+        if (strncmp(flag + 2, option_table[i].name, length) == 0 && strchr(" ,;", flag[2 + length]))
+            return option_table[i].commands & command;
+    }
+    return command & (COMMAND_TRAIN | COMMAND_PLAN);
+}
+
+const char *option_name_hint(CommandBit command, const char *name) {
+    const char *hint = foreign_name_hint(name);
+    return hint && suits(command, hint) ? hint : NULL;
+}
+
+/* A number that the option takes is ours, however it is written. */
+const char *option_value_hint(const Option *option, const char *value) {
+    if (option->type == TYPE_INTEGER && option_set(option, value, &(Options){0}) == OK)
+        return NULL;
+    return foreign_value_hint(option->name, value);
+}
+
 Status option_find(CommandBit command, const char *name, const Option **option) {
     const Option *nearest = NULL;
     int least = 3 + (strlen(name) > 8);
@@ -33,6 +57,10 @@ Status option_find(CommandBit command, const char *name, const Option **option) 
             least = distance(name, entry->name);
             nearest = entry;
         }
+    const char *hint = least > 0 ? option_name_hint(command, name) : NULL;
+    if (hint)
+        return fail(ERROR_INPUT, "there is no option --%s, which is axolotl's or TRL's: %s", name,
+                    hint);
     if (!nearest)
         return fail(ERROR_INPUT, "there is no option --%s; --help lists them", name);
     if (least > 0)
@@ -86,6 +114,9 @@ static Status take_flag(CommandBit command, int count, char *const *arguments, i
         value = arguments[++*at];
     if (!value)
         return fail(ERROR_INPUT, "--%s needs a value: %s", option->name, option->form);
+    const char *hint = option_value_hint(option, value);
+    if (hint)
+        return fail(ERROR_INPUT, "--%s %s is axolotl's or TRL's: %s", option->name, value, hint);
     Origin *origin = &options->origins[option - option_table];
     if (*origin == FROM_FLAG)
         return repeat_flag(option, value, options);

@@ -73,7 +73,8 @@ typedef struct {
     int64_t log_every, tensorboard, statistics;
     char *tensorboard_dir, *mllog, *profile;
 
-    int64_t ranks, ranks_per_node, json, verify, overwrite, dtype, max_new_tokens, shard_tokens;
+    int64_t ranks, ranks_per_node, json, verify, details, overwrite, dtype, max_new_tokens,
+        shard_tokens;
     char *export_to;
     int64_t export_every, export_best, export_dtype, export_format, format, max_shard_size;
     char *tokenizer, *eos, *prompt;
@@ -128,8 +129,13 @@ Status options_parse(CommandBit command, int count, char *const *arguments, Opti
 void options_free(Options *options);
 void options_print_help(CommandBit command);
 
-/* Takes the name with '-' or '_'. Fails with the nearest name. */
+/* Takes the name with '-' or '_'. Fails with the nearest name, or with ours for another trainer's.
+ */
 Status option_find(CommandBit command, const char *name, const Option **option);
+/* What to write in place of another trainer's key, or of its value for a key that we share; NULL
+ * for anything else. */
+const char *option_name_hint(CommandBit command, const char *name);
+const char *option_value_hint(const Option *option, const char *value);
 Status option_set(const Option *option, const char *text, Options *options);
 /* The value as a JSON number, boolean or string; NULL where it has none. */
 json_t *option_get(const Option *option, const Options *options);

@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/numbers.h"
+#include "engine/cli/options/hint_list.h"
 #include "engine/cli/options/options.h"
 
 #define MAX_CONFIG_BYTES MIB
@@ -29,7 +30,7 @@ static Status value_text(yaml_document_t *document, const Option *option, const 
     for (const yaml_node_item_t *item = fits ? node->data.sequence.items.start : NULL;
          fits && item < node->data.sequence.items.top; item++) {
         const char *part = scalar(yaml_document_get_node(document, *item));
-        fits = part && (!text->text[0] || option->type == TYPE_CHOICES);
+        fits = part && (!text->text[0] || strchr(option->form, ','));
         if (fits)
             *text = path_format("%s%s%s", text->text, text->text[0] ? "," : "", part);
     }
@@ -68,12 +69,39 @@ static Status apply_pair(CommandBit command, yaml_document_t *document,
     return option_set(option, text.text, options);
 }
 
+/* Before any line is applied, so that one message names all the keys that must change. */
+static Status refuse_foreign_keys(CommandBit command, yaml_document_t *document,
+                                  const yaml_node_t *root, const Options *options) {
+    HintList hints = {0};
+    bool any = false;
+    for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
+         pair < root->data.mapping.pairs.top; pair++) {
+        const char *key = scalar(yaml_document_get_node(document, pair->key)), *hint = NULL;
+        const char *value = scalar(yaml_document_get_node(document, pair->value));
+        const Option *option = NULL;
+        if (!key)
+            continue;
+        key += strspn(key, "-");
+        if (option_find(command, key, &option) != OK)
+            hint = option_name_hint(command, key);
+        else if (options->origins[option - option_table] != FROM_FLAG)
+            hint = option_value_hint(option, value ? value : "[]");
+        any |= hint != NULL;
+        if (hint || !option)
+            hint_list_add(&hints, key, hint ? hint : "no such option; --help lists them");
+    }
+    Status status = any ? hint_list_refuse(&hints) : OK;
+    hint_list_free(&hints);
+    return status;
+}
+
 static Status apply_document(CommandBit command, yaml_document_t *document, Options *options) {
     const yaml_node_t *root = yaml_document_get_root_node(document);
     if (!root || is_null(root))
         return OK;
     if (root->type != YAML_MAPPING_NODE)
         return fail(ERROR_INPUT, "it must hold lines such as 'seq-len: 1024'");
+    TRY(refuse_foreign_keys(command, document, root, options));
     bool seen[MAX_OPTIONS] = {false};
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
          pair < root->data.mapping.pairs.top; pair++)

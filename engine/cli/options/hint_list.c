@@ -1,0 +1,57 @@
+#include "engine/cli/options/hint_list.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/path.h"
+
+/* A few hints go on the error's own line. The limits keep it within an error message. */
+enum { INLINE_HINTS = 3, MAX_KEYS_BYTES = 400, MAX_MESSAGE_BYTES = ERROR_MESSAGE_BYTES - 512 };
+
+typedef struct Hint {
+    const char *hint;
+    char keys[MAX_KEYS_BYTES + 128];
+    int keys_left_out;
+} Hint;
+
+void hint_list_add(HintList *hints, const char *key, const char *hint) {
+    int place = 0;
+    while (place < hints->count && strcmp(hints->items[place].hint, hint) != 0)
+        place++;
+    if (place == hints->count)
+        APPEND(hints->items, hints->count) = (Hint){.hint = hint};
+    Hint *item = &hints->items[place];
+    size_t used = strlen(item->keys);
+    if (used > MAX_KEYS_BYTES)
+        item->keys_left_out++;
+    else
+        snprintf(item->keys + used, sizeof item->keys - used, "%s%.100s", used ? ", " : "", key);
+}
+
+Status hint_list_refuse(const HintList *hints) {
+    Path text = {""};
+    bool is_inline = hints->count <= INLINE_HINTS;
+    int shown = 0;
+    for (; shown < hints->count; shown++) {
+        const Hint *item = &hints->items[shown];
+        Path more =
+            item->keys_left_out ? path_format(" and %d more", item->keys_left_out) : (Path){""};
+        Path longer = path_format("%s%s%s%s: %s", text.text,
+                                  !is_inline  ? "\n  "
+                                  : shown > 0 ? ". "
+                                              : " ",
+                                  item->keys, more.text, item->hint);
+        if (strlen(longer.text) > MAX_MESSAGE_BYTES)
+            break;
+        text = longer;
+    }
+    return fail(ERROR_INPUT, "it has keys of axolotl or TRL, and takes the names of our flags.%s%s",
+                text.text, shown < hints->count ? "\n  and more, which come after these" : "");
+}
+
+void hint_list_free(HintList *hints) {
+    free(hints->items);
+    *hints = (HintList){0};
+}

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "engine/telemetry/lines.h"
 
-enum { COLUMNS = 64, ROWS = 12, RECENT_STEPS = 50, MARGIN = 10 };
+enum { COLUMNS = 64, RECENT_STEPS = 50, MARGIN = 10 };
 
 typedef struct {
     double step, loss, seconds;
@@ -33,7 +33,17 @@ static void keep(char **kept, const char *line) {
     *kept = memory_format("%s", line);
 }
 
-static History read_lines(FILE *file) {
+static void note_losses(const char *line, int64_t step, EvalLosses *losses) {
+    double loss = number_after(line, "\"eval_loss\": ");
+    if (step == 1 && isnan(losses->initial))
+        losses->initial = number_after(line, "\"initial_eval_loss\": ");
+    if (isfinite(loss) && !(losses->best <= loss)) {
+        losses->best = loss;
+        losses->best_step = step;
+    }
+}
+
+static History read_lines(FILE *file, EvalLosses *losses) {
     History history = {0};
     char *line = NULL;
     size_t capacity = 0;
@@ -45,6 +55,8 @@ static History read_lines(FILE *file) {
             continue;
         APPEND(history.points, history.count) = point;
         keep(&history.last, line);
+        if ((int64_t)point.step > losses->step)
+            note_losses(line, (int64_t)point.step, losses);
         if (strstr(line, "_accuracy\": "))
             keep(&history.last_evaluated, line);
     }
@@ -77,11 +89,11 @@ static double recent_step_seconds(const History *history) {
     return sum / (double)count;
 }
 
-json_t *history_read(const char *run, int64_t steps) {
+json_t *history_read(const char *run, int64_t steps, EvalLosses *losses) {
     FILE *file = fopen(path_join(run, METRICS_FILE).text, "re");
     if (!file)
         return NULL;
-    History history = read_lines(file);
+    History history = read_lines(file, losses);
     fclose(file);
     if (history.count == 0)
         return NULL;
@@ -105,7 +117,8 @@ static double curve_at(const json_t *curve, int column, size_t part) {
     return real_of(json_array_get(json_array_get(curve, (size_t)column), part));
 }
 
-static void print_curve(const json_t *curve) {
+void history_print_curve(const json_t *history, int rows) {
+    const json_t *curve = json_object_get(history, "curve");
     int columns = (int)json_array_size(curve);
     double low = INFINITY, high = -INFINITY;
     for (int column = 0; column < columns; column++) {
@@ -115,9 +128,9 @@ static void print_curve(const json_t *curve) {
     if (columns < 2 || !(low < high))
         return;
     int spacing = COLUMNS / columns, width = (columns - 1) * spacing + 1;
-    double row_height = (high - low) / (ROWS - 1);
+    double row_height = (high - low) / (rows - 1);
     printf("\n%*s\n", MARGIN - 1, "loss");
-    for (int row = ROWS - 1; row >= 0; row--) {
+    for (int row = rows - 1; row >= 0; row--) {
         printf("%*.4f |", MARGIN - 1, low + row * row_height);
         for (int column = 0, printed = 0; column < columns; column++)
             if (round((curve_at(curve, column, 1) - low) / row_height) == row)
@@ -127,30 +140,29 @@ static void print_curve(const json_t *curve) {
     printf("%*s", MARGIN + 1, "+");
     for (int column = 0; column < width; column++)
         putchar('-');
-    printf("\n%*s  %-16.0f%*.0f\n\n", MARGIN - 1, "step", curve_at(curve, 0, 0), width - 16,
+    printf("\n%*s  %-16.0f%*.0f\n", MARGIN - 1, "step", curve_at(curve, 0, 0), width - 16,
            curve_at(curve, columns - 1, 0));
 }
 
-static void print_scores(json_t *line) {
+void history_print_scores(const json_t *history) {
+    json_t *line = json_present(history, "last_evaluated"), *value;
     const char *key;
-    json_t *value;
     json_object_foreach(line, key, value) {
-        if (path_has_suffix(key, "_loss"))
+        if (path_has_suffix(key, "_loss") && strncmp(key, "initial_", strlen("initial_")) != 0)
             printf("%s %.4f at step %.0f\n", key, real_of(value),
                    real_of(json_object_get(line, "step")));
     }
 }
 
-void history_print(const json_t *history) {
-    const json_t *last = json_present(history, "last"),
+void history_print_step(const json_t *history) {
+    const json_t *last = json_present(history, "last"), *epoch = json_present(last, "epoch"),
                  *left = json_present(history, "seconds_left");
     if (last)
-        printf("step %.0f: loss %.4f, %s tokens so far, %.0f tokens/s\n",
+        printf("step %.0f: loss %.4f, %s%s tokens so far, %.0f tokens/s\n",
                real_of(json_object_get(last, "step")), real_of(json_object_get(last, "loss")),
+               epoch ? path_format("epoch %.2f, ", real_of(epoch)).text : "",
                figure_count(real_of(json_object_get(last, "tokens"))).text,
                real_of(json_object_get(last, "tokens_per_second")));
-    print_scores(json_present(history, "last_evaluated"));
     if (left)
         printf("%s of training left\n", figure_seconds(fmax(0, real_of(left))).text);
-    print_curve(json_object_get(history, "curve"));
 }

@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import re
+import shutil
 import struct
 import subprocess
 import termios
@@ -209,3 +210,37 @@ def test_inspect_tells_a_running_job_from_a_killed_one(new_run, group, one_rank)
     assert "its job is gone" in tessera("inspect", run.folder).stdout
     finished = report("inspect", one_rank.folder)
     assert (finished["died"], finished["metrics"]["seconds_left"]) == (False, None)
+
+
+@pytest.mark.sanitize
+def test_inspect_sums_a_run_up_on_one_screen_and_keeps_the_rest_for_details(new_run, tmp_path):
+    far = reference.make_tokens(tmp_path / "far.npy", count=170, seed=1)
+    run = new_run(eval_data=far, eval_every=1, save_every=1, keep=0, export=tmp_path / "model")
+    text = tessera("inspect", run.train(stop_after=9).folder).stdout
+    initial, losses = run.metrics()[0]["initial_eval_loss"], run.column("eval_loss")
+    best = int(np.argmin(losses)) + 1
+    assert best < 9
+    assert len(text.splitlines()) <= 24
+    for words in (
+        f"step 9: loss {run.column('loss')[-1]:.4f}, epoch {45 / 833:.2f}",
+        f"initial_eval_loss {initial:.4f}",
+        f"best eval_loss {min(losses):.4f} at step {best}",
+        f"\neval_loss {losses[-1]:.4f} at step 9",
+        "steps 9, 8, 7, 6, 5, 4 and 3 earlier",
+        f"export: {tmp_path}/model, once the run has finished",
+        "the same command",
+    ):
+        assert words in text
+    details = tessera("inspect", run.folder, details=True).stdout
+    assert details.count("compressed to") == 9
+    assert "model.norm.weight" in details
+    assert "model.norm.weight" not in text
+    assert f"export: {tmp_path}/model\n" in tessera("inspect", run.train().folder).stdout
+
+    (run.checkpoint(12) / "manifest.json").write_text("{")
+    assert "step-00000012: DAMAGED" in tessera("inspect", run.folder).stdout
+    shutil.rmtree(run.folder / "checkpoints")
+    found = report("inspect", run.folder)
+    shown = [found[key] for key in ("initial_eval_loss", "best_eval_loss", "best_step")]
+    assert shown == [initial, min(losses), best]
+    assert "no effect" in tessera("inspect", far, details=True, status=2).stderr

@@ -18,8 +18,15 @@ Status command_inspect(const Options *options, int *exit_status) {
     if (path_is_folder(path) && !is_checkpoint(path))
         TRY(catalog_list(catalog_of(path).text, &catalog));
     free(catalog.steps);
-    if (catalog.count > 0 || is_checkpoint(path) ||
-        (path_is_folder(path) && path_exists(path_join(path, "status.json").text)))
+    bool is_run = catalog.count > 0 || is_checkpoint(path) ||
+                  (path_is_folder(path) && path_exists(path_join(path, "status.json").text));
+    if (options->details && (!is_run || options->step))
+        return fail(ERROR_INPUT, "--details is for a run's checkpoints, and has no effect %s",
+                    is_run ? "with --step" : "on anything else");
+    if (option_origin(options, "packing") != FROM_DEFAULT && (is_run || is_model(path)))
+        return fail(ERROR_INPUT, "--packing is for data, and %s is a %s", path,
+                    is_run ? "run, which has its own" : "model");
+    if (is_run)
         return options->step ? inspect_step(options, path)
                              : inspect_run(options, path, exit_status);
     if (options->step)

@@ -1,5 +1,6 @@
 /* What a run or a checkpoint holds, and whether it is valid. */
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -9,7 +10,11 @@
 #include "checkpoint/sharded/reader.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "engine/cli/inspect/inspect.h"
+#include "engine/cli/inspect/run_summary.h"
+#include "engine/run/progress.h"
 #include "engine/telemetry/history.h"
+
+enum { DETAILED_CURVE_ROWS = 12 };
 
 typedef struct {
     json_int_t raw, stored;
@@ -54,8 +59,10 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
                           "weights_stored_bytes", weights.stored, "tensors", tensors));
 }
 
-/* Adds nothing for a checkpoint that a running job has deleted meanwhile. */
-static void add_checkpoint(const char *path, bool verify, json_t *list, Failure *damage) {
+/* Adds nothing for a checkpoint that a running job has deleted meanwhile. A valid one's manifest
+ * replaces `manifest`. */
+static void add_checkpoint(const char *path, bool verify, json_t *list, json_t **manifest,
+                           Failure *damage) {
     Checkpoint checkpoint;
     Status status = checkpoint_open(path, &checkpoint);
     if (status == OK)
@@ -72,6 +79,10 @@ static void add_checkpoint(const char *path, bool verify, json_t *list, Failure 
         if (status == OK)
             add_contents(&checkpoint, report);
         json_array_append_new(list, report);
+    }
+    if (status == OK) {
+        json_decref(*manifest);
+        *manifest = json_incref(checkpoint.manifest);
     }
     checkpoint_close(&checkpoint);
 }
@@ -95,17 +106,37 @@ static void print_tensors(const json_t *checkpoint) {
     }
 }
 
-static void print_text(const json_t *report) {
+static void print_state(const json_t *report) {
     const json_t *status = json_present(report, "status"),
-                 *list = json_object_get(report, "checkpoints"), *newest = NULL;
+                 *history = json_present(report, "metrics");
+    const json_t *initial = json_present(report, "initial_eval_loss"),
+                 *best = json_present(report, "best_eval_loss");
     if (status)
         printf("%s at step %lld of %lld%s%s\n", report_text(status, "state"),
                report_number(status, "step"), report_number(status, "steps"),
                *report_text(status, "reason") ? ": " : "", report_text(status, "reason"));
     if (json_is_true(json_object_get(report, "died")))
         printf("but its job is gone, and left no word; the same command carries on\n");
+    history_print_step(history);
+    if (initial)
+        printf("initial_eval_loss %.4f before step 1\n", json_number_value(initial));
+    if (best)
+        printf("best eval_loss %.4f at step %lld\n", json_number_value(best),
+               report_number(report, "best_step"));
+    history_print_scores(history);
+}
+
+static void print_short(const json_t *report) {
+    print_state(report);
+    run_summary_print(report);
+}
+
+static void print_details(const json_t *report) {
+    const json_t *list = json_object_get(report, "checkpoints"), *newest = NULL;
+    print_state(report);
+    history_print_curve(json_object_get(report, "metrics"), DETAILED_CURVE_ROWS);
     if (json_present(report, "metrics"))
-        history_print(json_object_get(report, "metrics"));
+        putchar('\n');
     if (json_array_size(list) == 0)
         printf("no checkpoints\n");
     for (size_t i = 0; i < json_array_size(list); i++) {
@@ -142,6 +173,21 @@ static bool has_died(const char *path, const json_t *status) {
     return is_free;
 }
 
+/* A checkpoint knows the losses from before a branch, and forgets those of other validation data.
+ */
+static EvalLosses saved_losses(const json_t *manifest) {
+    EvalLosses losses = {.initial = NAN, .best = NAN};
+    Progress progress = {0};
+    const ScoreRecord *record = &progress.record;
+    if (manifest && progress_from_json(manifest, &progress) == OK)
+        losses = (EvalLosses){.step = progress.step,
+                              .best_step = record->best_step,
+                              .initial = record->has_initial ? record->initial_loss : NAN,
+                              .best = record->best_step > 0 ? record->best_loss : NAN};
+    progress_free(&progress);
+    return losses;
+}
+
 Status inspect_run(const Options *options, const char *path, int *exit_status) {
     Catalog catalog = {0};
     json_t *state = NULL;
@@ -150,20 +196,27 @@ Status inspect_run(const Options *options, const char *path, int *exit_status) {
     (void)json_read(path_join(path, "status.json").text, &state); /* a checkpoint has none */
 
     Failure damage = {0};
-    json_t *list = json_array();
+    json_t *list = json_array(), *newest = NULL;
     if (is_checkpoint(path))
-        add_checkpoint(path, options->verify, list, &damage);
+        add_checkpoint(path, options->verify, list, &newest, &damage);
     for (int i = catalog.count - 1; i >= 0; i--)
         add_checkpoint(catalog_path(catalog_of(path).text, catalog.steps[i]).text, options->verify,
-                       list, &damage);
+                       list, &newest, &damage);
     free(catalog.steps);
 
     bool finished = strcmp(report_text(state, "state"), "finished") == 0;
-    json_t *history = history_read(path, finished ? 0 : report_number(state, "steps"));
+    EvalLosses losses = saved_losses(newest);
+    json_t *history = history_read(path, finished ? 0 : report_number(state, "steps"), &losses);
     report_print(options,
-                 json_pack("{s:o?, s:b, s:o?, s:o}", "status", state, "died", has_died(path, state),
+                 json_pack("{s:o, s:o?, s:b, s:o?, s:o?, s:o?, s:O?, s:o?, s:o}", "path",
+                           json_text(path), "status", state, "died", has_died(path, state),
+                           "initial_eval_loss", json_real(losses.initial), "best_eval_loss",
+                           json_real(losses.best), "best_step",
+                           losses.best_step > 0 ? json_integer(losses.best_step) : NULL, "export",
+                           json_object_get(json_object_get(newest, "settings"), "export"),
                            "metrics", history, "checkpoints", list),
-                 print_text);
+                 options->details || is_checkpoint(path) ? print_details : print_short);
+    json_decref(newest);
     if (!options->verify || damage.status == OK)
         return OK;
     *exit_status = 1;

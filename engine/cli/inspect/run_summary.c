@@ -1,0 +1,82 @@
+#include "engine/cli/inspect/run_summary.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "checkpoint/sharded/catalog.h"
+#include "engine/cli/inspect/report.h"
+#include "engine/telemetry/history.h"
+
+enum { LISTED_STEPS = 6, CURVE_ROWS = 8 };
+
+static void print_checkpoints(const json_t *list, int *valid) {
+    long long bytes = 0;
+    bool verified = true;
+    Path steps = {""};
+    *valid = 0;
+    for (size_t i = json_array_size(list); i-- > 0;) {
+        const json_t *entry = json_array_get(list, i);
+        if (json_present(entry, "damage")) {
+            printf("%s: DAMAGED: %s\n", report_text(entry, "path"), report_text(entry, "damage"));
+            continue;
+        }
+        bytes += report_number(entry, "stored_bytes");
+        verified &= json_is_true(json_object_get(entry, "verified"));
+        if (++*valid <= LISTED_STEPS)
+            steps = path_format("%s%s %lld", steps.text, *valid > 1 ? "," : "",
+                                report_number(entry, "step"));
+    }
+    if (*valid > LISTED_STEPS)
+        steps = path_format("%s and %d earlier", steps.text, *valid - LISTED_STEPS);
+    if (*valid == 0)
+        printf("no %scheckpoints\n", json_array_size(list) ? "valid " : "");
+    else
+        printf("checkpoints of step%s%s: %s%s; --details lists what they hold\n",
+               *valid > 1 ? "s" : "", steps.text, figure_bytes(bytes).text,
+               verified ? ", verified" : "");
+}
+
+static bool is_in_state(const json_t *report, const char *state) {
+    return strcmp(report_text(json_object_get(report, "status"), "state"), state) == 0;
+}
+
+/* What lies at the target before the end is not this run's export. */
+static void print_export(const json_t *report) {
+    const char *run = report_text(report, "path"), *target = report_text(report, "export");
+    Path best = path_join(catalog_of(run).text, BEST_LINK);
+    if (*target && !is_in_state(report, "finished"))
+        printf("export: %s, once the run has finished\n", target);
+    else if (*target && path_exists(target))
+        printf("export: %s\n", target);
+    else if (*target)
+        printf("export: %s is not there%s; the same command makes it\n", target,
+               *target == '/' ? "" : ", as seen from this folder");
+    else if (path_exists(best.text))
+        printf("to export the best step: tessera export %s --out DIR\n",
+               shell_quoted(best.text).text);
+    else
+        printf("to export it: tessera export %s --out DIR\n", shell_quoted(run).text);
+}
+
+static void print_next(const json_t *report, bool has_checkpoint) {
+    const char *run = report_text(report, "path");
+    if (has_checkpoint) {
+        print_export(report);
+        printf("to try it: tessera generate --model %s --prompt TEXT, with --chat for a chat\n",
+               shell_quoted(run).text);
+    }
+    if (is_in_state(report, "running") && !json_is_true(json_object_get(report, "died")))
+        printf("to save and stop: touch %s\n", shell_quoted(path_join(run, "stop").text).text);
+    else if (is_in_state(report, "stopped") || is_in_state(report, "interrupted"))
+        printf("to go on: run the same command again\n");
+    else if (is_in_state(report, "failed"))
+        printf("to go on: mend the cause, and run the same command again\n");
+}
+
+void run_summary_print(const json_t *report) {
+    int valid;
+    print_checkpoints(json_object_get(report, "checkpoints"), &valid);
+    print_next(report, valid > 0);
+    history_print_curve(json_object_get(report, "metrics"), CURVE_ROWS);
+}

@@ -61,7 +61,7 @@ tessera_library(shard tessera_kernels)
 tessera_library(models tessera_shard)
 tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::PCRE2
   PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
-  PkgConfig::YAML)
+  PkgConfig::YAML ${CSV_LIBRARY})
 target_sources(tessera_data PRIVATE data/corpus/json/json_row.cpp)
 tessera_library(checkpoint tessera_models tessera_data PkgConfig::ZSTD PkgConfig::XXHASH
   PkgConfig::ARCHIVE)

@@ -21,3 +21,9 @@ tessera_require(UTF8PROC libutf8proc libutf8proc-dev)
 tessera_require(ICU icu-uc libicu-dev)
 tessera_require(ZLIB zlib zlib1g-dev)
 tessera_require(SIMDJSON simdjson libsimdjson-dev)
+
+# libcsv has no file for pkg-config.
+find_library(CSV_LIBRARY csv)
+if(NOT CSV_LIBRARY)
+  message(FATAL_ERROR "libcsv was not found. Install libcsv-dev, or run scripts/install-deps.sh.")
+endif()

@@ -2,10 +2,13 @@
 //
 // Writes the named columns of the table on standard input as JSON Lines. It must have one of the
 // first group. Of the last group, it writes only whether they hold anything. Other columns are not
-// read, and appear now and then as empty objects, so that their names are known. A table that
-// cannot be read gives a line on standard error, and status 2.
+// read, and appear now and then as empty strings or objects, so that their names are known. A table
+// that cannot be read gives a line on standard error, and status 2. One without a column of the
+// first group gives status 3, and then a line for each column of text or messages, after a 't' or a
+// 'c'.
 #include <algorithm>
 #include <arrow/api.h>
+#include <arrow/extension_type.h>
 #include <arrow/io/file.h>
 #include <arrow/ipc/reader.h>
 #include <arrow/visit_array_inline.h>
@@ -14,6 +17,9 @@
 #include <cstdio>
 #include <parquet/arrow/reader.h>
 #include <parquet/file_reader.h>
+
+// After the libraries' headers, which use the name of its macro fail().
+#include "data/corpus/json/json_row.h"
 
 namespace {
 
@@ -40,6 +46,38 @@ void write_string(std::string_view text, std::string &out) {
 
 void write_value(const arrow::Array &array, int64_t row, std::string &out);
 
+// Python's json module tells 2.0 from 2, and so do chat templates.
+template <typename Number>
+void write_number(Number number, std::string &out) {
+    char digits[32];
+    if (!std::isfinite(static_cast<double>(number))) {
+        out += "null";
+        return;
+    }
+    std::string_view text(digits, std::to_chars(digits, std::end(digits), number).ptr);
+    out += text;
+    if (std::is_floating_point_v<Number> && text.find_first_of(".e") == text.npos)
+        out += ".0";
+}
+
+// The datasets library stores what has no one type as JSON. It is written on one line.
+void write_json(const arrow::Array &storage, int64_t row, std::string &out) {
+    auto scalar = storage.GetScalar(row);
+    std::string text = scalar.ok() ? (*scalar)->ToString() : "";
+    std::replace(text.begin(), text.end(), '\n', ' ');
+    out += text;
+}
+
+void write_map(const arrow::MapArray &map, int64_t row, std::string &out) {
+    out += '{';
+    for (int64_t i = 0; i < map.value_length(row); i++) {
+        auto key = map.keys()->GetScalar(map.value_offset(row) + i);
+        write_string(key.ok() ? (*key)->ToString() : "", i ? out += ',' : out);
+        write_value(*map.items(), map.value_offset(row) + i, out += ':');
+    }
+    out += '}';
+}
+
 // What no row can use, such as a date, becomes an empty object, which is refused where it matters.
 struct ValueWriter {
     int64_t row;
@@ -54,13 +92,11 @@ struct ValueWriter {
         } else if constexpr (arrow::is_integer_type<Type>::value ||
                              std::is_same_v<Type, arrow::FloatType> ||
                              std::is_same_v<Type, arrow::DoubleType>) {
-            char digits[32];
-            if (std::isfinite(static_cast<double>(array.Value(row))))
-                out.append(digits, std::to_chars(digits, std::end(digits), array.Value(row)).ptr);
-            else
-                out += "null";
+            write_number(array.Value(row), out);
         } else if constexpr (std::is_same_v<Type, arrow::BooleanType>) {
             out += array.Value(row) ? "true" : "false";
+        } else if constexpr (std::is_same_v<Type, arrow::MapType>) {
+            write_map(array, row, out);
         } else if constexpr (std::is_base_of_v<arrow::BaseListType, Type>) {
             out += '[';
             const arrow::Array &values = *array.values();
@@ -71,11 +107,19 @@ struct ValueWriter {
             out += '{';
             for (int i = 0; i < array.num_fields(); i++) {
                 write_string(array.type()->field(i)->name(), i ? out += ',' : out);
-                write_value(*array.field(i), row, out += ':');
+                if (array.field(i)->IsNull(row))
+                    out += ":" FILLED_NULL_TEXT;
+                else
+                    write_value(*array.field(i), row, out += ':');
             }
             out += '}';
         } else if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
             write_value(*array.dictionary(), array.GetValueIndex(row), out);
+        } else if constexpr (std::is_same_v<Type, arrow::ExtensionType>) {
+            if (array.extension_type()->extension_name() == "arrow.json")
+                write_json(*array.storage(), row, out);
+            else
+                out += "{}";
         } else {
             out += "{}";
         }
@@ -93,23 +137,34 @@ bool has(const Names &names, const std::string &name) {
     return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+bool is_text(const arrow::DataType &type) {
+    return arrow::is_string(type.id()) || type.id() == arrow::Type::STRING_VIEW;
+}
+
+bool is_chat(const arrow::DataType &type) {
+    return arrow::is_list_like(type.id()) && type.field(0)->type()->id() == arrow::Type::STRUCT;
+}
+
 struct Columns {
-    Names needed, written, measured, unread;
+    Names needed, written, measured;
+    arrow::FieldVector unread;
 
     bool wants(const std::string &name) const { return has(written, name) || has(measured, name); }
 
     arrow::Status check(const arrow::Schema &schema) {
-        for (const std::string &name : schema.field_names())
-            if (!wants(name))
-                unread.push_back(name);
-        std::string present;
-        for (const std::string &name : schema.field_names()) {
-            if (has(needed, name))
+        for (const auto &field : schema.fields())
+            if (!wants(field->name()))
+                unread.push_back(field);
+        std::string present, kinds;
+        for (const auto &field : schema.fields()) {
+            if (has(needed, field->name()))
                 return arrow::Status::OK();
-            present += (present.empty() ? "" : ", ") + name;
+            present += (present.empty() ? "" : ", ") + field->name();
+            if (is_text(*field->type()) || is_chat(*field->type()))
+                kinds += (is_text(*field->type()) ? "\nt" : "\nc") + field->name();
         }
         return arrow::Status::KeyError("there is no field \"", needed.front(), "\"; the table has ",
-                                       present, ". Name one with --field");
+                                       present, kinds);
     }
 };
 
@@ -133,8 +188,8 @@ void write_row(const arrow::RecordBatch &batch, int64_t row, const Columns &colu
             out += holds_anything(*batch.column(i), row) ? ":true" : ":null";
     }
     for (size_t i = 0; row == 0 && i < columns.unread.size(); i++) {
-        write_string(columns.unread[i], out += ',');
-        out += ":{}";
+        write_string(columns.unread[i]->name(), out += ',');
+        out += is_text(*columns.unread[i]->type()) ? ":\"\"" : ":{}";
     }
     out += "}\n";
 }
@@ -177,6 +232,7 @@ arrow::Status write_parquet(const File &file, Columns &columns) {
     pages.set_page_checksum_verification(true);
     parquet::ArrowReaderProperties batches;
     batches.set_pre_buffer(false);
+    batches.set_arrow_extensions_enabled(true);
     batches.set_batch_size(BATCH_ROWS);
     parquet::arrow::FileReaderBuilder builder;
     ARROW_RETURN_NOT_OK(builder.Open(file, pages));
@@ -237,5 +293,5 @@ int main(int count, char **arguments) {
         return fflush(stdout) != 0;
     fprintf(stderr, status.IsKeyError() ? "%s\n" : "the table is cut short or damaged: %s\n",
             status.message().c_str());
-    return 2;
+    return status.IsKeyError() ? 3 : 2;
 }

@@ -14,7 +14,7 @@
 #include "data/corpus/frame_rows.h"
 #include "data/corpus/json/field_names.h"
 
-enum { MAX_ARGUMENTS = 64, EXIT_BAD_TABLE = 2 };
+enum { EXIT_BAD_TABLE = 2, EXIT_NO_CONTENT = 3 };
 
 typedef struct {
     pid_t process; /* 0 once it has been waited for */
@@ -30,7 +30,7 @@ static Status suggest_pipe(const char *format, bool is_file, const Feed *feed) {
                               : "a.ipc.open_stream(sys.argv[1])";
     return fail(ERROR_INPUT,
                 "%s: this build reads no Parquet or Arrow files. Build again after "
-                "scripts/install-deps.sh arrow, or with pyarrow run: python3 -c 'import json, sys, "
+                "scripts/install-deps.sh, or with pyarrow run: python3 -c 'import json, sys, "
                 "pyarrow as a, pyarrow.parquet as q; sys.stdout.writelines(json.dumps(r, "
                 "default=str) + \"\\n\" for b in %s for r in b.to_pylist())' %s | tessera prepare "
                 "- %s",
@@ -53,20 +53,27 @@ static Status hold_in_memory(Stream *stream, File *held) {
     return stream_status(stream);
 }
 
-static Status start(const char *program, const char *format, const char *field, int table,
-                    Helper *helper) {
-    const char *arguments[MAX_ARGUMENTS] = {program, format};
-    int count = 2, ends[2];
-    if (field)
-        arguments[count++] = field;
-    for (const char *const *name = row_fields; !field && *name; name++)
-        arguments[count++] = *name;
-    arguments[count++] = "--";
+/* With a NULL after them. */
+static Names list_arguments(const char *program, const char *format, const Columns *columns) {
+    Names arguments = {0};
+    names_add(&arguments, program);
+    names_add(&arguments, format);
+    columns_list_content(columns, &arguments);
+    names_add(&arguments, "--");
     for (const char *const *name = row_companions; *name; name++)
-        arguments[count++] = *name;
-    arguments[count++] = "--";
+        names_add(&arguments, *name);
+    for (int i = 0; i < columns->count; i++)
+        names_add(&arguments, columns->columns[i]);
+    names_add(&arguments, "--");
     for (const char *const *name = row_attachments; *name; name++)
-        arguments[count++] = *name;
+        names_add(&arguments, *name);
+    APPEND(arguments.items, arguments.count) = NULL;
+    return arguments;
+}
+
+static Status start(char *const *arguments, int table, Helper *helper) {
+    const char *program = arguments[0];
+    int ends[2];
     helper->errors = memfd_create("errors", MFD_CLOEXEC);
     if (helper->errors < 0 || lseek(table, 0, SEEK_SET) != 0 || pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot start %s", program);
@@ -77,11 +84,23 @@ static Status start(const char *program, const char *format, const char *field, 
     posix_spawn_file_actions_adddup2(&actions, table, STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
     posix_spawn_file_actions_adddup2(&actions, helper->errors, STDERR_FILENO);
-    int error = posix_spawn(&helper->process, program, &actions, NULL, (char **)arguments, environ);
+    int error = posix_spawn(&helper->process, program, &actions, NULL, arguments, environ);
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     errno = error;
     return error ? fail_errno(ERROR_SYSTEM, "cannot start %s", program) : OK;
+}
+
+/* Each line after the first is 't' or 'c', for text or a chat, and the name of such a column. */
+static Status refuse_with_advice(char *lines) {
+    Names texts = {0}, chats = {0};
+    const char *reason = strsep(&lines, "\n");
+    for (char *line; (line = strsep(&lines, "\n")) && *line;)
+        names_add(*line == 't' ? &texts : &chats, line + 1);
+    Path advice = columns_advice(&texts, &chats);
+    names_free(&texts);
+    names_free(&chats);
+    return fail(ERROR_INPUT, "%s. %s", reason, advice.text);
 }
 
 static Status finish(Helper *helper) {
@@ -91,9 +110,11 @@ static Status finish(Helper *helper) {
     helper->process = 0;
     if (result == 0)
         return OK;
-    char reason[1024] = {0};
-    if (pread(helper->errors, reason, sizeof reason - 1, 0) > 0)
-        reason[strcspn(reason, "\n")] = '\0';
+    char reason[2048] = {0};
+    bool explained = pread(helper->errors, reason, sizeof reason - 1, 0) > 0;
+    if (explained && WIFEXITED(result) && WEXITSTATUS(result) == EXIT_NO_CONTENT)
+        return refuse_with_advice(reason);
+    reason[strcspn(reason, "\n")] = '\0';
     if (WIFSIGNALED(result))
         return fail(
             WTERMSIG(result) == SIGSEGV || WTERMSIG(result) == SIGABRT ? ERROR_INPUT : ERROR_SYSTEM,
@@ -114,12 +135,12 @@ Status columnar_read(const char *format, Stream *stream, int descriptor, Feed *f
         return feed_stop(feed, suggest_pipe(format, descriptor >= 0, feed));
     Status status;
     File held = {0};
+    Names arguments = list_arguments(program.text, format, feed->columns);
     Helper helper = {0, -1, -1};
     Stream rows = {.pull = pull_rows, .context = &helper};
     if (descriptor < 0)
         TRY_OR_DONE(error_context(hold_in_memory(stream, &held), "%s", feed->source.name.text));
-    TRY_OR_DONE(start(program.text, format, feed->field,
-                      descriptor < 0 ? held.descriptor : descriptor, &helper));
+    TRY_OR_DONE(start(arguments.items, descriptor < 0 ? held.descriptor : descriptor, &helper));
     status = frame_rows(&rows, feed);
 done:
     if (helper.process > 0 && kill(helper.process, SIGKILL) == 0)
@@ -128,6 +149,7 @@ done:
         close(helper.rows);
     if (helper.errors >= 0)
         close(helper.errors);
+    names_free(&arguments);
     stream_free(&rows);
     file_close(&held);
     return status;

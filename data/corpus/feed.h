@@ -6,6 +6,7 @@
 #pragma once
 
 #include "data/corpus/batches/pool.h"
+#include "data/corpus/json/columns.h"
 #include "data/selection/selection.h"
 
 typedef struct {
@@ -13,8 +14,9 @@ typedef struct {
     Position position; /* of the next entry */
     Position resume;   /* of the first that is wanted */
     Source source;
-    Selection *selection;   /* chooses among archives' members */
-    const char *field;      /* --field, or NULL */
+    Selection *selection; /* chooses among archives' members */
+    const Columns *columns;
+    bool tables_as_text;    /* as a PrepareSettings' */
     const char *pipe_flags; /* for the command in a remedy */
 } Feed;
 

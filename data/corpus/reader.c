@@ -3,7 +3,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "data/corpus/columnar.h"
+#include "data/corpus/frame_csv.h"
 #include "data/corpus/frame_rows.h"
 #include "data/corpus/frame_text.h"
 #include "data/corpus/json/field_names.h"
@@ -13,6 +15,8 @@
 #include "data/corpus/streams/zstd.h"
 #include "data/formats/token_file.h"
 #include "data/selection/corpus_files.h"
+
+#define JSON_SUFFIXES ".json", ".jsonl", ".ndjson", ".jsonlines"
 
 enum { SAMPLE_BYTES = 1 << 16, EMPTY_TAR_BYTES = 10240 };
 
@@ -94,7 +98,7 @@ static Status read_container(const Layer *layer, const Format *format) {
 }
 
 static Status read_table(const Layer *layer, const Format *format) {
-    layer->feed->source = (Source){path_format("%s", layer->name), "row", UTF8};
+    layer->feed->source = (Source){path_format("%s", layer->name), "row", UTF8, true};
     return columnar_read(format->name, layer->stream, layer->descriptor, layer->feed);
 }
 
@@ -155,38 +159,55 @@ static bool is_named(const char *name, const char *const *suffixes) {
     return *suffixes;
 }
 
-#define IS_NAMED(name, ...) is_named((name), (const char *const[]){__VA_ARGS__, NULL})
+#define IS_NAMED(name, ...) is_named((name), NAMES(__VA_ARGS__))
 
-static bool mentions_a_field(Stream *stream, const char *field) {
+static bool mentions_a_field(Stream *stream, const Feed *feed) {
+    Names names = {0};
+    bool found = false;
     stream_fill(stream, SAMPLE_BYTES);
-    const char *const *names = field ? (const char *const[]){field, NULL} : row_fields;
-    for (; *names; names++) {
-        Path key = path_format("\"%s\":", *names);
-        if (memmem(stream->data, (size_t)min64(stream->bytes, SAMPLE_BYTES), key.text,
-                   strlen(key.text)))
-            return true;
+    columns_list_content(feed->columns, &names);
+    for (int i = 0; i < names.count && !found; i++) {
+        Path key = path_format("\"%s\":", names.items[i]);
+        found = (!feed->tables_as_text || feed->columns->content ||
+                 name_is_among(names.items[i], NAMES(CERTAIN_FIELDS))) &&
+                memmem(stream->data, (size_t)min64(stream->bytes, SAMPLE_BYTES), key.text,
+                       strlen(key.text));
     }
-    return false;
+    names_free(&names);
+    return found;
 }
 
 /* A name counts where the content may mislead: in rows whose first is malformed, and in prose that
  * opens with a piece of JSON. */
 static bool holds_rows(const Layer *layer, Stream *stream) {
-    const char *field = layer->feed->field;
-    if (IS_NAMED(layer->name, ".json", ".jsonl", ".ndjson", ".jsonlines"))
+    if (IS_NAMED(layer->name, JSON_SUFFIXES))
         return true;
     if (IS_NAMED(layer->name, ".txt", ".text", ".md"))
-        return begins_like_rows(stream) && mentions_a_field(stream, field);
-    return field || begins_like_rows(stream);
+        return begins_like_rows(stream) && mentions_a_field(stream, layer->feed);
+    return layer->feed->columns->content || begins_like_rows(stream);
+}
+
+/* A spreadsheet's "Unicode text" is TSV in a file named .txt. */
+static bool holds_csv(const Layer *layer, Stream *stream) {
+    if (layer->feed->tables_as_text || IS_NAMED(layer->name, JSON_SUFFIXES, ".md") ||
+        begins_like_rows(stream))
+        return false;
+    return IS_NAMED(layer->name, ".csv", ".tsv") || begins_like_csv(stream, layer->feed->columns);
 }
 
 static Status read_utf8(const Layer *layer, Stream *stream) {
+    if (layer->feed->tables_as_text && IS_NAMED(layer->name, ".csv", ".tsv"))
+        log_warning("%s is read as plain text, as by the earlier version that began this run; "
+                    "--reset data reads its rows",
+                    layer->name);
+    if (holds_csv(layer, stream))
+        return frame_csv(stream, layer->feed);
     return (holds_rows(layer, stream) ? frame_rows : frame_text)(stream, layer->feed);
 }
 
 static Status read_characters(const Layer *layer) {
     const char *encoding = encoding_detect(layer->stream);
-    layer->feed->source = (Source){path_format("%s", layer->name), "line", encoding};
+    layer->feed->source = (Source){path_format("%s", layer->name), "line", encoding, false};
     if (strcmp(encoding, UTF8) == 0)
         return read_utf8(layer, layer->stream);
     Converter converter;

@@ -1,5 +1,5 @@
 /* Reads one input into the feed. It tells each layer by its content, and unwraps compression and
- * archives down to text, JSON rows or a table. */
+ * archives down to text, JSON rows, CSV or a table. */
 #pragma once
 
 #include "data/corpus/feed.h"

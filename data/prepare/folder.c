@@ -8,6 +8,7 @@
 
 #include "base/file.h"
 #include "data/formats/shard_writer.h"
+#include "data/prepare/note.h"
 #include "data/selection/corpus_files.h"
 #include "data/tokenizer/files.h"
 
@@ -53,7 +54,8 @@ static Status check_output(const char *out, const Names *found) {
     for (int i = 0; i < found->count; i++) {
         const char *inner = strstr(found->items[i], TOKENIZER_FOLDER "/");
         bool own = inner ? tokenizer_file_is_known(inner + strlen(TOKENIZER_FOLDER "/"))
-                         : shard_number(path_name(found->items[i]).text) >= 0;
+                         : shard_number(path_name(found->items[i]).text) >= 0 ||
+                               strcmp(found->items[i], NOTE_NAME) == 0;
         if (!own || !has_shards)
             return fail(
                 ERROR_INPUT,

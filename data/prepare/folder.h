@@ -2,6 +2,7 @@
  * launch finds the shards that were finished, and appears whole or not at all. */
 #pragma once
 
+#include "data/chat/chat_settings.h"
 #include "data/corpus/batches/batch.h"
 
 #define HOLDOUT_FOLDER "holdout"
@@ -15,9 +16,12 @@ typedef struct {
     int64_t trained, empty, skipped_rows, skipped_files, cuts;
     int64_t unwanted;       /* rows that say not to train on them */
     int64_t divided;        /* rows of several documents */
+    int64_t further;        /* examples that conversations gave beyond their first */
     int64_t without_target; /* examples */
     int64_t kinds;          /* a bit for each DocumentKind that there has been */
-    int64_t wide;           /* ids take 32 bits */
+    uint64_t effects;       /* as in documents/effects.h */
+    int32_t wide;           /* ids take 32 bits */
+    ChatDate date;          /* that the template is given; zeros if it takes none */
 } PrepareProgress;
 
 typedef struct {

@@ -5,8 +5,8 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "data/prepare/documents/row_documents.h"
 #include "data/prepare/documents/row_fields.h"
+#include "data/prepare/documents/row_shapes.h"
 
 /* A shard's offsets wait in memory until it is closed. */
 enum { MAX_SHARD_DOCUMENTS = 1 << 22, MAX_WARNINGS = 10 };
@@ -58,8 +58,11 @@ static Status begin_document(Output *output, DocumentKind kind, const Source *so
             masked ? "an example with a loss mask" : "a plain document, with no loss mask");
     if (!progress->kinds) /* a text that was dropped may have opened a shard of the other kind */
         TRY(close_shards(output));
-    int part = output->part = is_held_out(output->holdout, progress->documents[PART_TRAINING] +
-                                                               progress->documents[PART_HOLDOUT]);
+    if (!output->keeps_part)
+        output->part =
+            is_held_out(output->holdout, progress->documents[PART_TRAINING] +
+                                             progress->documents[PART_HOLDOUT] - progress->further);
+    int part = output->part;
     output->document_tokens = 0;
     if (output->writers[part])
         return OK;
@@ -149,10 +152,13 @@ static Status take_document(Output *output, const Batch *batch, const Document *
     progress->trained += trained;
     progress->without_target += mask && trained == mask[0];
     end_document(output, document->kind);
+    progress->further += output->keeps_part;
+    output->keeps_part = document->split;
     return OK;
 }
 
 static Status take_rows(Output *output, const Batch *batch) {
+    output->progress->effects |= batch->kind == BATCH_OF_ROWS ? batch->effects : 0;
     for (int64_t first = 0, end = 0; first < batch->document_count; first = end) {
         const Document *documents = batch->documents;
         while (end < batch->document_count && documents[end].row == documents[first].row)
@@ -164,7 +170,7 @@ static Status take_rows(Output *output, const Batch *batch) {
                       position));
         for (int64_t i = first; i < end; i++)
             TRY(take_document(output, batch, &documents[i]));
-        output->progress->divided += end - first > 1;
+        output->progress->divided += end - first > 1 && !documents[first].split;
         TRY(end_entry(output, position));
     }
     for (int i = 0; i < batch->unused.count; i++)

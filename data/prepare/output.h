@@ -20,8 +20,9 @@ typedef struct {
     int part; /* of the document in hand */
     int64_t document_tokens;
     bool in_text, drops_text;
-    bool full;    /* a shard is, and ends with the entry in hand */
-    Names unused; /* fields of rows */
+    bool keeps_part; /* the document in hand is of the same conversation as the last */
+    bool full;       /* a shard is, and ends with the entry in hand */
+    Names unused;    /* fields of rows */
     Joiner joiner;
     Failure first_skipped;
 } Output;

@@ -6,9 +6,11 @@
 #include <xxhash.h>
 
 #include "base/log.h"
+#include "data/chat/chat_template.h"
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
 #include "data/prepare/documents/row_documents.h"
+#include "data/prepare/note.h"
 #include "data/prepare/output.h"
 #include "data/prepare/progress_bar.h"
 #include "data/selection/corpus_files.h"
@@ -17,7 +19,9 @@ typedef struct {
     const PrepareSettings *settings;
     const Names *files;
     Selection members; /* of archives */
+    Columns columns;
     Chat *chat;
+    char *template_text;
     Failure chat_failure; /* it matters only once a conversation is met */
     RowReaderSettings rows;
     Folder folder;
@@ -67,14 +71,19 @@ static Status take_batch(void *context, Batch *batch) {
 
 static uint64_t hash_settings(const Work *work) {
     const PrepareSettings *settings = work->settings;
-    const char *texts[] = {TESSERA_VERSION, settings->field,
+    const char *texts[] = {TESSERA_VERSION, settings->flags.field,
                            settings->tokenizer ? tokenizer_fingerprint(settings->tokenizer) : NULL};
-    double numbers[] = {(double)settings->shard_tokens, settings->holdout, settings->end,
-                        settings->chat.template_name != NULL, settings->selection->reading.legacy};
+    double numbers[] = {
+        (double)settings->shard_tokens,     settings->holdout,   settings->end,
+        work->rows.completions_as_chat,     work->rows.train_on, settings->tables_as_text,
+        settings->selection->reading.legacy};
     uint64_t hash = XXH3_64bits_withSeed(numbers, sizeof numbers,
                                          work->chat ? chat_fingerprint(work->chat) : 0);
     for (int i = 0; i < COUNT_OF(texts); i++)
         hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
+    for (int i = 0; i < settings->flags.columns.count; i++)
+        hash = XXH3_64bits_withSeed(settings->flags.columns.items[i],
+                                    strlen(settings->flags.columns.items[i]), hash);
     for (int i = 0; settings->files && i < TOKENIZER_FILE_COUNT; i++)
         if (settings->files->data[i])
             hash = XXH3_64bits_withSeed(settings->files->data[i], (size_t)settings->files->bytes[i],
@@ -104,7 +113,8 @@ static Status write_shards(Work *work) {
     Feed feed = {.pool = work->pool,
                  .resume = progress->next,
                  .selection = &work->members,
-                 .field = settings->field,
+                 .columns = &work->columns,
+                 .tables_as_text = settings->tables_as_text,
                  .pipe_flags = settings->pipe_flags};
     work->bar = progress_bar_begin(work->files, feed.resume.file, sum(progress->tokens));
     for (int64_t i = feed.resume.file; i < work->files->count; i++) {
@@ -128,6 +138,12 @@ static void log_unread(const Work *work) {
             work->output.progress->kinds >= 1 << DOCUMENT_LABELLED)
             log_warning("the examples' \"label\" is taken for a class; if it marks bad answers, "
                         "write it as true and false");
+    if (work->output.progress->effects & EFFECT_TEXT_BESIDE_CHAT)
+        log_warning("the rows' \"text\" is read, and all of it is trained on; for the conversation "
+                    "beside it, give --column output=output or --field conversations");
+    if (work->output.progress->effects & EFFECT_TYPED_TOOLS)
+        log_warning("a table gives the keys of tools and of their arguments one order, and their "
+                    "numbers one type, so 2 may have become 2.0; strings of JSON keep both");
 }
 
 static Status check_counts(const Work *work) {
@@ -154,10 +170,11 @@ static Status check_counts(const Work *work) {
 static Status store_tokenizer(Work *work) {
     const PrepareSettings *settings = work->settings;
     const PrepareProgress *progress = work->output.progress;
+    bool has_chats = progress->kinds & 1 << DOCUMENT_CHAT;
     if (!settings->tokenizer ||
-        strcmp(tokenizer_fingerprint(settings->tokenizer), BYTES_TOKENIZER) == 0)
+        (!has_chats && strcmp(tokenizer_fingerprint(settings->tokenizer), BYTES_TOKENIZER) == 0))
         return OK;
-    if (progress->kinds & 1 << DOCUMENT_CHAT) {
+    if (has_chats) {
         log_info("messages are laid out %s", chat_described(work->chat));
         TRY(tuning_note(work->chat, chat_end_of_turn(work->chat), settings->tokenizer,
                         settings->files));
@@ -171,18 +188,62 @@ static Status store_tokenizer(Work *work) {
     return OK;
 }
 
+static void open_chat(Work *work, ChatDate date) {
+    const PrepareSettings *settings = work->settings;
+    ChatSettings chat = settings->flags.chat;
+    chat.date = date;
+    chat_close(work->chat);
+    failure_keep(&work->chat_failure,
+                 chat_open(settings->tokenizer, settings->files, &chat, &work->chat));
+    work->rows.chat = work->chat;
+    if (work->chat && chat_replacement(work->chat))
+        work->rows.template_text = chat_replacement(work->chat);
+    else if (work->chat && (work->template_text ||
+                            chat_template_source(settings->files, &work->template_text) == OK))
+        work->rows.template_text = work->template_text ? work->template_text : "";
+}
+
+/* The same command gives the same shards on another day: work that is carried on keeps its date,
+ * and so do shards that are only to be confirmed. */
+static Status choose_date(Work *work, PrepareProgress *progress) {
+    const PrepareSettings *settings = work->settings;
+    Note old = {0};
+    if (!work->chat || !chat_uses_date(work->chat))
+        return OK;
+    if (!settings->overwrite && !settings->insists_on_date)
+        TRY(note_read(settings->out, &old));
+    if (!work->folder.resumable)
+        progress->date = old.date.year ? old.date : settings->flags.chat.date;
+    open_chat(work, progress->date);
+    return OK;
+}
+
+static Status store_note(const Work *work, PrepareProgress *progress) {
+    const PrepareSettings *settings = work->settings;
+    Status idle = row_flags_check(&settings->flags, progress->effects);
+    if (!settings->shares_flags)
+        TRY(idle);
+    if (!(progress->kinds & 1 << DOCUMENT_CHAT))
+        progress->date = (ChatDate){0};
+    return note_write(folder_part(&work->folder, PART_TRAINING).text,
+                      &(Note){progress->date, idle == OK ? ALL_EFFECTS : progress->effects});
+}
+
 Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
+    static const ChatDate any_day = {2000, 1, 1};
     Status status;
+    const RowFlags *flags = &settings->flags;
     bool legacy = settings->selection->reading.legacy;
     Work work = {.settings = settings,
                  .files = &settings->selection->files,
                  .members.reading = settings->selection->reading,
-                 .rows = {{settings->tokenizer, settings->end, legacy},
-                          settings->field,
-                          NULL,
-                          &work.chat_failure,
-                          settings->chat.template_name != NULL,
-                          legacy},
+                 .rows = {.ends = {settings->tokenizer, settings->end, legacy},
+                          .columns = &work.columns,
+                          .chat_failure = &work.chat_failure,
+                          .template_text = "",
+                          .train_on = flags->chat.train_on,
+                          .completions_as_chat = flags->as_chat || flags->chat.template_name,
+                          .legacy = legacy},
                  .folder = {.lock = -1},
                  .output = {.rows = &work.rows,
                             .folder = &work.folder,
@@ -190,18 +251,19 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                             .shard_tokens = settings->shard_tokens,
                             .holdout = settings->holdout,
                             .skips = settings->skips}};
+    TRY(columns_parse(flags->field, &flags->columns, &work.columns));
     if (settings->tokenizer)
-        failure_keep(&work.chat_failure,
-                     chat_open(settings->tokenizer, settings->files, &settings->chat, &work.chat));
-    work.rows.chat = work.chat;
+        open_chat(&work, settings->insists_on_date ? flags->chat.date : any_day);
     TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
                             &work.folder, result));
+    TRY_OR_DONE(choose_date(&work, result));
     if (work.folder.resumable)
         log_info("resuming after %lld documents, in %s", (long long)sum(result->documents),
                  work.files->items[result->next.file]);
     TRY_OR_DONE(write_shards(&work));
     log_unread(&work);
     TRY_OR_DONE(check_counts(&work));
+    TRY_OR_DONE(store_note(&work, result));
     TRY_OR_DONE(store_tokenizer(&work));
     if (result->shards[PART_HOLDOUT] > 0)
         TRY_OR_DONE(folder_sync(folder_part(&work.folder, PART_HOLDOUT).text));
@@ -214,6 +276,7 @@ done:
     output_free(&work.output);
     folder_close(&work.folder);
     chat_close(work.chat);
+    free(work.template_text);
     selection_free(&work.members);
     return status;
 }

@@ -5,23 +5,30 @@
  * second, and output.h the third. */
 #pragma once
 
-#include "data/chat/chat.h"
 #include "data/prepare/folder.h"
+#include "data/prepare/row_flags.h"
 #include "data/selection/selection.h"
+#include "data/tokenizer/tokenizer.h"
 
 typedef struct {
     const Selection *selection; /* as corpus_files_list() made it */
     const char *out;
-    const char *field;      /* may be NULL */
     const char *pipe_flags; /* those of the command, for a remedy that repeats it */
     bool overwrite, skips;
     int threads;
     int64_t shard_tokens;
     double holdout;
     const Tokenizer *tokenizer; /* without one, only rows of tokens are accepted */
-    TokenizerFiles *files;      /* stored with the shards, unless the tokenizer is `bytes` */
+    TokenizerFiles *files;      /* stored with the shards, unless it is `bytes` without chats */
     int32_t end;                /* ends each text, unless it is NO_TOKEN */
-    ChatSettings chat;
+    RowFlags flags;
+    /* The flags are also for other inputs, so their effects are noted in `out` and not checked. */
+    bool shares_flags;
+    /* The flags' date is taken even where work that an earlier launch began has another. */
+    bool insists_on_date;
+    /* For a run that an earlier version began, to which CSV files are text, as are files named .txt
+     * of Alpaca's or ShareGPT's rows. */
+    bool tables_as_text;
 } PrepareSettings;
 
 /* `out` appears whole or not at all. Shards already there are replaced only by equal ones, or with

@@ -165,6 +165,7 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
     TRY(json_optional_boolean(manifest, "from_weights", &progress->from_weights));
     TRY(json_optional_integer(manifest, "context", 0, MAX_SIZE, &progress->context));
     TRY(watch_from_json(manifest, progress));
+    TRY(reading_record_from_json(manifest, &progress->reading));
     json_array_extend(progress->branches, json_object_get(manifest, "branches"));
 
     const json_t *phases = json_object_get(manifest, "phases");
@@ -192,6 +193,7 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
         model_config_to_json(config), "layout", layout, "settings", json_deep_copy(settings),
         "phases", phases, "branches", json_deep_copy(progress->branches));
     json_object_update_new(json, watch_to_json(progress));
+    reading_record_to_json(&progress->reading, json);
     if (progress->origin.fingerprint)
         json_object_set_new(json, "model_fingerprint", json_hex(progress->origin.fingerprint));
     if (progress->origin.run_id)

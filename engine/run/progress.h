@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/sampling/sampler.h"
+#include "engine/run/data/reading_record.h"
 #include "kernels/operations.h"
 #include "models/config/config.h"
 #include "shard/parallel/mesh.h"
@@ -30,6 +31,7 @@ typedef struct {
     bool from_weights; /* the run began with loaded weights */
     ModelOrigin origin;
     int64_t context; /* the usual --seq-len, where a small data set has shortened it; or else 0 */
+    ReadingRecord reading;
     Phase *phases;
     int phase_count;
     json_t *branches; /* a list of the --resume PATH and --reset requests already carried out */

@@ -6,10 +6,9 @@
 #include "shard/cluster/agreement.h"
 
 /* A run keeps the way that it reads its data, until it is given other data. */
-static bool reads_as_legacy(const Start *start) {
+static bool keeps_its_data(const Start *start) {
     const Resume *resume = &start->resume;
-    if (!resume->found || !progress_is_legacy(resume->checkpoint.manifest) ||
-        resume->reset & RESET_DATA)
+    if (!resume->found || resume->reset & RESET_DATA)
         return false;
     const Names *paths = &start->settings->data.paths;
     const json_t *saved = json_object_get(resume_saved_settings(resume), "data");
@@ -25,6 +24,25 @@ static Status claim_folder(void *folder) {
     return run_folder_claim(folder);
 }
 
+static Status open_data(Start *start) {
+    const Checkpoint *resumed = start->resume.found ? &start->resume.checkpoint : NULL;
+    DataOwner owner = {.control = start->control,
+                       .model = &start->model,
+                       .resumed = resumed,
+                       .trains = true,
+                       .folder = start->folder.path.text,
+                       .claim_folder = claim_folder,
+                       .context = &start->folder};
+    if (resumed) {
+        TRY(error_context(reading_record_from_json(resumed->manifest, &owner.record), "%s",
+                          resumed->folder.text));
+        owner.legacy = keeps_its_data(start) && progress_is_legacy(resumed->manifest);
+        owner.record.tables_as_text =
+            keeps_its_data(start) && (owner.record.tables_as_text || owner.legacy);
+    }
+    return run_data_open(&start->settings->data, &owner, &start->data);
+}
+
 Status start_open(const StartSettings *settings, Control *control, Start *start) {
     *start = (Start){.settings = settings, .control = control};
     TRY(run_folder_locate(settings->out, settings->checkpoint_dir, &start->folder));
@@ -36,16 +54,7 @@ Status start_open(const StartSettings *settings, Control *control, Start *start)
     TRY(resume_find(&settings->resume, &start->folder, control, NONE_TRIED, &start->resume));
     TRY(origin_open_model(&settings->model, &start->resume, control, &start->model,
                           &start->origin));
-    return run_data_open(
-        &settings->data,
-        &(DataOwner){.control = control,
-                     .model = &start->model,
-                     .resumed = start->resume.found ? &start->resume.checkpoint : NULL,
-                     .legacy = reads_as_legacy(start),
-                     .folder = start->folder.path.text,
-                     .claim_folder = claim_folder,
-                     .context = &start->folder},
-        &start->data);
+    return open_data(start);
 }
 
 Status start_check_tokenizer(Start *start, Failure *damage) {

@@ -1,11 +1,11 @@
-"""`train` prepares text by itself, and `inspect` shows it as text again."""
+"""`train`, `eval` and `inspect` prepare text by themselves, and `inspect` shows it as text again."""
 
 import shutil
 import time
 
 import pytest
 import token_formats as write
-from product import Fault, assert_identical, contents, refusal, report, tessera
+from product import Fault, assert_identical, command, contents, refusal, report, tessera, wait_for
 
 pytestmark = pytest.mark.sanitize
 
@@ -70,9 +70,49 @@ def test_the_other_ranks_outwait_a_long_preparation_and_heed_a_signal(
     assert run.train(timeout=None).status()["state"] == "finished"
 
 
-def test_only_train_takes_text(text):
-    assert "tessera prepare" in refusal("eval", model="tiny", data=text)
-    assert "tessera prepare" in refusal("inspect", text)
+@pytest.fixture
+def scratch(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    return tmp_path / "scratch"
+
+
+def test_eval_and_inspect_read_a_corpus_as_its_shards_and_leave_nothing(scratch, tmp_path):
+    table = tmp_path / "set" / "test.csv"
+    table.parent.mkdir()
+    table.write_text("q,a\n" + "".join(f"Twice {n}?,{2 * n}\n" for n in range(40)))
+    flags = {"column": ["prompt=q", "completion=a"], "train_on": "all", "eos": "none"}
+    tessera("prepare", table, out=tmp_path / "shards", tokenizer="bytes", **flags)
+    before, env = contents(tmp_path), {"TMPDIR": scratch}
+
+    model = {"model": "tiny", "seq_len": 32, "threads": 1, "precision": "fp32"}
+    wanted = report("eval", data=tmp_path / "shards", **model)
+    got = report("eval", data=table.parent, nproc=2, env=env, **model, **flags)
+    assert got == pytest.approx(wanted, 1e-5)
+
+    wanted = report("inspect", tmp_path / "shards")
+    got = report("inspect", table, tokenizer="bytes", env=env, **flags)
+    assert got["samples"] == [sample | {"source": str(table)} for sample in wanted["samples"]]
+    assert "give --tokenizer" in refusal("inspect", table, env=env, **flags)
+    assert "--column prompt=q --column completion=a" in refusal(
+        "eval", data=table, env=env, **model
+    )
+    assert contents(tmp_path) == before
+
+
+def test_an_eval_that_is_killed_leaves_nothing(text, scratch, group, tmp_path):
+    fault = Fault(tmp_path / "calls", "tokens-000000.h5", "kill")
+    words = command("eval", model="tiny", data=text, threads=1)
+    group.start(fault.prefix + words, {"TMPDIR": scratch})
+    assert group.statuses() != [0]
+    assert str(scratch) in fault.calls()[0]
+    wait_for(lambda: not any(scratch.iterdir()))
+
+
+def test_flags_for_rows_are_refused_where_there_are_none(new_run, job, one_rank):
+    assert "--train-on has no effect" in new_run().refusal(train_on="last")
+    assert "no effect" in refusal("eval", model=job["model"], data=job["data"], column="text=a")
+    assert "no effect" in refusal("inspect", job["data"], add_token="<a>")
+    assert "no effect" in refusal("inspect", one_rank.folder, as_chat=True)
 
 
 def test_inspect_decodes_samples_and_marks_what_is_trained(text, tmp_path):

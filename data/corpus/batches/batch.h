@@ -38,6 +38,7 @@ typedef struct {
     DocumentKind kind;
     int64_t ids_end;
     bool packed;   /* it is followed by another that the same row had packed */
+    bool split;    /* it is followed by another example of the same conversation */
     bool unwanted; /* the row says not to train on it, so it has no ids */
     Fault fault;
 } Document;
@@ -61,7 +62,8 @@ typedef struct {
     Text mask; /* [ids] where rows have one */
     Document *documents;
     int64_t document_count;
-    Names unused; /* the rows' fields that were not read */
+    Names unused;     /* the rows' fields that were not read */
+    uint64_t effects; /* see data/prepare/documents/effects.h */
     int64_t cuts;
     Fault fault;
 } Batch;

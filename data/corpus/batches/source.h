@@ -9,6 +9,7 @@ typedef struct {
     Path name;            /* of the file, or of the archive and its member */
     const char *unit;     /* "line" or "row" */
     const char *encoding; /* as it was stored */
+    bool typed;           /* a table, in which a key has the same type in every row */
 } Source;
 
 int64_t count_lines(const char *text, int64_t bytes);

@@ -19,6 +19,7 @@ static_assert(sizeof(dom::element) <= sizeof(Value::element) &&
 namespace {
 
 constexpr size_t KEPT_CAPACITY = 4 << 20;
+constexpr double REPAIRED_NUMBER = 0.5;
 
 Value string_value(std::string_view text) {
     return {VALUE_STRING, int64_t(text.size()), text.data(), {}};
@@ -39,6 +40,8 @@ Value value_of(dom::element element) {
         break;
     default:
         double real = element.get_double().value_unsafe();
+        if (real == FILLED_NULL)
+            return {VALUE_NULL, 0, nullptr, {}};
         bool whole = std::abs(real) < 0x1p53 && real == std::floor(real);
         return {whole ? VALUE_INTEGER : VALUE_REAL, whole ? int64_t(real) : 0, nullptr, {}};
     }
@@ -50,6 +53,38 @@ dom::element element_of(const Value *value) {
     dom::element element;
     std::memcpy(static_cast<void *>(&element), value->element, sizeof element);
     return element;
+}
+
+json_t *json_of(dom::element element, bool repaired) {
+    switch (element.type()) {
+    case dom::element_type::STRING: {
+        std::string_view text = element.get_string().value_unsafe();
+        return json_stringn_nocheck(text.data(), text.size());
+    }
+    case dom::element_type::INT64: return json_integer(element.get_int64().value_unsafe());
+    case dom::element_type::DOUBLE: {
+        double real = element.get_double().value_unsafe();
+        return json_real(repaired && std::abs(real) == REPAIRED_NUMBER ? LOST_NUMBER : real);
+    }
+    case dom::element_type::BOOL: return json_boolean(element.get_bool().value_unsafe());
+    case dom::element_type::NULL_VALUE: return json_null();
+    case dom::element_type::ARRAY: {
+        json_t *list = json_array();
+        dom::array items = element.get_array().value_unsafe();
+        for (dom::element item : items)
+            json_array_append_new(list, json_of(item, repaired));
+        return list;
+    }
+    case dom::element_type::OBJECT: {
+        json_t *object = json_object();
+        dom::object fields = element.get_object().value_unsafe();
+        for (dom::key_value_pair field : fields)
+            json_object_setn_new_nocheck(object, field.key.data(), field.key.size(),
+                                         json_of(field.value, repaired));
+        return object;
+    }
+    default: return json_real(LOST_NUMBER);
+    }
 }
 
 } // namespace
@@ -108,4 +143,9 @@ Status value_each_field(const Value *object, FieldVisit visit, void *context) {
         TRY(visit(context, field.key.data(), &value));
     }
     return OK;
+}
+
+json_t *value_to_json(const Value *value, bool repaired) {
+    return value->kind == VALUE_STRING ? json_stringn_nocheck(value->text, size_t(value->number))
+                                       : json_of(element_of(value), repaired);
 }

@@ -1,6 +1,7 @@
 /* JSON rows through simdjson, which is many times faster than Jansson and has no C interface. */
 #pragma once
 
+#include <jansson.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -11,6 +12,13 @@ extern "C" {
 
 /* This many bytes after a row must be readable. */
 enum { ROW_PADDING = 64, MAX_ROW_DEPTH = 1024 };
+
+/* Two numbers that no data has. A table gives each object every key that any row has, and its
+ * reader writes the first for a null there, which may have been no key at all; as a Value it is
+ * null. The second stands for a number that cannot be held. */
+#define FILLED_NULL (-1.0078125e-300)
+#define FILLED_NULL_TEXT "-1.0078125e-300"
+#define LOST_NUMBER (-1.015625e-300)
 
 typedef enum {
     VALUE_ABSENT,
@@ -46,6 +54,10 @@ typedef Status (*ValueVisit)(void *context, const Value *item);
 Status value_each(const Value *list, ValueVisit visit, void *context);
 typedef Status (*FieldVisit)(void *context, const char *name, const Value *value);
 Status value_each_field(const Value *object, FieldVisit visit, void *context);
+
+/* A copy of a string, a list or an object, which may hold the two numbers above. With `repaired`,
+ * what json_repair_numbers() writes is a LOST_NUMBER. */
+json_t *value_to_json(const Value *value, bool repaired);
 
 static inline bool value_is_given(const Value *value) {
     return value->kind > VALUE_NULL;

@@ -20,15 +20,15 @@ static Status diagnose(const Source *source, const char *text, const RowSpan *ro
                 error.text[0] ? error.text : reason.text);
 }
 
-Status row_syntax_parse(RowParser *parser, Batch *batch, const RowSpan *span, bool *half_pairs,
-                        Value *row) {
+Status row_syntax_parse(RowParser *parser, Batch *batch, const RowSpan *span, bool repairs_pairs,
+                        Repairs *repairs, Value *row) {
     const Source *source = &batch->source;
     char *text = batch->text.data + span->start, *end = text + span->bytes;
     Status status = row_parse(parser, text, span->bytes, row);
-    bool halves = status == ERROR_INPUT && half_pairs && json_repair_half_pairs(text, end);
-    if (half_pairs)
-        *half_pairs = halves;
-    if (status == ERROR_INPUT && (json_repair_numbers(text, end) || halves))
+    repairs->half_pairs =
+        status == ERROR_INPUT && repairs_pairs && json_repair_half_pairs(text, end);
+    repairs->numbers = status == ERROR_INPUT && json_repair_numbers(text, end);
+    if (repairs->half_pairs || repairs->numbers)
         status = row_parse(parser, text, span->bytes, row);
     if (status == ERROR_INPUT)
         return diagnose(source, text, span);

@@ -4,8 +4,11 @@
 #include "data/corpus/batches/batch.h"
 #include "data/corpus/json/json_row.h"
 
-/* The row must be an object. Its text in the batch may be changed, as json_repair.h says.
- * `half_pairs` tells whether it had halves of surrogate pairs; if that is NULL, they are refused.
- */
-Status row_syntax_parse(RowParser *parser, Batch *batch, const RowSpan *span, bool *half_pairs,
-                        Value *row);
+typedef struct {
+    bool half_pairs, numbers;
+} Repairs;
+
+/* The row must be an object. Its text in the batch may be changed, as json_repair.h says, and
+ * `repairs` tells how. Without `repairs_pairs`, halves of surrogate pairs are refused. */
+Status row_syntax_parse(RowParser *parser, Batch *batch, const RowSpan *span, bool repairs_pairs,
+                        Repairs *repairs, Value *row);

@@ -6,7 +6,7 @@
 #include "data/corpus/json/field_names.h"
 
 typedef struct {
-    const char *field;   /* --field, or NULL */
+    const Columns *columns;
     int lists, readable; /* fields that hold objects, and those whose objects can be read */
     const char *name;    /* of the last that can, or else of the last */
     Path names;
@@ -25,17 +25,34 @@ static Value first_row(const Value *list) {
     return first.kind == VALUE_OBJECT && !is_message ? first : (Value){0};
 }
 
-static bool has_content(const Value *row, const char *field) {
-    for (const char *const *name = row_fields; !field && *name; name++)
-        if (value_field(row, *name).kind)
+static bool has_one_of(const Columns *columns, const Value *row, const char *const *names) {
+    for (; *names; names++)
+        if (columns_get(columns, row, *names).kind)
             return true;
-    return field && value_field(row, field).kind;
+    return false;
+}
+
+static bool is_readable(const Columns *columns, const Value *row) {
+    return has_one_of(columns, row, columns->content ? NAMES(columns->content) : row_fields);
+}
+
+static bool has_content(const Columns *columns, const Value *row) {
+    if (has_one_of(columns, row, NAMES(CERTAIN_FIELDS)) ||
+        (has_one_of(columns, row, NAMES("instruction")) &&
+         has_one_of(columns, row, NAMES("output"))))
+        return true;
+    EACH_NAME (name, "conversations", "conversation") {
+        Value list = columns_get(columns, row, *name), first = first_row(&list);
+        if (list.kind == VALUE_LIST && !is_readable(columns, &first))
+            return true;
+    }
+    return false;
 }
 
 static Status consider(void *context, const char *name, const Value *value) {
     Search *search = context;
     Value first = first_row(value);
-    bool readable = has_content(&first, search->field);
+    bool readable = is_readable(search->columns, &first);
     if (first.kind && (readable || !search->readable))
         search->name = name;
     if (readable)
@@ -46,14 +63,17 @@ static Status consider(void *context, const char *name, const Value *value) {
     return OK;
 }
 
-Status row_wrapper_find(const Value *row, const char *field, Wrapped *wrapped) {
+Status row_wrapper_find(const Value *row, const Columns *columns, Wrapped *wrapped) {
+    const char *field = columns->content;
     *wrapped = (Wrapped){0};
-    if (has_content(row, field)) {
-        Value list = field ? value_field(row, field) : (Value){0}, first = first_row(&list);
-        *wrapped = (Wrapped){has_content(&first, NULL) ? field : NULL, NULL};
+    if (field && is_readable(columns, row)) {
+        Value list = value_field(row, field), first = first_row(&list);
+        *wrapped = (Wrapped){has_one_of(columns, &first, row_fields) ? field : NULL, NULL};
         return OK;
     }
-    Search search = {field, .names = {""}};
+    if (!field && has_content(columns, row))
+        return OK;
+    Search search = {columns, .names = {""}};
     value_each_field(row, consider, &search);
     if (search.readable > 1)
         return fail(ERROR_INPUT, "it holds several lists of rows: %s. %s", search.names.text,

@@ -2,137 +2,210 @@
 
 #include <stdlib.h>
 
-#include "data/chat/layout.h"
+#include "data/prepare/documents/chat_message.h"
+#include "data/prepare/documents/chat_tools.h"
 #include "data/prepare/documents/row_fields.h"
-
-#define OWN_TEMPLATE "give rows of input_ids and labels, made with apply_chat_template()"
 
 typedef struct {
     RowReader *reader;
-    Turn *messages;
+    const Value *row;
+    json_t *messages, *tools, *variables;
+    Trained *trained; /* [count] */
     int64_t count;
-    int64_t answers, trained; /* the assistant's in the field that trains, and all that are */
-    const char *field;
-    int64_t first; /* of that field's messages */
-    bool trains;
-} Turns;
+    int64_t answers; /* the assistant's messages outside a prompt, and any other that is trained */
+} Builder;
 
-/* `message` is NULL for a bare string. */
-static Status add(Turns *conversation, Speaker speaker, const Value *content,
-                  const Value *message) {
-    bool trained = conversation->trains && speaker == SPEAKER_ASSISTANT;
-    conversation->answers += trained;
-    if (message)
-        TRY(turn_fields_apply(conversation->reader, message, &trained));
-    APPEND(conversation->messages, conversation->count) =
-        (Turn){speaker, content->text, content->number, trained};
-    conversation->trained += trained;
-    return OK;
+static bool has_role(const json_t *message, const char *role) {
+    return strcmp(json_string_value(json_object_get(message, "role")), role) == 0;
 }
 
-static bool has_any(const Value *object, const char *field) {
-    Value value = value_field(object, field);
-    return value_has_any(&value);
+/* Takes over `message`. */
+static void add(Builder *builder, json_t *message, Trained trained, bool in_prompt) {
+    bool is_answer = has_role(message, "assistant"),
+         all = builder->reader->settings->train_on == TRAIN_ON_ALL;
+    builder->answers += all || trained == TRAINED_ALWAYS || (is_answer && !in_prompt);
+    if (trained == TRAINED_BY_RULE && in_prompt && !all)
+        trained = TRAINED_NEVER;
+    if (trained == TRAINED_BY_RULE && (is_answer || all))
+        builder->reader->batch->effects |= EFFECT_TRAIN_ON;
+    json_array_append_new(builder->messages, message);
+    APPEND(builder->trained, builder->count) = trained;
 }
 
-static Status read_message(Turns *conversation, const Value *message) {
-    Value role = value_field(message, "role"), content = value_field(message, "content");
-    if (has_any(message, "tool_calls") || has_any(message, "function_call"))
-        return fail(ERROR_INPUT, "tool calls are not supported; " OWN_TEMPLATE);
-    if (role.kind != VALUE_STRING || content.kind != VALUE_STRING)
-        return fail(ERROR_INPUT, "\"%s\" is %s; a message has a role and a content, both strings",
-                    role.kind != VALUE_STRING ? "role" : "content",
-                    value_described(role.kind != VALUE_STRING ? &role : &content));
-    for (int speaker = 0; speaker < SPEAKER_COUNT; speaker++)
-        if (strcmp(role.text, chat_roles[speaker]) == 0)
-            return add(conversation, (Speaker)speaker, &content, message);
-    return fail(ERROR_INPUT,
-                "the role \"%.40s\" is not system, user or assistant; rename it, or " OWN_TEMPLATE,
-                role.text);
+/* Takes over `content`. */
+static void add_plain(Builder *builder, const char *role, json_t *content) {
+    add(builder, json_pack("{s:s, s:o}", "role", role, "content", content), TRAINED_BY_RULE, false);
 }
 
-static Status add_message(void *context, const Value *message) {
-    Turns *conversation = context;
-    long long place = conversation->count - conversation->first;
-    return error_context(read_message(conversation, message), "%s[%lld]", conversation->field,
-                         place);
+static Status add_message(Builder *builder, json_t *given, bool in_prompt) {
+    json_t *message = json_object();
+    Trained trained = TRAINED_BY_RULE;
+    Status status = chat_message_read(builder->reader, given, builder->tools, message, &trained);
+    if (status == OK)
+        add(builder, json_incref(message), trained, in_prompt);
+    json_decref(message);
+    return status;
 }
 
-/* A string is one message from `speaker`, unless that is SPEAKER_COUNT. */
-static Status add_field(Turns *conversation, const Value *row, const char *field, Speaker speaker) {
-    Value value = row_use(conversation->reader, row, field);
-    conversation->field = field;
-    conversation->first = conversation->count;
-    conversation->trains = speaker != SPEAKER_USER;
+static Status add_messages(Builder *builder, const char *field, bool in_prompt) {
+    json_t *list;
+    Status status = row_json_field(builder->reader, builder->row, field, &list);
+    if (status == OK && list && !json_is_array(list))
+        status = fail(ERROR_INPUT, "the field \"%s\" is %s, not a list of messages", field,
+                      row_json_described(list));
+    for (size_t i = 0; i < json_array_size(list) && status == OK; i++)
+        status = error_context(add_message(builder, json_array_get(list, i), in_prompt), "%s[%zu]",
+                               field, i);
+    json_decref(list);
+    return status;
+}
+
+static Status add_string_or_messages(Builder *builder, const char *field, bool is_prompt) {
+    Value value = row_use(builder->reader, builder->row, field);
     if (value.kind == VALUE_LIST)
-        return value_each(&value, add_message, conversation);
-    if (value.kind != VALUE_STRING || speaker == SPEAKER_COUNT)
-        return fail(ERROR_INPUT, "the field \"%s\" is %s, not %sa list of messages", field,
-                    value_described(&value), speaker == SPEAKER_COUNT ? "" : "a string or ");
-    return add(conversation, speaker, &value, NULL);
+        return add_messages(builder, field, is_prompt);
+    if (value.kind != VALUE_STRING)
+        return fail(ERROR_INPUT, "the field \"%s\" is %s, not a string or a list of messages",
+                    field, value_described(&value));
+    add_plain(builder, is_prompt ? "user" : "assistant", value_to_json(&value, false));
+    return OK;
 }
 
 /* The row's own system prompt goes first, unless the messages already begin with it. */
-static Status add_system_prompt(Turns *conversation, const Value *row) {
+static Status add_system_prompt(Builder *builder) {
     Value prompt;
-    TRY(row_system_prompt(conversation->reader, row, &prompt));
+    TRY(row_system_prompt(builder->reader, builder->row, &prompt));
     if (!prompt.kind)
         return OK;
-    if (conversation->messages[0].speaker != SPEAKER_SYSTEM) {
-        APPEND(conversation->messages, conversation->count) = (Turn){0};
-        memmove(conversation->messages + 1, conversation->messages,
-                (size_t)(conversation->count - 1) * sizeof(Turn));
-    } else if (conversation->messages[0].bytes > 0 &&
-               strcmp(conversation->messages[0].text, prompt.text) != 0) {
+    json_t *first = json_array_get(builder->messages, 0);
+    if (!has_role(first, "system") && !has_role(first, "developer")) {
+        first = json_pack("{s:s}", "role", "system");
+        json_array_insert_new(builder->messages, 0, first);
+        APPEND(builder->trained, builder->count) = TRAINED_BY_RULE;
+        memmove(builder->trained + 1, builder->trained,
+                (size_t)(builder->count - 1) * sizeof(Trained));
+        builder->trained[0] = TRAINED_BY_RULE;
+    }
+    const json_t *own = json_object_get(first, "content");
+    if (json_string_length(own) > 0 && strcmp(json_string_value(own), prompt.text) != 0)
         return fail(ERROR_INPUT, "the row's system prompt differs from the system message that "
                                  "its conversation begins with; keep one");
-    }
-    Turn *first = conversation->messages;
-    *first = (Turn){SPEAKER_SYSTEM, prompt.text, prompt.number,
-                    first->speaker == SPEAKER_SYSTEM && first->trained};
+    json_object_set_new(first, "content", value_to_json(&prompt, false));
     return OK;
 }
 
-static Status encode(RowReader *reader, const Turns *turns) {
-    json_t *messages = json_array();
-    Trained *trained = NEW(Trained, turns->count);
-    for (int64_t i = 0; i < turns->count; i++) {
-        const Turn *turn = &turns->messages[i];
-        json_array_append_new(messages,
-                              json_pack("{s:s, s:o}", "role", chat_roles[turn->speaker], "content",
-                                        json_stringn_nocheck(turn->text, (size_t)turn->bytes)));
-        trained[i] = turn->trained ? TRAINED_ALWAYS : TRAINED_NEVER;
-    }
+static Status read_variables(Builder *builder) {
+    const char *field = "chat_template_kwargs";
+    if (builder->reader->settings->legacy)
+        return OK;
+    TRY(row_json_field(builder->reader, builder->row, field, &builder->variables));
+    if (builder->variables && !json_is_object(builder->variables))
+        return fail(ERROR_INPUT, "the field \"%s\" is %s, not an object", field,
+                    row_json_described(builder->variables));
+    return error_context(row_json_settle(builder->variables), "%s", field);
+}
+
+static Status begin(RowReader *reader, const Value *row, Builder *builder) {
+    *builder = (Builder){reader, row, .messages = json_array()};
+    reader->kind = DOCUMENT_CHAT;
+    TRY(read_variables(builder));
+    return reader->settings->legacy ? OK : chat_tools_read(reader, row, &builder->tools);
+}
+
+static Status encode(Builder *builder, const char *field) {
+    RowReader *reader = builder->reader;
+    if (builder->answers == 0)
+        return fail(ERROR_INPUT, "\"%s\" has no message from the assistant to train on", field);
+    TRY(add_system_prompt(builder));
+    reader->fatal = reader->settings->chat_failure->status != OK;
+    TRY(failure_raise(reader->settings->chat_failure));
+    reader->batch->effects |= EFFECT_TEMPLATE;
     Examples examples = {0};
-    Status status =
-        chat_examples(reader->settings->chat,
-                      &(Conversation){.messages = messages, .trained = trained}, &examples);
-    for (int64_t i = 0; i < examples.count && status == OK; i++)
+    Conversation conversation = {
+        .messages = builder->messages,
+        .tools = builder->tools,
+        .variables = json_object_size(builder->variables) ? builder->variables : NULL,
+        .trained = builder->trained};
+    Status status = chat_examples(reader->settings->chat, &conversation, &examples);
+    for (int64_t i = 0; i < examples.count && status == OK; i++) {
+        if (i > 0)
+            row_reader_end_document(reader)->split = true;
         status = row_reader_encode_marked(reader, &examples.items[i]);
+    }
+    reader->unwanted = examples.count == 0;
     examples_free(&examples);
-    json_decref(messages);
-    free(trained);
     return status;
+}
+
+static void release(Builder *builder) {
+    json_decref(builder->messages);
+    json_decref(builder->tools);
+    json_decref(builder->variables);
+    free(builder->trained);
 }
 
 Status chat_row_read(RowReader *reader, const Value *row, const char *prompt, const char *field) {
     Status status;
-    Turns conversation = {.reader = reader};
-    reader->kind = DOCUMENT_CHAT;
-    if (has_any(row, "tools"))
-        return fail(ERROR_INPUT, "tools are not supported; " OWN_TEMPLATE);
+    Builder builder;
+    TRY_OR_DONE(begin(reader, row, &builder));
     if (prompt)
-        TRY_OR_DONE(add_field(&conversation, row, prompt, SPEAKER_USER));
-    TRY_OR_DONE(add_field(&conversation, row, field, prompt ? SPEAKER_ASSISTANT : SPEAKER_COUNT));
-    if (conversation.answers + conversation.trained == 0)
-        TRY_OR_DONE(
-            fail(ERROR_INPUT, "\"%s\" has no message from the assistant to train on", field));
-    TRY_OR_DONE(add_system_prompt(&conversation, row));
-    reader->unwanted = conversation.trained == 0;
-    reader->fatal = reader->settings->chat_failure->status != OK;
-    TRY_OR_DONE(failure_raise(reader->settings->chat_failure));
-    status = encode(reader, &conversation);
+        TRY_OR_DONE(add_string_or_messages(&builder, prompt, true));
+    TRY_OR_DONE(prompt ? add_string_or_messages(&builder, field, false)
+                       : add_messages(&builder, field, false));
+    status = encode(&builder, field);
 done:
-    free(conversation.messages);
+    release(&builder);
+    return status;
+}
+
+/* Each exchange is a pair of strings, and its answer is trained on, as in LLaMA-Factory. */
+static Status add_history(Builder *builder) {
+    json_t *history;
+    Status status = row_json_field(builder->reader, builder->row, "history", &history);
+    bool valid = !history || json_is_array(history);
+    for (size_t i = 0; i < json_array_size(history) && valid; i++) {
+        const json_t *pair = json_array_get(history, i);
+        json_t *asked = json_array_get(pair, 0), *answer = json_array_get(pair, 1);
+        valid = json_array_size(pair) == 2 && json_is_string(asked) && json_is_string(answer);
+        if (valid) {
+            add_plain(builder, "user", json_incref(asked));
+            add_plain(builder, "assistant", json_incref(answer));
+        }
+    }
+    json_decref(history);
+    return valid ? status : fail(ERROR_INPUT, "\"history\" must be a list of pairs of strings");
+}
+
+static Status use_string(Builder *builder, const char *field, bool needed, Value *value) {
+    *value = row_use(builder->reader, builder->row, field);
+    if (value->kind == VALUE_STRING || (!needed && !value_is_given(value)))
+        return OK;
+    return fail(ERROR_INPUT, "the field \"%s\" is %s, not a string", field, value_described(value));
+}
+
+static Status add_instruction(Builder *builder) {
+    Value instruction, input, output;
+    TRY(use_string(builder, "input", false, &input));
+    TRY(use_string(builder, "instruction", input.number == 0, &instruction));
+    TRY(use_string(builder, "output", true, &output));
+    Text asked = {0};
+    text_add(&asked, instruction.text, instruction.number);
+    text_add(&asked, "\n", instruction.number > 0 && input.number > 0);
+    text_add(&asked, input.text, input.number);
+    add_plain(builder, "user", json_stringn_nocheck(asked.data, (size_t)asked.bytes));
+    add_plain(builder, "assistant", value_to_json(&output, false));
+    free(asked.data);
+    return OK;
+}
+
+Status chat_row_read_alpaca(RowReader *reader, const Value *row) {
+    Status status;
+    Builder builder;
+    TRY_OR_DONE(begin(reader, row, &builder));
+    TRY_OR_DONE(add_history(&builder));
+    TRY_OR_DONE(add_instruction(&builder));
+    status = encode(&builder, "output");
+done:
+    release(&builder);
     return status;
 }

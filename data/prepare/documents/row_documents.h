@@ -1,11 +1,7 @@
-/* What a row means: text, tokens, a prompt with its completion, or a conversation. */
+/* The documents of a batch's rows, each with its ids or its fault. */
 #pragma once
 
 #include "data/prepare/documents/row_reader.h"
 
-#define NEEDS_TOKENIZER                                                                            \
-    "text needs a tokenizer; give prepare --tokenizer bytes, a tokenizer.json or a model's folder"
-
-/* On a worker. Gives the batch the documents of its rows, each with its ids or its fault. An empty
- * text has neither. */
+/* On a worker. An empty text has neither. */
 void row_documents_encode(RowReader *reader, Batch *batch);

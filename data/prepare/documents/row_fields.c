@@ -5,9 +5,6 @@
 
 #include "data/corpus/json/field_names.h"
 
-#define EACH_NAME(name, ...)                                                                       \
-    for (const char *const *(name) = (const char *const[]){__VA_ARGS__, NULL}; *(name); (name)++)
-
 enum { MAX_UNUSED = 32, MAX_NAME_BYTES = 60 };
 
 static bool was_used(const RowReader *reader, const char *name) {
@@ -17,11 +14,24 @@ static bool was_used(const RowReader *reader, const char *name) {
     return false;
 }
 
+Value row_peek(const RowReader *reader, const Value *row, const char *name) {
+    return columns_get(reader->settings->columns, row, name);
+}
+
+static const char *column_of(const RowReader *reader, const Value *row, const char *name) {
+    int mapping = columns_mapping(reader->settings->columns, row, name);
+    return mapping < 0 ? name : reader->settings->columns->columns[mapping];
+}
+
 Value row_use(RowReader *reader, const Value *row, const char *name) {
-    Value value = value_field(row, name);
-    if (value.kind != VALUE_ABSENT && !was_used(reader, name)) {
+    Value value = row_peek(reader, row, name);
+    const char *column = column_of(reader, row, name);
+    if (column != name)
+        reader->batch->effects |=
+            EFFECT_MAPPING(columns_mapping(reader->settings->columns, row, name));
+    if (value.kind != VALUE_ABSENT && !was_used(reader, column)) {
         assert(reader->used_count < COUNT_OF(reader->used));
-        reader->used[reader->used_count++] = name;
+        reader->used[reader->used_count++] = column;
     }
     return value;
 }
@@ -31,7 +41,7 @@ static bool is_switch(const Value *value) {
            (value->number == 0 || value->number == 1);
 }
 
-static Status refuse_weight(const char *field) {
+Status refuse_weight(const char *field) {
     return fail(ERROR_INPUT,
                 "\"%s\" is not 0, 1, true or false; a token is trained on in full, or not at all",
                 field);
@@ -45,22 +55,26 @@ static Status note_given(void *any, const char *name, const Value *value) {
 
 /* A table gives every row every field of an object, if only as null. */
 static Status refuse_if_given(RowReader *reader, const Value *row, const char *field) {
-    if (was_used(reader, field))
+    if (was_used(reader, column_of(reader, row, field)))
         return OK;
     Value value = row_use(reader, row, field);
     bool given = value.kind != VALUE_OBJECT && value_has_any(&value);
     value_each_field(&value, note_given, &given);
-    return given
-               ? fail(ERROR_INPUT,
-                      "\"%s\" changes what the example means, and is not supported; remove it, or "
-                      "give rows of input_ids and labels",
-                      field)
-               : OK;
+    if (!given)
+        return OK;
+    if (name_is_among(field, NAMES(CHAT_FIELDS)))
+        return fail(ERROR_INPUT,
+                    "a plain prompt and completion have no place for \"%s\"; give --as-chat",
+                    field);
+    return fail(ERROR_INPUT,
+                "\"%s\" changes what the example means, and is not supported; remove it, or "
+                "give rows of input_ids and labels",
+                field);
 }
 
 /* A table of text, such as a CSV file, spells the two out. */
 static void apply_verdict(RowReader *reader, const Value *row, const char *field) {
-    Value value = value_field(row, field);
+    Value value = row_peek(reader, row, field);
     bool is_text = value.kind == VALUE_STRING;
     bool is_false = is_text ? strcasecmp(value.text, "false") == 0 : !value.number;
     if (value.kind == VALUE_BOOLEAN ||
@@ -76,7 +90,7 @@ Status row_fields_apply(RowReader *reader, const Value *row) {
         return OK;
     bool is_example = reader->kind >= DOCUMENT_LABELLED;
     EACH_NAME (field, "train", WEIGHT_FIELDS) {
-        Value weight = value_field(row, *field);
+        Value weight = row_peek(reader, row, *field);
         if (is_switch(&weight))
             reader->unwanted |= !row_use(reader, row, *field).number;
         else if (is_example && value_is_given(&weight))
@@ -88,50 +102,10 @@ Status row_fields_apply(RowReader *reader, const Value *row) {
         apply_verdict(reader, row, *field);
     if (reader->kind == DOCUMENT_LABELLED)
         return OK;
-    EACH_NAME (field, UNSUPPORTED_FIELDS)
+    EACH_NAME (field, CHAT_FIELDS, UNSUPPORTED_FIELDS)
         TRY(refuse_if_given(reader, row, *field));
     for (const char *const *field = row_attachments; *field; field++)
         TRY(refuse_if_given(reader, row, *field));
-    return OK;
-}
-
-typedef struct {
-    RowReader *reader;
-    bool marked, trained;
-} Turn;
-
-/* The names are OpenAI's and Mistral's, axolotl's, LLaMA-Factory's, ms-swift's and torchtune's. */
-static Status apply_turn_field(void *context, const char *name, const Value *value) {
-    Turn *turn = context;
-    if (!value_is_given(value))
-        return OK;
-    EACH_NAME (field, "role", "content", "tool_calls", "function_call")
-        if (strcmp(name, *field) == 0)
-            return OK;
-    EACH_NAME (field, "weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask",
-               "train", "training", "trainable", "masked")
-        if (strcmp(name, *field) == 0) {
-            turn->marked = true;
-            turn->trained &= value->number != (strcmp(*field, "masked") == 0);
-            return is_switch(value) ? OK : refuse_weight(*field);
-        }
-    EACH_NAME (field, "train_detail", "training_detail", "mask")
-        if (strcmp(name, *field) == 0 && value_has_any(value))
-            return fail(ERROR_INPUT,
-                        "\"%s\" is not supported; give the message a \"weight\" of 0 or 1, or give "
-                        "rows of input_ids and labels",
-                        *field);
-    unused_fields_add(&turn->reader->batch->unused,
-                      path_format("%.*s (of messages)", MAX_NAME_BYTES / 2, name).text);
-    return OK;
-}
-
-Status turn_fields_apply(RowReader *reader, const Value *message, bool *trained) {
-    Turn turn = {reader, .trained = true};
-    if (!reader->settings->legacy)
-        TRY(value_each_field(message, apply_turn_field, &turn));
-    if (turn.marked)
-        *trained = turn.trained;
     return OK;
 }
 

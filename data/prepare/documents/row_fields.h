@@ -4,14 +4,16 @@
 
 #include "data/prepare/documents/row_reader.h"
 
-/* The field, which then counts as used. `name` must outlive the row. */
+/* A field of the row, from the column that is mapped to it. */
+Value row_peek(const RowReader *reader, const Value *row, const char *name);
+/* The same, which then counts as used. `name` must outlive the row. */
 Value row_use(RowReader *reader, const Value *row, const char *name);
 
 /* After a row's content has been read: sets `unwanted` if a field says not to train on it, and
  * refuses an example with a field that cannot be honoured. */
 Status row_fields_apply(RowReader *reader, const Value *row);
-/* Changes `trained` if a field of the message says whether to train on it. */
-Status turn_fields_apply(RowReader *reader, const Value *message, bool *trained);
+/* For a weight that is neither 0 nor 1. */
+Status refuse_weight(const char *field);
 /* The system prompt that the row gives beside its messages; absent if there is none. */
 Status row_system_prompt(RowReader *reader, const Value *row, Value *prompt);
 

@@ -11,7 +11,7 @@ Document *row_reader_end_document(RowReader *reader) {
 }
 
 Status row_reader_check_text(const RowReader *reader, const char *text, int64_t bytes) {
-    if (reader->half_pairs && json_repair_had_half_pair(text, bytes))
+    if (reader->repairs.half_pairs && json_repair_had_half_pair(text, bytes))
         return fail(ERROR_INPUT, "invalid Unicode: the text has half of a surrogate pair, such as "
                                  "a \\ud83d that was cut from its emoji");
     return OK;

@@ -4,16 +4,20 @@
 
 #include "data/chat/chat.h"
 #include "data/corpus/batches/batch.h"
-#include "data/corpus/json/json_row.h"
+#include "data/corpus/json/columns.h"
+#include "data/corpus/json/row_syntax.h"
+#include "data/prepare/documents/effects.h"
 #include "data/prepare/documents/text_ends.h"
 
 typedef struct {
-    TextEnds ends;     /* its tokenizer may be NULL */
-    const char *field; /* may be NULL */
+    TextEnds ends; /* its tokenizer may be NULL */
+    const Columns *columns;
     const Chat *chat;
     const Failure *chat_failure; /* why `chat` cannot be used, if so */
-    bool completions_as_chat;    /* even those that are plain strings */
-    bool legacy;                 /* as a Reading's */
+    const char *template_text;   /* the chat's, or empty */
+    TrainOn train_on;
+    bool completions_as_chat; /* even those that are plain strings */
+    bool legacy;              /* as a Reading's */
 } RowReaderSettings;
 
 /* One thread's. */
@@ -25,10 +29,10 @@ typedef struct {
 
     /* Of the row in hand. */
     const RowSpan *row;
-    bool half_pairs; /* it had halves of surrogate pairs, which have been overwritten */
+    Repairs repairs;
     DocumentKind kind;
     bool unwanted, fatal;
-    const char *used[64];
+    const char *used[64]; /* columns */
     int used_count;
 } RowReader;
 

@@ -58,7 +58,7 @@ static Status mark_by_steps(const Packed *packed, const char *field, const Ids *
 static Status mark_by_field(RowReader *reader, const Value *row, const char *field,
                             const Packed *packed) {
     NumberColumn column = {.field = field};
-    Value list = value_field(row, field);
+    Value list = row_peek(reader, row, field);
     Status status = number_column_read(&list, -1, &column);
     Ids values = column.values;
     bool are_lengths = strncmp(field, "seq_len", 7) == 0, are_positions = strstr(field, "pos");

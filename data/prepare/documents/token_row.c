@@ -68,10 +68,11 @@ done:
 }
 
 Status token_row_read(RowReader *reader, const Value *row, const char *field) {
-    if (value_field(row, "masked_lm_ids").kind || value_field(row, "masked_lm_positions").kind)
+    if (row_peek(reader, row, "masked_lm_ids").kind ||
+        row_peek(reader, row, "masked_lm_positions").kind)
         return fail(ERROR_INPUT, "the ids are already masked for BERT (the row has masked_lm "
                                  "fields), so they are not the text; prepare the text itself");
-    Value mask = value_field(row, "mask");
+    Value mask = row_peek(reader, row, "mask");
     if (value_has_any(&mask) && !reader->settings->legacy)
         return fail(ERROR_INPUT, "tools differ on whether \"mask\" marks what is trained on or "
                                  "what is not; give a loss_mask, with 1 for what is");

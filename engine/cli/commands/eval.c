@@ -9,11 +9,13 @@
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/report.h"
+#include "engine/run/data/scratch_data.h"
 #include "engine/run/data/tokenizer_check.h"
 
 typedef struct {
     Job job;
     ModelSource source;
+    ScratchData data;
     Blend blend;
     SavedTokenizer tokenizer;
     Trainer trainer;
@@ -29,8 +31,14 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN
                                                                               : SPLIT_VALIDATION};
     BlendSettings settings = blend_settings(options);
-    TRY(blend_open(&settings, &options->data, source->config.vocabulary, reading,
+    PreparingSettings preparing = preparing_settings(options);
+    ScratchRequest request = {&preparing, blend_hints(&settings, source->config.vocabulary),
+                              reading, evaluation->job.control, source};
+    TRY(scratch_data_open(&request, &options->data, &evaluation->data));
+    TRY(blend_open(&settings, &evaluation->data.paths, source->config.vocabulary, reading,
                    &evaluation->blend));
+    for (int i = 0; i < options->data.count; i++)
+        scratch_data_name(options->data.items[i], &evaluation->blend.datasets[i]);
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
     Part usual = options->split ? PART_VALIDATION : PART_TRAIN;
@@ -119,6 +127,7 @@ Status command_eval(const Options *options, int *exit_status) {
     job_close(&evaluation->job);
     saved_tokenizer_free(&evaluation->tokenizer);
     blend_close(&evaluation->blend);
+    scratch_data_close(&evaluation->data);
     source_close(&evaluation->source);
     free(evaluation);
     return failure_raise(&outcome);

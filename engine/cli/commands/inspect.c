@@ -4,7 +4,9 @@
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/source.h"
 #include "engine/cli/commands/commands.h"
+#include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
+#include "engine/run/data/scratch_data.h"
 
 static bool is_model(const char *path) {
     if (path_is_folder(path))
@@ -26,6 +28,9 @@ Status command_inspect(const Options *options, int *exit_status) {
     if (option_origin(options, "packing") != FROM_DEFAULT && (is_run || is_model(path)))
         return fail(ERROR_INPUT, "--packing is for data, and %s is a %s", path,
                     is_run ? "run, which has its own" : "model");
+    PreparingSettings preparing = preparing_settings(options);
+    if (is_run || is_model(path))
+        TRY(scratch_data_refuse_flags(&preparing));
     if (is_run)
         return options->step ? inspect_step(options, path)
                              : inspect_run(options, path, exit_status);

@@ -138,6 +138,7 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
         TRY(check_resumed(start, &options, config, progress));
     TRY(check_sizes(&options, config));
     evaluation_match_record(&config->evaluation, &start->data.evaluation, &progress->record);
+    progress->reading = start->data.record;
     progress_enter_phase(progress, blend_phase(&start->data.training, phase_settings(&options)),
                          resume->reset & RESET_DATA);
     return OK;

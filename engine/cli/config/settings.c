@@ -28,6 +28,17 @@ EvaluationPaths evaluation_paths(const Options *options) {
     return (EvaluationPaths){.validation = options->eval_data, .test = options->test_data};
 }
 
+static void add_flag(const char *name, const json_t *value, Path *flags) {
+    for (size_t i = 0; i < json_array_size(value); i++)
+        add_flag(name, json_array_get(value, i), flags);
+    char *text = json_is_array(value)    ? NULL
+                 : json_is_string(value) ? memory_format("%s", json_string_value(value))
+                                         : json_dumps(value, JSON_ENCODE_ANY);
+    if (text)
+        *flags = path_format("%s --%s=%s", flags->text, name, shell_quoted(text).text);
+    free(text);
+}
+
 /* The flags that have been given, to be typed again. */
 static Path flags_for_prepare(const Options *options) {
     Path flags = {""};
@@ -37,11 +48,7 @@ static Path flags_for_prepare(const Options *options) {
             strcmp(option->name, "out") == 0)
             continue;
         json_t *value = option_get(option, options);
-        char *text = json_is_string(value) ? memory_format("%s", json_string_value(value))
-                                           : json_dumps(value, JSON_ENCODE_ANY);
-        if (text)
-            flags = path_format("%s --%s=%s", flags.text, option->name, shell_quoted(text).text);
-        free(text);
+        add_flag(option->name, value, &flags);
         json_decref(value);
     }
     if (options->model && !options->tokenizer)
@@ -60,8 +67,10 @@ ChatSettings chat_settings(const Options *options) {
 PreparingSettings preparing_settings(const Options *options) {
     return (PreparingSettings){.tokenizer = options->tokenizer,
                                .eos = options->eos,
-                               .field = options->field,
-                               .chat = chat_settings(options),
+                               .rows = {.field = options->field,
+                                        .columns = options->columns,
+                                        .as_chat = options->as_chat,
+                                        .chat = chat_settings(options)},
                                .added_tokens = options->added_tokens,
                                .overwrite = options->overwrite,
                                .skips = options->on_error,

@@ -7,6 +7,7 @@
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
+#include "engine/run/data/scratch_data.h"
 #include "models/config/config.h"
 
 /* The lengths are those of up to BLOCKS runs of documents from all along the data. */
@@ -45,7 +46,8 @@ done:
     return status;
 }
 
-static Status add_samples(const Options *options, Dataset *dataset, json_t *report) {
+static Status add_samples(const Options *options, const char *tokenizer_name, Dataset *dataset,
+                          json_t *report) {
     int64_t usual = dataset->masked ? PACKED_SEQ_LEN : min64(STREAM_SEQ_LEN, dataset->tokens - 1);
     RowSettings settings = {options->seq_len == AUTO ? usual : options->seq_len, 0, 1,
                             dataset->apart, !options->packing};
@@ -62,7 +64,7 @@ static Status add_samples(const Options *options, Dataset *dataset, json_t *repo
         report, json_pack("{s:I, s:I, s:I, s:I}", "seq_len", (json_int_t)settings.seq_len, "rows",
                           (json_int_t)rows.count, "cut", (json_int_t)rows.packing.cut, "left_out",
                           (json_int_t)rows.packing.emptied_count));
-    TRY_OR_DONE(row_report_tokenizer(options->tokenizer, dataset, &tokenizer));
+    TRY_OR_DONE(row_report_tokenizer(tokenizer_name, dataset, &tokenizer));
     for (int64_t i = 0;
          i < min64(rows.count, options->samples == AUTO ? USUAL_SAMPLES : options->samples); i++)
         TRY_OR_DONE(row_report_add(&rows, i, settings.seq_len, tokenizer, samples));
@@ -138,25 +140,39 @@ static Status find_hints(const Options *options, TokenHints *hints) {
     return status;
 }
 
-Status inspect_data(const Options *options, const char *path) {
+/* A corpus has been prepared with its own copy of the tokenizer, which has any added tokens. */
+static Status describe(const Options *options, const char *path, const char *tokens,
+                       TokenHints hints) {
     Dataset dataset;
-    TokenHints hints;
-    TRY(find_hints(options, &hints));
-    TRY(dataset_open(path, hints, (Reading){0}, &dataset));
+    bool is_corpus = strcmp(path, tokens) != 0;
+    TRY(dataset_open(tokens, hints, (Reading){0}, &dataset));
+    scratch_data_name(path, &dataset);
     blend_log_files(&dataset, "data");
-    json_t *report =
-        json_pack("{s:s, s:i, s:I, s:I, s:b, s:o}", "format", dataset.format, "files",
-                  dataset.selection.files.count, "tokens", (json_int_t)dataset.tokens, "documents",
-                  (json_int_t)dataset.documents, "masked", dataset.masked, "tokenizer",
-                  dataset.tokenizer[0] ? json_text(dataset.tokenizer) : json_null());
+    json_t *report = json_pack(
+        "{s:s, s:i, s:I, s:I, s:b, s:o}", "format", is_corpus ? "prepared shards" : dataset.format,
+        "files", dataset.selection.files.count, "tokens", (json_int_t)dataset.tokens, "documents",
+        (json_int_t)dataset.documents, "masked", dataset.masked, "tokenizer",
+        dataset.tokenizer[0] ? json_text(dataset.tokenizer) : json_null());
     Status status = options->verify ? read_everything(&dataset) : OK;
     if (status == OK && dataset.documents > 0)
         status = add_lengths(&dataset, report);
     if (status == OK)
-        status = add_samples(options, &dataset, report);
+        status = add_samples(options, is_corpus ? NULL : options->tokenizer, &dataset, report);
     if (status == OK)
         report_print(options, json_incref(report), print_text);
     json_decref(report);
     dataset_close(&dataset);
+    return status;
+}
+
+Status inspect_data(const Options *options, const char *path) {
+    PreparingSettings preparing = preparing_settings(options);
+    ScratchRequest request = {.preparing = &preparing};
+    ScratchData data;
+    TRY(find_hints(options, &request.hints));
+    Status status = scratch_data_open(&request, &(Names){(char **)&path, 1}, &data);
+    if (status == OK)
+        status = describe(options, path, data.paths.items[0], request.hints);
+    scratch_data_close(&data);
     return status;
 }

@@ -9,6 +9,7 @@
 #define MESH (RUN | COMMAND_EVAL)
 #define COMPUTE (MESH | COMMAND_GENERATE)
 #define JOB (MESH | COMMAND_DOCTOR)
+#define CORPUS (MESH | COMMAND_PREPARE | COMMAND_INSPECT)
 #define AT(field) offsetof(Options, field)
 
 // clang-format off
@@ -30,7 +31,7 @@ const Option option_table[] = {
     {.name = "data", .group = "Data", .commands = MESH, .role = ROLE_FREE, .type = TYPE_TEXTS,
      .offset = AT(data), .form = "PATH",
      .help = "Read a file, a folder or a pattern of tokens, or the word synthetic for random "
-             "ones. Train also takes text, which it prepares. It may be repeated."},
+             "ones. Text and rows are prepared first. It may be repeated."},
     {.name = "data-weights", .group = "Data", .commands = RUN, .role = ROLE_DATA, .type = TYPE_TEXT,
      .offset = AT(data_weights), .form = "A,B,...",
      .help = "Give each --data this share of the samples, rather than a share by its size."},
@@ -360,39 +361,43 @@ const Option option_table[] = {
      .help = "Plan for N ranks on each host. Auto takes 8 with CUDA, and all of them on the CPU."},
 
     {.name = "tokenizer", .group = "Tokens",
-     .commands = COMMAND_PREPARE | RUN | COMMAND_GENERATE | COMMAND_INSPECT, .role = ROLE_FREE,
+     .commands = CORPUS | COMMAND_GENERATE, .role = ROLE_FREE,
      .type = TYPE_TEXT, .offset = AT(tokenizer), .form = "TOKENIZER",
      .help = "Use this tokenizer.json, or that of a model's folder or hub name. The word bytes "
              "gives ids 0 to 255, and 256 to end a text."},
-    {.name = "eos", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "eos", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_TEXT, .offset = AT(eos), .form = "TOKEN|none",
      .help = "End each document with this token, in place of the tokenizer's end-of-text token."},
-    {.name = "field", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "field", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_TEXT, .offset = AT(field), .form = "NAME",
      .help = "Read this field of each row. Without it, input_ids, messages, prompt with "
-             "completion, or text is read."},
+             "completion, text, conversations, or instruction with output is read."},
     {.name = "chat-template", .group = "Tokens",
-     .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXT,
+     .commands = CORPUS | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXT,
      .offset = AT(chat_template), .form = "auto|chatml|llama3|NAME|FILE", .fallback = "auto",
      .help = "Turn messages into text with this template: a built-in one, one of the tokenizer's "
              "by its name, or a Jinja file. Auto takes the tokenizer's own."},
     {.name = "template-var", .group = "Tokens",
-     .commands = RUN | COMMAND_PREPARE | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXTS,
+     .commands = CORPUS | COMMAND_GENERATE, .role = ROLE_FREE, .type = TYPE_TEXTS,
      .offset = AT(template_variables), .form = "KEY=VALUE",
      .help = "Give the chat template a variable, such as enable_thinking=false. It may be "
              "repeated."},
-    {.name = "train-on", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "train-on", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(train_on), .form = "assistant|last|all",
      .fallback = "assistant",
      .help = "Train on every answer of a chat, on its last answer alone, or on all of its tokens."},
-    {.name = "column", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "column", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_TEXTS, .offset = AT(columns), .form = "FIELD=COLUMN",
      .help = "Read a column as this field, such as prompt=question. It may be repeated."},
-    {.name = "add-token", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "as-chat", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
+     .type = TYPE_SWITCH, .offset = AT(as_chat), .form = "", .fallback = "false",
+     .help = "Lay out a prompt and a completion that are strings by the chat template, as a "
+             "user's message and its answer."},
+    {.name = "add-token", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_TEXTS, .offset = AT(added_tokens), .form = "TEXT",
      .help = "Add a special token to the tokenizer, and a row for it to the model. It may be "
              "repeated."},
-    {.name = "on-error", .group = "Tokens", .commands = RUN | COMMAND_PREPARE, .role = ROLE_FREE,
+    {.name = "on-error", .group = "Tokens", .commands = CORPUS, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(on_error), .form = "stop|skip", .fallback = "stop",
      .help = "Choose what happens at a row or a file of a corpus that cannot be read. Skip goes "
              "on past it, and counts it."},

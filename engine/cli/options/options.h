@@ -80,7 +80,7 @@ typedef struct {
     char *tokenizer, *eos, *prompt;
     double temperature, top_p;
     char *field, *system, *chat_template;
-    int64_t chat, train_on, on_error;
+    int64_t chat, train_on, as_chat, on_error;
     Names template_variables, columns, added_tokens;
     double holdout;
 

@@ -55,6 +55,10 @@ static void report_losses(const PrepareProgress *result) {
     if (result->divided > 0)
         log_info("took the documents out of %lld %s%s that held several",
                  COUNTED(result->divided, "row"));
+    if (result->further > 0)
+        log_info("the template rewrites earlier turns, so conversations were split, which gave "
+                 "%lld more %s%s",
+                 COUNTED(result->further, "example"));
     if (result->unwanted > 0)
         log_warning("left out %lld %s%s whose label, weight or train field says not to train",
                     COUNTED(result->unwanted, "row"));
@@ -78,6 +82,9 @@ static void report(const PrepareSettings *settings, const PrepareProgress *resul
         log_info("held out %lld %s%s, with %lld tokens, in %s",
                  COUNTED(documents[PART_HOLDOUT], "document"), (long long)tokens[PART_HOLDOUT],
                  path_join(settings->out, HOLDOUT_FOLDER).text);
+    if (result->date.year)
+        log_info("the template was given the date %04d-%02d-%02d", result->date.year,
+                 result->date.month, result->date.day);
     if (masked)
         log_info("the loss mask keeps %lld of the %lld tokens", (long long)result->trained,
                  (long long)tokens[PART_TRAINING] + tokens[PART_HOLDOUT]);
@@ -94,7 +101,6 @@ Status preparing_run(const PreparingSettings *given, const Selection *selection,
     Path pipe_flags = path_format("--out %s%s", shell_quoted(out).text, given->flags.text);
     PrepareSettings settings = {.selection = selection,
                                 .out = out,
-                                .field = given->field,
                                 .pipe_flags = pipe_flags.text,
                                 .overwrite = given->overwrite,
                                 .skips = given->skips,
@@ -105,7 +111,10 @@ Status preparing_run(const PreparingSettings *given, const Selection *selection,
                                 .tokenizer = tokenizer,
                                 .files = files,
                                 .end = NO_TOKEN,
-                                .chat = given->chat};
+                                .flags = given->rows,
+                                .shares_flags = given->shares_flags,
+                                .insists_on_date = given->insists_on_date,
+                                .tables_as_text = given->tables_as_text};
     if (tokenizer) {
         TRY(error_context(tokenizer_check_settings(tokenizer), "%s", tokenizer_name(given)));
         TRY(choose_end(given, tokenizer, files, &settings.end));

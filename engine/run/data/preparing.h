@@ -2,16 +2,18 @@
 #pragma once
 
 #include "base/auto.h"
-#include "data/chat/chat.h"
+#include "data/prepare/row_flags.h"
 #include "data/selection/selection.h"
+#include "data/tokenizer/tokenizer.h"
 
 /* Texts that were not given are NULL. */
 typedef struct {
-    const char *tokenizer, *eos, *field;
-    ChatSettings chat;
+    const char *tokenizer, *eos;
+    RowFlags rows;
     Names added_tokens;
     bool overwrite, skips;
-    int64_t threads; /* or AUTO */
+    bool shares_flags, insists_on_date, tables_as_text; /* as a PrepareSettings' */
+    int64_t threads;                                    /* or AUTO */
     int64_t shard_tokens;
     double holdout;
     Path flags; /* that say all this, to be typed again: each with a space before it */

@@ -1,34 +1,22 @@
 /* A run's data. Text is first prepared into the run's folder by rank 0, while the others wait. */
 #pragma once
 
-#include "checkpoint/source.h"
 #include "engine/run/data/evaluation_sets.h"
-#include "engine/run/data/preparing.h"
+#include "engine/run/data/inputs.h"
 #include "engine/run/data/run_vocabulary.h"
-#include "shard/cluster/control.h"
 
 typedef struct {
     Names paths;
     BlendSettings blend;
     EvaluationPaths evaluation;
     PreparingSettings preparing;
-    Names deciding; /* names and values, in turn, of the settings that decide prepared tokens */
+    Names deciding; /* as in Inputs */
 } DataSettings;
-
-/* The run that the data is for. */
-typedef struct {
-    Control *control;
-    const ModelSource *model;
-    const Checkpoint *resumed; /* NULL for a fresh start */
-    bool legacy;               /* as a Reading's */
-    const char *folder;
-    Status (*claim_folder)(void *context); /* called before anything is written there */
-    void *context;
-} DataOwner;
 
 typedef struct {
     Blend training;
     EvaluationSets evaluation;
+    ReadingRecord record;
     RunVocabulary vocabulary; /* the model must be given its rows before it meets the data */
 } RunData;
 

@@ -1,0 +1,11 @@
+/* Turns a stream of UTF-8 that is CSV or TSV into JSON rows for the feed, whose `source` says where
+ * they are from. Workers check the characters. */
+#pragma once
+
+#include "data/corpus/feed.h"
+#include "data/corpus/streams/stream.h"
+
+Status frame_csv(Stream *stream, Feed *feed);
+
+/* Whether its first line is a header, as no prose has one: "prompt,completion", say. */
+bool begins_like_csv(Stream *stream, const Columns *columns);

@@ -1,0 +1,232 @@
+#include "engine/run/data/inputs.h"
+
+#include <glob.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "checkpoint/hf/hub.h"
+#include "data/formats/listing.h"
+#include "data/prepare/note.h"
+#include "data/selection/corpus_files.h"
+#include "shard/cluster/agreement.h"
+#include "shard/cluster/signals.h"
+
+enum { MAX_DEPTH = 64, MAX_TEMPLATE_BYTES = 128 << 20 };
+
+typedef struct {
+    PreparingSettings settings;
+    const Names *deciding;
+    const DataOwner *owner;
+    const char *input;
+    Reading reading;
+    struct {
+        Path out;
+        Note note;
+    } result;
+    atomic_bool done;
+    Failure failure;
+} Preparation;
+
+static uint64_t hash_text(uint64_t key, const char *text) {
+    return XXH3_64bits_withSeed(text, strlen(text), key);
+}
+
+/* Of names, sizes and times, so that a resume need not read the text to know it unchanged. */
+static uint64_t hash_files(uint64_t key, const char *path, const char *run, int depth) {
+    struct stat status = {0};
+    Names entries;
+    if (strcmp(path_absolute(path).text, run) == 0 || stat(path, &status) != 0)
+        return key;
+    if (!S_ISDIR(status.st_mode))
+        return hash_text(key, path_format("%s %lld %lld %ld", path_name(path).text,
+                                          (long long)status.st_size,
+                                          (long long)status.st_mtim.tv_sec, status.st_mtim.tv_nsec)
+                                  .text);
+    if (depth == MAX_DEPTH || folder_list(path, &entries) != OK)
+        return key;
+    for (int i = 0; i < entries.count; i++)
+        key = hash_files(key, path_join(path, entries.items[i]).text, run, depth + 1);
+    names_free(&entries);
+    return key;
+}
+
+static uint64_t hash_matches(uint64_t key, const char *input, const char *run) {
+    glob_t found = {0};
+    if (path_exists(input))
+        key = hash_files(key, input, run, 0);
+    else if (glob(input, 0, NULL, &found) == 0)
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            key = hash_files(key, found.gl_pathv[i], run, 0);
+    globfree(&found);
+    return key;
+}
+
+/* The split chooses among an archive's members. */
+static uint64_t hash_selection(uint64_t key, const Selection *selection, const char *run) {
+    const Names *files = &selection->files;
+    key = hash_text(key, path_format("split %d", selection->reading.split).text);
+    for (int i = 0; i < files->count; i++)
+        key = hash_files(hash_text(key, files->items[i]), files->items[i], run, 0);
+    return key;
+}
+
+/* A template's name may be that of a file. One that cannot be read is refused on preparing. */
+static uint64_t hash_content(uint64_t key, const char *name) {
+    char *text;
+    int64_t bytes;
+    if (!name || file_load(name, MAX_TEMPLATE_BYTES, &text, &bytes) != OK)
+        return key;
+    key = XXH3_64bits_withSeed(text, (size_t)bytes, key);
+    free(text);
+    return key;
+}
+
+/* Named for all that decides the tokens. An earlier version's run keeps the name that it has. */
+static Path prepared_folder(const Preparation *work, const Selection *selection,
+                            const Tokenizer *tokenizer) {
+    uint64_t key =
+        hash_text(hash_text(0, work->input), tokenizer ? tokenizer_fingerprint(tokenizer) : "");
+    for (int i = 0; i < work->deciding->count; i++)
+        key = hash_text(key, work->deciding->items[i]);
+    key = hash_content(key, work->settings.rows.chat.template_name);
+    if (!work->settings.tables_as_text)
+        key = hash_text(key, "tables");
+    Path own = path_absolute(work->owner->folder);
+    key = selection->reading.legacy ? hash_matches(key, work->input, own.text)
+                                    : hash_selection(key, selection, own.text);
+    return path_format("%s/data/%016llx", work->owner->folder, (unsigned long long)key);
+}
+
+/* Leaves `tokenizer` NULL where there is none, which serves rows that are already tokens. */
+static Status find_tokenizer(const Preparation *work, SavedTokenizer *saved,
+                             Tokenizer **tokenizer) {
+    if (work->settings.tokenizer)
+        return tokenizer_find(work->settings.tokenizer, &saved->files, tokenizer);
+    if (!work->owner->model)
+        return OK;
+    TRY(source_tokenizer(work->owner->model, saved));
+    bool has_own = tokenizer_files_have_vocabulary(&saved->files);
+    bool takes_bytes = work->owner->model->config.vocabulary == BYTES_VOCABULARY &&
+                       (!has_own || (saved->from_data && !saved->files.data[FILE_CHAT_TEMPLATE]));
+    if (!takes_bytes)
+        return has_own ? tokenizer_open(&saved->files, tokenizer) : OK;
+    saved_tokenizer_free(saved);
+    return tokenizer_find(BYTES_TOKENIZER, &saved->files, tokenizer);
+}
+
+static void *prepare(void *argument) {
+    Preparation *work = argument;
+    SavedTokenizer saved = {0};
+    Tokenizer *tokenizer = NULL;
+    Selection selection = {.reading = work->reading};
+    Status status;
+    TRY_OR_DONE(find_tokenizer(work, &saved, &tokenizer));
+    if (tokenizer && work->reading.legacy)
+        TRY_OR_DONE(tokenizer_reopen_alone(&saved.files, &tokenizer));
+    TRY_OR_DONE(preparing_add_tokens(&work->settings, work->owner->trains && !work->owner->resumed,
+                                     &saved.files, &tokenizer));
+    TRY_OR_DONE(
+        corpus_files_list(&(Names){(char **)&work->input, 1}, work->owner->folder, &selection));
+    selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
+    work->result.out = prepared_folder(work, &selection, tokenizer);
+    if (path_exists(work->result.out.text))
+        goto done;
+    if (work->owner->claim_folder)
+        TRY_OR_DONE(work->owner->claim_folder(work->owner->context));
+    log_info("preparing %s", work->input);
+    status = preparing_run(&work->settings, &selection, work->result.out.text, tokenizer,
+                           tokenizer ? &saved.files : NULL);
+    if (status != OK)
+        rmdir(path_parent(work->result.out.text).text); /* if it holds nothing */
+done:
+    if (status == OK)
+        status = note_read(work->result.out.text, &work->result.note);
+    failure_keep(&work->failure, status);
+    tokenizer_close(tokenizer);
+    saved_tokenizer_free(&saved);
+    selection_free(&selection);
+    malloc_trim(0);
+    work->done = true;
+    return NULL;
+}
+
+/* It may take longer than any timeout, so the ranks keep meeting meanwhile. The thread cannot be
+ * called back; an interrupted preparation is taken up again, as after a crash. */
+static void wait_together(Control *control, Preparation *work) {
+    for (double pause = 0.001;; pause = pause < 0.2 ? 2 * pause : pause) {
+        int64_t votes[] = {!work->done, signals_received()};
+        control_mark(control, 0, "preparing the data");
+        Status status = agree_on_maximum(control, "preparing", votes, COUNT_OF(votes));
+        if (status != OK) {
+            log_error(error_message());
+            _exit(error_exit_status(status));
+        }
+        if (votes[1]) {
+            log_info("interrupted by %s; the same command carries on", signals_name((int)votes[1]));
+            (void)control_conclude(control, OK);
+            _exit(EXIT_INTERRUPTED);
+        }
+        if (!votes[0])
+            return;
+        clock_sleep(pause);
+    }
+}
+
+static Status prepare_together(Preparation *work) {
+    Control *control = work->owner->control;
+    if (!control) {
+        prepare(work);
+        return failure_raise(&work->failure);
+    }
+    pthread_t thread;
+    bool prepares = work->owner->every_rank || control_membership(control)->rank == 0;
+    work->done = !prepares;
+    if (prepares && pthread_create(&thread, NULL, prepare, work) != 0)
+        return fail(ERROR_SYSTEM, "cannot start a thread to prepare %s", work->input);
+    wait_together(control, work);
+    if (prepares)
+        pthread_join(thread, NULL);
+    TRY(failure_raise(&work->failure));
+    return work->owner->every_rank
+               ? OK
+               : agree_broadcast(control, "the prepared data", &work->result, sizeof work->result);
+}
+
+Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *paths) {
+    if (!listing_is_raw(name, inputs->hints)) {
+        names_add(paths, name);
+        return OK;
+    }
+    const DataOwner *owner = inputs->owner;
+    Preparation work = {.settings = *inputs->settings,
+                        .deciding = inputs->deciding,
+                        .owner = owner,
+                        .input = name,
+                        .reading = reading};
+    ChatDate date = owner->record.date.year ? owner->record.date : inputs->date;
+    work.settings.shares_flags = inputs->several;
+    work.settings.tables_as_text = owner->record.tables_as_text;
+    work.settings.insists_on_date = date.year;
+    if (date.year)
+        work.settings.rows.chat.date = date;
+    TRY(prepare_together(&work));
+    names_add(paths, work.result.out.text);
+    inputs->effects |= work.result.note.effects;
+    inputs->date = date.year ? date : work.result.note.date;
+    return OK;
+}
+
+Status inputs_finish(const Inputs *inputs, ReadingRecord *record) {
+    *record = inputs->owner->record;
+    if (!record->date.year)
+        record->date = inputs->date;
+    return row_flags_check(&inputs->settings->rows, inputs->effects);
+}

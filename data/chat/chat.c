@@ -1,126 +1,211 @@
 #include "data/chat/chat.h"
 
 #include <stdlib.h>
+#include <time.h>
 #include <xxhash.h>
 
-#include "data/chat/chat_template.h"
+#include "base/numbers.h"
+#include "base/unicode.h"
+#include "data/chat/probing.h"
+#include "data/chat/splitting.h"
+#include "data/chat/template_sources.h"
+#include "data/tokenizer/settings.h"
+
+enum { FORM_DEFAULT, FORM_TOOLS, FORM_COUNT };
+
+typedef struct {
+    ChatTemplate template; /* zeroed if the tokenizer has no such template */
+    TurnMarkers markers;
+} Form;
 
 struct Chat {
-    TurnLayout layout;
+    TemplateChoice choice;
+    Form forms[FORM_COUNT];
+    json_t *variables;
     TrainOn train_on;
-    char *described, *replacement;
+    Ids stops;
+    char *caveat;
 };
 
-static char *plain_source(const ChatLayout *layout) {
-    return memory_format("%s{%% for turn in messages %%}%s{{ turn.role }}%s{{ turn.content%s }}%s%s"
-                         "{%% endfor %%}{%% if add_generation_prompt %%}%sassistant%s{%% endif %%}",
-                         layout->begin, layout->open, layout->close, layout->trims ? " | trim" : "",
-                         layout->end, layout->after, layout->open, layout->close);
+bool chat_reads(const Chat *chat, const char *name) {
+    for (const Form *form = chat->forms; form < chat->forms + FORM_COUNT; form++)
+        if (form->template.jinja && jinja_reads(form->template.jinja, name))
+            return true;
+    return false;
+}
+
+/* A token is a string, or an object with the string as its content. */
+static Status add_special_tokens(const TokenizerFiles *files, json_t *variables) {
+    TokenizerSettings settings;
+    const char *name;
+    json_t *token;
+    Status status = settings_read(files, &settings);
+    json_object_foreach(settings.named, name, token) {
+        json_t *text = json_is_object(token) ? json_object_get(token, "content") : token;
+        if (json_is_string(text))
+            json_object_set(variables, name, text);
+    }
+    settings_free(&settings);
+    return status;
+}
+
+static json_t *parse_value(const char *text) {
+    json_t *value = strcmp(text, "True") == 0    ? json_true()
+                    : strcmp(text, "False") == 0 ? json_false()
+                    : strcmp(text, "None") == 0
+                        ? json_null()
+                        : json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+    return value ? value : json_string(text);
+}
+
+static Status add_variable(const Chat *chat, const char *setting, json_t *given) {
+    const char *equals = strchr(setting, '=');
+    if (!equals || equals == setting || !utf8_is_valid(setting, (int64_t)strlen(setting)))
+        return fail(ERROR_INPUT, "it takes KEY=VALUE, in UTF-8");
+    Path name = path_format("%.*s", (int)(equals - setting), setting);
+    if (dialogue_owns_variable(name.text))
+        return fail(ERROR_INPUT, "that variable comes from the conversation");
+    if (!chat_reads(chat, name.text))
+        return fail(ERROR_INPUT, "the chat template never reads that variable");
+    if (json_object_get(given, name.text))
+        return fail(ERROR_INPUT, "that variable is given twice");
+    json_object_set_new(given, name.text, parse_value(equals + 1));
+    return OK;
+}
+
+static Status add_variables(const Chat *chat, const Names *settings) {
+    Status status = OK;
+    json_t *given = json_object();
+    for (int i = 0; i < settings->count && status == OK; i++)
+        status = error_context(add_variable(chat, settings->items[i], given),
+                               "--template-var %.80s", settings->items[i]);
+    json_object_update_new(chat->variables, given);
+    return status;
+}
+
+static Status parse_form(const Chat *chat, const char *source, ChatDate date, Form *form) {
+    int64_t bytes;
+    struct tm midnight = {
+        .tm_year = date.year - 1900, .tm_mon = date.month - 1, .tm_mday = date.day};
+    form->template = (ChatTemplate){.source = json_python_bytes(source, &bytes),
+                                    .variables = chat->variables,
+                                    .now = timegm(&midnight)};
+    return error_context(jinja_parse(form->template.source, bytes, &form->template.jinja),
+                         "the chat template%s", form == chat->forms ? "" : " " TOOL_TEMPLATE);
+}
+
+static void probe_forms(const Tokenizer *tokenizer, Chat *chat) {
+    const char *end = json_string_value(json_object_get(chat->variables, "eos_token"));
+    for (Form *form = chat->forms; form < chat->forms + FORM_COUNT; form++)
+        if (form->template.jinja)
+            probing_run(tokenizer, end, &form->template, &form->markers, &chat->stops);
+    const char *closer = chat->forms[FORM_DEFAULT].markers.closer;
+    if (!*closer)
+        chat->caveat = memory_format(
+            "the chat template puts nothing after a conversation's last answer, so that answer "
+            "does not teach the model to stop");
+    else if (chat->stops.count == 0)
+        chat->caveat = memory_format("the chat template ends an answer with %.60s, which is not a "
+                                     "special token, so generation will not stop at it; "
+                                     "--add-token makes it one",
+                                     closer);
 }
 
 Status chat_open(const Tokenizer *tokenizer, const TokenizerFiles *files,
                  const ChatSettings *settings, Chat **opened) {
-    const char *name = settings->template_name;
-    *opened = NULL;
-    if ((name && strcmp(name, "chatml") != 0 && strcmp(name, "llama3") != 0) ||
-        settings->variables.count > 0)
-        return fail(ERROR_INPUT, "--chat-template takes auto, chatml or llama3, and no variables");
+    Status status;
     Chat *chat = NEW(Chat, 1);
-    ChatStyle style = !name ? CHAT_AUTO : *name == 'c' ? CHAT_CHATML : CHAT_LLAMA3;
-    Status status = chat_template_open(tokenizer, files, style, &chat->layout);
-    if (status != OK) {
+    *chat = (Chat){.variables = json_object(), .train_on = settings->train_on};
+    TRY_OR_DONE(template_choose(tokenizer, files, settings->template_name, &chat->choice));
+    TRY_OR_DONE(parse_form(chat, chat->choice.source, settings->date, &chat->forms[FORM_DEFAULT]));
+    if (chat->choice.tool_source)
+        TRY_OR_DONE(
+            parse_form(chat, chat->choice.tool_source, settings->date, &chat->forms[FORM_TOOLS]));
+    TRY_OR_DONE(add_special_tokens(files, chat->variables));
+    TRY_OR_DONE(add_variables(chat, &settings->variables));
+    probe_forms(tokenizer, chat);
+done:
+    if (status != OK)
         chat_close(chat);
-        return status;
-    }
-    chat->train_on = settings->train_on;
-    chat->described = memory_format("%s %s template",
-                                    chat->layout.built_in ? "in the plain" : "by the tokenizer's",
-                                    chat->layout.layout->name);
-    chat->replacement = chat->layout.built_in ? plain_source(chat->layout.layout) : NULL;
-    *opened = chat;
-    return OK;
+    *opened = status == OK ? chat : NULL;
+    return status;
 }
 
 void chat_close(Chat *chat) {
     if (!chat)
         return;
-    turn_layout_free(&chat->layout);
-    free(chat->described);
-    free(chat->replacement);
+    for (Form *form = chat->forms; form < chat->forms + FORM_COUNT; form++) {
+        jinja_free(form->template.jinja);
+        free(form->template.source);
+        probing_free_markers(&form->markers);
+    }
+    template_choice_free(&chat->choice);
+    json_decref(chat->variables);
+    free(chat->stops.items);
+    free(chat->caveat);
     free(chat);
 }
 
-static Status read_turn(const json_t *message, Turn *turn) {
-    const char *role = json_string_value(json_object_get(message, "role"));
-    const json_t *content = json_object_get(message, "content");
-    *turn = (Turn){0, json_string_value(content), (int64_t)json_string_length(content), false};
-    while (role && turn->speaker < SPEAKER_COUNT && strcmp(role, chat_roles[turn->speaker]) != 0)
-        turn->speaker++;
-    if (!role || turn->speaker == SPEAKER_COUNT || !turn->text ||
-        json_present(message, "tool_calls"))
-        return fail(ERROR_INPUT, "only plain system, user and assistant messages are supported");
-    return OK;
-}
-
-static Status render(const Chat *chat, const Conversation *conversation, bool prompts,
-                     Marked *marked) {
-    if (conversation->tools)
-        return fail(ERROR_INPUT, "tools are not supported");
-    Status status = OK;
-    int64_t count = (int64_t)json_array_size(conversation->messages);
-    Turn *turns = NEW(Turn, count);
-    bool is_last = true;
-    for (int64_t i = count - 1; i >= 0; i--) {
-        TRY_OR_DONE(read_turn(json_array_get(conversation->messages, (size_t)i), &turns[i]));
-        Trained trained = conversation->trained ? conversation->trained[i] : TRAINED_BY_RULE;
-        bool answers = turns[i].speaker == SPEAKER_ASSISTANT;
-        bool by_rule = chat->train_on == TRAIN_ON_ALL || (answers && (is_last || !chat->train_on));
-        turns[i].trained = trained == TRAINED_BY_RULE ? by_rule : trained == TRAINED_ALWAYS;
-        is_last &= !answers;
-    }
-    layout_render(&chat->layout, turns, count, prompts, marked);
-done:
-    free(turns);
-    return status;
+static const Form *form_for(const Chat *chat, const Conversation *conversation) {
+    return &chat->forms[conversation->tools && chat->choice.tool_source ? FORM_TOOLS
+                                                                        : FORM_DEFAULT];
 }
 
 Status chat_examples(const Chat *chat, const Conversation *conversation, Examples *examples) {
-    Marked marked = {0};
-    Status status = render(chat, conversation, false, &marked);
-    if (marked.mark_count > 0)
-        APPEND(examples->items, examples->count) = marked;
-    else
-        marked_free(&marked);
+    const Form *form = form_for(chat, conversation);
+    Dialogue dialogue;
+    Status status = dialogue_make(&form->template, conversation, &dialogue);
+    if (status == OK)
+        status = splitting_run(&dialogue, &form->markers, chat->train_on, examples);
+    dialogue_free(&dialogue);
     return status;
 }
 
 Status chat_prompt(const Chat *chat, const Conversation *conversation, Text *prompt) {
-    Marked marked = {0};
-    Status status = render(chat, conversation, true, &marked);
-    text_add(prompt, marked.text.data, marked.text.bytes);
-    marked_free(&marked);
+    Status status;
+    Dialogue dialogue;
+    Trace trace = {0};
+    TRY_OR_DONE(dialogue_make(&form_for(chat, conversation)->template, conversation, &dialogue));
+    TRY_OR_DONE(trace_make(&dialogue, dialogue.count, true, &trace));
+    TRY_OR_DONE(trace_check_context(&trace, dialogue.count));
+    text_add(prompt, trace.text, trace.bytes);
+done:
+    trace_free(&trace);
+    dialogue_free(&dialogue);
     return status;
 }
 
 uint64_t chat_fingerprint(const Chat *chat) {
-    const char *system = chat->layout.default_system ? chat->layout.default_system : "";
-    return XXH3_64bits_withSeed(
-        system, strlen(system),
-        XXH3_64bits_withSeed(chat->described, strlen(chat->described), chat->train_on));
+    int64_t numbers[] = {chat->train_on, chat_uses_date(chat) ? chat->forms->template.now : 0};
+    char *variables = json_python_print(chat->variables);
+    const char *texts[] = {chat->choice.source, chat->choice.tool_source, variables};
+    uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
+    for (int i = 0; i < COUNT_OF(texts); i++)
+        hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
+    free(variables);
+    return hash;
 }
 
 bool chat_uses_date(const Chat *chat) {
-    return !chat->layout.built_in && strstr(chat->layout.system_prefix, "Today Date");
+    return chat_reads(chat, "strftime_now");
+}
+
+const Ids *chat_stops(const Chat *chat) {
+    return &chat->stops;
 }
 
 int32_t chat_end_of_turn(const Chat *chat) {
-    return chat->layout.end_of_turn;
+    return chat->stops.count > 0 ? chat->stops.items[0] : NO_TOKEN;
+}
+
+const char *chat_caveat(const Chat *chat) {
+    return chat->caveat;
 }
 
 const char *chat_described(const Chat *chat) {
-    return chat->described;
+    return chat->choice.described;
 }
 
 const char *chat_replacement(const Chat *chat) {
-    return chat->replacement;
+    return chat->choice.is_own ? NULL : chat->choice.source;
 }

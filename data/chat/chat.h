@@ -27,8 +27,15 @@ Status chat_prompt(const Chat *chat, const Conversation *conversation, Text *pro
 uint64_t chat_fingerprint(const Chat *chat);
 bool chat_uses_date(const Chat *chat);
 
-/* The token that ends the assistant's answer. */
+/* Whether the template may read a variable of this name. */
+bool chat_reads(const Chat *chat, const char *name);
+
+/* The tokens that end the assistant's turn. The first is that of a plain answer, which the second
+ * function gives, or NO_TOKEN if there is none. */
+const Ids *chat_stops(const Chat *chat);
 int32_t chat_end_of_turn(const Chat *chat);
+/* Why a model that is tuned on these examples may not learn to stop, or NULL. */
+const char *chat_caveat(const Chat *chat);
 /* To follow "messages are laid out", as "by the tokenizer's template" does. */
 const char *chat_described(const Chat *chat);
 /* The template's text, or NULL if it is what the tokenizer's files give unasked. */

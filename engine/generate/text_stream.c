@@ -47,9 +47,9 @@ static Status find_ends(const json_t *config, const SavedTokenizer *own,
     return OK;
 }
 
-static Status encode(const char *text, TextStream *stream) {
+static Status encode(const char *text, int64_t bytes, TextStream *stream) {
     TextEncoder *encoder = text_encoder_create(stream->tokenizer);
-    Status status = text_encode(encoder, text, (int64_t)strlen(text), true, &stream->ids);
+    Status status = text_encode(encoder, text, bytes, true, &stream->ids);
     text_encoder_destroy(encoder);
     return error_context(status, "--prompt");
 }
@@ -74,9 +74,11 @@ static Status encode_chat(const PromptSettings *settings, const TokenizerFiles *
                               "--chat"));
     TRY_OR_DONE(
         error_context(chat_prompt(chat, &(Conversation){.messages = messages}, &prompt), "--chat"));
-    TRY_OR_DONE(encode(prompt.data, stream));
+    TRY_OR_DONE(encode(prompt.data, prompt.bytes, stream));
+    if (stream->ids.count == 0)
+        TRY_OR_DONE(fail(ERROR_INPUT, "--chat: the chat template gives an empty prompt"));
     stream->hidden = stream->ids.count;
-    ids_add(&stream->ends, chat_end_of_turn(chat));
+    ids_extend(&stream->ends, chat_stops(chat));
 done:
     json_decref(messages);
     free(prompt.data);
@@ -90,7 +92,7 @@ static Status encode_prompt(const char *prompt, TextStream *stream) {
     Ids *ids = &stream->ids;
     ids_extend(ids, &tokenizer_template(stream->tokenizer)->before);
     stream->hidden = ids->count;
-    TRY(encode(prompt, stream));
+    TRY(encode(prompt, (int64_t)strlen(prompt), stream));
     for (int64_t i = stream->ends.count - 1; i >= 0 && ids->count == 0; i--)
         if (stream->ends.items[i] < stream->classes) {
             ids_add(ids, stream->ends.items[i]);

@@ -166,31 +166,16 @@ def test_a_template_is_found_in_the_configuration_too(bench):
 
 
 @pytest.mark.sanitize
-def test_another_template_is_refused_by_name_and_only_for_conversations(bench):
+def test_a_template_that_cannot_be_run_is_refused_and_only_for_conversations(bench):
     make_tokenizer(bench.folder / "t", CHATML)
     row = lines([{"messages": turns("q", "a")}])
     for template, words in {
-        "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}": "Mistral",
-        CHATML.replace("m.content", "m.content.split('<think>')[-1]"): "Qwen3",
-        CHATML.replace("m.content", "m.content | replace('x', 'y')"): "replace('x'",
-        CHATML.replace("m.content", "'?' if 'x' in m.content else m.content"): "'x' in",
-        CHATML.replace("m.role", "'model' if m.role == 'assistant' else m.role"): "differently",
-        CHATML.replace("messages", "messages[-4:]"): "differently",
-        "{{ " + "(" * 9999 + CHATML: "not supported",
-        "{% for m of messages %}{% endfor %}" + CHATML: "m of messages",
-        "{% for m in 5 %}{% endfor %}" + CHATML: "m in 5",
-        "{% set a %}x{% endset %}" + CHATML: "set a",
-        "{{ true[1:] }}" + CHATML: "true[1:]",
-        "{{ messages[0]. }}" + CHATML: "messages[0].",
-        "{{ 1x }}" + CHATML: "1x",
-        "{% for a in messages %}{% for b in ['', ''] %}" * 20
-        + CHATML
-        + "{% endfor %}" * 40: "long",
+        CHATML.replace("m.content", "m.content | wordwrap"): "line 2: the filter wordwrap is not",
+        "{% include 'other' %}" + CHATML: "line 1: the tag include is not supported",
+        "{% for m of messages %}{% endfor %}" + CHATML: "of stands where in should",
     }.items():
         bench.write("t/chat_template.jinja", template)
-        message = bench.refusal("a", row, tokenizer="t", on_error="skip")
-        assert words in message
-        assert "input_ids and labels" in message
+        assert words in bench.refusal("a", row, tokenizer="t", on_error="skip")
     assert len(bench.prepare("a", lines(["plain text"]), tokenizer="t")) == 1
     assert "no chat template" in bench.refusal("a", row)
     assert "<|eot_id|>" in bench.refusal("a", row, tokenizer="t", chat_template="llama3")

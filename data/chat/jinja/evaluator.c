@@ -58,8 +58,9 @@ static Status loop_member(Machine *machine, Object object, const String *name, O
     } else if (string_equals(name, "cycle")) {
         *value = builtin_bound(machine->heap, "cycle", &cycling, object);
     } else {
-        *value = string_equals(name, "changed") ? builtin_bound(machine->heap, "changed", NULL, object)
-                                                : object_undefined(NULL);
+        *value = string_equals(name, "changed")
+                     ? builtin_bound(machine->heap, "changed", NULL, object)
+                     : object_undefined(NULL);
     }
     return OK;
 }
@@ -106,13 +107,41 @@ static Status evaluate_container(Machine *machine, const Node *node, Kind kind, 
     return OK;
 }
 
+static Status add_named(Heap *heap, Object name, Object value, Arguments *arguments) {
+    if (name.kind != KIND_STRING)
+        return object_refuse(name, "an argument's name");
+    if (dict_get(heap, &arguments->named, name).kind != KIND_ABSENT)
+        return fail(ERROR_INPUT, "giving an argument twice is not supported");
+    dict_set(heap, &arguments->named, name, value);
+    return OK;
+}
+
+static Status add_unpacked(Heap *heap, NodeKind kind, Object value, Arguments *arguments) {
+    List items;
+    if (kind == NODE_UNPACK_NAMED) {
+        if (value.kind != KIND_DICT)
+            return object_refuse(value, "unpacked with **");
+        for (int64_t i = 0; i < value.list->count; i += 2)
+            TRY(add_named(heap, value.list->items[i], value.list->items[i + 1], arguments));
+        return OK;
+    }
+    TRY(sequence_items(heap, value, &items));
+    for (int64_t i = 0; i < items.count; i++)
+        list_add(heap, &arguments->positional, items.items[i]);
+    return OK;
+}
+
 static Status evaluate_arguments(Machine *machine, const Node *call, Arguments *arguments) {
     *arguments = (Arguments){0};
     for (const Node *item = call->items; item; item = item->next) {
         Object value;
-        TRY(evaluate(machine, item->kind == NODE_KEYWORD ? item->subject : item, &value));
-        if (item->kind == NODE_KEYWORD)
-            dict_set(machine->heap, &arguments->named, item->value, value);
+        bool unpacks = item->kind == NODE_UNPACK || item->kind == NODE_UNPACK_NAMED;
+        TRY(evaluate(machine, unpacks || item->kind == NODE_KEYWORD ? item->subject : item,
+                     &value));
+        if (unpacks)
+            TRY(add_unpacked(machine->heap, item->kind, value, arguments));
+        else if (item->kind == NODE_KEYWORD)
+            TRY(add_named(machine->heap, item->value, value, arguments));
         else
             list_add(machine->heap, &arguments->positional, value);
     }
@@ -121,8 +150,9 @@ static Status evaluate_arguments(Machine *machine, const Node *call, Arguments *
 
 static Object argument_for(Heap *heap, const Arguments *arguments, const Node *parameter,
                            int64_t place) {
-    return place < arguments->positional.count ? arguments->positional.items[place]
-                                               : dict_get(heap, &arguments->named, parameter->value);
+    return place < arguments->positional.count
+               ? arguments->positional.items[place]
+               : dict_get(heap, &arguments->named, parameter->value);
 }
 
 /* A default may use the other parameters. */
@@ -141,7 +171,8 @@ static Status bind_parameters(Machine *machine, const Node *macro, const Argumen
     place = 0;
     for (const Node *name = macro->body->items; name; name = name->next, place++) {
         Object fallback;
-        if (!name->subject || argument_for(machine->heap, arguments, name, place).kind != KIND_ABSENT)
+        if (!name->subject ||
+            argument_for(machine->heap, arguments, name, place).kind != KIND_ABSENT)
             continue;
         TRY(evaluate(machine, name->subject, &fallback));
         *machine_slot(machine, name->place) = fallback;
@@ -230,9 +261,9 @@ static Status evaluate_arithmetic(Machine *machine, const Node *node, Object *va
     for (const Node *item = node->items->next; item; item = item->next) {
         Object right;
         TRY(evaluate(machine, item, &right));
-        bool appends = item->joined_by == OPERATOR_CONCATENATE ||
-                       (item->joined_by == OPERATOR_ADD && is_plain_string(right) &&
-                        is_plain_string(*value));
+        bool appends =
+            item->joined_by == OPERATOR_CONCATENATE ||
+            (item->joined_by == OPERATOR_ADD && is_plain_string(right) && is_plain_string(*value));
         if (appends && !sum.heap) {
             sum.heap = machine->heap;
             TRY(print_plain(&sum, *value));
@@ -269,37 +300,24 @@ static Status evaluate_conditional(Machine *machine, const Node *node, Object *v
 
 static Status evaluate_compound(Machine *machine, const Node *node, Object *value) {
     switch (node->kind) {
-    case NODE_LIST:
-        return evaluate_container(machine, node, KIND_LIST, value);
-    case NODE_TUPLE:
-        return evaluate_container(machine, node, KIND_TUPLE, value);
-    case NODE_DICT:
-        return evaluate_container(machine, node, KIND_DICT, value);
-    case NODE_ATTRIBUTE:
-        return evaluate_attribute(machine, node, value);
+    case NODE_LIST: return evaluate_container(machine, node, KIND_LIST, value);
+    case NODE_TUPLE: return evaluate_container(machine, node, KIND_TUPLE, value);
+    case NODE_DICT: return evaluate_container(machine, node, KIND_DICT, value);
+    case NODE_ATTRIBUTE: return evaluate_attribute(machine, node, value);
     case NODE_ITEM:
-    case NODE_SLICE:
-        return evaluate_subscript(machine, node, value);
-    case NODE_CALL:
-        return evaluate_call(machine, node, value);
+    case NODE_SLICE: return evaluate_subscript(machine, node, value);
+    case NODE_CALL: return evaluate_call(machine, node, value);
     case NODE_FILTER:
-    case NODE_TEST:
-        return evaluate_filter(machine, node, NULL, value);
+    case NODE_TEST: return evaluate_filter(machine, node, NULL, value);
     case NODE_NOT:
     case NODE_PLUS:
-    case NODE_MINUS:
-        return evaluate_unary(machine, node, value);
+    case NODE_MINUS: return evaluate_unary(machine, node, value);
     case NODE_AND:
-    case NODE_OR:
-        return evaluate_logic(machine, node, value);
-    case NODE_ARITHMETIC:
-        return evaluate_arithmetic(machine, node, value);
-    case NODE_COMPARISON:
-        return evaluate_comparison(machine, node, value);
-    case NODE_CONDITIONAL:
-        return evaluate_conditional(machine, node, value);
-    default:
-        return evaluate_capture(machine, node->body, value);
+    case NODE_OR: return evaluate_logic(machine, node, value);
+    case NODE_ARITHMETIC: return evaluate_arithmetic(machine, node, value);
+    case NODE_COMPARISON: return evaluate_comparison(machine, node, value);
+    case NODE_CONDITIONAL: return evaluate_conditional(machine, node, value);
+    default: return evaluate_capture(machine, node->body, value);
     }
 }
 

@@ -47,9 +47,9 @@ bool jinja_reads(const Jinja *jinja, const char *name) {
 }
 
 Status jinja_render(const Jinja *jinja, const JinjaInput *input, Rendering *rendering) {
-    *rendering = (Rendering){
-        .heap = heap_with_limits(BASE_BYTES + BYTES_PER_INPUT_BYTE * input->bytes,
-                                 BASE_STEPS + STEPS_PER_INPUT_BYTE * input->bytes)};
+    *rendering =
+        (Rendering){.heap = heap_with_limits(BASE_BYTES + BYTES_PER_INPUT_BYTE * input->bytes,
+                                             BASE_STEPS + STEPS_PER_INPUT_BYTE * input->bytes)};
     Heap *heap = &rendering->heap;
     const List *names = &jinja->tree.globals;
     Object *globals = HEAP_NEW(heap, Object, names->count);

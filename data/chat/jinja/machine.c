@@ -13,7 +13,8 @@ Frame *machine_new_frame(Machine *machine, const Node *scope, Frame *outer) {
 
 void machine_enter(Machine *machine, const Node *scope) {
     int count = 0;
-    for (const Variable *variable = scope->variables; variable; variable = variable->next, count++) {
+    for (const Variable *variable = scope->variables; variable;
+         variable = variable->next, count++) {
         Object *slot = &machine->frame->slots[variable->slot];
         if (variable->start == START_GLOBAL)
             *slot = machine->globals[variable->global];

@@ -35,11 +35,13 @@ static Status execute_passes(Machine *machine, const Node *scope, Loop *loop, bo
             return OK;
         machine_enter(machine, scope);
         TRY(machine_assign(machine, scope->items, loop->items.items[loop->index]));
-        *machine_slot(machine, scope->items->next->place) = (Object){.kind = KIND_LOOP, .loop = loop};
+        *machine_slot(machine, scope->items->next->place) =
+            (Object){.kind = KIND_LOOP, .loop = loop};
         int64_t before = machine->root_output->bytes;
         TRY(execute(machine, scope->body));
         if (machine->loops == 1 && machine->root_output->bytes > before)
-            list_add(machine->heap, &machine->pass_ends, object_integer(machine->root_output->bytes));
+            list_add(machine->heap, &machine->pass_ends,
+                     object_integer(machine->root_output->bytes));
         NodeKind jump = machine->jump;
         machine->jump = 0;
         *completed |= !jump;
@@ -86,12 +88,9 @@ static Status execute_one(Machine *machine, const Node *node) {
     case NODE_OUTPUT:
         TRY(evaluate(machine, node->subject, &value));
         return print_plain(machine->output, value);
-    case NODE_IF:
-        return execute_if(machine, node);
-    case NODE_FOR:
-        return execute_for(machine, node);
-    case NODE_WITH:
-        return execute_with(machine, node);
+    case NODE_IF: return execute_if(machine, node);
+    case NODE_FOR: return execute_for(machine, node);
+    case NODE_WITH: return execute_with(machine, node);
     case NODE_SET:
         TRY(evaluate(machine, node->subject, &value));
         return machine_assign(machine, node->target, value);
@@ -100,9 +99,7 @@ static Status execute_one(Machine *machine, const Node *node) {
         *macro = (Macro){node, machine->frame};
         return machine_assign(machine, node->target, (Object){.kind = KIND_MACRO, .macro = macro});
     }
-    default:
-        machine->jump = node->kind;
-        return OK;
+    default: machine->jump = node->kind; return OK;
     }
 }
 

@@ -4,7 +4,8 @@
 
 const Builtin *builtin_find(const Builtin *table, const char *name, int64_t bytes) {
     for (; table->name && bytes > 0; table++)
-        if (*table->name == *name && string_equals(&(String){.data = name, .bytes = bytes}, table->name))
+        if (*table->name == *name &&
+            string_equals(&(String){.data = name, .bytes = bytes}, table->name))
             return table;
     return NULL;
 }

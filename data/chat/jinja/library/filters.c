@@ -116,9 +116,9 @@ static Status reverse(const Call *call, Object *result) {
 static Status pairs(const Call *call, Object *result) {
     if (call->self.kind != KIND_DICT && call->self.kind != KIND_UNDEFINED)
         return object_refuse(call->self, "taken for a dict");
-    *result = sequence_of_entries(call->heap,
-                                  call->self.kind == KIND_DICT ? call->self.list : &(List){0},
-                                  ENTRY_PAIRS, KIND_GENERATOR);
+    *result =
+        sequence_of_entries(call->heap, call->self.kind == KIND_DICT ? call->self.list : &(List){0},
+                            ENTRY_PAIRS, KIND_GENERATOR);
     return OK;
 }
 
@@ -191,9 +191,11 @@ static Status sort_dict(const Call *call, Object *result) {
         return fail(ERROR_INPUT, "it sorts by key or by value");
     if (call->self.kind != KIND_DICT)
         return object_refuse(call->self, "taken for a dict");
-    const List *items = sequence_of_entries(call->heap, call->self.list, ENTRY_PAIRS, KIND_LIST).list;
+    const List *items =
+        sequence_of_entries(call->heap, call->self.list, ENTRY_PAIRS, KIND_LIST).list;
     List keys;
-    TRY(keys_of(call->heap, items, object_integer(string_equals(by, "value")), call->given[0], &keys));
+    TRY(keys_of(call->heap, items, object_integer(string_equals(by, "value")), call->given[0],
+                &keys));
     return sorted(call->heap, items, &keys, call->given[2], result);
 }
 
@@ -227,7 +229,8 @@ static Status extreme(const Call *call, Object *result) {
     return OK;
 }
 
-/* Applies the filter or the test that the argument at `place` names, with the arguments after it. */
+/* Applies the filter or the test that the argument at `place` names, with the arguments after it.
+ */
 static Status apply_named(const Call *call, int place, bool is_test, const List *items,
                           List *results) {
     Arguments rest = *call->arguments;

@@ -82,7 +82,8 @@ static Status format_date(const Call *call, Object *result) {
         if (at + 1 < format->bytes && format->data[at + 1] == '-')
             directive[length++] = format->data[++at];
         char letter = directive[length] = at + 1 < format->bytes ? format->data[++at] : '\0';
-        if (!letter || !strchr(length == 1 ? "%ABCDFGHIMRSTUVWXYZabcdefghjklmnprtuwxyz" : "HIMSdejmy", letter))
+        if (!letter ||
+            !strchr(length == 1 ? "%ABCDFGHIMRSTUVWXYZabcdefghjklmnprtuwxyz" : "HIMSdejmy", letter))
             return fail(ERROR_INPUT, "the directive %s is not supported", directive);
         if (letter == 'f')
             builder_add_text(&text, "000000", ORIGIN_TEMPLATE);

@@ -43,7 +43,8 @@ static Status is_same(const Call *call, Object *result) {
     if (!result->integer || one.kind == KIND_NONE || one.kind == KIND_BOOLEAN)
         return OK;
     if (one.kind != KIND_LIST && one.kind != KIND_DICT && one.kind != KIND_NAMESPACE)
-        return fail(ERROR_INPUT, "on equal values of type %s it is not supported", object_type(one));
+        return fail(ERROR_INPUT, "on equal values of type %s it is not supported",
+                    object_type(one));
     result->integer = one.list == other.list;
     return OK;
 }
@@ -62,7 +63,8 @@ const Builtin predicates[] = {
     {"mapping", is_of_kinds, .variant = KIND(DICT)},
     {"sequence", is_of_kinds, .variant = SEQUENCES},
     {"iterable", is_of_kinds, .variant = SEQUENCES | KIND(VIEW) | KIND(GENERATOR) | KIND(LOOP)},
-    {"callable", is_of_kinds, .variant = KIND(UNDEFINED) | KIND(LOOP) | KIND(MACRO) | KIND(FUNCTION)},
+    {"callable", is_of_kinds,
+     .variant = KIND(UNDEFINED) | KIND(LOOP) | KIND(MACRO) | KIND(FUNCTION)},
     {"true", is_boolean, .variant = true},
     {"false", is_boolean, .variant = false},
     {"escaped", .run = is_escaped},

@@ -183,7 +183,8 @@ static Status title(const Call *call, Object *result) {
     *titled = *call->self.string;
     unsigned char *text = (unsigned char *)heap_copy(call->heap, titled->data, titled->bytes);
     for (int64_t i = 0; i < titled->bytes; i++)
-        text[i] = (unsigned char)(i > 0 && isalpha(text[i - 1]) ? tolower(text[i]) : toupper(text[i]));
+        text[i] =
+            (unsigned char)(i > 0 && isalpha(text[i - 1]) ? tolower(text[i]) : toupper(text[i]));
     titled->data = (char *)text;
     *result = call->self;
     result->string = titled;

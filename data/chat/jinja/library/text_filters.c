@@ -42,7 +42,8 @@ static Status title(const Call *call, Object *result) {
         int64_t second = start;
         bool is_word = !parts_words(utf8_next(own->data, &second));
         end = second;
-        for (int64_t at = end; is_word && at < own->bytes && !parts_words(utf8_next(own->data, &at));)
+        for (int64_t at = end;
+             is_word && at < own->bytes && !parts_words(utf8_next(own->data, &at));)
             end = at;
         Object first = string_part(heap, call->self, start, second);
         Object rest = string_part(heap, call->self, second, end);

@@ -146,22 +146,31 @@ static Status parse_primary(Parser *parser, Node **node) {
     return parser_expect(parser, ")");
 }
 
-/* After the opening bracket. */
+static Status parse_argument(Parser *parser, Node **node) {
+    if (parser_sees(parser, "*") || parser_sees(parser, "**")) {
+        *node = parser_node(parser, parser_sees(parser, "*") ? NODE_UNPACK : NODE_UNPACK_NAMED);
+    } else if (parser->at->kind == LEXEME_NAME && spells(parser->at + 1, "=")) {
+        TRY(parse_name(parser, NODE_KEYWORD, node));
+    } else {
+        return parse_expression(parser, node);
+    }
+    parser->at++;
+    TRY(parse_expression(parser, &(*node)->subject));
+    return measure(*node);
+}
+
+/* After the opening bracket. Those without a name come first, and ** last. */
 static Status parse_arguments(Parser *parser, Node *call) {
-    bool named = false;
+    bool named = false, unpacked = false;
     for (Node **tail = &call->items; !parser_sees(parser, ")"); tail = &(*tail)->next) {
-        if (parser_sees(parser, "*") || parser_sees(parser, "**"))
-            return fail(ERROR_INPUT, "unpacking arguments with %s is not supported", parser->at->text);
-        if (parser->at->kind == LEXEME_NAME && spells(parser->at + 1, "=")) {
-            named = true;
-            TRY(parse_name(parser, NODE_KEYWORD, tail));
-            TRY(parser_expect(parser, "="));
-            TRY(parse_expression(parser, &(*tail)->subject));
-            TRY(measure(*tail));
-        } else {
-            TRY(named ? parser_refuse(parser, "a named argument") : parse_expression(parser, tail));
-        }
-        if (!parser_takes(parser, ","))
+        TRY(parse_argument(parser, tail));
+        NodeKind kind = (*tail)->kind;
+        if (kind != NODE_KEYWORD && kind != NODE_UNPACK_NAMED &&
+            (unpacked || (named && kind != NODE_UNPACK)))
+            return fail(ERROR_INPUT, "an argument without a name comes too late");
+        named |= kind == NODE_KEYWORD;
+        unpacked |= kind == NODE_UNPACK;
+        if (!parser_takes(parser, ",") || kind == NODE_UNPACK_NAMED)
             break;
     }
     return parser_expect(parser, ")");
@@ -209,9 +218,17 @@ static Status parse_postfixes(Parser *parser, Node **node) {
     }
 }
 
+static Status parse_builtin_name(Parser *parser, NodeKind kind, Node **node) {
+    TRY(parse_name(parser, kind, node));
+    return parser_sees(parser, ".")
+               ? fail(ERROR_INPUT, "a dot after the filter or test %.40s is not supported",
+                      node_name(*node))
+               : OK;
+}
+
 Status parse_filter(Parser *parser, Node **node) {
     Node *subject = *node;
-    TRY(parse_name(parser, NODE_FILTER, node));
+    TRY(parse_builtin_name(parser, NODE_FILTER, node));
     (*node)->subject = subject;
     (*node)->builtin = filter_find(node_name(*node), (*node)->value.string->bytes);
     if (parser_takes(parser, "("))
@@ -229,14 +246,16 @@ static Status wrap(Parser *parser, NodeKind kind, Node **node) {
 /* One argument needs no brackets, so Jinja takes any name but these three for one. */
 static bool sees_bare_argument(const Parser *parser) {
     return parser->at->kind == LEXEME_NAME
-               ? !parser_sees(parser, "else") && !parser_sees(parser, "or") && !parser_sees(parser, "and")
-               : parser->at->kind == LEXEME_LITERAL || parser_sees(parser, "[") || parser_sees(parser, "{");
+               ? !parser_sees(parser, "else") && !parser_sees(parser, "or") &&
+                     !parser_sees(parser, "and")
+               : parser->at->kind == LEXEME_LITERAL || parser_sees(parser, "[") ||
+                     parser_sees(parser, "{");
 }
 
 static Status parse_test(Parser *parser, Node **node) {
     Node *subject = *node;
     bool negated = parser_takes(parser, "not");
-    TRY(parse_name(parser, NODE_TEST, node));
+    TRY(parse_builtin_name(parser, NODE_TEST, node));
     Node *test = *node;
     test->subject = subject;
     test->builtin = builtin_find(predicates, node_name(test), test->value.string->bytes);

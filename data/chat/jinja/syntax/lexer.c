@@ -26,8 +26,9 @@ static int line_now(Lexer *lexer) {
 
 /* Takes the text up to `end`. */
 static void emit(Lexer *lexer, LexemeKind kind, int64_t end, Object value) {
-    const char *text =
-        kind == LEXEME_DATA ? "text" : heap_copy(lexer->heap, lexer->text + lexer->at, end - lexer->at);
+    const char *text = kind == LEXEME_DATA
+                           ? "text"
+                           : heap_copy(lexer->heap, lexer->text + lexer->at, end - lexer->at);
     Lexeme lexeme = {kind, line_now(lexer), text, value};
     APPEND(lexer->lexemes, lexer->count) = lexeme;
     lexer->at = end;
@@ -165,7 +166,8 @@ static Status read_escape(const Lexer *lexer, int64_t *at, Builder *string) {
     const char *simple = letter ? strchr(letters, letter) : NULL;
     int digits = letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
     if (letter == 'N' || (unsigned char)letter >= 0x80)
-        return fail(ERROR_INPUT, "a backslash before N, or before what is not ASCII, is not supported");
+        return fail(ERROR_INPUT,
+                    "a backslash before N, or before what is not ASCII, is not supported");
     int64_t code = simple ? meanings[simple - letters] : '\\';
     if (digit_value(letter) < 8) {
         code = 0;
@@ -255,7 +257,9 @@ static Status read_all(Lexer *lexer) {
         if (tag == lexer->bytes)
             return heap_check(lexer->heap);
         int64_t raw = after_word_block(lexer, tag, "raw");
-        TRY(raw ? read_raw(lexer, raw) : text[tag + 1] == '#' ? read_comment(lexer) : read_tag(lexer));
+        TRY(raw                    ? read_raw(lexer, raw)
+            : text[tag + 1] == '#' ? read_comment(lexer)
+                                   : read_tag(lexer));
     }
 }
 

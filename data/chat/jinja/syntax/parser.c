@@ -28,7 +28,8 @@ static Status parse_body(Parser *parser, bool in_loop, Node **body) {
 }
 
 static Status parse_variable(Parser *parser, Node **node) {
-    static const char *const reserved[] = {"true", "false", "none", "True", "False", "None", "loop"};
+    static const char *const reserved[] = {"true",  "false", "none", "True",
+                                           "False", "None",  "loop"};
     for (int i = 0; i < COUNT_OF(reserved); i++)
         if (parser_sees(parser, reserved[i]))
             return fail(ERROR_INPUT, "assigning to %s is not supported", reserved[i]);
@@ -40,7 +41,8 @@ static Status parse_target(Parser *parser, Node **node) {
     Node *tuple = parser_node(parser, NODE_TUPLE);
     bool has_comma = false;
     TRY(parser_descend(parser));
-    for (Node **tail = &tuple->items; !has_comma || !parser_sees(parser, ")"); tail = &(*tail)->next) {
+    for (Node **tail = &tuple->items; !has_comma || !parser_sees(parser, ")");
+         tail = &(*tail)->next) {
         bool has_brackets = parser_takes(parser, "(");
         TRY(has_brackets ? parse_target(parser, tail) : parse_variable(parser, tail));
         TRY(has_brackets ? parser_expect(parser, ")") : OK);
@@ -169,8 +171,12 @@ static Status parse_block(Parser *parser, bool in_loop, Node **node) {
     static const struct {
         const char *tag;
         Statement *parse;
-    } statements[] = {{"if", parse_if},       {"for", parse_for},   {"set", parse_set},
-                      {"macro", parse_macro}, {"with", parse_with}, {"filter", parse_filter_block},
+    } statements[] = {{"if", parse_if},
+                      {"for", parse_for},
+                      {"set", parse_set},
+                      {"macro", parse_macro},
+                      {"with", parse_with},
+                      {"filter", parse_filter_block},
                       {"generation", parse_generation}};
     for (int i = 0; i < COUNT_OF(statements); i++)
         if (parser_takes(parser, statements[i].tag))

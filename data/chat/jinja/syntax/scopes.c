@@ -72,7 +72,8 @@ static void note_mentions(const Scope *scope, const Node *node, bool in_branch) 
     for (; node && node->kind != NODE_SCOPE; node = node->next) {
         if (node->kind == NODE_NAME && !find(scope, node, &(Place){0}))
             declare(scope, node, START_GLOBAL);
-        const Node *parts[] = {node->condition, node->subject, node->otherwise, node->items, node->body};
+        const Node *parts[] = {node->condition, node->subject, node->otherwise, node->items,
+                               node->body};
         for (int i = 0; i < COUNT_OF(parts); i++)
             note_mentions(scope, parts[i], in_branch || node->kind == NODE_BRANCH);
         if (node->target)

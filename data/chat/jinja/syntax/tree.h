@@ -6,37 +6,39 @@
 
 /* Lists of nodes are linked by `next`. */
 typedef enum {
-    NODE_LITERAL,     /* value */
-    NODE_NAME,        /* value, which is the name; place; a parameter's subject is its default */
-    NODE_LIST,        /* items */
-    NODE_TUPLE,       /* items */
-    NODE_DICT,        /* items, each key before its value */
-    NODE_ATTRIBUTE,   /* subject.value */
-    NODE_ITEM,        /* subject[items] */
-    NODE_SLICE,       /* subject[items], with three of them */
-    NODE_CALL,        /* subject(items) */
-    NODE_FILTER,      /* subject | value(items); in a block's filters the first has no subject */
-    NODE_TEST,        /* subject is value(items) */
-    NODE_KEYWORD,     /* value=subject, among arguments */
-    NODE_NOT,         /* not subject */
-    NODE_PLUS, /* +subject */
-    NODE_MINUS, /* -subject */
-    NODE_AND,         /* items */
-    NODE_OR,          /* items */
-    NODE_ARITHMETIC,  /* items, from left to right, each but the first joined by its operator */
-    NODE_COMPARISON,  /* the same */
-    NODE_CONDITIONAL, /* subject if condition else otherwise */
+    NODE_LITERAL,      /* value */
+    NODE_NAME,         /* value, which is the name; place; a parameter's subject is its default */
+    NODE_LIST,         /* items */
+    NODE_TUPLE,        /* items */
+    NODE_DICT,         /* items, each key before its value */
+    NODE_ATTRIBUTE,    /* subject.value */
+    NODE_ITEM,         /* subject[items] */
+    NODE_SLICE,        /* subject[items], with three of them */
+    NODE_CALL,         /* subject(items) */
+    NODE_FILTER,       /* subject | value(items); in a block's filters the first has no subject */
+    NODE_TEST,         /* subject is value(items) */
+    NODE_KEYWORD,      /* value=subject, among arguments */
+    NODE_UNPACK,       /* *subject, among arguments */
+    NODE_UNPACK_NAMED, /* **subject */
+    NODE_NOT,          /* not subject */
+    NODE_PLUS,         /* +subject */
+    NODE_MINUS,        /* -subject */
+    NODE_AND,          /* items */
+    NODE_OR,           /* items */
+    NODE_ARITHMETIC,   /* items, from left to right, each but the first joined by its operator */
+    NODE_COMPARISON,   /* the same */
+    NODE_CONDITIONAL,  /* subject if condition else otherwise */
 
-    NODE_OUTPUT,   /* {{ subject }}, or text */
-    NODE_IF,       /* items, which are branches */
-    NODE_BRANCH,   /* if condition: body; else has no condition */
-    NODE_FOR,      /* for ... in subject if condition: body, else otherwise. The last three are
-                      scopes; the first two bind the target, and the body `loop` too. */
-    NODE_SET,      /* set target = subject */
-    NODE_CAPTURE,  /* as an expression, the output of body, a scope, through its filters */
-    NODE_MACRO,    /* macro target: body, a scope whose items are the parameters */
-    NODE_WITH,     /* with the names of body, a scope, bound to items */
-    NODE_SCOPE,    /* binds its items, which are targets; then body, or subject, or both */
+    NODE_OUTPUT,  /* {{ subject }}, or text */
+    NODE_IF,      /* items, which are branches */
+    NODE_BRANCH,  /* if condition: body; else has no condition */
+    NODE_FOR,     /* for ... in subject if condition: body, else otherwise. The last three are
+                     scopes; the first two bind the target, and the body `loop` too. */
+    NODE_SET,     /* set target = subject */
+    NODE_CAPTURE, /* as an expression, the output of body, a scope, through its filters */
+    NODE_MACRO,   /* macro target: body, a scope whose items are the parameters */
+    NODE_WITH,    /* with the names of body, a scope, bound to items */
+    NODE_SCOPE,   /* binds its items, which are targets; then body, or subject, or both */
     NODE_BREAK,
     NODE_CONTINUE,
 } NodeKind;
@@ -62,9 +64,9 @@ typedef struct Node Node;
 struct Node {
     NodeKind kind;
     int line;
-    int height;        /* of an expression */
+    int height;         /* of an expression */
     Operator joined_by; /* to the item before it */
-    Object value;      /* a name has a NUL after it */
+    Object value;       /* a name has a NUL after it */
     Node *subject, *condition, *target, *items, *body, *otherwise;
     Node *next;
     const Builtin *builtin; /* of a filter or a test; NULL if it is not implemented */

@@ -38,7 +38,8 @@ static Status read_conversion(const String *pattern, int64_t *at, Conversion *co
     }
     char letter = conversion->letter = peek(pattern, (*at)++);
     if (!letter || !strchr(conversion->precision < 0 ? "srdiefg" : "srefg", letter))
-        return fail(ERROR_INPUT, "of %% formats, only %%s, %%r, %%d, %%e, %%f and %%g are supported");
+        return fail(ERROR_INPUT,
+                    "of %% formats, only %%s, %%r, %%d, %%e, %%f and %%g are supported");
     return OK;
 }
 
@@ -82,7 +83,8 @@ Status formatting_percent(Heap *heap, Object pattern, Object values, Object *res
     List given = values.kind == KIND_TUPLE ? *values.list : (List){.items = &values, .count = 1};
     Builder builder = {.heap = heap};
     int64_t used = 0, done = 0;
-    for (int64_t at; (at = string_find(heap, own, &(String){.data = "%", .bytes = 1}, done)) >= 0;) {
+    for (int64_t at;
+         (at = string_find(heap, own, &(String){.data = "%", .bytes = 1}, done)) >= 0;) {
         bool is_doubled = peek(own, at + 1) == '%';
         builder_add_part(&builder, pattern, done, at + is_doubled);
         done = at + 1 + is_doubled;
@@ -122,10 +124,9 @@ static Status field_value(Heap *heap, Fields *fields, Object field, Object *valu
         *value = dict_get(heap, fields->named, field);
     else
         *value = index < fields->positional->count ? fields->positional->items[index] : (Object){0};
-    return value->kind == KIND_ABSENT
-               ? fail(ERROR_INPUT, "format() has no value for {%.*s}", (int)min64(name->bytes, 40),
-                      name->data)
-               : OK;
+    return value->kind == KIND_ABSENT ? fail(ERROR_INPUT, "format() has no value for {%.*s}",
+                                             (int)min64(name->bytes, 40), name->data)
+                                      : OK;
 }
 
 Status formatting_braces(Heap *heap, Object pattern, const List *positional, const List *named,

@@ -115,23 +115,17 @@ bool object_is_true(Object object) {
     switch (object.kind) {
     case KIND_ABSENT:
     case KIND_UNDEFINED:
-    case KIND_NONE:
-        return false;
+    case KIND_NONE: return false;
     case KIND_BOOLEAN:
-    case KIND_INTEGER:
-        return object.integer != 0;
-    case KIND_REAL:
-        return object.real != 0;
-    case KIND_STRING:
-        return object.string->bytes > 0;
+    case KIND_INTEGER: return object.integer != 0;
+    case KIND_REAL: return object.real != 0;
+    case KIND_STRING: return object.string->bytes > 0;
     case KIND_LIST:
     case KIND_TUPLE:
     case KIND_RANGE:
     case KIND_VIEW:
-    case KIND_DICT:
-        return object.list->count > 0;
-    default:
-        return true;
+    case KIND_DICT: return object.list->count > 0;
+    default: return true;
     }
 }
 
@@ -154,19 +148,15 @@ bool object_equals(Heap *heap, Object one, Object other) {
     if (one.kind != other.kind)
         return false;
     switch (one.kind) {
-    case KIND_STRING:
-        return strings_equal(heap, one.string, other.string);
+    case KIND_STRING: return strings_equal(heap, one.string, other.string);
     case KIND_LIST:
     case KIND_TUPLE:
     case KIND_RANGE:
-    case KIND_DICT:
-        return containers_equal(heap, one.kind, one.list, other.list);
+    case KIND_DICT: return containers_equal(heap, one.kind, one.list, other.list);
     case KIND_GENERATOR:
-    case KIND_NAMESPACE:
-        return one.list == other.list;
+    case KIND_NAMESPACE: return one.list == other.list;
     case KIND_UNDEFINED:
-    case KIND_NONE:
-        return true;
+    case KIND_NONE: return true;
     default:
         return heap_stop(heap, "comparing views of dicts, loops or functions is not supported");
     }
@@ -188,15 +178,12 @@ Status object_check_hashable(Heap *heap, Object object) {
 
 const char *object_type(Object object) {
     static const char *const names[] = {
-        [KIND_ABSENT] = "nothing",      [KIND_UNDEFINED] = "Undefined",
-        [KIND_NONE] = "None",           [KIND_BOOLEAN] = "bool",
-        [KIND_INTEGER] = "int",         [KIND_REAL] = "float",
-        [KIND_STRING] = "str",          [KIND_LIST] = "list",
-        [KIND_TUPLE] = "tuple",         [KIND_RANGE] = "range",
-        [KIND_VIEW] = "dict view",      [KIND_GENERATOR] = "generator",
-        [KIND_DICT] = "dict",           [KIND_NAMESPACE] = "namespace",
-        [KIND_LOOP] = "loop",           [KIND_MACRO] = "macro",
-        [KIND_FUNCTION] = "function"};
+        [KIND_ABSENT] = "nothing", [KIND_UNDEFINED] = "Undefined", [KIND_NONE] = "None",
+        [KIND_BOOLEAN] = "bool",   [KIND_INTEGER] = "int",         [KIND_REAL] = "float",
+        [KIND_STRING] = "str",     [KIND_LIST] = "list",           [KIND_TUPLE] = "tuple",
+        [KIND_RANGE] = "range",    [KIND_VIEW] = "dict view",      [KIND_GENERATOR] = "generator",
+        [KIND_DICT] = "dict",      [KIND_NAMESPACE] = "namespace", [KIND_LOOP] = "loop",
+        [KIND_MACRO] = "macro",    [KIND_FUNCTION] = "function"};
     return names[object.kind];
 }
 

@@ -7,8 +7,8 @@
 #include "data/chat/jinja/values/sequences.h"
 #include "data/chat/jinja/values/strings.h"
 
-const char *const operator_signs[OPERATOR_COUNT] = {"+",  "-",  "*", "/",  "//", "%",  "**", "~",
-                                                    "==", "!=", "<", "<=", ">",  ">=", "in", "not in"};
+const char *const operator_signs[OPERATOR_COUNT] = {
+    "+", "-", "*", "/", "//", "%", "**", "~", "==", "!=", "<", "<=", ">", ">=", "in", "not in"};
 
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {
     for (*result = 1; exponent > 0; exponent /= 2)

@@ -116,29 +116,17 @@ static Status repr_container(Builder *builder, Object container, const char *bra
 Status print_repr(Builder *builder, Object object) {
     switch (object.kind) {
     case KIND_UNDEFINED:
-    case KIND_NONE:
-        builder_add_text(builder, object_type(object), object.origin);
-        return OK;
+    case KIND_NONE: builder_add_text(builder, object_type(object), object.origin); return OK;
     case KIND_BOOLEAN:
         builder_add_text(builder, object.integer ? "True" : "False", object.origin);
         return OK;
-    case KIND_INTEGER:
-        print_integer(builder, object);
-        return OK;
-    case KIND_REAL:
-        print_real(builder, object, "inf", "nan");
-        return OK;
-    case KIND_STRING:
-        repr_string(builder, object);
-        return OK;
-    case KIND_LIST:
-        return repr_container(builder, object, "[]");
-    case KIND_TUPLE:
-        return repr_container(builder, object, "()");
-    case KIND_DICT:
-        return repr_container(builder, object, "{}");
-    default:
-        return fail(ERROR_INPUT, "printing a %s is not supported", object_type(object));
+    case KIND_INTEGER: print_integer(builder, object); return OK;
+    case KIND_REAL: print_real(builder, object, "inf", "nan"); return OK;
+    case KIND_STRING: repr_string(builder, object); return OK;
+    case KIND_LIST: return repr_container(builder, object, "[]");
+    case KIND_TUPLE: return repr_container(builder, object, "()");
+    case KIND_DICT: return repr_container(builder, object, "{}");
+    default: return fail(ERROR_INPUT, "printing a %s is not supported", object_type(object));
     }
 }
 

@@ -6,7 +6,7 @@
 #include <xxhash.h>
 
 #include "base/log.h"
-#include "data/chat/chat_template.h"
+#include "data/chat/template_sources.h"
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
 #include "data/prepare/documents/row_documents.h"
@@ -198,8 +198,9 @@ static void open_chat(Work *work, ChatDate date) {
     work->rows.chat = work->chat;
     if (work->chat && chat_replacement(work->chat))
         work->rows.template_text = chat_replacement(work->chat);
-    else if (work->chat && (work->template_text ||
-                            chat_template_source(settings->files, &work->template_text) == OK))
+    else if (work->chat &&
+             (work->template_text ||
+              template_source_named(settings->files, DEFAULT_TEMPLATE, &work->template_text) == OK))
         work->rows.template_text = work->template_text ? work->template_text : "";
 }
 

@@ -77,6 +77,12 @@ def drop_data_version(folder):
     write_manifest(folder, manifest)
 
 
+def drop_key(folder, key):
+    manifest = read_manifest(folder)
+    del manifest[key]
+    write_manifest(folder, manifest)
+
+
 def write_file(path, frames, records):
     """Returns the file's entry for the manifest."""
     footer = b"".join(RECORD.pack(*record) for record in records)

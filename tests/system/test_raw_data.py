@@ -1,6 +1,8 @@
 """`train`, `eval` and `inspect` prepare text by themselves, and `inspect` shows it as text again."""
 
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -99,12 +101,13 @@ def test_eval_and_inspect_read_a_corpus_as_its_shards_and_leave_nothing(scratch,
     assert contents(tmp_path) == before
 
 
-def test_an_eval_that_is_killed_leaves_nothing(text, scratch, group, tmp_path):
-    fault = Fault(tmp_path / "calls", "tokens-000000.h5", "kill")
+def test_an_eval_that_is_killed_with_its_group_leaves_nothing(text, scratch, group):
+    text.write_text(TEXT * 1000)
     words = command("eval", model="tiny", data=text, threads=1)
-    group.start(fault.prefix + words, {"TMPDIR": scratch})
-    assert group.statuses() != [0]
-    assert str(scratch) in fault.calls()[0]
+    process = group.start(["setsid", *words], {"TMPDIR": scratch})
+    wait_for(lambda: "fresh weights" in group.log())
+    assert any(scratch.rglob("*.h5"))
+    os.killpg(process.pid, signal.SIGKILL)
     wait_for(lambda: not any(scratch.iterdir()))
 
 

@@ -205,10 +205,13 @@ Status row_shapes_read(RowReader *reader, const Value *row, const char *field) {
     for (const Shape *shape = shapes; shape < end; shape++) {
         if (shape->answer && has(reader, row, shape->field))
             return no_such_field(reader, row, shape->answer);
-        if (shape->answer && has(reader, row, shape->answer) &&
-            row_peek(reader, row, shape->field).kind)
+        if (shape->answer && row_peek(reader, row, shape->field).kind &&
+            row_peek(reader, row, shape->answer).kind)
             return no_such_field(reader, row, shape->field);
     }
+    EACH_NAME (name, "messages", "conversations", "conversation")
+        if (row_peek(reader, row, *name).kind)
+            return no_such_field(reader, row, *name);
     return row_peek(reader, row, "text").kind ? read_text_field(reader, row, "text")
                                               : no_such_field(reader, row, "text");
 }

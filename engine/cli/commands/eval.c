@@ -37,8 +37,7 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     TRY(scratch_data_open(&request, &options->data, &evaluation->data));
     TRY(blend_open(&settings, &evaluation->data.paths, source->config.vocabulary, reading,
                    &evaluation->blend));
-    for (int i = 0; i < options->data.count; i++)
-        scratch_data_name(options->data.items[i], &evaluation->blend.datasets[i]);
+    TRY(scratch_data_finish(&evaluation->data, &options->data, evaluation->blend.datasets));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
     Part usual = options->split ? PART_VALIDATION : PART_TRAIN;

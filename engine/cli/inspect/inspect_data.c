@@ -141,19 +141,20 @@ static Status find_hints(const Options *options, TokenHints *hints) {
 }
 
 /* A corpus has been prepared with its own copy of the tokenizer, which has any added tokens. */
-static Status describe(const Options *options, const char *path, const char *tokens,
+static Status describe(const Options *options, const Names *names, const ScratchData *data,
                        TokenHints hints) {
     Dataset dataset;
-    bool is_corpus = strcmp(path, tokens) != 0;
-    TRY(dataset_open(tokens, hints, (Reading){0}, &dataset));
-    scratch_data_name(path, &dataset);
+    bool is_corpus = data->folder.text[0];
+    TRY(dataset_open(data->paths.items[0], hints, (Reading){0}, &dataset));
+    Status status = scratch_data_finish(data, names, &dataset);
     blend_log_files(&dataset, "data");
     json_t *report = json_pack(
         "{s:s, s:i, s:I, s:I, s:b, s:o}", "format", is_corpus ? "prepared shards" : dataset.format,
         "files", dataset.selection.files.count, "tokens", (json_int_t)dataset.tokens, "documents",
         (json_int_t)dataset.documents, "masked", dataset.masked, "tokenizer",
         dataset.tokenizer[0] ? json_text(dataset.tokenizer) : json_null());
-    Status status = options->verify ? read_everything(&dataset) : OK;
+    if (status == OK && options->verify)
+        status = read_everything(&dataset);
     if (status == OK && dataset.documents > 0)
         status = add_lengths(&dataset, report);
     if (status == OK)
@@ -168,11 +169,12 @@ static Status describe(const Options *options, const char *path, const char *tok
 Status inspect_data(const Options *options, const char *path) {
     PreparingSettings preparing = preparing_settings(options);
     ScratchRequest request = {.preparing = &preparing};
+    Names names = {(char **)&path, 1};
     ScratchData data;
     TRY(find_hints(options, &request.hints));
-    Status status = scratch_data_open(&request, &(Names){(char **)&path, 1}, &data);
+    Status status = scratch_data_open(&request, &names, &data);
     if (status == OK)
-        status = describe(options, path, data.paths.items[0], request.hints);
+        status = describe(options, &names, &data, request.hints);
     scratch_data_close(&data);
     return status;
 }

@@ -69,7 +69,7 @@ Status scratch_data_open(const ScratchRequest *request, const Names *names, Scra
     for (int i = 0; i < names->count; i++)
         has_corpus |= listing_is_raw(names->items[i], request->hints);
     if (!has_corpus)
-        TRY(scratch_data_refuse_flags(request->preparing));
+        failure_keep(&data->idle_flag, scratch_data_refuse_flags(request->preparing));
     else if (!self || self->rank == 0 || owner.every_rank)
         TRY(make_folder(data));
     if (request->model && request->model->kind == SOURCE_CHECKPOINT)
@@ -80,7 +80,8 @@ Status scratch_data_open(const ScratchRequest *request, const Names *names, Scra
                             sizeof(ChatDate)));
     for (int i = 0; i < names->count; i++)
         TRY(inputs_locate(&inputs, names->items[i], request->reading, &data->paths));
-    return inputs_finish(&inputs, &(ReadingRecord){0});
+    failure_keep(&data->idle_flag, inputs_finish(&inputs, &(ReadingRecord){0}));
+    return OK;
 }
 
 void scratch_data_close(ScratchData *data) {
@@ -94,7 +95,10 @@ void scratch_data_close(ScratchData *data) {
     *data = (ScratchData){0};
 }
 
-void scratch_data_name(const char *name, Dataset *dataset) {
-    free(dataset->name);
-    dataset->name = memory_format("%s", name);
+Status scratch_data_finish(const ScratchData *data, const Names *names, Dataset *datasets) {
+    for (int i = 0; i < names->count; i++) {
+        free(datasets[i].name);
+        datasets[i].name = memory_format("%s", names->items[i]);
+    }
+    return failure_raise(&data->idle_flag);
 }

@@ -13,6 +13,7 @@ typedef struct {
     Path folder;
     pid_t cleaner; /* a process that removes the folder once `lifeline` is closed; or 0 */
     int lifeline;
+    Failure idle_flag; /* it waits, since a file that cannot be read is the better explanation */
 } ScratchData;
 
 typedef struct {
@@ -27,7 +28,8 @@ typedef struct {
 Status scratch_data_open(const ScratchRequest *request, const Names *names, ScratchData *data);
 void scratch_data_close(ScratchData *data);
 
-/* Gives a data set that was opened from one of the paths the name that the user knows. */
-void scratch_data_name(const char *name, Dataset *dataset);
+/* Once a data set has been opened from each path: gives them the names that the user knows, and
+ * refuses a flag that has had no effect. */
+Status scratch_data_finish(const ScratchData *data, const Names *names, Dataset *datasets);
 /* For a command that reads no corpus: refuses the flags that only a corpus has a use for. */
 Status scratch_data_refuse_flags(const PreparingSettings *preparing);

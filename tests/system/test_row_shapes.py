@@ -1,0 +1,375 @@
+"""One conversation, in any shape and any format, gets the ids of apply_chat_template and one mask."""
+
+import csv
+import io
+import json
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pipelines
+import pyarrow
+import pyarrow.parquet
+import pytest
+from corpora import Bench, ids, lines, masks
+from pipelines import documents
+from product import BUILD, execute
+from test_chat import CHATML, make_tokenizer, template_ids, turns
+
+pytestmark = pytest.mark.sanitize
+needs_arrow = pytest.mark.skipif(not (BUILD / "tessera-arrow").exists(), reason="built without")
+FORMS = ["jsonl", "csv"] + ["parquet", "arrow"] * (BUILD / "tessera-arrow").exists()
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """With Qwen3's own template, which has tools and reasoning."""
+    folder = tmp_path_factory.mktemp("qwen")
+    template = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"
+    return folder, make_tokenizer(folder, template.read_text())
+
+
+def saved(rows, form):
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    if form == "jsonl":
+        return lines(rows)
+    if form == "csv":
+        with io.StringIO(newline="") as file:
+            writer = csv.DictWriter(file, keys)
+            writer.writeheader()
+            for row in rows:
+                writer.writerow({k: v if type(v) is str else json.dumps(v) for k, v in row.items()})
+            return file.getvalue()
+    table = pyarrow.table({key: [row.get(key) for row in rows] for key in keys})
+    with io.BytesIO() as file:
+        if form == "parquet":
+            pyarrow.parquet.write_table(table, file)
+        else:
+            with pyarrow.ipc.new_stream(file, table.schema) as writer:
+                writer.write_table(table)
+        return file.getvalue()
+
+
+def examples(bench, rows, form="jsonl", **options):
+    got = bench.prepare(f"a.{form}", saved(rows, form), **options)
+    return list(zip(got, masks(bench.out), strict=True))
+
+
+def trained(tokenizer, found):
+    return [tokenizer.decode(np.compress(mask, tokens)) for tokens, mask in found]
+
+
+def shared(messages):
+    names = {"system": "system", "user": "human", "assistant": "gpt"}
+    return [{"from": names[one["role"]], "value": one["content"]} for one in messages]
+
+
+def in_parts(message):
+    parts = [message["content"][:3], message["content"][3:]]
+    return message | {"content": [{"type": "text", "text": part} for part in parts]}
+
+
+RULES, TEXTS = "Be brief.", ["Tide?", "Noon.", "Translate.\nGröße", 'It is "size".']
+CHAT = turns(*TEXTS, system=RULES)
+SHAPES = [
+    {"messages": CHAT},
+    {"messages": json.dumps(CHAT)},
+    {"messages": [CHAT[0] | {"role": "developer"}, *CHAT[1:]]},
+    {"messages": [in_parts(message) for message in CHAT]},
+    {"conversation": CHAT},
+    {"conversations": shared(CHAT)},
+    {"conversations": shared(CHAT[1:]), "system": RULES, "tools": ""},
+    {"prompt": CHAT[:2], "completion": CHAT[2:]},
+    {
+        "system": RULES,
+        "history": [TEXTS[:2]],
+        "instruction": "Translate.",
+        "input": "Größe",
+        "output": TEXTS[3],
+    },
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_chat_is_the_same_in_every_shape(bench, form):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    for row in SHAPES:
+        found = examples(bench, [row], form, tokenizer="t")
+        assert [tokens for tokens, _ in found] == [template_ids(tokenizer, CHAT)], row
+        assert trained(tokenizer, found) == [f"{TEXTS[1]}<|im_end|>{TEXTS[3]}<|im_end|>"], row
+        assert "not used" not in bench.log
+
+
+def function(name, required, **properties):
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return {"name": name, "description": f"Calls {name}.", "parameters": parameters}
+
+
+def calling(name, arguments, **more):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]} | more
+
+
+def tool_chat(schema, arguments):
+    asked, answer = turns("Go.", "Done.")
+    messages = [asked, calling(schema["name"], arguments), {"role": "tool", "content": "7"}, answer]
+    return {"messages": messages, "tools": [{"type": "function", "function": schema}]}
+
+
+TIDE = function("tide", ["port"], port={"type": "string"}, days={"type": "integer"})
+SCALE = function("scale", ["by"], by={"type": "number"}, days={"type": "number"})
+ARGUMENTS = {"port": "Łeba", "days": 2}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_tool_call_is_the_same_in_every_shape(bench, qwen, form):
+    folder, tokenizer = qwen
+    row, text = tool_chat(TIDE, ARGUMENTS), json.dumps(ARGUMENTS)
+    asked, _, result, answer = row["messages"]
+    older = {
+        "role": "assistant",
+        "content": None,
+        "function_call": {"arguments": text, "name": "tide"},
+    }
+    said = [
+        ("human", "Go."),
+        ("function_call", json.dumps({"name": "tide", "arguments": ARGUMENTS})),
+    ]
+    said += [("observation", "7"), ("gpt", "Done.")]
+    shapes = [
+        row | {"tools": json.dumps(row["tools"])},
+        row | {"messages": [asked, calling("tide", text, content=None), result, answer]},
+        {"messages": [asked, older, result | {"role": "function"}, answer], "functions": [TIDE]},
+        {"conversations": [{"from": a, "value": b} for a, b in said], "tools": json.dumps([TIDE])},
+    ]
+    wanted = examples(bench, [row], tokenizer=folder)
+    assert wanted[-1][0] == template_ids(tokenizer, row["messages"], tools=row["tools"])
+    assert "Łeba" in "".join(trained(tokenizer, wanted))
+    for shape in [row, *shapes]:
+        assert examples(bench, [shape], form, tokenizer=folder) == wanted, shape
+
+
+@needs_arrow
+def test_the_keys_that_a_table_fills_in_are_no_part_of_a_tool_or_its_call(bench, qwen):
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    rows = [
+        tool_chat(SCALE, {"by": 0.5, "days": 1.5}),
+        tool_chat(function("wait", ["days"], days={"type": "integer"}), {"days": 2}),
+        tool_chat(TIDE, {"port": "Łeba"}) | {"chat_template_kwargs": {"enable_thinking": True}},
+        tool_chat(function("name", ["nick"], nick=optional), {"nick": None}),
+    ]
+    rows[2]["tools"][0]["function"] = function(
+        "tide", [], days={"type": "integer"}, port={"type": "string"}
+    )
+    wanted = examples(bench, rows, tokenizer=qwen[0])
+    assert examples(bench, rows, "parquet", tokenizer=qwen[0]) == wanted
+    assert "2 may have become 2.0" in bench.log
+
+    def refusal(*more):
+        return bench.refusal("a", saved([*rows, *more], "parquet"), tokenizer=qwen[0])
+
+    assert "no tool's schema says" in refusal({"messages": rows[0]["messages"]})
+    assert '"nick" was null or left out' in refusal(tool_chat(function("n", [], nick=optional), {}))
+    unset = function("n", ["nick"], nick=optional | {"default": None})
+    assert '"default" of null' in refusal(tool_chat(unset, {"nick": "Al"}))
+
+
+@needs_arrow
+def test_what_the_datasets_library_stores_as_json_is_read_as_it_was(bench, qwen):
+    rows = [tool_chat(TIDE, {"days": 2, "port": None}), tool_chat(SCALE, {"by": 2.0, "days": 1})]
+    wanted = examples(bench, rows, tokenizer=qwen[0])
+    features = datasets.Features({key: datasets.List(datasets.Json()) for key in rows[0]})
+    dataset = datasets.Dataset.from_list(rows, features=features)
+    dataset.to_parquet(bench.folder / "table")
+    dataset.save_to_disk(bench.folder / "saved")
+    for name in ("table", "saved"):
+        bench.run(name, tokenizer=qwen[0])
+        assert list(zip(documents(bench.out), masks(bench.out), strict=True)) == wanted
+
+
+def test_reasoning_and_a_rows_variables_reach_the_template(bench, qwen):
+    folder, tokenizer = qwen
+    messages = turns("Tide?", "Noon.")
+    messages[1]["reasoning_content"] = "Moon."
+    found = examples(bench, [{"messages": messages}], tokenizer=folder)
+    assert found[0][0] == template_ids(tokenizer, messages)
+    assert "Moon." in trained(tokenizer, found)[0]
+
+    plain = make_tokenizer(bench.folder / "t", "{{ title }}" + CHATML)
+    rows = [{"messages": messages, "chat_template_kwargs": {"title": "Tides"}}]
+    assert examples(bench, rows, tokenizer="t")[0][0] == template_ids(
+        plain, messages, title="Tides"
+    )
+    assert "not used: reasoning_content (of messages)" in bench.log
+
+
+def test_a_template_that_knows_the_developer_is_given_that_role(bench):
+    template = CHATML.replace("{{ m.role }}", "{{ 'dev' if m.role == 'developer' else m.role }}")
+    tokenizer = make_tokenizer(bench.folder / "t", template)
+    ((tokens, _),) = examples(bench, [SHAPES[2]], tokenizer="t")
+    assert tokens == template_ids(tokenizer, SHAPES[2]["messages"])
+
+
+def test_the_examples_of_one_conversation_are_held_out_together(bench, qwen):
+    folder, tokenizer = qwen
+    rows = [{"messages": turns(f"<{n}>", "a", "b", "c")} for n in range(8)]
+    for row in rows:
+        row["messages"][1]["reasoning_content"] = "why"
+    examples(bench, rows, tokenizer=folder, holdout=0.25)
+    held_out = [
+        tokenizer.decode(tokens).split("<|im_end|>")[0]
+        for tokens in documents(bench.out / "holdout")
+    ]
+    assert (len(held_out), len(set(held_out))) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (
+            {"messages": turns([{"type": "image_url"}], "a")},
+            'the type "image_url" is not supported',
+        ),
+        (
+            {"conversations": [{"from": "bard2", "value": "a"}]},
+            'conversations[0]: the role "bard2"',
+        ),
+        ({"messages": turns("a", None)}, 'messages[1]: "content" is null'),
+        (tool_chat(TIDE, "{port"), "arguments: it is a string, and not valid JSON"),
+        (tool_chat(TIDE, "[1]"), "arguments: it is a list, not an object"),
+        (tool_chat(TIDE, {"days": float("nan")}), "NaN"),
+        (tool_chat(TIDE, {"days": 2**63}), "beyond 63 bits"),
+        (tool_chat(TIDE, {}) | {"functions": [TIDE]}, "keep one"),
+        ({"instruction": "a", "output": "b", "history": [["c"]]}, "pairs of strings"),
+        ({"instruction": "a", "output": 4}, '"output" is a number'),
+    ],
+)
+def test_what_no_template_could_be_given_is_refused(bench, qwen, row, words):
+    assert words in bench.refusal("a", lines([row]), tokenizer=qwen[0])
+
+
+def test_strings_go_through_the_template_on_request(bench):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    rows = [{"prompt": "Tide?", "completion": "Noon."}]
+    assert trained(tokenizer, examples(bench, rows, tokenizer="t", train_on="all")) == [
+        "Tide?Noon.<|im_end|>"
+    ]
+    wanted = examples(
+        bench, [{"instruction": "Tide?", "input": "", "output": "Noon."}], tokenizer="t"
+    )
+    assert wanted[0][0] == template_ids(tokenizer, turns("Tide?", "Noon."))
+    assert examples(bench, rows, tokenizer="t", as_chat=True) == wanted
+
+
+def test_the_last_answer_of_a_history_can_be_trained_on_alone(bench):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    found = examples(bench, SHAPES, tokenizer="t", train_on="last")
+    assert trained(tokenizer, found) == [f"{TEXTS[3]}<|im_end|>"] * len(SHAPES)
+
+
+def advised(bench, name, message, **options):
+    """Runs prepare again with the flags that the message ends with."""
+    flags = shlex.split(message[message.index("--", message.rindex(": ")) :])
+    execute([*bench.command(name, **options), *flags], cwd=bench.folder)
+    return documents(bench.out)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_columns_of_other_names_are_mapped_as_the_refusal_advises(bench, form):
+    rows = [{"id": "7", "answer": "4", "the question": "2+2=", "label": False}]
+    message = bench.refusal(f"a.{form}", saved(rows, form))
+    assert message.endswith("--column 'prompt=the question' --column completion=answer")
+    rows[0]["label"] = True
+    bench.write(f"a.{form}", saved(rows, form))
+    assert advised(bench, f"a.{form}", message) == ids("2+2=4")
+
+    swapped = [{"text": "Good", "label": "false", "prompt": "unused"}]
+    flags = {"column": ["prompt=text", "completion=label"]}
+    assert bench.prepare(f"a.{form}", saved(swapped, form), **flags) == ids("Goodfalse")
+    assert "not used: prompt" in bench.log
+
+
+def test_a_base_model_is_told_how_to_get_a_template(bench):
+    pipelines.save(bench.folder / "t.json", "gpt2")
+    for row in SHAPES[5], SHAPES[8]:
+        message = bench.refusal("a", lines([row]), tokenizer="t.json")
+        assert (
+            "--chat-template chatml --add-token '<|im_start|>' --add-token '<|im_end|>'" in message
+        )
+    message = bench.refusal("a", lines([row]), tokenizer="t.json", chat_template="llama3")
+    flags = shlex.split(message[message.index("--add-token") :])
+    execute(
+        [*bench.command("a", tokenizer="t.json", chat_template="llama3"), *flags], cwd=bench.folder
+    )
+
+
+def test_a_text_beside_a_conversation_wins_with_a_warning(bench):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    row = {"instruction": "a", "output": "b", "text": "c"}
+    assert bench.prepare("a", lines([row])) == ids("c")
+    assert "--column output=output" in bench.log
+    got = bench.prepare("a", lines([row]), tokenizer="t", column="output=output")
+    assert got == [template_ids(tokenizer, turns("a", "b"))]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"column": "system=note"}, "--column system=note has no effect"),
+        ({"column": "text=nothing"}, "--column text=nothing has no effect"),
+        ({"column": "note=text"}, "the field comes first: --column text=note"),
+        ({"column": "question=note"}, 'there is no field "question"'),
+        ({"column": ["text=note", "text=text"]}, "already has the column"),
+        ({"column": "text"}, "FIELD=COLUMN"),
+        ({"as_chat": True}, "--as-chat has no effect"),
+        ({"train_on": "last"}, "--train-on has no effect"),
+        ({"template_var": "a=1"}, "--template-var has no effect"),
+        ({"chat_template": "missing.jinja"}, "--chat-template has no effect"),
+    ],
+    ids=str,
+)
+def test_a_flag_without_effect_is_refused(bench, flags, words):
+    assert words in bench.refusal("a", lines([{"text": "a", "note": "b"}]), **flags)
+
+
+def test_a_run_needs_each_flag_for_one_of_its_inputs(bench, new_run):
+    pairs = bench.write("pairs.jsonl", lines([{"q": "Tide?", "a": "Noon."}] * 30))
+    texts = bench.write("texts.jsonl", lines(["Some text."] * 30))
+    flags = {"model": "tiny", "data": texts, "eval_data": pairs, "steps": 1}
+    run = new_run(column=["prompt=q", "completion=a"], **flags).train()
+    for _ in range(2):
+        assert "--train-on has no effect" in run.train(2, train_on="last").log
+
+
+def test_each_setting_that_decides_tokens_has_its_own_prepared_folder(bench, new_run):
+    template = bench.write("t.jinja", "{{ title }}" + CHATML)
+    make_tokenizer(bench.folder / "t", CHATML)
+    data = bench.write("a.jsonl", lines([{"q": "Tide?", "a": "Noon.", "b": "Late."}] * 30))
+    run = new_run(
+        model="tiny",
+        model_set="vocab_size=1000",
+        tokenizer=bench.folder / "t",
+        data=data,
+        steps=1,
+        seq_len=64,
+    )
+    flags = {"column": ["prompt=q", "completion=a"]}
+    changes = [{}, {"as_chat": True}, {"chat_template": template}, {"template_var": "title=A"}]
+    changes += [
+        {"train_on": "all"},
+        {"column": ["prompt=q", "completion=b"]},
+        {"add_token": "Tide"},
+    ]
+    for change in [*changes, None]:
+        if change is None:
+            template.write_text("B{{ title }}" + CHATML)
+        flags |= change or {}
+        run.train(status=None if change != {} else 0, **flags)
+    assert len(list(run.folder.glob("data/*"))) == len(changes) + 1

@@ -9,6 +9,7 @@
 #include "data/chat/template_sources.h"
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
+#include "data/prepare/chat_advice.h"
 #include "data/prepare/documents/row_documents.h"
 #include "data/prepare/note.h"
 #include "data/prepare/output.h"
@@ -193,8 +194,9 @@ static void open_chat(Work *work, ChatDate date) {
     ChatSettings chat = settings->flags.chat;
     chat.date = date;
     chat_close(work->chat);
+    Status status = chat_open(settings->tokenizer, settings->files, &chat, &work->chat);
     failure_keep(&work->chat_failure,
-                 chat_open(settings->tokenizer, settings->files, &chat, &work->chat));
+                 chat_advice_add(status, settings->tokenizer, settings->files, chat.template_name));
     work->rows.chat = work->chat;
     if (work->chat && chat_replacement(work->chat))
         work->rows.template_text = chat_replacement(work->chat);
@@ -244,6 +246,7 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                           .template_text = "",
                           .train_on = flags->chat.train_on,
                           .completions_as_chat = flags->as_chat || flags->chat.template_name,
+                          .bare_messages = settings->tables_as_text,
                           .legacy = legacy},
                  .folder = {.lock = -1},
                  .output = {.rows = &work.rows,

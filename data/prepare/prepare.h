@@ -27,7 +27,8 @@ typedef struct {
     /* The flags' date is taken even where work that an earlier launch began has another. */
     bool insists_on_date;
     /* For a run that an earlier version began, to which CSV files are text, as are files named .txt
-     * of Alpaca's or ShareGPT's rows. */
+     * of Alpaca's or ShareGPT's rows, and whose templates see only the role and the content of a
+     * message. */
     bool tables_as_text;
 } PrepareSettings;
 

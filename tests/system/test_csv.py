@@ -149,5 +149,5 @@ def test_a_run_that_began_on_a_table_as_text_goes_on_so(bench, new_run):
     shutil.rmtree(run.folder / "data")
     assert_identical(run.train(data=data), whole)
 
-    run.train(data=data, reset="data", steps=5)
+    run.train(data=data, reset="data", steps=5, accept_changes=True)
     assert WANTED * 9 in [documents(folder) for folder in run.folder.glob("data/*")]

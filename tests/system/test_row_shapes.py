@@ -81,7 +81,7 @@ CHAT = turns(*TEXTS, system=RULES)
 SHAPES = [
     {"messages": CHAT},
     {"messages": json.dumps(CHAT)},
-    {"messages": [CHAT[0] | {"role": "developer"}, *CHAT[1:]]},
+    {"messages": CHAT[1:], "system_prompt": RULES},
     {"messages": [in_parts(message) for message in CHAT]},
     {"conversation": CHAT},
     {"conversations": shared(CHAT)},
@@ -203,18 +203,16 @@ def test_reasoning_and_a_rows_variables_reach_the_template(bench, qwen):
     assert "Moon." in trained(tokenizer, found)[0]
 
     plain = make_tokenizer(bench.folder / "t", "{{ title }}" + CHATML)
-    rows = [{"messages": messages, "chat_template_kwargs": {"title": "Tides"}}]
-    assert examples(bench, rows, tokenizer="t")[0][0] == template_ids(
-        plain, messages, title="Tides"
-    )
-    assert "not used: reasoning_content (of messages)" in bench.log
+    rows = [{"messages": CHAT, "chat_template_kwargs": {"title": "Tides"}}]
+    for form in FORMS:
+        ((tokens, _),) = examples(bench, rows, form, tokenizer="t")
+        assert tokens == template_ids(plain, CHAT, title="Tides")
 
 
-def test_a_template_that_knows_the_developer_is_given_that_role(bench):
-    template = CHATML.replace("{{ m.role }}", "{{ 'dev' if m.role == 'developer' else m.role }}")
-    tokenizer = make_tokenizer(bench.folder / "t", template)
-    ((tokens, _),) = examples(bench, [SHAPES[2]], tokenizer="t")
-    assert tokens == template_ids(tokenizer, SHAPES[2]["messages"])
+def test_the_developer_is_the_system_to_a_template_that_would_drop_it(bench, qwen):
+    told = [CHAT[0] | {"role": "developer"}, *CHAT[1:3]]
+    found = examples(bench, [{"messages": told}], tokenizer=qwen[0])
+    assert found[0][0] == template_ids(qwen[1], CHAT[:3])
 
 
 def test_the_examples_of_one_conversation_are_held_out_together(bench, qwen):

@@ -53,9 +53,9 @@ static Header try_dialect(const Stream *stream, Dialect dialect, const Columns *
             continue;
         Header header = header_of(&records, dialect.delimiter, columns);
         header.dialect.padded |= dialect.padded;
-        bool is_better = header.has_content || widest == 0;
-        names_free(is_better ? &best.names : &header.names);
-        best = is_better ? header : best;
+        bool wins = header.has_content || widest == 0;
+        names_free(wins ? &best.names : &header.names);
+        best = wins ? header : best;
         widest = filled;
     }
     records_close(&records);
@@ -68,16 +68,19 @@ static bool is_better(const Header *one, const Header *other) {
     return one->names.count > other->names.count;
 }
 
-/* Names in quotes with spaces before them are found only where the spaces are passed over. */
+/* The names are read again without their padding, which hides any quotes around them. */
 Header header_find(Stream *stream, const Columns *columns) {
     stream_fill(stream, SAMPLE_BYTES);
     Header best = {.dialect = {','}};
-    for (int padded = 0; padded < 2; padded++)
-        for (const char *delimiter = ",\t;|"; *delimiter; delimiter++) {
-            Header header = try_dialect(stream, (Dialect){*delimiter, padded}, columns);
-            bool wins = is_better(&header, &best);
-            names_free(wins ? &best.names : &header.names);
-            best = wins ? header : best;
+    for (const char *delimiter = ",\t;|"; *delimiter; delimiter++) {
+        Header header = try_dialect(stream, (Dialect){*delimiter, false}, columns);
+        if (header.dialect.padded) {
+            names_free(&header.names);
+            header = try_dialect(stream, header.dialect, columns);
         }
+        bool wins = is_better(&header, &best);
+        names_free(wins ? &best.names : &header.names);
+        best = wins ? header : best;
+    }
     return best;
 }

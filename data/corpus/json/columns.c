@@ -78,12 +78,15 @@ void columns_list_content(const Columns *columns, Names *names) {
             names_add(names, columns->columns[i]);
 }
 
-/* The first of the columns that has one of the usual names, or else the first of all. */
-static const char *likeliest(const Names *texts, const char *const *usual, const char *taken) {
+static const char *usual_one(const Names *texts, const char *const *usual) {
     for (; *usual; usual++)
         for (int i = 0; i < texts->count; i++)
-            if (texts->items[i] != taken && strcasecmp(texts->items[i], *usual) == 0)
+            if (strcasecmp(texts->items[i], *usual) == 0)
                 return texts->items[i];
+    return NULL;
+}
+
+static const char *first_other(const Names *texts, const char *taken) {
     for (int i = 0; i < texts->count; i++)
         if (texts->items[i] != taken && strcasecmp(texts->items[i], "id") != 0)
             return texts->items[i];
@@ -103,10 +106,12 @@ static bool has(const Names *names, const char *name) {
 }
 
 Path columns_advice(const Names *texts, const Names *chats) {
-    const char *prompt = likeliest(
-        texts, NAMES("prompt", "instruction", "question", "problem", "query", "input"), NULL);
-    const char *answer = likeliest(
-        texts, NAMES("completion", "output", "answer", "response", "solution", "target"), prompt);
+    const char *prompt =
+        usual_one(texts, NAMES("prompt", "instruction", "question", "problem", "query", "input"));
+    const char *answer =
+        usual_one(texts, NAMES("completion", "output", "answer", "response", "solution", "target"));
+    prompt = prompt ? prompt : first_other(texts, answer);
+    answer = !prompt ? NULL : answer ? answer : first_other(texts, prompt);
     Path flags = {""};
     if (chats->count > 0)
         flags = flag("messages", chats->items[0]);

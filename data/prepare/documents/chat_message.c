@@ -40,14 +40,10 @@ static bool template_names(const RowReader *reader, const char *word) {
     return false;
 }
 
-/* A template that does not know OpenAI's newer name for the system would drop the message, or write
- * a role that the model has never seen. */
-static Status read_role(const RowReader *reader, const char *given, const char **role) {
+static Status read_role(const char *given, const char **role) {
     for (int i = 0; i < COUNT_OF(roles); i++)
         if (strcasecmp(given, roles[i].given) == 0) {
             *role = roles[i].role;
-            if (strcmp(*role, "developer") == 0 && !template_names(reader, *role))
-                *role = "system";
             return OK;
         }
     return fail(ERROR_INPUT,
@@ -121,13 +117,17 @@ static Status read_other(RowReader *reader, const char *key, json_t *value, json
                     "\"%s\" is not supported; give the message a \"weight\" of 0 or 1, or give "
                     "rows of input_ids and labels",
                     key);
-    if (!template_names(reader, key)) {
-        if (strcmp(key, "tool_call_id") != 0)
-            unused_fields_add(&reader->batch->unused, path_format("%.30s (of messages)", key).text);
-    } else {
+    bool is_bare = reader->settings->bare_messages;
+    bool is_read =
+        !is_bare &&
+        (template_names(reader, key) ||
+         name_is_among(key, NAMES("reasoning_content", "reasoning", "thinking", "tool_call_id")));
+    if (is_read)
         TRY(error_context(row_json_settle(value), "%.40s", key));
-    }
-    json_object_set_nocheck(message, key, value);
+    else
+        unused_fields_add(&reader->batch->unused, path_format("%.30s (of messages)", key).text);
+    if (!is_bare)
+        json_object_set_nocheck(message, key, value);
     return OK;
 }
 
@@ -164,7 +164,7 @@ Status chat_message_read(RowReader *reader, json_t *given, const json_t *tools, 
         return fail(ERROR_INPUT,
                     "\"%s\" is %s; a message has a role and a content, or a from and a value",
                     role_key, row_json_described(json_object_get(given, role_key)));
-    TRY(read_role(reader, speaker, &role));
+    TRY(read_role(speaker, &role));
     json_object_set_new(message, "role", json_string(role));
 
     Status status;

@@ -17,6 +17,7 @@ typedef struct {
     const char *template_text;   /* the chat's, or empty */
     TrainOn train_on;
     bool completions_as_chat; /* even those that are plain strings */
+    bool bare_messages;       /* the template is given only their roles and contents */
     bool legacy;              /* as a Reading's */
 } RowReaderSettings;
 

@@ -145,10 +145,17 @@ static bool is_indented(Stream *stream) {
     return next_mark(stream, &at) == '"' && memchr(stream->data, '\n', (size_t)at);
 }
 
+/* As an old Mac ends lines. No string has a bare CR, so it can only be between rows. */
+static bool is_parted_by_returns(Stream *stream) {
+    int64_t bytes = line_length(stream);
+    return memmem(stream->data, (size_t)bytes, "}\r{", 3);
+}
+
 Status frame_rows(Stream *stream, Feed *feed) {
     Framer framer = {stream, feed, 1};
     int first = skip_space(&framer);
-    bool spans_lines = first == '[' || (first == '{' && is_indented(stream));
+    bool spans_lines =
+        first == '[' || (first == '{' && (is_indented(stream) || is_parted_by_returns(stream)));
     TRY(spans_lines ? frame_values(&framer) : frame_lines(&framer));
     return feed_flush(feed);
 }

@@ -107,6 +107,11 @@ def test_a_chat_is_the_same_in_every_shape(bench, form):
         assert "not used" not in bench.log
 
 
+def test_rows_may_end_with_any_kind_of_line_end(bench):
+    for end in (b"\r\n", b"\r"):
+        assert bench.prepare("a.jsonl", lines(["a", "b\r"]).replace(b"\n", end)) == ids("a", "b\r")
+
+
 def function(name, required, **properties):
     parameters = {"type": "object", "properties": properties, "required": required}
     return {"name": name, "description": f"Calls {name}.", "parameters": parameters}

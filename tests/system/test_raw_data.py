@@ -94,6 +94,7 @@ def test_eval_and_inspect_read_a_corpus_as_its_shards_and_leave_nothing(scratch,
     wanted = report("inspect", tmp_path / "shards")
     got = report("inspect", table, tokenizer="bytes", env=env, **flags)
     assert got["samples"] == [sample | {"source": str(table)} for sample in wanted["samples"]]
+    assert report("inspect", table, model="tiny", env=env, **flags) == got
     assert "give --tokenizer" in refusal("inspect", table, env=env, **flags)
     assert "--column prompt=q --column completion=a" in refusal(
         "eval", data=table, env=env, **model
@@ -115,6 +116,7 @@ def test_flags_for_rows_are_refused_where_there_are_none(new_run, job, one_rank)
     assert "--train-on has no effect" in new_run().refusal(train_on="last")
     assert "no effect" in refusal("eval", model=job["model"], data=job["data"], column="text=a")
     assert "no effect" in refusal("inspect", job["data"], add_token="<a>")
+    assert "no effect" in refusal("inspect", job["data"], model="tiny")
     assert "no effect" in refusal("inspect", one_rank.folder, as_chat=True)
 
 

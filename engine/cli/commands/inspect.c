@@ -29,6 +29,8 @@ Status command_inspect(const Options *options, int *exit_status) {
         return fail(ERROR_INPUT, "--packing is for data, and %s is a %s", path,
                     is_run ? "run, which has its own" : "model");
     PreparingSettings preparing = preparing_settings(options);
+    if (options->model && (is_run || is_model(path)))
+        return fail(ERROR_INPUT, "--model is for a corpus, and has no effect on %s", path);
     if (is_run || is_model(path))
         TRY(scratch_data_refuse_flags(&preparing));
     if (is_run)

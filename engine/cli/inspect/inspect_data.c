@@ -167,14 +167,24 @@ static Status describe(const Options *options, const Names *names, const Scratch
 }
 
 Status inspect_data(const Options *options, const char *path) {
+    Status status;
     PreparingSettings preparing = preparing_settings(options);
-    ScratchRequest request = {.preparing = &preparing};
+    ModelSource model = {0};
+    ScratchRequest request = {.preparing = &preparing, .model = options->model ? &model : NULL};
     Names names = {(char **)&path, 1};
-    ScratchData data;
+    ScratchData data = {0};
     TRY(find_hints(options, &request.hints));
-    Status status = scratch_data_open(&request, &names, &data);
-    if (status == OK)
-        status = describe(options, &names, &data, request.hints);
+    if (options->model)
+        TRY_OR_DONE(source_open(options->model, NULL, &model));
+    TRY_OR_DONE(scratch_data_open(&request, &names, &data));
+    if (options->model && !data.folder.text[0])
+        TRY_OR_DONE(fail(ERROR_INPUT,
+                         "--model has no effect: %s is already tokens; --tokenizer decodes them",
+                         path));
+    status = describe(options, &names, &data, request.hints);
+done:
     scratch_data_close(&data);
+    if (options->model)
+        source_close(&model);
     return status;
 }

@@ -14,10 +14,11 @@
 
 // clang-format off
 const Option option_table[] = {
-    {.name = "model", .group = "Run", .commands = COMPUTE, .role = ROLE_FREE, .type = TYPE_TEXT,
-     .offset = AT(model), .form = "MODEL",
+    {.name = "model", .group = "Run", .commands = COMPUTE | COMMAND_INSPECT, .role = ROLE_FREE,
+     .type = TYPE_TEXT, .offset = AT(model), .form = "MODEL",
      .help = "Start from this model. A preset or a config.json gives fresh weights; a Hugging "
-             "Face folder or hub name, a run or a checkpoint gives its own."},
+             "Face folder or hub name, a run or a checkpoint gives its own. Inspect takes its "
+             "tokenizer and template for a corpus."},
     {.name = "model-set", .group = "Run", .commands = COMPUTE, .role = ROLE_FREE,
      .type = TYPE_TEXTS, .offset = AT(model_set), .form = "KEY=VALUE",
      .help = "Change a key of the model's config.json. It may be repeated."},

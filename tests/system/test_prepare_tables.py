@@ -16,7 +16,7 @@ PYTHON = ROOT / ".deps/arrow/bin/python3"
 NAMES = ["snappy.parquet", "zstd.parquet", "none.parquet", "file.feather"]
 NAMES += [f"{kind}.arrow" for kind in ("large_string", "string_view", "binary", "dictionary")]
 
-pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs scripts/install-deps.sh arrow")
+pytestmark = pytest.mark.skipif(not PYTHON.exists(), reason="needs scripts/install-deps.sh")
 needs_arrow = pytest.mark.skipif(not (BUILD / "tessera-arrow").exists(), reason="built without")
 
 

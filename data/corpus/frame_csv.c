@@ -140,8 +140,9 @@ static Status frame_records(Table *table) {
     }
 }
 
-Status frame_csv(Stream *stream, Feed *feed) {
-    Table table = {feed, header_find(stream, feed->columns), .parser = row_parser_create()};
+Status frame_csv(Stream *stream, bool tabs_first, Feed *feed) {
+    Table table = {feed, header_find(stream, feed->columns, tabs_first),
+                   .parser = row_parser_create()};
     table.kinds = NEW(CellKind, table.header.names.count);
     for (int i = 0; i < table.header.names.count; i++)
         table.kinds[i] = cell_kind(feed->columns, table.header.names.items[i]);
@@ -158,7 +159,7 @@ Status frame_csv(Stream *stream, Feed *feed) {
 
 /* Sentences have spaces after their commas, and a line of one word may be a title. */
 bool begins_like_csv(Stream *stream, const Columns *columns) {
-    Header header = header_find(stream, columns);
+    Header header = header_find(stream, columns, false);
     bool is_told = columns->content || columns->count > 0;
     bool is_header = header.has_content && header.row == 1 &&
                      (is_told || (header.names.count > 1 && !header.dialect.padded));

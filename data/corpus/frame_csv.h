@@ -5,7 +5,8 @@
 #include "data/corpus/feed.h"
 #include "data/corpus/streams/stream.h"
 
-Status frame_csv(Stream *stream, Feed *feed);
+/* `tabs_first` is as in header_find(). */
+Status frame_csv(Stream *stream, bool tabs_first, Feed *feed);
 
 /* Whether its first line is a header, as no prose has one: "prompt,completion", say. */
 bool begins_like_csv(Stream *stream, const Columns *columns);

@@ -201,7 +201,7 @@ static Status read_utf8(const Layer *layer, Stream *stream) {
                     "--reset data reads its rows",
                     layer->name);
     if (holds_csv(layer, stream))
-        return frame_csv(stream, layer->feed);
+        return frame_csv(stream, IS_NAMED(layer->name, ".tsv", ".txt"), layer->feed);
     return (holds_rows(layer, stream) ? frame_rows : frame_text)(stream, layer->feed);
 }
 

@@ -86,6 +86,12 @@ def test_a_quote_within_a_bare_cell_is_a_character(bench):
     assert bench.prepare("a.tsv", data) == ids(row["text"])
 
 
+def test_commas_in_a_file_of_tabs_are_text(bench):
+    words = "a, text, of, commas"
+    assert bench.prepare("a.tsv", f"text\n{words}\n") == ids(words)
+    assert bench.prepare("a.csv", f"text\tid\n{words}\t1\n") == ids(words)
+
+
 def test_cells_hold_messages_ids_and_switches(bench):
     tokenizer = make_tokenizer(bench.folder / "t", CHATML)
     chat = turns("Tide?", "Noon.", system="Be brief.")

@@ -1,4 +1,4 @@
-"""`train`, `eval` and `inspect` prepare text by themselves, and `inspect` shows it as text again."""
+"""`train`, `eval` and `inspect` prepare text by themselves; `inspect` shows it as text again."""
 
 import os
 import shutil
@@ -7,7 +7,18 @@ import time
 
 import pytest
 import token_formats as write
-from product import Fault, assert_identical, command, contents, refusal, report, tessera, wait_for
+from hosts import ADDRESSES, two_hosts
+from product import (
+    Fault,
+    assert_identical,
+    command,
+    contents,
+    free_port,
+    refusal,
+    report,
+    tessera,
+    wait_for,
+)
 
 pytestmark = pytest.mark.sanitize
 
@@ -100,6 +111,19 @@ def test_eval_and_inspect_read_a_corpus_as_its_shards_and_leave_nothing(scratch,
         "eval", data=table, env=env, **model
     )
     assert contents(tmp_path) == before
+
+
+def test_hosts_that_share_no_folder_each_prepare_for_eval(text, group, tmp_path):
+    flags = {"model": "tiny", "data": text, "seq_len": 32, "threads": 1, "precision": "fp32"}
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": free_port()}
+    with two_hosts() as hosts:
+        for rank, host in enumerate(hosts):
+            (tmp_path / f"tmp{rank}").mkdir()
+            env = job | {"RANK": rank, "TMPDIR": f"tmp{rank}"}
+            group.start([*host, "env", "-C", tmp_path, *command("eval", **flags)], env)
+        assert group.statuses() == [0, 0], group.log()
+    assert f"loss {report('eval', **flags)['loss']:.6f}"[:-2] in group.log(0)
+    assert not list(tmp_path.glob("tmp?/*"))
 
 
 def test_an_eval_that_is_killed_with_its_group_leaves_nothing(text, scratch, group):

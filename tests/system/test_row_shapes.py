@@ -1,4 +1,4 @@
-"""One conversation, in any shape and any format, gets the ids of apply_chat_template and one mask."""
+"""One conversation, in any shape and format, gets the ids of apply_chat_template and one mask."""
 
 import csv
 import io

@@ -65,14 +65,16 @@ static Header try_dialect(const Stream *stream, Dialect dialect, const Columns *
 static bool is_better(const Header *one, const Header *other) {
     if (one->has_content != other->has_content)
         return one->has_content;
+    if (one->has_content && one->row != other->row)
+        return one->row < other->row;
     return one->names.count > other->names.count;
 }
 
 /* The names are read again without their padding, which hides any quotes around them. */
-Header header_find(Stream *stream, const Columns *columns) {
+Header header_find(Stream *stream, const Columns *columns, bool tabs_first) {
     stream_fill(stream, SAMPLE_BYTES);
-    Header best = {.dialect = {','}};
-    for (const char *delimiter = ",\t;|"; *delimiter; delimiter++) {
+    Header best = {.dialect.delimiter = ','};
+    for (const char *delimiter = tabs_first ? "\t,;|" : ",\t;|"; *delimiter; delimiter++) {
         Header header = try_dialect(stream, (Dialect){*delimiter, false}, columns);
         if (header.dialect.padded) {
             names_free(&header.names);

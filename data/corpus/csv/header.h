@@ -12,8 +12,9 @@ typedef struct {
 } Header;
 
 /* Looks into the stream, and takes nothing from it. The header is the first row with a column of
- * content, below any narrower rows of titles, or else the first row. Free its names. */
-Header header_find(Stream *stream, const Columns *columns);
+ * content, below any narrower rows of titles, or else the first row. One of a single column
+ * has commas for its delimiter, unless `tabs_first`. Free its names. */
+Header header_find(Stream *stream, const Columns *columns, bool tabs_first);
 
 /* Without the spaces around it, and spelt as the field or the flag that it matches in any case. */
 Path header_name(Cell cell, const Columns *columns);

@@ -13,7 +13,8 @@
 /* Shards are opened again by their paths, so they cannot be unlinked ahead. In a session of its
  * own, the cleaner outlives a signal to the command's process group. */
 static Status start_cleaner(ScratchData *data) {
-    char *arguments[] = {"sh", "-c", "read -r line; rm -rf -- \"$0\"", data->folder.text, NULL};
+    char *arguments[] = {"sh", "-c", "trap '' HUP INT TERM; read -r line; rm -rf -- \"$0\"",
+                         data->folder.text, NULL};
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot make a pipe");

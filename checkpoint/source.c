@@ -1,94 +1,10 @@
 #include "checkpoint/source.h"
 
 #include <stdlib.h>
-#include <xxhash.h>
 
-#include "base/log.h"
-#include "checkpoint/hf/foreign.h"
 #include "checkpoint/hf/hub.h"
-#include "checkpoint/sharded/catalog.h"
-#include "models/config/changes.h"
-#include "models/config/config_json.h"
 #include "models/config/presets.h"
 #include "models/units/decoder.h"
-
-/* Releases `json`. */
-static Status configure(ModelSource *source, json_t *json, const Names *changes, const char *from) {
-    Status status = model_config_with_changes(json, changes, &source->config);
-    json_decref(json);
-    return error_context(status, "%s", from);
-}
-
-static Status open_config(ModelSource *source, const char *path, const Names *changes) {
-    TRY(json_read(path, &source->file_config));
-    return configure(source, json_deep_copy(source->file_config), changes, path);
-}
-
-static Status open_checkpoint(ModelSource *source) {
-    source->kind = SOURCE_CHECKPOINT;
-    checkpoint_close(&source->checkpoint);
-    TRY(checkpoint_open(source->where.text, &source->checkpoint));
-    source->config = source->checkpoint.config;
-    return OK;
-}
-
-/* A running job may delete the newest between the listing and the opening, for a newer one. */
-static Status open_newest(ModelSource *source, const char *run) {
-    for (;;) {
-        Catalog catalog;
-        TRY(catalog_list(catalog_of(run).text, &catalog));
-        if (catalog.count == 0) {
-            TRY(foreign_check_folder(run));
-            return fail(ERROR_INPUT, "%s has neither a config.json nor a checkpoint", run);
-        }
-        source->where = catalog_path(catalog_of(run).text, catalog.steps[0]);
-        free(catalog.steps);
-        Status status = open_checkpoint(source);
-        if (status == OK || path_exists(source->where.text))
-            return status;
-    }
-}
-
-static Status open_saved(ModelSource *source, const char *folder, const Names *changes) {
-    TRY(is_checkpoint(folder) ? open_checkpoint(source) : open_newest(source, folder));
-    TRY(configure(source, model_config_to_json(&source->config), changes, source->where.text));
-    if (!model_config_same_shape(&source->config, &source->checkpoint.config))
-        return fail(ERROR_INPUT,
-                    "%s has weights, so --model-set cannot change its shape; for fresh weights "
-                    "give a preset or a config.json",
-                    source->where.text);
-    return OK;
-}
-
-static Status open_folder(ModelSource *source, const Names *changes) {
-    Path folder = source->where, config = path_join(folder.text, "config.json");
-    if (is_checkpoint(folder.text) || !path_exists(config.text) ||
-        path_exists(path_join(folder.text, "metrics.jsonl").text))
-        return open_saved(source, folder.text, changes);
-    source->kind = SOURCE_HUGGING_FACE;
-    return open_config(source, config.text, changes);
-}
-
-static Status find(const char *name, const Names *changes, ModelSource *source) {
-    json_t *preset = model_preset(name);
-    if (preset) {
-        if (path_exists(name))
-            log_warning("%s is taken as the preset; for the file or folder, write ./%s", name,
-                        name);
-        return configure(source, preset, changes, name);
-    }
-    if (!path_exists(name) && hub_is_name(name) && !path_has_suffix(name, ".json")) {
-        TRY(hub_find(name, &source->where));
-        snprintf(source->hub_name, sizeof source->hub_name, "%s", name);
-    }
-    if (!path_exists(source->where.text))
-        return fail(ERROR_INPUT, "%s is not a file, a folder or a preset (%s)", name,
-                    model_preset_names().text);
-    if (path_is_folder(source->where.text))
-        return open_folder(source, changes);
-    TRY(foreign_check_file(name));
-    return open_config(source, name, changes);
-}
 
 bool source_exists(const char *name) {
     Path folder;
@@ -98,105 +14,221 @@ bool source_exists(const char *name) {
     return exists;
 }
 
-/* The cache holds only the files that were asked for, so a model there is often incomplete. */
-static Status suggest_download(const ModelSource *source, Status status) {
-    if (status == ERROR_INPUT && source->hub_name[0])
-        error_context(status, "%s (if files are missing, get them with: hf download %s)",
-                      source->hub_name, source->hub_name);
-    return status;
+/* A tensor is kept as `like`'s of the same name is, or else as the run's own. */
+static void take(ModelSource *source, const ModelConfig *config, const TensorTable *like) {
+    TensorTable table;
+    model_tensors(config, &table);
+    for (int i = 0, hint = 0; i < table.count; i++) {
+        int found = tensor_table_find(like, table.tensors[i].name, hint);
+        if (found == NO_TENSOR)
+            continue;
+        table.tensors[i].storage = like->tensors[found].storage;
+        table.tensors[i].with_adapter = like->tensors[found].with_adapter;
+        hint = found;
+    }
+    tensor_table_free(&source->table);
+    source->table = table;
+    source->config = *config;
+}
+
+void source_extend(ModelSource *source, const ModelConfig *config) {
+    take(source, config, &source->table);
+}
+
+/* `config` is the checkpoint's but for --model-set. */
+static void take_checkpoint(ModelSource *source, ModelConfig config, const Checkpoint *checkpoint) {
+    config.vocabulary = checkpoint->config.vocabulary;
+    config.tied = checkpoint->config.tied;
+    config.grown_from = checkpoint->config.grown_from;
+    config.lora = checkpoint->config.lora;
+    take(source, &config, &checkpoint->table);
+    json_decref(source->base_record);
+    source->base_record = json_deep_copy(checkpoint_base(checkpoint));
+}
+
+/* What it trained beside its adapter goes on training with it. */
+static void take_partial(ModelSource *source, const ModelConfig *config) {
+    const Checkpoint *partial = &source->partial;
+    source->kind = SOURCE_CHECKPOINT;
+    source->where = partial->folder;
+    take_checkpoint(source, *config, partial);
+    for (int i = 0; i < source->table.count && source->config.lora.rank; i++) {
+        Tensor *tensor = &source->table.tensors[i];
+        tensor->with_adapter = tensor->kind == TENSOR_PLAIN && checkpoint_trains(partial, i);
+    }
+}
+
+void source_follow(ModelSource *source, Checkpoint *resumed) {
+    const char *recorded = base_model_path(checkpoint_base(resumed));
+    const WholeModel *base = &source->base;
+    /* A run that was named as the model may have trained on since. */
+    if (recorded && (base->kind == SOURCE_HUGGING_FACE ||
+                     (base->kind == SOURCE_CHECKPOINT && !path_exists(recorded))))
+        source->base_folder = base->where;
+    source->resumed = resumed;
+    take_checkpoint(source, source->config, resumed);
+}
+
+static bool is_partial(const Checkpoint *checkpoint) {
+    return checkpoint_base(checkpoint) || checkpoint->config.lora.rank;
+}
+
+static Status open_model(const char *name, const Names *changes, ModelSource *source) {
+    WholeModel *base = &source->base;
+    TRY(whole_model_open(name, changes, base));
+    source->kind = base->kind;
+    source->where = base->where;
+    source->file_config = json_incref(base->file_config);
+    if (!is_partial(&base->checkpoint)) {
+        take(source, &base->config, &base->table);
+        return OK;
+    }
+    source->partial = base->checkpoint;
+    base->checkpoint = (Checkpoint){0};
+    take_partial(source, &base->config);
+    whole_model_close(base);
+    return OK;
+}
+
+static Status add_peft(ModelSource *source, const char *folder) {
+    TRY(peft_open(folder, &source->config, &source->peft));
+    take(source, &source->peft.config, &source->base.table);
+    for (int i = 0; i < source->table.count; i++) {
+        Tensor *tensor = &source->table.tensors[i];
+        const Tensor *theirs = &source->peft.table.tensors[i];
+        if (theirs->storage == STORAGE_OWN || tensor->storage == STORAGE_OWN)
+            tensor->storage = theirs->storage;
+        tensor->with_adapter = theirs->with_adapter;
+    }
+    return OK;
+}
+
+static Status add_checkpoint(ModelSource *source, const char *folder, const Names *changes) {
+    ModelConfig config;
+    TRY(checkpoint_open_newest(folder, &source->partial));
+    if (!is_partial(&source->partial))
+        return fail(ERROR_INPUT, "%s is a whole model, not an adapter; give it as --model", folder);
+    if (source->kind == SOURCE_FRESH && base_model_path(checkpoint_base(&source->partial)))
+        return fail(ERROR_INPUT, "%s gives fresh weights, so it is not the base model of %s",
+                    source->where.text, folder);
+    TRY(checkpoint_config_with_changes(&source->partial, changes, &config));
+    if (source->kind != SOURCE_FRESH)
+        source->base_folder = source->base.where;
+    take_partial(source, &config);
+    return OK;
+}
+
+static Status add_adapter(ModelSource *source, const char *name, const Names *changes) {
+    Path folder;
+    if (source->partial.manifest || source->peft.table.count)
+        return fail(ERROR_INPUT,
+                    "%s lies over a base model itself, so it cannot take the adapter %s; export it "
+                    "as a whole model first",
+                    source->where.text, name);
+    TRY(whole_model_locate(name, &folder));
+    if (!path_is_folder(folder.text))
+        return fail(ERROR_INPUT,
+                    "--adapter %s is not a folder; give a PEFT folder, or a run of LoRA", name);
+    if (path_exists(path_join(folder.text, ADAPTER_CONFIG_NAME).text))
+        return add_peft(source, folder.text);
+    return error_context(add_checkpoint(source, folder.text, changes),
+                         "--adapter %s has no " ADAPTER_CONFIG_NAME, name);
+}
+
+static Status open_peft(const char *folder, const Names *changes, ModelSource *source) {
+    Path base;
+    Status status = peft_base_name(folder, &base);
+    if (status == OK)
+        status = open_model(base.text, changes, source);
+    TRY(error_context(status,
+                      "%s is an adapter; give its base as the model, with --adapter %s. Its base",
+                      folder, shell_quoted(folder).text));
+    TRY(add_adapter(source, folder, changes));
+    source->is_peft = true;
+    source->where = path_format("%s", folder);
+    return OK;
+}
+
+Status source_open_adapted(const char *name, const char *adapter, const Names *changes,
+                           ModelSource *source) {
+    Path folder;
+    *source = (ModelSource){0};
+    if (whole_model_locate(name, &folder) == OK && peft_is_folder(folder.text))
+        TRY(open_peft(folder.text, changes, source));
+    else
+        TRY(open_model(name, changes, source));
+    return adapter ? add_adapter(source, adapter, changes) : OK;
 }
 
 Status source_open(const char *name, const Names *changes, ModelSource *source) {
-    *source = (ModelSource){.where = path_format("%s", name)};
-    Status status = find(name, changes, source);
-    TRY(source->kind == SOURCE_HUGGING_FACE ? status : suggest_download(source, status));
-    model_tensors(&source->config, &source->table);
-    return OK;
+    return source_open_adapted(name, NULL, changes, source);
+}
+
+const Checkpoint *source_checkpoint(const ModelSource *source) {
+    return source->partial.manifest ? &source->partial : &source->base.checkpoint;
 }
 
 bool source_is_untrained(const ModelSource *source) {
-    int64_t skipped =
-        json_integer_value(json_object_get(source->checkpoint.manifest, "skipped_steps"));
-    return skipped > 0 && skipped == source->checkpoint.step;
+    const Checkpoint *checkpoint = source_checkpoint(source);
+    int64_t skipped = json_integer_value(json_object_get(checkpoint->manifest, "skipped_steps"));
+    return skipped > 0 && skipped == checkpoint->step && !source->peft.table.count;
 }
 
-Status source_open_weights(ModelSource *source, int threads) {
-    switch (source->kind) {
-    case SOURCE_HUGGING_FACE:
-        return suggest_download(source, import_open(source->where.text, &source->config,
-                                                    &source->table, &source->import));
-    case SOURCE_CHECKPOINT: return checkpoint_index(&source->checkpoint, threads);
-    default: return OK;
-    }
-}
-
-Status source_fingerprint(ModelSource *source, uint64_t *fingerprint) {
-    enum { PLACES = 3, VALUES = 256 };
-    *fingerprint = 0;
-    if (source->kind == SOURCE_CHECKPOINT) { /* its shards' checksums are quicker still */
-        char *text = json_dumps(json_object_get(source->checkpoint.manifest, "files"), 0);
-        *fingerprint = XXH3_64bits(text, text ? strlen(text) : 0);
-        free(text);
-    }
-    for (int i = 0; source->kind == SOURCE_HUGGING_FACE && i < source->table.count * PLACES; i++) {
-        const Tensor *tensor = &source->table.tensors[i / PLACES];
-        float values[VALUES];
-        int64_t size = tensor->rows * tensor->columns, count = min64(size, VALUES);
-        Region region = {.box = {.rows = tensor->rows, .columns = tensor->columns},
-                         .first = (size - count) * (i % PLACES) / (PLACES - 1),
-                         .count = count};
-        TRY(import_read(&source->import, i / PLACES, &region, values));
-        *fingerprint = XXH3_64bits_withSeed(values, (size_t)count * sizeof *values, *fingerprint);
-    }
-    return OK;
+const char *source_base_folder(const ModelSource *source) {
+    if (source->base_folder.text[0])
+        return source->base_folder.text;
+    if (source->base_record)
+        return base_model_path(source->base_record);
+    return source->base.kind == SOURCE_FRESH ? NULL : source->base.where.text;
 }
 
 void source_close_weights(ModelSource *source) {
-    import_close(&source->import);
-    checkpoint_close(&source->checkpoint);
+    for (int i = 0; source->places && i < source->table.count; i++)
+        free(source->places[i].mean);
+    free(source->places);
+    source->places = NULL;
+    source->resumed = NULL;
+    whole_model_close_weights(&source->base);
+    peft_close(&source->peft);
+    checkpoint_close(&source->partial);
 }
 
 void source_close(ModelSource *source) {
     source_close_weights(source);
+    whole_model_close(&source->base);
     tensor_table_free(&source->table);
     json_decref(source->file_config);
-    source->file_config = NULL;
+    json_decref(source->base_record);
+    source->file_config = source->base_record = NULL;
 }
 
-Status source_read(void *context, int thread, int tensor, const char *slot, const Region *region,
-                   float *values) {
-    ModelSource *source = context;
-    switch (source->kind) {
-    case SOURCE_HUGGING_FACE: return import_read(&source->import, tensor, region, values);
-    case SOURCE_CHECKPOINT:
-        return checkpoint_read(&source->checkpoint, thread, tensor, slot, region, values);
-    default:
-        tensor_initialise(&source->table.tensors[tensor], source->seed, region, values);
-        return OK;
+/* An adapter's tokenizer takes the place of the base's, whose settings for generation stay. */
+static Status take_adapters_tokenizer(const char *folder, TokenizerFiles *files) {
+    TokenizerFiles own = {0};
+    Status status = tokenizer_files_read(folder, &own);
+    if (status == OK && tokenizer_files_have_vocabulary(&own)) {
+        TokenizerFiles old = *files;
+        *files = own;
+        own = old;
+        if (!files->data[FILE_GENERATION_CONFIG]) {
+            files->data[FILE_GENERATION_CONFIG] = own.data[FILE_GENERATION_CONFIG];
+            files->bytes[FILE_GENERATION_CONFIG] = own.bytes[FILE_GENERATION_CONFIG];
+            own.data[FILE_GENERATION_CONFIG] = NULL;
+        }
     }
+    tokenizer_files_free(&own);
+    return status;
 }
 
 Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved) {
-    if (source->kind == SOURCE_CHECKPOINT)
-        return saved_tokenizer_from_checkpoint(&source->checkpoint, saved);
-    *saved = (SavedTokenizer){.source_config = json_deep_copy(source->file_config)};
-    return source->kind == SOURCE_HUGGING_FACE
-               ? tokenizer_files_read(source->where.text, &saved->files)
+    if (source->kind == SOURCE_CHECKPOINT) {
+        TRY(saved_tokenizer_from_checkpoint(source_checkpoint(source), saved));
+    } else {
+        *saved = (SavedTokenizer){.source_config = json_deep_copy(source->file_config)};
+        if (source->kind == SOURCE_HUGGING_FACE)
+            TRY(tokenizer_files_read(source->base.where.text, &saved->files));
+    }
+    return source->peft.table.count
+               ? take_adapters_tokenizer(source->peft.folder.text, &saved->files)
                : OK;
-}
-
-Status source_export(ModelSource *source, const ExportRequest *request) {
-    TRY(source_open_weights(source, 1));
-    SavedTokenizer tokenizer;
-    Status status = source_tokenizer(source, &tokenizer);
-    if (status == OK)
-        status = export_model(&(ExportedModel){.name = source->where.text,
-                                               .config = &source->config,
-                                               .table = &source->table,
-                                               .tokenizer = &tokenizer,
-                                               .read = source_read,
-                                               .context = source},
-                              request);
-    saved_tokenizer_free(&tokenizer);
-    return status;
 }

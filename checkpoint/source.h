@@ -1,23 +1,39 @@
-/* Whatever a user names as a model: a preset or a config.json, which give fresh weights, or a
- * Hugging Face folder or hub name, a run or a checkpoint, which give their own. */
+/* Whatever a user names as a model, as one table of tensors that can be read.
+ *
+ * At the bottom is a whole model. Over it may lie a PEFT adapter, or a checkpoint that holds only
+ * what was trained. A run may add a fresh adapter and rows for new tokens. Each tensor is read from
+ * the topmost place that has it. */
 #pragma once
 
-#include "checkpoint/hf/export.h"
-#include "checkpoint/hf/import.h"
-#include "checkpoint/sharded/reader.h"
+#include "checkpoint/base_model.h"
+#include "checkpoint/peft/peft_import.h"
+#include "checkpoint/sharded/saved_tokenizer.h"
 
-typedef enum { SOURCE_FRESH, SOURCE_HUGGING_FACE, SOURCE_CHECKPOINT } SourceKind;
+/* Where a tensor's values are read from. */
+typedef struct {
+    enum { PLACE_FRESH, PLACE_BASE, PLACE_PEFT, PLACE_CHECKPOINT } layer;
+    int index;    /* in that one's table */
+    int64_t rows; /* that it has there */
+    float *mean;  /* of those, which any further rows begin as */
+} TensorPlace;
 
+/* It holds pointers into itself, so it stays where it was opened. */
 typedef struct {
     SourceKind kind;
     Path where;
-    char hub_name[256]; /* empty unless it was found by one */
     ModelConfig config;
     json_t *file_config; /* its config.json, before any changes; NULL if it has none */
-    TensorTable table;
-    uint64_t seed; /* of fresh weights */
-    Import import;
-    Checkpoint checkpoint;
+    TensorTable table;   /* with where a run would keep each tensor that it does not train */
+    uint64_t seed;       /* of fresh weights */
+
+    WholeModel base;     /* under a checkpoint, it is opened with the weights */
+    PeftAdapter peft;    /* its table is empty if there is none */
+    bool is_peft;        /* it is the adapter that was named as the model */
+    Checkpoint partial;  /* likewise */
+    Checkpoint *resumed; /* a run's own, which then stands in for those two; or NULL */
+    json_t *base_record; /* as base_model.h has it; NULL until the base is named by a checkpoint */
+    Path base_folder;    /* where the user says that it now is; may be empty */
+    TensorPlace *places; /* by tensor, while the weights are open */
 } ModelSource;
 
 /* Whether the name is a preset, a path or a model in the Hugging Face cache. */
@@ -25,23 +41,28 @@ bool source_exists(const char *name);
 /* Reads the configuration alone, with the `changes` of --model-set, which may be NULL. A run stands
  * for its newest checkpoint. Close it even if this fails. */
 Status source_open(const char *name, const Names *changes, ModelSource *source);
-/* Whether it is a checkpoint of a run whose steps have all been skipped. */
-bool source_is_untrained(const ModelSource *source);
-/* Checks that all the weights are there, and readies `threads` to read them. */
-Status source_open_weights(ModelSource *source, int threads);
-/* Of weights that are open, from a few values of each tensor, so it is quick at any size and does
- * not depend on the path or on how they are cut into files. 0 for fresh weights. */
-Status source_fingerprint(ModelSource *source, uint64_t *fingerprint);
-/* Lets the files go, and keeps the configuration and the table. */
+/* The same with an `adapter`, unless that is NULL: a PEFT folder, or a run or checkpoint of LoRA.
+ */
+Status source_open_adapted(const char *name, const char *adapter, const Names *changes,
+                           ModelSource *source);
+/* Lets the files go, and keeps the configuration, the table and the base's record. */
 void source_close_weights(ModelSource *source);
 void source_close(ModelSource *source);
 
-/* A StateSource on a ModelSource, for MASTER_SLOT. */
-Status source_read(void *context, int thread, int tensor, const char *slot, const Region *region,
-                   float *values);
+/* The checkpoint that was named. It has no manifest if there is none. */
+const Checkpoint *source_checkpoint(const ModelSource *source);
+/* Whether it is a checkpoint of a run whose steps have all been skipped. */
+bool source_is_untrained(const ModelSource *source);
+/* The folder of the whole model at the bottom, or NULL for fresh weights. */
+const char *source_base_folder(const ModelSource *source);
+
+/* These two come before the weights are opened. The first takes the same model with more tokens or
+ * with an adapter. */
+void source_extend(ModelSource *source, const ModelConfig *config);
+/* Takes the adapter, the vocabulary and the tensors of a run's own checkpoint, which is of this
+ * model, and outlives the reading. */
+void source_follow(ModelSource *source, Checkpoint *resumed);
 
 /* The tokenizer that goes with the weights; fresh ones have none. Call it before
  * source_close_weights(), and free the result even if it fails. */
 Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved);
-/* Opens the weights, and exports them with that tokenizer. */
-Status source_export(ModelSource *source, const ExportRequest *request);

@@ -191,16 +191,24 @@ HOST_DEVICE int64_t sum_rows_next_token(const SumRows *op, int64_t row, int64_t 
     return op->documents.starts ? sum_rows_find_token(op, row, t + 1) : t + op->period;
 }
 
-/* out = in · mask_factor(), which is also its own backward pass. Row t is head 0 of position
- * (first + t) % seq_len of sequence (first + t) / seq_len. */
+/* out = or += in · gain · mask_factor(), which is also its own backward pass. Row t is head 0 of
+ * position (first + t) % seq_len of sequence (first + t) / seq_len, and its columns count from
+ * first_column. */
 typedef struct {
     DType dtype;
-    int64_t tokens, width, seq_len, first;
-    float rate;
+    int64_t tokens, width, stride, seq_len, first, first_column;
+    float rate, gain;
     MaskPlace place;
     const void *in; /* [tokens, width] */
     void *out;      /* [tokens, width]; may be `in` */
+    bool accumulate;
 } Dropout;
+
+HOST_DEVICE MaskRate dropout_rate(const Dropout *op) {
+    MaskRate rate = mask_rate(op->rate);
+    rate.scale *= op->gain;
+    return rate;
+}
 
 HOST_DEVICE uint64_t dropout_row_key(const Dropout *op, int64_t t) {
     int64_t token = op->first + t;

@@ -42,15 +42,18 @@ void sharded_model_finish_gradients(ShardedModel *model) {
             reducer_finish(&model->groups[i].reducer);
 }
 
-/* The embedding and the head exchange twice each. The last block is not recomputed. */
+/* The embedding and the head exchange twice each. The last block is not recomputed, and those below
+ * the lowest that trains only go forward. */
 static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
     for (int layer = 0; layer < decoder->layers; layer++)
-        exchanges +=
-            block_exchanges(&decoder->blocks[layer],
-                            layer < decoder->layers - 1 ? settings->recompute : RECOMPUTE_NONE);
+        exchanges += layer < sharded_model_lowest_layer(model)
+                         ? BLOCK_FORWARD_EXCHANGES
+                         : block_exchanges(&decoder->blocks[layer], layer < decoder->layers - 1
+                                                                        ? settings->recompute
+                                                                        : RECOMPUTE_NONE);
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
     int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
     return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics));

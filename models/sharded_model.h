@@ -36,6 +36,7 @@ typedef struct {
     Decoder decoder;
     ParamGroup groups[MAX_PARAM_GROUPS];
     int group_count;
+    int lowest_trained; /* the unit at which a backward pass ends */
 
     TensorParallel parallel;
     Scratch scratch;
@@ -44,6 +45,11 @@ typedef struct {
     void *workspace; /* the back end's */
     int64_t prepared_length;
 } ShardedModel;
+
+/* The lowest layer that a backward pass goes through, or the count of layers if none. */
+static inline int sharded_model_lowest_layer(const ShardedModel *model) {
+    return (int)max64(model->lowest_trained - block_unit(0), 0);
+}
 
 /* Without a device in the arena it only counts. With one, a failure sticks to it. */
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,

@@ -69,6 +69,24 @@ static int64_t discard_bytes(const ShardedModel *model) {
     return longest * (int64_t)sizeof(float);
 }
 
+static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    Params params = {.table = &model->table, .groups = model->groups};
+    LinearNeeds needs = {0};
+    for (int layer = 0; layer < model->decoder.layers; layer++)
+        block_need_scratch(&model->decoder.blocks[layer], &params, &needs);
+    int64_t size = dtype_size(settings->dtype), column = settings->rows * settings->seq_len * size;
+    Scratch *scratch = &model->scratch;
+    scratch->matrix = arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.matrix * size);
+    scratch->bias =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.bias * (int64_t)sizeof(float));
+    scratch->low = take_activations(arena, needs.low * column);
+    if (!settings->backward)
+        return;
+    scratch->d_low = take_activations(arena, needs.low * column);
+    scratch->dropped = take_activations(arena, needs.dropped * column);
+}
+
 static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -96,7 +114,9 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
 static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
-    ActivationSettings saved = {.layers = decoder->layers,
+    int first = sharded_model_lowest_layer(model);
+    ActivationSettings saved = {.first = first,
+                                .layers = decoder->layers - first,
                                 .recompute = settings->recompute,
                                 .training = settings->backward,
                                 .horizon = settings->offload_horizon};
@@ -118,6 +138,14 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
     lay_out_scratch(model, saved.bytes, arena);
 }
 
+static int lowest_trained_unit(const ShardedModel *model) {
+    const TensorTable *table = &model->table;
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
+        if (model->settings.groups[tensor->group].state.trainable)
+            return tensor->unit;
+    return head_unit(table);
+}
+
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
                            const ModelSettings *settings, const DeviceSettings *device,
                            Arena *arena) {
@@ -134,11 +162,16 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     decoder_declare(&model->decoder, config, mesh, &model->table);
     for (int i = 0; settings->group_of && i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
-    for (int i = 0; i < model->group_count; i++)
-        param_group_lay_out(&model->groups[i], &settings->groups[i], &model->table, i, mesh, arena);
+    model->lowest_trained = lowest_trained_unit(model);
+    for (int i = 0; i < model->group_count; i++) {
+        ParamGroupSpec spec = settings->groups[i];
+        spec.gather.backward_ends = model->lowest_trained;
+        param_group_lay_out(&model->groups[i], &spec, &model->table, i, mesh, arena);
+    }
 
     tensor_parallel_lay_out(&model->parallel, mesh, arena);
     lay_out_passes(model, tensor_ranks, arena);
+    lay_out_linear_scratch(model, arena);
     head_lay_out(&model->decoder.head, settings->dtype, settings->rows * settings->seq_len,
                  tensor_ranks, settings->logit_bytes, arena);
     lay_out_workspace(model, device, arena);

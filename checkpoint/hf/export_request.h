@@ -6,6 +6,7 @@
 /* Its values are asked for on one thread, in MASTER_SLOT. */
 typedef struct {
     const char *name; /* for the log */
+    const char *base; /* of an adapter: its base model's path or hub name, or NULL */
     const ModelConfig *config;
     const TensorTable *table;
     const SavedTokenizer *tokenizer;
@@ -13,8 +14,11 @@ typedef struct {
     void *context;
 } ExportedModel;
 
+typedef enum { EXPORT_MODEL, EXPORT_ADAPTER } ExportFormat;
+
 typedef struct {
     const char *target;
+    ExportFormat format;
     DType dtype;
     int64_t max_file_bytes; /* of the tensors in one file; a larger tensor has a file to itself */
     /* Asked between chunks, if it is not NULL. True makes the export fail and leave nothing. */

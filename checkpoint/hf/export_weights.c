@@ -85,15 +85,12 @@ static int file_end(const Writer *writer, int first) {
     return end;
 }
 
-static Status write_file(Writer *writer, const char *name, int first, json_t *weight_map) {
+static Status write_file(Writer *writer, const char *name, SafetensorsHeader header, int first,
+                         int end) {
     const Tensor *tensors = writer->model->table->tensors;
-    int end = file_end(writer, first);
-    SafetensorsHeader header = {0};
-    for (int i = first; i < end; i += tensors[i].in_hf.parts) {
+    for (int i = first; i < end; i += tensors[i].in_hf.parts)
         safetensors_add(&header, hf_name(&tensors[i]).text, hf_shape(&tensors[i]),
                         writer->request->dtype);
-        json_object_set_new(weight_map, hf_name(&tensors[i]).text, json_string(name));
-    }
     int64_t bytes;
     char *text = safetensors_finish(&header, &bytes);
     Status status;
@@ -114,30 +111,53 @@ static Status write_index(Writer *writer, json_t *weight_map) {
                   parameters * dtype_size(writer->request->dtype), "weight_map", weight_map));
 }
 
+static Writer writer_open(const ExportedModel *model, const ExportRequest *request,
+                          ExportWriter *output) {
+    return (Writer){model,
+                    request,
+                    output,
+                    NEW(float, EXPORT_STRIPE),
+                    NEW(float, EXPORT_CHUNK),
+                    NEW(float, EXPORT_CHUNK)};
+}
+
+static void writer_close(Writer *writer) {
+    free(writer->values);
+    free(writer->gathered);
+    free(writer->converted);
+}
+
 Status export_weights(const ExportedModel *model, const ExportRequest *request,
                       ExportWriter *output) {
     Status status = OK;
-    Writer writer = {model,
-                     request,
-                     output,
-                     NEW(float, EXPORT_STRIPE),
-                     NEW(float, EXPORT_CHUNK),
-                     NEW(float, EXPORT_CHUNK)};
+    Writer writer = writer_open(model, request, output);
     json_t *weight_map = json_object();
     int files = 0;
     for (int first = 0; first < model->table->count; first = file_end(&writer, first))
         files++;
-    for (int file = 1, first = 0; file <= files; file++, first = file_end(&writer, first))
-        TRY_OR_DONE(write_file(&writer,
-                               files == 1 ? SAFETENSORS_NAME
-                                          : path_format(SAFETENSORS_PART_NAME, file, files).text,
-                               first, weight_map));
+    for (int file = 1, first = 0, end; file <= files; file++, first = end) {
+        Path name = files == 1 ? path_format(SAFETENSORS_NAME)
+                               : path_format(SAFETENSORS_PART_NAME, file, files);
+        end = file_end(&writer, first);
+        for (int i = first; i < end; i++)
+            json_object_set_new(weight_map, hf_name(&model->table->tensors[i]).text,
+                                json_string(name.text));
+        TRY_OR_DONE(write_file(&writer, name.text, (SafetensorsHeader){0}, first, end));
+    }
     if (files > 1)
         status = write_index(&writer, weight_map);
 done:
     json_decref(weight_map);
-    free(writer.values);
-    free(writer.gathered);
-    free(writer.converted);
+    writer_close(&writer);
+    return status;
+}
+
+Status export_weights_signed(const ExportedModel *model, const ExportRequest *request,
+                             const char *name, ExportWriter *output) {
+    Writer writer = writer_open(model, request, output);
+    SafetensorsHeader header = {0};
+    safetensors_sign(&header);
+    Status status = write_file(&writer, name, header, 0, model->table->count);
+    writer_close(&writer);
     return status;
 }

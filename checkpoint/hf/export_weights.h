@@ -10,3 +10,6 @@ enum { EXPORT_STRIPE = 4 * STATE_CHUNK, EXPORT_CHUNK = STATE_CHUNK / 4 };
 
 Status export_weights(const ExportedModel *model, const ExportRequest *request,
                       ExportWriter *output);
+/* All in one file of that name, which says that Tessera wrote it. */
+Status export_weights_signed(const ExportedModel *model, const ExportRequest *request,
+                             const char *name, ExportWriter *output);

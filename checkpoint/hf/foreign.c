@@ -13,8 +13,10 @@
 static const struct {
     const char *pattern, *reason;
 } forms[] = {
-    {"adapter_*", "an adapter, not a whole model; merge it into its base model with PEFT's "
-                  "merge_and_unload() and call save_pretrained()"},
+    {"adapter_model.bin", "a pickled adapter, which can run code and is not read; load it in PEFT "
+                          "and call save_pretrained() to get safetensors"},
+    {"adapter_*", "one file of an adapter; give the folder that has " ADAPTER_CONFIG_NAME
+                  " and " ADAPTER_WEIGHTS_NAME},
     {"pytorch_model*.bin*", PICKLED},
     {"*.pt", PICKLED},
     {"*.pth", PICKLED},

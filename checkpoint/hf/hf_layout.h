@@ -4,6 +4,9 @@
 #include "checkpoint/hf/safetensors.h"
 #include "shard/parallel/tensor_table.h"
 
+/* The head's name inside transformers 5, whatever a family's files call it. */
+#define HEAD_MODULE "lm_head"
+
 static inline Path hf_name(const Tensor *tensor) {
     return path_format("%.*s", (int)strcspn(tensor->name, "["), tensor->name);
 }

@@ -7,24 +7,37 @@
 #include "checkpoint/hf/hf_layout.h"
 #include "models/config/family.h"
 
-enum { READ_ELEMENTS = 1 << 14, TIED_COPY = -1 };
+enum { READ_ELEMENTS = 1 << 14 };
 
-/* Each name that a file may use, with the index of its first part. */
-static json_t *names_of(const Import *import) {
-    const FamilyNames *family = import->config->family->names;
+/* A file's entries, and where their data starts. */
+typedef struct {
+    json_t *entries;
+    int64_t start;
+} Header;
+
+/* The parts of a quantised tensor may lie in several files, so all headers are read first. */
+typedef struct {
+    Import *import;
+    Header *headers; /* by file */
+    int count;
+    BnbIndex bnb;
+} Listing;
+
+/* Each name that a file may use, as import_open_some() takes them. */
+static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
+    const FamilyNames *family = config->family->names;
     size_t prefix = strlen(family->prefix);
     json_t *names = json_object();
-    for (int i = 0; i < import->table->count; i += import->table->tensors[i].in_hf.parts) {
-        Path name = hf_name(&import->table->tensors[i]);
+    for (int i = 0; i < table->count; i += table->tensors[i].in_hf.parts) {
+        Path name = hf_name(&table->tensors[i]);
         json_object_set_new(names, name.text, json_integer(i));
         if (strncmp(name.text, family->prefix, prefix) == 0)
             json_object_set_new(names, name.text + prefix, json_integer(i));
     }
-    /* Whatever a family's files call the head, this is its name inside transformers 5. */
-    const char *heads[] = {"lm_head", family->head};
+    const char *heads[] = {HEAD_MODULE, family->head};
     for (int i = 0; i < COUNT_OF(heads); i++)
         json_object_set_new(names, path_format("%s.weight", heads[i]).text,
-                            json_integer(import->config->tied ? TIED_COPY : import->table->head));
+                            json_integer(config->tied ? IMPORT_TIED_COPY : table->head));
     return names;
 }
 
@@ -35,44 +48,75 @@ static bool is_buffer(const FamilyNames *family, const char *name) {
     return false;
 }
 
-static Status add_tensor(Import *import, const json_t *known, const json_t *entry, int64_t start) {
-    if (!known)
+/* bitsandbytes has turned a transposed matrix back. */
+static Status locate_quantized(const Listing *listing, const char *name, const Tensor *tensor,
+                               StoredTensor *stored) {
+    BnbTensor found;
+    TRY(bnb_locate(&listing->bnb, listing->import->files, name, &found));
+    if (found.shape.rows != hf_rows(tensor) || found.shape.columns != tensor->columns)
         return fail(ERROR_INPUT,
-                    "the %s that config.json describes has no such tensor; give the weights and "
-                    "the config.json of one unquantised language model",
-                    import->config->family->architecture);
-    int index = (int)json_integer_value(known);
-    const Tensor *tensor = &import->table->tensors[index == TIED_COPY ? EMBEDDING_TENSOR : index];
-    StoredTensor *stored = index == TIED_COPY ? &import->tied_copy : &import->tensors[index];
-    if (stored->found)
-        return fail(ERROR_INPUT, "it is also in %s", import->files[stored->file].path);
-    TRY(safetensors_locate(entry, hf_shape(tensor), &stored->dtype, &stored->offset));
-    stored->offset += start;
-    stored->file = import->file_count - 1;
-    stored->found = true;
-    for (int part = 1; part < tensor->in_hf.parts; part++)
-        stored[part] = *stored;
+                    "its shape is [%lld, %lld], and the configuration makes it [%lld, %lld]",
+                    (long long)found.shape.rows, (long long)found.shape.columns,
+                    (long long)hf_rows(tensor), (long long)tensor->columns);
+    for (int part = 0; part < tensor->in_hf.parts; part++)
+        *(stored[part].quantized = NEW(BnbTensor, 1)) = found;
     return OK;
 }
 
-static Status add_file(Import *import, const json_t *names, const char *path) {
-    File file;
-    TRY(file_open(path, &file));
-    APPEND(import->files, import->file_count) = file;
-    json_t *entries = NULL, *entry;
-    int64_t start = 0;
-    const char *name;
-    Status status = safetensors_read_header(&file, &entries, &start);
-    json_object_foreach(entries, name, entry) {
-        if (status == OK && !is_buffer(import->config->family->names, name))
-            status = error_context(add_tensor(import, json_object_get(names, name), entry, start),
-                                   "%.200s", name);
-    }
-    json_decref(entries);
-    return error_context(status, "%s", path);
+static Status add_tensor(const Listing *listing, const json_t *known, int file, const char *name) {
+    Import *import = listing->import;
+    if (!known)
+        return fail(ERROR_INPUT,
+                    "the %s that config.json describes has no such tensor; give the weights and "
+                    "the config.json of one language model, unquantised or in NF4",
+                    import->config->family->architecture);
+    int index = (int)json_integer_value(known);
+    if (index == IMPORT_IGNORED)
+        return OK;
+    bool is_copy = index == IMPORT_TIED_COPY;
+    const Tensor *tensor = &import->table->tensors[is_copy ? EMBEDDING_TENSOR : index];
+    StoredTensor *stored = is_copy ? &import->tied_copy : &import->tensors[index];
+    if (stored->found)
+        return fail(ERROR_INPUT, "it is also in %s", import->files[stored->file].path);
+    const Header *header = &listing->headers[file];
+    StoredTensor place = {.found = true, .file = file};
+    bool quantized = bnb_is_quantized(&listing->bnb, name);
+    if (!quantized)
+        TRY(safetensors_locate(json_object_get(header->entries, name), hf_shape(tensor),
+                               &place.dtype, &place.offset));
+    place.offset += header->start;
+    for (int part = 0; part < tensor->in_hf.parts; part++)
+        stored[part] = place;
+    return quantized ? locate_quantized(listing, name, tensor, stored) : OK;
 }
 
-static Status add_indexed_files(Import *import, const json_t *names, const char *folder) {
+static Status add_tensors(const Listing *listing, const json_t *names) {
+    const Import *import = listing->import;
+    for (int file = 0; file < listing->count; file++) {
+        const char *name;
+        json_t *entry;
+        json_object_foreach(listing->headers[file].entries, name, entry) {
+            if (!is_buffer(import->config->family->names, name) &&
+                !bnb_is_companion(&listing->bnb, name))
+                TRY(error_context(add_tensor(listing, json_object_get(names, name), file, name),
+                                  "%s: %.200s", import->files[file].path, name));
+        }
+    }
+    return OK;
+}
+
+static Status add_file(Listing *listing, const char *path) {
+    File file;
+    Header header;
+    TRY(file_open(path, &file));
+    APPEND(listing->import->files, listing->import->file_count) = file;
+    TRY(error_context(safetensors_read_header(&file, &header.entries, &header.start), "%s", path));
+    APPEND(listing->headers, listing->count) = header;
+    return error_context(
+        bnb_index_add(&listing->bnb, header.entries, listing->count - 1, header.start), "%s", path);
+}
+
+static Status add_indexed_files(Listing *listing, const char *folder) {
     Path path = path_join(folder, SAFETENSORS_INDEX_NAME);
     json_t *index, *entry;
     TRY(json_read(path.text, &index));
@@ -91,7 +135,7 @@ static Status add_indexed_files(Import *import, const json_t *names, const char 
         if (!path_exists(path_join(folder, name).text))
             TRY_OR_DONE(fail(ERROR_INPUT, "%s lists %.200s, which is missing; download or copy it",
                              path.text, name));
-        TRY_OR_DONE(add_file(import, names, path_join(folder, name).text));
+        TRY_OR_DONE(add_file(listing, path_join(folder, name).text));
     }
 done:
     json_decref(seen);
@@ -99,29 +143,49 @@ done:
     return status;
 }
 
-static Status add_files(Import *import, const json_t *names, const char *folder) {
+static Status add_files(Listing *listing, const char *folder) {
     if (path_exists(path_join(folder, SAFETENSORS_NAME).text))
-        return add_file(import, names, path_join(folder, SAFETENSORS_NAME).text);
+        return add_file(listing, path_join(folder, SAFETENSORS_NAME).text);
     if (path_exists(path_join(folder, SAFETENSORS_INDEX_NAME).text))
-        return add_indexed_files(import, names, folder);
+        return add_indexed_files(listing, folder);
     TRY(foreign_check_folder(folder));
     return fail(ERROR_INPUT,
                 "%s has no " SAFETENSORS_NAME "; for fresh weights give its config.json", folder);
 }
 
-Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
-                   Import *import) {
-    *import =
-        (Import){.config = config, .table = table, .tensors = NEW(StoredTensor, table->count)};
-    json_t *names = names_of(import);
-    Status status = add_files(import, names, folder);
-    json_decref(names);
-    TRY(status);
+/* `list` adds the files at `path`. */
+static Status open_listed(Status (*list)(Listing *, const char *), const char *path,
+                          const json_t *names, Import *import) {
+    import->tensors = NEW(StoredTensor, import->table->count);
+    Listing listing = {.import = import};
+    Status status = list(&listing, path);
+    if (status == OK)
+        status = add_tensors(&listing, names);
+    for (int i = 0; i < listing.count; i++)
+        json_decref(listing.headers[i].entries);
+    free(listing.headers);
+    bnb_index_free(&listing.bnb);
     /* Of two tied tensors, some writers keep the head. */
     if (!import->tensors[EMBEDDING_TENSOR].found) {
         import->tensors[EMBEDDING_TENSOR] = import->tied_copy;
-        import->tied_copy.found = false;
+        import->tied_copy = (StoredTensor){0};
     }
+    return status;
+}
+
+Status import_open_some(const char *path, const json_t *names, const ModelConfig *config,
+                        const TensorTable *table, Import *import) {
+    *import = (Import){.config = config, .table = table};
+    return open_listed(add_file, path, names, import);
+}
+
+Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
+                   Import *import) {
+    *import = (Import){.config = config, .table = table};
+    json_t *names = names_of(config, table);
+    Status status = open_listed(add_files, folder, names, import);
+    json_decref(names);
+    TRY(status);
     for (int i = 0; i < table->count; i++)
         if (!import->tensors[i].found)
             return fail(ERROR_INPUT, "%s: the weights lack %s%s", folder,
@@ -136,6 +200,9 @@ void import_close(Import *import) {
     for (int i = 0; i < import->file_count; i++)
         file_close(&import->files[i]);
     free(import->files);
+    for (int i = 0; import->tensors && i < import->table->count; i++)
+        free(import->tensors[i].quantized);
+    free(import->tied_copy.quantized);
     free(import->tensors);
     *import = (Import){0};
 }
@@ -143,6 +210,8 @@ void import_close(Import *import) {
 /* At most READ_ELEMENTS. */
 static Status read_values(const Import *import, const StoredTensor *stored, int64_t position,
                           int64_t count, float *values) {
+    if (stored->quantized)
+        return bnb_read(import->files, stored->quantized, position, count, values);
     char raw[4 * READ_ELEMENTS];
     int64_t size = dtype_size(stored->dtype);
     TRY(file_read(&import->files[stored->file], stored->offset + position * size, raw,
@@ -201,7 +270,7 @@ static Status read_columns(const Import *import, int index, const Region *region
 }
 
 Status import_read(const Import *import, int tensor, const Region *region, float *values) {
-    return import->table->tensors[tensor].in_hf.transposed
+    return import->table->tensors[tensor].in_hf.transposed && !import->tensors[tensor].quantized
                ? read_columns(import, tensor, region, values)
                : read_rows(import, tensor, region, values);
 }

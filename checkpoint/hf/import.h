@@ -1,7 +1,7 @@
 /* A Hugging Face folder's weights: model.safetensors, or the files that its index lists. */
 #pragma once
 
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/hf/bnb.h"
 #include "models/config/config.h"
 #include "shard/parallel/tensor_table.h"
 
@@ -9,7 +9,8 @@ typedef struct {
     bool found;
     int file;
     DType dtype;
-    int64_t offset; /* of its data in the file */
+    int64_t offset;       /* of its data in the file */
+    BnbTensor *quantized; /* NULL unless bitsandbytes stored it, in place of the three above */
 } StoredTensor;
 
 typedef struct {
@@ -25,6 +26,11 @@ typedef struct {
  * known buffers. Close it even if this fails. */
 Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
                    Import *import);
+/* The same for one file that has only some of the tensors, under other `names`: each has the index
+ * of its tensor's first part, or one of these. */
+enum { IMPORT_TIED_COPY = -1, IMPORT_IGNORED = -2 };
+Status import_open_some(const char *path, const json_t *names, const ModelConfig *config,
+                        const TensorTable *table, Import *import);
 void import_close(Import *import);
 
 /* Reads only the region's bytes, from any thread. Fails where a saved copy of a tied head differs

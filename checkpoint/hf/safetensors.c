@@ -7,6 +7,7 @@
 
 #define MAX_HEADER_BYTES (100 * MIB)
 #define METADATA "__metadata__"
+#define SIGNATURE_KEY "tessera_version"
 #define CUT_SHORT "download or copy it again"
 
 static const char *const type_names[] = {
@@ -123,6 +124,17 @@ Status safetensors_locate(const json_t *entry, FileShape shape, DType *dtype, in
     *dtype = (DType)type;
     *offset = extent.first;
     return OK;
+}
+
+void safetensors_sign(SafetensorsHeader *header) {
+    header->entries =
+        json_pack("{s:{s:s, s:s}}", METADATA, "format", "pt", SIGNATURE_KEY, TESSERA_VERSION);
+}
+
+bool safetensors_is_signed(const char *start) {
+    static const char signature[] = "{\"" METADATA "\":{\"format\":\"pt\",\"" SIGNATURE_KEY "\"";
+    _Static_assert(8 + sizeof signature <= SAFETENSORS_SIGNED_BYTES, "it is within reach");
+    return memcmp(start + 8, signature, sizeof signature - 1) == 0;
 }
 
 void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype) {

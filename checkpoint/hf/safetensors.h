@@ -9,6 +9,9 @@
 #define SAFETENSORS_NAME "model.safetensors"
 #define SAFETENSORS_INDEX_NAME "model.safetensors.index.json"
 #define SAFETENSORS_PART_NAME "model-%05d-of-%05d.safetensors"
+/* A PEFT adapter's folder has these two. */
+#define ADAPTER_CONFIG_NAME "adapter_config.json"
+#define ADAPTER_WEIGHTS_NAME "adapter_model.safetensors"
 
 /* A vector has 0 columns. */
 typedef struct {
@@ -26,6 +29,12 @@ typedef struct {
     json_t *entries;
     int64_t data_bytes;
 } SafetensorsHeader;
+
+/* Says in the metadata that Tessera wrote the file. It comes before any tensor. */
+void safetensors_sign(SafetensorsHeader *header);
+/* Of the first SAFETENSORS_SIGNED_BYTES of a file, or all of a shorter one and then zeros. */
+enum { SAFETENSORS_SIGNED_BYTES = 128 };
+bool safetensors_is_signed(const char *start);
 
 void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype);
 /* All that comes before the data, which it aligns. The caller frees it; the entries are released.

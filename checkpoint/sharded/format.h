@@ -12,11 +12,20 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endi
 #define STEP_NAME "step-%08lld"
 #define FOOTER_MAGIC 0x184D2A54u /* one of zstd's skippable frames */
 
-enum { CHECKPOINT_VERSION = 1, FRAME_ELEMENTS = 1 << 20 };
+/* A checkpoint that needs nothing of version 2 is written as version 1. */
+enum { CHECKPOINT_VERSION = 2, FRAME_ELEMENTS = 1 << 20 };
 
 /* A tensor's entry in the manifest names its slots under this key, unless they are these. */
 #define SLOTS_KEY "slots"
 #define USUAL_SLOTS MASTER_SLOT, "exp_avg", "exp_avg_sq"
+/* It says so under this key if the base model holds its values. */
+#define STORAGE_KEY "storage"
+#define STORAGE_NAMES "own", "base", "nf4"
+
+/* The manifest's keys for a LoRA adapter, and for the model that holds the tensors that it lacks.
+ */
+#define ADAPTER_KEY "adapter"
+#define BASE_KEY "base"
 
 /* One frame of a shard file. */
 typedef struct {

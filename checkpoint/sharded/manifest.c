@@ -36,6 +36,8 @@ SlotNames manifest_slots(const json_t *entry) {
 
 /* NULL for the usual ones. */
 static json_t *list_slots(const State *state) {
+    if (state->settings.storage != STORAGE_OWN)
+        return json_array();
     SlotNames usual = manifest_slots(NULL);
     bool is_usual = state->slot_count == usual.count;
     for (int i = 0; i < usual.count && is_usual; i++)
@@ -46,17 +48,38 @@ static json_t *list_slots(const State *state) {
     return list;
 }
 
+static const char *const storage_names[] = {STORAGE_NAMES};
+
+Storage manifest_storage(const json_t *entry) {
+    const char *name = json_string_value(json_object_get(entry, STORAGE_KEY));
+    for (Storage storage = 0; name && storage < COUNT_OF(storage_names); storage++)
+        if (strcmp(name, storage_names[storage]) == 0)
+            return storage;
+    return STORAGE_OWN;
+}
+
 static json_t *list_tensors(const ParamGroup *groups) {
     const TensorTable *table = groups->layout.table;
     json_t *list = json_array();
     for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
         json_t *shape = json_pack(tensor->is_matrix ? "[I, I]" : "[I]", (json_int_t)tensor->rows,
                                   (json_int_t)tensor->columns);
+        const State *state = &groups[tensor->group].state;
+        Storage storage = state->settings.storage;
         json_array_append_new(list,
-                              json_pack("{s:s, s:o, s:o*}", "name", tensor->name, "shape", shape,
-                                        SLOTS_KEY, list_slots(&groups[tensor->group].state)));
+                              json_pack("{s:s, s:o, s:o*, s:s*}", "name", tensor->name, "shape",
+                                        shape, SLOTS_KEY, list_slots(state), STORAGE_KEY,
+                                        storage == STORAGE_OWN ? NULL : storage_names[storage]));
     }
     return list;
+}
+
+static int version_needed(const json_t *manifest) {
+    const json_t *tensors = json_object_get(manifest, "tensors");
+    for (size_t i = 0; i < json_array_size(tensors); i++)
+        if (json_object_get(json_array_get(tensors, i), SLOTS_KEY))
+            return 2;
+    return json_object_get(manifest, ADAPTER_KEY) ? 2 : 1;
 }
 
 static json_t *list_shards(const ShardSummary *shards, int count) {
@@ -75,6 +98,7 @@ Status manifest_write(const char *folder, const json_t *description, const Param
                                  CHECKPOINT_VERSION, "checksum", json_hex(0));
     json_object_update_new(manifest, json_deep_copy(description));
     json_object_set_new(manifest, "tensors", list_tensors(groups));
+    json_object_set_new(manifest, "version", json_integer(version_needed(manifest)));
     json_object_set_new(manifest, "files", list_shards(shards, shard_count));
     char *text = json_print(manifest), digits[CHECKSUM_DIGITS + 1];
     json_decref(manifest);

@@ -23,3 +23,4 @@ typedef struct {
 
 /* Of an entry in the list of tensors. A list that is not valid gives none. */
 SlotNames manifest_slots(const json_t *entry);
+Storage manifest_storage(const json_t *entry);

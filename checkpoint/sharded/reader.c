@@ -5,8 +5,28 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "checkpoint/sharded/footer.h"
-#include "models/config/config_json.h"
-#include "models/units/decoder.h"
+#include "checkpoint/sharded/manifest_model.h"
+
+/* Tensors are known by name, so the table's order is free to change. */
+static int table_index(const Checkpoint *checkpoint, int64_t listed) {
+    const json_t *entry =
+        listed < 0
+            ? NULL
+            : json_array_get(json_object_get(checkpoint->manifest, "tensors"), (size_t)listed);
+    const char *name = json_string_value(json_object_get(entry, "name"));
+    return name ? tensor_table_find(&checkpoint->table, name, (int)listed) : NO_TENSOR;
+}
+
+/* A tensor that the manifest leaves out, or gives no valid list, is found to lack its frames. */
+static void index_slots(Checkpoint *checkpoint) {
+    const json_t *listed = json_object_get(checkpoint->manifest, "tensors");
+    checkpoint->slots = NEW(SlotNames, checkpoint->table.count);
+    for (size_t i = 0; i < json_array_size(listed); i++) {
+        int index = table_index(checkpoint, (int64_t)i);
+        if (index >= 0)
+            checkpoint->slots[index] = manifest_slots(json_array_get(listed, i));
+    }
+}
 
 Status checkpoint_open(const char *folder, Checkpoint *checkpoint) {
     *checkpoint = (Checkpoint){.folder = path_format("%s", folder)};
@@ -20,10 +40,9 @@ Status checkpoint_open(const char *folder, Checkpoint *checkpoint) {
     Status status =
         json_need_integer(checkpoint->manifest, "step", 0, (int64_t)1 << 40, &checkpoint->step);
     if (status == OK)
-        status = model_config_from_json(json_object_get(checkpoint->manifest, "model"),
-                                        &checkpoint->config);
+        status = manifest_model_read(checkpoint->manifest, &checkpoint->config, &checkpoint->table);
     if (status == OK)
-        model_tensors(&checkpoint->config, &checkpoint->table);
+        index_slots(checkpoint);
     return error_context(status, "%s", manifest.text);
 }
 
@@ -38,32 +57,6 @@ void checkpoint_close(Checkpoint *checkpoint) {
     json_decref(checkpoint->manifest);
     file_close(&checkpoint->pin);
     *checkpoint = (Checkpoint){0};
-}
-
-/* Tensors are known by name, so the table's order is free to change. */
-static int table_index(const Checkpoint *checkpoint, int64_t listed) {
-    const json_t *entry =
-        listed < 0
-            ? NULL
-            : json_array_get(json_object_get(checkpoint->manifest, "tensors"), (size_t)listed);
-    const char *name = json_string_value(json_object_get(entry, "name"));
-    for (int i = 0; name && i < checkpoint->table.count; i++) {
-        int index = (int)((listed + i) % checkpoint->table.count);
-        if (strcmp(checkpoint->table.tensors[index].name, name) == 0)
-            return index;
-    }
-    return -1;
-}
-
-/* A tensor that the manifest leaves out, or gives no valid list, is found to lack its frames. */
-static void index_slots(Checkpoint *checkpoint) {
-    const json_t *listed = json_object_get(checkpoint->manifest, "tensors");
-    checkpoint->slots = NEW(SlotNames, checkpoint->table.count);
-    for (size_t i = 0; i < json_array_size(listed); i++) {
-        int index = table_index(checkpoint, (int64_t)i);
-        if (index >= 0)
-            checkpoint->slots[index] = manifest_slots(json_array_get(listed, i));
-    }
 }
 
 static bool is_within(int64_t first, int64_t count, int64_t size) {
@@ -121,7 +114,6 @@ Status checkpoint_index(Checkpoint *checkpoint, int threads) {
     checkpoint->cursor_count = threads;
     for (int i = 0; i < threads; i++)
         checkpoint->cursors[i].folder = checkpoint->folder.text;
-    index_slots(checkpoint);
     int shards = (int)json_array_size(json_object_get(checkpoint->manifest, "files"));
     for (int shard = 0; shard < shards; shard++)
         TRY(index_shard(checkpoint, shard));
@@ -138,8 +130,8 @@ Status checkpoint_index(Checkpoint *checkpoint, int threads) {
              at++)
             elements += checkpoint->frames[at].record.region.count;
         int slot = (int)(group % MAX_STATE_SLOTS);
-        bool is_stored =
-            slot == STATE_MASTER || slot < checkpoint->slots[group / MAX_STATE_SLOTS].count;
+        bool is_stored = (slot == STATE_MASTER && tensor->storage == STORAGE_OWN) ||
+                         slot < checkpoint->slots[group / MAX_STATE_SLOTS].count;
         if (is_stored && elements != tensor->rows * tensor->columns)
             return fail(ERROR_INPUT, "%s is damaged: it has %lld of the %lld values of %s",
                         checkpoint->folder.text, (long long)elements,
@@ -155,6 +147,10 @@ static int find_slot(const Checkpoint *checkpoint, int tensor, const char *slot)
     while (index >= 0 && strcmp(slots->names[index], slot) != 0)
         index--;
     return index;
+}
+
+bool checkpoint_trains(const Checkpoint *checkpoint, int tensor) {
+    return checkpoint->slots[tensor].count > 1;
 }
 
 bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot) {

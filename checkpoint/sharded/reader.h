@@ -13,11 +13,11 @@ typedef struct {
     bool too_new; /* after a failed open: a later version wrote it */
     int64_t step;
     ModelConfig config;
-    TensorTable table;
+    TensorTable table; /* it has values only of the tensors in STORAGE_OWN */
+    SlotNames *slots;  /* by tensor */
 
     /* After checkpoint_index(). */
-    SlotNames *slots; /* by tensor */
-    Frame *frames;    /* by tensor, then slot */
+    Frame *frames; /* by tensor, then slot */
     int64_t frame_count;
     int64_t *starts; /* [tensors · MAX_STATE_SLOTS + 1]: where each one's frames begin */
     Cursor *cursors;
@@ -31,6 +31,13 @@ Status checkpoint_open(const char *folder, Checkpoint *checkpoint);
 Status checkpoint_index(Checkpoint *checkpoint, int threads);
 void checkpoint_close(Checkpoint *checkpoint);
 
+/* What it says of the model that holds its other tensors; NULL if it has them all. */
+static inline json_t *checkpoint_base(const Checkpoint *checkpoint) {
+    return json_present(checkpoint->manifest, BASE_KEY);
+}
+
+/* Whether it has an optimizer's state for the tensor. */
+bool checkpoint_trains(const Checkpoint *checkpoint, int tensor);
 bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot);
 /* A StateSource on a Checkpoint. */
 Status checkpoint_read(void *context, int thread, int tensor, const char *slot,

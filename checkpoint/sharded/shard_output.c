@@ -45,18 +45,24 @@ static int64_t buffer_bytes(const State *state, bool snapshot) {
     return elements * dtype_size(state->slots[STATE_MASTER].dtype);
 }
 
+static bool is_saved(const ParamGroup *group) {
+    return group->state.settings.storage == STORAGE_OWN;
+}
+
 void shard_output_lay_out(ShardOutput *output, const ParamGroup *groups, int group_count,
                           bool snapshot, Arena *arena) {
     int threads = groups->state.settings.threads;
     *output = (ShardOutput){.groups = groups, .device = arena->device, .threads = threads};
     for (int i = 0; i < group_count; i++)
-        output->capacity += buffer_bytes(&groups[i].state, snapshot);
+        if (is_saved(&groups[i]))
+            output->capacity += buffer_bytes(&groups[i].state, snapshot);
     output->buffer = arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, output->capacity);
     arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, threads * CODEC_BYTES);
     if (!arena->device)
         return;
     for (int i = 0; i < group_count; i++)
-        list_frames(output, &groups[i].state);
+        if (is_saved(&groups[i]))
+            list_frames(output, &groups[i].state);
     output->buffer_offsets = NEW(int64_t, output->count);
     output->codecs = NEW(Codec, threads);
     for (int i = 0; i < threads; i++)

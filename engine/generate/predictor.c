@@ -3,21 +3,24 @@
 /* A long prompt goes through in passes, so that only the cache grows with it. */
 enum { PASS_TOKENS = 256 };
 
-Status predictor_open(Predictor *predictor, Device *device, ModelSource *source, DType dtype,
-                      int64_t window) {
+Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
+                      const ParamGrouping *groups, DType dtype, int64_t window) {
     *predictor = (Predictor){.arena = {.backend = device->backend, .device = device},
                              .mesh = mesh_at(ONE_RANK, 0)};
     Arena *arena = &predictor->arena;
     int threads = trainer_file_threads(&device->settings);
-    TRY(source_open_weights(source, threads));
+    TRY(source_open_weights(source, (Readers){.threads = threads}));
     ModelSettings settings = {.dtype = dtype,
-                              .groups = {{.state = {.dtype = dtype, .threads = threads},
-                                          .sharding = DATA_PARALLEL_SHARDING}},
-                              .group_count = 1,
+                              .group_count = groups->count,
+                              .group_of = groups->group_of,
                               .rows = 1,
                               .seq_len = min64(window, PASS_TOKENS),
                               .passes = 1,
                               .cache_positions = window};
+    for (int i = 0; i < groups->count; i++)
+        settings.groups[i] = (ParamGroupSpec){
+            .state = {.dtype = dtype, .storage = groups->storage[i], .threads = threads},
+            .sharding = DATA_PARALLEL_SHARDING};
     sharded_model_lay_out(&predictor->model, &source->config, &predictor->mesh, &settings,
                           &device->settings, arena);
     predictor->inputs = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, PASS_TOKENS * 4);

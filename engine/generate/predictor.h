@@ -1,7 +1,7 @@
 /* A whole model on one device, with a KV cache: the logits that follow a sequence of tokens. */
 #pragma once
 
-#include "checkpoint/source.h"
+#include "checkpoint/source_weights.h"
 #include "engine/train/step.h"
 
 /* It holds pointers into itself, so it stays where it was opened. */
@@ -14,9 +14,9 @@ typedef struct {
     void *staging;   /* on the host: the tokens, then the logits */
 } Predictor;
 
-/* The source must outlive it. Close it even if this fails. */
-Status predictor_open(Predictor *predictor, Device *device, ModelSource *source, DType dtype,
-                      int64_t window);
+/* The source and the groups must outlive it. Close it even if this fails. */
+Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
+                      const ParamGrouping *groups, DType dtype, int64_t window);
 void predictor_close(Predictor *predictor);
 
 /* Puts `count` tokens at the positions from `first` on, within the window. The tokens before them

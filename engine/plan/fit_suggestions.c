@@ -10,6 +10,7 @@ typedef enum {
     ANY_MICRO_BATCH,
     RESHARD,
     ANY_SHARD,
+    ANY_FROZEN,
     ANY_RECOMPUTE,
     BF16_WEIGHTS,
     TENSOR_2,
@@ -27,6 +28,7 @@ static const Change suggestions[][MAX_CHANGES] = {
     {ANY_MICRO_BATCH},
     {RESHARD},
     {ANY_SHARD},
+    {ANY_FROZEN},
     {ANY_RECOMPUTE},
     {ANY_MICRO_BATCH, ANY_RECOMPUTE, ANY_SHARD, RESHARD},
     {BF16_WEIGHTS},
@@ -64,6 +66,7 @@ static const char *change_training(Change change, TrainerConfig *config) {
     Strategy *strategy = &config->strategy;
     switch (change) {
     case SAVE_IN_FOREGROUND: strategy->save_mode = SAVE_SYNC; return "--save-mode sync";
+    case ANY_FROZEN: strategy->frozen = AUTO; return "--frozen-weights auto";
     case ANY_RECOMPUTE: strategy->recompute = AUTO; return "--recompute auto";
     case OFFLOAD_ACTIVATIONS_ALONE: offload(strategy, true, false); return "--offload activations";
     case OFFLOAD_OPTIMIZER_ALONE: offload(strategy, false, true); return "--offload optimizer";
@@ -117,8 +120,10 @@ Status fit_suggestions_refuse(const PlanRequest *request, const Plan *plan) {
                   : host > budget->host   ? budget->host
                                           : budget->total;
     Path found = find_suggestions(*request);
-    return fail(ERROR_INPUT, "the run does not fit: a rank needs %s of %smemory and has %s. %s%s",
-                figure_bytes(needs).text, kind, figure_bytes(has).text,
-                found.text[0] ? "It would fit with " : "Try a shorter --seq-len or a smaller model",
-                found.text);
+    return fail(
+        ERROR_INPUT,
+        "the run does not fit: a rank needs %s of %smemory and has %s, so it misses by %s. %s%s",
+        figure_bytes(needs).text, kind, figure_bytes(has).text, figure_bytes(needs - has).text,
+        found.text[0] ? "It would fit with " : "Try a shorter --seq-len or a smaller model",
+        found.text);
 }

@@ -110,12 +110,23 @@ static void choose_micro_batch(const PlanRequest *request, Plan *plan) {
     }
 }
 
+static void choose_frozen(const PlanRequest *request, Plan *plan) {
+    const TrainerConfig *given = &request->config;
+    bool matters = plan->config.strategy.shard > 1 && param_groups_freeze_any(&given->param_groups);
+    for (int64_t mode = FROZEN_GATHERED; mode <= FROZEN_SHARDED && !plan->fits; mode++)
+        if (given->strategy.frozen == AUTO ? matters || mode == FROZEN_SHARDED
+                                           : given->strategy.frozen == mode) {
+            plan->config.strategy.frozen = mode;
+            choose_micro_batch(request, plan);
+        }
+}
+
 static void choose_recompute(const PlanRequest *request, Plan *plan) {
     int64_t given = request->config.strategy.recompute;
     for (int64_t mode = RECOMPUTE_NONE; mode <= RECOMPUTE_FULL && !plan->fits; mode++)
         if (given == AUTO || given == mode) {
             plan->config.strategy.recompute = mode;
-            choose_micro_batch(request, plan);
+            choose_frozen(request, plan);
         }
 }
 
@@ -158,7 +169,9 @@ int64_t plan_checkpoint_bytes(const TrainerConfig *config) {
     int64_t bytes = 0;
     for (int i = 0; i < config->table->count; i++) {
         const Tensor *tensor = &config->table->tensors[i];
-        const Optimizer *optimizer = groups->optimizers[groups->group_of ? groups->group_of[i] : 0];
+        const Optimizer *optimizer = groups->optimizers[groups->group_of[i]];
+        if (param_groups_storage(groups, i) != STORAGE_OWN)
+            continue;
         int64_t each = dtype_size(optimizer ? config->state_dtype : config->dtype), slots = 1;
         while (optimizer && slots < MAX_STATE_SLOTS && optimizer->slots[slots - 1])
             slots++;

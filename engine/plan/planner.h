@@ -2,7 +2,8 @@
  * arena.
  *
  * A host's ranks shard together, and the group widens until the job fits. Within a group size it
- * takes the least recomputation, then the largest micro-batch. Every rank gets the same answer.
+ * takes the least recomputation, then frozen weights that stay gathered, then the largest
+ * micro-batch. Every rank gets the same answer.
  */
 #pragma once
 

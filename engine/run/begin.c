@@ -28,6 +28,28 @@ static void describe_strategy(const Run *run) {
         log_info("save mode: sync, because a snapshot does not fit in host memory");
 }
 
+static void describe_tuning(const Run *run) {
+    const TrainerConfig *config = &run->trainer.config;
+    const ModelSource *source = &run->start->model;
+    const ModelConfig *model = config->model;
+    const ParamGrouping *groups = &config->param_groups;
+    if (model->grown_from)
+        log_info("vocabulary: grown from %lld to %lld tokens", (long long)model->grown_from,
+                 (long long)model->vocabulary);
+    if (!param_groups_freeze_any(groups))
+        return;
+    log_info("trains: %s", param_groups_summary(groups, model, config->table).text);
+    if (config->strategy.shard > 1)
+        log_info("frozen weights: %s", frozen_weights_name((FrozenWeights)config->strategy.frozen));
+    if (model->grown_from && !model->lora.rank && !param_groups_train(groups, EMBEDDING_TENSOR))
+        log_warning("the embedding is frozen, so the new tokens' rows do not train");
+    const char *base = source_base_folder(source);
+    if (param_groups_need_base(groups) && base && is_checkpoint(base))
+        log_warning("this run's checkpoints need %s, which its own run deletes if it trains on; an "
+                    "export of it is a safer base",
+                    base);
+}
+
 static void describe(const Run *run) {
     const TrainerConfig *config = &run->trainer.config;
     const ModelConfig *model = config->model;
@@ -37,6 +59,7 @@ static void describe(const Run *run) {
              figure_count((double)tensor_table_parameters(config->table)).text,
              (long long)model->layers, (long long)model->hidden, (long long)model->vocabulary,
              dtype_name(config->dtype));
+    describe_tuning(run);
     blend_log(&data->training);
     evaluation_sets_log(&data->evaluation);
     log_info("length: %lld steps of %lld samples, %s tokens", (long long)steps,
@@ -74,19 +97,21 @@ static int64_t shared_history(const Run *run) {
 }
 
 static RunFacts facts_of(Run *run) {
+    const TrainerConfig *config = &run->trainer.config;
     Device *device = run->job->device;
     DeviceInfo info;
     device->backend->describe(device, &info);
-    return (RunFacts){.wanted = run->config->metrics,
-                      .settings = run->settings,
-                      .optimizer = run->trainer.updater.groups[0].optimizer->name,
-                      .steps = run->config->steps,
-                      .config = &run->start->model.config,
-                      .ranks = run->job->self->size,
-                      .parameters = tensor_table_parameters(&run->start->model.table),
-                      .device_bytes = memory_use_total(&run->trainer.arena.use, MEMORY_DEVICE),
-                      .peak_flops =
-                          run->trainer.config.dtype == DTYPE_BF16 ? gpu_peak_flops(info.name) : 0};
+    return (RunFacts){
+        .wanted = run->config->metrics,
+        .settings = run->settings,
+        .optimizer = run->trainer.updater.groups[0].optimizer->name,
+        .steps = run->config->steps,
+        .config = &run->start->model.config,
+        .flops = param_groups_flops(&config->param_groups, config->model, config->table),
+        .ranks = run->job->self->size,
+        .parameters = tensor_table_parameters(&run->start->model.table),
+        .device_bytes = memory_use_total(&run->trainer.arena.use, MEMORY_DEVICE),
+        .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? gpu_peak_flops(info.name) : 0};
 }
 
 static MetricsStart metrics_start_of(const Run *run, int64_t shared) {
@@ -169,8 +194,8 @@ Status run_begin(Run *run) {
     trainer->saver.saved_step = safe_step;
     control_on_failure(run->job->control, record_failure, run);
 
-    checkpoint_close(&run->start->resume.checkpoint);
     source_close_weights(&run->start->model);
+    checkpoint_close(&run->start->resume.checkpoint);
     if (run->job->self->rank == 0)
         TRY(exporter_start(&run->exporter, &run->config->export,
                            run->start->folder.checkpoints.text));

@@ -8,7 +8,7 @@
 #include "base/memory.h"
 #include "checkpoint/hf/export_writer.h"
 #include "checkpoint/sharded/catalog.h"
-#include "checkpoint/source.h"
+#include "checkpoint/source_export.h"
 #include "shard/cluster/signals.h"
 
 /* DIR-step-00000100, or model-step-00000100.tar.gz. */
@@ -56,8 +56,8 @@ static Status export_step(Exporter *exporter, int64_t step, const char *target) 
         status = fail(ERROR_INPUT, "no step up to it has updated the weights");
     if (status == OK)
         status = source_export(&source,
-                               &(ExportRequest){target, settings->dtype, settings->max_file_bytes,
-                                                is_cancelled, exporter});
+                               &(ExportRequest){target, settings->format, settings->dtype,
+                                                settings->max_file_bytes, is_cancelled, exporter});
     source_close(&source);
     malloc_trim(0);
     return error_context(status, "step %lld was not exported to %s", (long long)step, target);

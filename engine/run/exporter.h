@@ -9,11 +9,13 @@
 #include "base/dtype.h"
 #include "base/file.h"
 #include "base/path.h"
+#include "checkpoint/hf/export_request.h"
 
 typedef struct {
     const char *target; /* NULL for no export */
     int64_t every;      /* steps; 0 for only at the end */
     bool best;          /* the last export is of the best step */
+    ExportFormat format;
     DType dtype;
     int64_t max_file_bytes;
 } ExportSettings;

@@ -7,6 +7,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "engine/plan/fit_suggestions.h"
+#include "engine/train/trainer.h"
 #include "models/config/config_json.h"
 #include "shard/cluster/agreement.h"
 
@@ -166,4 +167,8 @@ Status job_log_free_memory(Job *job, int64_t step) {
     log_info("memory: %s free on the %sGPU after step %lld", figure_bytes(-negated).text,
              job->self->size > 1 ? "fullest " : "", (long long)step);
     return OK;
+}
+
+Readers job_readers(const Job *job) {
+    return (Readers){trainer_file_threads(&job->settings), job->control};
 }

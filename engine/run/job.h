@@ -1,6 +1,7 @@
 /* What every command that computes starts with: its ranks, their control channel and a device. */
 #pragma once
 
+#include "checkpoint/base_model.h"
 #include "engine/plan/planner.h"
 
 typedef struct {
@@ -50,3 +51,6 @@ Status job_log_free_memory(Job *job, int64_t step);
 Status job_choose_backend(const char *name, const Backend **backend, Path *why_cpu);
 DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int local_size,
                                   bool cores_are_own);
+
+/* All of its ranks, each with the threads that it has for files. */
+Readers job_readers(const Job *job);

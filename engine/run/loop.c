@@ -10,6 +10,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
+#include "checkpoint/source_weights.h"
 #include "engine/run/run.h"
 #include "engine/train/step.h"
 #include "shard/cluster/agreement.h"
@@ -188,6 +189,8 @@ static Status save(Loop *loop, bool last) {
                                          run->config->save.keep_every, run->progress->run_id,
                                          is_best(run)},
                            .companion = is_first_rank(loop) ? metrics_flush(&run->metrics) : -1};
+    source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
+                    request.description);
     return saver_start(saver, run->job->control, &request);
 }
 

@@ -1,6 +1,7 @@
 #include "engine/run/origin.h"
 
 #include "base/log.h"
+#include "checkpoint/source_weights.h"
 #include "engine/run/differences.h"
 #include "shard/cluster/agreement.h"
 
@@ -22,7 +23,7 @@ static uint64_t run_id_of(const Checkpoint *checkpoint) {
 }
 
 Status origin_of(ModelSource *source, ModelOrigin *origin) {
-    origin->run_id = run_id_of(&source->checkpoint);
+    origin->run_id = run_id_of(source_checkpoint(source));
     return source_fingerprint(source, &origin->fingerprint);
 }
 
@@ -30,8 +31,7 @@ Status origin_of(ModelSource *source, ModelOrigin *origin) {
 static ModelOrigin origin_named(const char *name) {
     ModelSource source;
     ModelOrigin origin;
-    if (source_open(name, NULL, &source) != OK || source_open_weights(&source, 1) != OK ||
-        origin_of(&source, &origin) != OK)
+    if (source_open(name, NULL, &source) != OK || origin_of(&source, &origin) != OK)
         origin = (ModelOrigin){0};
     source_close(&source);
     return origin;
@@ -43,7 +43,7 @@ static Verdict judge(const ModelRequest *request, const Resume *resume, const Mo
     const json_t *manifest = resume->checkpoint.manifest;
     Verdict kept = {.origin = progress_origin(manifest)};
     bool same_name = path_is_same(saved_name(resume), request->name);
-    uint64_t run_id = run_id_of(&source->checkpoint);
+    uint64_t run_id = run_id_of(source_checkpoint(source));
     if (run_id &&
         (run_id == run_id_of(&resume->checkpoint) || (same_name && run_id == kept.origin.run_id)))
         return kept;
@@ -79,25 +79,45 @@ static Status report_other_weights(const ModelRequest *request, const Resume *re
     return OK;
 }
 
-Status origin_check_shape(const char *name, const Resume *resume, const ModelSource *source) {
-    if (model_config_same_shape(&resume->checkpoint.config, &source->config))
+/* New tokens, or an adapter, may have changed the vocabulary and the tying of the model. */
+Status origin_follow(const char *name, Resume *resume, ModelSource *source) {
+    const ModelConfig *saved = &resume->checkpoint.config;
+    ModelConfig given = source->config;
+    if (saved->lora.rank || saved->grown_from == given.vocabulary)
+        given.vocabulary = saved->vocabulary;
+    if (saved->lora.rank)
+        given.tied = saved->tied;
+    if (model_config_same_shape(saved, &given)) {
+        source_follow(source, &resume->checkpoint);
         return OK;
+    }
     Path differences = {""};
-    differences_add_models(&differences, &resume->checkpoint.config, &source->config);
+    differences_add_models(&differences, saved, &given);
     return fail(ERROR_INPUT, "%s holds another model than --model %s: %s. Give another --out",
                 resume->checkpoint.folder.text, name, differences.text);
 }
 
-/* A checkpoint wins over --model, so the weights that a run began with need not be kept. */
-Status origin_open_model(const ModelRequest *request, const Resume *resume, Control *control,
+/* A checkpoint wins over --model and --adapter, so neither need be kept, but for a base that the
+ * checkpoint names. */
+Status origin_open_model(const ModelRequest *request, Resume *resume, Control *control,
                          ModelSource *source, ModelOrigin *origin) {
-    const char *name = request->name;
-    if (strcmp(saved_name(resume), name) == 0 && !source_exists(name))
+    const char *name = request->name, *adapter = request->adapter;
+    if (strcmp(saved_name(resume), name) == 0 && !source_exists(name)) {
         name = resume->checkpoint.folder.text;
-    TRY(source_open(name, &request->changes, source));
+        adapter = NULL;
+    }
+    if (adapter && resume->checkpoint.config.lora.rank && !source_exists(adapter))
+        adapter = resume->checkpoint.folder.text;
+    TRY(source_open_adapted(name, adapter, &request->changes, source));
     if (!resume->found)
         return OK;
-    TRY(origin_check_shape(request->name, resume, source));
+    TRY(origin_follow(request->name, resume, source));
+    const char *before =
+        json_string_value(json_object_get(resume_saved_settings(resume), "adapter"));
+    if (request->adapter && request->accept_changes && resume->checkpoint.config.lora.rank &&
+        !(before && strcmp(before, request->adapter) == 0))
+        log_warning("the weights of --adapter %s are not used, because the run carries on from %s",
+                    request->adapter, resume->checkpoint.folder.text);
     Verdict verdict =
         control_membership(control)->rank == 0 ? judge(request, resume, source) : (Verdict){0};
     TRY(agree_broadcast(control, "the model", &verdict, sizeof verdict));

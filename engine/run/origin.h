@@ -7,6 +7,7 @@
 
 typedef struct {
     const char *name;
+    const char *adapter;   /* or NULL */
     Names changes;         /* to its config.json */
     const char *export_to; /* which the run may have written over it; or NULL */
     bool accept_changes;
@@ -14,9 +15,9 @@ typedef struct {
 
 /* Opens the source, and refuses a model that a resumed run did not begin with. `origin` is then the
  * one for its checkpoints. Close the source even if this fails. */
-Status origin_open_model(const ModelRequest *request, const Resume *resume, Control *control,
+Status origin_open_model(const ModelRequest *request, Resume *resume, Control *control,
                          ModelSource *source, ModelOrigin *origin);
-/* Refuses a source whose tensors do not fit the checkpoint's, with the differences. */
-Status origin_check_shape(const char *name, const Resume *resume, const ModelSource *source);
-/* Of a source whose weights are open. */
+/* Makes the source follow the checkpoint. Refuses one whose tensors do not fit, with the
+ * differences. */
+Status origin_follow(const char *name, Resume *resume, ModelSource *source);
 Status origin_of(ModelSource *source, ModelOrigin *origin);

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "checkpoint/source_weights.h"
 #include "shard/cluster/agreement.h"
 
 /* A checkpoint of another optimizer is not damaged, so no older one may take its place. */
@@ -10,11 +11,11 @@ static Status check_slots(const ShardedModel *model, const Checkpoint *checkpoin
         const State *state = &model->groups[model->table.tensors[tensor].group].state;
         for (int slot = STATE_MASTER + 1; slot < state->slot_count; slot++)
             if (!checkpoint_has_slot(checkpoint, tensor, state->slots[slot].name))
-                return fail(
-                    ERROR_INPUT,
-                    "%s has no %s for %s, so another optimizer wrote it; add --reset optimizer",
-                    checkpoint->folder.text, state->slots[slot].name,
-                    model->table.tensors[tensor].name);
+                return fail(ERROR_INPUT, "%s has no %s for %s, so %s; add --reset optimizer",
+                            checkpoint->folder.text, state->slots[slot].name,
+                            model->table.tensors[tensor].name,
+                            checkpoint_trains(checkpoint, tensor) ? "another optimizer wrote it"
+                                                                  : "that was frozen");
     }
     return OK;
 }
@@ -27,7 +28,7 @@ static Status load_checkpoint(Run *run, Failure *damage) {
     if (status == OK && fill == FILL_EVERY_SLOT)
         TRY(check_slots(model, checkpoint));
     if (status == OK)
-        status = sharded_model_load(model, fill, checkpoint_read, checkpoint);
+        status = sharded_model_load(model, fill, source_read, &run->start->model);
     if (status != OK && status != ERROR_INPUT)
         return status;
     return agree_on_outcome(run->job->control, "loading", status, damage);

@@ -1,6 +1,7 @@
 #include "engine/run/start.h"
 
 #include "base/log.h"
+#include "checkpoint/source_weights.h"
 #include "engine/run/data/tokenizer_check.h"
 #include "engine/run/exporter.h"
 #include "shard/cluster/agreement.h"
@@ -77,20 +78,22 @@ Status start_check_tokenizer(Start *start, Failure *damage) {
                               .replaces = start->settings->resume.accept_changes,
                               .added_tokens = &start->settings->data.preparing.added_tokens};
     TRY(tokenizer_check_training(&start->data.training, &choice, tokenizer));
-    if (start->data.vocabulary.rows > start->model.config.vocabulary)
-        return fail(ERROR_INPUT, "the tokenizer has %lld ids, and the model only %lld",
-                    (long long)start->data.vocabulary.size,
-                    (long long)start->model.config.vocabulary);
     for (int i = 0; i < start->data.evaluation.count; i++)
         TRY(tokenizer_check(&start->data.evaluation.items[i].blend, tokenizer));
     tokenizer_warn_of_class(&start->model.config, tokenizer);
     return OK;
 }
 
-Status start_open_weights(Start *start, uint64_t seed, int threads, ModelOrigin *origin) {
-    start->model.seed = seed;
-    TRY(source_open_weights(&start->model, threads));
-    return control_membership(start->control)->rank == 0 ? origin_of(&start->model, origin) : OK;
+Status start_open_weights(Start *start, const TrainerConfig *config, Readers readers,
+                          ModelOrigin *origin) {
+    ModelSource *model = &start->model;
+    model->seed = config->seed;
+    TRY(source_open_weights(model, readers));
+    if (start->resume.found)
+        return OK;
+    if (param_groups_need_base(&config->param_groups) && config->strategy.save_mode != SAVE_OFF)
+        TRY(source_record_base(model, readers));
+    return control_membership(start->control)->rank == 0 ? origin_of(model, origin) : OK;
 }
 
 Status start_skip_checkpoint(Start *start, const Failure *damage) {
@@ -98,8 +101,7 @@ Status start_skip_checkpoint(Start *start, const Failure *damage) {
     log_warning("skipping %s: %s", resume->checkpoint.folder.text, damage->message);
     TRY(resume_find(&start->settings->resume, &start->folder, start->control,
                     resume->checkpoint.step, resume));
-    return resume->found ? origin_check_shape(start->settings->model.name, resume, &start->model)
-                         : OK;
+    return resume->found ? origin_follow(start->settings->model.name, resume, &start->model) : OK;
 }
 
 void start_close(Start *start) {

@@ -29,9 +29,10 @@ Status start_open(const StartSettings *settings, Control *control, Start *start)
 /* Takes the tokenizer of the weights, or else that of the data, and refuses data from another.
  * `damage` is set, on all ranks, if the checkpoint's copy is not valid. */
 Status start_check_tokenizer(Start *start, Failure *damage);
-/* For a fresh start: readies `threads` to read the model's weights, or to make them from `seed`,
- * and on rank 0 gives their origin. */
-Status start_open_weights(Start *start, uint64_t seed, int threads, ModelOrigin *origin);
+/* Opens the model's weights as far as the run needs them: one that is resumed needs only a base
+ * that its checkpoint names. A fresh start gets their `origin`, on rank 0. */
+Status start_open_weights(Start *start, const TrainerConfig *config, Readers readers,
+                          ModelOrigin *origin);
 /* Gives up a checkpoint that has proved damaged, for the one before it. */
 Status start_skip_checkpoint(Start *start, const Failure *damage);
 void start_close(Start *start);

@@ -41,7 +41,8 @@ double gpu_peak_flops(const char *name) {
 }
 
 static double step_flops(const StepReport *report, const RunFacts *facts) {
-    return (double)report->step_tokens * model_flops_per_token(facts->config, report->seq_len);
+    return (double)report->step_tokens *
+           (facts->flops.fixed + facts->flops.per_position * (double)report->seq_len);
 }
 
 static void add(Values *values, Value value) {

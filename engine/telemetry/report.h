@@ -43,6 +43,11 @@ typedef struct {
     const char *tensorboard_dir, *mllog; /* or NULL */
 } MetricsSettings;
 
+/* Of training on a token: fixed + per_position · the sequence's length. */
+typedef struct {
+    double fixed, per_position;
+} TokenFlops;
+
 /* What holds for every step of a launch. */
 typedef struct {
     MetricsSettings wanted;
@@ -50,6 +55,7 @@ typedef struct {
     const char *optimizer;
     int64_t steps;
     const ModelConfig *config;
+    TokenFlops flops;
     int ranks;
     int64_t parameters, device_bytes;
     double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */

@@ -11,12 +11,20 @@ static inline const char *save_mode_name(SaveMode mode) {
     return mode == SAVE_ASYNC ? "async" : mode == SAVE_SYNC ? "sync" : "off";
 }
 
-/* How the work is spread over ranks and memory, which never changes the mathematics. The first four
+/* Whether each rank of a shard group holds all of the frozen weights, or its shard of them. */
+typedef enum { FROZEN_GATHERED, FROZEN_SHARDED } FrozenWeights;
+
+static inline const char *frozen_weights_name(FrozenWeights frozen) {
+    return frozen == FROZEN_GATHERED ? "gathered" : "sharded";
+}
+
+/* How the work is spread over ranks and memory, which never changes the mathematics. The first five
  * may be AUTO until there is a plan. */
 typedef struct {
     int64_t shard, micro_batch;
     int64_t recompute; /* Recompute */
     int64_t save_mode; /* SaveMode */
+    int64_t frozen;    /* FrozenWeights */
     int64_t tensor;
     bool reshard_after_forward, offload_activations, offload_optimizer;
     int offload_horizon;

@@ -1,39 +1,120 @@
 #include "engine/train/param_groups.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/hf/hf_layout.h"
+#include "engine/train/tensor_patterns.h"
+#include "models/adapter.h"
 
-/* The head's in transformers' named_parameters(), whatever a family's files call it. */
-#define HEAD_PARAMETER "lm_head.weight"
+/* Each array is by tensor. */
+typedef struct {
+    const GroupingRules *rules;
+    const TensorTable *table;
+    bool *matched; /* by the pattern in hand */
+    bool *trains;
+    Storage *storage;
+} Choice;
 
-/* A pattern is tried on one kind of name only if it matches none of the kinds before, so that 'l*'
- * means lm_head and not every layer as well. */
-typedef enum { NAME_FULL, NAME_WITHOUT_PREFIX, NAME_OF_TIED_HEAD, NAME_KIND_COUNT } NameKind;
-
-static bool glob_matches(const char *pattern, const char *name) {
-    return fnmatch(pattern, name, 0) == 0;
+/* Makes the tensors that a flag's patterns match train, or not. */
+static Status switch_tensors(Choice *choice, const char *flag, const Names *patterns, bool trains) {
+    Status status = OK;
+    int count = choice->table->count;
+    bool *before = memcpy(NEW(bool, count), choice->trains, (size_t)count);
+    for (int p = 0; p < patterns->count; p++) {
+        TRY_OR_DONE(
+            tensor_pattern_select(flag, patterns->items[p], choice->table, choice->matched));
+        bool changes = false;
+        for (int i = 0; i < count; i++)
+            if (choice->matched[i]) {
+                changes |=
+                    before[i] != trains || (trains && choice->table->tensors[i].with_adapter);
+                choice->trains[i] = trains;
+            }
+        if (!changes)
+            TRY_OR_DONE(fail(ERROR_INPUT, "--%s '%s' has no effect, because all that it matches %s",
+                             flag, patterns->items[p],
+                             trains ? "trains already; it goes with --lora-rank or --freeze"
+                                    : "is frozen already under the adapter"));
+    }
+done:
+    free(before);
+    return status;
 }
 
-/* A part of a fused tensor goes by the name of the whole, and by its own. */
-static bool matches(const char *pattern, const TensorTable *table, int index, NameKind kind) {
-    const Tensor *tensor = &table->tensors[index];
-    size_t prefix = strlen(table->prefix);
-    bool in_base_model = strncmp(tensor->name, table->prefix, prefix) == 0;
-    if (index == table->head && kind == (in_base_model ? NAME_OF_TIED_HEAD : NAME_FULL))
-        return glob_matches(pattern, HEAD_PARAMETER) ||
-               glob_matches(pattern, path_format("%s.weight", table->head_module).text);
-    if (!in_base_model || kind == NAME_OF_TIED_HEAD)
-        return false;
-    size_t skipped = kind == NAME_WITHOUT_PREFIX ? prefix : 0;
-    return glob_matches(pattern, tensor->name + skipped) ||
-           glob_matches(pattern, hf_name(tensor).text + skipped);
+static Status check_adapter_tensor(const Choice *choice, int index) {
+    const Tensor *tensor = &choice->table->tensors[index];
+    if (tensor->kind == TENSOR_LORA_B && tensor->follows &&
+        choice->trains[index] != choice->trains[index - 1])
+        return fail(ERROR_INPUT, "%s must train whole or not at all", hf_name(tensor).text);
+    if (tensor->kind == TENSOR_TOKEN_ROWS && choice->trains[tensor->adapts])
+        return fail(ERROR_INPUT,
+                    "%s cannot train whole, because the adapter has rows of its own for it",
+                    choice->table->tensors[tensor->adapts].name);
+    return OK;
 }
 
-static Status apply(const char *flag, const char *text, bool is_decay, const TensorTable *table,
+static Status choose_trained(Choice *choice) {
+    const GroupingRules *rules = choice->rules;
+    const TensorTable *table = choice->table;
+    for (int i = 0; i < table->count; i++)
+        choice->trains[i] = !rules->has_adapter || table->tensors[i].kind != TENSOR_PLAIN ||
+                            table->tensors[i].with_adapter;
+    TRY(switch_tensors(choice, "freeze", &rules->freeze, false));
+    TRY(switch_tensors(choice, "train-also", &rules->train_also, true));
+    for (int i = 0; i < table->count; i++)
+        TRY(check_adapter_tensor(choice, i));
+    return memchr(choice->trains, true, (size_t)table->count)
+               ? OK
+               : fail(ERROR_INPUT, "--freeze leaves nothing to train");
+}
+
+static Status choose_storage(Choice *choice) {
+    const GroupingRules *rules = choice->rules;
+    const TensorTable *table = choice->table;
+    bool any_nf4 = false;
+    for (int i = 0; i < table->count; i++) {
+        const Tensor *tensor = &table->tensors[i];
+        Storage *storage = &choice->storage[i];
+        *storage = choice->trains[i] ? STORAGE_OWN : tensor->storage;
+        if (rules->nf4 && *storage == STORAGE_BASE && is_block_matrix(table, tensor))
+            *storage = STORAGE_NF4;
+        if (*storage == STORAGE_NF4 && !tensor_fits_nf4(tensor))
+            return fail(ERROR_INPUT,
+                        "--frozen-dtype nf4 cannot store %s: its blocks of %d values would cross "
+                        "from the queries to the keys",
+                        hf_name(tensor).text, NF4_BLOCK);
+        any_nf4 |= *storage == STORAGE_NF4;
+    }
+    if (rules->nf4 && !any_nf4)
+        return fail(ERROR_INPUT, "--frozen-dtype nf4 has no effect, because no matrix of the base "
+                                 "model's blocks is frozen; add --lora-rank or --freeze");
+    for (int i = 0; i < table->count; i++)
+        if (choice->storage[i] == STORAGE_BASE &&
+            (!rules->optimizer || (!rules->has_adapter && !any_nf4)))
+            choice->storage[i] = STORAGE_OWN;
+    return OK;
+}
+
+/* What trains comes first, and then a group for each kind of storage that is used. */
+static void fill_groups(const Choice *choice, ParamGrouping *groups) {
+    for (int kind = -1; kind <= STORAGE_NF4; kind++) {
+        bool used = false;
+        for (int i = 0; i < choice->table->count; i++)
+            if ((choice->trains[i] ? -1 : (int)choice->storage[i]) == kind) {
+                groups->group_of[i] = groups->count;
+                used = true;
+            }
+        if (!used)
+            continue;
+        groups->optimizers[groups->count] = kind < 0 ? choice->rules->optimizer : NULL;
+        groups->storage[groups->count++] = kind < 0 ? STORAGE_OWN : (Storage)kind;
+    }
+}
+
+static Status apply(const Choice *choice, const char *flag, const char *text, bool is_decay,
                     ParamOptions *options) {
     const char *equals = strrchr(text, '=');
     char *end = NULL;
@@ -43,38 +124,106 @@ static Status apply(const char *flag, const char *text, bool is_decay, const Ten
                     "--%s is '%s'; it takes a pattern and a number, such as '*embed*=0'", flag,
                     text);
     Path pattern = path_format("%.*s", (int)(equals - text), text);
-    bool matched = false;
-    for (NameKind kind = 0; kind < NAME_KIND_COUNT && !matched; kind++)
-        for (int i = 0; i < table->count; i++)
-            if (matches(pattern.text, table, i, kind)) {
-                *(is_decay ? &options[i].weight_decay : &options[i].lr_factor) = value;
-                matched = true;
-            }
-    return matched
-               ? OK
-               : fail(ERROR_INPUT, "--%s: '%s' matches no tensor; their names are like %s and %s",
-                      flag, pattern.text, table->tensors[0].name,
-                      hf_name(&table->tensors[table->count / 2]).text);
+    TRY(tensor_pattern_select(flag, pattern.text, choice->table, choice->matched));
+    bool counts = false;
+    for (int i = 0; i < choice->table->count; i++)
+        if (choice->matched[i]) {
+            *(is_decay ? &options[i].weight_decay : &options[i].lr_factor) = value;
+            counts |= choice->trains[i];
+        }
+    return counts ? OK
+                  : fail(ERROR_INPUT, "--%s: '%s' matches only frozen tensors", flag, pattern.text);
 }
 
-Status param_groups_make(const GroupingRules *settings, const TensorTable *table,
-                         ParamGrouping *groups) {
-    ParamOptions *options = NEW(ParamOptions, table->count);
-    *groups = (ParamGrouping){.count = 1, .optimizers = {settings->optimizer}, .options = options};
-    for (int i = 0; i < table->count; i++)
-        options[i] =
-            (ParamOptions){.weight_decay = table->tensors[i].is_matrix ? settings->weight_decay : 0,
-                           .lr_factor = 1};
-    const Names *decays = &settings->weight_decay_rules, *factors = &settings->lr_factor_rules;
+static Status choose_options(const Choice *choice, ParamOptions *options) {
+    const GroupingRules *rules = choice->rules;
+    for (int i = 0; i < choice->table->count; i++)
+        options[i] = (ParamOptions){
+            .weight_decay = choice->table->tensors[i].is_matrix ? rules->weight_decay : 0,
+            .lr_factor = 1};
+    const Names *decays = &rules->weight_decay_rules, *factors = &rules->lr_factor_rules;
     for (int i = 0; i < decays->count; i++)
-        TRY(apply("weight-decay-for", decays->items[i], true, table, options));
+        TRY(apply(choice, "weight-decay-for", decays->items[i], true, options));
     for (int i = 0; i < factors->count; i++)
-        TRY(apply("lr-factor", factors->items[i], false, table, options));
+        TRY(apply(choice, "lr-factor", factors->items[i], false, options));
     return OK;
+}
+
+Status param_groups_make(const GroupingRules *rules, const TensorTable *table,
+                         ParamGrouping *groups) {
+    Status status;
+    *groups = (ParamGrouping){.group_of = NEW(int, table->count),
+                              .options = NEW(ParamOptions, table->count)};
+    Choice choice = {rules, table, NEW(bool, table->count), NEW(bool, table->count),
+                     NEW(Storage, table->count)};
+    if (rules->optimizer)
+        TRY_OR_DONE(choose_trained(&choice));
+    TRY_OR_DONE(choose_storage(&choice));
+    fill_groups(&choice, groups);
+    status = choose_options(&choice, groups->options);
+done:
+    free(choice.matched);
+    free(choice.trains);
+    free(choice.storage);
+    return status;
 }
 
 void param_groups_free(ParamGrouping *groups) {
     free(groups->group_of);
     free(groups->options);
     *groups = (ParamGrouping){0};
+}
+
+bool param_groups_freeze_any(const ParamGrouping *groups) {
+    return !groups->optimizers[groups->count - 1];
+}
+
+bool param_groups_need_base(const ParamGrouping *groups) {
+    return groups->storage[groups->count - 1] != STORAGE_OWN;
+}
+
+int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorTable *table) {
+    int64_t elements = 0;
+    for (int i = 0; i < table->count; i++)
+        if (param_groups_train(groups, i))
+            elements += tensor_elements(&table->tensors[i]);
+    return elements;
+}
+
+TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
+                              const TensorTable *table) {
+    int first = 0;
+    while (!param_groups_train(groups, first))
+        first++;
+    int lowest = table->tensors[first].unit;
+    TokenFlops flops = {0, 0};
+    for (int i = 0; i < table->count; i++) {
+        const Tensor *tensor = &table->tensors[i];
+        bool goes_backward = i == table->head || tensor->unit >= lowest;
+        if (i == table->head || (tensor->is_matrix && is_block_unit(table, tensor->unit)))
+            flops.fixed += 2.0 * (1 + goes_backward + param_groups_train(groups, i)) *
+                           (double)tensor_elements(tensor);
+    }
+    for (int layer = 0; layer < config->layers; layer++)
+        flops.per_position +=
+            (block_unit(layer) >= lowest ? 6 : 2) * (double)(config->heads * config->head_size);
+    return flops;
+}
+
+Path param_groups_summary(const ParamGrouping *groups, const ModelConfig *config,
+                          const TensorTable *table) {
+    const LoraConfig *lora = &config->lora;
+    double trained = (double)param_groups_trained_elements(groups, table);
+    Path text = path_format("%s parameters, %.3g%% of the model", figure_count(trained).text,
+                            100 * trained / (double)tensor_table_parameters(table));
+    if (lora->rank)
+        text = path_format("%s; LoRA of rank %lld and alpha %g on %d matrices", text.text,
+                           (long long)lora->rank, lora->alpha, adapter_target_count(lora));
+    if (lora->token_ranges)
+        text =
+            path_format("%s, and the rows of %lld token%s", text.text,
+                        (long long)lora_token_count(lora), lora_token_count(lora) == 1 ? "" : "s");
+    if (groups->storage[groups->count - 1] == STORAGE_NF4)
+        text = path_format("%s; frozen matrices are in NF4", text.text);
+    return text;
 }

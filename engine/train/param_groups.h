@@ -1,9 +1,11 @@
-/* How each tensor is trained: its parameter group, that group's optimizer, and the weight decay and
- * rate that --weight-decay-for and --lr-factor give to tensors of some names. */
+/* How each tensor is trained and kept: whether it is frozen, its parameter group, that group's
+ * optimizer, and the weight decay and rate that flags give to tensors of some names. */
 #pragma once
 
 #include "base/path.h"
+#include "engine/telemetry/report.h"
 #include "engine/train/optimizers/optimizer.h"
+#include "models/config/config.h"
 #include "shard/parallel/param_group.h"
 
 typedef struct {
@@ -13,21 +15,47 @@ typedef struct {
 typedef struct {
     int count;
     const Optimizer *optimizers[MAX_PARAM_GROUPS]; /* NULL for a group that is frozen */
-    int *group_of;                                 /* by tensor; NULL puts them all in the first */
-    ParamOptions *options;                         /* by tensor */
+    Storage storage[MAX_PARAM_GROUPS];
+    int *group_of;         /* by tensor */
+    ParamOptions *options; /* by tensor */
 } ParamGrouping;
 
-#define ALL_FROZEN ((ParamGrouping){.count = 1})
-
-/* Each rule is PATTERN=X, with a glob on the names in Hugging Face's files and in
- * named_parameters(). The last that matches wins, and one that matches no tensor is refused. */
+/* Patterns are as tensor_patterns.h has them, and one that has no effect is refused.
+ *
+ * Without an adapter every tensor trains, and with one only its own do. `freeze` takes tensors from
+ * those, and `train_also` then adds some. Each rule is PATTERN=X, and the last that matches wins.
+ */
 typedef struct {
-    const Optimizer *optimizer;
+    const Optimizer *optimizer; /* NULL freezes all, for a model that is only run */
+    bool has_adapter;
+    bool nf4; /* for the blocks' matrices that are frozen, and that the base model holds */
+    Names freeze, train_also;
     double weight_decay; /* of matrices */
     Names weight_decay_rules, lr_factor_rules;
 } GroupingRules;
 
-/* Free the groups even if this fails. */
-Status param_groups_make(const GroupingRules *settings, const TensorTable *table,
+/* Frozen tensors stay in the base model if there is an adapter or NF4. Otherwise checkpoints hold
+ * them too, and need no base. Free the groups even if this fails. */
+Status param_groups_make(const GroupingRules *rules, const TensorTable *table,
                          ParamGrouping *groups);
 void param_groups_free(ParamGrouping *groups);
+
+static inline bool param_groups_train(const ParamGrouping *groups, int tensor) {
+    return groups->optimizers[groups->group_of[tensor]] != NULL;
+}
+
+static inline Storage param_groups_storage(const ParamGrouping *groups, int tensor) {
+    return groups->storage[groups->group_of[tensor]];
+}
+
+bool param_groups_freeze_any(const ParamGrouping *groups);
+/* Whether checkpoints leave some tensors to the base model. */
+bool param_groups_need_base(const ParamGrouping *groups);
+int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorTable *table);
+/* 2 × the parameters in matmuls for the forward pass, and as much again for each of the two
+ * gradients that is computed; and the causal half of attention. */
+TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
+                              const TensorTable *table);
+/* What trains, in words. */
+Path param_groups_summary(const ParamGrouping *groups, const ModelConfig *config,
+                          const TensorTable *table);

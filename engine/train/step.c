@@ -61,7 +61,8 @@ static void *loss_and_gradient(Trainer *trainer, const Step *step, const Pass *p
                                     (float)(1 / config->objective->nominal_count(step->size)));
 }
 
-/* With `resident`, the last block's activations are still in the buffers that blocks share. */
+/* It ends at the lowest unit that trains. With `resident`, the last block's activations are still
+ * in the buffers that blocks share. */
 static void backward(Trainer *trainer, const Step *step, const Pass *pass, HeadInput input,
                      Accumulation accumulation, bool resident) {
     ShardedModel *model = &trainer->model;
@@ -74,7 +75,7 @@ static void backward(Trainer *trainer, const Step *step, const Pass *pass, HeadI
     void *d_hidden = loss_and_gradient(trainer, step, pass, &input);
     sharded_model_reduce_gradients(model, head_unit(&model->table), accumulation);
 
-    for (int layer = decoder->layers - 1; layer >= 0; layer--) {
+    for (int layer = decoder->layers - 1; layer >= sharded_model_lowest_layer(model); layer--) {
         bool is_there = resident && layer == decoder->layers - 1;
         Recompute recompute = is_there ? RECOMPUTE_NONE : model->settings.recompute;
         Params block = sharded_model_gather(model, block_unit(layer), TOWARD_EMBEDDING);
@@ -85,7 +86,8 @@ static void backward(Trainer *trainer, const Step *step, const Pass *pass, HeadI
         sharded_model_reduce_gradients(model, block_unit(layer), accumulation);
     }
 
-    embedding_backward(&decoder->embedding, &input.params.embedding, pass, d_hidden);
+    if (model->lowest_trained == EMBEDDING_UNIT)
+        embedding_backward(&decoder->embedding, &input.params.embedding, pass, d_hidden);
     sharded_model_reduce_gradients(model, EMBEDDING_UNIT, accumulation);
     span_end(pass->device);
 }

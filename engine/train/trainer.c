@@ -53,15 +53,21 @@ static void allow_for_libraries(Trainer *trainer) {
         arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, export_bytes());
 }
 
-static ParamGroupSpec group_spec(const TrainerConfig *config, const Optimizer *optimizer) {
+/* Where the frozen weights fit whole, so does an adapter for the length of a step. */
+static ParamGroupSpec group_spec(const TrainerConfig *config, int group) {
+    const Optimizer *optimizer = config->param_groups.optimizers[group];
+    bool whole = config->strategy.frozen == FROZEN_GATHERED;
+    bool reshards = config->strategy.reshard_after_forward && !(whole && config->model->lora.rank);
     ParamGroupSpec spec = {.state = {.trainable = optimizer != NULL,
                                      .dtype = config->dtype,
+                                     .storage = config->param_groups.storage[group],
                                      .state_dtype = config->state_dtype,
                                      .gradient_dtype = config->gradient_dtype,
                                      .offload_optimizer = config->strategy.offload_optimizer,
                                      .threads = trainer_file_threads(&config->device)},
                            .sharding = DATA_PARALLEL_SHARDING,
-                           .reshard_after_forward = config->strategy.reshard_after_forward};
+                           .gather.reshard = reshards};
+    spec.sharding.stays_gathered = whole && !optimizer;
     if (optimizer)
         memcpy(spec.state.optimizer_slots, optimizer->slots, sizeof optimizer->slots);
     return spec;
@@ -83,7 +89,7 @@ static ModelSettings model_settings(const TrainerConfig *config) {
                                   strategy->offload_activations ? strategy->offload_horizon : 0,
                               .logit_bytes = allowances_of(config)->loss_bytes};
     for (int i = 0; i < settings.group_count; i++)
-        settings.groups[i] = group_spec(config, config->param_groups.optimizers[i]);
+        settings.groups[i] = group_spec(config, i);
     for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.steps > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;

@@ -28,15 +28,6 @@ bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
            (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
-double model_flops_per_token(const ModelConfig *config, int64_t seq_len) {
-    double attention = (double)(config->heads * config->head_size);
-    double keys = (double)(config->kv_heads * config->head_size);
-    double wide = (double)((model_is_gated(config) ? 3 : 2) * config->feed_forward);
-    double block = (double)config->hidden * (2 * attention + 2 * keys + wide);
-    return 6 * ((double)config->layers * (block + (double)seq_len * attention) +
-                (double)(config->hidden * config->vocabulary));
-}
-
 Status model_check_length(const ModelConfig *config, int64_t seq_len) {
     if (config->learned_positions && seq_len > config->max_positions)
         return fail(ERROR_INPUT, "--seq-len %lld is beyond the model's %lld learned positions",

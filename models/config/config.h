@@ -4,13 +4,14 @@
  * says how keys and tensor names map onto them. */
 #pragma once
 
+#include "models/config/lora_config.h"
 #include "models/config/rope_config.h"
 
 /* Far above any real model, and low enough that no multiplication of sizes overflows. */
 enum {
     MODEL_MAX_VOCABULARY = 1 << 24,
     MODEL_MAX_WIDTH = 1 << 20,
-    MODEL_MAX_LAYERS = 4096,
+    MODEL_MAX_LAYERS = LORA_MAX_LAYERS,
     MODEL_MAX_HEADS = 4096,
 };
 
@@ -62,6 +63,10 @@ typedef struct {
     double std; /* of fresh weights */
     /* Carried through to the export: the special token ids, as the text of a JSON object. */
     char special_tokens[256];
+
+    /* These two are no part of a config.json. */
+    int64_t grown_from; /* the vocabulary before tokens were added, or 0 */
+    LoraConfig lora;
 } ModelConfig;
 
 typedef struct {
@@ -99,8 +104,6 @@ LayerSpec model_layer(const ModelConfig *config, int layer);
 
 /* Whether tensors of one fit the other. */
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b);
-/* 6 × the parameters in matmuls, plus the causal half of attention. */
-double model_flops_per_token(const ModelConfig *config, int64_t seq_len);
 
 /* Refuses a sequence that is longer than the learned positions. */
 Status model_check_length(const ModelConfig *config, int64_t seq_len);

@@ -19,9 +19,6 @@ static const struct {
 };
 
 static Status check_fixed_keys(const json_t *json, const FixedKey *fixed) {
-    if (json_present(json, "quantization_config"))
-        return fail(ERROR_INPUT, "it has a quantization_config, and quantised models are not "
-                                 "supported; use the model that it was made from");
     for (; fixed->name; fixed++) {
         const json_t *given = json_present(json, fixed->name);
         json_t *supported = json_loads(fixed->supported, JSON_DECODE_ANY, NULL);

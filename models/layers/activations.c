@@ -22,13 +22,12 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
                          const Activations *shared, Arena *arena) {
     int layers = settings->layers;
-    int slots = !settings->training ? 1
-                : settings->horizon ? (int)min64(settings->horizon + 1, layers)
-                                    : layers;
+    bool keeps = settings->training && layers > 0;
+    int slots = !keeps ? 1 : settings->horizon ? (int)min64(settings->horizon + 1, layers) : layers;
     *activations = (Activations){.device = arena->device,
                                  .settings = *settings,
                                  .slot_count = slots,
-                                 .offloaded = settings->training ? layers - slots : 0,
+                                 .offloaded = keeps ? layers - slots : 0,
                                  .slots = NEW(ActivationSlot, slots),
                                  .on_host = NEW(BlockBuffers, layers)};
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
@@ -58,6 +57,7 @@ void activations_free(Activations *activations) {
     *activations = (Activations){0};
 }
 
+/* In these two, layers count from the first that keeps anything. */
 static ActivationSlot *slot_of(const Activations *activations, int layer) {
     return &activations->slots[layer % activations->slot_count];
 }
@@ -70,7 +70,9 @@ static void move(const Activations *activations, int layer, CopyDirection direct
     Stream stream = leaving ? STREAM_DOWNLOAD : STREAM_UPLOAD;
     device->backend->record(device, STREAM_COMPUTE, activations->computed);
     device->backend->wait(device, stream, activations->computed);
-    span_begin_at(device, stream, (WorkSpan){COST_UNSAID, "activations of block", layer});
+    span_begin_at(
+        device, stream,
+        (WorkSpan){COST_UNSAID, "activations of block", activations->settings.first + layer});
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
         void *host = activations->on_host[layer].buffers[saved], *here = slot->block.buffers[saved];
         if (host)
@@ -84,7 +86,8 @@ static void move(const Activations *activations, int layer, CopyDirection direct
 
 const BlockBuffers *activations_begin_forward(const Activations *activations, int layer,
                                               bool keeps) {
-    if (!keeps)
+    layer -= activations->settings.first;
+    if (!keeps || layer < 0)
         return &activations->slots[0].block;
     ActivationSlot *slot = slot_of(activations, layer);
     if (activations->offloaded && layer >= activations->slot_count)
@@ -93,11 +96,13 @@ const BlockBuffers *activations_begin_forward(const Activations *activations, in
 }
 
 void activations_end_forward(const Activations *activations, int layer, bool keeps) {
-    if (layer < activations->offloaded && keeps)
+    layer -= activations->settings.first;
+    if (layer >= 0 && layer < activations->offloaded && keeps)
         move(activations, layer, COPY_TO_HOST);
 }
 
 const BlockBuffers *activations_begin_backward(const Activations *activations, int layer) {
+    layer -= activations->settings.first;
     ActivationSlot *slot = slot_of(activations, layer);
     if (layer < activations->offloaded)
         activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->returned);
@@ -105,6 +110,7 @@ const BlockBuffers *activations_begin_backward(const Activations *activations, i
 }
 
 void activations_end_backward(const Activations *activations, int layer) {
+    layer -= activations->settings.first;
     if (activations->offloaded && layer >= activations->slot_count)
         move(activations, layer - activations->slot_count, COPY_TO_DEVICE);
 }

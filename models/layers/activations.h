@@ -44,7 +44,7 @@ typedef struct {
 } BlockBuffers;
 
 typedef struct {
-    int layers;
+    int first, layers; /* those that keep anything: no backward pass reaches the ones below */
     int64_t bytes[SAVED_COUNT];
     Recompute recompute;
     bool training; /* false keeps nothing */
@@ -60,7 +60,7 @@ typedef struct {
     Device *device;
     ActivationSettings settings;
     ActivationSlot *slots;
-    BlockBuffers *on_host; /* by layer, for those that leave the device */
+    BlockBuffers *on_host; /* by layer from the first, for those that leave the device */
     int slot_count, offloaded;
     Event *computed;
 } Activations;
@@ -70,8 +70,8 @@ void activations_lay_out(Activations *activations, const ActivationSettings *set
                          const Activations *shared, Arena *arena);
 void activations_free(Activations *activations);
 
-/* Each pass over a block on STREAM_COMPUTE goes between a begin and an end. Where a forward pass
- * keeps nothing, all its blocks use one slot. */
+/* Each pass over a block on STREAM_COMPUTE goes between a begin and an end. Blocks that keep
+ * nothing all use one slot. */
 const BlockBuffers *activations_begin_forward(const Activations *activations, int layer,
                                               bool keeps);
 void activations_end_forward(const Activations *activations, int layer, bool keeps);

@@ -1,47 +1,63 @@
 #include "models/layers/linear.h"
 
-static MatmulOperand activations(const Pass *pass, const void *data, int64_t stride,
-                                 bool transposed) {
-    return (MatmulOperand){
-        .data = data, .dtype = pass->dtype, .stride = stride, .transposed = transposed};
+#include "models/layers/linear_weights.h"
+#include "models/layers/lora.h"
+#include "models/layers/token_rows.h"
+
+Linear linear_of(const Declaration *at, const int *weights, const int *biases, int count) {
+    Linear linear = {.part_count = count};
+    for (int i = 0; i < count; i++) {
+        Placement part = declared_part(at, weights[i]);
+        bool by_columns = at->table->tensors[weights[i]].split == SPLIT_COLUMNS;
+        linear.parts[i] = (LinearPart){weights[i], biases ? biases[i] : NO_TENSOR, linear.out,
+                                       by_columns ? part.box.rows : part.share};
+        linear.out += linear.parts[i].rows;
+        linear.in = part.box.columns;
+        linear.in_stride = by_columns ? part.share : part.box.columns;
+    }
+    return linear;
 }
 
-static MatmulOperand weights(const Linear *linear, const Params *params, bool transposed) {
-    return (MatmulOperand){.data = params_weight(params, linear->weight),
-                           .dtype = params_dtype(params, linear->weight),
-                           .stride = linear->in,
-                           .transposed = transposed};
+void linear_need(const Linear *linear, const Params *params, LinearNeeds *needs) {
+    linear_weights_need(linear, params, needs);
+    lora_need(linear, needs);
+}
+
+static void multiply_and_add_bias(const Pass *pass, const Matmul *matmul, const void *bias) {
+    const Backend *backend = pass->device->backend;
+    if (bias && backend->biased_matmul) {
+        backend->biased_matmul(pass->device, &(BiasedMatmul){*matmul, bias});
+        return;
+    }
+    backend->matmul(pass->device, matmul);
+    if (bias)
+        backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
+                                                   .tokens = matmul->m,
+                                                   .width = matmul->n,
+                                                   .period = 1,
+                                                   .in = matmul->c,
+                                                   .rows = bias,
+                                                   .out = matmul->c});
 }
 
 void linear_forward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                     const void *x, void *y) {
-    const Backend *backend = pass->device->backend;
-    const Matmul matmul = {.m = tokens,
-                           .n = linear->out,
-                           .k = linear->in,
-                           .a = activations(pass, x, linear->in_stride, false),
-                           .b = weights(linear, params, true),
-                           .c = y,
-                           .c_dtype = pass->dtype,
-                           .c_stride = linear->out};
-    const void *bias = params_weight(params, linear->bias);
-    if (bias && backend->biased_matmul) {
-        backend->biased_matmul(pass->device, &(BiasedMatmul){matmul, bias});
-        return;
-    }
-    backend->matmul(pass->device, &matmul);
-    if (bias)
-        backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
-                                                   .tokens = tokens,
-                                                   .width = linear->out,
-                                                   .period = 1,
-                                                   .in = y,
-                                                   .rows = bias,
-                                                   .out = y});
+    MatmulOperand matrix = linear_matrix(linear, params, pass);
+    matrix.transposed = true;
+    multiply_and_add_bias(pass,
+                          &(Matmul){.m = tokens,
+                                    .n = linear->out,
+                                    .k = linear->in,
+                                    .a = activation_operand(pass, x, linear->in_stride, false),
+                                    .b = matrix,
+                                    .c = y,
+                                    .c_dtype = pass->dtype,
+                                    .c_stride = linear->out},
+                          linear_bias(linear, params, pass));
+    lora_forward(linear, params, pass, x, y);
 }
 
-void added_rows_gradient(int tensor, const Params *params, const Pass *pass, SumRows rows) {
-    Gradient gradient = params_gradient(params, tensor);
+static void sum_into(Gradient gradient, const Pass *pass, SumRows rows) {
     if (!gradient.data)
         return;
     rows.dtype = pass->dtype;
@@ -51,44 +67,107 @@ void added_rows_gradient(int tensor, const Params *params, const Pass *pass, Sum
     pass->device->backend->sum_rows(pass->device, &rows);
 }
 
+void added_rows_gradient(int tensor, const Params *params, const Pass *pass, SumRows rows) {
+    sum_into(params_gradient(params, tensor), pass, rows);
+}
+
+/* Where only some parts' biases train, each takes its share of the sums of all. */
+static void bias_gradient(const Linear *linear, const Params *params, const Pass *pass,
+                          int64_t tokens, const void *d_y) {
+    SumRows rows = {.tokens = tokens, .width = linear->out, .period = 1, .x = d_y};
+    if (linear_bias_is_whole(linear, params)) {
+        added_rows_gradient(linear->parts[0].bias, params, pass, rows);
+        return;
+    }
+    Device *device = pass->device;
+    for (const LinearPart *part = linear->parts; part < linear->parts + linear->part_count;
+         part++) {
+        Gradient own = params_gradient(params, part->bias);
+        if (!own.data)
+            continue;
+        sum_into((Gradient){pass->scratch->bias, own.dtype, false}, pass, rows);
+        const void *share = dtype_at(own.dtype, pass->scratch->bias, part->first);
+        if (own.accumulate)
+            device->backend->accumulate(
+                device, STREAM_COMPUTE,
+                &(Accumulate){
+                    .dtype = own.dtype, .count = part->rows, .x = share, .sum = own.data});
+        else
+            device->backend->copy(
+                device, STREAM_COMPUTE,
+                &(Copy){COPY_ON_DEVICE, own.data, share, part->rows * dtype_size(own.dtype)});
+    }
+}
+
+/* Of the rows that begin at `first` of the layer's, and at `own_first` of the gradient's. `outer`
+ * has their count, and is otherwise the whole layer's. */
+static void rows_gradient(const Pass *pass, Gradient gradient, int64_t own_first, int64_t first,
+                          Outer outer) {
+    if (!gradient.data || outer.rows <= 0)
+        return;
+    gradient.data = dtype_at(gradient.dtype, gradient.data, own_first * outer.columns);
+    outer.d_y = dtype_at(pass->dtype, outer.d_y, first);
+    matrix_gradient(pass, gradient, &outer);
+}
+
+static void token_rows_gradient(const TokenRows *rows, const Params *params, const Pass *pass,
+                                Outer outer) {
+    Gradient gradient = token_rows_open_gradient(rows, params, pass);
+    for (int i = 0; i < token_run_count(rows); i++) {
+        TokenRun run = token_run(rows, i);
+        outer.rows = run.count;
+        rows_gradient(pass, gradient, run.own_first, run.first, outer);
+    }
+}
+
+/* One matmul covers the neighbouring parts of one parameter group. */
 void linear_weight_gradient(const Linear *linear, const Params *params, const Pass *pass,
                             int64_t tokens, const void *x, const void *d_y, int64_t first,
                             int64_t end) {
-    if (first == 0)
-        added_rows_gradient(
-            linear->bias, params, pass,
-            (SumRows){.tokens = tokens, .width = linear->out, .period = 1, .x = d_y});
-    Gradient d_weight = params_gradient(params, linear->weight);
-    if (!d_weight.data)
-        return;
-    pass->device->backend->matmul(
-        pass->device,
-        &(Matmul){.m = end - first,
-                  .n = linear->in,
-                  .k = tokens,
-                  .a = activations(pass, dtype_at(pass->dtype, d_y, first), linear->out, true),
-                  .b = activations(pass, x, linear->in_stride, false),
-                  .c = dtype_at(d_weight.dtype, d_weight.data, first * linear->in),
-                  .c_dtype = d_weight.dtype,
-                  .c_stride = linear->in,
-                  .accumulate = d_weight.accumulate});
+    Outer outer = {.tokens = tokens,
+                   .columns = linear->in,
+                   .d_y = d_y,
+                   .d_y_stride = linear->out,
+                   .x = x,
+                   .x_stride = linear->in_stride};
+    if (first == 0) {
+        bias_gradient(linear, params, pass, tokens, d_y);
+        lora_weight_gradients(linear, params, pass, x, d_y);
+        token_rows_gradient(&linear->token_rows, params, pass, outer);
+    }
+    const LinearPart *past = linear->parts + linear->part_count;
+    for (const LinearPart *part = linear->parts, *next = part; part < past; part = next) {
+        while (next < past && params_share_group(params, part->weight, next->weight))
+            next++;
+        int64_t from = max64(first, part->first);
+        outer.rows = min64(end, next < past ? next->first : linear->out) - from;
+        rows_gradient(pass, params_gradient(params, part->weight), from - part->first, from, outer);
+    }
 }
 
-void linear_input_gradient(const Linear *linear, const Params *params, const Pass *pass,
-                           int64_t tokens, const void *d_y, void *d_x) {
+static void finish_input_gradient(const Linear *linear, const Params *params, const Pass *pass,
+                                  int64_t tokens, const void *d_y, void *d_x) {
     pass->device->backend->matmul(pass->device,
                                   &(Matmul){.m = tokens,
                                             .n = linear->in,
                                             .k = linear->out,
-                                            .a = activations(pass, d_y, linear->out, false),
-                                            .b = weights(linear, params, false),
+                                            .a = activation_operand(pass, d_y, linear->out, false),
+                                            .b = linear_matrix(linear, params, pass),
                                             .c = d_x,
                                             .c_dtype = pass->dtype,
                                             .c_stride = linear->in_stride});
+    lora_input_gradient(linear, params, pass, d_x);
+}
+
+void linear_input_gradient(const Linear *linear, const Params *params, const Pass *pass,
+                           int64_t tokens, const void *d_y, void *d_x) {
+    lora_begin_backward(linear, params, pass, d_y);
+    finish_input_gradient(linear, params, pass, tokens, d_y, d_x);
 }
 
 void linear_backward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                      const void *x, const void *d_y, void *d_x) {
+    lora_begin_backward(linear, params, pass, d_y);
     linear_weight_gradient(linear, params, pass, tokens, x, d_y, 0, linear->out);
-    linear_input_gradient(linear, params, pass, tokens, d_y, d_x);
+    finish_input_gradient(linear, params, pass, tokens, d_y, d_x);
 }

@@ -1,23 +1,22 @@
-/* A linear layer, y = x · Wᵀ + bias, on this tensor rank's part of W. */
+/* A linear layer's passes, on this tensor rank's part of it, with its adapter if it has one. */
 #pragma once
 
-#include "models/layers/params.h"
-#include "models/layers/pass.h"
+#include "models/layers/linear_layer.h"
 
-/* W is [out, in], and may run on into the tensors that follow it. A row of x is in_stride long. */
-typedef struct {
-    int weight, bias; /* the bias may be NO_TENSOR */
-    int64_t in, out, in_stride;
-} Linear;
+/* Of `count` declared tensors that are split alike, and their biases, which may be NULL. */
+Linear linear_of(const Declaration *at, const int *weights, const int *biases, int count);
+/* Raises the scratch's sizes to what the layer needs. `params` need have no buffers. */
+void linear_need(const Linear *linear, const Params *params, LinearNeeds *needs);
 
+/* A layer with LoRA takes all of the pass's tokens at once. */
 void linear_forward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                     const void *x, void *y);
 /* The weight's gradient comes first, so d_x may be x. */
 void linear_backward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                      const void *x, const void *d_y, void *d_x);
 
-/* The parts of that, to be interleaved with exchanges. The second takes the rows of W from `first`
- * to below `end`, and the bias with the first of them. */
+/* The parts of that, to be interleaved with exchanges, in this order. The second takes the rows of
+ * W from `first` to below `end`, and with the first of them the bias and the adapter. */
 void linear_input_gradient(const Linear *linear, const Params *params, const Pass *pass,
                            int64_t tokens, const void *d_y, void *d_x);
 void linear_weight_gradient(const Linear *linear, const Params *params, const Pass *pass,

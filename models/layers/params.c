@@ -4,20 +4,35 @@
 #include "base/normal.h"
 #include "base/random.h"
 
-int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor) {
+/* The parts of a fused tensor are told apart by the ends of their names. */
+static int append(const Declaration *at, Tensor tensor) {
     static const char *const parts[] = {"[q]", "[k]", "[v]"};
-    snprintf(tensor.name, sizeof tensor.name, "%s%s.%s%s", prefix, module,
-             tensor.is_bias ? "bias" : "weight",
-             tensor.in_hf.parts ? parts[tensor.in_hf.part] : "");
+    size_t length = strlen(tensor.name);
+    if (tensor.in_hf.parts > 1)
+        snprintf(tensor.name + length, sizeof tensor.name - length, "%s", parts[tensor.in_hf.part]);
+    else
+        tensor.in_hf = (HfLayout){.parts = 1, .run = tensor.rows};
     tensor.unit = at->unit;
     tensor.is_matrix = tensor.columns > 0;
     tensor.columns = max64(tensor.columns, 1);
     tensor.granule = max64(tensor.granule, 1);
-    tensor.std = at->config->std;
-    if (tensor.in_hf.parts == 0)
-        tensor.in_hf = (HfLayout){.parts = 1, .run = tensor.rows};
     APPEND(at->table->tensors, at->table->count) = tensor;
     return at->table->count - 1;
+}
+
+int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor) {
+    snprintf(tensor.name, sizeof tensor.name, "%s%s.%s", prefix, module,
+             tensor.is_bias ? "bias" : "weight");
+    tensor.std = at->config->std;
+    return append(at, tensor);
+}
+
+int declare_adapter_tensor(const Declaration *at, int adapted, const char *name, Tensor tensor) {
+    const Tensor *own = &at->table->tensors[adapted];
+    snprintf(tensor.name, sizeof tensor.name, "%.*s.%s", tensor_module_length(own), own->name,
+             name);
+    tensor.adapts = adapted;
+    return append(at, tensor);
 }
 
 Tensor bias_of(Tensor weight) {
@@ -31,16 +46,24 @@ Placement declared_part(const Declaration *at, int tensor) {
     return tensor_place(&at->table->tensors[tensor], at->mesh);
 }
 
+static float first_value(const Tensor *tensor, uint64_t key, int64_t position) {
+    if (tensor->kind == TENSOR_LORA_A)
+        return (float)((2 * random_uniform(key, (uint64_t)position) - 1) /
+                       sqrt((double)tensor->columns));
+    return tensor->is_matrix || tensor->is_bias ? 0 : 1;
+}
+
 void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values) {
     uint64_t key = seed;
     for (const char *at = tensor->name; *at; at++)
         key = random_key(key, (unsigned char)*at);
     for (int64_t done = 0; done < region->count;) {
         Stretch stretch = region_stretch(region, tensor->columns, done);
-        if (tensor->is_matrix)
+        if (tensor->is_matrix && tensor->kind == TENSOR_PLAIN)
             normal_fill(key, stretch.position, stretch.count, (float)tensor->std, values + done);
-        for (int64_t i = 0; !tensor->is_matrix && i < stretch.count; i++)
-            values[done + i] = tensor->is_bias ? 0 : 1;
+        else
+            for (int64_t i = 0; i < stretch.count; i++)
+                values[done + i] = first_value(tensor, key, stretch.position + i);
         done += stretch.count;
     }
 }
@@ -50,12 +73,17 @@ const void *params_weight(const Params *params, int tensor) {
         return NULL;
     int index = params->table->tensors[tensor].group;
     const ParamGroup *group = &params->groups[index];
-    return dtype_at(group->state.settings.dtype, params->weights[index],
-                    group->layout.placements[tensor].offset);
+    return (const char *)params->weights[index] +
+           state_weight_bytes(&group->state, group->layout.placements[tensor].offset);
 }
 
-DType params_dtype(const Params *params, int tensor) {
-    return params->groups[params->table->tensors[tensor].group].state.settings.dtype;
+const Nf4Cover *params_cover(const Params *params, int tensor) {
+    const ParamGroup *group = &params->groups[params->table->tensors[tensor].group];
+    return state_is_nf4(&group->state) ? &group->layout.placements[tensor].cover : NULL;
+}
+
+bool params_share_group(const Params *params, int one, int other) {
+    return params->table->tensors[one].group == params->table->tensors[other].group;
 }
 
 Gradient params_gradient(const Params *params, int tensor) {

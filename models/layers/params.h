@@ -19,12 +19,15 @@ typedef struct {
 /* Adds the weight or the bias of a module to the table, and gives its index. A vector has 0
  * columns. */
 int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor);
+/* Adds a matrix of an adapter, named `name` within the module of the tensor `adapted`. */
+int declare_adapter_tensor(const Declaration *at, int adapted, const char *name, Tensor tensor);
 /* The bias that goes with a matrix or a vector. */
 Tensor bias_of(Tensor weight);
 /* This tensor rank's part of a declared tensor. */
 Placement declared_part(const Declaration *at, int tensor);
 
-/* Fresh values, which depend only on the seed, the tensor's name and the logical position. */
+/* Fresh values, which depend only on the seed, the tensor's name and the logical position. As in
+ * PEFT, LoRA's A is uniform within 1 / √columns, and B is 0. */
 void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values);
 
 /* One unit's flat buffers, by parameter group. A forward pass has no gradients. */
@@ -42,9 +45,12 @@ typedef struct {
     bool accumulate; /* add to what is there, rather than overwrite it */
 } Gradient;
 
-/* NULL for NO_TENSOR. */
+/* In the pass's type, unless it has a cover. NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
-DType params_dtype(const Params *params, int tensor);
+/* NULL unless the tensor is in NF4. */
+const Nf4Cover *params_cover(const Params *params, int tensor);
+/* A tensor that `follows` another lies directly after it only if they do. */
+bool params_share_group(const Params *params, int one, int other);
 /* Its data is NULL for a tensor that is frozen, and for NO_TENSOR. */
 Gradient params_gradient(const Params *params, int tensor);
 /* For the norms, whose kernels always write one: that of a frozen vector goes to `discard`. */

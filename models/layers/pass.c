@@ -28,11 +28,19 @@ void pass_exchange(const Pass *pass, ExchangeKind kind, void *buffer, bool besid
         pass->parallel, &(Exchange){kind, pass->dtype, pass->share * pass->hidden, buffer, beside});
 }
 
-MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site) {
+static MaskPlace mask_place(const Pass *pass, uint64_t purpose) {
     const MicroBatch *batch = &pass->batch;
-    return (MaskPlace){.key = random_key(batch->mask_key, (uint64_t)layer * MASK_SITES + site),
+    return (MaskPlace){.key = random_key(batch->mask_key, purpose),
                        .first_sequence = batch->first_sequence,
                        .sequence_step = batch->sequence_step};
+}
+
+MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site) {
+    return mask_place(pass, (uint64_t)layer * MASK_SITES + site);
+}
+
+MaskPlace pass_adapter_mask_place(const Pass *pass, int tensor) {
+    return mask_place(pass, ~(uint64_t)tensor);
 }
 
 float pass_dropout(const Pass *pass, double rate) {

@@ -40,7 +40,15 @@ typedef struct {
     void *exchange;          /* [tokens, hidden]: matmuls' results on their way to their owners */
     void *d_hidden;          /* [tokens, hidden] */
     void *d_attended, *d_qkv;
+    void *matrix, *bias; /* a linear layer's, where they have to be put together */
+    void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
+    void *dropped;       /* [tokens, a layer's inputs], for LoRA's dropout */
 } Scratch;
+
+/* The sizes of the last of those in elements, or for a token. */
+typedef struct {
+    int64_t matrix, bias, low, dropped;
+} LinearNeeds;
 
 typedef struct {
     Device *device;
@@ -79,5 +87,7 @@ typedef enum {
 } MaskSite;
 
 MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site);
+/* Each of LoRA's A tensors has a mask too. */
+MaskPlace pass_adapter_mask_place(const Pass *pass, int tensor);
 /* 0 in a pass that is forward only. */
 float pass_dropout(const Pass *pass, double rate);

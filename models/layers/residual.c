@@ -17,6 +17,8 @@ static void drop(const Branch *branch, const Pass *pass, const void *in, void *o
     pass->device->backend->dropout(pass->device, &(Dropout){.dtype = pass->dtype,
                                                             .tokens = count,
                                                             .width = pass->hidden,
+                                                            .stride = pass->hidden,
+                                                            .gain = 1,
                                                             .seq_len = pass->batch.seq_len,
                                                             .first = first,
                                                             .rate = branch->dropout,
@@ -51,7 +53,7 @@ const void *branch_forward(const Branch *branch, const Params *params, const Pas
 const void *linear_branch_forward(Linear linear, Branch branch, const Params *params,
                                   const Pass *pass, const void *x) {
     if (pass_mesh(pass)->size[AXIS_TENSOR] == 1)
-        linear.bias = branch.addend, branch.addend = NO_TENSOR;
+        linear.parts[0].bias = branch.addend, branch.addend = NO_TENSOR;
     linear_forward(&linear, params, pass, pass->tokens, x, pass->scratch->exchange);
     return branch_forward(&branch, params, pass, pass->scratch->exchange);
 }

@@ -14,6 +14,13 @@ void block_need_bytes(const Block *block, const AttentionShape *shape, int tenso
     feed_forward_need_bytes(&block->feed_forward, shape->dtype, tokens, bytes);
 }
 
+void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs) {
+    linear_need(&block->attention.qkv, params, needs);
+    linear_need(&block->attention.output, params, needs);
+    linear_need(&block->feed_forward.gate_up, params, needs);
+    linear_need(&block->feed_forward.down, params, needs);
+}
+
 /* Four each way. Recomputing gathers twice more and, in full, scatters once. A parallel residual
  * saves that scatter, and one gather of the backward pass. */
 int block_exchanges(const Block *block, Recompute recompute) {

@@ -20,8 +20,11 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);
 /* Raises the sizes of the saved activations to what it needs at that shape of its attention. */
 void block_need_bytes(const Block *block, const AttentionShape *shape, int tensor_ranks,
                       int64_t bytes[SAVED_COUNT]);
+/* The same for the scratch of its linear layers. */
+void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs);
 /* How often training exchanges a micro-batch's hidden states among the tensor ranks in it. */
 int block_exchanges(const Block *block, Recompute recompute);
+enum { BLOCK_FORWARD_EXCHANGES = 4 }; /* of those */
 
 Hidden block_forward(const Block *block, const Params *params, const Pass *pass, Hidden hidden);
 /* Takes the gradient of its output, [tokens, hidden], and turns it into that of its input. First

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "models/config/family.h"
+#include "models/layers/lora.h"
 #include "models/units/block.h"
 
 enum { FIRST_BIAS = BLOCK_ATTENTION_NORM_BIAS };
@@ -72,51 +73,49 @@ static int declare(const Declaration *at, const char *prefix, const LayerSpec *s
     int index = declare_tensor(at, prefix, names->block[weight],
                                which == weight ? tensor : bias_of(tensor));
     Tensor *added = &at->table->tensors[index];
+    added->role = (int)which;
     added->in_hf.transposed = names->transposed && added->is_matrix;
     if (config->family->scales_residual && (which == BLOCK_OUTPUT || which == BLOCK_DOWN))
         added->std /= sqrt(2 * (double)config->layers);
     return index;
 }
 
-static SelfAttention attention_of(const Declaration *at, int layer, AttentionSpec spec,
-                                  const int *tensors) {
+/* The layer of `count` neighbours in BlockTensor, with its adapter. A branch adds the bias of the
+ * layer that ends it. */
+static Linear declare_linear(const Declaration *at, int layer, const int *tensors,
+                             BlockTensor first, int count) {
+    bool ends_branch = first == BLOCK_OUTPUT || first == BLOCK_DOWN;
+    Linear linear =
+        linear_of(at, tensors + first, ends_branch ? NULL : tensors + FIRST_BIAS + first, count);
+    bool targets[MAX_LINEAR_PARTS];
+    for (int i = 0; i < count; i++)
+        targets[i] = at->config->lora.targets[layer] >> (first + i) & 1;
+    lora_declare(at, targets, &linear);
+    return linear;
+}
+
+static SelfAttention declare_attention(const Declaration *at, int layer, AttentionSpec spec,
+                                       const int *tensors) {
     int ranks = at->mesh->size[AXIS_TENSOR];
     spec.heads /= ranks;
     spec.kv_heads = max64(spec.kv_heads / ranks, 1);
-    int64_t hidden = at->config->hidden, attended = spec.heads * spec.head_size;
-    return (SelfAttention){.layer = layer,
-                           .spec = spec,
-                           .qkv = {.weight = tensors[BLOCK_QUERY],
-                                   .bias = tensors[BLOCK_QUERY_BIAS],
-                                   .in = hidden,
-                                   .out = attended + 2 * spec.kv_heads * spec.head_size,
-                                   .in_stride = hidden},
-                           .output = {.weight = tensors[BLOCK_OUTPUT],
-                                      .bias = NO_TENSOR,
-                                      .in = attended,
-                                      .out = hidden,
-                                      .in_stride = attended},
-                           .query_norm = tensors[BLOCK_QUERY_NORM],
-                           .key_norm = tensors[BLOCK_KEY_NORM],
-                           .norm_epsilon = (float)at->config->norm_epsilon};
+    SelfAttention attention = {.layer = layer,
+                               .spec = spec,
+                               .query_norm = tensors[BLOCK_QUERY_NORM],
+                               .key_norm = tensors[BLOCK_KEY_NORM],
+                               .norm_epsilon = (float)at->config->norm_epsilon};
+    attention.qkv = declare_linear(at, layer, tensors, BLOCK_QUERY, 3);
+    attention.output = declare_linear(at, layer, tensors, BLOCK_OUTPUT, 1);
+    return attention;
 }
 
-static FeedForward feed_forward_of(const Declaration *at, const LayerSpec *spec,
-                                   const int *tensors) {
-    Placement down = declared_part(at, tensors[BLOCK_DOWN]);
-    int64_t hidden = at->config->hidden;
-    bool gated = is_gated(spec);
-    return (FeedForward){.kind = spec->feed_forward.kind,
-                         .gate_up = {.weight = tensors[gated ? BLOCK_GATE : BLOCK_UP],
-                                     .bias = tensors[gated ? BLOCK_GATE_BIAS : BLOCK_UP_BIAS],
-                                     .in = hidden,
-                                     .out = (gated ? 2 : 1) * down.share,
-                                     .in_stride = hidden},
-                         .down = {.weight = tensors[BLOCK_DOWN],
-                                  .bias = NO_TENSOR,
-                                  .in = down.box.columns,
-                                  .out = hidden,
-                                  .in_stride = down.share}};
+static FeedForward declare_feed_forward(const Declaration *at, int layer, const LayerSpec *spec,
+                                        const int *tensors) {
+    FeedForward mlp = {.kind = spec->feed_forward.kind};
+    mlp.gate_up = is_gated(spec) ? declare_linear(at, layer, tensors, BLOCK_GATE, 2)
+                                 : declare_linear(at, layer, tensors, BLOCK_UP, 1);
+    mlp.down = declare_linear(at, layer, tensors, BLOCK_DOWN, 1);
+    return mlp;
 }
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
@@ -127,14 +126,15 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
     for (BlockTensor which = 0; which < BLOCK_TENSOR_COUNT; which++)
         tensors[which] = declare(at, prefix, spec, which);
     float epsilon = (float)at->config->norm_epsilon;
+    SelfAttention attention = declare_attention(at, layer, spec->attention, tensors);
     return (Block){.layer = layer,
                    .parallel_residual = spec->parallel_residual,
                    .attention_norm = {tensors[BLOCK_ATTENTION_NORM],
                                       tensors[BLOCK_ATTENTION_NORM_BIAS], epsilon},
                    .feed_forward_norm = {tensors[BLOCK_FEED_FORWARD_NORM],
                                          tensors[BLOCK_FEED_FORWARD_NORM_BIAS], epsilon},
-                   .attention = attention_of(at, layer, spec->attention, tensors),
-                   .feed_forward = feed_forward_of(at, spec, tensors),
+                   .attention = attention,
+                   .feed_forward = declare_feed_forward(at, layer, spec, tensors),
                    .output_bias = tensors[BLOCK_OUTPUT_BIAS],
                    .down_bias = tensors[BLOCK_DOWN_BIAS],
                    .residual_dropout = spec->residual_dropout};

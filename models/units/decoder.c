@@ -21,7 +21,7 @@ void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *me
     }
     at.unit = head_unit(table);
     decoder->head = head_declare(&at, &decoder->embedding);
-    table->head = decoder->head.logits.weight;
+    table->head = decoder->head.logits.parts[0].weight;
 }
 
 void decoder_free(Decoder *decoder) {

@@ -17,15 +17,17 @@ Embedding embedding_declare(const Declaration *at) {
     const FamilyNames *names = config->family->names;
     int words = declare_tensor(at, names->prefix, names->embedding, vocabulary_matrix(config));
     Tensor positions = {.rows = config->max_positions, .columns = config->hidden};
-    return (Embedding){.words = words,
-                       .part = declared_part(at, words),
-                       .positions =
-                           config->learned_positions
-                               ? declare_tensor(at, names->prefix, names->positions, positions)
-                               : NO_TENSOR,
-                       .max_positions = config->max_positions,
-                       .dropout = config->embedding_dropout,
-                       .tied = config->tied};
+    Embedding embedding = {.words = words,
+                           .part = declared_part(at, words),
+                           .positions =
+                               config->learned_positions
+                                   ? declare_tensor(at, names->prefix, names->positions, positions)
+                                   : NO_TENSOR,
+                           .max_positions = config->max_positions,
+                           .dropout = config->embedding_dropout,
+                           .tied = config->tied};
+    embedding.token_rows = token_rows_declare(at, words, config->lora.embedding_rows);
+    return embedding;
 }
 
 static Branch branch_of(const Embedding *embedding, const Pass *pass) {
@@ -39,6 +41,7 @@ static Branch branch_of(const Embedding *embedding, const Pass *pass) {
 
 Hidden embedding_forward(const Embedding *embedding, const Params *params, const Pass *pass) {
     void *partial = pass->scratch->exchange;
+    token_rows_apply(&embedding->token_rows, embedding->words, params, pass);
     pass->device->backend->embedding_forward(
         pass->device, &(EmbeddingForward){.dtype = pass->dtype,
                                           .tokens = pass->tokens,
@@ -60,6 +63,37 @@ static void zero_rows(const Pass *pass, Gradient gradient, int64_t first, int64_
                                     (end - first) * pass->hidden * dtype_size(gradient.dtype));
 }
 
+/* Adds to the gradient of `count` rows, the first of which is that of `first_id`. */
+static void add_to_rows(const Pass *pass, const void *d_out, Gradient gradient, int64_t first_id,
+                        int64_t count) {
+    pass->device->backend->embedding_backward(pass->device,
+                                              &(EmbeddingBackward){.dtype = pass->dtype,
+                                                                   .gradient_dtype = gradient.dtype,
+                                                                   .tokens = pass->tokens,
+                                                                   .width = pass->hidden,
+                                                                   .first_id = first_id,
+                                                                   .table_rows = count,
+                                                                   .ids = pass->batch.inputs,
+                                                                   .order = pass->batch.order,
+                                                                   .d_out = d_out,
+                                                                   .d_table = gradient.data});
+}
+
+static void token_rows_backward(const Embedding *embedding, Params params, const Pass *pass,
+                                const void *d_out) {
+    const TokenRows *rows = &embedding->token_rows;
+    if (embedding->tied)
+        params_accumulate(&params);
+    Gradient all = token_rows_open_gradient(rows, &params, pass);
+    for (int i = 0; all.data && i < token_run_count(rows); i++) {
+        TokenRun run = token_run(rows, i);
+        Gradient own = {dtype_at(all.dtype, all.data, run.own_first * pass->hidden), all.dtype,
+                        true};
+        if (run.count > 0)
+            add_to_rows(pass, d_out, own, rows->words.row + run.first, run.count);
+    }
+}
+
 void embedding_backward(const Embedding *embedding, const Params *params, const Pass *pass,
                         const void *d_hidden) {
     Gradient d_words = params_gradient(params, embedding->words);
@@ -69,17 +103,7 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
               embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
     const void *d_out = branch_backward(&branch, params, pass, d_hidden);
-    if (!d_words.data)
-        return;
-    pass->device->backend->embedding_backward(
-        pass->device, &(EmbeddingBackward){.dtype = pass->dtype,
-                                           .gradient_dtype = d_words.dtype,
-                                           .tokens = pass->tokens,
-                                           .width = pass->hidden,
-                                           .first_id = embedding->part.box.row,
-                                           .table_rows = embedding->part.box.rows,
-                                           .ids = pass->batch.inputs,
-                                           .order = pass->batch.order,
-                                           .d_out = d_out,
-                                           .d_table = d_words.data});
+    if (d_words.data)
+        add_to_rows(pass, d_out, d_words, embedding->part.box.row, embedding->part.box.rows);
+    token_rows_backward(embedding, *params, pass, d_out);
 }

@@ -3,11 +3,13 @@
 #pragma once
 
 #include "models/layers/residual.h"
+#include "models/layers/token_rows.h"
 
 typedef struct {
     int words;
     Placement part; /* of the words */
-    int positions;  /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
+    TokenRows token_rows;
+    int positions; /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
     int64_t max_positions;
     double dropout;
     bool tied; /* the head's backward pass writes the words' gradient first */

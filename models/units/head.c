@@ -13,15 +13,13 @@ Head head_declare(const Declaration *at, const Embedding *embedding) {
         norm.bias = declare_tensor(at, names->prefix, names->final_norm, bias_of(vector));
     int weight = config->tied ? embedding->words
                               : declare_tensor(at, "", names->head, vocabulary_matrix(config));
-    Placement part = declared_part(at, weight);
+    Linear logits = linear_of(at, &weight, NULL, 1);
+    logits.token_rows = config->tied ? embedding->token_rows
+                                     : token_rows_declare(at, weight, config->lora.head_rows);
     return (Head){.norm = norm,
-                  .logits = {.weight = weight,
-                             .bias = NO_TENSOR,
-                             .in = config->hidden,
-                             .out = part.share,
-                             .in_stride = config->hidden},
+                  .logits = logits,
                   .tied = config->tied,
-                  .words = part.box};
+                  .words = declared_part(at, weight).box};
 }
 
 void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int64_t logit_bytes,
@@ -47,8 +45,13 @@ static const Params *matrix_of(const Head *head, const HeadParams *params) {
     return head->tied ? &params->embedding : &params->own;
 }
 
-static NormBuffers normalise(const Head *head, const HeadParams *params, const Pass *pass,
-                             Hidden hidden) {
+/* All that comes before the first chunk. A tied matrix has had its token rows from the embedding.
+ */
+static NormBuffers begin(const Head *head, const HeadParams *params, const Pass *pass,
+                         Hidden hidden) {
+    if (!head->tied)
+        token_rows_apply(&head->logits.token_rows, head->logits.parts[0].weight, &params->own,
+                         pass);
     NormBuffers kept = {pass->output, head->scale, head->normed};
     norm_forward(&head->norm, &params->own, pass, hidden, kept);
     return kept;
@@ -87,7 +90,7 @@ static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const 
 
 TokenScores head_forward(const Head *head, const HeadParams *params, const Pass *pass,
                          Hidden hidden, const Targets *targets) {
-    normalise(head, params, pass, hidden);
+    begin(head, params, pass, hidden);
     for (int64_t first = 0; first < pass->tokens; first += head->chunk) {
         CrossEntropy loss = chunk_forward(head, matrix_of(head, params), pass, targets, first);
         pass->device->backend->score_targets(pass->device, &loss);
@@ -97,7 +100,7 @@ TokenScores head_forward(const Head *head, const HeadParams *params, const Pass 
 
 void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
                             Hidden hidden, const Targets *targets, TokenScores *scores) {
-    NormBuffers kept = normalise(head, params, pass, hidden);
+    NormBuffers kept = begin(head, params, pass, hidden);
     Params matrix = *matrix_of(head, params);
     void *d_logits = head->chunk_logits, *d_hidden = pass->scratch->d_hidden;
     for (int64_t first = 0; first < pass->tokens; first += head->chunk) {
@@ -127,7 +130,7 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
 
 const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
                              Hidden hidden) {
-    NormBuffers kept = normalise(head, params, pass, hidden);
+    NormBuffers kept = begin(head, params, pass, hidden);
     linear_forward(&head->logits, matrix_of(head, params), pass, 1,
                    pass_rows(pass, kept.normed, pass->tokens - 1), head->chunk_logits);
     return head->chunk_logits;

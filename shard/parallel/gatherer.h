@@ -20,14 +20,20 @@ typedef struct {
 } GatherSlot;
 
 typedef struct {
+    bool reshard;      /* without it every block has a buffer, and is gathered once a step */
+    int backward_ends; /* the lowest unit that a backward pass reaches */
+} GatherSettings;
+
+typedef struct {
     const State *state;
+    int backward_ends;
     GatherSlot *slots; /* the embedding, the head, then the ring */
     int ring;
     Event *computed;
 } Gatherer;
 
-/* Without `reshard` every block has a buffer, and is gathered once a step. */
-void gatherer_lay_out(Gatherer *gatherer, const State *state, bool reshard, Arena *arena);
+void gatherer_lay_out(Gatherer *gatherer, const State *state, GatherSettings settings,
+                      Arena *arena);
 void gatherer_free(Gatherer *gatherer);
 
 /* The unit's weights, for work queued on STREAM_COMPUTE from now until the next call for a block.

@@ -4,8 +4,8 @@
 
 #include "base/memory.h"
 
-/* 256 bytes of the narrowest type. */
-enum { ALIGNMENT = 128 };
+/* The fewest elements that are a multiple of 256 bytes: in bf16, and in NF4. */
+enum { ALIGNMENT = 128, NF4_ALIGNMENT = 64 * NF4_BLOCK };
 
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh) {
     int ranks = mesh->size[AXIS_TENSOR];
@@ -19,24 +19,63 @@ Placement tensor_place(const Tensor *tensor, const Mesh *mesh) {
     placement.share = round_up(divide_up(*count, ranks / replicas), tensor->granule);
     *first = mesh->place[AXIS_TENSOR] / replicas * placement.share;
     *count = max64(0, min64(placement.share, *count - *first));
+    placement.held = (Region){placement.box, 0, placement.box.rows * placement.box.columns};
     return placement;
+}
+
+/* For `count` elements that start at a multiple of `count`. */
+static int64_t cover_room(int64_t count) {
+    return count % NF4_BLOCK == 0 ? count : round_up(count, NF4_BLOCK) + NF4_BLOCK;
+}
+
+static void cover_with_blocks(const Tensor *tensor, Placement *placement) {
+    const Box *box = &placement->box;
+    int64_t columns = tensor->columns, size = tensor_elements(tensor);
+    if (box->columns == columns) {
+        int64_t lead = box->row * columns % NF4_BLOCK, first = box->row * columns - lead;
+        int64_t end = min64(round_up((box->row + box->rows) * columns, NF4_BLOCK), size);
+        int64_t rows = tensor->split == SPLIT_COLUMNS ? tensor->rows : placement->share;
+        placement->held = (Region){tensor_box(tensor), first, end - first};
+        placement->cover = (Nf4Cover){cover_room(rows * columns), lead, columns};
+    } else if (columns % NF4_BLOCK == 0) {
+        int64_t lead = box->column % NF4_BLOCK, wide = round_up(lead + box->columns, NF4_BLOCK);
+        placement->held = (Region){{0, box->column - lead, box->rows, wide}, 0, box->rows * wide};
+        placement->cover = (Nf4Cover){box->rows * cover_room(placement->share), lead, wide};
+    } else { /* blocks cross from row to row, so it takes them all */
+        placement->held = (Region){tensor_box(tensor), 0, size};
+        placement->cover = (Nf4Cover){round_up(size, NF4_BLOCK), box->column, columns};
+    }
+}
+
+/* Places a tensor after `used` elements of its unit, and gives where it ends. */
+static int64_t place(Layout *layout, int index, bool nf4, int64_t used) {
+    const Tensor *tensor = &layout->table->tensors[index];
+    Placement *placement = &layout->placements[index];
+    *placement = tensor_place(tensor, layout->mesh);
+    bool follows = tensor->follows && tensor[-1].group == tensor->group && !nf4;
+    placement->offset = follows ? used : round_up(used, ALIGNMENT);
+    if (!nf4)
+        return placement->offset +
+               placement->share * (tensor->split == SPLIT_COLUMNS ? tensor->rows : tensor->columns);
+    cover_with_blocks(tensor, placement);
+    return placement->offset + placement->cover.room;
 }
 
 static void add_piece(Layout *layout, int tensor, const Unit *unit) {
     const Placement *placement = &layout->placements[tensor];
     int64_t shard_start = layout->shard * unit->shard_size;
     int64_t first = max64(placement->offset, shard_start);
-    int64_t end = min64(placement->offset + placement->box.rows * placement->box.columns,
-                        shard_start + unit->shard_size);
+    const Region *held = &placement->held;
+    int64_t end = min64(placement->offset + held->count, shard_start + unit->shard_size);
     if (first < end)
         layout->pieces[layout->piece_count++] =
             (Piece){tensor,
-                    {placement->box, first - placement->offset, end - first},
+                    {held->box, held->first + first - placement->offset, end - first},
                     unit->offset + first - shard_start};
 }
 
 void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,
-                  Layout *layout) {
+                  bool nf4, Layout *layout) {
     *layout = (Layout){.table = table,
                        .mesh = mesh,
                        .sharding = sharding,
@@ -47,22 +86,21 @@ void layout_build(const TensorTable *table, int group, const Mesh *mesh, Shardin
                        .placements = NEW(Placement, table->count),
                        .units = NEW(Unit, table->units),
                        .pieces = NEW(Piece, table->count)};
+    if (sharding.stays_gathered) {
+        layout->copy = layout->copy * layout->shards + layout->shard;
+        layout->copies *= layout->shards;
+        layout->shard = 0;
+        layout->shards = 1;
+    }
     for (int index = 0, end = 0; index < table->units; index++) {
         int first = end;
         int64_t used = 0;
-        for (; end < table->count && table->tensors[end].unit == index; end++) {
-            const Tensor *tensor = &table->tensors[end];
-            if (tensor->group != group)
-                continue;
-            Placement *placement = &layout->placements[end];
-            *placement = tensor_place(tensor, mesh);
-            placement->offset = tensor->follows ? used : round_up(used, ALIGNMENT);
-            used = placement->offset +
-                   placement->share *
-                       (tensor->split == SPLIT_COLUMNS ? tensor->rows : tensor->columns);
-        }
+        for (; end < table->count && table->tensors[end].unit == index; end++)
+            if (table->tensors[end].group == group)
+                used = place(layout, end, nf4, used);
         Unit *unit = &layout->units[index];
-        unit->shard_size = round_up(divide_up(used, layout->shards), ALIGNMENT);
+        unit->shard_size =
+            round_up(divide_up(used, layout->shards), nf4 ? NF4_ALIGNMENT : ALIGNMENT);
         unit->size = unit->shard_size * layout->shards;
         unit->offset = layout->size;
         layout->size += unit->shard_size;

@@ -10,12 +10,21 @@
 #include "shard/parallel/mesh.h"
 #include "shard/parallel/tensor_table.h"
 
+/* NF4's blocks run over the whole logical tensor, so that no mesh changes a value. A rank holds the
+ * blocks that its part touches. */
+typedef struct {
+    int64_t room;         /* elements, in whole blocks; the same on every tensor rank */
+    int64_t lead, stride; /* of the part's first element among those, and between its rows */
+} Nf4Cover;
+
 typedef struct {
     Box box;        /* this tensor rank's part, stored densely; may be empty */
     int64_t share;  /* the rows, or columns if they are split, that every part has room for */
     int64_t offset; /* in the unit */
     int replicas;   /* tensor ranks that hold this same part */
     int replica;    /* which of them this is */
+    Region held;    /* all of the box or, in NF4, its cover */
+    Nf4Cover cover;
 } Placement;
 
 typedef struct {
@@ -34,9 +43,10 @@ typedef struct {
 /* The mesh's groups over which parameters are sharded, and over which the shards are copied. */
 typedef struct {
     Group gather, reduce, replicate;
+    bool stays_gathered; /* each rank holds every shard; only for what is frozen */
 } Sharding;
 
-#define DATA_PARALLEL_SHARDING ((Sharding){GROUP_GATHER, GROUP_REDUCE, GROUP_REPLICATE})
+#define DATA_PARALLEL_SHARDING ((Sharding){GROUP_GATHER, GROUP_REDUCE, GROUP_REPLICATE, false})
 
 typedef struct {
     const TensorTable *table;
@@ -54,7 +64,7 @@ typedef struct {
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh);
 
 void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,
-                  Layout *layout);
+                  bool nf4, Layout *layout);
 void layout_free(Layout *layout);
 /* The size of a buffer that holds any block whole. */
 int64_t layout_largest_block(const Layout *layout);

@@ -2,9 +2,10 @@
 
 void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, const TensorTable *table,
                          int index, const Mesh *mesh, Arena *arena) {
-    layout_build(table, index, mesh, spec->sharding, &group->layout);
+    layout_build(table, index, mesh, spec->sharding, spec->state.storage == STORAGE_NF4,
+                 &group->layout);
     state_lay_out(&group->state, &group->layout, &spec->state, arena);
-    gatherer_lay_out(&group->gatherer, &group->state, spec->reshard_after_forward, arena);
+    gatherer_lay_out(&group->gatherer, &group->state, spec->gather, arena);
     if (spec->state.trainable)
         reducer_lay_out(&group->reducer, &group->state, arena);
 }

@@ -10,7 +10,7 @@ enum { MAX_PARAM_GROUPS = 4 };
 typedef struct {
     StateSettings state; /* whether it trains, its types, and its optimizer's slots */
     Sharding sharding;
-    bool reshard_after_forward;
+    GatherSettings gather;
 } ParamGroupSpec;
 
 /* It holds pointers into itself, so it stays where it was laid out. */

@@ -20,7 +20,7 @@ void state_lay_out(State *state, const Layout *layout, const StateSettings *sett
                      .has_master = settings->trainable && settings->state_dtype != settings->dtype};
     int64_t size = layout->size;
     state->weights =
-        arena_take(arena, MEMORY_DEVICE, PURPOSE_WEIGHTS, size * dtype_size(settings->dtype));
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_WEIGHTS, state_weight_bytes(state, size));
     state->slots[STATE_MASTER] =
         (StateSlot){MASTER_SLOT, state->weights, settings->dtype, MEMORY_DEVICE};
     state->staging = arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
@@ -42,8 +42,7 @@ void state_lay_out(State *state, const Layout *layout, const StateSettings *sett
 static Status clear(State *state) {
     Device *device = state->device;
     int64_t size = state->layout->size;
-    device->backend->zero(device, STREAM_COMPUTE, state->weights,
-                          size * dtype_size(state->settings.dtype));
+    device->backend->zero(device, STREAM_COMPUTE, state->weights, state_weight_bytes(state, size));
     for (StateSlot *slot = first_own_slot(state); slot < state->slots + state->slot_count; slot++)
         if (slot->memory == MEMORY_HOST)
             memset(slot->data, 0, (size_t)(size * dtype_size(slot->dtype)));
@@ -62,6 +61,23 @@ typedef struct {
 static void *staging_of(const State *state, int thread, DType dtype) {
     return state->staging + thread * (int64_t)STAGING_BYTES +
            (dtype == DTYPE_F32 ? 0 : 4 * STATE_CHUNK);
+}
+
+/* From a thread's chunk in fp32 to the narrow half of its staging. A tensor's last block is filled
+ * up with zeros. */
+static void quantize_chunk(const State *state, int thread, int64_t count) {
+    float *values = staging_of(state, thread, DTYPE_F32);
+    int64_t whole = round_up(count, NF4_BLOCK);
+    memset(values + count, 0, (size_t)(whole - count) * sizeof *values);
+    nf4_quantize(values, whole, staging_of(state, thread, DTYPE_BF16));
+}
+
+static void write_blocks(const State *state, const Piece *piece, int thread) {
+    state->device->backend->copy(state->device, STREAM_COMPUTE,
+                                 &(Copy){COPY_TO_DEVICE,
+                                         (char *)state->weights + nf4_bytes(piece->offset),
+                                         staging_of(state, thread, DTYPE_BF16),
+                                         nf4_bytes(round_up(piece->region.count, NF4_BLOCK))});
 }
 
 static void write_slot(const State *state, StateSlot slot, const Piece *piece, int thread) {
@@ -84,7 +100,11 @@ static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource so
         failure_keep(&chunk->failure, source(context, thread, chunk->piece.tensor, slot->name,
                                              &chunk->piece.region, values));
         DType narrowest = chunk->slot == STATE_MASTER ? state->settings.dtype : slot->dtype;
-        if (chunk->failure.status == OK && narrowest == DTYPE_BF16)
+        if (chunk->failure.status != OK)
+            continue;
+        if (state_is_nf4(state))
+            quantize_chunk(state, thread, chunk->piece.region.count);
+        else if (narrowest == DTYPE_BF16)
             dtype_from_floats(DTYPE_BF16, staging_of(state, thread, DTYPE_BF16), values,
                               chunk->piece.region.count);
     }
@@ -93,7 +113,10 @@ static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource so
     StateSlot weights = {
         .data = state->weights, .dtype = state->settings.dtype, .memory = MEMORY_DEVICE};
     for (int thread = 0; thread < count; thread++) {
-        write_slot(state, state->slots[chunks[thread].slot], &chunks[thread].piece, thread);
+        if (state_is_nf4(state))
+            write_blocks(state, &chunks[thread].piece, thread);
+        else
+            write_slot(state, state->slots[chunks[thread].slot], &chunks[thread].piece, thread);
         if (chunks[thread].slot == STATE_MASTER && state->has_master)
             write_slot(state, weights, &chunks[thread].piece, thread);
     }

@@ -16,8 +16,9 @@ enum { STATE_MASTER = 0, MAX_OPTIMIZER_SLOTS = 2, MAX_STATE_SLOTS = 1 + MAX_OPTI
 enum { STATE_CHUNK = 1 << 20 };
 
 typedef struct {
-    bool trainable; /* false keeps only the weights */
-    DType dtype;    /* that the weights are stored and gathered in */
+    bool trainable;  /* false keeps only the weights */
+    DType dtype;     /* that the weights are used in and, unless in NF4, stored and gathered in */
+    Storage storage; /* STORAGE_OWN for what trains */
     DType state_dtype, gradient_dtype;
     const char *optimizer_slots[MAX_OPTIMIZER_SLOTS]; /* NULL past the last */
     bool offload_optimizer;                           /* the slots live in host memory */
@@ -41,6 +42,15 @@ typedef struct {
     bool has_master; /* if not, the weights are their own master */
     char *staging;   /* [threads] of a chunk in fp32, then in bf16 */
 } State;
+
+static inline bool state_is_nf4(const State *state) {
+    return state->settings.storage == STORAGE_NF4;
+}
+
+/* Of that many weights, as they are stored and gathered. */
+static inline int64_t state_weight_bytes(const State *state, int64_t count) {
+    return state_is_nf4(state) ? nf4_bytes(count) : count * dtype_size(state->settings.dtype);
+}
 
 void state_lay_out(State *state, const Layout *layout, const StateSettings *settings, Arena *arena);
 

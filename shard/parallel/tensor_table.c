@@ -1,6 +1,7 @@
 #include "shard/parallel/tensor_table.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/numbers.h"
 
@@ -13,10 +14,20 @@ Stretch region_stretch(const Region *region, int64_t columns, int64_t offset) {
                      box->columns == columns ? left : min64(left, box->columns - column)};
 }
 
+int tensor_table_find(const TensorTable *table, const char *name, int hint) {
+    for (int i = 0; i < table->count; i++) {
+        int index = (hint + i) % table->count;
+        if (strcmp(table->tensors[index].name, name) == 0)
+            return index;
+    }
+    return NO_TENSOR;
+}
+
 int64_t tensor_table_parameters(const TensorTable *table) {
     int64_t total = 0;
     for (int i = 0; i < table->count; i++)
-        total += table->tensors[i].rows * table->tensors[i].columns;
+        if (table->tensors[i].kind == TENSOR_PLAIN)
+            total += tensor_elements(&table->tensors[i]);
     return total;
 }
 

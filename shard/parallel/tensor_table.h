@@ -4,8 +4,11 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
-enum { TENSOR_NAME_BYTES = 96, NO_TENSOR = -1, EMBEDDING_TENSOR = 0 };
+#include "base/nf4.h"
+
+enum { TENSOR_NAME_BYTES = 112, NO_TENSOR = -1, EMBEDDING_TENSOR = 0 };
 
 typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS } Split;
 
@@ -16,6 +19,17 @@ typedef struct {
     int64_t run;
     bool transposed;
 } HfLayout;
+
+/* What a tensor is to the model. The last three are an adapter's, and an export merges them into
+ * the tensor that they adapt. */
+typedef enum { TENSOR_PLAIN, TENSOR_LORA_A, TENSOR_LORA_B, TENSOR_TOKEN_ROWS } TensorKind;
+
+/* Where a run keeps a tensor's values for good. */
+typedef enum {
+    STORAGE_OWN,  /* in its checkpoints */
+    STORAGE_BASE, /* in the base model, which its checkpoints name */
+    STORAGE_NF4,  /* there too, but the run rounds them to NF4 */
+} Storage;
 
 /* A unit is what is gathered and reduced as one: the embedding, each block, and the head. */
 typedef struct {
@@ -30,6 +44,12 @@ typedef struct {
     bool by_kv_head; /* ranks that share a GQA head hold the same part */
     int64_t granule; /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
+    int role; /* of a block's, its BlockTensor */
+
+    TensorKind kind;
+    int adapts; /* the tensor, or its first part, that an adapter's belongs to */
+    Storage storage;
+    bool with_adapter; /* it came whole with an adapter, and trains when that does */
 } Tensor;
 
 typedef struct {
@@ -79,5 +99,28 @@ static inline bool is_block_unit(const TensorTable *table, int unit) {
     return unit != EMBEDDING_UNIT && unit != head_unit(table);
 }
 
+static inline int64_t tensor_elements(const Tensor *tensor) {
+    return tensor->rows * tensor->columns;
+}
+
+/* The name of a plain tensor's module is that much of its own. */
+static inline int tensor_module_length(const Tensor *tensor) {
+    return (int)(strrchr(tensor->name, '.') - tensor->name);
+}
+
+/* A matrix of a block's linear layer, which LoRA adapts and NF4 stores. */
+static inline bool is_block_matrix(const TensorTable *table, const Tensor *tensor) {
+    return tensor->kind == TENSOR_PLAIN && tensor->is_matrix && is_block_unit(table, tensor->unit);
+}
+
+/* NF4's blocks run over the tensor as a file holds it, and none may cross from one part of a fused
+ * tensor to the next. */
+static inline bool tensor_fits_nf4(const Tensor *tensor) {
+    return tensor->in_hf.parts == 1 || tensor->in_hf.run * tensor->columns % NF4_BLOCK == 0;
+}
+
+/* The tensor of that name, or NO_TENSOR. The search begins at `hint`, and goes round. */
+int tensor_table_find(const TensorTable *table, const char *name, int hint);
+/* Without an adapter's. */
 int64_t tensor_table_parameters(const TensorTable *table);
 void tensor_table_free(TensorTable *table);

@@ -4,32 +4,43 @@ typedef struct {
     int64_t tokens, width, seq_len, first;
     float rate;
     bool in_place;
+    int64_t gap, first_column; /* the gap lies between rows */
+    float more_gain;           /* than 1 */
+    bool accumulate;
 } Case;
 
 /* The reference is given each token's place in the global batch. */
 static void check_dropout(const void *parameters, DType dtype) {
     const Case *size = parameters;
     const MaskPlace place = {99, 4, 3, 0}, whole = {99, 0, 1, 0};
-    Buffer *in = buffer_random("in", dtype, size->tokens * size->width, 1, 1);
-    Buffer *out = size->in_place ? in : buffer_new("out", dtype, in->count, 1);
+    const int64_t stride = size->width + size->gap;
+    const float gain = 1 + size->more_gain;
+    Buffer *in = buffer_random("in", dtype, size->tokens * stride, 1, 1);
+    Buffer *out = size->in_place     ? in
+                  : size->accumulate ? buffer_random("out", dtype, in->count, 1, 1)
+                                     : buffer_new("out", dtype, in->count, 1);
     for (int64_t i = 0; i < in->count; i++) {
-        int64_t token = size->first + i / size->width;
+        int64_t token = size->first + i / stride, column = i % stride;
         uint64_t key = mask_row_key(mask_head_key(&whole, 4 + 3 * (token / size->seq_len), 0),
                                     token % size->seq_len);
-        bool kept = mask_factor(mask_rate(size->rate), key, i % size->width) != 0;
-        double value = kept ? in->values[i] / (1.0 - size->rate) : 0;
-        expect(out, i, value, sum_slack(1, fabs(value)));
+        bool kept = mask_factor(mask_rate(size->rate), key, size->first_column + column) != 0;
+        double value = kept ? in->values[i] * gain / (1.0 - size->rate) : 0;
+        double old = size->accumulate ? out->values[i] : 0;
+        if (column < size->width)
+            expect(out, i, old + value, sum_slack(1 + size->accumulate, fabs(old) + fabs(value)));
     }
-    run(queue_dropout, &(Dropout){dtype, size->tokens, size->width, size->seq_len, size->first,
-                                  size->rate, place, in->data, out->data});
+    run(queue_dropout, &(Dropout){dtype, size->tokens, size->width, stride, size->seq_len,
+                                  size->first, size->first_column, size->rate, gain, place,
+                                  in->data, out->data, size->accumulate});
 }
 
 static void dropout_follows_the_place_in_the_global_batch(void **state) {
     (void)state;
-    static const Case cases[] = {{1, 1, 1, 0, 0.5f, false},
-                                 {11, 13, 4, 6, 0.1f, true},
-                                 {70, 264, 32, 0, 0.9f, false},
-                                 {3, 64, 5, 1, 0, true}};
+    static const Case cases[] = {
+        {1, 1, 1, 0, 0.5f, false, 0, 0, 0, false},      {11, 13, 4, 6, 0.1f, true, 0, 0, 0, false},
+        {70, 264, 32, 0, 0.9f, false, 0, 0, 0, false},  {3, 64, 5, 1, 0, true, 0, 0, 0, false},
+        {9, 24, 3, 0, 0, true, 0, 0, 1.7f, false},      {12, 37, 4, 0, 0.3f, false, 3, 51, 0, true},
+        {12, 64, 4, 4, 0.3f, false, 8, 64, -0.5f, true}};
     CHECK_CASES(check_dropout, cases, PLACE_BOTH);
 }
 
@@ -69,7 +80,7 @@ static void dropout_masks_have_the_rate_and_are_independent_along_every_axis(voi
 
 static void dropout_is_right_at_model_sizes(void **state) {
     (void)state;
-    static const Case cases[] = {{4096, 768, 1024, 2048, 0.1f, true}};
+    static const Case cases[] = {{4096, 768, 1024, 2048, 0.1f, true, 0, 0, 0, false}};
     CHECK_CASES(check_dropout, cases, PLACE_ALIGNED);
 }
 

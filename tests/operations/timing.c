@@ -223,7 +223,8 @@ static void time_extras(const Timer *timer) {
     AddRows bias = {DTYPE_BF16, tokens, width, 1, 0, in, bf16_array(width), out, {0}};
     SumRows d_bias = {DTYPE_BF16, DTYPE_F32, tokens, width, 1, 0, in, zero_array(DTYPE_F32, width),
                       false,      {0}};
-    Dropout dropout = {DTYPE_BF16, tokens, width, tokens, 0, 0.1f, {0}, in, out};
+    Dropout dropout = {DTYPE_BF16, tokens, width, width, tokens, 0,    0,
+                       0.1f,       1,      {0},   in,    out,    false};
     int64_t weights = round_up(width * timer->shape->hidden, NF4_BLOCK);
     Dequantize dequantize = {DTYPE_BF16, weights, random_array(DTYPE_F32, nf4_bytes(weights) / 4),
                              bf16_array(weights)};

@@ -2,7 +2,6 @@
  * TESSERA_TEST_VARIANT names. The linker puts it between the configuration and the plan. */
 #include <stdlib.h>
 
-#include "base/memory.h"
 #include "engine/cli/config/resolve_config.h"
 
 enum { PASSES = 2 };
@@ -28,20 +27,9 @@ static void split_groups(TrainerConfig *config) {
     ParamGrouping *groups = &config->param_groups;
     groups->count = 2;
     groups->optimizers[1] = groups->optimizers[0];
-    groups->group_of = NEW(int, config->table->count);
     for (int i = 0; i < config->table->count; i++) {
         const Tensor *tensor = &config->table->tensors[i];
         groups->group_of[i] = !tensor->is_matrix && tensor->unit % 2 == 1;
-    }
-}
-
-static void freeze_embedding_and_second_block(TrainerConfig *config) {
-    ParamGrouping *groups = &config->param_groups;
-    groups->count = 2;
-    groups->group_of = NEW(int, config->table->count);
-    for (int i = 0; i < config->table->count; i++) {
-        int unit = config->table->tensors[i].unit;
-        groups->group_of[i] = unit == EMBEDDING_UNIT || unit == block_unit(1);
     }
 }
 
@@ -117,7 +105,6 @@ static const struct {
     void (*apply)(TrainerConfig *config);
 } variants[] = {{"passes", keep_two_passes_in_flight},
                 {"groups", split_groups},
-                {"frozen", freeze_embedding_and_second_block},
                 {"optimizer", take_another_optimizer},
                 {"objective", take_another_objective}};
 

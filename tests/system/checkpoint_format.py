@@ -21,7 +21,8 @@ def zeroed(text):
 def read_manifest(folder):
     text = (Path(folder) / "manifest.json").read_bytes()
     manifest = json.loads(text)
-    assert (manifest["format"], manifest["version"]) == ("tessera-checkpoint", 1)
+    is_plain = "adapter" not in manifest and all("slots" not in t for t in manifest["tensors"])
+    assert (manifest["format"], manifest["version"]) == ("tessera-checkpoint", 1 if is_plain else 2)
     assert xxhash.xxh3_64_hexdigest(zeroed(text)) == manifest["checksum"]
     return manifest
 
@@ -48,7 +49,11 @@ def read(folder):
     """{(tensor name, kind): fp32 array}"""
     manifest = read_manifest(folder)
     tensors = manifest["tensors"]
-    state = {(t["name"], k): np.full(t["shape"], np.nan, "<f4") for t in tensors for k in KINDS}
+    state = {
+        (tensor["name"], kind): np.full(tensor["shape"], np.nan, "<f4")
+        for tensor in tensors
+        for kind in KINDS[: len(tensor.get("slots", KINDS))]
+    }
     for entry in manifest["files"]:
         data = (Path(folder) / entry["name"]).read_bytes()
         for tensor, kind, _, *box, first, count, offset, size, checksum in read_records(

@@ -87,3 +87,11 @@ def new_run(job, tmp_path):
 def group(tmp_path):
     with processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def bases(job, tmp_path_factory):
+    """Models to tune, with PEFT's adapters for them."""
+    from peft_reference import Bases
+
+    return Bases(job, tmp_path_factory)

@@ -5,13 +5,13 @@
 #include <stdlib.h>
 
 #include "checkpoint/hf/hf_layout.h"
-#include "checkpoint/source.h"
+#include "checkpoint/source_weights.h"
 #include "models/config/config_json.h"
 
 enum { CHUNK = 1000 };
 
 static Status read_weights(ModelSource *source) {
-    TRY(source_open_weights(source, 1));
+    TRY(source_open_weights(source, ONE_READER));
     float values[CHUNK];
     for (int i = 0; source->kind != SOURCE_FRESH && i < source->table.count; i++) {
         const Tensor *tensor = &source->table.tensors[i];

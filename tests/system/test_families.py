@@ -8,6 +8,7 @@ import pytest
 import reference
 import torch
 from bounds import assert_follows_in_bf16
+from dropout_masks import drop, key_of, step_key
 from product import Run, assert_follows, assert_identical, report, tessera
 from tokenizers import Tokenizer, decoders, models
 
@@ -42,22 +43,6 @@ LAYOUTS = [
 SEED = 5
 
 
-def mix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
-
-
-def bits(key, position):
-    return mix((key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64)
-
-
-def key_of(key, *purposes):
-    return functools.reduce(
-        lambda key, purpose: bits(mix(key ^ 0x5851F42D4C957F2D), purpose), purposes, key
-    )
-
-
 class Masks:
     """Takes the place of torch's dropout, with the masks that kernels/mask.h defines."""
 
@@ -70,15 +55,8 @@ class Masks:
     def __call__(self, x, p, training=True, inplace=False):
         """Sites count from the embedding's: the probabilities, then the two branches."""
         self.layer, self.site = (self.layer + 1, 1) if x.dim() == 4 else (self.layer, self.site + 1)
-        key = key_of(2**64 - 1 - SEED, self.step, -1, 4 * max(self.layer, 0) + self.site)
-        batch, heads, length, width = x.shape if x.dim() == 4 else x[:, None].shape
-        head_keys = [key_of(key, *place) for place in np.ndindex(batch, heads)]
-        rows = np.array([[bits(head, t)] for head in head_keys for t in range(length)], np.uint64)
-        word = (rows.astype(np.uint32) + np.arange(width, dtype=np.uint32)) * np.uint32(0x9E3779B1)
-        word = ((word ^ word >> 16) + (rows >> 32).astype(np.uint32)) * np.uint32(0x85EBCA6B)
-        word = (word ^ word >> 13) * np.uint32(0xC2B2AE35)
-        kept = (word ^ word >> 16) >= np.float32(p) * 2.0**32
-        return x * torch.tensor(kept).view(x.shape) / (1 - p)
+        key = key_of(step_key(SEED, self.step), 4 * max(self.layer, 0) + self.site)
+        return drop(x, p, key)
 
 
 class Family:

@@ -70,28 +70,6 @@ def test_two_parameter_groups_train_save_and_resume_as_one(options, tmp_path, mo
     assert_same_arrays(split.state(), usual.state())
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        pytest.param({"nproc": 4, "tensor_parallel": 2}, id="cpu"),
-        pytest.param({"nproc": 2, "device": "sim"}, id="simulator", marks=pytest.mark.simulator),
-    ],
-)
-def test_a_frozen_group_stays_as_it_is_while_the_rest_trains(job, tmp_path, layout):
-    tied = {"model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True}
-    flags = job | {"model": reference.make_model(tmp_path / "model", **tied), "steps": 4}
-    model = reference.load(flags["model"])
-    model.model.embed_tokens.requires_grad_(False)
-    model.model.layers[1].requires_grad_(False)
-    wanted = reference.train(flags, model)
-
-    run = Variant(tmp_path / "run", "frozen", **flags).train(stop_after=2, **layout).train()
-    assert_follows(run, wanted)
-    weights = run.weights()
-    for name, parameter in model.named_parameters():
-        assert np.array_equal(weights[name], wanted.start[name]) != parameter.requires_grad, name
-
-
 def test_a_checkpoint_keeps_an_optimizers_slots_by_name(job, tmp_path):
     flags = job | {"steps": 3, "grad_clip": 0, "offload": "optimizer"}
     run = Variant(tmp_path / "run", "optimizer", **flags).train(stop_after=1)

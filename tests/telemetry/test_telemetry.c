@@ -37,12 +37,10 @@ static void only_a_whole_gpu_of_a_known_kind_has_a_peak(void **state) {
 
 static void mfu_is_a_ranks_share_of_the_flops_over_its_peak(void **state) {
     (void)state;
-    ModelConfig config = {.layers = 2, .hidden = 64, .vocabulary = 100};
     StepReport report = {.step_tokens = 1000, .seq_len = 10, .seconds = 2};
-    double flops = 1000 * model_flops_per_token(&config, 10), mfu = NAN;
-    assert_true(flops > 0);
-    Values values =
-        report_values(&report, &(RunFacts){.config = &config, .ranks = 4, .peak_flops = flops});
+    double mfu = NAN;
+    Values values = report_values(
+        &report, &(RunFacts){.flops = {500, 30}, .ranks = 4, .peak_flops = 1000 * 800});
     for (int i = 0; i < values.count; i++)
         if (strcmp(values.items[i].name, "mfu") == 0)
             mfu = values.items[i].number;

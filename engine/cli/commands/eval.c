@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "checkpoint/source_weights.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/settings.h"
@@ -18,6 +19,7 @@ typedef struct {
     ScratchData data;
     Blend blend;
     SavedTokenizer tokenizer;
+    ParamGrouping groups;
     Trainer trainer;
     Score score;
 } Evaluation;
@@ -25,7 +27,7 @@ typedef struct {
 /* Decides the sizes of `options`: the samples make one global batch. */
 static Status open_inputs(Options *options, Evaluation *evaluation) {
     ModelSource *source = &evaluation->source;
-    TRY(source_open(options->model, &options->model_set, source));
+    TRY(source_open_adapted(options->model, options->adapter, &options->model_set, source));
     source->seed = (uint64_t)options->seed;
     /* --split cuts what train would read. Without it, a folder gives its held-out split. */
     Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN
@@ -55,6 +57,8 @@ static TrainerConfig config_of(const Options *options, const Evaluation *evaluat
     TrainerConfig config = trainer_settings(options, &evaluation->source, &cluster);
     config.forward_only = config.evaluates = true;
     config.document_mask = evaluation->blend.document_mask;
+    config.param_groups = evaluation->groups;
+    config.strategy.frozen = FROZEN_SHARDED;
     config.strategy.recompute = RECOMPUTE_NONE;
     config.strategy.save_mode = SAVE_OFF;
     return config;
@@ -64,11 +68,13 @@ static Status load_model(const Options *options, Evaluation *evaluation) {
     Job *job = &evaluation->job;
     ModelSource *source = &evaluation->source;
     Trainer *trainer = &evaluation->trainer;
+    GroupingRules rules = grouping_rules(options, &source->config, NULL);
+    TRY(param_groups_make(&rules, &source->table, &evaluation->groups));
     TrainerConfig config = config_of(options, evaluation), planned;
     TRY(planner_check(&config));
     TRY(job_check_ranks_agree(job, shared_settings(options), &source->config,
                               blend_fingerprint(&evaluation->blend)));
-    TRY(source_open_weights(source, trainer_file_threads(&job->settings)));
+    TRY(source_open_weights(source, job_readers(job)));
     TRY(job_open_device(job));
     TRY(job_plan(job, &config, memory_limits(options), NULL, &planned));
 
@@ -123,6 +129,7 @@ Status command_eval(const Options *options, int *exit_status) {
         print_result(options, &evaluation->score);
     }
     trainer_free(&evaluation->trainer);
+    param_groups_free(&evaluation->groups);
     job_close(&evaluation->job);
     saved_tokenizer_free(&evaluation->tokenizer);
     blend_close(&evaluation->blend);

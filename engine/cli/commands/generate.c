@@ -45,7 +45,7 @@ done:
 
 /* A model does badly past the length that it was trained on, where that is known. */
 static int64_t window_of(const Options *options, const ModelSource *source) {
-    const json_t *manifest = source->checkpoint.manifest;
+    const json_t *manifest = source_checkpoint(source)->manifest;
     int64_t trained =
         max64(json_integer_value(json_object_get(json_object_get(manifest, "settings"), "seq-len")),
               json_integer_value(json_object_get(manifest, "context")));
@@ -63,6 +63,7 @@ Status command_generate(const Options *options, int *exit_status) {
         return fail(ERROR_INPUT, "--template-var needs --chat");
     Status status;
     ModelSource source = {0};
+    ParamGrouping groups = {0};
     Predictor predictor = {0};
     JobSettings settings = job_settings(options);
     Job job = {.settings = device_settings_at(settings.device, 0, 1, false)};
@@ -75,7 +76,10 @@ Status command_generate(const Options *options, int *exit_status) {
                              .chat_settings = chat};
     TextStream stream = {0};
 
-    TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
+    TRY_OR_DONE(
+        source_open_adapted(options->model, options->adapter, &options->model_set, &source));
+    GroupingRules rules = grouping_rules(options, &source.config, NULL);
+    TRY_OR_DONE(param_groups_make(&rules, &source.table, &groups));
     TRY_OR_DONE(text_stream_open(&source, &prompt, &stream));
     if (source.kind == SOURCE_FRESH)
         log_warning("%s gives fresh weights, which have learnt nothing", options->model);
@@ -84,12 +88,14 @@ Status command_generate(const Options *options, int *exit_status) {
     TRY_OR_DONE(model_check_length(&source.config, window));
     TRY_OR_DONE(job_choose_backend(settings.backend, &job.backend, &job.why_cpu));
     TRY_OR_DONE(device_open(job.backend, &job.settings, &job.device));
-    TRY_OR_DONE(predictor_open(&predictor, job.device, &source, (DType)options->precision, window));
+    TRY_OR_DONE(predictor_open(&predictor, job.device, &source, &groups, (DType)options->precision,
+                               window));
     job_log_device(&job);
     status = write_text(options, &predictor, window, &stream);
 done:
     predictor_close(&predictor);
     job_close(&job);
+    param_groups_free(&groups);
     source_close(&source);
     text_stream_close(&stream);
     return status;

@@ -83,6 +83,13 @@ static void print_json(const Report *report) {
                   purposes_to_json(&report->plan.use, MEMORY_HOST), "checkpoint_bytes",
                   (json_int_t)plan_checkpoint_bytes(config), "meshes", report->meshes,
                   "recommended", report->recommended));
+    json_object_set_new(
+        json, "trained_parameters",
+        json_integer(param_groups_trained_elements(&config->param_groups, config->table)));
+    if (param_groups_freeze_any(&config->param_groups))
+        json_object_set_new(
+            json, "frozen_weights",
+            json_string(frozen_weights_name((FrozenWeights)config->strategy.frozen)));
     report_print_json(json);
 }
 
@@ -115,11 +122,18 @@ static void print_text(const Report *report) {
            figure_count((double)tensor_table_parameters(config->table)).text,
            (long long)config->global_batch, (long long)config->seq_len, config->ranks,
            config->backend->name, config->ranks == 1 ? "" : "s");
+    bool freezes = param_groups_freeze_any(&config->param_groups);
+    if (freezes)
+        printf("it trains %s\n",
+               param_groups_summary(&config->param_groups, config->model, config->table).text);
     printf("with these flags: --shard %lld --tensor-parallel %lld --micro-batch %lld --recompute "
-           "%s --save-mode %s\n",
+           "%s --save-mode %s",
            (long long)strategy->shard, (long long)strategy->tensor,
            (long long)strategy->micro_batch, recompute_name((Recompute)strategy->recompute),
            save_mode_name((SaveMode)strategy->save_mode));
+    if (freezes && strategy->shard > 1)
+        printf(" --frozen-weights %s", frozen_weights_name((FrozenWeights)strategy->frozen));
+    printf("\n");
     if (options->device_memory == AUTO)
         printf("no --device-memory was given, so memory is taken to be unlimited\n");
     printf("\n%-14s %11s %11s\n", "memory a rank", "device", "host");
@@ -169,7 +183,8 @@ Status command_plan(const Options *options, int *exit_status) {
     RunConfig config = {0};
     PlanRequest request;
     Report report = {.options = options, .request = &request, .meshes = json_array()};
-    TRY_OR_DONE(source_open(options->model, &options->model_set, &source));
+    TRY_OR_DONE(
+        source_open_adapted(options->model, options->adapter, &options->model_set, &source));
     TRY_OR_DONE(find_cluster(options, &cluster, &request.node_ranks));
     TRY_OR_DONE(conflicts_refuse(options));
     TRY_OR_DONE(check_places(options));

@@ -33,13 +33,11 @@ static Status open_run(const Options *options, Training *training, Failure *dama
         blend_fingerprint(&start->data.training) ^ training->progress.record.fingerprint;
     TRY(job_check_ranks_agree(job, json_incref(config->shared_settings), &start->model.config,
                               data));
-    if (!start->resume.found)
-        TRY(start_open_weights(start, config->trainer.seed, trainer_file_threads(&job->settings),
-                               &training->progress.origin));
 
     Strategy before = resume_strategy(&start->resume, &config->trainer);
     TrainerConfig planned;
     TRY(job_plan(job, &config->trainer, config->memory_limits, &before, &planned));
+    TRY(start_open_weights(start, &planned, job_readers(job), &training->progress.origin));
     return run_open(&training->run, &planned, damage);
 }
 

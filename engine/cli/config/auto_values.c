@@ -33,10 +33,11 @@ int64_t default_seq_len(const ModelConfig *config) {
     return min64(DEFAULT_SEQ_LEN, config->max_positions);
 }
 
-/* 3e-3 at width 128 and 3e-4 at 4096, in two digits. */
+/* 3e-3 at width 128 and 3e-4 at 4096, in two digits. Loaded weights take a tenth of that, but an
+ * adapter, which starts from nothing, takes it all. */
 static double default_rate(const ModelConfig *config, bool from_weights) {
-    double rate =
-        3e-3 * pow(128 / fmax((double)config->hidden, 128), 2.0 / 3) * (from_weights ? 0.1 : 1);
+    double rate = 3e-3 * pow(128 / fmax((double)config->hidden, 128), 2.0 / 3) *
+                  (from_weights && !config->lora.rank ? 0.1 : 1);
     return strtod(path_format("%.1e", rate).text, NULL);
 }
 

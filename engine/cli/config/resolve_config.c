@@ -1,6 +1,8 @@
 #include "engine/cli/config/resolve_config.h"
 
 #include "base/log.h"
+#include "checkpoint/source_export.h"
+#include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
@@ -38,7 +40,8 @@ static RunConfig config_of(const Options *options, const ModelSource *model, con
         .export = {.target = options->export_to,
                    .every = options->export_every,
                    .best = options->export_best,
-                   .dtype = (DType)options->export_dtype,
+                   .format = (ExportFormat)options->export_format,
+                   .dtype = export_dtype(options->export_dtype, options->export_format),
                    .max_file_bytes = options->max_shard_size},
         .metrics = {.log_every = options->log_every,
                     .statistics = options->statistics,
@@ -55,10 +58,38 @@ static Status check_ramp(const char *name, int64_t from, int64_t steps) {
                : OK;
 }
 
+/* Without a tokenizer to read, each token is taken to need a row. */
+static Status planned_vocabulary(const ModelSource *model, const Names *added,
+                                 RunVocabulary *vocabulary) {
+    if (added->count > 0)
+        TRY(run_vocabulary_find(model, NULL, &(Names){0}, added, vocabulary));
+    int64_t rows = model->config.vocabulary + added->count;
+    if (vocabulary->size == 0)
+        *vocabulary = (RunVocabulary){rows, model->config.vocabulary, rows};
+    return OK;
+}
+
+static Status check_groups(const Options *options, const ModelSource *model,
+                           const ParamGrouping *groups) {
+    if (options->frozen_weights != AUTO && !param_groups_freeze_any(groups))
+        return fail(ERROR_INPUT, "--frozen-weights has no effect, because nothing is frozen");
+    if (options->export_format == EXPORT_ADAPTER && !model->config.lora.rank)
+        return fail(ERROR_INPUT, "--export-format adapter needs --lora-rank or --adapter");
+    if (!options->export_to || !param_groups_need_base(groups))
+        return OK;
+    return error_context(source_spare_base(model, options->export_to), "--export");
+}
+
 /* `options` starts as what was given and inherited. `data` may be NULL. */
-static Status decide_and_check(const Options *given, const Cluster *cluster,
-                               const ModelSource *model, RunData *data, Options *options,
-                               Progress *progress, RunConfig *config) {
+static Status decide_and_check(const Options *given, const Cluster *cluster, ModelSource *model,
+                               RunData *data, Options *options, Progress *progress,
+                               RunConfig *config) {
+    RunVocabulary vocabulary = {0};
+    if (data)
+        vocabulary = data->vocabulary;
+    else
+        TRY(planned_vocabulary(model, &options->added_tokens, &vocabulary));
+    TRY(adapter_options_resolve(&vocabulary, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
     TRY(auto_values_decide(&(AutoBasis){given, &model->config, progress, rows}, options));
@@ -73,11 +104,9 @@ static Status decide_and_check(const Options *given, const Cluster *cluster,
         return fail(ERROR_INPUT, "--decay-steps has no effect on --schedule %s",
                     option_choice("schedule", options->schedule).text);
     TRY(profile_parse(options->profile, options->steps, &config->profile));
-    return param_groups_make(&(GroupingRules){.optimizer = &adamw_optimizer,
-                                              .weight_decay = options->weight_decay,
-                                              .weight_decay_rules = options->weight_decay_for,
-                                              .lr_factor_rules = options->lr_factor},
-                             &model->table, &trainer->param_groups);
+    GroupingRules rules = grouping_rules(options, &model->config, &adamw_optimizer);
+    TRY(param_groups_make(&rules, &model->table, &trainer->param_groups));
+    return check_groups(options, model, &trainer->param_groups);
 }
 
 /* It comes after the comparison with a checkpoint, whose message says more. */
@@ -144,8 +173,8 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
     return OK;
 }
 
-Status resolve_config_without_data(const Options *given, const Cluster *cluster,
-                                   const ModelSource *model, RunConfig *config) {
+Status resolve_config_without_data(const Options *given, const Cluster *cluster, ModelSource *model,
+                                   RunConfig *config) {
     Options options = *given;
     Progress fresh = {.from_weights = model->kind != SOURCE_FRESH};
     TRY(decide_and_check(given, cluster, model, NULL, &options, &fresh, config));

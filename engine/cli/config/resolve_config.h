@@ -10,5 +10,5 @@
 Status resolve_config(const Options *given, const Cluster *cluster, Start *start, RunConfig *config,
                       Progress *progress);
 /* As for a fresh run on data that is large. */
-Status resolve_config_without_data(const Options *given, const Cluster *cluster,
-                                   const ModelSource *model, RunConfig *config);
+Status resolve_config_without_data(const Options *given, const Cluster *cluster, ModelSource *model,
+                                   RunConfig *config);

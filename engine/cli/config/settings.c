@@ -122,6 +122,7 @@ StartSettings start_settings(const Options *options) {
                                       .reset = options->reset,
                                       .accept_changes = options->accept_changes},
                            .model = {.name = options->model,
+                                     .adapter = options->adapter,
                                      .changes = options->model_set,
                                      .export_to = options->export_to,
                                      .accept_changes = options->accept_changes},
@@ -168,6 +169,7 @@ static Strategy strategy_of(const Options *options) {
                       .micro_batch = options->micro_batch,
                       .recompute = options->recompute,
                       .save_mode = options->save_mode,
+                      .frozen = options->frozen_weights,
                       .tensor = options->tensor_parallel,
                       .reshard_after_forward = options->reshard_after_forward,
                       .offload_activations = options->offload & OFFLOAD_ACTIVATIONS,
@@ -195,7 +197,6 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
                            .seed = (uint64_t)options->seed,
                            .objective = &next_token_objective,
                            .loss = {.z_loss = options->z_loss},
-                           .param_groups = ALL_FROZEN,
                            .update = {.optimizer = {.beta1 = options->beta1,
                                                     .beta2 = options->beta2,
                                                     .epsilon = options->eps},
@@ -208,9 +209,26 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
                            .statistics = options->statistics};
 }
 
+GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
+                             const Optimizer *optimizer) {
+    return (GroupingRules){.optimizer = optimizer,
+                           .has_adapter = model->lora.rank > 0,
+                           .nf4 = options->frozen_dtype != AUTO,
+                           .freeze = options->freeze,
+                           .train_also = options->train_also,
+                           .weight_decay = options->weight_decay,
+                           .weight_decay_rules = options->weight_decay_for,
+                           .lr_factor_rules = options->lr_factor};
+}
+
+DType export_dtype(int64_t given, int64_t format) {
+    return given != AUTO ? (DType)given : format == EXPORT_ADAPTER ? DTYPE_F32 : DTYPE_BF16;
+}
+
 json_t *shared_settings(const Options *options) {
-    static const char *const own[] = {"model",  "out",           "tokenizer",   "data", "threads",
-                                      "device", "device-memory", "host-memory", "nproc"};
+    static const char *const own[] = {"model",       "adapter", "out",    "tokenizer",
+                                      "data",        "threads", "device", "device-memory",
+                                      "host-memory", "nproc"};
     json_t *settings = options_to_json(options);
     for (int i = 0; i < COUNT_OF(own); i++)
         json_object_del(settings, own[i]);

@@ -14,6 +14,12 @@ ChatSettings chat_settings(const Options *options);
 PreparingSettings preparing_settings(const Options *options);
 Budget memory_limits(const Options *options);
 
+/* With no optimizer, every parameter is frozen. */
+GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
+                             const Optimizer *optimizer);
+/* From --dtype or --export-dtype, and the format. */
+DType export_dtype(int64_t given, int64_t format);
+
 /* Free it with start_settings_free(). */
 StartSettings start_settings(const Options *options);
 void start_settings_free(StartSettings *settings);
@@ -32,7 +38,7 @@ typedef struct {
 } Cluster;
 
 Cluster cluster_of(const Job *job);
-/* With every parameter frozen, and no documents kept apart. */
+/* With no parameter groups yet, and no documents kept apart. */
 TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
                                const Cluster *cluster);
 /* What every rank must have been given alike; hosts may differ in the rest. */

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "checkpoint/source.h"
+#include "checkpoint/source_weights.h"
 #include "engine/cli/inspect/inspect.h"
 #include "models/config/config_json.h"
 
@@ -21,7 +21,7 @@ Status inspect_model(const Options *options, const char *path) {
     ModelSource source;
     Status status;
     TRY_OR_DONE(source_open(path, NULL, &source));
-    TRY_OR_DONE(source_open_weights(&source, 1));
+    TRY_OR_DONE(source_open_weights(&source, ONE_READER));
     report_print(options,
                  json_pack("{s:I, s:i, s:b, s:o}", "parameters",
                            (json_int_t)tensor_table_parameters(&source.table), "tensors",

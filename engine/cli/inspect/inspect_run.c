@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "checkpoint/base_model.h"
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/sharded/reader.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
@@ -36,6 +37,8 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
           all = sizes_of(checkpoint, 0, checkpoint->table.count * MAX_STATE_SLOTS);
     for (int i = 0; i < checkpoint->table.count; i++) {
         const Tensor *tensor = &checkpoint->table.tensors[i];
+        if (tensor->storage != STORAGE_OWN)
+            continue;
         int64_t group = i * MAX_STATE_SLOTS;
         Sizes own = sizes_of(checkpoint, group, group + 1),
               whole = sizes_of(checkpoint, group, group + MAX_STATE_SLOTS);
@@ -57,6 +60,11 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
                           (json_int_t)tensor_table_parameters(&checkpoint->table), "raw_bytes",
                           all.raw, "stored_bytes", all.stored, "weights_raw_bytes", weights.raw,
                           "weights_stored_bytes", weights.stored, "tensors", tensors));
+    if (checkpoint->config.lora.rank)
+        json_object_set_new(report, "lora_rank", json_integer(checkpoint->config.lora.rank));
+    if (base_model_name(checkpoint_base(checkpoint)))
+        json_object_set_new(report, "base",
+                            json_text(base_model_name(checkpoint_base(checkpoint))));
 }
 
 /* Adds nothing for a checkpoint that a running job has deleted meanwhile. A valid one's manifest
@@ -93,7 +101,7 @@ static double percent(const json_t *object, const char *part, const char *whole)
 
 static void print_tensors(const json_t *checkpoint) {
     const json_t *tensors = json_object_get(checkpoint, "tensors");
-    printf("\ntensors of step %lld, each with AdamW's two moments:\n",
+    printf("\ntensors of step %lld, with AdamW's two moments for those that train:\n",
            report_number(checkpoint, "step"));
     for (size_t i = 0; i < json_array_size(tensors); i++) {
         const json_t *tensor = json_array_get(tensors, i);
@@ -157,6 +165,7 @@ static void print_details(const json_t *report) {
                percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
                json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
     }
+    run_summary_print_base(newest);
     if (newest)
         print_tensors(newest);
 }

@@ -20,7 +20,8 @@ typedef struct {
 
 static Status read_settings(History *history) {
     static const char *const names[] = {"split", "token-type", "document-mask", "test-data"};
-    const json_t *saved = json_object_get(history->source.checkpoint.manifest, "settings");
+    const json_t *saved =
+        json_object_get(source_checkpoint(&history->source)->manifest, "settings");
     TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
     history->settings.seq_len = history->phase->seq_len;
     history->settings.packing = !history->phase->unpacked;
@@ -78,7 +79,7 @@ static Status open_tokenizer(const Options *options, History *history) {
 
 static Status open_history(const Options *options, const char *path, History *history) {
     TRY(source_open(path, NULL, &history->source));
-    TRY(progress_from_json(history->source.checkpoint.manifest, &history->progress));
+    TRY(progress_from_json(source_checkpoint(&history->source)->manifest, &history->progress));
     history->phase = progress_phase_at(&history->progress, options->step);
     double steps = (double)(options->step - history->phase->first_step);
     if (steps < 0 || steps * (double)history->phase->global_batch > 1e18)

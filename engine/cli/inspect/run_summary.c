@@ -74,9 +74,22 @@ static void print_next(const json_t *report, bool has_checkpoint) {
         printf("to go on: mend the cause, and run the same command again\n");
 }
 
+void run_summary_print_base(const json_t *checkpoint) {
+    if (json_present(checkpoint, "lora_rank"))
+        printf(
+            "it trains a LoRA adapter of rank %lld; export merges that, or with --format adapter "
+            "writes it for PEFT\n",
+            report_number(checkpoint, "lora_rank"));
+    if (json_present(checkpoint, "base"))
+        printf("its frozen weights are in %s, which must be kept\n",
+               report_text(checkpoint, "base"));
+}
+
 void run_summary_print(const json_t *report) {
     int valid;
-    print_checkpoints(json_object_get(report, "checkpoints"), &valid);
+    const json_t *list = json_object_get(report, "checkpoints");
+    print_checkpoints(list, &valid);
+    run_summary_print_base(json_array_get(list, json_array_size(list) - 1));
     print_next(report, valid > 0);
     history_print_curve(json_object_get(report, "metrics"), CURVE_ROWS);
 }

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "engine/cli/options/options.h"
 #include "engine/train/lr_schedule.h"
+#include "models/config/lora_config.h"
 #include "shard/cluster/launch.h"
 
 #define RUN (COMMAND_TRAIN | COMMAND_PLAN)
@@ -104,10 +105,45 @@ const Option option_table[] = {
      .help = "Cut samples short at first, and grow them to --seq-len over N steps, in eight "
              "stages."},
 
+    {.name = "lora-rank", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(lora_rank), .form = "auto|N", .fallback = "auto",
+     .max = LORA_MAX_RANK,
+     .help = "Freeze the model, and train a LoRA adapter of rank N, such as 16. Auto makes none, "
+             "and keeps one that the model has."},
+    {.name = "lora-alpha", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_REAL, .offset = AT(lora_alpha), .form = "auto|X", .fallback = "auto",
+     .min = 1e-6, .max = LORA_MAX_ALPHA,
+     .help = "Multiply the adapter's output by X over the rank. Auto takes the rank."},
+    {.name = "lora-dropout", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_REAL, .offset = AT(lora_dropout), .form = "auto|X", .fallback = "auto",
+     .max = LORA_MAX_DROPOUT,
+     .help = "Drop this share of the adapter's inputs. Auto takes a loaded adapter's rate, or 0."},
+    {.name = "lora-targets", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_TEXT, .offset = AT(lora_targets), .form = "A,B,...|all-linear",
+     .help = "Put LoRA on these modules, such as q_proj,v_proj. Without it, every linear layer of "
+             "the blocks gets it."},
+    {.name = "rslora", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_SWITCH, .offset = AT(rslora), .form = "", .fallback = "false",
+     .help = "Divide --lora-alpha by the square root of the rank, rather than by the rank."},
+    {.name = "adapter", .group = "What trains", .commands = COMPUTE | COMMAND_EXPORT,
+     .role = ROLE_OPTIMIZER, .type = TYPE_TEXT, .offset = AT(adapter), .form = "DIR",
+     .help = "Put this adapter on the model: a PEFT folder, or a run or checkpoint of LoRA."},
+    {.name = "frozen-dtype", .group = "What trains", .commands = COMPUTE, .role = ROLE_OPTIMIZER,
+     .type = TYPE_CHOICE, .offset = AT(frozen_dtype), .form = "auto|nf4", .fallback = "auto",
+     .help = "With nf4, keep the blocks' frozen matrices in 4 bits, as QLoRA does. Auto does so "
+             "where the model's files or its run did, and otherwise takes --precision."},
+    {.name = "freeze", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_TEXTS, .offset = AT(freeze), .form = "PATTERN",
+     .help = "Do not train the tensors whose names match. It may be repeated."},
+    {.name = "train-also", .group = "What trains", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_TEXTS, .offset = AT(train_also), .form = "PATTERN",
+     .help = "Train the tensors whose names match, in spite of an adapter or --freeze. It may be "
+             "repeated."},
+
     {.name = "lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE, .type = TYPE_REAL,
      .offset = AT(lr), .form = "auto|X", .fallback = "auto", .max = 1e38,
      .help = "Set the peak learning rate. Auto takes a lower one for a wider model, and a tenth "
-             "of that for loaded weights."},
+             "of that for loaded weights without an adapter."},
     {.name = "min-lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE,
      .type = TYPE_REAL, .offset = AT(min_lr), .form = "X", .fallback = "0", .max = 1e38,
      .help = "End the schedule at this learning rate."},
@@ -245,6 +281,11 @@ const Option option_table[] = {
      .type = TYPE_CHOICE, .offset = AT(reshard_after_forward), .form = "off|on", .fallback = "on",
      .help = "Free a block's gathered weights after its forward pass. With off, they are kept "
              "for the whole step."},
+    {.name = "frozen-weights", .group = "Mesh", .commands = RUN, .role = ROLE_FREE,
+     .type = TYPE_CHOICE, .offset = AT(frozen_weights), .form = "auto|gathered|sharded",
+     .fallback = "auto",
+     .help = "Keep frozen weights whole on every rank, or shard them too. Auto keeps them gathered "
+             "where they fit."},
 
     {.name = "recompute", .group = "Memory", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(recompute), .form = "auto|none|selective|full",
@@ -342,11 +383,18 @@ const Option option_table[] = {
      .type = TYPE_SWITCH, .offset = AT(export_best), .form = "", .fallback = "false",
      .help = "Make --export take the step that --keep-best has kept, rather than the last step."},
     {.name = "export-dtype", .group = "Export", .commands = RUN, .role = ROLE_FREE,
-     .type = TYPE_CHOICE, .offset = AT(export_dtype), .form = "fp32|bf16|fp16", .fallback = "bf16",
-     .help = "Export the weights in this type."},
+     .type = TYPE_CHOICE, .offset = AT(export_dtype), .form = "auto|fp32|bf16|fp16",
+     .fallback = "auto",
+     .help = "Export the weights in this type. Auto takes bf16, or fp32 for an adapter."},
+    {.name = "export-format", .group = "Export", .commands = RUN, .role = ROLE_FREE,
+     .type = TYPE_CHOICE, .offset = AT(export_format), .form = "model|adapter", .fallback = "model",
+     .help = "Export a whole model, with any adapter merged into it, or the adapter for PEFT."},
     {.name = "dtype", .group = "Export", .commands = COMMAND_EXPORT, .role = ROLE_LAUNCH,
-     .type = TYPE_CHOICE, .offset = AT(dtype), .form = "fp32|bf16|fp16", .fallback = "bf16",
-     .help = "Export the weights in this type."},
+     .type = TYPE_CHOICE, .offset = AT(dtype), .form = "auto|fp32|bf16|fp16", .fallback = "auto",
+     .help = "Export the weights in this type. Auto takes bf16, or fp32 for an adapter."},
+    {.name = "format", .group = "Export", .commands = COMMAND_EXPORT, .role = ROLE_LAUNCH,
+     .type = TYPE_CHOICE, .offset = AT(format), .form = "model|adapter", .fallback = "model",
+     .help = "Export a whole model, with any adapter merged into it, or the adapter for PEFT."},
     {.name = "max-shard-size", .group = "Export", .commands = RUN | COMMAND_EXPORT,
      .role = ROLE_FREE, .type = TYPE_BYTES, .offset = AT(max_shard_size), .form = "SIZE",
      .fallback = "5GB", .min = 1, .max = 1e15,

@@ -5,16 +5,23 @@ template <typename T>
 static __global__ void dropout(Dropout op, const Variables *variables) {
     restore_place(&op.place, variables);
     const int64_t packs = divide_up(op.width, PACK);
-    const MaskRate rate = mask_rate(op.rate);
+    const MaskRate rate = dropout_rate(&op);
     FOR_EACH_ITEM(item, op.tokens * packs) {
         const int64_t token = item / packs, column = item % packs * PACK;
-        const Pack<T> in = load((const T *)op.in + token * op.width, column, op.width);
+        const Pack<T> in = load((const T *)op.in + token * op.stride, column, op.width);
         const uint64_t key = dropout_row_key(&op, token);
         float out[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++)
-            out[i] = in[i] * mask_factor(rate, key, column + i);
-        store((T *)op.out + token * op.width, column, op.width, out);
+            out[i] = in[i] * mask_factor(rate, key, op.first_column + column + i);
+        T *row = (T *)op.out + token * op.stride;
+        if (op.accumulate) {
+            const Pack<T> old = load((const T *)row, column, op.width);
+#pragma unroll
+            for (int i = 0; i < PACK; i++)
+                out[i] += old[i];
+        }
+        store(row, column, op.width, out);
     }
 }
 

@@ -1,0 +1,8 @@
+/* A model with its adapter merged into it: W + scale · B·A, and the adapter's rows in place of
+ * their tokens'. */
+#pragma once
+
+#include "checkpoint/hf/export_request.h"
+
+/* As export_model(), for a model with an adapter. */
+Status merge_export(const ExportedModel *adapted, const ExportRequest *request);

@@ -1,0 +1,195 @@
+#include "checkpoint/whole_model.h"
+
+#include <stdlib.h>
+
+#include "base/log.h"
+#include "checkpoint/hf/foreign.h"
+#include "checkpoint/hf/hub.h"
+#include "checkpoint/sharded/catalog.h"
+#include "models/config/changes.h"
+#include "models/config/config_json.h"
+#include "models/config/presets.h"
+#include "models/units/decoder.h"
+
+#define QUANTIZATION_KEY "quantization_config"
+
+/* Releases `json`. */
+static Status configure(json_t *json, const Names *changes, const char *from, ModelConfig *config) {
+    Status status = model_config_with_changes(json, changes, config);
+    json_decref(json);
+    return error_context(status, "%s", from);
+}
+
+/* What is read from a quantised folder is plain numbers, so nothing made from it has that key. */
+static Status open_config(WholeModel *model, const char *path, const Names *changes,
+                          bool *quantized) {
+    TRY(json_read(path, &model->file_config));
+    const json_t *quantization = json_present(model->file_config, QUANTIZATION_KEY);
+    if ((*quantized = quantization))
+        TRY(error_context(bnb_check_config(quantization), "%s", path));
+    json_object_del(model->file_config, QUANTIZATION_KEY);
+    return configure(json_deep_copy(model->file_config), changes, path, &model->config);
+}
+
+/* A running job may delete the newest between the listing and the opening, for a newer one. */
+Status checkpoint_open_newest(const char *folder, Checkpoint *checkpoint) {
+    if (is_checkpoint(folder))
+        return checkpoint_open(folder, checkpoint);
+    for (;;) {
+        Catalog catalog;
+        TRY(catalog_list(catalog_of(folder).text, &catalog));
+        if (catalog.count == 0) {
+            TRY(foreign_check_folder(folder));
+            return fail(ERROR_INPUT, "%s has neither a config.json nor a checkpoint", folder);
+        }
+        Path newest = catalog_path(catalog_of(folder).text, catalog.steps[0]);
+        free(catalog.steps);
+        checkpoint_close(checkpoint);
+        Status status = checkpoint_open(newest.text, checkpoint);
+        if (status == OK || path_exists(newest.text))
+            return status;
+    }
+}
+
+Status checkpoint_config_with_changes(const Checkpoint *checkpoint, const Names *changes,
+                                      ModelConfig *config) {
+    const char *folder = checkpoint->folder.text;
+    TRY(configure(model_config_to_json(&checkpoint->config), changes, folder, config));
+    if (!model_config_same_shape(config, &checkpoint->config))
+        return fail(ERROR_INPUT,
+                    "%s has weights, so --model-set cannot change its shape; for fresh weights "
+                    "give a preset or a config.json",
+                    folder);
+    return OK;
+}
+
+static Status open_folder(WholeModel *model, const Names *changes, bool *quantized) {
+    Path folder = model->where, config = path_join(folder.text, "config.json");
+    if (!is_checkpoint(folder.text) && path_exists(config.text) &&
+        !path_exists(path_join(folder.text, "metrics.jsonl").text)) {
+        model->kind = SOURCE_HUGGING_FACE;
+        return open_config(model, config.text, changes, quantized);
+    }
+    model->kind = SOURCE_CHECKPOINT;
+    TRY(checkpoint_open_newest(folder.text, &model->checkpoint));
+    model->where = model->checkpoint.folder;
+    return checkpoint_config_with_changes(&model->checkpoint, changes, &model->config);
+}
+
+Status whole_model_locate(const char *name, Path *where) {
+    *where = path_format("%s", name);
+    return !path_exists(name) && hub_is_name(name) && !path_has_suffix(name, ".json")
+               ? hub_find(name, where)
+               : OK;
+}
+
+static Status find(const char *name, const Names *changes, WholeModel *model, bool *quantized) {
+    json_t *preset = model_preset(name);
+    if (preset) {
+        if (path_exists(name))
+            log_warning("%s is taken as the preset; for the file or folder, write ./%s", name,
+                        name);
+        return configure(preset, changes, name, &model->config);
+    }
+    TRY(whole_model_locate(name, &model->where));
+    if (strcmp(name, model->where.text) != 0)
+        snprintf(model->hub_name, sizeof model->hub_name, "%s", name);
+    if (!path_exists(model->where.text))
+        return fail(ERROR_INPUT, "%s is not a file, a folder or a preset (%s)", name,
+                    model_preset_names().text);
+    if (path_is_folder(model->where.text))
+        return open_folder(model, changes, quantized);
+    TRY(foreign_check_file(name));
+    return open_config(model, name, changes, quantized);
+}
+
+/* The cache holds only the files that were asked for, so a model there is often incomplete. */
+static Status suggest_download(const WholeModel *model, Status status) {
+    if (status == ERROR_INPUT && model->hub_name[0])
+        error_context(status, "%s (if files are missing, get them with: hf download %s)",
+                      model->hub_name, model->hub_name);
+    return status;
+}
+
+static void list_tensors(WholeModel *model) {
+    model_tensors(&model->config, &model->table);
+    for (int i = 0; i < model->table.count; i++)
+        model->table.tensors[i].storage = STORAGE_BASE;
+}
+
+/* The files may leave some matrices unquantised. A plan needs no files, and without them takes all
+ * to be quantised. Blocks of another size than ours would be rounded a second time. */
+static void mark_quantized(WholeModel *model) {
+    bool listed = model->kind == SOURCE_HUGGING_FACE && whole_model_open_weights(model, 1) == OK;
+    for (int i = 0; i < model->table.count; i++) {
+        Tensor *tensor = &model->table.tensors[i];
+        const BnbTensor *stored = listed ? model->import.tensors[i].quantized : NULL;
+        if (is_block_matrix(&model->table, tensor) && tensor_fits_nf4(tensor) &&
+            (!listed || (stored && stored->block_size == NF4_BLOCK)))
+            tensor->storage = STORAGE_NF4;
+    }
+    import_close(&model->import);
+}
+
+Status whole_model_open(const char *name, const Names *changes, WholeModel *model) {
+    *model = (WholeModel){.where = path_format("%s", name)};
+    bool quantized = false;
+    Status status = find(name, changes, model, &quantized);
+    TRY(model->kind == SOURCE_HUGGING_FACE ? status : suggest_download(model, status));
+    list_tensors(model);
+    if (quantized)
+        mark_quantized(model);
+    return OK;
+}
+
+Status whole_model_open_as(const char *folder, const json_t *config, WholeModel *model) {
+    *model = (WholeModel){.kind = !folder                 ? SOURCE_FRESH
+                                  : is_checkpoint(folder) ? SOURCE_CHECKPOINT
+                                                          : SOURCE_HUGGING_FACE,
+                          .where = path_format("%s", folder ? folder : "fresh weights")};
+    TRY(model_config_from_json(config, &model->config));
+    list_tensors(model);
+    if (model->kind != SOURCE_CHECKPOINT)
+        return OK;
+    const Checkpoint *checkpoint = &model->checkpoint;
+    TRY(checkpoint_open(folder, &model->checkpoint));
+    if (checkpoint_base(checkpoint) || checkpoint->config.lora.rank ||
+        !model_config_same_shape(&model->config, &checkpoint->config))
+        return fail(ERROR_INPUT, "%s has other tensors", folder);
+    return OK;
+}
+
+Status whole_model_open_weights(WholeModel *model, int threads) {
+    switch (model->kind) {
+    case SOURCE_HUGGING_FACE:
+        import_close(&model->import);
+        return suggest_download(
+            model, import_open(model->where.text, &model->config, &model->table, &model->import));
+    case SOURCE_CHECKPOINT: return checkpoint_index(&model->checkpoint, threads);
+    default: return OK;
+    }
+}
+
+Status whole_model_read(WholeModel *model, int thread, int tensor, const Region *region,
+                        float *values) {
+    switch (model->kind) {
+    case SOURCE_HUGGING_FACE: return import_read(&model->import, tensor, region, values);
+    case SOURCE_CHECKPOINT:
+        return checkpoint_read(&model->checkpoint, thread, tensor, MASTER_SLOT, region, values);
+    default:
+        tensor_initialise(&model->table.tensors[tensor], model->seed, region, values);
+        return OK;
+    }
+}
+
+void whole_model_close_weights(WholeModel *model) {
+    import_close(&model->import);
+    checkpoint_close(&model->checkpoint);
+}
+
+void whole_model_close(WholeModel *model) {
+    whole_model_close_weights(model);
+    tensor_table_free(&model->table);
+    json_decref(model->file_config);
+    *model = (WholeModel){0};
+}

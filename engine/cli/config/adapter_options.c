@@ -1,0 +1,184 @@
+#include "engine/cli/config/adapter_options.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "checkpoint/hf/hf_layout.h"
+#include "engine/train/tensor_patterns.h"
+#include "models/adapter.h"
+#include "models/units/decoder.h"
+
+#define ALL_LINEAR "all-linear"
+
+/* The model without an adapter, and by tensor whether --train-also makes it train whole. */
+typedef struct {
+    TensorTable table;
+    bool *whole;
+} Plain;
+
+/* A pattern that matches nothing is refused when the groups are made. */
+static Plain plain_of(const ModelConfig *config, const Names *train_also) {
+    Plain plain;
+    ModelConfig alone = model_without_adapter(config);
+    model_tensors(&alone, &plain.table);
+    plain.whole = NEW(bool, plain.table.count);
+    bool *matched = NEW(bool, plain.table.count);
+    for (int p = 0; p < train_also->count; p++) {
+        tensor_pattern_match(train_also->items[p], &plain.table, matched);
+        for (int i = 0; i < plain.table.count; i++)
+            plain.whole[i] |= matched[i];
+    }
+    free(matched);
+    return plain;
+}
+
+static Status refuse_target(const TensorTable *table, const char *name) {
+    const Tensor *tensors = table->tensors;
+    bool is_head = strcmp(name, HEAD_MODULE) == 0 || strcmp(name, table->head_module) == 0;
+    if (is_head || module_is_named(tensor_module(&tensors[EMBEDDING_TENSOR]).text, name))
+        return fail(ERROR_INPUT,
+                    "--lora-targets: LoRA goes only on the blocks' matrices; to train %s, give "
+                    "--train-also '*%s.weight'",
+                    name, name);
+    Path names = {""};
+    for (const Tensor *tensor = tensors; tensor->unit <= block_unit(0); tensor++)
+        if (adapter_can_target(table, tensor))
+            names = path_format("%s%s, ", names.text, strrchr(tensor_module(tensor).text, '.') + 1);
+    return fail(ERROR_INPUT,
+                "--lora-targets: '%.100s' is no linear layer; this model has %sor " ALL_LINEAR,
+                name, names.text);
+}
+
+/* As in PEFT, a module that trains whole gets no LoRA. */
+static Status add_target(const Plain *plain, const char *name, LoraConfig *lora) {
+    const TensorTable *table = &plain->table;
+    bool named = false, added = false;
+    for (int i = 0; i < table->count; i++) {
+        const Tensor *tensor = &table->tensors[i];
+        if (!adapter_can_target(table, tensor) ||
+            (strcmp(name, ALL_LINEAR) != 0 && !module_is_named(tensor_module(tensor).text, name)))
+            continue;
+        named = true;
+        if (plain->whole[i])
+            continue;
+        adapter_add_target(lora, tensor);
+        added = true;
+    }
+    if (!named)
+        return refuse_target(table, name);
+    return added ? OK
+                 : fail(ERROR_INPUT,
+                        "--lora-targets %s has no effect, because --train-also trains it whole",
+                        name);
+}
+
+static Status choose_targets(const Plain *plain, const char *list, LoraConfig *lora) {
+    memset(lora->targets, 0, sizeof lora->targets);
+    for (const char *at = list;; at++) {
+        at += strspn(at, " ");
+        int length = (int)strcspn(at, ",");
+        TRY(add_target(plain, path_format("%.*s", length, at).text, lora));
+        if (!*(at += length))
+            return OK;
+    }
+}
+
+static Status make_adapter(const Options *options, const Plain *plain, TokenRange new_tokens,
+                           ModelConfig *config) {
+    LoraConfig *lora = &config->lora;
+    lora->rank = options->lora_rank;
+    lora->alpha = options->lora_alpha == AUTO ? (double)lora->rank : options->lora_alpha;
+    lora->rslora = options->rslora;
+    lora->embedding_rows = new_tokens.count > 0 && !plain->whole[EMBEDDING_TENSOR];
+    lora->head_rows = new_tokens.count > 0 && !config->tied && !plain->whole[plain->table.head];
+    if (lora->embedding_rows || lora->head_rows)
+        lora->tokens[lora->token_ranges++] = new_tokens;
+    return choose_targets(plain, options->lora_targets ? options->lora_targets : ALL_LINEAR, lora);
+}
+
+static Status check_agreement(const Options *options, const Plain *plain, const LoraConfig *lora) {
+    if (options->lora_rank != AUTO && options->lora_rank != lora->rank)
+        return fail(ERROR_INPUT, "it has rank %lld, and --lora-rank is %lld", (long long)lora->rank,
+                    (long long)options->lora_rank);
+    if (options->lora_alpha != AUTO && options->lora_alpha != lora->alpha)
+        return fail(ERROR_INPUT, "it has alpha %g, and --lora-alpha is %g", lora->alpha,
+                    options->lora_alpha);
+    if (options->rslora && !lora->rslora)
+        return fail(ERROR_INPUT, "it was made without --rslora");
+    LoraConfig asked = *lora;
+    if (options->lora_targets)
+        TRY(choose_targets(plain, options->lora_targets, &asked));
+    if (memcmp(asked.targets, lora->targets, sizeof asked.targets) != 0)
+        return fail(ERROR_INPUT, "it is on other matrices than --lora-targets %s",
+                    options->lora_targets);
+    return OK;
+}
+
+static Status refuse_strays(const Options *options) {
+    const char *stray = options->lora_alpha != AUTO     ? "lora-alpha"
+                        : options->lora_dropout != AUTO ? "lora-dropout"
+                        : options->lora_targets         ? "lora-targets"
+                        : options->rslora               ? "rslora"
+                                                        : NULL;
+    return stray ? fail(ERROR_INPUT, "--%s needs --lora-rank", stray) : OK;
+}
+
+static const char *adapter_folder(const ModelSource *model) {
+    return model->resumed            ? model->resumed->folder.text
+           : model->peft.table.count ? model->peft.folder.text
+                                     : model->where.text;
+}
+
+static Status resolve(const Options *options, const ModelSource *model, const Plain *plain,
+                      TokenRange new_tokens, ModelConfig *config) {
+    const char *folder = adapter_folder(model);
+    if (config->lora.rank && new_tokens.count > 0)
+        return fail(
+            ERROR_INPUT,
+            "the adapter of %s cannot take new tokens; export it as a model, and train that",
+            folder);
+    if (config->lora.rank)
+        return error_context(check_agreement(options, plain, &config->lora),
+                             "the adapter of %s cannot change its form", folder);
+    if (model->resumed && (options->lora_rank > 0 || options->adapter))
+        return fail(ERROR_INPUT,
+                    "%s is of a run without an adapter; to train one on it, give it as --model, "
+                    "with another --out",
+                    folder);
+    return options->lora_rank > 0 ? make_adapter(options, plain, new_tokens, config)
+                                  : refuse_strays(options);
+}
+
+/* Those that the model's own tokenizer lacks, and those that its embedding does. */
+static TokenRange grow(const RunVocabulary *vocabulary, ModelConfig *config) {
+    int64_t first = min64(vocabulary->first_new, config->vocabulary);
+    int64_t end = min64(vocabulary->size, vocabulary->rows);
+    if (vocabulary->rows > config->vocabulary) {
+        config->grown_from = config->vocabulary;
+        config->vocabulary = vocabulary->rows;
+    }
+    return (TokenRange){(int32_t)first, (int32_t)max64(end - first, 0)};
+}
+
+Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *model,
+                               Options *options) {
+    ModelConfig config = model->config;
+    TokenRange new_tokens = model->resumed ? (TokenRange){0} : grow(vocabulary, &config);
+    if (config.vocabulary > MODEL_MAX_VOCABULARY)
+        return fail(ERROR_INPUT, "the tokenizer has over %d ids", MODEL_MAX_VOCABULARY);
+    Plain plain = plain_of(&config, &options->train_also);
+    Status status = resolve(options, model, &plain, new_tokens, &config);
+    free(plain.whole);
+    tensor_table_free(&plain.table);
+    TRY(status);
+    LoraConfig *lora = &config.lora;
+    if (lora->rank) {
+        if (options->lora_dropout != AUTO)
+            lora->dropout = options->lora_dropout;
+        options->lora_rank = lora->rank;
+        options->lora_alpha = lora->alpha;
+        options->lora_dropout = lora->dropout;
+    }
+    source_extend(model, &config);
+    return OK;
+}

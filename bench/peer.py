@@ -13,12 +13,23 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 
-def build(config: str, device: torch.device, bf16: bool, compiled: bool) -> Any:
+def with_lora(model: Any, rank: int, bf16: bool) -> Any:
+    """PEFT keeps its adapters in fp32. A frozen model is cast once, unless FSDP casts it."""
+    from peft import LoraConfig, get_peft_model
+
+    if bf16 and not dist.is_initialized():
+        model = model.to(torch.bfloat16)
+    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
+
+
+def build(config: str, device: torch.device, bf16: bool, compiled: bool, lora_rank: int) -> Any:
     """Masters, gradients and their reduction are fp32, as in Tessera."""
     with device:
         model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             AutoConfig.from_pretrained(config), dtype=torch.float32, attn_implementation="sdpa"
         )
+    if lora_rank:
+        model = with_lora(model, lora_rank, bf16)
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
     if compiled:
         for block in blocks:
@@ -48,9 +59,10 @@ def train(args: argparse.Namespace) -> list[float]:
     device = join(args.device)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     bf16 = args.precision == "bf16"
-    model = build(args.model, device, bf16, args.mode == "compiled")
+    model = build(args.model, device, bf16, args.mode == "compiled", args.lora_rank)
     loss_of = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 3e-4, (0.9, 0.95), fused=True)
     tokens = torch.from_numpy(np.load(args.data).astype(np.int64)).to(device)
     samples = tokens.unfold(0, args.seq_len + 1, args.seq_len)
 
@@ -62,7 +74,7 @@ def train(args: argparse.Namespace) -> list[float]:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and ranks == 1):
                 loss = loss_of(model(rows[:, :-1], use_cache=False).logits, rows[:, 1:])
             torch.autograd.backward(loss / len(parts))
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if device.type == "cuda":
@@ -75,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "data", "device", "precision", "mode"):
         parser.add_argument(f"--{name}", required=True)
-    for name in ("seq-len", "global-batch", "micro-batch", "steps", "threads"):
+    for name in ("seq-len", "global-batch", "micro-batch", "steps", "threads", "lora-rank"):
         parser.add_argument(f"--{name}", type=int, required=True)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)

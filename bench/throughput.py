@@ -49,7 +49,7 @@ class Side:
         self.start_ups.append(ended - sum(seconds[1:]) - step - began)
         self.peak_bytes = max(self.peak_bytes, peak)
         print(
-            f"  {self.name:<46}{step_tokens / step:>8.0f} tokens/s, {peak >> 20:>6} MiB at most,"
+            f"  {self.name:<56}{step_tokens / step:>8.0f} tokens/s, {peak >> 20:>6} MiB at most,"
             f" start-up {self.start_ups[-1]:.1f} s",
             flush=True,
         )
@@ -71,6 +71,7 @@ def peers(args: argparse.Namespace, shared: list[str]) -> list[Side]:
     precisions = args.peer_precision or peer_precisions(args.device)
     device = args.peer_device or args.device
     title = "FSDP2" if args.ranks > 1 else "PyTorch"
+    title += " with PEFT" if args.lora_rank else ""
     command = work.python_ranks("peer.py", args.ranks) + shared
     return [
         Side(
@@ -94,6 +95,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         micro_batch=args.micro_batch,
         steps=args.steps,
         threads=work.threads_per_rank(args.ranks),
+        lora_rank=args.lora_rank,
     )
     own = work.flags(
         device=args.device, out=folder / "run", nproc=args.ranks, save_mode="off", shuffle="off"
@@ -133,6 +135,7 @@ def main() -> None:
     parser.add_argument("--global-batch", type=int, default=4)
     parser.add_argument("--micro-batch", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--lora-rank", type=int, default=0, help="train LoRA, beside PEFT")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tessera", type=Path, default=work.TESSERA)
     modes = ["eager", "compiled"]

@@ -22,6 +22,14 @@ SHAPES: dict[str, dict[str, int | bool | str]] = {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
     },
+    "llama-200m": {
+        "vocab_size": 16384,
+        "hidden_size": 1024,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 15,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    },
     "llama-400m": {
         "vocab_size": 16384,
         "hidden_size": 1536,

@@ -82,6 +82,8 @@ void base_model_place(json_t *record, const WholeModel *model) {
         return;
     }
     json_object_set_new(record, "path", json_text(path_absolute(model->where.text).text));
+    if (model->where.text[0] != '/')
+        json_object_set_new(record, "relative_path", json_text(model->where.text));
     if (model->hub_name[0])
         json_object_set_new(record, "hub_name", json_text(model->hub_name));
 }
@@ -104,12 +106,15 @@ const char *base_model_name(const json_t *record) {
     return hub_name ? hub_name : base_model_path(record);
 }
 
+/* The run and its base may have moved together, or the cache may be another. */
 static Status find_recorded(const json_t *record, const char *owner, Path *folder) {
     const char *path = base_model_path(record), *name = base_model_name(record);
-    *folder = path_format("%s", path);
-    if (path_is_folder(path) ||
-        (whole_model_locate(name, folder) == OK && path_is_folder(folder->text)))
-        return OK;
+    const char *places[] = {path, json_string_value(json_object_get(record, "relative_path")),
+                            name};
+    for (int i = 0; i < COUNT_OF(places); i++)
+        if (places[i] && whole_model_locate(places[i], folder) == OK &&
+            path_is_folder(folder->text))
+            return OK;
     return fail(
         ERROR_INPUT,
         "%s holds only what was trained, and its base model, %s, is gone. %s it, or give its "

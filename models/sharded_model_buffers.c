@@ -162,9 +162,11 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     decoder_declare(&model->decoder, config, mesh, &model->table);
     for (int i = 0; settings->group_of && i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
+    char *staging = state_take_staging(settings->groups[0].state.threads, arena);
     model->lowest_trained = lowest_trained_unit(model);
     for (int i = 0; i < model->group_count; i++) {
         ParamGroupSpec spec = settings->groups[i];
+        spec.state.staging = staging;
         spec.gather.backward_ends = model->lowest_trained;
         param_group_lay_out(&model->groups[i], &spec, &model->table, i, mesh, arena);
     }
@@ -200,7 +202,7 @@ Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
 static Status fill_rope_table(ShardedModel *model) {
     Device *device = model->device;
     const Scratch *scratch = &model->scratch;
-    float *staging = (float *)model->groups[0].state.staging;
+    float *staging = (float *)model->groups[0].state.settings.staging;
     int64_t size = model->config->rotary_size, row_bytes = size * (int64_t)sizeof(float);
     for (int64_t first = 0, count; first < scratch->positions; first += count) {
         count = min64(STATE_CHUNK / row_bytes, scratch->positions - first);

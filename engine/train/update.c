@@ -48,7 +48,7 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
 Status updater_start(Updater *updater, const StepState *counts) {
     const State *state = updater->groups[0].state;
     Device *device = state->device;
-    StepState *staged = (StepState *)state->staging;
+    StepState *staged = (StepState *)state->settings.staging;
     *staged = *counts;
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, updater->step_state, staged, sizeof *staged});

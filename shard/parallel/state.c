@@ -11,6 +11,10 @@ static StateSlot *first_own_slot(State *state) {
     return &state->slots[state->has_master ? STATE_MASTER : STATE_MASTER + 1];
 }
 
+char *state_take_staging(int threads, Arena *arena) {
+    return arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, threads * (int64_t)STAGING_BYTES);
+}
+
 void state_lay_out(State *state, const Layout *layout, const StateSettings *settings,
                    Arena *arena) {
     *state = (State){.layout = layout,
@@ -23,8 +27,6 @@ void state_lay_out(State *state, const Layout *layout, const StateSettings *sett
         arena_take(arena, MEMORY_DEVICE, PURPOSE_WEIGHTS, state_weight_bytes(state, size));
     state->slots[STATE_MASTER] =
         (StateSlot){MASTER_SLOT, state->weights, settings->dtype, MEMORY_DEVICE};
-    state->staging = arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
-                                settings->threads * (int64_t)STAGING_BYTES);
     if (!settings->trainable)
         return;
     state->gradients = arena_take(arena, MEMORY_DEVICE, PURPOSE_GRADIENTS,
@@ -59,7 +61,7 @@ typedef struct {
 } Chunk;
 
 static void *staging_of(const State *state, int thread, DType dtype) {
-    return state->staging + thread * (int64_t)STAGING_BYTES +
+    return state->settings.staging + thread * (int64_t)STAGING_BYTES +
            (dtype == DTYPE_F32 ? 0 : 4 * STATE_CHUNK);
 }
 

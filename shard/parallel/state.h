@@ -23,6 +23,7 @@ typedef struct {
     const char *optimizer_slots[MAX_OPTIMIZER_SLOTS]; /* NULL past the last */
     bool offload_optimizer;                           /* the slots live in host memory */
     int threads;                                      /* that fill or save it */
+    char *staging; /* [threads] of a chunk in fp32, then in a narrower type */
 } StateSettings;
 
 typedef struct {
@@ -40,7 +41,6 @@ typedef struct {
     StateSlot slots[MAX_STATE_SLOTS];
     int slot_count;
     bool has_master; /* if not, the weights are their own master */
-    char *staging;   /* [threads] of a chunk in fp32, then in bf16 */
 } State;
 
 static inline bool state_is_nf4(const State *state) {
@@ -52,6 +52,8 @@ static inline int64_t state_weight_bytes(const State *state, int64_t count) {
     return state_is_nf4(state) ? nf4_bytes(count) : count * dtype_size(state->settings.dtype);
 }
 
+/* A model's states are filled one after the other, so they share this. */
+char *state_take_staging(int threads, Arena *arena);
 void state_lay_out(State *state, const Layout *layout, const StateSettings *settings, Arena *arena);
 
 /* Gives a region's values in the slot of that name. It runs on several threads at once, numbered

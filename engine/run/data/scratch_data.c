@@ -74,7 +74,7 @@ Status scratch_data_open(const ScratchRequest *request, const Names *names, Scra
     else if (!self || self->rank == 0 || owner.every_rank)
         TRY(make_folder(data));
     if (request->model && request->model->kind == SOURCE_CHECKPOINT)
-        TRY(reading_record_from_json(request->model->checkpoint.manifest, &owner.record));
+        TRY(reading_record_from_json(source_checkpoint(request->model)->manifest, &owner.record));
     owner.record.tables_as_text = false;
     if (owner.every_rank)
         TRY(agree_broadcast(owner.control, "the date", &preparing.rows.chat.date,

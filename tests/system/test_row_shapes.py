@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 import shlex
 from importlib.util import find_spec
 from pathlib import Path
@@ -256,6 +257,25 @@ def test_the_examples_of_one_conversation_are_held_out_together(bench, qwen):
 )
 def test_what_no_template_could_be_given_is_refused(bench, qwen, row, words):
     assert words in bench.refusal("a", lines([row]), tokenizer=qwen[0])
+
+
+def test_rows_with_any_value_in_any_place_are_read_or_skipped(bench, qwen, sample):
+    values = [None, "", "x", "[1]", "{}", 0, 1.5, True, [], [[]], [None], {}, {"name": 1}, [{}]]
+
+    def mangled(value, generator):
+        if generator.random() < 0.06:
+            return generator.choice(values)
+        if isinstance(value, dict):
+            kept = (key for key in value if generator.random() > 0.03)
+            return {key: mangled(value[key], generator) for key in kept}
+        return [mangled(one, generator) for one in value] if isinstance(value, list) else value
+
+    for seed in sample(range(100), 2):
+        generator = random.Random(seed)
+        shapes = [*SHAPES, *[tool_chat(TIDE, ARGUMENTS)] * 9] * 30
+        rows = [mangled(row, generator) for row in shapes]
+        data = lines(row for row in rows if isinstance(row, dict))
+        assert len(bench.prepare("a.jsonl", data, tokenizer=qwen[0], on_error="skip")) > 30
 
 
 def test_strings_go_through_the_template_on_request(bench):

@@ -1,8 +1,11 @@
 """--add-token gives the ids of add_special_tokens(), in files that transformers loads."""
 
+import shutil
+
 import pytest
 from corpora import Bench, lines
 from pipelines import documents
+from product import assert_identical
 from test_tokenizer_carrying import export, make_model, tokenizer_files
 from test_tokenizer_settings import CASES, CLASSES, TEXTS, make
 from transformers import AutoTokenizer
@@ -73,3 +76,11 @@ def test_tokens_are_added_to_the_model_where_the_data_has_no_tokenizer(new_run, 
     size = len(AutoTokenizer.from_pretrained(tmp_path / "model"))
     run.train(add_token="<a>")
     assert export(run.folder, tmp_path / "export")("<a>").input_ids == [size]
+
+
+def test_a_model_of_bytes_that_has_grown_prepares_its_text_again(bench, new_run):
+    data = bench.write("a.jsonl", lines(["a <new> text"] * 30))
+    flags = {"model": "tiny", "data": data, "add_token": "<new>", "steps": 2}
+    run = new_run(**flags).train(stop_after=1)
+    shutil.rmtree(run.folder / "data")
+    assert_identical(run.train(), new_run(**flags).train())

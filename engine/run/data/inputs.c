@@ -114,8 +114,11 @@ static Status find_tokenizer(const Preparation *work, SavedTokenizer *saved,
         return OK;
     TRY(source_tokenizer(work->owner->model, saved));
     bool has_own = tokenizer_files_have_vocabulary(&saved->files);
-    bool takes_bytes = work->owner->model->config.vocabulary == BYTES_VOCABULARY &&
-                       (!has_own || (saved->from_data && !saved->files.data[FILE_CHAT_TEMPLATE]));
+    const ModelConfig *config = &work->owner->model->config;
+    bool is_bare = saved->from_data && !saved->files.data[FILE_CHAT_TEMPLATE];
+    bool takes_bytes = config->vocabulary == BYTES_VOCABULARY
+                           ? !has_own || is_bare
+                           : !has_own && config->grown_from == BYTES_VOCABULARY;
     if (!takes_bytes)
         return has_own ? tokenizer_open(&saved->files, tokenizer) : OK;
     saved_tokenizer_free(saved);

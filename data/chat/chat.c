@@ -111,23 +111,27 @@ static void probe_forms(const Tokenizer *tokenizer, Chat *chat) {
                                      closer);
 }
 
-Status chat_open(const Tokenizer *tokenizer, const TokenizerFiles *files,
-                 const ChatSettings *settings, Chat **opened) {
-    Status status;
-    Chat *chat = NEW(Chat, 1);
-    *chat = (Chat){.variables = json_object(), .train_on = settings->train_on};
-    TRY_OR_DONE(template_choose(tokenizer, files, settings->template_name, &chat->choice));
-    TRY_OR_DONE(parse_form(chat, chat->choice.source, settings->date, &chat->forms[FORM_DEFAULT]));
+static Status fill(const Tokenizer *tokenizer, const TokenizerFiles *files,
+                   const ChatSettings *settings, Chat *chat) {
+    TRY(template_choose(tokenizer, files, settings->template_name, &chat->choice));
+    TRY(parse_form(chat, chat->choice.source, settings->date, &chat->forms[FORM_DEFAULT]));
     if (chat->choice.tool_source)
-        TRY_OR_DONE(
-            parse_form(chat, chat->choice.tool_source, settings->date, &chat->forms[FORM_TOOLS]));
-    TRY_OR_DONE(add_special_tokens(files, chat->variables));
-    TRY_OR_DONE(add_variables(chat, &settings->variables));
+        TRY(parse_form(chat, chat->choice.tool_source, settings->date, &chat->forms[FORM_TOOLS]));
+    TRY(add_special_tokens(files, chat->variables));
+    TRY(add_variables(chat, &settings->variables));
     probe_forms(tokenizer, chat);
-done:
-    if (status != OK)
-        chat_close(chat);
-    *opened = status == OK ? chat : NULL;
+    return OK;
+}
+
+Status chat_open(const Tokenizer *tokenizer, const TokenizerFiles *files,
+                 const ChatSettings *settings, Chat **chat) {
+    *chat = NEW(Chat, 1);
+    **chat = (Chat){.variables = json_object(), .train_on = settings->train_on};
+    Status status = fill(tokenizer, files, settings, *chat);
+    if (status != OK) {
+        chat_close(*chat);
+        *chat = NULL;
+    }
     return status;
 }
 

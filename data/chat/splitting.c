@@ -48,7 +48,7 @@ static void host_free(Host *host) {
 
 /* With `inverted`, all but the ranges is trained on. */
 static void host_emit(Host *host, bool inverted, Examples *examples) {
-    if (host->count == 0 && !inverted)
+    if (!host->trace.text || (host->count == 0 && !inverted))
         return;
     Marked marked = {0};
     text_add(&marked.text, host->trace.text, host->trace.bytes);
@@ -138,7 +138,9 @@ static void note_precedent(Splitter *splitter, const Answer *answer, Range range
 
 /* Mistral's templates give the system prompt only to a user's message that is the last. */
 static Status emit_after_prompt(Splitter *splitter, const Answer *answer) {
-    TRY(trace_check_context(answer->prompt.text ? &answer->prompt : answer->own, answer->message));
+    if (!answer->prompt.text)
+        return trace_check_context(answer->own, answer->message);
+    TRY(trace_check_context(&answer->prompt, answer->message));
     host_emit(&splitter->shorter, false, splitter->examples);
     host_free(&splitter->shorter);
     Marked marked = {0};

@@ -24,8 +24,9 @@ VARIABLES = {
 # List of strings, a list of Numbers, a list of Objects, a Dict, or Anything. The first of each
 # pair of tables has no expression within.
 LEAVES = {
-    "S": r"""text ; word ; empty ; 'a' ; "," ; ' ' ; 'A b' 'c' ; '\n' ; '\x41\u00e9\101\q\\' ; '}}%}'
-        ; rows[1].content ; rows.0['role'] ; ns.s ; s ; '1_0' ; ' 2.50 ' ; '</think>' ; table.k""",
+    "S": r"""text ; word ; empty ; 'a' ; "," ; ' ' ; 'A b' 'c' ; '\n' ; '\x41\u00e9\101\q\\'
+        ; '}}%}' ; rows[1].content ; rows.0['role'] ; ns.s ; s ; '1_0' ; ' 2.50 ' ; '</think>'
+        ; table.k""",
     "I": "count ; 0 ; 1 ; 2 ; -1 ; -2 ; 7 ; 0x1F ; 1_0 ; ns.i ; i ; true ; rows[0].n",
     "R": "real ; 0.1 ; 1e3 ; -7.5 ; 1.5E-7 ; 123456789.125 ; 1e22 ; 5.684341886080802e-14",
     "B": "true ; False ; loop is defined and loop.last ; missing is defined",

@@ -3,6 +3,7 @@ them."""
 
 import functools
 import importlib.util
+import itertools
 import json
 import re
 from datetime import datetime
@@ -44,3 +45,10 @@ def save_tokenizer(folder):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=library, bos_token="<s>", eos_token="</s>")
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def bracketed(example):
+    """The text of one of the driver's examples, with what is trained on in brackets."""
+    text, cuts = example["text"].encode(), [0, *example["marks"], None]
+    parts = [text[start:end].decode() for start, end in itertools.pairwise(cuts)]
+    return "".join(f"⟦{part}⟧" if i % 2 else part for i, part in enumerate(parts))

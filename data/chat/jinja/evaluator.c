@@ -328,6 +328,7 @@ Status evaluate(Machine *machine, const Node *node, Object *value) {
         heap->steps_left--;
         return OK;
     }
+    *value = OBJECT_NONE;
     if (!heap_enter(heap))
         return machine_blame(machine, node, heap_failure(heap));
     Status status = evaluate_compound(machine, node, value);

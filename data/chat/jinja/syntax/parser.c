@@ -132,7 +132,7 @@ static Status parse_macro(Parser *parser, bool in_loop, Node **node) {
     TRY(parser_expect(parser, "("));
     bool has_defaults = false;
     for (Node **tail = &macro->body->items; !parser_takes(parser, ")"); tail = &(*tail)->next) {
-        TRY(macro->body->items ? parser_expect(parser, ",") : OK);
+        TRY(tail == &macro->body->items ? OK : parser_expect(parser, ","));
         TRY(parse_variable(parser, tail));
         has_defaults |= parser_sees(parser, "=");
         if (has_defaults) {

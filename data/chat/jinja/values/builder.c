@@ -8,7 +8,7 @@ static void *grown(Heap *heap, const void *old, int64_t count, int64_t capacity,
     if (!heap_affords(heap, capacity, size))
         return NULL;
     void *larger = heap_take(heap, capacity * size);
-    return count > 0 ? memcpy(larger, old, (size_t)(count * size)) : larger;
+    return old ? memcpy(larger, old, (size_t)(count * size)) : larger;
 }
 
 static void add_span(Builder *builder, Span span) {

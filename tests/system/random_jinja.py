@@ -21,8 +21,8 @@ VARIABLES = {
 }
 
 # A capital letter after $ stands for an expression: a String, an Integer, a Real, a Boolean, a
-# List of strings, a list of Numbers, a list of Objects, a Dict, or Anything. The first of each
-# pair of tables has no expression within.
+# List of strings, a list of Numbers, a list of Objects, a Dict, or Anything. The first of the
+# two tables has no expression within. Integers stay small, since they repeat strings.
 LEAVES = {
     "S": r"""text ; word ; empty ; 'a' ; "," ; ' ' ; 'A b' 'c' ; '\n' ; '\x41\u00e9\101\q\\'
         ; '}}%}' ; rows[1].content ; rows.0['role'] ; ns.s ; s ; '1_0' ; ' 2.50 ' ; '</think>'
@@ -50,7 +50,7 @@ FORMS = {
         ; $S.removesuffix($S) ; m($A, b=$A) ; m(*$L) ; $S.split('</think>')[-1]
         ; strftime_now('%d %b %Y, %A %-m %j %H:%M%z %%')""",
     "I": """$I + $I ; $I - $I * $I ; $I // $I ; $I % $I ; $I ** 2 ; -$I ; $S | length ; $L | count
-        ; $D | length ; $S | int ; $R | int ; $A | int(5) ; $I | abs ; $N | sum ; $S.find($S)
+        ; $D | length ; $S | int % 99 ; $R | int % 99 ; $I | abs ; $N | sum ; $S.find($S)
         ; $O | sum('n', 1) ; $S.rfind($S, $I) ; $S.find($S, $I) ; $S.count($S) ; $N.count($I)""",
     "R": """$R + $I ; $I / $I ; $R * $R ; $R // $R ; $R % $I ; $R - $R ; 2 ** -count ; $S | float
         ; $R | round ; $R | round(2) ; $R | abs ; -$R ; $I | float""",
@@ -80,7 +80,7 @@ FORMS = {
         ; $A and $A ; $L[$I] ; $S[$I] ; $D[$S] ; $D.get($S) ; $D.get('b', $A) ; $D.b ; $L | first
         ; $N | last ; $S | first ; $L | max ; $N | min ; $O | max(attribute='n') ; $D | dictsort
         ; $D.values() | list ; $D.items() | list ; $D | dictsort(true, reverse=true)
-        ; $L | select | first ; $D['items'] is mapping""",
+        ; $L | select | first ; [$A | int(5)] ; $D['items'] is mapping""",
 }
 LOOP_MEMBERS = "index index0 revindex revindex0 first last length previtem nextitem cycle(1,2)"
 TEXTS = ["a", " ", "  ", "\n", "\n\n", "\t", " \n ", "\r\n", "é", "{ ", "}", "%}", "\u3000", "#"]

@@ -1,7 +1,6 @@
 """The interpreter gives what transformers' Jinja gives, or fails and names what it lacks."""
 
 import random
-import re
 import warnings
 
 import pytest
@@ -36,7 +35,7 @@ def test_generated_templates_render_as_in_jinja2(sample):
     rendered = unsupported = 0
     for source, got in zip(sources, render(*sources, **VARIABLES), strict=True):
         wanted = reference(source, VARIABLES)
-        if wanted is not None and re.search("not supported|more memory", got.get("error", "")):
+        if wanted is not None and "not supported" in got.get("error", ""):
             unsupported += 1
             continue
         assert got.get("text") == wanted, (source, got)
@@ -115,7 +114,7 @@ def test_a_template_is_stopped_at_its_limits():
 
     doubled = repeated(80, "ns.a = [ns.a, ns.a] %}{% set ns.b = [ns.b, ns.b]")
     cases = {
-        "{% for a in range(99999) %}" * 2 + "{% endfor %}" * 2: "steps",
+        "{% set r = range(99999) %}" + "{% for a in r %}" * 2 + "{% endfor %}" * 2: "steps",
         doubled + "{{ ns.a == ns.b }}": "steps",
         repeated(80, "ns.s = ns.s ~ ns.s"): "memory",
         "{{ 'x' * 2 ** 62 }}": "memory",

@@ -19,3 +19,7 @@ typedef struct {
     const json_t *variables; /* an object, or NULL; they win over --template-var */
     const Trained *trained;  /* [messages], or NULL for the rule alone */
 } Conversation;
+
+/* What a template may leave out of a conversation that is still worth training on, as transformers
+ * would lay it out. */
+typedef enum { OMITS_REASONING, OMITS_TEXT_BESIDE_CALL, OMITS_TOOLS, OMISSION_COUNT } Omission;

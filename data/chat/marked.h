@@ -19,6 +19,7 @@ void marked_free(Marked *marked);
 typedef struct {
     Marked *items;
     int64_t count;
+    unsigned omissions; /* a bit for each Omission of their conversations */
 } Examples;
 
 void examples_free(Examples *examples);

@@ -60,6 +60,7 @@ static bool probe(Prober *prober, json_t *answer, json_t *next) {
     bool works = false;
     json_t *messages = json_pack("[o, o, o*]", said("user", "Why?"), answer, next);
     for (int attempt = 0; attempt < 2 && !works; attempt++) {
+        unsigned omissions = 0;
         forget(prober);
         prober->conversation =
             (Conversation){json_incref(messages), .tools = attempt ? prober->tools : NULL};
@@ -68,7 +69,7 @@ static bool probe(Prober *prober, json_t *answer, json_t *next) {
             trace_make(&prober->dialogue, prober->dialogue.count, false, &prober->whole) == OK &&
             answer_find(&prober->dialogue, prober->markers, &prober->whole, ANSWER,
                         &prober->answer) == OK &&
-            trace_check_message(prober->answer.own, ANSWER) == OK;
+            trace_check_message(prober->answer.own, ANSWER, &omissions) == OK && !omissions;
     }
     json_decref(messages);
     return works;

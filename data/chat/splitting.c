@@ -169,8 +169,13 @@ static Status train_answer(Splitter *splitter, int64_t message) {
     }
     TRY_OR_DONE(answer_find(splitter->dialogue, splitter->markers, &splitter->whole.trace, message,
                             &answer));
-    TRY_OR_DONE(trace_check_message(answer.own, message));
-    if (trace_check_context(answer.own, message) != OK) {
+    TRY_OR_DONE(trace_check_message(answer.own, message, &splitter->examples->omissions));
+    bool lacks_tools = trace_omits_tools(answer.own);
+    bool only_prompt_has_tools =
+        lacks_tools && answer.prompt.text && !trace_omits_tools(&answer.prompt);
+    if (lacks_tools && !only_prompt_has_tools)
+        splitter->examples->omissions |= 1U << OMITS_TOOLS;
+    if (trace_check_context(answer.own, message) != OK || only_prompt_has_tools) {
         status = emit_after_prompt(splitter, &answer);
     } else if (answer_place(&answer, splitter->markers, &splitter->whole.trace, &range)) {
         pick_answer(splitter, range);
@@ -234,7 +239,7 @@ static Status pick_messages(Splitter *splitter) {
             TRY(train_answer(splitter, i));
         } else if (is_trained && !all) {
             TRY(trace_check_context(&splitter->whole.trace, i));
-            TRY(trace_check_message(&splitter->whole.trace, i));
+            TRY(trace_check_message(&splitter->whole.trace, i, &splitter->examples->omissions));
             pick_text(splitter, i);
         } else if (!is_trained && all) {
             leave_out(splitter, i, is_answer);

@@ -46,19 +46,16 @@ static Status refuse_loss(const Trace *trace, int64_t place) {
     long long message = part->message, index = part->index;
     const char *share = trace->shown[place] > 0 ? "part of " : "";
     const char *remedy = "take that out of the data, or give a --chat-template that keeps it";
-    if (part->kind == PART_REASONING &&
-        jinja_reads(trace->dialogue->template->jinja, "enable_thinking"))
-        remedy = "try --template-var enable_thinking=true, or take that out of the data";
     if (part->kind == PART_TOOL)
         return fail(ERROR_INPUT, "the chat template leaves out tools[%lld]; %s", index, remedy);
     if (part->kind >= PART_CALL)
         return fail(
             ERROR_INPUT, "the chat template leaves out %stool_calls[%lld] of messages[%lld]; %s",
             part->kind == PART_ARGUMENTS ? "the arguments of " : "", index, message, remedy);
-    return fail(ERROR_INPUT,
-                "the chat template leaves out %sthe %s of messages[%lld], whose role is %.40s; %s",
-                share, part->kind == PART_REASONING ? "reasoning" : "content", message,
-                dialogue_role(trace->dialogue, message), remedy);
+    return fail(
+        ERROR_INPUT,
+        "the chat template leaves out %sthe content of messages[%lld], whose role is %.40s; %s",
+        share, message, dialogue_role(trace->dialogue, message), remedy);
 }
 
 Status trace_check_context(const Trace *trace, int64_t count) {
@@ -66,6 +63,7 @@ Status trace_check_context(const Trace *trace, int64_t count) {
     for (int64_t i = 0; i < dialogue->part_count && dialogue->parts[i].message < count; i++) {
         const Part *part = &dialogue->parts[i];
         if (part->bytes > 0 && trace->shown[i] == 0 && part->kind != PART_REASONING &&
+            (part->kind != PART_TOOL || dialogue->template->dialect.lacks_calls) &&
             (part->kind != PART_CONTENT || !dialogue_has_calls(dialogue, part->message)))
             return refuse_loss(trace, i);
     }
@@ -102,9 +100,37 @@ static bool shows_all(const Trace *trace, int64_t place) {
     return missing <= 0;
 }
 
-Status trace_check_message(const Trace *trace, int64_t message) {
-    for (int64_t i = 0; i < trace->dialogue->part_count; i++)
-        if (trace->dialogue->parts[i].message == message && !shows_all(trace, i))
+/* OMISSION_COUNT for a loss that cannot be borne. */
+static Omission omission_of(const Trace *trace, int64_t place) {
+    static const char end_of_reasoning[] = "</think>";
+    const Part *part = &trace->dialogue->parts[place];
+    if (part->kind == PART_REASONING)
+        return OMITS_REASONING;
+    if (part->kind != PART_CONTENT)
+        return OMISSION_COUNT;
+    if (dialogue_has_calls(trace->dialogue, part->message))
+        return OMITS_TEXT_BESIDE_CALL;
+    bool reasons = part->text && memmem(part->text->data, (size_t)part->text->bytes,
+                                        end_of_reasoning, sizeof end_of_reasoning - 1);
+    return reasons && trace->shown[place] > 0 ? OMITS_REASONING : OMISSION_COUNT;
+}
+
+Status trace_check_message(const Trace *trace, int64_t message, unsigned *omissions) {
+    for (int64_t i = 0; i < trace->dialogue->part_count; i++) {
+        const Part *part = &trace->dialogue->parts[i];
+        if (part->message != message || shows_all(trace, i))
+            continue;
+        Omission omission = omission_of(trace, i);
+        if (omission == OMISSION_COUNT)
             return refuse_loss(trace, i);
+        *omissions |= 1U << omission;
+    }
     return OK;
+}
+
+bool trace_omits_tools(const Trace *trace) {
+    for (int64_t i = 0; i < trace->dialogue->part_count; i++)
+        if (trace->dialogue->parts[i].kind == PART_TOOL && !shows_all(trace, i))
+            return true;
+    return false;
 }

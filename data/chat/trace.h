@@ -29,8 +29,11 @@ bool trace_has_at(const Trace *trace, int64_t at, const char *wanted, int64_t by
 /* Where the white space from `at` on ends. */
 int64_t trace_after_spaces(const Trace *trace, int64_t at);
 
-/* Fails if the template has left out a tool, or one of the first `count` messages or a call in it.
- * It may shorten them, and drop the assistant's reasoning and what that says beside a call. */
+/* Fails if the template has left out one of the first `count` messages or a call in it, or the
+ * tools where it knows nothing of calls. It may shorten the messages, and drop the assistant's
+ * reasoning and what that says beside a call. */
 Status trace_check_context(const Trace *trace, int64_t count);
-/* Fails if the template has left out any of the message's text or calls. */
-Status trace_check_message(const Trace *trace, int64_t message);
+/* Fails if the template has left out any of the message's text or calls, but for what it adds to
+ * `omissions`, which has a bit for each Omission. */
+Status trace_check_message(const Trace *trace, int64_t message, unsigned *omissions);
+bool trace_omits_tools(const Trace *trace);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/chat/chat_settings.h"
+#include "data/chat/conversation.h"
 #include "data/corpus/batches/batch.h"
 
 #define HOLDOUT_FOLDER "holdout"
@@ -14,14 +15,15 @@ typedef struct {
     Position next;
     int64_t shards[PART_COUNT], documents[PART_COUNT], tokens[PART_COUNT];
     int64_t trained, empty, skipped_rows, skipped_files, cuts;
-    int64_t unwanted;       /* rows that say not to train on them */
-    int64_t divided;        /* rows of several documents */
-    int64_t further;        /* examples that conversations gave beyond their first */
-    int64_t without_target; /* examples */
-    int64_t kinds;          /* a bit for each DocumentKind that there has been */
-    uint64_t effects;       /* as in documents/effects.h */
-    int32_t wide;           /* ids take 32 bits */
-    ChatDate date;          /* that the template is given; zeros if it takes none */
+    int64_t unwanted;                /* rows that say not to train on them */
+    int64_t divided;                 /* rows of several documents */
+    int64_t further;                 /* examples that conversations gave beyond their first */
+    int64_t without_target;          /* examples */
+    int64_t omitted[OMISSION_COUNT]; /* conversations from which the template left that out */
+    int64_t kinds;                   /* a bit for each DocumentKind that there has been */
+    uint64_t effects;                /* as in documents/effects.h */
+    int32_t wide;                    /* ids take 32 bits */
+    ChatDate date;                   /* that the template is given; zeros if it takes none */
 } PrepareProgress;
 
 typedef struct {

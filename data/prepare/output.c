@@ -151,6 +151,8 @@ static Status take_document(Output *output, const Batch *batch, const Document *
         shard_writer_keep_apart(output->writers[output->part]);
     progress->trained += trained;
     progress->without_target += mask && trained == mask[0];
+    for (Omission omission = 0; omission < OMISSION_COUNT; omission++)
+        progress->omitted[omission] += document->omissions >> omission & 1;
     end_document(output, document->kind);
     progress->further += output->keeps_part;
     output->keeps_part = document->split;

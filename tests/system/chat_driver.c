@@ -61,8 +61,9 @@ static json_t *examples_of(const Chat *chat, const json_t *row) {
         json_t *marks = json_array();
         for (int64_t j = 0; j < example->mark_count; j++)
             json_array_append_new(marks, json_integer(example->marks[j]));
-        json_array_append_new(result, json_pack("{s:s%, s:o}", "text", example->text.data,
-                                                (size_t)example->text.bytes, "marks", marks));
+        json_array_append_new(result, json_pack("{s:s%, s:o, s:b}", "text", example->text.data,
+                                                (size_t)example->text.bytes, "marks", marks,
+                                                "warned", examples.omissions != 0));
     }
     examples_free(&examples);
     return result;

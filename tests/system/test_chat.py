@@ -313,16 +313,24 @@ def test_a_message_is_spelt_as_the_template_wants_it(bench):
         assert "not used" not in bench.log
 
 
+def test_reasoning_that_a_template_drops_is_counted_in_a_warning(bench):
+    make_tokenizer(
+        bench.folder / "t", CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    )
+    chats = [turns("q", "a"), reasoned(turns("q", "a")), turns("q", "<think>r</think>a")]
+    plain, *others = bench.prepare("a", lines({"messages": one} for one in chats), tokenizer="t")
+    assert others == [plain, plain]
+    assert "in 2 conversations the chat template leaves out the assistant's reasoning" in bench.log
+
+
 @pytest.mark.sanitize
 def test_a_conversation_that_loses_something_is_refused(bench):
     chat = turns("q", "a")
-    inline = turns("q", "<think>r</think>a")
     without_system = CHATML.replace("in messages", "in messages if m.role != 'system'")
     for words, template, row in [
         ("no message from the assistant", CHATML, {"messages": chat[:1]}),
         ("leaves out tools[0]", CHATML, {"messages": chat, "tools": [TOOL]}),
         ("leaves out tool_calls[0] of messages[1]", CHATML, {"messages": CALLING}),
-        ("leaves out the reasoning of messages[1]", CHATML, {"messages": reasoned(chat)}),
         (
             "messages[0], whose role is system",
             without_system,
@@ -330,8 +338,8 @@ def test_a_conversation_that_loses_something_is_refused(bench):
         ),
         (
             "part of the content",
-            CHATML.replace("m.content", "m.content.split('</think>')[-1]"),
-            {"messages": inline},
+            CHATML.replace("m.content", "m.content.split('.')[-1]"),
+            {"messages": turns("q", "r.a")},
         ),
         ("cannot be told", CHATML + "{{ messages[0].content }}", {"messages": chat}),
         ("variable mood", CHATML, {"messages": chat, "chat_template_kwargs": {"mood": 1}}),

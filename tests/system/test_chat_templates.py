@@ -1,5 +1,5 @@
 """Every real template in TRL's package gives apply_chat_template's ids, with the assistant's text
-trained on and nobody else's. A conversation that a template cannot show is refused."""
+trained on and nobody else's. What a template cannot show draws a warning or is refused."""
 
 import copy
 import itertools
@@ -124,13 +124,13 @@ SPELLINGS = [
 SPELLINGS += [{"strings": True}, {"strings": True, "blank": None}, {"strings": True, "blank": ""}]
 
 
-def shown_prefixes(tokenizer, source, chat):
-    """The text of the conversation up to each answer and as a whole, in the first spelling with
-    which transformers shows all of it; None if there is none."""
+def spelt(tokenizer, source, chat, day):
+    """For each spelling that transformers takes: the messages, where their answers end, and the text
+    of the conversation up to each answer and as a whole."""
     for spelling in SPELLINGS:
         messages = respelt(chat["messages"], **spelling)
         ends = [i + 1 for i, message in enumerate(messages) if message["role"] == "assistant"]
-        options = {"tools": chat.get("tools"), "strftime_now": date.today().strftime}
+        options = {"tools": chat.get("tools"), "strftime_now": day.strftime}
         try:
             texts = [
                 tokenizer.apply_chat_template(
@@ -140,6 +140,12 @@ def shown_prefixes(tokenizer, source, chat):
             ]
         except Exception:
             continue
+        yield messages, ends, texts
+
+
+def shown_prefixes(tokenizer, source, chat):
+    """Those texts in the first spelling that shows all of it; None if there is none."""
+    for messages, ends, texts in spelt(tokenizer, source, chat, date.today()):
         wanted = [
             [w for w in words_of([messages[:end], chat.get("tools")]) if "HEARD" in w]
             + words_of(messages[end - 1])
@@ -175,6 +181,19 @@ def trained_runs(tokenizer, ids, mask):
     return [tokenizer.decode([id for id, _ in run]) for trained, run in runs if trained]
 
 
+def assert_trains_on_what_is_shown(tokenizer, source, chat, examples):
+    renderings = [
+        text for _, _, texts in spelt(tokenizer, source, chat, DRIVER_DATE) for text in texts
+    ]
+    assert all(example["text"] in renderings for example in examples)
+    shown = {word for one in examples for word in words_of(one["text"]) if "SAID" in word}
+    assert sorted(trained_words(examples)) == sorted(shown)
+
+
+def trained_words(examples):
+    return words_of(re.findall("⟦[^⟧]*⟧", "".join(map(bracketed, examples))))
+
+
 def test_the_package_has_its_templates():
     assert len(ORIGINALS) > 100
     assert len(REWRITES) > 90
@@ -187,9 +206,16 @@ def test_a_real_template_gives_its_ids_and_trains_on_the_assistant_alone(
     path, bench = trl_templates()[name], Bench(tmp_path)
     texts = {kind: shown_prefixes(tokenizer, path.read_text(), CHATS[kind]) for kind in CHATS}
     for kind, result in zip(CHATS, driven[name]["results"], strict=True):
-        assert texts[kind] or re.search("leaves out|raise_exception|has no place for", result), kind
+        if isinstance(result, str):
+            assert not texts[kind], kind
+            assert re.search("leaves out|raise_exception|has no place for", result), kind
+            continue
+        assert result[0]["warned"] == (not texts[kind]), kind
+        if not texts[kind]:
+            assert_trains_on_what_is_shown(tokenizer, path.read_text(), CHATS[kind], result)
     assert texts["plain"]
     assert texts["multi-turn"]
+    assert not isinstance(driven[name]["results"][[*CHATS].index("reasoning")], str)
 
     kinds = [kind for kind in CHATS if texts[kind]]
     rows = lines(CHATS[kind] for kind in kinds)
@@ -298,9 +324,13 @@ def test_any_conversation_trains_on_each_word_of_the_assistant_once_or_is_refuse
         for chat, result in zip(chats, got["results"], strict=True):
             if isinstance(result, str):
                 continue
-            trained = re.findall("⟦[^⟧]*⟧", "".join(map(bracketed, result)))
-            said = [word for word in words_of(chat) if "SAID" in word]
-            assert sorted(words_of(trained)) == sorted(said), (name, chat)
+            trained, said = trained_words(result), [w for w in words_of(chat) if "SAID" in w]
+            if result and result[0]["warned"]:
+                messages = chat["messages"]
+                asides = [m.get("reasoning_content") for m in messages]
+                asides += [m["content"] for m in messages if "tool_calls" in m]
+                said = [word for word in said if word in trained or word not in words_of(asides)]
+            assert sorted(trained) == sorted(said), (name, chat)
             accepted += 1
     assert accepted > 0.6 * len(chats) * len(paths)
 

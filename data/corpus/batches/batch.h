@@ -37,9 +37,10 @@ typedef struct {
     int row;
     DocumentKind kind;
     int64_t ids_end;
-    bool packed;   /* it is followed by another that the same row had packed */
-    bool split;    /* it is followed by another example of the same conversation */
-    bool unwanted; /* the row says not to train on it, so it has no ids */
+    bool packed;        /* it is followed by another that the same row had packed */
+    bool split;         /* it is followed by another example of the same conversation */
+    bool unwanted;      /* the row says not to train on it, so it has no ids */
+    unsigned omissions; /* of the row's last: what the chat template left out, as Examples has it */
     Fault fault;
 } Document;
 

@@ -133,6 +133,7 @@ static Status encode(Builder *builder, const char *field) {
         status = row_reader_encode_marked(reader, &examples.items[i]);
     }
     reader->unwanted = examples.count == 0;
+    reader->omissions = examples.omissions;
     examples_free(&examples);
     return status;
 }

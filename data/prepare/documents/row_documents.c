@@ -21,6 +21,7 @@ static Status read_row(RowReader *reader, const Value *row, const char *field) {
     int64_t ids = batch->ids.count, documents = batch->document_count;
     reader->unwanted = reader->fatal = false;
     reader->used_count = 0;
+    reader->omissions = 0;
     Status status = row_shapes_read(reader, row, field);
     if (status == OK)
         status = row_fields_apply(reader, row);

@@ -6,7 +6,7 @@ Document *row_reader_end_document(RowReader *reader) {
     Batch *batch = reader->batch;
     APPEND(batch->documents, batch->document_count) =
         (Document){(int)(reader->row - batch->rows), reader->kind, batch->ids.count,
-                   .unwanted = reader->unwanted};
+                   .unwanted = reader->unwanted, .omissions = reader->omissions};
     return &batch->documents[batch->document_count - 1];
 }
 

@@ -33,6 +33,7 @@ typedef struct {
     Repairs repairs;
     DocumentKind kind;
     bool unwanted, fatal;
+    unsigned omissions;
     const char *used[64]; /* columns */
     int used_count;
 } RowReader;

@@ -45,6 +45,18 @@ static Status choose_end(const PreparingSettings *given, const Tokenizer *tokeni
 
 #define COUNTED(count, noun) (long long)(count), noun, (count) == 1 ? "" : "s"
 
+static void report_omissions(const PrepareProgress *result) {
+    static const char *const losses[OMISSION_COUNT] = {
+        [OMITS_REASONING] = "the assistant's reasoning, which so is not trained on",
+        [OMITS_TEXT_BESIDE_CALL] = "the text beside a tool call, which so is not trained on",
+        [OMITS_TOOLS] = "the list of tools, which the model so does not see"};
+    for (Omission omission = 0; omission < OMISSION_COUNT; omission++)
+        if (result->omitted[omission] > 0)
+            log_warning("in %lld %s%s the chat template leaves out %s; another --chat-template, or "
+                        "a --template-var, may keep it",
+                        COUNTED(result->omitted[omission], "conversation"), losses[omission]);
+}
+
 static void report_losses(const PrepareProgress *result) {
     if (result->cuts > 0)
         log_warning("a word of over %s was cut in %lld %s%s, where the ids may differ from those "
@@ -59,6 +71,7 @@ static void report_losses(const PrepareProgress *result) {
         log_info("the template rewrites earlier turns, so conversations were split, which gave "
                  "%lld more %s%s",
                  COUNTED(result->further, "example"));
+    report_omissions(result);
     if (result->unwanted > 0)
         log_warning("left out %lld %s%s whose label, weight or train field says not to train",
                     COUNTED(result->unwanted, "row"));

@@ -1,9 +1,10 @@
 """One GPU trains as transformers does, resumes bit for bit and exports what it has learnt."""
 
+import numpy as np
 import pytest
 import reference
 from bounds import assert_follows_in_bf16
-from product import assert_follows, tessera
+from product import assert_follows, report, tessera
 
 
 def test_fp32_matches_transformers_and_so_does_its_export(new_run, expected, tmp_path):
@@ -72,3 +73,19 @@ def test_cudnn_draws_the_same_masks_when_it_recomputes(new_run):
         for recompute in ("none", "full")
     )
     assert again.history() == kept.history()
+
+
+def test_qlora_trains_and_its_merged_export_has_the_runs_loss(new_run, job, tmp_path):
+    flags = {"lora_rank": 8, "lora_alpha": 16, "lora_dropout": 0.1, "frozen_dtype": "nf4", "steps": 4}
+    run = new_run(**flags).train()
+    assert_follows_in_bf16(new_run(precision="bf16", attention="cudnn", **flags).train(), run)
+    tessera("export", run.folder, out=tmp_path / "export", dtype="fp32")
+    same = {key: run.options[key] for key in ("data", "seq_len", "precision", "device")}
+    np.save(tmp_path / "few.npy", tokens := np.load(job["data"])[: 4 * job["seq_len"] + 1])
+    got = report("eval", model=run.folder, **same | {"data": tmp_path / "few.npy"})["loss"]
+    wanted, before = (
+        reference.loss_of(reference.load(model), tokens.astype(np.int64), range(4), job["seq_len"])
+        for model in (tmp_path / "export", job["model"])
+    )
+    assert got == pytest.approx(wanted.item(), rel=1e-4)
+    assert got < before - 0.05

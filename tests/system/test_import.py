@@ -160,7 +160,7 @@ def test_damaged_files_are_refused(tmp_path):
     [
         ("pytorch_model.bin", "save_pretrained"),
         ("consolidated.00.pth", "save_pretrained"),
-        ("adapter_model.safetensors", "merge_and_unload"),
+        ("adapter_model.safetensors", "give the folder that has adapter_config.json"),
         ("model-q4.gguf", "GGUF"),
         ("model-00001-of-00002.safetensors", "index.json"),
         ("model.tar.gz", "unpack"),

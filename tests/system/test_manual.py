@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import tarfile
 
 import pipelines
@@ -12,6 +13,7 @@ from product import ROOT, Run, build_folder, execute, tessera
 from test_chat import CHATML, make_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODELS = ["Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-1.5B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 SMALLER = {
     r"^(hf download|scripts/).*": "",
     r"llama3-1b": "tiny\nmodel-set: [vocab_size=2000, num_hidden_layers=1]",
@@ -20,6 +22,8 @@ SMALLER = {
     r"(tokens:? )(\d)0B": r"\1\2.5k",
     r"(nproc|ranks) 8": r"\1 2",
     r"stop-after 20": "stop-after 3",
+    r"do_sample=False": "do_sample=False, max_new_tokens=8",
+    r"^python ": f"{sys.executable} ",
     r"tessera generate": "tessera generate --max-new-tokens 8",
 }
 
@@ -43,8 +47,8 @@ def follow(packages, tmp_path):
     chats = [[("user", f"{i} + {i}?"), ("assistant", f"{2 * i}.")] for i in range(40)]
     rows = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in chats]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    for name in ("Qwen2.5-1.5B", "Qwen2.5-1.5B-Instruct"):
-        cached = tmp_path / f"hub/models--Qwen--{name}"
+    for name in MODELS:
+        cached = tmp_path / f"hub/models--{name.replace('/', '--')}"
         shape = {"model_type": "qwen2", "vocab_size": 2000, "max_position_embeddings": 64}
         make_tokenizer(reference.make_model(cached / "snapshots/abc", **shape), CHATML)
         (cached / "refs").mkdir()
@@ -78,7 +82,7 @@ def test_the_pretraining_guide(follow, tmp_path):
 def test_the_finetuning_guide(follow, tmp_path):
     assert re.search(r"assistant\n⟦\d+\.<\|im_end\|>⟧", follow("docs/finetuning.md").stdout)
     assert "chat_template" in str([*(tmp_path / "tuned-model").iterdir()])
-    reference.load(tmp_path / "tuned-model")
+    assert (tmp_path / "my-adapter/adapter_config.json").exists()
 
 
 def test_the_preemption_guide(follow, tmp_path):

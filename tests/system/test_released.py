@@ -2,6 +2,7 @@
 
 Each has data, a run that was stopped, and the metrics of the rest of it. v1 has token shards and
 four ranks. v1-corpus has folders and rows that a new run reads differently, and the default batch.
+v2-lora has an adapter with new tokens and a whole norm, over a base in NF4 that has since moved.
 """
 
 import json
@@ -13,7 +14,9 @@ import numpy as np
 import pytest
 import reference
 import yaml
+from peft_reference import assert_same_logits, round_to_nf4, with_adapter
 from product import Run, assert_same_arrays, command, execute, tessera
+from safetensors.numpy import load_file
 
 pytestmark = pytest.mark.sanitize
 
@@ -38,10 +41,18 @@ def test_a_stored_run_carries_on_from_its_own_configuration(stored):
 
 def test_a_stored_checkpoint_verifies_and_exports_whole(stored):
     tessera("inspect", stored / "run", verify=True)
-    tessera("export", stored / "run", out=stored / "model", dtype="fp32")
-    exported = reference.weights_of(reference.load(stored / "model"))
-    assert_same_arrays(exported, Run(stored / "run").weights())
+    execute(command("export", "run", out="model", dtype="fp32"), cwd=stored)
+    exported, weights = reference.load(stored / "model"), Run(stored / "run").weights()
     assert (stored / "model/tokenizer.json").exists()
+    if not (stored / "base").exists():
+        assert_same_arrays(reference.weights_of(exported), weights)
+        return
+    tessera("export", stored / "run", out=stored / "adapter", format="adapter")
+    adapter = load_file(stored / "adapter/adapter_model.safetensors")
+    assert_same_arrays(adapter, {"base_model.model." + name: one for name, one in weights.items()})
+    base = round_to_nf4(reference.load(stored / "base"))
+    base.resize_token_embeddings(exported.config.vocab_size)
+    assert_same_logits(exported, with_adapter(base, stored / "adapter"), 1e-5)
 
 
 CORPUS_RUN = {

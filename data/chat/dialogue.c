@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/path.h"
 #include "base/unicode.h"
 #include "data/chat/jinja/values/printing.h"
 
@@ -250,9 +251,10 @@ Status dialogue_render(Dialogue *dialogue, int64_t count, bool prompts, Renderin
     Status status = jinja_render(dialogue->template->jinja, &input, rendering);
     for (int64_t i = 0; status != OK && dialogue->template->dialect.lacks_calls && i < count; i++)
         if (dialogue_has_calls(dialogue, i))
-            return error_context(
-                status,
-                "the chat template, which has no place for the tool_calls of messages[%lld]",
-                (long long)i);
+            return fail(status,
+                        "the chat template has no place for the tool_calls of messages[%lld]; take "
+                        "them out of the data, or give a --chat-template that knows tools. It "
+                        "failed with: %s",
+                        (long long)i, path_format("%s", error_message()).text);
     return error_context(status, "the chat template");
 }

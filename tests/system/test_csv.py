@@ -9,6 +9,7 @@ import shutil
 
 import checkpoint_format
 import pandas
+import pyarrow
 import pytest
 from corpora import Bench, ids, lines, masks, mutated, stored, zipped
 from pipelines import documents
@@ -108,8 +109,23 @@ def test_cells_hold_messages_ids_and_switches(bench):
     assert masks(bench.out) == [[0, 1]]
 
     for column in ("messages", "prompt"):
-        data = pandas.DataFrame({column: [chat], "completion": "a"}).to_csv()
+        data = pandas.DataFrame({column: [str(chat)[:-9]], "completion": "a"}).to_csv()
         assert "json.dumps()" in bench.refusal("a.csv", data, tokenizer="t")
+
+
+def test_cells_hold_messages_as_pandas_and_datasets_write_them(bench):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    texts = ["It's None,  True", '"} {"\t\\x41\\', "'\" \x7f\xa0\u200b\U000e0001🙂\r\n", "array(["]
+    chat = turns(*texts)
+    parted = [one | {"content": [{"text": one["content"]}], "masked": None} for one in chat]
+    for row in (
+        {"messages": chat},
+        {"messages": parted},
+        {"prompt": chat[:3], "completion": chat[3]},
+    ):
+        for table in pandas.DataFrame([row]), pyarrow.Table.from_pylist([row]).to_pandas():
+            got = bench.prepare("a.csv", table.to_csv(), tokenizer="t")
+            assert got == [template_ids(tokenizer, chat)], row
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 #include "data/corpus/csv/cells.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <strings.h>
 
+#include "data/corpus/csv/python_notation.h"
 #include "data/corpus/json/field_names.h"
 
 CellKind cell_kind(const Columns *columns, const char *column) {
@@ -53,6 +55,8 @@ static Status take_first(void *first, const Value *item) {
 static bool suits(const Value *value, CellKind kind) {
     Value first = {0};
     value_each(value, take_first, &first);
+    if (value_field(value, "content").kind || value_field(value, "value").kind)
+        first = *value;
     Value role = value_field(&first, "role");
     role = role.kind ? role : value_field(&first, "from");
     if (kind == CELL_VALUE)
@@ -76,6 +80,14 @@ static bool write_json(Cell cell, CellKind kind, RowParser *parser, Text *row) {
     for (char *at = row->data + start; at < row->data + row->bytes; at++)
         *at = *at == '\n' ? (char)' ' : *at;
     return is_json;
+}
+
+static bool write_python(Cell cell, CellKind kind, RowParser *parser, Text *row) {
+    Text json = {0};
+    python_notation_to_json(cell, &json);
+    bool written = write_json((Cell){json.data, json.bytes}, kind, parser, row);
+    free(json.data);
+    return written;
 }
 
 static bool is(Cell cell, const char *word) {
@@ -102,13 +114,15 @@ Status cell_write(Cell cell, CellKind kind, RowParser *parser, Text *row) {
         add(row, is(bare, "true") ? "true" : "false");
         return OK;
     }
-    bool may_be_json =
-        kind == CELL_VALUE || (kind >= CELL_PROMPT && bare.bytes && *bare.text == '[');
-    if (may_be_json && write_json(bare, kind, parser, row))
+    bool is_list = bare.bytes && *bare.text == '[', is_object = bare.bytes && *bare.text == '{';
+    bool may_be_json = kind == CELL_VALUE || (kind >= CELL_PROMPT && is_list) ||
+                       (kind == CELL_ANSWER && is_object);
+    if (may_be_json && (write_json(bare, kind, parser, row) ||
+                        ((is_list || is_object) && write_python(bare, kind, parser, row))))
         return OK;
     if (may_be_json && begins_like_messages(bare, kind))
-        return fail(ERROR_INPUT, "the cell begins as a list of messages, but is not valid JSON; "
-                                 "pandas writes Python's notation unless it is given json.dumps()");
+        return fail(ERROR_INPUT, "the cell begins as a list of messages, but is neither JSON nor "
+                                 "Python's literals; write it with json.dumps()");
     cell_write_string(cell, row);
     return OK;
 }

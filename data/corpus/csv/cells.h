@@ -7,10 +7,10 @@
 typedef enum {
     CELL_DOCUMENT, /* text, which may be empty */
     CELL_TEXT,     /* from here on an empty cell is null */
-    CELL_PROMPT,   /* text, or a list of messages in JSON */
-    CELL_ANSWER,   /* text, or such a list that begins with the assistant's */
+    CELL_PROMPT,   /* text, or a list of messages */
+    CELL_ANSWER,   /* text, or the assistant's message, or a list that begins with one */
     CELL_CONTENT,  /* text, which may be empty, or a list of messages or of ids */
-    CELL_VALUE,    /* any JSON, TRUE or FALSE; what is none stays text, for its field to refuse */
+    CELL_VALUE, /* any JSON or Python literal; what is none stays text, for its field to refuse */
 } CellKind;
 
 CellKind cell_kind(const Columns *columns, const char *column);

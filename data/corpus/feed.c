@@ -25,13 +25,13 @@ Status feed_flush(Feed *feed) {
     return pool_submit(feed->pool);
 }
 
-Status feed_row(Feed *feed, const char *text, int64_t bytes, int64_t line) {
+Status feed_row(Feed *feed, const char *text, int64_t bytes, int64_t line, int64_t place) {
     Batch *batch = pool_batch(feed->pool);
     if (is_wanted(feed)) {
         if (batch->row_count == 0)
             begin(feed, BATCH_OF_ROWS);
         batch->rows[batch->row_count++] =
-            (RowSpan){.start = batch->text.bytes, .bytes = bytes, .line = line};
+            (RowSpan){.start = batch->text.bytes, .bytes = bytes, .line = line, .place = place};
         text_add(&batch->text, text, bytes);
     }
     feed->position.entry++;

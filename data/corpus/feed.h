@@ -20,7 +20,8 @@ typedef struct {
     const char *pipe_flags; /* for the command in a remedy */
 } Feed;
 
-Status feed_row(Feed *feed, const char *text, int64_t bytes, int64_t line);
+/* `line` and `place` are a RowSpan's. */
+Status feed_row(Feed *feed, const char *text, int64_t bytes, int64_t line, int64_t place);
 /* Submits the rows so far. Call it before changing `source`. */
 Status feed_flush(Feed *feed);
 

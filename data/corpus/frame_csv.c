@@ -124,7 +124,7 @@ static Status take_record(Table *table) {
             return at_row(table, fail(ERROR_INPUT, "the file " FILLED_WITH_NULS));
     }
     Status status = at_row(table, write_row(table));
-    return status == OK ? feed_row(table->feed, table->row.data, table->row.bytes, records->row)
+    return status == OK ? feed_row(table->feed, table->row.data, table->row.bytes, records->row, 0)
                         : feed_bad_row(table->feed, status);
 }
 

@@ -8,6 +8,7 @@ typedef struct {
     Stream *stream;
     Feed *feed;
     int64_t line;
+    int64_t last_line, place; /* of the row before */
 } Framer;
 
 static bool is_space(int byte) {
@@ -65,7 +66,7 @@ static Status frame_lines(Framer *framer) {
         if (bytes > MAX_ROW_BYTES)
             TRY(feed_bad_row(framer->feed, too_long(framer)));
         else
-            TRY(feed_row(framer->feed, stream->data, bytes, framer->line));
+            TRY(feed_row(framer->feed, stream->data, bytes, framer->line, 0));
         for (; bytes > 0; bytes = line_length(stream))
             stream_take(stream, bytes);
     }
@@ -105,7 +106,9 @@ static Status frame_value(Framer *framer) {
     }
     if (bytes == 0)
         return unexpected(framer, 0, "a row");
-    TRY(feed_row(framer->feed, stream->data, bytes, framer->line));
+    framer->place = framer->line == framer->last_line ? framer->place + 1 : 0;
+    framer->last_line = framer->line;
+    TRY(feed_row(framer->feed, stream->data, bytes, framer->line, framer->place));
     stream_take(stream, bytes);
     framer->line += lines;
     return OK;
@@ -152,7 +155,7 @@ static bool is_parted_by_returns(Stream *stream) {
 }
 
 Status frame_rows(Stream *stream, Feed *feed) {
-    Framer framer = {stream, feed, 1};
+    Framer framer = {stream, feed, .line = 1};
     int first = skip_space(&framer);
     bool spans_lines =
         first == '[' || (first == '{' && (is_indented(stream) || is_parted_by_returns(stream)));

@@ -30,6 +30,7 @@ typedef struct {
 
 typedef struct {
     int64_t start, bytes, line; /* in the batch's text, and in the source */
+    int64_t place;              /* how many rows begin before it on that line */
 } RowSpan;
 
 /* A row gives one, or several if it packs or wraps them. */

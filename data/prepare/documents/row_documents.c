@@ -11,6 +11,8 @@ static void add_fault(RowReader *reader, Status status) {
 
 static Status at_line(const RowReader *reader, Status status) {
     const Source *source = &reader->batch->source;
+    if (reader->row->place > 0)
+        status = error_context(status, "row %lld", (long long)reader->row->place + 1);
     return error_context(status, "%s: %s %lld", source->name.text, source->unit,
                          (long long)reader->row->line);
 }

@@ -132,6 +132,7 @@ def tool_chat(schema, arguments):
 TIDE = function("tide", ["port"], port={"type": "string"}, days={"type": "integer"})
 SCALE = function("scale", ["by"], by={"type": "number"}, days={"type": "number"})
 ARGUMENTS = {"port": "Łeba", "days": 2}
+THOUGHT = {"type": "thinking", "thinking": "Why?"}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -160,6 +161,19 @@ def test_a_tool_call_is_the_same_in_every_shape(bench, qwen, form):
     assert "Łeba" in "".join(trained(tokenizer, wanted))
     for shape in [row, *shapes]:
         assert examples(bench, [shape], form, tokenizer=folder) == wanted, shape
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_reasoning_and_calls_may_be_parts_of_the_content(bench, qwen, form):
+    folder, tokenizer = qwen
+    call = {"type": "tool_call", "value": json.dumps({"name": "tide", "arguments": ARGUMENTS})}
+    chat = [*turns("Go."), calling("tide", ARGUMENTS, content="So.", reasoning_content="Why?")]
+    for thought in THOUGHT, {"type": "reasoning", "value": "Why?"}:
+        parted = turns(
+            [{"type": "text", "text": "Go."}], [thought, {"type": "text", "value": "So."}, call]
+        )
+        found = examples(bench, [{"messages": parted}], form, tokenizer=folder)
+        assert [tokens for tokens, _ in found] == [template_ids(tokenizer, chat)]
 
 
 @needs_arrow
@@ -246,6 +260,9 @@ def test_the_examples_of_one_conversation_are_held_out_together(bench, qwen):
             'conversations[0]: the role "bard2"',
         ),
         ({"messages": turns("a", None)}, 'messages[1]: "content" is null'),
+        ({"messages": turns("q", [{"text": "a"}, THOUGHT])}, "its reasoning, then its text"),
+        ({"messages": turns([THOUGHT], "a")}, "only the assistant can have reasoning"),
+        ({"messages": turns("q", [{"type": "tool_call", "name": "tide"}])}, 'no "value"'),
         (tool_chat(TIDE, "{port"), "arguments: it is a string, and not valid JSON"),
         (tool_chat(TIDE, "[1]"), "arguments: it is a list, not an object"),
         (tool_chat(TIDE, {"days": float("nan")}), "NaN"),
@@ -317,6 +334,45 @@ def test_columns_of_other_names_are_mapped_as_the_refusal_advises(bench, form):
     flags = {"column": ["prompt=text", "completion=label"]}
     assert bench.prepare(f"a.{form}", saved(swapped, form), **flags) == ids("Goodfalse")
     assert "not used: prompt" in bench.log
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_preference_data_is_refused_with_the_flags_that_take_its_chosen_answer(bench, form):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    name, asked, answer = f"a.{form}", CHAT[:-1], CHAT[-1]
+    for row in (
+        {"conversations": shared(asked), "chosen": shared(CHAT)[-1]},
+        {"messages": asked, "chosen": [answer]},
+        {"messages": asked, "completion": TEXTS[3]},
+    ):
+        message = bench.refusal(name, saved([row], form), tokenizer="t")
+        assert advised(bench, name, message, tokenizer="t") == [template_ids(tokenizer, CHAT)]
+        assert sum(masks(bench.out)[0]) == len(tokenizer.encode(f"{TEXTS[3]}<|im_end|>"))
+
+
+def test_a_completion_that_repeats_its_prompt_is_refused(bench):
+    tokenizer = make_tokenizer(bench.folder / "t", CHATML)
+    for prompt in TEXTS[0], CHAT[:2]:
+        data = lines([{"prompt": prompt, "chosen": CHAT}])
+        message = bench.refusal("a", data, tokenizer="t", column="completion=chosen")
+        assert advised(bench, "a", message, tokenizer="t") == [template_ids(tokenizer, CHAT)]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        ({"prompt": "a", "rejected": "b", "chosen": "c"}, "--column completion=chosen"),
+        ({"prompt": CHAT[:2], "chosen": CHAT[2:3]}, "--column completion=chosen"),
+        ({"instruction": "a", "input": "", "chosen": "c"}, "--column output=chosen"),
+    ],
+)
+def test_the_advice_takes_the_chosen_answer(bench, row, flags):
+    assert bench.refusal("a", lines([row])).endswith(f"as with: {flags}")
+
+
+def test_a_bad_row_among_many_on_one_line_is_named_by_its_place(bench):
+    rows = [{"text": "a"}, {"text": "b"}, {"text": 3}]
+    assert "a.json: line 1: row 3: the field" in bench.refusal("a.json", json.dumps(rows))
 
 
 def test_a_base_model_is_told_how_to_get_a_template(bench):

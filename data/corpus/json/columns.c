@@ -93,8 +93,11 @@ static const char *first_other(const Names *texts, const char *taken) {
     return NULL;
 }
 
+/* With a space before it. A column that has its field's name needs none. */
 static Path flag(const char *field, const char *column) {
-    return path_format("--column %s",
+    if (strcmp(field, column) == 0)
+        return (Path){""};
+    return path_format(" --column %s",
                        shell_quoted(path_format("%s=%.60s", field, column).text).text);
 }
 
@@ -106,21 +109,26 @@ static bool has(const Names *names, const char *name) {
 }
 
 Path columns_advice(const Names *texts, const Names *chats) {
-    const char *prompt =
-        usual_one(texts, NAMES("prompt", "instruction", "question", "problem", "query", "input"));
-    const char *answer =
-        usual_one(texts, NAMES("completion", "output", "answer", "response", "solution", "target"));
+    const char *const *prompts =
+        NAMES("prompt", "instruction", "question", "problem", "query", "input");
+    const char *const *answers =
+        NAMES("completion", "output", "answer", "response", "solution", "target", "chosen");
+    const char *prompt = usual_one(texts, prompts), *answer = usual_one(texts, answers);
+    const char *asking = usual_one(chats, prompts), *reply = usual_one(chats, answers);
+    reply = reply ? reply : answer;
     prompt = prompt ? prompt : first_other(texts, answer);
     answer = !prompt ? NULL : answer ? answer : first_other(texts, prompt);
     Path flags = {""};
-    if (chats->count > 0)
+    if (asking && reply)
+        flags = path_format("%s%s", flag("prompt", asking).text, flag("completion", reply).text);
+    else if (chats->count > 0)
         flags = flag("messages", chats->items[0]);
     else if (answer && strcmp(prompt, "instruction") == 0 && has(texts, "context"))
-        flags = path_format("%s %s", flag("input", "context").text, flag("output", answer).text);
+        flags = path_format("%s%s", flag("input", "context").text, flag("output", answer).text);
     else if (answer && strcmp(prompt, "instruction") == 0)
         flags = flag("output", answer);
     else if (answer)
-        flags = path_format("%s %s", flag("prompt", prompt).text, flag("completion", answer).text);
-    return path_format("Name one with --field%s%s", flags.text[0] ? ", or map them, as with: " : "",
+        flags = path_format("%s%s", flag("prompt", prompt).text, flag("completion", answer).text);
+    return path_format("Name one with --field%s%s", flags.text[0] ? ", or map them, as with:" : "",
                        flags.text);
 }

@@ -6,6 +6,7 @@
 const char *const row_fields[] = {CERTAIN_FIELDS, "conversations", "conversation", "instruction",
                                   NULL};
 const char *const row_companions[] = {"completion",
+                                      "chosen",
                                       "input",
                                       "output",
                                       "labels",

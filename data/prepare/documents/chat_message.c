@@ -9,6 +9,7 @@
 #include "data/prepare/documents/row_fields.h"
 
 #define CALL_ROLE "function_call"
+#define REASONING_KEYS "reasoning_content", "reasoning", "thinking"
 
 static const struct {
     const char *given, *role;
@@ -51,36 +52,86 @@ static Status read_role(const char *given, const char **role) {
                 given);
 }
 
-static Status add_part(const json_t *part, Text *text) {
-    const char *type = json_string_value(json_object_get(part, "type"));
-    const json_t *words = json_is_string(part)         ? part
-                          : row_json_get(part, "text") ? row_json_get(part, "text")
-                                                       : row_json_get(part, "value");
-    if (type && !name_is_among(type, NAMES("text", "input_text", "output_text")))
-        return fail(ERROR_INPUT, "a part of the type \"%.40s\" is not supported; only text is",
+/* In the order in which a template lays them out. */
+typedef enum { PART_REASONING, PART_TEXT, PART_CALL } PartKind;
+
+typedef struct {
+    RowReader *reader;
+    const json_t *tools;
+    json_t *calls;
+    Text reasoning, text;
+    PartKind latest;
+} Parts;
+
+static Status read_part_kind(const char *type, PartKind *kind) {
+    if (!type || name_is_among(type, NAMES("text", "input_text", "output_text")))
+        *kind = PART_TEXT;
+    else if (name_is_among(type, NAMES("reasoning", "thinking")))
+        *kind = PART_REASONING;
+    else if (strcmp(type, "tool_call") == 0)
+        *kind = PART_CALL;
+    else
+        return fail(ERROR_INPUT,
+                    "a part of the type \"%.40s\" is not supported; only text, reasoning and "
+                    "tool_call are",
                     type);
-    if (!json_is_string(words))
-        return fail(ERROR_INPUT, "a part's \"text\" is %s, not a string",
-                    row_json_described(words));
-    text_add(text, json_string_value(words), (int64_t)json_string_length(words));
     return OK;
 }
 
-static Status join_parts(const json_t *parts, json_t *message) {
+static Status add_part(json_t *part, Parts *parts) {
+    const char *type = json_string_value(json_object_get(part, "type"));
+    PartKind kind = PART_TEXT;
+    TRY(read_part_kind(type, &kind));
+    json_t *value = json_is_string(part) ? part : NULL;
+    EACH_NAME (key, "text", "value", type)
+        value = value ? value : row_json_get(part, *key);
+    if (kind == PART_CALL && !value)
+        return fail(ERROR_INPUT, "a tool_call part has no \"value\"");
+    if (kind != PART_CALL && !json_is_string(value))
+        return fail(ERROR_INPUT, "a part's \"text\" is %s, not a string",
+                    row_json_described(value));
+    if (json_is_string(value) && json_string_length(value) == 0)
+        return OK;
+    if (kind < parts->latest)
+        return fail(ERROR_INPUT, "a message has its reasoning, then its text, then its calls; "
+                                 "begin another message with this part");
+    parts->latest = kind;
+    if (kind == PART_CALL)
+        return chat_tools_add_calls(parts->reader, value, parts->tools, parts->calls);
+    text_add(kind == PART_TEXT ? &parts->text : &parts->reasoning, json_string_value(value),
+             (int64_t)json_string_length(value));
+    return OK;
+}
+
+static void set_text(json_t *message, const char *key, const Text *text) {
+    json_object_set_new(message, key, json_stringn_nocheck(text->data, (size_t)text->bytes));
+}
+
+static Status join_parts(const json_t *content, Parts parts, json_t *message) {
     Status status = OK;
-    Text text = {0};
-    text_add(&text, "", 0);
-    for (size_t i = 0; i < json_array_size(parts) && status == OK; i++)
-        status = error_context(add_part(json_array_get(parts, i), &text), "content[%zu]", i);
-    json_object_set_new(message, "content", json_stringn_nocheck(text.data, (size_t)text.bytes));
-    free(text.data);
+    text_add(&parts.text, "", 0);
+    for (size_t i = 0; i < json_array_size(content) && status == OK; i++)
+        status = error_context(add_part(json_array_get(content, i), &parts), "content[%zu]", i);
+    set_text(message, "content", &parts.text);
+    if (parts.reasoning.bytes > 0)
+        set_text(message, "reasoning_content", &parts.reasoning);
+    free(parts.text.data);
+    free(parts.reasoning.data);
     return status;
+}
+
+static Status check_reasoning_parts(const json_t *given, const char *role) {
+    if (strcmp(role, "assistant") != 0)
+        return fail(ERROR_INPUT, "only the assistant can have reasoning");
+    EACH_NAME (key, REASONING_KEYS)
+        if (row_json_get(given, *key))
+            return fail(ERROR_INPUT, "it has reasoning both in parts and in \"%s\"; keep one",
+                        *key);
+    return OK;
 }
 
 /* Only a message that calls a tool may have no content. */
 static Status read_content(const char *key, json_t *content, bool calls, json_t *message) {
-    if (json_is_array(content))
-        return join_parts(content, message);
     if (calls && (!content || row_json_is_filled(content) || json_is_null(content)))
         content = content ? json_null() : NULL;
     else if (!json_is_string(content))
@@ -118,10 +169,8 @@ static Status read_other(RowReader *reader, const char *key, json_t *value, json
                     "rows of input_ids and labels",
                     key);
     bool is_bare = reader->settings->bare_messages;
-    bool is_read =
-        !is_bare &&
-        (template_names(reader, key) ||
-         name_is_among(key, NAMES("reasoning_content", "reasoning", "thinking", "tool_call_id")));
+    bool is_read = !is_bare && (template_names(reader, key) ||
+                                name_is_among(key, NAMES(REASONING_KEYS, "tool_call_id")));
     if (is_read)
         TRY(error_context(row_json_settle(value), "%.40s", key));
     else
@@ -176,10 +225,15 @@ Status chat_message_read(RowReader *reader, json_t *given, const json_t *tools, 
             content_key));
         content = NULL;
     }
+    if (json_is_array(content))
+        TRY_OR_DONE(join_parts(content, (Parts){reader, tools, .calls = calls}, message));
+    if (json_object_get(message, "reasoning_content"))
+        TRY_OR_DONE(check_reasoning_parts(given, role));
     bool has_calls = json_array_size(calls) > 0;
     if (has_calls && strcmp(role, "assistant") != 0)
         TRY_OR_DONE(fail(ERROR_INPUT, "only the assistant can call a tool"));
-    TRY_OR_DONE(read_content(content_key, content, has_calls, message));
+    if (!json_is_array(content))
+        TRY_OR_DONE(read_content(content_key, content, has_calls, message));
     if (has_calls)
         json_object_set(message, "tool_calls", calls);
     if (!reader->settings->legacy)

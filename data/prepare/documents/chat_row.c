@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "data/corpus/json/field_names.h"
 #include "data/prepare/documents/chat_message.h"
 #include "data/prepare/documents/chat_tools.h"
 #include "data/prepare/documents/row_fields.h"
@@ -50,6 +51,8 @@ static Status add_message(Builder *builder, json_t *given, bool in_prompt) {
 static Status add_messages(Builder *builder, const char *field, bool in_prompt) {
     json_t *list;
     Status status = row_json_field(builder->reader, builder->row, field, &list);
+    if (json_is_object(list) && strcmp(field, "completion") == 0)
+        list = json_pack("[o]", list);
     if (status == OK && list && !json_is_array(list))
         status = fail(ERROR_INPUT, "the field \"%s\" is %s, not a list of messages", field,
                       row_json_described(list));
@@ -62,7 +65,8 @@ static Status add_messages(Builder *builder, const char *field, bool in_prompt) 
 
 static Status add_string_or_messages(Builder *builder, const char *field, bool is_prompt) {
     Value value = row_use(builder->reader, builder->row, field);
-    if (value.kind == VALUE_LIST)
+    bool is_message = value_field(&value, "role").kind || value_field(&value, "from").kind;
+    if (value.kind == VALUE_LIST || (is_message && !is_prompt))
         return add_messages(builder, field, is_prompt);
     if (value.kind != VALUE_STRING)
         return fail(ERROR_INPUT, "the field \"%s\" is %s, not a string or a list of messages",
@@ -145,14 +149,53 @@ static void release(Builder *builder) {
     free(builder->trained);
 }
 
+/* Preference data often has the whole conversation, question and all, in each answer's column. */
+static Status check_asked_once(const Builder *builder, int64_t prompt_count) {
+    const json_t *asked = json_array_get(builder->messages, (size_t)prompt_count - 1);
+    if (builder->count == prompt_count || !asked || !has_role(asked, "user") ||
+        has_role(json_array_get(builder->messages, (size_t)prompt_count), "assistant"))
+        return OK;
+    for (int64_t i = prompt_count; i < builder->count; i++)
+        if (json_equal(json_array_get(builder->messages, (size_t)i), asked))
+            return fail(
+                ERROR_INPUT,
+                "the completion repeats the prompt, so it is a whole conversation; read it "
+                "alone, with: --column %s",
+                row_mapping_quoted(builder->reader, builder->row, "messages", "completion").text);
+    return OK;
+}
+
+/* A conversation that awaits an answer from another field is a prompt, with nothing to train on. */
+static Status check_answered(const Builder *builder, const char *field) {
+    const json_t *last = json_array_get(builder->messages, (size_t)builder->count - 1);
+    if (!last || has_role(last, "assistant"))
+        return OK;
+    EACH_NAME (name, "completion", "chosen") {
+        Value answer = row_peek(builder->reader, builder->row, *name);
+        if (value_has_any(&answer))
+            return fail(
+                ERROR_INPUT,
+                "\"%s\" is a prompt, whose answer is in \"%s\"; to train on that answer "
+                "alone, give: --column %s --column %s",
+                field, *name,
+                row_mapping_quoted(builder->reader, builder->row, "prompt", field).text,
+                row_mapping_quoted(builder->reader, builder->row, "completion", *name).text);
+    }
+    return OK;
+}
+
 Status chat_row_read(RowReader *reader, const Value *row, const char *prompt, const char *field) {
     Status status;
     Builder builder;
     TRY_OR_DONE(begin(reader, row, &builder));
     if (prompt)
         TRY_OR_DONE(add_string_or_messages(&builder, prompt, true));
+    int64_t prompt_count = builder.count;
     TRY_OR_DONE(prompt ? add_string_or_messages(&builder, field, false)
                        : add_messages(&builder, field, false));
+    if (!reader->settings->legacy)
+        TRY_OR_DONE(prompt ? check_asked_once(&builder, prompt_count)
+                           : check_answered(&builder, field));
     status = encode(&builder, field);
 done:
     release(&builder);

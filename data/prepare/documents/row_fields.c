@@ -23,6 +23,11 @@ static const char *column_of(const RowReader *reader, const Value *row, const ch
     return mapping < 0 ? name : reader->settings->columns->columns[mapping];
 }
 
+Path row_mapping_quoted(const RowReader *reader, const Value *row, const char *field,
+                        const char *name) {
+    return shell_quoted(path_format("%s=%.60s", field, column_of(reader, row, name)).text);
+}
+
 Value row_use(RowReader *reader, const Value *row, const char *name) {
     Value value = row_peek(reader, row, name);
     const char *column = column_of(reader, row, name);

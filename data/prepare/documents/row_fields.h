@@ -8,6 +8,9 @@
 Value row_peek(const RowReader *reader, const Value *row, const char *name);
 /* The same, which then counts as used. `name` must outlive the row. */
 Value row_use(RowReader *reader, const Value *row, const char *name);
+/* The value, for a shell, of the --column that reads as `field` what is now read as `name`. */
+Path row_mapping_quoted(const RowReader *reader, const Value *row, const char *field,
+                        const char *name);
 
 /* After a row's content has been read: sets `unwanted` if a field says not to train on it, and
  * refuses an example with a field that cannot be honoured. */

@@ -89,6 +89,14 @@ SHAPES: dict[str, dict[str, int | bool | str]] = {
         "num_attention_heads": 28,
         "num_key_value_heads": 4,
     },
+    "llama3-8b": {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
     "tiny": {
         "vocab_size": 257,
         "hidden_size": 64,

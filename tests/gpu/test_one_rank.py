@@ -76,7 +76,13 @@ def test_cudnn_draws_the_same_masks_when_it_recomputes(new_run):
 
 
 def test_qlora_trains_and_its_merged_export_has_the_runs_loss(new_run, job, tmp_path):
-    flags = {"lora_rank": 8, "lora_alpha": 16, "lora_dropout": 0.1, "frozen_dtype": "nf4", "steps": 4}
+    flags = {
+        "lora_rank": 8,
+        "lora_alpha": 16,
+        "lora_dropout": 0.1,
+        "frozen_dtype": "nf4",
+        "steps": 4,
+    }
     run = new_run(**flags).train()
     assert_follows_in_bf16(new_run(precision="bf16", attention="cudnn", **flags).train(), run)
     tessera("export", run.folder, out=tmp_path / "export", dtype="fp32")

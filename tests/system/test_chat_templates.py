@@ -125,8 +125,8 @@ SPELLINGS += [{"strings": True}, {"strings": True, "blank": None}, {"strings": T
 
 
 def spelt(tokenizer, source, chat, day):
-    """For each spelling that transformers takes: the messages, where their answers end, and the text
-    of the conversation up to each answer and as a whole."""
+    """For each spelling that transformers takes: the messages, where their answers end, and the
+    text of the conversation up to each answer and as a whole."""
     for spelling in SPELLINGS:
         messages = respelt(chat["messages"], **spelling)
         ends = [i + 1 for i, message in enumerate(messages) if message["role"] == "assistant"]

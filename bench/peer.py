@@ -22,7 +22,7 @@ def with_lora(model: Any, rank: int, bf16: bool) -> Any:
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
 
 
-def build(config: str, device: torch.device, bf16: bool, compiled: bool, lora_rank: int) -> Any:
+def build(config: str, device: torch.device, bf16: bool, compiled: bool, lora_rank: int = 0) -> Any:
     """Masters, gradients and their reduction are fp32, as in Tessera."""
     with device:
         model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]

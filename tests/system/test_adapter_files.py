@@ -152,6 +152,9 @@ def test_one_changed_value_of_the_base_is_noticed_by_every_command(bases, run, t
     ):
         assert f"{base} is not the base model that {run.checkpoint()} was trained on" in message
     assert not (tmp_path / "out").exists()
+    assert (
+        "its weights have changed" in tessera("inspect", run.folder, verify=True, status=1).stderr
+    )
 
 
 def test_a_base_that_is_gone_is_named_and_may_come_back_elsewhere(bases, run, tmp_path):

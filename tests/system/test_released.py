@@ -40,7 +40,7 @@ def test_a_stored_run_carries_on_from_its_own_configuration(stored):
 
 
 def test_a_stored_checkpoint_verifies_and_exports_whole(stored):
-    tessera("inspect", stored / "run", verify=True)
+    execute(command("inspect", "run", verify=True), cwd=stored)
     execute(command("export", "run", out="model", dtype="fp32"), cwd=stored)
     exported, weights = reference.load(stored / "model"), Run(stored / "run").weights()
     assert (stored / "model/tokenizer.json").exists()

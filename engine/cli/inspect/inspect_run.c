@@ -170,6 +170,15 @@ static void print_details(const json_t *report) {
         print_tensors(newest);
 }
 
+/* A run's checkpoints all name one base. */
+static Status verify_base(const char *path, const json_t *manifest) {
+    const json_t *record = json_present(manifest, BASE_KEY);
+    WholeModel base = {0};
+    Status status = record ? base_model_open(record, "", path, ONE_READER, &base) : OK;
+    whole_model_close(&base);
+    return status;
+}
+
 /* A job that was killed could not say so, but its lock went with it. */
 static bool has_died(const char *path, const json_t *status) {
     if (strcmp(report_text(status, "state"), "running") != 0)
@@ -212,6 +221,8 @@ Status inspect_run(const Options *options, const char *path, int *exit_status) {
         add_checkpoint(catalog_path(catalog_of(path).text, catalog.steps[i]).text, options->verify,
                        list, &newest, &damage);
     free(catalog.steps);
+    if (options->verify)
+        failure_keep(&damage, verify_base(path, newest));
 
     bool finished = strcmp(report_text(state, "state"), "finished") == 0;
     EvalLosses losses = saved_losses(newest);

@@ -11,7 +11,7 @@ Status source_open_weights(ModelSource *source, Readers readers);
 Status source_open_own_weights(ModelSource *source, int threads);
 
 /* A StateSource on a ModelSource. Only a checkpoint that it follows gives more than MASTER_SLOT. */
-Status source_read(void *context, int thread, int tensor, const char *slot, const Region *region,
+Status source_read(void *context, int thread, int index, const char *slot, const Region *region,
                    float *values);
 
 /* Of weights that are open: makes the record of the base, if there is none yet. */

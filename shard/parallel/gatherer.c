@@ -1,5 +1,6 @@
 #include "shard/parallel/gatherer.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -44,6 +45,7 @@ static void *shard_of(const State *state, int unit) {
 }
 
 static int slot_index(const Gatherer *gatherer, int unit) {
+    assert(gatherer->ring > 0);
     return unit == EMBEDDING_UNIT ? EMBEDDING_SLOT
            : unit == head_unit(gatherer->state->layout->table)
                ? HEAD_SLOT

@@ -69,6 +69,15 @@ void source_follow(ModelSource *source, Checkpoint *resumed) {
     take_checkpoint(source, source->config, resumed);
 }
 
+bool source_fits_under(const ModelConfig *model, const ModelConfig *saved) {
+    ModelConfig given = *model;
+    if (saved->lora.rank || saved->grown_from == given.vocabulary)
+        given.vocabulary = saved->vocabulary;
+    if (saved->lora.rank)
+        given.tied = saved->tied;
+    return model_config_same_shape(saved, &given);
+}
+
 static bool is_partial(const Checkpoint *checkpoint) {
     return checkpoint_base(checkpoint) || checkpoint->config.lora.rank;
 }
@@ -103,6 +112,12 @@ static Status add_peft(ModelSource *source, const char *folder) {
     return OK;
 }
 
+/* Whether its config.json is another than the one that the checkpoint's run began from. */
+static bool base_was_edited(const ModelSource *source) {
+    const json_t *then = json_object_get(source->partial.manifest, SOURCE_CONFIG_KEY);
+    return source->base.file_config && then && !json_equal(source->base.file_config, then);
+}
+
 static Status add_checkpoint(ModelSource *source, const char *folder, const Names *changes) {
     ModelConfig config;
     TRY(checkpoint_open_newest(folder, &source->partial));
@@ -112,6 +127,8 @@ static Status add_checkpoint(ModelSource *source, const char *folder, const Name
         return fail(ERROR_INPUT, "%s gives fresh weights, so it is not the base model of %s",
                     source->where.text, folder);
     TRY(checkpoint_config_with_changes(&source->partial, changes, &config));
+    if (base_was_edited(source) && source_fits_under(&source->base.config, &source->partial.config))
+        config = source->base.config;
     if (source->kind != SOURCE_FRESH)
         source->base_folder = source->base.where;
     take_partial(source, &config);
@@ -120,7 +137,7 @@ static Status add_checkpoint(ModelSource *source, const char *folder, const Name
 
 static Status add_adapter(ModelSource *source, const char *name, const Names *changes) {
     Path folder;
-    if (source->partial.manifest || source->peft.table.count)
+    if (source_has_overlay(source))
         return fail(ERROR_INPUT,
                     "%s lies over a base model itself, so it cannot take the adapter %s; export it "
                     "as a whole model first",
@@ -144,7 +161,6 @@ static Status open_peft(const char *folder, const Names *changes, ModelSource *s
                       "%s is an adapter; give its base as the model, with --adapter %s. Its base",
                       folder, shell_quoted(folder).text));
     TRY(add_adapter(source, folder, changes));
-    source->is_peft = true;
     source->where = path_format("%s", folder);
     return OK;
 }

@@ -28,8 +28,7 @@ typedef struct {
 
     WholeModel base;     /* under a checkpoint, it is opened with the weights */
     PeftAdapter peft;    /* its table is empty if there is none */
-    bool is_peft;        /* it is the adapter that was named as the model */
-    Checkpoint partial;  /* likewise */
+    Checkpoint partial;  /* it has no manifest if there is none */
     Checkpoint *resumed; /* a run's own, which then stands in for those two; or NULL */
     json_t *base_record; /* as base_model.h has it; NULL until the base is named by a checkpoint */
     Path base_folder;    /* where the user says that it now is; may be empty */
@@ -53,8 +52,15 @@ void source_close(ModelSource *source);
 const Checkpoint *source_checkpoint(const ModelSource *source);
 /* Whether it is a checkpoint of a run whose steps have all been skipped. */
 bool source_is_untrained(const ModelSource *source);
+static inline bool source_has_overlay(const ModelSource *source) {
+    return source->partial.manifest || source->peft.table.count;
+}
 /* The folder of the whole model at the bottom, or NULL for fresh weights. */
 const char *source_base_folder(const ModelSource *source);
+
+/* Whether a checkpoint's model has the shape of this one, but for what new tokens or an adapter
+ * have made of its vocabulary and its tying. */
+bool source_fits_under(const ModelConfig *model, const ModelConfig *saved);
 
 /* These two come before the weights are opened. The first takes the same model with more tokens or
  * with an adapter. */

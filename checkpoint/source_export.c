@@ -14,6 +14,15 @@ Status source_spare_base(const ModelSource *source, const char *target) {
     return OK;
 }
 
+Status source_spare_adapter(const ModelSource *source, const char *target) {
+    if (source->peft.table.count && path_is_same(source->peft.folder.text, target))
+        return fail(
+            ERROR_INPUT,
+            "%s is the adapter, which a merged model would replace; export to another folder",
+            target);
+    return OK;
+}
+
 static const char *base_name(const ModelSource *source, Path *absolute) {
     const WholeModel *base = &source->base;
     if (source->base_record)
@@ -35,6 +44,8 @@ static Status open_weights(ModelSource *source, ExportFormat format) {
 Status source_export(ModelSource *source, const ExportRequest *request) {
     if (source->base_record || source->config.lora.rank)
         TRY(source_spare_base(source, request->target));
+    if (request->format == EXPORT_MODEL)
+        TRY(source_spare_adapter(source, request->target));
     TRY(open_weights(source, request->format));
     Path absolute;
     SavedTokenizer tokenizer;

@@ -215,6 +215,8 @@ static Status add_samples(const Import *import, uint64_t *fingerprint) {
 
 Status source_fingerprint(ModelSource *source, uint64_t *fingerprint) {
     *fingerprint = 0;
+    if (source->peft.table.count)
+        return add_samples(&source->peft.import, fingerprint);
     if (source->kind == SOURCE_CHECKPOINT) { /* its shards' checksums are quicker still */
         char *text = json_dumps(json_object_get(source_checkpoint(source)->manifest, "files"), 0);
         *fingerprint = XXH3_64bits(text, text ? strlen(text) : 0);
@@ -224,5 +226,5 @@ Status source_fingerprint(ModelSource *source, uint64_t *fingerprint) {
             TRY(whole_model_open_weights(&source->base, 1));
         TRY(add_samples(&source->base.import, fingerprint));
     }
-    return source->is_peft ? add_samples(&source->peft.import, fingerprint) : OK;
+    return OK;
 }

@@ -20,6 +20,5 @@ Status source_record_base(ModelSource *source, Readers readers);
 void source_describe(const ModelSource *source, bool names_base, json_t *description);
 
 /* From a few values of each tensor, so it is quick at any size and does not depend on the path or
- * on how they are cut into files. 0 for fresh weights. An adapter counts only if it was named as
- * the model. */
+ * on how they are cut into files. 0 for fresh weights. With an adapter it is the adapter's. */
 Status source_fingerprint(ModelSource *source, uint64_t *fingerprint);

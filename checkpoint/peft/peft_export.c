@@ -7,6 +7,7 @@
 #include "checkpoint/hf/export.h"
 #include "checkpoint/hf/export_weights.h"
 #include "checkpoint/peft/peft_names.h"
+#include "models/config/config_json.h"
 #include "models/config/family.h"
 
 /* What a module has, as bits. */
@@ -193,12 +194,38 @@ done:
     return status;
 }
 
+/* A PEFT folder has no place for the model's configuration. */
+static void warn_of_changes(const ExportedModel *model) {
+    ModelConfig base;
+    const json_t *source = model->tokenizer->source_config;
+    if (!source || model_config_from_json(source, &base) != OK)
+        return;
+    base.vocabulary = model->config->vocabulary;
+    base.tied = model->config->tied;
+    json_t *theirs = model_config_to_json(&base), *ours = model_config_to_json(model->config),
+           *value;
+    Path keys = {""};
+    const char *key;
+    json_object_foreach(ours, key, value) {
+        if (!json_equal(value, json_object_get(theirs, key)))
+            keys = path_format("%s%s%s", keys.text, keys.text[0] ? ", " : "", key);
+    }
+    json_decref(theirs);
+    json_decref(ours);
+    if (keys.text[0])
+        log_warning(
+            "the adapter was trained with other settings than the base model's config.json "
+            "has (%s), and cannot carry them; set them when you load it, or export the model",
+            keys.text);
+}
+
 Status peft_export(const ExportedModel *model, const ExportRequest *request) {
     const ModelConfig *config = model->config;
     TRY(export_files(write_adapter, model, request));
     log_info("exported the adapter of %s to %s: rank %lld on %d matrices, in %s", model->name,
              request->target, (long long)config->lora.rank, adapter_target_count(&config->lora),
              dtype_name(request->dtype));
+    warn_of_changes(model);
     if (config->grown_from)
         log_info("the adapter has new tokens: before PEFT loads it, call "
                  "resize_token_embeddings(%lld) on the base model",

@@ -5,7 +5,6 @@
 #include "base/path.h"
 
 #define MANIFEST_KEY "tokenizer"
-#define CONFIG_KEY "source_config"
 
 static uint64_t checksum_of(NamedFile file) {
     return XXH3_64bits(file.data, (size_t)file.bytes);
@@ -31,7 +30,7 @@ Status saved_tokenizer_from_checkpoint(const Checkpoint *checkpoint, SavedTokeni
                  *list = json_object_get(listing, "files");
     *saved = (SavedTokenizer){
         .from_data = json_is_true(json_object_get(listing, "from_data")),
-        .source_config = json_deep_copy(json_object_get(checkpoint->manifest, CONFIG_KEY))};
+        .source_config = json_deep_copy(json_object_get(checkpoint->manifest, SOURCE_CONFIG_KEY))};
     for (size_t i = 0; i < json_array_size(list); i++)
         TRY(read_listed(checkpoint->folder.text, json_array_get(list, i), &saved->files));
     return OK;
@@ -48,7 +47,7 @@ Status saved_tokenizer_save(const SavedTokenizer *saved, const char *folder, jso
     json_t *list = json_array();
     NamedFile file;
     if (saved->source_config)
-        json_object_set_new(description, CONFIG_KEY, json_deep_copy(saved->source_config));
+        json_object_set_new(description, SOURCE_CONFIG_KEY, json_deep_copy(saved->source_config));
     for (int cursor = 0; tokenizer_files_next(files, &cursor, &file);)
         json_array_append_new(list, json_pack("{s:s, s:I, s:o}", "name", file.name, "bytes",
                                               (json_int_t)file.bytes, "checksum",

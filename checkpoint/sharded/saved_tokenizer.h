@@ -6,6 +6,8 @@
 #include "checkpoint/sharded/reader.h"
 #include "data/tokenizer/files.h"
 
+#define SOURCE_CONFIG_KEY "source_config"
+
 /* Zeroed, it is no tokenizer. */
 typedef struct {
     TokenizerFiles files;

@@ -148,13 +148,13 @@ Status tokenizer_add_tokens(const Names *tokens, TokenizerFiles *files, Tokenize
     return tokens->count ? error_context(add_tokens(tokens, files, tokenizer), "--add-token") : OK;
 }
 
-Status tokenizer_check_new(const Tokenizer *tokenizer, const Names *tokens) {
+Status tokenizer_check_new(const Tokenizer *tokenizer, const Names *tokens, bool may_exist) {
     for (int i = 0; i < tokens->count; i++) {
         const char *token = tokens->items[i];
         for (int j = 0; j < i; j++)
             if (strcmp(token, tokens->items[j]) == 0)
                 return fail(ERROR_INPUT, "--add-token %s is given twice", shell_quoted(token).text);
-        if (tokenizer_is_added(tokenizer, token))
+        if (!may_exist && tokenizer_is_added(tokenizer, token))
             return fail(ERROR_INPUT,
                         "--add-token %s has no effect: the tokenizer has that token, with the id "
                         "%d. Leave it out",

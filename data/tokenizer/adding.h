@@ -9,5 +9,5 @@
  * One that is already an added token changes nothing. */
 Status tokenizer_add_tokens(const Names *tokens, TokenizerFiles *files, Tokenizer **tokenizer);
 
-/* Refuses a token that would change nothing. */
-Status tokenizer_check_new(const Tokenizer *tokenizer, const Names *tokens);
+/* Refuses a token that is given twice and, unless it `may_exist`, one that would change nothing. */
+Status tokenizer_check_new(const Tokenizer *tokenizer, const Names *tokens, bool may_exist);

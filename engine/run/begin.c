@@ -28,6 +28,26 @@ static void describe_strategy(const Run *run) {
         log_info("save mode: sync, because a snapshot does not fit in host memory");
 }
 
+/* A model cannot learn to end its turn with a token that it has never seen, if that token's rows
+ * are frozen. */
+static void warn_of_frozen_rows(const Run *run) {
+    const TrainerConfig *config = &run->trainer.config;
+    const RunVocabulary *vocabulary = &run->start->data.vocabulary;
+    const ParamGrouping *groups = &config->param_groups;
+    bool embedding_trains = param_groups_train(groups, EMBEDDING_TENSOR);
+    if (config->model->lora.token_ranges ||
+        (embedding_trains && param_groups_train(groups, config->table->head)))
+        return;
+    if (config->model->grown_from || vocabulary->first_new < vocabulary->size)
+        log_warning("the %s is frozen, so the new tokens' rows do not train there",
+                    embedding_trains ? "head" : "embedding");
+    else if (config->model->lora.rank &&
+             run->start->settings->data.preparing.rows.chat.template_name)
+        log_warning("LoRA leaves the tokens' rows frozen, so a base model that has never seen the "
+                    "template's special tokens will not learn to stop; --add-token TOKEN makes a "
+                    "token's rows train");
+}
+
 static void describe_tuning(const Run *run) {
     const TrainerConfig *config = &run->trainer.config;
     const ModelSource *source = &run->start->model;
@@ -41,8 +61,8 @@ static void describe_tuning(const Run *run) {
     log_info("trains: %s", param_groups_summary(groups, model, config->table).text);
     if (config->strategy.shard > 1)
         log_info("frozen weights: %s", frozen_weights_name((FrozenWeights)config->strategy.frozen));
-    if (model->grown_from && !model->lora.rank && !param_groups_train(groups, EMBEDDING_TENSOR))
-        log_warning("the embedding is frozen, so the new tokens' rows do not train");
+    if (!run->start->resume.found)
+        warn_of_frozen_rows(run);
     const char *base = source_base_folder(source);
     if (param_groups_need_base(groups) && base && is_checkpoint(base))
         log_warning("this run's checkpoints need %s, which its own run deletes if it trains on; an "
@@ -109,7 +129,7 @@ static RunFacts facts_of(Run *run) {
         .config = &run->start->model.config,
         .flops = param_groups_flops(&config->param_groups, config->model, config->table),
         .ranks = run->job->self->size,
-        .parameters = tensor_table_parameters(&run->start->model.table),
+        .parameters = param_groups_trained_elements(&config->param_groups, config->table),
         .device_bytes = memory_use_total(&run->trainer.arena.use, MEMORY_DEVICE),
         .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? gpu_peak_flops(info.name) : 0};
 }
@@ -198,7 +218,8 @@ Status run_begin(Run *run) {
     checkpoint_close(&run->start->resume.checkpoint);
     if (run->job->self->rank == 0)
         TRY(exporter_start(&run->exporter, &run->config->export,
-                           run->start->folder.checkpoints.text));
+                           run->start->folder.checkpoints.text,
+                           base_model_path(run->start->model.base_record)));
     LoaderSettings settings = trainer_loader_settings(trainer, progress_phase(run->progress),
                                                       run->progress->step + 1, run->config->steps);
     return loader_start(run->start->data.training.rows, &settings, &run->loader);

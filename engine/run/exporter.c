@@ -52,6 +52,9 @@ static Status export_step(Exporter *exporter, int64_t step, const char *target) 
     ModelSource source;
     Status status = source_open(
         path_absolute(catalog_path(exporter->checkpoints.text, step).text).text, NULL, &source);
+    const char *recorded = base_model_path(source.base_record);
+    if (recorded && strcmp(recorded, exporter->base.text) != 0)
+        source.base_folder = exporter->base;
     if (status == OK && source_is_untrained(&source))
         status = fail(ERROR_INPUT, "no step up to it has updated the weights");
     if (status == OK)
@@ -103,11 +106,13 @@ void exporter_offer(void *context, int64_t step) {
     pthread_mutex_unlock(&exporter->mutex);
 }
 
-Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints) {
+Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints,
+                      const char *base) {
     if (!settings->target)
         return OK;
     exporter->settings = settings;
     exporter->checkpoints = path_format("%s", checkpoints);
+    exporter->base = path_format("%s", base ? base : "");
     if (!settings->every)
         return OK;
     pthread_mutex_init(&exporter->mutex, NULL);

@@ -28,7 +28,7 @@ typedef struct {
 /* Zeroed, it does nothing. */
 typedef struct {
     const ExportSettings *settings;
-    Path checkpoints;
+    Path checkpoints, base;
     pthread_t thread;
     bool running;
     atomic_bool cancelled;
@@ -43,8 +43,10 @@ typedef struct {
 /* Refuses a target, unless it is NULL, that would fail only at the end of the run. `checkpoint_dir`
  * may be NULL too. */
 Status exporter_check_place(const char *target, const char *run, const char *checkpoint_dir);
-/* On rank 0. Queues the exports on the way that an earlier launch left undone. */
-Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints);
+/* On rank 0. Queues the exports on the way that an earlier launch left undone. `base` is where
+ * the base model now is, if checkpoints name one; or NULL. */
+Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints,
+                      const char *base);
 /* A SaveRequest's `committed` for an Exporter, on any thread. */
 void exporter_offer(void *context, int64_t step);
 /* Waits for the queue and, if the run has `finished`, exports `step`, which is 0 if there is none

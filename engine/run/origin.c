@@ -28,10 +28,11 @@ Status origin_of(ModelSource *source, ModelOrigin *origin) {
 }
 
 /* Zeros if its weights are not to be had. */
-static ModelOrigin origin_named(const char *name) {
+static ModelOrigin origin_named(const char *name, const char *adapter) {
     ModelSource source;
     ModelOrigin origin;
-    if (source_open(name, NULL, &source) != OK || origin_of(&source, &origin) != OK)
+    if (source_open_adapted(name, adapter, NULL, &source) != OK ||
+        origin_of(&source, &origin) != OK)
         origin = (ModelOrigin){0};
     source_close(&source);
     return origin;
@@ -51,12 +52,16 @@ static Verdict judge(const ModelRequest *request, const Resume *resume, const Mo
     if (source->kind == SOURCE_FRESH)
         return (Verdict){kept.origin, from_weights && !same_name};
 
-    ModelOrigin now = origin_named(request->name);
+    if (source->base_folder.text[0] && !source_has_overlay(source))
+        return kept; /* it is the base, which its checksum will judge */
+
+    ModelOrigin now = origin_named(request->name, request->adapter);
+    const char *top = request->adapter ? request->adapter : request->name;
     uint64_t before = kept.origin.fingerprint;
     if (same_name && (!now.fingerprint || !before ||
-                      (request->export_to && path_is_same(request->export_to, request->name))))
+                      (request->export_to && path_is_same(request->export_to, top))))
         return kept;
-    if (!before && from_weights && !(before = origin_named(saved_name(resume)).fingerprint)) {
+    if (!before && from_weights && !(before = origin_named(saved_name(resume), NULL).fingerprint)) {
         log_warning("the run began with --model %s, which is gone, so %s is taken to be the same",
                     saved_name(resume), request->name);
         return kept;
@@ -66,7 +71,9 @@ static Verdict judge(const ModelRequest *request, const Resume *resume, const Mo
 
 static Status report_other_weights(const ModelRequest *request, const Resume *resume) {
     const char *name = request->name, *folder = resume->checkpoint.folder.text;
-    Path change = strcmp(saved_name(resume), name) == 0
+    Path change = request->adapter
+                      ? path_format("--adapter %s is not what the run began with", request->adapter)
+                  : strcmp(saved_name(resume), name) == 0
                       ? path_format("--model %s has other weights than the run began with", name)
                       : path_format("--model was %s and is now %s", saved_name(resume), name);
     if (!request->accept_changes)
@@ -79,20 +86,14 @@ static Status report_other_weights(const ModelRequest *request, const Resume *re
     return OK;
 }
 
-/* New tokens, or an adapter, may have changed the vocabulary and the tying of the model. */
 Status origin_follow(const char *name, Resume *resume, ModelSource *source) {
     const ModelConfig *saved = &resume->checkpoint.config;
-    ModelConfig given = source->config;
-    if (saved->lora.rank || saved->grown_from == given.vocabulary)
-        given.vocabulary = saved->vocabulary;
-    if (saved->lora.rank)
-        given.tied = saved->tied;
-    if (model_config_same_shape(saved, &given)) {
+    if (source_fits_under(&source->config, saved)) {
         source_follow(source, &resume->checkpoint);
         return OK;
     }
     Path differences = {""};
-    differences_add_models(&differences, saved, &given);
+    differences_add_models(&differences, saved, &source->config);
     return fail(ERROR_INPUT, "%s holds another model than --model %s: %s. Give another --out",
                 resume->checkpoint.folder.text, name, differences.text);
 }
@@ -111,13 +112,12 @@ Status origin_open_model(const ModelRequest *request, Resume *resume, Control *c
     TRY(source_open_adapted(name, adapter, &request->changes, source));
     if (!resume->found)
         return OK;
+    if (adapter && !resume->checkpoint.config.lora.rank)
+        return fail(ERROR_INPUT,
+                    "%s is of a run without an adapter; to put one on it, give it as --model, with "
+                    "another --out",
+                    resume->checkpoint.folder.text);
     TRY(origin_follow(request->name, resume, source));
-    const char *before =
-        json_string_value(json_object_get(resume_saved_settings(resume), "adapter"));
-    if (request->adapter && request->accept_changes && resume->checkpoint.config.lora.rank &&
-        !(before && strcmp(before, request->adapter) == 0))
-        log_warning("the weights of --adapter %s are not used, because the run carries on from %s",
-                    request->adapter, resume->checkpoint.folder.text);
     Verdict verdict =
         control_membership(control)->rank == 0 ? judge(request, resume, source) : (Verdict){0};
     TRY(agree_broadcast(control, "the model", &verdict, sizeof verdict));

@@ -21,6 +21,24 @@ static bool keeps_its_data(const Start *start) {
     return same || !start->settings->resume.accept_changes;
 }
 
+static Status refuse_new_tokens(const Start *start) {
+    const Names *tokens = &start->settings->data.preparing.added_tokens;
+    const json_t *saved = json_object_get(resume_saved_settings(&start->resume), "add-token");
+    for (int i = 0; start->resume.found && i < tokens->count; i++) {
+        json_t *token = json_text(tokens->items[i]);
+        size_t at = 0;
+        while (at < json_array_size(saved) && !json_equal(json_array_get(saved, at), token))
+            at++;
+        json_decref(token);
+        if (at == json_array_size(saved))
+            return fail(ERROR_INPUT,
+                        "the run began without --add-token %s, and cannot gain tokens; give it as "
+                        "--model to a new run",
+                        shell_quoted(tokens->items[i]).text);
+    }
+    return OK;
+}
+
 static Status claim_folder(void *folder) {
     return run_folder_claim(folder);
 }
@@ -53,6 +71,7 @@ Status start_open(const StartSettings *settings, Control *control, Start *start)
                                  settings->checkpoint_dir));
     }
     TRY(resume_find(&settings->resume, &start->folder, control, NONE_TRIED, &start->resume));
+    TRY(refuse_new_tokens(start));
     TRY(origin_open_model(&settings->model, &start->resume, control, &start->model,
                           &start->origin));
     return open_data(start);

@@ -57,7 +57,8 @@ typedef struct {
     const ModelConfig *config;
     TokenFlops flops;
     int ranks;
-    int64_t parameters, device_bytes;
+    int64_t parameters; /* that train */
+    int64_t device_bytes;
     double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */
 } RunFacts;
 

@@ -44,6 +44,20 @@ done:
     return status;
 }
 
+static Status check_still_frozen(const Choice *choice) {
+    const Names *patterns = &choice->rules->freeze;
+    for (int p = 0; p < patterns->count; p++) {
+        bool freezes = false;
+        tensor_pattern_match(patterns->items[p], choice->table, choice->matched);
+        for (int i = 0; i < choice->table->count; i++)
+            freezes |= choice->matched[i] && !choice->trains[i];
+        if (!freezes)
+            return fail(ERROR_INPUT, "--freeze '%s' has no effect, because --train-also undoes it",
+                        patterns->items[p]);
+    }
+    return OK;
+}
+
 static Status check_adapter_tensor(const Choice *choice, int index) {
     const Tensor *tensor = &choice->table->tensors[index];
     if (tensor->kind == TENSOR_LORA_B && tensor->follows &&
@@ -64,6 +78,7 @@ static Status choose_trained(Choice *choice) {
                             table->tensors[i].with_adapter;
     TRY(switch_tensors(choice, "freeze", &rules->freeze, false));
     TRY(switch_tensors(choice, "train-also", &rules->train_also, true));
+    TRY(check_still_frozen(choice));
     for (int i = 0; i < table->count; i++)
         TRY(check_adapter_tensor(choice, i));
     return memchr(choice->trains, true, (size_t)table->count)

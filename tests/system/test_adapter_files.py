@@ -222,3 +222,46 @@ def test_train_exports_the_adapter_in_fp32_and_again_over_it(bases, tmp_path, na
     assert {value.dtype for value in exported.values()} == {torch.float32}
     for key, weight in run.weights().items():
         assert (exported["base_model.model." + key].numpy() == weight).all()
+
+
+def test_a_merged_model_does_not_replace_the_adapter_that_it_is_made_from(bases):
+    own = bases.export(bases.adapter("llama"), format="adapter")
+    before = contents(own)
+    assert "is the adapter" in refusal("export", own, out=own)
+    assert "is the adapter" in bases.run("llama").refusal(adapter=own, export=own)
+    assert contents(own) == before
+    bases.run("llama", adapter=own, export=own, export_format="adapter").train().train()
+    assert contents(own) != before
+
+
+def test_a_change_of_the_models_settings_is_honoured_or_named(bases, run, tmp_path):
+    base, flags = run.options["model"], bases.evaluation()
+    adapter = bases.export(run.folder, format="adapter")
+    config = read_json(base / "config.json")
+    config["rope_parameters"]["rope_theta"] = 5
+    write_json(base / "config.json", config)
+    wanted = bases.loss(with_adapter(reference.load(base), adapter))
+    assert report("eval", model=base, adapter=run.folder, **flags)["loss"] == pytest.approx(wanted)
+    assert report("eval", model=run.folder, **flags)["loss"] != pytest.approx(wanted)
+
+    changed = bases.run("llama", lora_rank=2, model_set="rms_norm_eps=0.1").train()
+    log = tessera("export", changed.folder, format="adapter", out=tmp_path / "out").stderr
+    assert "config.json has (rms_norm_eps)" in log
+
+
+def test_a_resume_notices_another_adapter_and_follows_a_base_that_has_moved(bases, run, tmp_path):
+    base, moved = run.options["model"], tmp_path / "moved"
+    other = {"adapter": bases.adapter("llama"), "lora_rank": None}
+    assert "is not what the run began with" in run.refusal(reset="optimizer", **other)
+    adapter = bases.export(run.folder, format="adapter")
+    from_peft = bases.run("llama", model=base, adapter=adapter).train(stop_after=1)
+    from_run = bases.run("llama", model=run.folder).train(stop_after=1)
+    run.train()
+
+    base.rename(moved)
+    run.train(model=moved, export=tmp_path / "merged")
+    assert tensors(tmp_path / "merged")
+    from_run.train(model=moved)
+    from_peft.train(model=moved, stop_after=1)
+    tessera("export", moved, adapter=run.folder, format="adapter", out=adapter)
+    assert "is not what the run began with" in from_peft.refusal(model=moved)

@@ -112,6 +112,13 @@ def test_frozen_weights_stay_gathered_where_they_fit():
     assert plan(device_memory=roomy["device_bytes"] - 1)["frozen_weights"] == "sharded"
 
 
+def test_statistics_count_only_what_trains(bases):
+    run = bases.run("llama", freeze="model.*", statistics="gradients,adam").train()
+    moment = run.state()["lm_head.weight", "second_moment"]
+    assert run.column("zero_gradients") == [0] * 4
+    assert run.column("adam_v_mean")[-1] == pytest.approx(moment.mean(), rel=1e-5)
+
+
 def test_a_run_without_an_adapter_needs_no_base(bases, tmp_path):
     model = reference.make_model(tmp_path / "model")
     before = tensors(model)["model.embed_tokens.weight"]
@@ -134,4 +141,5 @@ def test_patterns_without_effect_are_refused(bases):
     assert "matches no tensor" in run.refusal(freeze="embed")
     assert "nothing to train" in run.refusal(freeze="*")
     assert "trains already" in run.refusal(train_also="*norm*")
+    assert "--train-also undoes it" in run.refusal(freeze="*norm*", train_also="*norm*")
     assert "nothing is frozen" in run.refusal(frozen_weights="sharded")

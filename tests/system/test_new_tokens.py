@@ -158,3 +158,35 @@ def test_one_command_teaches_a_base_model_chatml(bases, tmp_path):
     adapter = bases.export(tmp_path / "run", format="adapter")
     for source in ({"model": tmp_path / "run"}, {"model": model, "adapter": adapter}):
         assert tessera("generate", chat=True, prompt="1", **source, **CPU).stdout == "the cat\n"
+
+
+def test_with_lora_a_token_that_the_tokenizer_has_can_be_made_to_train(bases, tmp_path):
+    case = Case(bases, tmp_path, tie_word_embeddings=True)
+    known = AutoTokenizer.from_pretrained(case.model).convert_tokens_to_ids("<|endoftext|>")
+    flags = {"data": tmp_path / "a.jsonl", "add_token": ["<|endoftext|>", "<a>"]}
+    assert "has no effect" in case.run().refusal(**flags)
+    run = case.run(lora_rank=2).train(stop_after=2, **flags).train(**flags)
+    before, after = (
+        tensors(folder)["model.embed_tokens.weight"]
+        for folder in (case.model, bases.export(run.folder))
+    )
+    assert (before != after[: case.size]).any(1).nonzero().flatten().tolist() == [known]
+    config = read_json(bases.export(run.folder, format="adapter") / "adapter_config.json")
+    assert config["trainable_token_indices"] == [known, case.size]
+
+
+def test_tokens_added_to_a_tokenizer_from_elsewhere_train_on_spare_rows(bases, tmp_path):
+    case = Case(bases, tmp_path, spare=9)
+    bare = make_model(tmp_path / "bare", vocab_size=case.rows)
+    flags = {"data": tmp_path / "a.jsonl", "tokenizer": case.model, "add_token": "<a>"}
+    run = bases.run("llama", model=bare, lora_rank=2, **flags).train()
+    config = read_json(bases.export(run.folder, format="adapter") / "adapter_config.json")
+    assert config["trainable_token_indices"]["lm_head"] == [case.size]
+    assert "the head is frozen" in case.run(freeze="lm_head*").train().log
+
+
+def test_a_branch_cannot_gain_tokens(bases, tmp_path):
+    flags = {"model": Case(bases, tmp_path).model, "data": tmp_path / "a.jsonl"}
+    parent = bases.run("llama", **flags).train(stop_after=1)
+    branch = bases.run("llama", resume=parent.checkpoint(), reset="data", **flags)
+    assert "cannot gain tokens" in branch.refusal(add_token="<a>", accept_changes=True)

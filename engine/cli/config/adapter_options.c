@@ -16,6 +16,14 @@ typedef struct {
     bool *whole;
 } Plain;
 
+/* The tokens whose rows an adapter is to train. */
+typedef struct {
+    bool any;
+    int64_t first, end; /* of those that the model's own tokenizer lacks, or its embedding does */
+    const int32_t *known;
+    int known_count;
+} NewTokens;
+
 /* A pattern that matches nothing is refused when the groups are made. */
 static Plain plain_of(const ModelConfig *config, const Names *train_also) {
     Plain plain;
@@ -83,16 +91,25 @@ static Status choose_targets(const Plain *plain, const char *list, LoraConfig *l
     }
 }
 
-static Status make_adapter(const Options *options, const Plain *plain, TokenRange new_tokens,
+static Status add_tokens(const NewTokens *tokens, LoraConfig *lora) {
+    for (int i = 0; i < tokens->known_count; i++)
+        if (tokens->known[i] < tokens->first)
+            TRY(adapter_add_token(lora, tokens->known[i]));
+    for (int64_t id = tokens->first; id < tokens->end; id++)
+        TRY(adapter_add_token(lora, id));
+    return OK;
+}
+
+static Status make_adapter(const Options *options, const Plain *plain, const NewTokens *tokens,
                            ModelConfig *config) {
     LoraConfig *lora = &config->lora;
     lora->rank = options->lora_rank;
     lora->alpha = options->lora_alpha == AUTO ? (double)lora->rank : options->lora_alpha;
     lora->rslora = options->rslora;
-    lora->embedding_rows = new_tokens.count > 0 && !plain->whole[EMBEDDING_TENSOR];
-    lora->head_rows = new_tokens.count > 0 && !config->tied && !plain->whole[plain->table.head];
+    lora->embedding_rows = tokens->any && !plain->whole[EMBEDDING_TENSOR];
+    lora->head_rows = tokens->any && !config->tied && !plain->whole[plain->table.head];
     if (lora->embedding_rows || lora->head_rows)
-        lora->tokens[lora->token_ranges++] = new_tokens;
+        TRY(add_tokens(tokens, lora));
     return choose_targets(plain, options->lora_targets ? options->lora_targets : ALL_LINEAR, lora);
 }
 
@@ -130,9 +147,9 @@ static const char *adapter_folder(const ModelSource *model) {
 }
 
 static Status resolve(const Options *options, const ModelSource *model, const Plain *plain,
-                      TokenRange new_tokens, ModelConfig *config) {
+                      const NewTokens *tokens, ModelConfig *config) {
     const char *folder = adapter_folder(model);
-    if (config->lora.rank && new_tokens.count > 0)
+    if (config->lora.rank && tokens->any)
         return fail(
             ERROR_INPUT,
             "the adapter of %s cannot take new tokens; export it as a model, and train that",
@@ -140,34 +157,34 @@ static Status resolve(const Options *options, const ModelSource *model, const Pl
     if (config->lora.rank)
         return error_context(check_agreement(options, plain, &config->lora),
                              "the adapter of %s cannot change its form", folder);
-    if (model->resumed && (options->lora_rank > 0 || options->adapter))
+    if (model->resumed && options->lora_rank > 0)
         return fail(ERROR_INPUT,
                     "%s is of a run without an adapter; to train one on it, give it as --model, "
                     "with another --out",
                     folder);
-    return options->lora_rank > 0 ? make_adapter(options, plain, new_tokens, config)
+    return options->lora_rank > 0 ? make_adapter(options, plain, tokens, config)
                                   : refuse_strays(options);
 }
 
-/* Those that the model's own tokenizer lacks, and those that its embedding does. */
-static TokenRange grow(const RunVocabulary *vocabulary, ModelConfig *config) {
+static NewTokens grow(const RunVocabulary *vocabulary, ModelConfig *config) {
     int64_t first = min64(vocabulary->first_new, config->vocabulary);
     int64_t end = min64(vocabulary->size, vocabulary->rows);
     if (vocabulary->rows > config->vocabulary) {
         config->grown_from = config->vocabulary;
         config->vocabulary = vocabulary->rows;
     }
-    return (TokenRange){(int32_t)first, (int32_t)max64(end - first, 0)};
+    return (NewTokens){first < end || vocabulary->known_count > 0, first, end, vocabulary->known,
+                       vocabulary->known_count};
 }
 
 Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *model,
                                Options *options) {
     ModelConfig config = model->config;
-    TokenRange new_tokens = model->resumed ? (TokenRange){0} : grow(vocabulary, &config);
+    NewTokens tokens = model->resumed ? (NewTokens){0} : grow(vocabulary, &config);
     if (config.vocabulary > MODEL_MAX_VOCABULARY)
         return fail(ERROR_INPUT, "the tokenizer has over %d ids", MODEL_MAX_VOCABULARY);
     Plain plain = plain_of(&config, &options->train_also);
-    Status status = resolve(options, model, &plain, new_tokens, &config);
+    Status status = resolve(options, model, &plain, &tokens, &config);
     free(plain.whole);
     tensor_table_free(&plain.table);
     TRY(status);

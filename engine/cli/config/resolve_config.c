@@ -59,13 +59,16 @@ static Status check_ramp(const char *name, int64_t from, int64_t steps) {
 }
 
 /* Without a tokenizer to read, each token is taken to need a row. */
-static Status planned_vocabulary(const ModelSource *model, const Names *added,
+static Status planned_vocabulary(const ModelSource *model, const Options *options,
                                  RunVocabulary *vocabulary) {
+    PreparingSettings preparing = preparing_settings(options);
+    const Names *added = &preparing.added_tokens;
     if (added->count > 0)
-        TRY(run_vocabulary_find(model, NULL, &(Names){0}, added, vocabulary));
+        TRY(run_vocabulary_find(model, NULL, &(Names){0}, &preparing, vocabulary));
     int64_t rows = model->config.vocabulary + added->count;
     if (vocabulary->size == 0)
-        *vocabulary = (RunVocabulary){rows, model->config.vocabulary, rows};
+        *vocabulary =
+            (RunVocabulary){.size = rows, .first_new = model->config.vocabulary, .rows = rows};
     return OK;
 }
 
@@ -75,6 +78,8 @@ static Status check_groups(const Options *options, const ModelSource *model,
         return fail(ERROR_INPUT, "--frozen-weights has no effect, because nothing is frozen");
     if (options->export_format == EXPORT_ADAPTER && !model->config.lora.rank)
         return fail(ERROR_INPUT, "--export-format adapter needs --lora-rank or --adapter");
+    if (options->export_to && options->export_format == EXPORT_MODEL)
+        TRY(error_context(source_spare_adapter(model, options->export_to), "--export"));
     if (!options->export_to || !param_groups_need_base(groups))
         return OK;
     return error_context(source_spare_base(model, options->export_to), "--export");
@@ -88,7 +93,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     if (data)
         vocabulary = data->vocabulary;
     else
-        TRY(planned_vocabulary(model, &options->added_tokens, &vocabulary));
+        TRY(planned_vocabulary(model, options, &vocabulary));
     TRY(adapter_options_resolve(&vocabulary, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;

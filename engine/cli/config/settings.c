@@ -72,6 +72,7 @@ PreparingSettings preparing_settings(const Options *options) {
                                         .as_chat = options->as_chat,
                                         .chat = chat_settings(options)},
                                .added_tokens = options->added_tokens,
+                               .with_lora = options->lora_rank > 0,
                                .overwrite = options->overwrite,
                                .skips = options->on_error,
                                .threads = options->threads,

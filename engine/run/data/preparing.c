@@ -20,7 +20,7 @@ Status preparing_add_tokens(const PreparingSettings *given, bool must_be_new, To
     if (!*tokenizer)
         return fail(ERROR_INPUT, "--add-token needs a tokenizer; give --tokenizer");
     if (must_be_new)
-        TRY(tokenizer_check_new(*tokenizer, &given->added_tokens));
+        TRY(tokenizer_check_new(*tokenizer, &given->added_tokens, given->with_lora));
     return tokenizer_add_tokens(&given->added_tokens, files, tokenizer);
 }
 

@@ -11,6 +11,7 @@ typedef struct {
     const char *tokenizer, *eos;
     RowFlags rows;
     Names added_tokens;
+    bool with_lora; /* so adding a token that is there already makes its rows train */
     bool overwrite, skips;
     bool shares_flags, insists_on_date, tables_as_text; /* as a PrepareSettings' */
     int64_t threads;                                    /* or AUTO */

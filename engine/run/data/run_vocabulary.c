@@ -66,8 +66,25 @@ static Status open_own(const ModelSource *model, Opened *own, bool *unreadable) 
     return status;
 }
 
+static Status list_known(const Tokenizer *tokenizer, const Names *tokens,
+                         RunVocabulary *vocabulary) {
+    for (int i = 0; i < tokens->count; i++) {
+        int32_t id = tokenizer_id(tokenizer, tokens->items[i]);
+        if (id >= vocabulary->first_new)
+            continue;
+        if (vocabulary->known_count == MAX_KNOWN_TOKENS)
+            return fail(ERROR_INPUT,
+                        "--add-token names over %d tokens that the tokenizer has; to train so many "
+                        "rows, train the embedding whole with --train-also",
+                        MAX_KNOWN_TOKENS);
+        vocabulary->known[vocabulary->known_count++] = id;
+    }
+    return OK;
+}
+
 Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, const Names *paths,
-                           const Names *added_tokens, RunVocabulary *vocabulary) {
+                           const PreparingSettings *preparing, RunVocabulary *vocabulary) {
+    const Names *added_tokens = &preparing->added_tokens;
     Opened run = {0};
     bool unreadable;
     *vocabulary =
@@ -79,14 +96,16 @@ Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, 
     }
     int64_t own_size = run.tokenizer ? tokenizer_size(run.tokenizer) : 0;
     if (run.tokenizer && !resumed)
-        TRY_OR_DONE(tokenizer_check_new(run.tokenizer, added_tokens));
+        TRY_OR_DONE(tokenizer_check_new(run.tokenizer, added_tokens, preparing->with_lora));
     bool has_own = run.tokenizer;
     take_from_data(paths, &run, &own_size);
     if (!run.tokenizer)
         goto done;
+    vocabulary->first_new = has_own ? own_size : tokenizer_size(run.tokenizer);
     TRY_OR_DONE(tokenizer_add_tokens(added_tokens, &run.files, &run.tokenizer));
     int64_t size = vocabulary->size = tokenizer_size(run.tokenizer);
-    vocabulary->first_new = has_own ? own_size : size;
+    if (preparing->with_lora)
+        TRY_OR_DONE(list_known(run.tokenizer, added_tokens, vocabulary));
     if (!resumed)
         vocabulary->rows =
             max64(vocabulary->rows, size > own_size ? size : tokenizer_file_size(run.tokenizer));

@@ -181,12 +181,6 @@ static Status add_tokens(const TokenizerChoice *choice, TokenizerFiles *files) {
         return fail(ERROR_INPUT, "--add-token needs a tokenizer, and neither the model nor the "
                                  "data has one");
     Status status = error_context(tokenizer_open(files, &tokenizer), "--add-token");
-    for (int i = 0; i < tokens->count && choice->resumed && status == OK; i++)
-        if (!tokenizer_is_added(tokenizer, tokens->items[i]))
-            status = fail(ERROR_INPUT,
-                          "the run began without --add-token %s, and cannot gain tokens; give it "
-                          "as --model to a new run",
-                          shell_quoted(tokens->items[i]).text);
     if (status == OK)
         status = tokenizer_add_tokens(tokens, files, &tokenizer);
     tokenizer_close(tokenizer);

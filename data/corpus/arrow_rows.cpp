@@ -44,7 +44,9 @@ void write_string(std::string_view text, std::string &out) {
     out.append(text, done) += '"';
 }
 
-void write_value(const arrow::Array &array, int64_t row, std::string &out);
+// What no row can use, such as a date, is written as `unusable`, to be refused where it matters.
+void write_value(const arrow::Array &array, int64_t row, std::string &out,
+                 const char *unusable = LOST_NUMBER_TEXT);
 
 // Python's json module tells 2.0 from 2, and so do chat templates.
 template <typename Number>
@@ -78,10 +80,10 @@ void write_map(const arrow::MapArray &map, int64_t row, std::string &out) {
     out += '}';
 }
 
-// What no row can use, such as a date, becomes an empty object, which is refused where it matters.
 struct ValueWriter {
     int64_t row;
     std::string &out;
+    const char *unusable;
 
     template <typename Array>
     arrow::Status Visit(const Array &array) {
@@ -114,21 +116,21 @@ struct ValueWriter {
             }
             out += '}';
         } else if constexpr (std::is_same_v<Type, arrow::DictionaryType>) {
-            write_value(*array.dictionary(), array.GetValueIndex(row), out);
+            write_value(*array.dictionary(), array.GetValueIndex(row), out, unusable);
         } else if constexpr (std::is_same_v<Type, arrow::ExtensionType>) {
             if (array.extension_type()->extension_name() == "arrow.json")
                 write_json(*array.storage(), row, out);
             else
-                out += "{}";
+                out += unusable;
         } else {
-            out += "{}";
+            out += unusable;
         }
         return arrow::Status::OK();
     }
 };
 
-void write_value(const arrow::Array &array, int64_t row, std::string &out) {
-    ValueWriter writer{row, out};
+void write_value(const arrow::Array &array, int64_t row, std::string &out, const char *unusable) {
+    ValueWriter writer{row, out, unusable};
     if (array.IsNull(row) || !arrow::VisitArrayInline(array, &writer).ok())
         out += "null";
 }
@@ -183,7 +185,7 @@ void write_row(const arrow::RecordBatch &batch, int64_t row, const Columns &colu
     for (int i = 0; i < batch.num_columns(); i++) {
         write_string(batch.column_name(i), i ? out += ',' : out);
         if (whole[i])
-            write_value(*batch.column(i), row, out += ':');
+            write_value(*batch.column(i), row, out += ':', "{}");
         else
             out += holds_anything(*batch.column(i), row) ? ":true" : ":null";
     }

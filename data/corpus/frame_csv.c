@@ -32,8 +32,8 @@ static Status check_header(const Table *table) {
         for (int j = 0; is_read && j < i; j++)
             if (strcmp(name, names->items[j]) == 0)
                 return fail(ERROR_INPUT, "two columns are named \"%s\"", name);
-        if (strlen(list.text) < 200)
-            list = path_format("%s%s%.60s", list.text, i ? ", " : "", name);
+        if (*name && strlen(list.text) < 200)
+            list = path_format("%s%s%.60s", list.text, list.text[0] ? ", " : "", name);
     }
     if (table->header.has_content)
         return OK;

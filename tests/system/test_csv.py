@@ -149,6 +149,7 @@ def test_a_bad_row_is_refused_by_its_number_in_a_spreadsheet(bench, rest, words)
 def test_a_header_is_never_guessed(bench):
     data = "Question,Kind\nWhy?,text\nHow?,prompt\n"
     assert "--column prompt=Question --column completion=Kind" in bench.refusal("a.csv", data)
+    assert "among Question, Kind." in bench.refusal("a.csv", ",Question,Kind\n0,Why?,a\n")
     assert bench.prepare("a.csv", data, field="question") == ids("Why?", "How?")
     assert 'two columns are named "text"' in bench.refusal("a.csv", "text,Text\na,b\n")
     for prose in ("Text\nof a book\n", "Text, and more\nof it, too\n"):

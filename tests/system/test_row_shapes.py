@@ -5,6 +5,7 @@ import io
 import json
 import random
 import shlex
+from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -198,6 +199,8 @@ def test_the_keys_that_a_table_fills_in_are_no_part_of_a_tool_or_its_call(bench,
     assert "no tool's schema says" in refusal({"messages": rows[0]["messages"]})
     assert '"nick" was null or left out' in refusal(tool_chat(function("n", [], nick=optional), {}))
     unset = function("n", ["nick"], nick=optional | {"default": None})
+    dated = tool_chat(function("n", ["day"], day={"type": "string"}), {"day": date(2024, 2, 9)})
+    assert "a table's date" in refusal(dated)
     assert '"default" of null' in refusal(tool_chat(unset, {"nick": "Al"}))
 
 

@@ -15,10 +15,11 @@ enum { ROW_PADDING = 64, MAX_ROW_DEPTH = 1024 };
 
 /* Two numbers that no data has. A table gives each object every key that any row has, and its
  * reader writes the first for a null there, which may have been no key at all; as a Value it is
- * null. The second stands for a number that cannot be held. */
+ * null. The second stands for a number that cannot be held, or a table's date or decimal. */
 #define FILLED_NULL (-1.0078125e-300)
 #define FILLED_NULL_TEXT "-1.0078125e-300"
 #define LOST_NUMBER (-1.015625e-300)
+#define LOST_NUMBER_TEXT "-1.015625e-300"
 
 typedef enum {
     VALUE_ABSENT,

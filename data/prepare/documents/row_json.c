@@ -57,7 +57,9 @@ Status row_json_settle(json_t *value) {
     json_t *item;
     void *next;
     if (json_real_value(value) == LOST_NUMBER)
-        return fail(ERROR_INPUT, "it holds a whole number beyond 63 bits, NaN or Infinity");
+        return fail(ERROR_INPUT,
+                    "it holds a whole number beyond 63 bits, NaN, Infinity, or a table's "
+                    "date or decimal, whose spelling is lost; store that as a string");
     for (size_t i = 0; i < json_array_size(value); i++)
         TRY(row_json_settle(json_array_get(value, i)));
     json_object_foreach_safe(value, next, key, item) {

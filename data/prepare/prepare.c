@@ -142,6 +142,9 @@ static void log_unread(const Work *work) {
     if (work->output.progress->effects & EFFECT_TEXT_BESIDE_CHAT)
         log_warning("the rows' \"text\" is read, and all of it is trained on; for the conversation "
                     "beside it, give --column output=output or --field conversations");
+    if (work->output.progress->kinds & 1 << DOCUMENT_COMPLETION && work->template_text)
+        log_info("prompts and completions are joined as they are, without the tokenizer's chat "
+                 "template; --as-chat lays them out by it");
     if (work->output.progress->effects & EFFECT_TYPED_TOOLS)
         log_warning("a table gives the keys of tools and of their arguments one order, and their "
                     "numbers one type, so 2 may have become 2.0; strings of JSON keep both");

@@ -378,6 +378,13 @@ def test_a_bad_row_among_many_on_one_line_is_named_by_its_place(bench):
     assert "a.json: line 1: row 3: the field" in bench.refusal("a.json", json.dumps(rows))
 
 
+def test_plain_completions_for_a_chat_model_are_told_of_its_template(bench):
+    make_tokenizer(bench.folder / "t", CHATML)
+    for tokenizer, as_chat, told in ("t", None, True), ("t", True, False), ("bytes", None, False):
+        examples(bench, [{"prompt": "a", "completion": "b"}], tokenizer=tokenizer, as_chat=as_chat)
+        assert ("--as-chat" in bench.log) == told
+
+
 def test_a_base_model_is_told_how_to_get_a_template(bench):
     pipelines.save(bench.folder / "t.json", "gpt2")
     for row in SHAPES[5], SHAPES[8]:

@@ -441,24 +441,16 @@ def test_each_setting_that_decides_tokens_has_its_own_prepared_folder(bench, new
     template = bench.write("t.jinja", "{{ title }}" + CHATML)
     make_tokenizer(bench.folder / "t", CHATML)
     data = bench.write("a.jsonl", lines([{"q": "Tide?", "a": "Noon.", "b": "Late."}] * 30))
-    run = new_run(
-        model="tiny",
-        model_set="vocab_size=1000",
-        tokenizer=bench.folder / "t",
-        data=data,
-        steps=1,
-        seq_len=64,
-    )
+    model = {"model": "tiny", "model_set": "vocab_size=1000", "tokenizer": bench.folder / "t"}
+    run, grown = (new_run(**model, data=data, steps=1, seq_len=64) for _ in range(2))
     flags = {"column": ["prompt=q", "completion=a"]}
     changes = [{}, {"as_chat": True}, {"chat_template": template}, {"template_var": "title=A"}]
-    changes += [
-        {"train_on": "all"},
-        {"column": ["prompt=q", "completion=b"]},
-        {"add_token": "Tide"},
-    ]
+    changes += [{"train_on": "all"}, {"column": ["prompt=q", "completion=b"]}]
     for change in [*changes, None]:
         if change is None:
             template.write_text("B{{ title }}" + CHATML)
         flags |= change or {}
         run.train(status=None if change != {} else 0, **flags)
-    assert len(list(run.folder.glob("data/*"))) == len(changes) + 1
+    grown.train(add_token="Tide", **flags)  # a run that has begun cannot gain a token
+    names = {path.name for one in (run, grown) for path in one.folder.glob("data/*")}
+    assert len(names) == len(changes) + 2

@@ -110,6 +110,13 @@ Status json_need_hex(const json_t *object, const char *key, uint64_t *value) {
     return OK;
 }
 
+bool json_lists(const json_t *array, const json_t *value) {
+    for (size_t i = 0; i < json_array_size(array); i++)
+        if (json_equal(json_array_get(array, i), value))
+            return true;
+    return false;
+}
+
 json_t *json_hex(uint64_t value) {
     return json_sprintf("%016" PRIx64, value);
 }

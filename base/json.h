@@ -25,6 +25,9 @@ Status json_need_hex(const json_t *object, const char *key, uint64_t *value);
 /* The key's value, or NULL where it is missing or null. */
 json_t *json_present(const json_t *object, const char *key);
 
+/* Whether an array, which may be NULL, has an item that equals `value`. */
+bool json_lists(const json_t *array, const json_t *value);
+
 json_t *json_hex(uint64_t value);
 /* A string from any bytes, such as a path: what is not UTF-8 becomes '?'. */
 json_t *json_text(const char *text);

@@ -78,17 +78,13 @@ bool source_fits_under(const ModelConfig *model, const ModelConfig *saved) {
     return model_config_same_shape(saved, &given);
 }
 
-static bool is_partial(const Checkpoint *checkpoint) {
-    return checkpoint_base(checkpoint) || checkpoint->config.lora.rank;
-}
-
 static Status open_model(const char *name, const Names *changes, ModelSource *source) {
     WholeModel *base = &source->base;
     TRY(whole_model_open(name, changes, base));
     source->kind = base->kind;
     source->where = base->where;
     source->file_config = json_incref(base->file_config);
-    if (!is_partial(&base->checkpoint)) {
+    if (!checkpoint_is_partial(&base->checkpoint)) {
         take(source, &base->config, &base->table);
         return OK;
     }
@@ -121,7 +117,7 @@ static bool base_was_edited(const ModelSource *source) {
 static Status add_checkpoint(ModelSource *source, const char *folder, const Names *changes) {
     ModelConfig config;
     TRY(checkpoint_open_newest(folder, &source->partial));
-    if (!is_partial(&source->partial))
+    if (!checkpoint_is_partial(&source->partial))
         return fail(ERROR_INPUT, "%s is a whole model, not an adapter; give it as --model", folder);
     if (source->kind == SOURCE_FRESH && base_model_path(checkpoint_base(&source->partial)))
         return fail(ERROR_INPUT, "%s gives fresh weights, so it is not the base model of %s",
@@ -198,11 +194,15 @@ const char *source_base_folder(const ModelSource *source) {
     return source->base.kind == SOURCE_FRESH ? NULL : source->base.where.text;
 }
 
-void source_close_weights(ModelSource *source) {
+void source_forget_places(ModelSource *source) {
     for (int i = 0; source->places && i < source->table.count; i++)
         free(source->places[i].mean);
     free(source->places);
     source->places = NULL;
+}
+
+void source_close_weights(ModelSource *source) {
+    source_forget_places(source);
     source->resumed = NULL;
     whole_model_close_weights(&source->base);
     peft_close(&source->peft);
@@ -218,19 +218,18 @@ void source_close(ModelSource *source) {
     source->file_config = source->base_record = NULL;
 }
 
-/* An adapter's tokenizer takes the place of the base's, whose settings for generation stay. */
+/* An adapter's tokenizer takes the place of the base's, whose settings for generation stay unless
+ * it has its own. */
 static Status take_adapters_tokenizer(const char *folder, TokenizerFiles *files) {
     TokenizerFiles own = {0};
     Status status = tokenizer_files_read(folder, &own);
     if (status == OK && tokenizer_files_have_vocabulary(&own)) {
-        TokenizerFiles old = *files;
-        *files = own;
-        own = old;
-        if (!files->data[FILE_GENERATION_CONFIG]) {
-            files->data[FILE_GENERATION_CONFIG] = own.data[FILE_GENERATION_CONFIG];
-            files->bytes[FILE_GENERATION_CONFIG] = own.bytes[FILE_GENERATION_CONFIG];
-            own.data[FILE_GENERATION_CONFIG] = NULL;
+        if (own.data[FILE_GENERATION_CONFIG]) {
+            tokenizer_files_free(files);
+            *files = own;
+            return OK;
         }
+        tokenizer_files_replace(files, &own);
     }
     tokenizer_files_free(&own);
     return status;

@@ -47,6 +47,8 @@ Status source_open_adapted(const char *name, const char *adapter, const Names *c
 /* Lets the files go, and keeps the configuration, the table and the base's record. */
 void source_close_weights(ModelSource *source);
 void source_close(ModelSource *source);
+/* For weights that are opened again. */
+void source_forget_places(ModelSource *source);
 
 /* The checkpoint that was named. It has no manifest if there is none. */
 const Checkpoint *source_checkpoint(const ModelSource *source);

@@ -63,9 +63,7 @@ done:
 }
 
 static Status place_tensors(ModelSource *source) {
-    for (int i = 0; source->places && i < source->table.count; i++)
-        free(source->places[i].mean);
-    free(source->places);
+    source_forget_places(source);
     source->places = NEW(TensorPlace, source->table.count);
     for (int i = 0; i < source->table.count; i++) {
         const Tensor *tensor = &source->table.tensors[i];

@@ -153,7 +153,7 @@ Status whole_model_open_as(const char *folder, const json_t *config, WholeModel 
         return OK;
     const Checkpoint *checkpoint = &model->checkpoint;
     TRY(checkpoint_open(folder, &model->checkpoint));
-    if (checkpoint_base(checkpoint) || checkpoint->config.lora.rank ||
+    if (checkpoint_is_partial(checkpoint) ||
         !model_config_same_shape(&model->config, &checkpoint->config))
         return fail(ERROR_INPUT, "%s has other tensors", folder);
     return OK;

@@ -18,7 +18,7 @@ typedef struct {
     TensorTable table;   /* in STORAGE_BASE or, where the files have it so, STORAGE_NF4 */
     uint64_t seed;       /* of fresh weights */
     Import import;
-    Checkpoint checkpoint; /* which may prove not to be whole: see checkpoint_base() */
+    Checkpoint checkpoint; /* which may prove not to be whole: see checkpoint_is_partial() */
 } WholeModel;
 
 /* The path that a name stands for: its own, or that of a model in the Hugging Face cache. */

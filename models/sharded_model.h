@@ -11,7 +11,7 @@ typedef struct {
     DType dtype; /* of activations */
     ParamGroupSpec groups[MAX_PARAM_GROUPS];
     int group_count;
-    const int *group_of; /* by tensor; NULL puts them all in the first */
+    const int *group_of; /* by tensor */
 
     int64_t rows, seq_len;                    /* of the largest micro-batch */
     int64_t other_lengths[MAX_OTHER_LENGTHS]; /* that micro-batches may have; the rest are 0 */

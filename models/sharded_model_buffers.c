@@ -160,7 +160,7 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
                        .group_count = settings->group_count,
                        .scratch.positions = max64(settings->seq_len, settings->cache_positions)};
     decoder_declare(&model->decoder, config, mesh, &model->table);
-    for (int i = 0; settings->group_of && i < model->table.count; i++)
+    for (int i = 0; i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
     char *staging = state_take_staging(settings->groups[0].state.threads, arena);
     model->lowest_trained = lowest_trained_unit(model);

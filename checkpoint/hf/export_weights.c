@@ -47,7 +47,7 @@ static Status emit(Writer *writer, const float *values, int64_t count, int64_t s
 static Status write_rows(Writer *writer, int index) {
     const Tensor *tensor = &writer->model->table->tensors[index];
     int64_t run = tensor->in_hf.run * tensor->columns;
-    for (int64_t start = 0; start < tensor->rows * tensor->columns; start += run)
+    for (int64_t start = 0; start < tensor_elements(tensor); start += run)
         for (int part = 0; part < tensor->in_hf.parts; part++)
             for (int64_t done = 0; done < run; done += STATE_CHUNK) {
                 Region region = {tensor_box(tensor), start + done, min64(STATE_CHUNK, run - done)};

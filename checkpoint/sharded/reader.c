@@ -132,10 +132,10 @@ Status checkpoint_index(Checkpoint *checkpoint, int threads) {
         int slot = (int)(group % MAX_STATE_SLOTS);
         bool is_stored = (slot == STATE_MASTER && tensor->storage == STORAGE_OWN) ||
                          slot < checkpoint->slots[group / MAX_STATE_SLOTS].count;
-        if (is_stored && elements != tensor->rows * tensor->columns)
+        if (is_stored && elements != tensor_elements(tensor))
             return fail(ERROR_INPUT, "%s is damaged: it has %lld of the %lld values of %s",
                         checkpoint->folder.text, (long long)elements,
-                        (long long)(tensor->rows * tensor->columns), tensor->name);
+                        (long long)tensor_elements(tensor), tensor->name);
     }
     return OK;
 }

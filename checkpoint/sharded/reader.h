@@ -36,6 +36,11 @@ static inline json_t *checkpoint_base(const Checkpoint *checkpoint) {
     return json_present(checkpoint->manifest, BASE_KEY);
 }
 
+/* Whether it lies over a base model, as an adapter does even if every tensor trains. */
+static inline bool checkpoint_is_partial(const Checkpoint *checkpoint) {
+    return checkpoint_base(checkpoint) || checkpoint->config.lora.rank;
+}
+
 /* Whether it has an optimizer's state for the tensor. */
 bool checkpoint_trains(const Checkpoint *checkpoint, int tensor);
 bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot);

@@ -194,3 +194,12 @@ void tokenizer_files_set_json(TokenizerFiles *files, TokenizerFile file, json_t 
     files->bytes[file] = (int64_t)strlen(files->data[file]);
     json_decref(object);
 }
+
+void tokenizer_files_replace(TokenizerFiles *files, TokenizerFiles *other) {
+    tokenizer_files_put(other, tokenizer_file_name(FILE_GENERATION_CONFIG),
+                        files->data[FILE_GENERATION_CONFIG], files->bytes[FILE_GENERATION_CONFIG]);
+    files->data[FILE_GENERATION_CONFIG] = NULL;
+    tokenizer_files_free(files);
+    *files = *other;
+    *other = (TokenizerFiles){0};
+}

@@ -36,14 +36,6 @@ json_t *resume_request(const ResumeSettings *settings) {
                      "reset", parts);
 }
 
-static bool lists(const json_t *manifest, const json_t *request) {
-    const json_t *branches = json_object_get(manifest, "branches");
-    for (size_t i = 0; i < json_array_size(branches); i++)
-        if (json_equal(json_array_get(branches, i), request))
-            return true;
-    return false;
-}
-
 /* The newest in `folder` before `tried` whose manifest is valid. `any` says if there were any at
  * all. Finding one from a later version is a failure, because going back would set it aside. */
 static Status newest_readable(const char *folder, int64_t tried, Checkpoint *checkpoint,
@@ -99,7 +91,8 @@ static Status choose(const ResumeSettings *settings, const RunFolder *run, int64
         return fail(ERROR_INPUT, "--resume never, but %s holds a checkpoint; give another --out",
                     folder);
 
-    choice->branching = request && !lists(checkpoint->manifest, request);
+    choice->branching =
+        request && !json_lists(json_object_get(checkpoint->manifest, "branches"), request);
     if (choice->branching && resumes_from_path(settings)) {
         checkpoint_close(checkpoint);
         TRY(open_given(settings->from, from_path ? tried : -1, checkpoint));

@@ -26,11 +26,9 @@ static Status refuse_new_tokens(const Start *start) {
     const json_t *saved = json_object_get(resume_saved_settings(&start->resume), "add-token");
     for (int i = 0; start->resume.found && i < tokens->count; i++) {
         json_t *token = json_text(tokens->items[i]);
-        size_t at = 0;
-        while (at < json_array_size(saved) && !json_equal(json_array_get(saved, at), token))
-            at++;
+        bool had = json_lists(saved, token);
         json_decref(token);
-        if (at == json_array_size(saved))
+        if (!had)
             return fail(ERROR_INPUT,
                         "the run began without --add-token %s, and cannot gain tokens; give it as "
                         "--model to a new run",

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/auto.h"
+#include "base/json.h"
 #include "engine/telemetry/rank_stats.h"
-#include "models/config/config.h"
 
 /* An evaluation's result. */
 typedef struct {
@@ -54,7 +54,6 @@ typedef struct {
     const json_t *settings; /* as a checkpoint saves them */
     const char *optimizer;
     int64_t steps;
-    const ModelConfig *config;
     TokenFlops flops;
     int ranks;
     int64_t parameters; /* that train */

@@ -64,7 +64,7 @@ static Status planned_vocabulary(const ModelSource *model, const Options *option
     PreparingSettings preparing = preparing_settings(options);
     const Names *added = &preparing.added_tokens;
     if (added->count > 0)
-        TRY(run_vocabulary_find(model, NULL, &(Names){0}, &preparing, vocabulary));
+        TRY(run_vocabulary_find(model, &(Names){0}, &preparing, vocabulary));
     int64_t rows = model->config.vocabulary + added->count;
     if (vocabulary->size == 0)
         *vocabulary =

@@ -22,9 +22,12 @@ static Status open_set(const DataSettings *settings, Inputs *inputs, const Names
 
 static Status find_vocabulary(const DataSettings *settings, const DataOwner *owner,
                               const Names *paths, RunVocabulary *vocabulary) {
+    if (owner->resumed) {
+        *vocabulary = (RunVocabulary){.rows = owner->resumed->config.vocabulary};
+        return OK;
+    }
     if (control_membership(owner->control)->rank == 0)
-        TRY(run_vocabulary_find(owner->model, owner->resumed, paths, &settings->preparing,
-                                vocabulary));
+        TRY(run_vocabulary_find(owner->model, paths, &settings->preparing, vocabulary));
     return agree_broadcast(owner->control, "the vocabulary", vocabulary, sizeof *vocabulary);
 }
 

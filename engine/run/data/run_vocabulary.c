@@ -82,20 +82,17 @@ static Status list_known(const Tokenizer *tokenizer, const Names *tokens,
     return OK;
 }
 
-Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, const Names *paths,
+Status run_vocabulary_find(const ModelSource *model, const Names *paths,
                            const PreparingSettings *preparing, RunVocabulary *vocabulary) {
     const Names *added_tokens = &preparing->added_tokens;
     Opened run = {0};
     bool unreadable;
-    *vocabulary =
-        (RunVocabulary){.rows = (resumed ? &resumed->config : &model->config)->vocabulary};
+    *vocabulary = (RunVocabulary){.rows = model->config.vocabulary};
     Status status = open_own(model, &run, &unreadable);
-    if (status != OK || unreadable) {
-        status = resumed ? OK : status; /* its checkpoints have the tokenizer that counts */
+    if (status != OK || unreadable)
         goto done;
-    }
     int64_t own_size = run.tokenizer ? tokenizer_size(run.tokenizer) : 0;
-    if (run.tokenizer && !resumed)
+    if (run.tokenizer)
         TRY_OR_DONE(tokenizer_check_new(run.tokenizer, added_tokens, preparing->with_lora));
     bool has_own = run.tokenizer;
     take_from_data(paths, &run, &own_size);
@@ -106,9 +103,8 @@ Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, 
     int64_t size = vocabulary->size = tokenizer_size(run.tokenizer);
     if (preparing->with_lora)
         TRY_OR_DONE(list_known(run.tokenizer, added_tokens, vocabulary));
-    if (!resumed)
-        vocabulary->rows =
-            max64(vocabulary->rows, size > own_size ? size : tokenizer_file_size(run.tokenizer));
+    vocabulary->rows =
+        max64(vocabulary->rows, size > own_size ? size : tokenizer_file_size(run.tokenizer));
 done:
     close_opened(&run);
     malloc_trim(0);

@@ -2,7 +2,7 @@
  *
  * The run's tokenizer is the model's own, or the training data's where that extends it or the model
  * has none, with the tokens of --add-token. run_data_open() leaves the result in
- * `RunData.vocabulary`, the same on every rank. */
+ * `RunData.vocabulary`, the same on every rank. A resumed run has only `rows`, its checkpoint's. */
 #pragma once
 
 #include "checkpoint/source.h"
@@ -16,7 +16,7 @@ typedef struct {
      * spare rows of the embedding. If the model has no tokenizer, they are those of --add-token. */
     int64_t first_new;
     /* The embedding and the head must be given this many, which is never fewer than they have; the
-     * data may hold any id below it. A resumed run has its checkpoint's. A token that only the
+     * data may hold any id below it. A token that only the
      * files beside the model's tokenizer.json name, as a padding token often is, asks for no row.
      */
     int64_t rows;
@@ -25,6 +25,6 @@ typedef struct {
     int known_count;
 } RunVocabulary;
 
-/* `paths` are those of the training data's tokens. `resumed` is NULL for a fresh start. */
-Status run_vocabulary_find(const ModelSource *model, const Checkpoint *resumed, const Names *paths,
+/* For a fresh start. `paths` are those of the training data's tokens. */
+Status run_vocabulary_find(const ModelSource *model, const Names *paths,
                            const PreparingSettings *preparing, RunVocabulary *vocabulary);

@@ -68,17 +68,6 @@ static Likeness compare(const Tokenizer *own, const Tokenizer *data, const char 
     return IDS_DIFFER;
 }
 
-/* The model's settings for generation stay, since every id in them means what it did. */
-static void extend(SavedTokenizer *saved, TokenizerFiles *data) {
-    TokenizerFiles *own = &saved->files;
-    tokenizer_files_put(data, tokenizer_file_name(FILE_GENERATION_CONFIG),
-                        own->data[FILE_GENERATION_CONFIG], own->bytes[FILE_GENERATION_CONFIG]);
-    own->data[FILE_GENERATION_CONFIG] = NULL;
-    tokenizer_files_free(own);
-    *own = *data;
-    *data = (TokenizerFiles){0};
-}
-
 static bool same_file(const TokenizerFiles *a, const TokenizerFiles *b, TokenizerFile file) {
     return a->data[file] && b->data[file] && a->bytes[file] == b->bytes[file] &&
            memcmp(a->data[file], b->data[file], (size_t)a->bytes[file]) == 0;
@@ -101,7 +90,8 @@ static Status check_own(const Check *check, DataTokenizer *data, bool *keep) {
     Likeness likeness = compare(own, data->tokenizer, check->dataset->tokenizer);
     tokenizer_close(own);
     if (likeness == IDS_EXTEND && check->extends) {
-        extend(check->saved, &data->files);
+        /* Every id in the settings for generation means what it did. */
+        tokenizer_files_replace(&check->saved->files, &data->files);
         return OK;
     }
     *keep = likeness == IDS_WITHIN;

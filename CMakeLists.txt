@@ -53,7 +53,7 @@ function(tessera_library folder)
 endfunction()
 
 tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
-  PkgConfig::UTF8PROC PkgConfig::ICU)
+  PkgConfig::UTF8PROC PkgConfig::ICU PkgConfig::YAML)
 set_source_files_properties(base/normal.c checkpoint/hf/bnb.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 tessera_library(kernels tessera_base)
@@ -61,11 +61,12 @@ tessera_library(shard tessera_kernels)
 tessera_library(models tessera_shard)
 tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::PCRE2
   PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
-  PkgConfig::YAML ${CSV_LIBRARY})
+  ${CSV_LIBRARY})
 target_sources(tessera_data PRIVATE data/corpus/json/json_row.cpp)
 tessera_library(checkpoint tessera_models tessera_data PkgConfig::ZSTD PkgConfig::XXHASH
   PkgConfig::ARCHIVE)
-tessera_library(engine tessera_checkpoint PkgConfig::YAML)
+# The C library's resolv has base64.
+tessera_library(engine tessera_checkpoint resolv)
 if(TESSERA_CPU)
   add_subdirectory(kernels/cpu)
 endif()

@@ -1,11 +1,12 @@
 #include "base/json.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffers.h"
 #include "base/file.h"
-#include "base/memory.h"
 #include "base/numbers.h"
 #include "base/unicode.h"
 
@@ -132,6 +133,53 @@ json_t *json_text(const char *text) {
     string = json_string(plain);
     free(plain);
     return string;
+}
+
+/* Byte b is kept as U+10FE00 + b, which UTF-8 begins with these. */
+enum { FIRST_KEPT_BYTE = 0x10FE00 };
+static const char *const kept_byte_starts[] = {"\xF4\x8F\xBA", "\xF4\x8F\xBB"};
+
+static bool has_kept_bytes(const char *text) {
+    return strstr(text, kept_byte_starts[0]) || strstr(text, kept_byte_starts[1]);
+}
+
+json_t *json_bytes(const char *text) {
+    if (utf8_is_valid(text, (int64_t)strlen(text)) && !has_kept_bytes(text))
+        return json_string(text);
+    Text kept = {0};
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        Character character = character_of(*at < 0x80 ? *at : FIRST_KEPT_BYTE + *at);
+        text_add(&kept, character.text, character.bytes);
+    }
+    json_t *string = json_string(kept.data);
+    free(kept.data);
+    return string;
+}
+
+static json_t *restored_bytes(const char *text) {
+    Text bytes = {0};
+    for (int64_t at = 0; text[at];)
+        text_add(&bytes, &(char){(char)utf8_next(text, &at)}, 1);
+    json_t *string = json_string_nocheck(bytes.data);
+    free(bytes.data);
+    return string;
+}
+
+/* Such strings are few, so what they stand for is kept until the process ends. */
+const char *json_bytes_value(const json_t *string) {
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static json_t *restored;
+    const char *text = json_string_value(string);
+    if (!text || !has_kept_bytes(text))
+        return text;
+    pthread_mutex_lock(&mutex);
+    if (!restored)
+        restored = json_object();
+    if (!json_object_get(restored, text))
+        json_object_set_new(restored, text, restored_bytes(text));
+    text = json_string_value(json_object_get(restored, text));
+    pthread_mutex_unlock(&mutex);
+    return text;
 }
 
 Digits digits_of(double value) {

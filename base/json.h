@@ -31,6 +31,11 @@ bool json_lists(const json_t *array, const json_t *value);
 json_t *json_hex(uint64_t value);
 /* A string from any bytes, such as a path: what is not UTF-8 becomes '?'. */
 json_t *json_text(const char *text);
+/* The same for bytes that must come back exactly: unless they are UTF-8, each one above ASCII is
+ * kept as a character of private use. */
+json_t *json_bytes(const char *text);
+/* As json_string_value(), and undoes that. */
+const char *json_bytes_value(const json_t *string);
 
 /* Indented, with a final newline, and reals in the fewest digits that read back exactly. The caller
  * frees it. */

@@ -1,17 +1,30 @@
 #include "base/memory.h"
 
+#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/numbers.h"
 
+static _Thread_local char reading[PATH_MAX];
+
+void memory_note_reading(const char *path) {
+    snprintf(reading, sizeof reading, "%s", path ? path : "");
+}
+
+void memory_exhausted(void) {
+    error_set("out of host memory%s%s", reading[0] ? " while reading " : "", reading);
+    log_set_quiet(false);
+    log_error(error_message());
+    _exit(1);
+}
+
 static void *or_exit(void *pointer) {
-    if (!pointer) {
-        fputs("tessera: error: out of host memory\n", stderr);
-        _exit(1);
-    }
+    if (!pointer)
+        memory_exhausted();
     return pointer;
 }
 

@@ -7,6 +7,11 @@
 
 #include "base/error.h"
 
+/* Names the file that this thread reads, for that message, until it is called with NULL. */
+void memory_note_reading(const char *path);
+/* The ending itself, for a library's allocation. */
+_Noreturn void memory_exhausted(void);
+
 void *memory_zeroed(int64_t count, int64_t size) __attribute__((returns_nonnull));
 void *memory_resize(void *pointer, int64_t count, int64_t size) __attribute__((returns_nonnull));
 char *memory_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));

@@ -81,11 +81,11 @@ void base_model_place(json_t *record, const WholeModel *model) {
         json_object_set_new(record, "seed", json_hex(model->seed));
         return;
     }
-    json_object_set_new(record, "path", json_text(path_absolute(model->where.text).text));
+    json_object_set_new(record, "path", json_bytes(path_absolute(model->where.text).text));
     if (model->where.text[0] != '/')
-        json_object_set_new(record, "relative_path", json_text(model->where.text));
+        json_object_set_new(record, "relative_path", json_bytes(model->where.text));
     if (model->hub_name[0])
-        json_object_set_new(record, "hub_name", json_text(model->hub_name));
+        json_object_set_new(record, "hub_name", json_bytes(model->hub_name));
 }
 
 Status base_model_record(WholeModel *model, Readers readers, json_t **record) {
@@ -98,19 +98,18 @@ Status base_model_record(WholeModel *model, Readers readers, json_t **record) {
 }
 
 const char *base_model_path(const json_t *record) {
-    return json_string_value(json_object_get(record, "path"));
+    return json_bytes_value(json_object_get(record, "path"));
 }
 
 const char *base_model_name(const json_t *record) {
-    const char *hub_name = json_string_value(json_object_get(record, "hub_name"));
+    const char *hub_name = json_bytes_value(json_object_get(record, "hub_name"));
     return hub_name ? hub_name : base_model_path(record);
 }
 
 /* The run and its base may have moved together, or the cache may be another. */
 static Status find_recorded(const json_t *record, const char *owner, Path *folder) {
     const char *path = base_model_path(record), *name = base_model_name(record);
-    const char *places[] = {path, json_string_value(json_object_get(record, "relative_path")),
-                            name};
+    const char *places[] = {path, json_bytes_value(json_object_get(record, "relative_path")), name};
     for (int i = 0; i < COUNT_OF(places); i++)
         if (places[i] && whole_model_locate(places[i], folder) == OK &&
             path_is_folder(folder->text))

@@ -3,15 +3,13 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <yaml.h>
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/yaml_file.h"
 
 #define MAX_CARD_BYTES (64 * MIB)
-/* libyaml takes time by the square of the nesting. */
-enum { MAX_BRACKETS = 1 << 14 };
 
 typedef const yaml_node_t *Node;
 
@@ -22,7 +20,7 @@ DataSplit hf_card_split(const char *name, bool has_train) {
 }
 
 static const char *text_of(Node node) {
-    return node && node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : "";
+    return yaml_file_scalar(node) ? yaml_file_scalar(node) : "";
 }
 
 static Node field(yaml_document_t *yaml, Node map, const char *key) {
@@ -108,24 +106,12 @@ static Status choose_subset(yaml_document_t *yaml, const SplitFiles *files, Node
                                present, names.text);
 }
 
-static Status read_subsets(const char *text, size_t bytes, const SplitFiles *files) {
-    int brackets = 0;
-    for (size_t i = 0; i < bytes; i++)
-        brackets += text[i] == '[' || text[i] == '{';
-    if (brackets > MAX_BRACKETS)
-        return fail(ERROR_INPUT, "its configs have over %d brackets", MAX_BRACKETS);
-    yaml_parser_t parser;
+static Status read_subsets(const char *text, int64_t bytes, int64_t first_line,
+                           const SplitFiles *files) {
     yaml_document_t yaml;
-    yaml_parser_initialize(&parser);
-    yaml_parser_set_input_string(&parser, (const unsigned char *)text, bytes);
-    Status status = yaml_parser_load(&parser, &yaml)
-                        ? OK
-                        : fail(ERROR_INPUT, "its configs are not valid YAML: %s",
-                               parser.problem ? parser.problem : "no memory");
-    yaml_parser_delete(&parser);
-    TRY(status);
+    TRY(error_context(yaml_file_parse(text, bytes, first_line, &yaml), "its configs"));
     Node subset = NULL;
-    status = choose_subset(&yaml, files, &subset);
+    Status status = choose_subset(&yaml, files, &subset);
     for (int i = 0; i < files->count && subset; i++)
         if (files->splits[i] == SPLIT_UNNAMED)
             files->splits[i] = split_in(&yaml, subset, files->paths[i] + files->start);
@@ -147,7 +133,10 @@ static Status read_header(const char *header, const SplitFiles *files) {
     do
         end += 1 + strcspn(end + 1, "\n");
     while (*end && strchr(" -#\r\n", end[1]) && end[1]);
-    return read_subsets(start, (size_t)(end - start), files);
+    int64_t line = 1;
+    for (const char *at = header; at < start; at++)
+        line += *at == '\n';
+    return read_subsets(start, end - start, line, files);
 }
 
 Status hf_card_splits(const char *card, const SplitFiles *files) {
@@ -159,7 +148,9 @@ Status hf_card_splits(const char *card, const SplitFiles *files) {
     char *end = strncmp(header, "---", 3) == 0 ? strstr(header, "\n---") : NULL;
     if (end)
         *end = '\0';
+    memory_note_reading(card);
     Status status = end ? read_header(header, files) : OK;
+    memory_note_reading(NULL);
     free(text);
     return error_context(status, "%s", card);
 }

@@ -7,7 +7,7 @@ Path setting_text(const json_t *value) {
     if (json_is_real(value))
         return path_format("%s", digits_of(json_real_value(value)).text);
     if (json_is_string(value))
-        return path_format("%s", json_string_value(value));
+        return path_format("%s", json_bytes_value(value));
     Path text = {"unset"};
     if (value)
         text.text[min64((int64_t)json_dumpb(value, text.text, PATH_MAX,

@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
+#include "engine/run/config_yaml.h"
 
 /* A job that was just killed may take this long to be gone. */
 static const double LOCK_SECONDS = 1.5;
@@ -103,33 +104,9 @@ void run_folder_close(RunFolder *folder) {
             close(folder->locks[i]);
 }
 
-/* JSON's scalars are YAML's too, except that YAML 1.1 reads 1e-08 as text and wants a point. */
-static void print_value(FILE *stream, const json_t *value) {
-    if (!json_is_real(value)) {
-        json_dumpf(value, stream, JSON_ENCODE_ANY);
-        return;
-    }
-    Digits digits = digits_of(json_real_value(value));
-    int mantissa = (int)strcspn(digits.text, "e");
-    fprintf(stream, "%.*s%s%s", mantissa, digits.text, strchr(digits.text, '.') ? "" : ".0",
-            digits.text + mantissa);
-}
-
 Status run_folder_write_config(const RunFolder *folder, json_t *settings) {
     Path path = path_join(folder->path.text, "config.yaml");
-    char *text = NULL;
-    size_t bytes = 0;
-    FILE *stream = open_memstream(&text, &bytes);
-    if (!stream)
-        return fail_errno(ERROR_SYSTEM, "cannot write %s", path.text);
-    json_t *value;
-    const char *name;
-    json_object_foreach(settings, name, value) {
-        fprintf(stream, "%s: ", name);
-        print_value(stream, value);
-        fputc('\n', stream);
-    }
-    fclose(stream);
+    char *text = config_yaml_text(settings);
     Status status = file_replace(path.text, text);
     free(text);
     return status;

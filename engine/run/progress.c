@@ -28,9 +28,9 @@ void progress_free(Progress *progress) {
 }
 
 static Status source_from_json(const json_t *json, int64_t seq_len, PhaseSource *source) {
-    const char *path = "";
+    const char *path = NULL;
     TRY(json_optional_string(json, "path", &path));
-    source->path = memory_format("%s", path);
+    source->path = memory_format("%s", path ? json_bytes_value(json_object_get(json, "path")) : "");
     TRY(json_need_hex(json, "fingerprint", &source->fingerprint));
     TRY(json_need_integer(json, "tokens", 1, MAX_COUNT, &source->tokens));
     source->rows = max64((source->tokens - 1) / seq_len, 1);
@@ -102,7 +102,7 @@ static json_t *phase_to_json(const Phase *phase) {
     for (const PhaseSource *source = phase->sources; source < phase->sources + phase->source_count;
          source++)
         json_array_append_new(
-            sources, json_pack("{s:o, s:o, s:I, s:I, s:f, s:I}", "path", json_text(source->path),
+            sources, json_pack("{s:o, s:o, s:I, s:I, s:f, s:I}", "path", json_bytes(source->path),
                                "fingerprint", json_hex(source->fingerprint), "tokens",
                                (json_int_t)source->tokens, "rows", (json_int_t)source->rows,
                                "weight", source->weight, "counter", (json_int_t)source->counter));

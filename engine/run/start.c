@@ -15,7 +15,7 @@ static bool keeps_its_data(const Start *start) {
     const json_t *saved = json_object_get(resume_saved_settings(resume), "data");
     bool same = (int)json_array_size(saved) == paths->count;
     for (int i = 0; i < paths->count && same; i++) {
-        const char *before = json_string_value(json_array_get(saved, (size_t)i));
+        const char *before = json_bytes_value(json_array_get(saved, (size_t)i));
         same = before && path_is_same(before, paths->items[i]);
     }
     return same || !start->settings->resume.accept_changes;
@@ -25,7 +25,7 @@ static Status refuse_new_tokens(const Start *start) {
     const Names *tokens = &start->settings->data.preparing.added_tokens;
     const json_t *saved = json_object_get(resume_saved_settings(&start->resume), "add-token");
     for (int i = 0; start->resume.found && i < tokens->count; i++) {
-        json_t *token = json_text(tokens->items[i]);
+        json_t *token = json_bytes(tokens->items[i]);
         bool had = json_lists(saved, token);
         json_decref(token);
         if (!had)

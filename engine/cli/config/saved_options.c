@@ -65,6 +65,14 @@ static bool is_default(const Option *option, const json_t *value) {
     return same;
 }
 
+/* A checkpoint may have a path that is not UTF-8 as json_text() gives it. */
+static bool is_same(const json_t *before, const json_t *now) {
+    json_t *lossy = json_is_string(now) ? json_text(json_bytes_value(now)) : NULL;
+    bool same = json_equal(before, now) || json_equal(before, lossy);
+    json_decref(lossy);
+    return same;
+}
+
 static void compare_options(const json_t *saved, const Options *options, Changes *changes) {
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool is_type = option->offset == offsetof(Options, precision) ||
@@ -72,7 +80,7 @@ static void compare_options(const json_t *saved, const Options *options, Changes
         const json_t *before = json_object_get(saved, option->name);
         json_t *now = option_get(option, options);
         /* A setting that the checkpoint lacks was unset, or is newer and had its default. */
-        bool differs = before ? !json_equal(before, now) : now && !is_default(option, now);
+        bool differs = before ? !is_same(before, now) : now && !is_default(option, now);
         if (differs && (option->role < ROLE_FREE || is_type))
             differences_add(is_type || option->role & changes->allowed ? &changes->applied
                                                                        : &changes->refused,

@@ -32,7 +32,7 @@ static void add_flag(const char *name, const json_t *value, Path *flags) {
     for (size_t i = 0; i < json_array_size(value); i++)
         add_flag(name, json_array_get(value, i), flags);
     char *text = json_is_array(value)    ? NULL
-                 : json_is_string(value) ? memory_format("%s", json_string_value(value))
+                 : json_is_string(value) ? memory_format("%s", json_bytes_value(value))
                                          : json_dumps(value, JSON_ENCODE_ANY);
     if (text)
         *flags = path_format("%s --%s=%s", flags->text, name, shell_quoted(text).text);
@@ -94,7 +94,7 @@ static bool names_folders(const Option *option, const char *value) {
 }
 
 static void add_token_setting(const Option *option, const json_t *value, Names *names) {
-    const char *text = json_is_true(value) ? "true" : json_string_value(value);
+    const char *text = json_is_true(value) ? "true" : json_bytes_value(value);
     if (text && names_folders(option, text)) {
         names_add(names, option->name);
         names_add(names, text);

@@ -34,7 +34,7 @@ static Status read_settings(History *history) {
     const json_t *sets = json_object_get(saved, "eval-data");
     for (size_t i = 0; i < json_array_size(sets); i++)
         if (json_is_string(json_array_get(sets, i)))
-            names_add(&history->settings.eval_data, json_string_value(json_array_get(sets, i)));
+            names_add(&history->settings.eval_data, json_bytes_value(json_array_get(sets, i)));
     return OK;
 }
 

@@ -7,7 +7,7 @@ long long report_number(const json_t *object, const char *key) {
 }
 
 const char *report_text(const json_t *object, const char *key) {
-    const char *value = json_string_value(json_object_get(object, key));
+    const char *value = json_bytes_value(json_object_get(object, key));
     return value ? value : "";
 }
 

@@ -164,14 +164,14 @@ Status option_set(const Option *option, const char *text, Options *options) {
 static json_t *list_of(const Names *names) {
     json_t *list = names->count ? json_array() : NULL;
     for (int i = 0; i < names->count; i++)
-        json_array_append_new(list, json_text(names->items[i]));
+        json_array_append_new(list, json_bytes(names->items[i]));
     return list;
 }
 
 json_t *option_get(const Option *option, const Options *options) {
     const void *field = (const char *)options + option->offset;
     if (option->type == TYPE_TEXT)
-        return *(char *const *)field ? json_text(*(char *const *)field) : NULL;
+        return *(char *const *)field ? json_bytes(*(char *const *)field) : NULL;
     if (option->type == TYPE_TEXTS)
         return list_of(field);
     if (is_real(option))

@@ -90,7 +90,7 @@ static Status repeat_flag(const Option *option, const char *value, Options *opti
     else if (changed && (option->offset == offsetof(Options, field) ||
                          option->offset == offsetof(Options, test_data)))
         status = fail(ERROR_INPUT, "--%s is given twice, as %s and %s, and takes only one",
-                      option->name, json_string_value(before), value);
+                      option->name, json_bytes_value(before), value);
     else if (changed)
         log_warning("--%s is given more than once; the later value, %s, counts", option->name,
                     value);

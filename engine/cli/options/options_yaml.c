@@ -1,57 +1,76 @@
 /* --config, which may be a run's config.yaml: one mapping from the flags' names to their values. */
+#include <resolv.h>
 #include <stdlib.h>
 #include <string.h>
-#include <yaml.h>
 
+#include "base/buffers.h"
 #include "base/file.h"
 #include "base/numbers.h"
+#include "base/yaml_file.h"
 #include "engine/cli/options/hint_list.h"
 #include "engine/cli/options/options.h"
 
-#define MAX_CONFIG_BYTES MIB
+/* The longest command line fits, with every byte escaped. */
+#define MAX_CONFIG_BYTES (16 * MIB)
 
-static const char *scalar(const yaml_node_t *node) {
-    return node && node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : NULL;
-}
-
-static bool is_null(const yaml_node_t *node) {
-    const char *text = scalar(node);
-    return text && node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
-           (!*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
+static Status add_scalar(const Option *option, const yaml_node_t *node, Text *text) {
+    int64_t start = text->bytes;
+    text_add(text, yaml_file_scalar(node), (int64_t)node->data.scalar.length);
+    if (strcmp((const char *)node->tag, BINARY_TAG) == 0) {
+        int bytes = b64_pton(yaml_file_scalar(node), (unsigned char *)text->data + start,
+                             node->data.scalar.length);
+        if (bytes < 0)
+            return fail(ERROR_INPUT, "%s is marked !!binary, and is not base64", option->name);
+        text->data[text->bytes = start + bytes] = '\0';
+    }
+    return memchr(text->data + start, 0, (size_t)(text->bytes - start))
+               ? fail(ERROR_INPUT, "%s holds a NUL character", option->name)
+               : OK;
 }
 
 /* A list stands for its items with commas between, where the option takes several. */
 static Status value_text(yaml_document_t *document, const Option *option, const yaml_node_t *node,
-                         Path *text) {
-    *text = path_format("%s", scalar(node) ? scalar(node) : "");
-    if (scalar(node))
-        return OK;
+                         Text *text) {
+    text_add(text, "", 0);
+    if (yaml_file_scalar(node))
+        return add_scalar(option, node, text);
     bool fits = node->type == YAML_SEQUENCE_NODE;
     for (const yaml_node_item_t *item = fits ? node->data.sequence.items.start : NULL;
          fits && item < node->data.sequence.items.top; item++) {
-        const char *part = scalar(yaml_document_get_node(document, *item));
-        fits = part && (!text->text[0] || strchr(option->form, ','));
+        const yaml_node_t *part = yaml_document_get_node(document, *item);
+        fits = yaml_file_scalar(part) && (!text->bytes || strchr(option->form, ','));
+        text_add(text, ",", text->bytes > 0);
         if (fits)
-            *text = path_format("%s%s%s", text->text, text->text[0] ? "," : "", part);
+            TRY(add_scalar(option, part, text));
     }
     return fits ? OK : fail(ERROR_INPUT, "%s takes one value: %s", option->name, option->form);
+}
+
+static Status apply_value(yaml_document_t *document, const Option *option, const yaml_node_t *node,
+                          Options *options) {
+    Text text = {0};
+    Status status = value_text(document, option, node, &text);
+    if (status == OK)
+        status = option_set(option, text.data, options);
+    free(text.data);
+    return status;
 }
 
 static Status apply_items(yaml_document_t *document, const Option *option, const yaml_node_t *list,
                           Options *options) {
     for (const yaml_node_item_t *item = list->data.sequence.items.start;
          item < list->data.sequence.items.top; item++) {
-        const char *text = scalar(yaml_document_get_node(document, *item));
-        if (!text)
+        const yaml_node_t *node = yaml_document_get_node(document, *item);
+        if (!yaml_file_scalar(node))
             return fail(ERROR_INPUT, "%s takes a list of %s", option->name, option->form);
-        TRY(option_set(option, text, options));
+        TRY(apply_value(document, option, node, options));
     }
     return OK;
 }
 
 static Status apply_pair(CommandBit command, yaml_document_t *document,
                          const yaml_node_pair_t *pair, bool *seen, Options *options) {
-    const char *name = scalar(yaml_document_get_node(document, pair->key));
+    const char *name = yaml_file_scalar(yaml_document_get_node(document, pair->key));
     const yaml_node_t *value = yaml_document_get_node(document, pair->value);
     const Option *option;
     TRY(option_find(command, name ? name + strspn(name, "-") : "", &option));
@@ -59,14 +78,12 @@ static Status apply_pair(CommandBit command, yaml_document_t *document,
     if (seen[index] || option->offset == offsetof(Options, config))
         return fail(ERROR_INPUT, "%s is given twice", option->name);
     seen[index] = true;
-    if (options->origins[index] == FROM_FLAG || is_null(value))
+    if (options->origins[index] == FROM_FLAG || yaml_file_is_null(value))
         return OK;
     options->origins[index] = FROM_CONFIG;
     if (option->type == TYPE_TEXTS && value->type == YAML_SEQUENCE_NODE)
         return apply_items(document, option, value, options);
-    Path text;
-    TRY(value_text(document, option, value, &text));
-    return option_set(option, text.text, options);
+    return apply_value(document, option, value, options);
 }
 
 /* Before any line is applied, so that one message names all the keys that must change. */
@@ -76,8 +93,9 @@ static Status refuse_foreign_keys(CommandBit command, yaml_document_t *document,
     bool any = false;
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
          pair < root->data.mapping.pairs.top; pair++) {
-        const char *key = scalar(yaml_document_get_node(document, pair->key)), *hint = NULL;
-        const char *value = scalar(yaml_document_get_node(document, pair->value));
+        const char *key = yaml_file_scalar(yaml_document_get_node(document, pair->key)),
+                   *hint = NULL;
+        const char *value = yaml_file_scalar(yaml_document_get_node(document, pair->value));
         const Option *option = NULL;
         if (!key)
             continue;
@@ -97,7 +115,7 @@ static Status refuse_foreign_keys(CommandBit command, yaml_document_t *document,
 
 static Status apply_document(CommandBit command, yaml_document_t *document, Options *options) {
     const yaml_node_t *root = yaml_document_get_root_node(document);
-    if (!root || is_null(root))
+    if (!root || yaml_file_is_null(root))
         return OK;
     if (root->type != YAML_MAPPING_NODE)
         return fail(ERROR_INPUT, "it must hold lines such as 'seq-len: 1024'");
@@ -110,35 +128,18 @@ static Status apply_document(CommandBit command, yaml_document_t *document, Opti
     return OK;
 }
 
-/* Reads one document; a later one must be empty, or it would be ignored. */
-static Status read_document(CommandBit command, yaml_parser_t *parser, bool first,
-                            Options *options) {
-    yaml_document_t document;
-    if (!yaml_parser_load(parser, &document))
-        return fail(ERROR_INPUT, "line %zu is not valid YAML: %s", parser->problem_mark.line + 1,
-                    parser->problem ? parser->problem : "no memory");
-    const yaml_node_t *root = yaml_document_get_root_node(&document);
-    Status status = OK;
-    if (first)
-        status = apply_document(command, &document, options);
-    else if (root && !is_null(root))
-        status =
-            fail(ERROR_INPUT, "line %zu starts a second document", document.start_mark.line + 1);
-    yaml_document_delete(&document);
-    return status;
-}
-
 Status options_read_yaml(CommandBit command, const char *path, Options *options) {
     char *text;
     int64_t bytes;
     TRY(file_load(path, MAX_CONFIG_BYTES, &text, &bytes));
-    yaml_parser_t parser;
-    yaml_parser_initialize(&parser);
-    yaml_parser_set_input_string(&parser, (const unsigned char *)text, (size_t)bytes);
-    Status status = read_document(command, &parser, true, options);
-    if (status == OK)
-        status = read_document(command, &parser, false, options);
-    yaml_parser_delete(&parser);
+    yaml_document_t document;
+    memory_note_reading(path);
+    Status status = yaml_file_parse(text, bytes, 1, &document);
+    if (status == OK) {
+        status = apply_document(command, &document, options);
+        yaml_document_delete(&document);
+    }
+    memory_note_reading(NULL);
     free(text);
     return error_context(status, "%s", path);
 }

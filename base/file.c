@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 Status file_open(const char *path, File *file) {
     *file = (File){0};
@@ -114,6 +115,29 @@ Status file_replace(const char *path, const char *text) {
         status = path_commit(partial.text, path);
     if (status != OK)
         unlink(partial.text);
+    return status;
+}
+
+Status file_copy(const File *from, int64_t offset, const char *path) {
+    enum { BLOCK_BYTES = 1 << 16 };
+    Path folder = path_parent(path);
+    File file;
+    TRY(folder_create(folder.text));
+    TRY(file_create(path, &file));
+    Status status = OK;
+    char *block = NEW(char, BLOCK_BYTES);
+    for (; offset < from->bytes; offset += BLOCK_BYTES) {
+        int64_t bytes = min64(BLOCK_BYTES, from->bytes - offset);
+        TRY_OR_DONE(file_read(from, offset, block, bytes));
+        TRY_OR_DONE(file_append(&file, block, bytes));
+    }
+    TRY_OR_DONE(file_finish(&file));
+    status = folder_sync(folder.text);
+done:
+    free(block);
+    file_close(&file);
+    if (status != OK)
+        unlink(path);
     return status;
 }
 

@@ -28,6 +28,9 @@ Status file_save(const char *path, const void *data, int64_t bytes);
 /* The same under another name, renamed at the end: readers see the old text or the new. */
 Status file_replace(const char *path, const char *text);
 
+/* Makes a file, and its folder, with what an open one holds from `offset` on. */
+Status file_copy(const File *from, int64_t offset, const char *path);
+
 typedef enum { LOCK_TAKEN, LOCK_BUSY, LOCK_UNSUPPORTED } LockResult;
 
 /* An advisory lock that goes when the descriptor is closed, or its process dies. Does not wait. */

@@ -1,14 +1,18 @@
 #include "checkpoint/sharded/catalog.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "checkpoint/sharded/manifest.h"
+#include "data/tokenizer/files.h"
 
 Path catalog_path(const char *folder, int64_t step) {
     return path_join(folder, path_format(STEP_NAME, (long long)step).text);
@@ -52,26 +56,39 @@ Status catalog_list(const char *folder, Catalog *catalog) {
     return OK;
 }
 
+static bool matches(const char *pattern, const char *name) {
+    return fnmatch(pattern, name, FNM_EXTMATCH) == 0;
+}
+
 Status catalog_tidy(const char *folder) {
     Names names;
     Status status = folder_list(folder, &names);
     for (int i = 0; i < names.count && status == OK; i++) {
         const char *name = names.items[i];
-        if (strncmp(name, ".step-", 6) == 0 &&
-            (path_has_suffix(name, ".partial") || path_has_suffix(name, ".deleting")))
+        if (matches(".step-*([0-9]).@(partial|deleting)", name) ||
+            matches(REHEARSAL_PREFIX "+([0-9a-f])?(.writing)", name))
             status = path_remove(path_join(folder, name).text);
     }
     names_free(&names);
     return status;
 }
 
-static Status set_one_aside(const char *folder, const char *name) {
-    Path aside = path_join(folder, SET_ASIDE_FOLDER), target = path_join(aside.text, name);
+/* A link that leads nowhere is there too. */
+static bool is_there(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0;
+}
+
+Status catalog_set_one_aside(const char *folder, int64_t step) {
+    Path path = catalog_path(folder, step), name = path_name(path.text);
+    Path aside = path_join(folder, SET_ASIDE_FOLDER), target = path_join(aside.text, name.text);
+    if (!is_there(path.text))
+        return OK;
     TRY(folder_create(aside.text));
-    for (int copy = 2; path_is_folder(target.text); copy++)
-        target = path_format("%s/%s.%d", aside.text, name, copy);
-    TRY(path_commit(path_join(folder, name).text, target.text));
-    log_info("set %s aside as %s", name, target.text);
+    for (int copy = 2; is_there(target.text); copy++)
+        target = path_format("%s/%s.%d", aside.text, name.text, copy);
+    TRY(path_commit(path.text, target.text));
+    log_info("set %s aside as %s", name.text, target.text);
     return folder_sync(folder);
 }
 
@@ -83,73 +100,97 @@ Status catalog_set_aside(const char *folder, int64_t step) {
         const char *name = names.items[i];
         long long found = strncmp(name, "step-", 5) == 0 ? strtoll(name + 5, NULL, 10) : -1;
         if (found > step && strcmp(name, path_format(STEP_NAME, found).text) == 0)
-            status = set_one_aside(folder, name);
+            status = catalog_set_one_aside(folder, found);
     }
     names_free(&names);
     return status;
 }
 
-static bool belongs_to(const char *path, int64_t step, uint64_t run_id) {
-    json_t *manifest;
-    if (manifest_read(path, &manifest, &(bool){false}) != OK)
-        return false;
-    uint64_t id = 0;
-    bool same = json_need_hex(manifest, "run_id", &id) == OK && id == run_id &&
-                json_integer_value(json_object_get(manifest, "step")) == step;
-    json_decref(manifest);
-    return same;
+/* NFS gives such names to files that were deleted while they were open. */
+static bool is_saved_name(const char *name) {
+    return matches("@(" MANIFEST_NAME "|." MANIFEST_NAME ".partial|shard-+([0-9]).zst|.nfs*)",
+                   name);
 }
 
-static Status delete_checkpoint(const char *folder, int64_t step) {
+static bool is_listed(const json_t *files, const char *name) {
+    for (size_t i = 0; i < json_array_size(files); i++) {
+        const char *listed = json_string_value(json_object_get(json_array_get(files, i), "name"));
+        if (listed && strcmp(path_join(TOKENIZER_FOLDER, listed).text, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* `within` is a folder of the checkpoint, or "". `stranger` stays as it is if there is none. */
+static Status find_stranger(const char *checkpoint, const char *within, const json_t *tokenizer,
+                            Path *stranger) {
+    Names names;
+    Status status = folder_list(path_join(checkpoint, within).text, &names);
+    for (int i = 0; i < names.count && status == OK && !stranger->text[0]; i++) {
+        Path name = path_format("%s%s", within, names.items[i]);
+        if (is_saved_name(name.text) || is_listed(tokenizer, name.text))
+            continue;
+        if (matches(TOKENIZER_FOLDER "?(/*)", name.text) &&
+            path_is_folder(path_join(checkpoint, name.text).text))
+            status = find_stranger(checkpoint, path_join(name.text, "").text, tokenizer, stranger);
+        else
+            *stranger = name;
+    }
+    names_free(&names);
+    return status;
+}
+
+static Status is_all_ours(const char *checkpoint, bool *ours) {
+    json_t *manifest;
+    Path stranger = {""};
+    TRY(manifest_read(checkpoint, &manifest, &(bool){false}));
+    Status status = find_stranger(
+        checkpoint, "", json_object_get(json_object_get(manifest, TOKENIZER_FOLDER), "files"),
+        &stranger);
+    json_decref(manifest);
+    *ours = !stranger.text[0];
+    if (!*ours)
+        log_warning("%s is kept, because Tessera did not write its %s", checkpoint, stranger.text);
+    return status;
+}
+
+Status catalog_delete(const char *folder, int64_t step, bool *being_read) {
     Path path = catalog_path(folder, step),
          hidden = path_format("%s/." STEP_NAME ".deleting", folder, (long long)step);
+    struct stat info;
+    bool ours = false;
+    *being_read = false;
+    TRY(path_remove(hidden.text));
+    /* The user has deleted it, or has moved it and left a link. */
+    if (lstat(path.text, &info) != 0 ? errno == ENOENT : S_ISLNK(info.st_mode))
+        return OK;
+    TRY(is_all_ours(path.text, &ours));
+    if (!ours)
+        return OK;
     /* NFS grants an exclusive lock only on a file that is open for writing. */
     int pin = open(path_join(path.text, MANIFEST_NAME).text, O_RDWR | O_CLOEXEC);
     if (pin < 0)
         return fail_errno(ERROR_SYSTEM, "cannot lock %s", path.text);
-    Status status = path_remove(hidden.text);
-    if (status == OK && file_lock(pin, true) != LOCK_BUSY)
-        status = path_commit(path.text, hidden.text);
+    *being_read = file_lock(pin, true) == LOCK_BUSY;
+    Status status = *being_read ? OK : path_commit(path.text, hidden.text);
     close(pin);
     return status == OK ? path_remove(hidden.text) : status;
 }
 
-static bool is_best(const char *folder, int64_t step) {
-    Path target = {""};
-    return readlink(path_join(folder, BEST_LINK).text, target.text, PATH_MAX) > 0 &&
-           strcmp(target.text, path_name(catalog_path(folder, step).text).text) == 0;
-}
-
 Status catalog_mark_best(const char *folder, int64_t step) {
     Path link = path_join(folder, BEST_LINK), partial = path_join(folder, "." BEST_LINK);
-    Path checkpoint = catalog_path(folder, step);
-    if (!path_is_folder(link.text))
+    Path checkpoint = catalog_path(folder, step), name = path_name(checkpoint.text), now = {""};
+    bool is_ours =
+        readlink(link.text, now.text, PATH_MAX) > 0 && matches("step-+([0-9])", now.text);
+    if (is_ours && !path_exists(link.text))
         unlink(link.text);
-    if (!path_exists(checkpoint.text) || is_best(folder, step))
+    if (!path_exists(checkpoint.text) || strcmp(now.text, name.text) == 0)
         return OK;
+    if (!is_ours && is_there(link.text))
+        return fail(ERROR_INPUT, "Tessera did not make %s, so it stays; the best is %s", link.text,
+                    name.text);
     unlink(partial.text);
-    if (symlink(path_name(checkpoint.text).text, partial.text) != 0)
+    if (symlink(name.text, partial.text) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot link %s", link.text);
     return path_commit(partial.text, link.text);
-}
-
-Status catalog_retain(const char *folder, int64_t newest, const Retention *retention) {
-    if (retention->newest_is_best)
-        TRY(catalog_mark_best(folder, newest));
-    if (retention->keep == 0)
-        return OK;
-    Catalog catalog;
-    Status status = catalog_list(folder, &catalog);
-    int64_t kept = 1;
-    for (int i = 0; i < catalog.count && status == OK; i++) {
-        int64_t step = catalog.steps[i];
-        bool milestone = retention->keep_every > 0 && step % retention->keep_every == 0;
-        if (step >= newest || (milestone && kept >= retention->keep) ||
-            !belongs_to(catalog_path(folder, step).text, step, retention->run_id))
-            continue;
-        if (kept++ >= retention->keep && !is_best(folder, step))
-            status = delete_checkpoint(folder, step);
-    }
-    free(catalog.steps);
-    return status;
 }

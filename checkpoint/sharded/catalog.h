@@ -8,6 +8,7 @@
 #define CHECKPOINTS_FOLDER "checkpoints"
 #define BEST_LINK "best"
 #define SET_ASIDE_FOLDER "set-aside"
+#define REHEARSAL_PREFIX ".rehearsal-"
 
 typedef struct {
     int64_t *steps; /* newest first; the caller frees it */
@@ -24,22 +25,15 @@ Path catalog_partial_path(const char *folder, int64_t step);
 Path catalog_of(const char *path);
 bool is_checkpoint(const char *path);
 
-/* Removes what an interrupted save or deletion left. */
+/* Removes what an interrupted save, rehearsal or deletion left. */
 Status catalog_tidy(const char *folder);
-/* Moves every checkpoint past `step` into SET_ASIDE_FOLDER. */
+/* Move into SET_ASIDE_FOLDER whatever has the name of one step, or of any past `step`. */
+Status catalog_set_one_aside(const char *folder, int64_t step);
 Status catalog_set_aside(const char *folder, int64_t step);
 
-/* Points BEST_LINK, which retention spares, at a step if that has a checkpoint. A link that leads
- * nowhere is removed. */
+/* Points BEST_LINK at a step if that has a checkpoint. A link that leads nowhere is removed. */
 Status catalog_mark_best(const char *folder, int64_t step);
 
-typedef struct {
-    int64_t keep;       /* the newest this many; 0 for all */
-    int64_t keep_every; /* and every multiple of this step; 0 for none */
-    uint64_t run_id;    /* checkpoints of any other run are left alone */
-    bool newest_is_best;
-} Retention;
-
-/* Deletes, atomically, the run's checkpoints before `newest` that are not to be kept. One that is
- * being read stays until a later call. */
-Status catalog_retain(const char *folder, int64_t newest, const Retention *retention);
+/* Deletes a checkpoint atomically, unless it is `being_read`. One that holds anything that was not
+ * saved with it stays, with a warning. */
+Status catalog_delete(const char *folder, int64_t step, bool *being_read);

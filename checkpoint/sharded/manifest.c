@@ -1,5 +1,6 @@
 #include "checkpoint/sharded/manifest.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <xxhash.h>
@@ -92,6 +93,16 @@ static json_t *list_shards(const ShardSummary *shards, int count) {
     return list;
 }
 
+/* It has a checksum to fill in. Releases the manifest. */
+static char *sealed_text(json_t *manifest) {
+    char *text = json_print(manifest), digits[CHECKSUM_DIGITS + 1];
+    json_decref(manifest);
+    char *place = seal(text, (int64_t)strlen(text), digits);
+    assert(place);
+    memcpy(place, digits, CHECKSUM_DIGITS); // NOLINT(bugprone-not-null-terminated-result)
+    return text;
+}
+
 Status manifest_write(const char *folder, const json_t *description, const ParamGroup *groups,
                       const ShardSummary *shards, int shard_count) {
     json_t *manifest = json_pack("{s:s, s:i, s:o}", "format", CHECKPOINT_FORMAT, "version",
@@ -100,15 +111,8 @@ Status manifest_write(const char *folder, const json_t *description, const Param
     json_object_set_new(manifest, "tensors", list_tensors(groups));
     json_object_set_new(manifest, "version", json_integer(version_needed(manifest)));
     json_object_set_new(manifest, "files", list_shards(shards, shard_count));
-    char *text = json_print(manifest), digits[CHECKSUM_DIGITS + 1];
-    json_decref(manifest);
-    int64_t bytes = (int64_t)strlen(text);
-    char *place = seal(text, bytes, digits);
-    Status status = place ? OK : fail(ERROR_SYSTEM, "no memory for the manifest");
-    if (place) {
-        memcpy(place, digits, CHECKSUM_DIGITS); // NOLINT(bugprone-not-null-terminated-result)
-        status = file_save(path_join(folder, MANIFEST_NAME).text, text, bytes);
-    }
+    char *text = sealed_text(manifest);
+    Status status = file_save(path_join(folder, MANIFEST_NAME).text, text, (int64_t)strlen(text));
     free(text);
     return status;
 }
@@ -148,6 +152,25 @@ Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
     }
     json_decref(parsed);
     error_context(status, "%s", path.text);
+    return status;
+}
+
+Status manifest_amend(const char *folder, json_t *changes) {
+    json_t *manifest, *value;
+    const char *key;
+    Status status = manifest_read(folder, &manifest, &(bool){false});
+    if (status == OK) {
+        json_object_foreach(changes, key, value) {
+            if (json_is_null(value))
+                json_object_del(manifest, key);
+            else
+                json_object_set(manifest, key, value);
+        }
+        char *text = sealed_text(manifest);
+        status = file_replace(path_join(folder, MANIFEST_NAME).text, text);
+        free(text);
+    }
+    json_decref(changes);
     return status;
 }
 

@@ -14,6 +14,10 @@ Status manifest_write(const char *folder, const json_t *description, const Param
  * wrote it. */
 Status manifest_read(const char *folder, json_t **manifest, bool *too_new);
 
+/* Atomically sets some keys of a committed checkpoint's manifest, and releases `changes`. A key
+ * that is null there is removed. Readers' locks do not carry over to the new file. */
+Status manifest_amend(const char *folder, json_t *changes);
+
 Status manifest_shard(const json_t *manifest, int index, ShardSummary *summary);
 
 typedef struct {

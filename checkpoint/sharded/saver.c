@@ -30,8 +30,8 @@ void saver_free(Saver *saver) {
 }
 
 static Status open_folder(const SaveRequest *request, const char *partial) {
-    TRY(folder_create(request->folder.text));
-    TRY(catalog_tidy(request->folder.text));
+    TRY(request->permit(request->context));
+    TRY(path_remove(partial));
     return folder_create(partial);
 }
 
@@ -43,8 +43,9 @@ static Status commit(const Saver *saver, const char *partial, const ShardSummary
     TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
     TRY(manifest_write(partial, request->description, saver->output.groups, shards, count));
     TRY(folder_sync(partial));
+    TRY(request->permit(request->context));
     /* An earlier try at this step may have failed after its rename. */
-    TRY(catalog_set_aside(request->folder.text, request->step - 1));
+    TRY(catalog_set_one_aside(request->folder.text, request->step));
     return path_commit(partial, catalog_path(request->folder.text, request->step).text);
 }
 
@@ -97,15 +98,12 @@ static void *run_save(void *argument) {
         saver->saved_step = request->step;
         saver->failures_in_a_row = 0;
         report(saver, shards, self->size);
-        if (self->rank == 0 && request->committed)
+        if (self->rank == 0)
             request->committed(request->context, request->step);
-        if (self->rank == 0 &&
-            catalog_retain(request->folder.text, request->step, &request->retention) != OK)
-            log_warning("an old checkpoint was not deleted: %s", error_message());
     } else if (saver->job_failure.status == OK) {
         log_warning("the checkpoint of step %lld was not saved, and the earlier ones stand: %s",
                     (long long)request->step, saver->outcome.message);
-        if (self->rank == 0)
+        if (self->rank == 0 && request->permit(request->context) == OK)
             (void)path_remove(partial.text); /* frees the disk; the next save tries again */
         saver->failures_in_a_row++;
     }

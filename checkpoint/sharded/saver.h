@@ -1,7 +1,7 @@
 /* Saving a checkpoint from all ranks, in the foreground or on a thread.
  *
  * Each rank writes and syncs its shard file in a hidden folder. Once all have, rank 0 writes the
- * manifest, renames the folder and syncs its parent; only then are older checkpoints deleted. If
+ * manifest, renames the folder and syncs its parent. If
  * any rank fails, all give that save up and nothing else changes. Ranks agree over the control
  * channel, never over the training collectives.
  */
@@ -20,10 +20,10 @@ typedef struct {
     int64_t step;
     json_t *description;             /* the manifest's other keys; the saver releases it */
     const SavedTokenizer *tokenizer; /* rank 0 writes it; it must outlive the save */
-    Retention retention;
-    int companion; /* a descriptor to sync before the commit, or -1 */
-    /* Called on rank 0's saving thread after the commit, before anything is deleted; may be NULL.
-     */
+    int companion;                   /* a descriptor to sync before the commit, or -1 */
+    /* On rank 0's saving thread. The first may refuse the save, before it touches the folder and
+     * before the commit. */
+    Status (*permit)(void *context);
     void (*committed)(void *context, int64_t step);
     void *context;
 } SaveRequest;

@@ -3,7 +3,9 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/run/files/rehearsal.h"
 #include "engine/run/run.h"
+#include "engine/telemetry/lines.h"
 #include "shard/cluster/agreement.h"
 
 static void describe_strategy(const Run *run) {
@@ -108,12 +110,20 @@ static void check_disk(const Run *run, int present) {
                     folder, figure_bytes(free_bytes).text, (long long)more, figure_bytes(one).text);
 }
 
-/* The last step that this folder's own history shares with the state in memory; -1 for none. */
-static int64_t shared_history(const Run *run) {
+/* Whether the state in memory was read from this folder's own checkpoint. */
+static bool is_saved_here(const Run *run) {
     Path own = catalog_path(run->start->folder.checkpoints.text, run->progress->step);
     const char *loaded = run->start->resume.checkpoint.folder.text;
-    bool is_own = strcmp(own.text, loaded) == 0 || path_is_same(own.text, loaded);
-    return run->start->resume.found && is_own ? run->progress->step : -1;
+    return run->start->resume.found &&
+           (strcmp(own.text, loaded) == 0 || path_is_same(own.text, loaded));
+}
+
+/* The last step that this folder's history shares with the state in memory; -1 for none. */
+static int64_t shared_history(const Run *run) {
+    const Progress *progress = run->progress;
+    return is_saved_here(run) ? progress->step
+                              : run_folder_shared_step(&run->start->folder, progress->run_id,
+                                                       progress->lineage, progress->step);
 }
 
 static RunFacts facts_of(Run *run) {
@@ -139,23 +149,27 @@ static MetricsStart metrics_start_of(const Run *run, int64_t shared) {
     return (MetricsStart){
         .folder = run->start->folder.path.text,
         .kept_step = shared,
-        .kept_tokens = phase_tokens(phase, step + 1),
+        .kept_tokens =
+            shared < 0 ? 0 : phase_tokens(progress_phase_at(run->progress, shared + 1), shared + 1),
+        .aside = run_folder_aside(&run->start->folder, METRICS_FILE),
         .launch = {.launched = clock_wall() - (clock_now() - run->launched),
                    .step = step,
                    .samples = phase_samples(phase, step + 1),
                    .micro_batches = trainer_micro_batches(&run->trainer, phase->global_batch)}};
 }
 
-/* Later steps must not have to beat one that cannot be had. */
-static Status forget_lost_best(Run *run) {
-    int64_t *step = &run->progress->record.best_step;
-    if (run->job->self->rank == 0 && run->config->evaluation.keep_best && *step > 0 &&
-        !path_exists(catalog_path(run->start->folder.checkpoints.text, *step).text)) {
+/* Later steps have to beat the best one that can be had. The present step is about to be saved. */
+static void settle_best(Run *run) {
+    ScoreRecord *record = &run->progress->record;
+    const KeptCheckpoint *kept = retention_best(&run->retention, record->fingerprint);
+    bool is_present = record->best_step > 0 && record->best_step == run->progress->step;
+    if (is_present && (!kept || record->best_loss < kept->loss))
+        return;
+    if (record->best_step > 0 && !kept)
         log_warning("the best step so far, %lld, has no checkpoint here; --keep-best starts again",
-                    (long long)*step);
-        *step = 0;
-    }
-    return agree_broadcast(run->job->control, "the best step", step, sizeof *step);
+                    (long long)record->best_step);
+    record->best_step = kept ? kept->step : 0;
+    record->best_loss = kept ? kept->loss : 0;
 }
 
 /* What depends on the hosts stays as it was given, so that the file serves on others. */
@@ -169,29 +183,41 @@ static Status write_config(const Run *run) {
     return status;
 }
 
-static Status take_over(Run *run) {
+/* Whatever is not of the history of the state in memory is set aside. */
+static Status align_checkpoints(Run *run, int64_t shared) {
+    const RunConfig *config = run->config;
     const char *checkpoints = run->start->folder.checkpoints.text;
-    int64_t shared = shared_history(run);
-    TRY(run_folder_claim(&run->start->folder));
-    Catalog catalog = {0};
     if (path_exists(checkpoints)) {
         TRY(catalog_tidy(checkpoints));
-        TRY(catalog_set_aside(checkpoints, shared));
-        TRY(catalog_list(checkpoints, &catalog));
-        free(catalog.steps);
-        if (run->config->evaluation.keep_best)
-            TRY(catalog_mark_best(checkpoints, run->progress->record.best_step));
+        /* A copy is resumed for a reason, so it also takes the place of its original. */
+        TRY(catalog_set_aside(
+            checkpoints, is_saved_here(run) ? shared : min64(shared, run->progress->step - 1)));
     }
+    TRY(retention_open(
+        &run->retention, checkpoints,
+        (RetentionRules){config->save.keep, config->save.keep_every, config->evaluation.keep_best},
+        run->progress->run_id));
+    if (config->evaluation.keep_best)
+        settle_best(run);
+    run_link_best(run);
+    return OK;
+}
+
+static Status take_over(Run *run) {
+    const RunFolder *folder = &run->start->folder;
+    int64_t shared = shared_history(run);
+    bool is_idle = run_is_finished(run) && is_saved_here(run);
+    TRY(align_checkpoints(run, shared));
     RunFacts facts = facts_of(run);
     MetricsStart start = metrics_start_of(run, shared);
     TRY(metrics_open(&run->metrics, &facts, &start));
-    if (run_is_finished(run) && shared >= 0)
+    if (is_idle)
         return OK;
+    TRY(run_folder_set_lineage(folder, run->progress->run_id, run->progress->lineage));
     metrics_begin(&run->metrics, &start);
-    check_disk(run, catalog.count);
+    check_disk(run, run->retention.count);
     TRY(write_config(run));
-    run_folder_set_status(&run->start->folder, "running", run->progress->step, run->config->steps,
-                          NULL);
+    run_folder_set_status(folder, "running", run->progress->step, run->config->steps, NULL);
     return OK;
 }
 
@@ -204,21 +230,25 @@ Status run_begin(Run *run) {
     Trainer *trainer = &run->trainer;
     describe(run);
     run->reported = run->progress->step;
-    if (run->job->self->rank == 0)
+    Control *control = run->job->control;
+    bool first = run->job->self->rank == 0;
+    /* A fresh run has nothing to lose yet. */
+    trainer->saver.saved_step = !run->start->resume.found     ? 0
+                                : first && is_saved_here(run) ? run->progress->step
+                                                              : -1;
+    TRY(agree_broadcast(control, "the saved step", &trainer->saver.saved_step, sizeof(int64_t)));
+    if (first)
+        TRY(run_folder_claim(&run->start->folder));
+    if (run_saves(run) &&
+        !(run_is_finished(run) && trainer->saver.saved_step == run->progress->step))
+        TRY(rehearse_save(control, run->start->folder.checkpoints.text));
+    if (first)
         TRY(take_over(run));
-    TRY(forget_lost_best(run));
-    /* A fresh run has nothing to lose yet, and a resumed one's state is in this folder already. */
-    int64_t safe_step = !run->start->resume.found ? 0 : shared_history(run);
-    TRY(agree_broadcast(run->job->control, "the run's folder", &safe_step, sizeof safe_step));
-    trainer->saver.saved_step = safe_step;
+    TRY(agree_broadcast(control, "the best step", &run->progress->record, sizeof(ScoreRecord)));
     control_on_failure(run->job->control, record_failure, run);
 
     source_close_weights(&run->start->model);
     checkpoint_close(&run->start->resume.checkpoint);
-    if (run->job->self->rank == 0)
-        TRY(exporter_start(&run->exporter, &run->config->export,
-                           run->start->folder.checkpoints.text,
-                           base_model_path(run->start->model.base_record)));
     LoaderSettings settings = trainer_loader_settings(trainer, progress_phase(run->progress),
                                                       run->progress->step + 1, run->config->steps);
     return loader_start(run->start->data.training.rows, &settings, &run->loader);

@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "base/log.h"
 #include "base/random.h"
 
 enum { USUAL_EVALUATIONS = 10, MAX_USUAL_PERIOD = 1000 };
@@ -57,8 +56,10 @@ static void note_first(const Score *score, int64_t step, ScoreRecord *record) {
 }
 
 Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, int64_t step,
-                     ScoreRecord *record) {
+                     ScoreRecord *record, bool *abandoned) {
     const EvaluationSettings *settings = evaluator->settings;
+    const ScoreRecord before = *record;
+    *abandoned = false;
     EvaluationSet *sets = evaluator->sets->items;
     evaluator->score_count = 0;
     for (EvaluationSet *set = sets; set < sets + evaluator->sets->count; set++) {
@@ -66,15 +67,11 @@ Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, i
             !target_reached(settings, record, step))
             break;
         Score score = {.key = set->key};
-        bool abandoned = false;
         TRY(scoring_run(trainer, &set->blend, samples_of(set, settings), control, step, &score,
-                        &abandoned));
-        if (abandoned && step == 0) /* nothing is saved, so the next launch evaluates again */
-            break;
-        if (abandoned) {
-            log_warning("a signal came while step %lld was evaluated, so it has no %s_loss; "
-                        "'tessera eval' can score its checkpoint",
-                        (long long)step, set->key);
+                        abandoned));
+        if (*abandoned) {
+            *record = before;
+            evaluator->score_count = 0;
             break;
         }
         bool is_first = set == sets && set->part == PART_VALIDATION;

@@ -27,10 +27,10 @@ void evaluation_match_record(const EvaluationSettings *settings, const Evaluatio
 
 /* After `step`. Step 0 stands for the weights that the run begins with. */
 bool evaluator_is_due(const Evaluator *evaluator, int64_t step);
-/* Scores the validation sets, and the test set if the run ends here, and updates `record`. A signal
- * leaves out the sets that were not finished. */
+/* Scores the validation sets, and the test set if the run ends here, and updates `record`. If a
+ * signal has it `abandoned`, there are no scores and the record is as it was. */
 Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, int64_t step,
-                     ScoreRecord *record);
+                     ScoreRecord *record, bool *abandoned);
 
 /* "--target-loss" or "--target-accuracy" if the evaluation of `step` met it; otherwise NULL. */
 const char *target_reached(const EvaluationSettings *settings, const ScoreRecord *record,

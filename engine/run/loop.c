@@ -10,7 +10,6 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
-#include "checkpoint/source_weights.h"
 #include "engine/run/run.h"
 #include "engine/train/step.h"
 #include "shard/cluster/agreement.h"
@@ -19,7 +18,7 @@
 enum { MAX_FAILED_SAVES = 3 };
 static const double STATUS_SECONDS = 10;
 
-typedef enum { STOP_NONE, STOP_AFTER_STEPS, STOP_RUNTIME, STOP_FILE } StopReason;
+typedef enum { STOP_NONE, STOP_AFTER_STEPS, STOP_RUNTIME, STOP_REQUESTED } StopReason;
 
 typedef struct {
     int64_t signal, stop, save;
@@ -29,16 +28,12 @@ typedef struct {
     Run *run;
     Votes votes; /* carried, and not yet acted on */
     Traffic sent[RESULT_SLOTS], counted;
-    int64_t first_step, skipped_in_a_row;
+    int64_t first_step;
     double last_save, last_status;
 } Loop;
 
 static bool is_first_rank(const Loop *loop) {
     return loop->run->job->self->rank == 0;
-}
-
-static bool saves(const Run *run) {
-    return run->trainer.config.strategy.save_mode != SAVE_OFF;
 }
 
 /* After the first few, only where an epoch takes long enough not to flood the log. */
@@ -79,8 +74,8 @@ static Status report_step(Loop *loop, int64_t step) {
     run->reported = step;
     run->progress->counts = report.state;
     if (report.state.targets > 0) /* a step without any says nothing of the weights */
-        loop->skipped_in_a_row =
-            report.state.skip && !report.state.spike ? loop->skipped_in_a_row + 1 : 0;
+        run->progress->skipped_in_a_row =
+            report.state.skip && !report.state.spike ? run->progress->skipped_in_a_row + 1 : 0;
     TRY(rank_stats_take(&trainer->timeline, &trainer->statistics, run->job->control, step,
                         &report.stats));
     TRY(profile_after_step(&run->profile, step, false));
@@ -89,18 +84,19 @@ static Status report_step(Loop *loop, int64_t step) {
     if (!is_first_rank(loop))
         return OK;
 
+    TRY(run_folder_check(&run->start->folder));
     announce_epochs(phase, step);
     metrics_add(&run->metrics, &report);
     if (clock_now() - loop->last_status > STATUS_SECONDS) {
         loop->last_status = clock_now();
         run_folder_set_status(&run->start->folder, "running", step, run->config->steps, NULL);
     }
-    if (loop->skipped_in_a_row >= run->config->stop.max_skipped_steps)
+    if (run->progress->skipped_in_a_row >= run->config->stop.max_skipped_steps)
         return fail(ERROR_DEVICE,
                     "%lld steps in a row were not finite, up to step %lld, and nothing has been "
                     "saved since they began; "
                     "roll back with --resume PATH and a lower --lr",
-                    (long long)loop->skipped_in_a_row, (long long)step);
+                    (long long)run->progress->skipped_in_a_row, (long long)step);
     return OK;
 }
 
@@ -136,11 +132,12 @@ static Status count_votes(Loop *loop) {
         double now = clock_now();
         if (config->stop.max_runtime > 0 && now - run->launched >= config->stop.max_runtime)
             votes->stop = STOP_RUNTIME;
-        if (run_folder_take_request(&run->start->folder, "stop"))
-            votes->stop = STOP_FILE;
+        TRY(run_folder_check(&run->start->folder));
+        if (run_folder_has_request(&run->start->folder, STOP_FILE))
+            votes->stop = STOP_REQUESTED;
         votes->save |=
             config->save.every_seconds > 0 && now - loop->last_save >= config->save.every_seconds;
-        votes->save |= run_folder_take_request(&run->start->folder, "save");
+        votes->save |= run_folder_take_request(&run->start->folder, SAVE_FILE);
     }
     int64_t values[] = {votes->signal, votes->stop, votes->save, steps_under_way(run)};
     TRY(agree_on_maximum(run->job->control, "the next micro-batch", values, COUNT_OF(values)));
@@ -162,36 +159,23 @@ static bool is_best(const Run *run) {
            run->progress->record.best_step == run->progress->step;
 }
 
-/* While steps are being skipped the weights may be at fault, so only a run's last save is made, and
- * it deletes nothing. */
+/* While steps are being skipped the weights may be at fault, so only a launch's last save is made.
+ */
 static Status save(Loop *loop, bool last) {
     Run *run = loop->run;
     Saver *saver = &run->trainer.saver;
     int64_t step = run->progress->step;
     loop->votes.save = false;
     loop->last_save = clock_now();
-    if (!saves(run))
+    if (!run_saves(run))
         return OK;
     control_mark(run->job->control, step, "saving");
     TRY(collect(loop, step));
     TRY(saver_wait(saver));
     TRY(check_saves(loop));
-    if (saver->saved_step == step || (loop->skipped_in_a_row > 0 && !last))
+    if (saver->saved_step == step || (run->progress->skipped_in_a_row > 0 && !last))
         return OK;
-    SaveRequest request = {.folder = run->start->folder.checkpoints,
-                           .step = step,
-                           .description = progress_to_json(run->progress, &run->start->model.config,
-                                                           run->settings, &run->trainer.mesh),
-                           .tokenizer = &run->start->tokenizer,
-                           .committed = exporter_offer,
-                           .context = &run->exporter,
-                           .retention = {loop->skipped_in_a_row ? 0 : run->config->save.keep,
-                                         run->config->save.keep_every, run->progress->run_id,
-                                         is_best(run)},
-                           .companion = is_first_rank(loop) ? metrics_flush(&run->metrics) : -1};
-    source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
-                    request.description);
-    return saver_start(saver, run->job->control, &request);
+    return run_start_saving(run);
 }
 
 static bool is_multiple(int64_t step, int64_t period) {
@@ -205,7 +189,7 @@ static Status evaluate(Loop *loop, int64_t step) {
     mllog_begin_evaluation(&run->metrics.mllog);
     span_begin(device, COST_NONE, "evaluation");
     TRY(evaluator_run(&run->evaluator, &run->trainer, run->job->control, step,
-                      &run->progress->record));
+                      &run->progress->record, &run->progress->evaluation_owed));
     span_end(device);
     TRY(collect(loop, step));
     device->backend->record(device, STREAM_COMPUTE, trainer_step_end(&run->trainer, step));
@@ -219,11 +203,55 @@ static Status evaluate(Loop *loop, int64_t step) {
 static Status evaluate_initial_weights(Loop *loop) {
     Run *run = loop->run;
     Evaluator *evaluator = &run->evaluator;
-    TRY(evaluator_run(evaluator, &run->trainer, run->job->control, 0, &run->progress->record));
+    TRY(evaluator_run(evaluator, &run->trainer, run->job->control, 0, &run->progress->record,
+                      &(bool){false}));
     if (is_first_rank(loop))
         metrics_add_initial(&run->metrics, evaluator->scores, evaluator->score_count);
     evaluator->score_count = 0;
     loop->counted = mesh_traffic(&run->trainer.mesh);
+    return OK;
+}
+
+/* An evaluation that an earlier launch cut short may yet end the run, or find its best step. */
+static Status evaluate_late(Loop *loop) {
+    Run *run = loop->run;
+    Evaluator *evaluator = &run->evaluator;
+    Progress *progress = run->progress;
+    int64_t step = progress->step;
+    progress->evaluation_owed = false;
+    if (!evaluator_is_due(evaluator, step))
+        return OK;
+    mllog_begin_evaluation(&run->metrics.mllog);
+    TRY(evaluator_run(evaluator, &run->trainer, run->job->control, step, &progress->record,
+                      &progress->evaluation_owed));
+    if (is_first_rank(loop) && !progress->evaluation_owed) {
+        const Phase *phase = progress_phase(progress);
+        metrics_add_late(&run->metrics, &(StepReport){.step = step,
+                                                      .samples = phase_samples(phase, step + 1),
+                                                      .tokens = phase_tokens(phase, step + 1),
+                                                      .scores = evaluator->scores,
+                                                      .score_count = evaluator->score_count});
+        if (run->trainer.saver.saved_step == step)
+            run_save_evaluation(run);
+    }
+    evaluator->score_count = 0;
+    loop->counted = mesh_traffic(&run->trainer.mesh);
+    return OK;
+}
+
+/* A state from elsewhere is saved at once, because its source may go. */
+static Status before_first_step(Loop *loop) {
+    Run *run = loop->run;
+    if (run->progress->evaluation_owed)
+        TRY(evaluate_late(loop));
+    if (is_first_rank(loop))
+        TRY(exporter_start(&run->exporter, &run->config->export,
+                           run->start->folder.checkpoints.text,
+                           base_model_path(run->start->model.base_record)));
+    TRY(save(loop, true));
+    TRY(saver_wait(&run->trainer.saver));
+    if (run->progress->step == 0 && evaluator_is_due(&run->evaluator, 0))
+        TRY(evaluate_initial_weights(loop));
     return OK;
 }
 
@@ -318,13 +346,13 @@ static void announce_best(const Run *run) {
 
 /* It is not saved, so that a command that mends the cause can start afresh. */
 static Status check_updated(const Loop *loop) {
-    const Progress *progress = loop->run->progress;
-    if (!run_is_finished(loop->run) || progress->counts.updates > 0)
+    const Run *run = loop->run;
+    if (!run_is_finished(run) || run->progress->counts.updates > 0)
         return OK;
-    return fail(loop->skipped_in_a_row > 0 ? ERROR_DEVICE : ERROR_INPUT,
+    return fail(run->progress->skipped_in_a_row > 0 ? ERROR_DEVICE : ERROR_INPUT,
                 "no step updated the weights, so there is no trained model to export: all were "
                 "skipped, %s",
-                loop->skipped_in_a_row > 0
+                run->progress->skipped_in_a_row > 0
                     ? "with a loss or a gradient that was not finite"
                     : "for want of a target; 'tessera inspect' shows what the data trains on");
 }
@@ -332,10 +360,13 @@ static Status check_updated(const Loop *loop) {
 static void announce_end(const Loop *loop, int *exit_status) {
     static const char *const reasons[] = {[STOP_AFTER_STEPS] = "--stop-after",
                                           [STOP_RUNTIME] = "--max-runtime",
-                                          [STOP_FILE] = "the stop file"};
+                                          [STOP_REQUESTED] = "the stop file"};
     Run *run = loop->run;
     long long step = run->progress->step, steps = run->config->steps;
-    bool finished = run_is_finished(run), interrupted = !finished && loop->votes.signal;
+    /* A stop that was asked for stands, or the job would be queued again and run on. */
+    bool asked = !run->progress->evaluation_owed &&
+                 (loop->votes.stop == STOP_AFTER_STEPS || loop->votes.stop == STOP_REQUESTED);
+    bool finished = run_is_finished(run), interrupted = !finished && !asked && loop->votes.signal;
     const char *state = finished ? "finished" : interrupted ? "interrupted" : "stopped";
     const char *reason =
         finished      ? target_reached(&run->config->evaluation, &run->progress->record, step)
@@ -344,6 +375,9 @@ static void announce_end(const Loop *loop, int *exit_status) {
     *exit_status = interrupted ? EXIT_INTERRUPTED : 0;
     if (is_first_rank(loop) && !run_folder_is_finished(&run->start->folder, step))
         run_folder_set_status(&run->start->folder, state, step, steps, reason);
+    /* Only now, so that a kill does not lose the request. */
+    if (is_first_rank(loop) && asked && loop->votes.stop == STOP_REQUESTED)
+        run_folder_take_request(&run->start->folder, STOP_FILE);
     bool has_target = run->config->evaluation.target_loss != AUTO ||
                       run->config->evaluation.target_accuracy != AUTO;
     const ScoreRecord *record = &run->progress->record;
@@ -353,7 +387,7 @@ static void announce_end(const Loop *loop, int *exit_status) {
         log_info("%s has been reached", reason);
     if (!finished)
         log_info("%s at step %lld of %lld by %s; %s", state, step, steps, reason,
-                 !saves(run) ? "saving is off" : "the same command carries on");
+                 !run_saves(run) ? "saving is off" : "the same command carries on");
     else if (step < loop->first_step)
         log_info("the run has already finished, at step %lld", step);
     else
@@ -371,19 +405,25 @@ Status run_loop(Run *run, int *exit_status) {
                  .last_status = clock_now()};
     Device *device = run->job->device;
     Saver *saver = &run->trainer.saver;
-    if (run->progress->step == 0 && evaluator_is_due(&run->evaluator, 0))
-        TRY(evaluate_initial_weights(&loop));
+    TRY(before_first_step(&loop));
     device->backend->record(device, STREAM_COMPUTE,
                             trainer_step_end(&run->trainer, run->progress->step));
-    for (bool stopping = false; !run_is_finished(run) && !stopping;)
+    for (bool stopping = false;
+         !run_is_finished(run) && !run->progress->evaluation_owed && !stopping;)
         TRY(take_step(&loop, &stopping));
+    if (run->progress->evaluation_owed) {
+        TRY(count_votes(&loop));
+        log_info(
+            "the run was stopped while step %lld was evaluated; the next launch begins with that",
+            (long long)run->progress->step);
+    }
 
     TRY(collect(&loop, run->progress->step));
     TRY(check_updated(&loop));
     TRY(save(&loop, true));
     TRY(saver_wait(saver));
     TRY(profile_after_step(&run->profile, run->progress->step, true));
-    if (saves(run) && saver->saved_step != run->progress->step)
+    if (run_saves(run) && saver->saved_step != run->progress->step)
         return fail(ERROR_SYSTEM, "the last checkpoint, of step %lld, could not be saved: %s",
                     (long long)run->progress->step, saver->outcome.message);
     announce_end(&loop, exit_status);

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "engine/run/files/lineage.h"
 #include "models/config/config_json.h"
 
 /* Bounds that keep every product of counts inside 64 bits. */
@@ -15,8 +16,10 @@
 enum { LEGACY_DATA_VERSION = 1, DATA_VERSION = 2 };
 
 void progress_begin(Progress *progress, uint64_t run_id, bool from_weights) {
-    *progress =
-        (Progress){.run_id = run_id, .from_weights = from_weights, .branches = json_array()};
+    *progress = (Progress){.run_id = run_id,
+                           .from_weights = from_weights,
+                           .branches = json_array(),
+                           .lineage = json_array()};
 }
 
 void progress_free(Progress *progress) {
@@ -24,6 +27,7 @@ void progress_free(Progress *progress) {
         phase_free(&progress->phases[i]);
     free(progress->phases);
     json_decref(progress->branches);
+    json_decref(progress->lineage);
     *progress = (Progress){0};
 }
 
@@ -125,6 +129,9 @@ static Status watch_from_json(const json_t *manifest, Progress *progress) {
     TRY(json_optional_integer(norms, "spikes", 0, progress->step, &counts->spikes));
     TRY(json_optional_integer(norms, "averaged", 0, progress->step, &counts->averaged));
     TRY(json_optional_number(norms, "typical", 0, DBL_MAX, &counts->typical_norm));
+    TRY(json_optional_integer(norms, "skipped_in_a_row", 0, progress->step,
+                              &progress->skipped_in_a_row));
+    TRY(json_optional_boolean(manifest, "evaluation_owed", &progress->evaluation_owed));
     if (!scores)
         return OK;
     TRY(json_need_hex(scores, "fingerprint", &record->fingerprint));
@@ -137,20 +144,29 @@ static Status watch_from_json(const json_t *manifest, Progress *progress) {
     return json_optional_number(scores, "best_loss", -DBL_MAX, DBL_MAX, &record->best_loss);
 }
 
+static json_t *record_to_json(const ScoreRecord *record) {
+    if (record->step == 0 && record->best_step == 0 && !record->has_initial)
+        return NULL;
+    return json_pack("{s:o, s:I, s:f, s:f, s:I, s:f, s:o*}", "fingerprint",
+                     json_hex(record->fingerprint), "step", (json_int_t)record->step, "loss",
+                     record->loss, "accuracy", record->accuracy, "best_step",
+                     (json_int_t)record->best_step, "best_loss", record->best_loss, "initial_loss",
+                     record->has_initial ? json_real(record->initial_loss) : NULL);
+}
+
+json_t *progress_evaluation_to_json(const Progress *progress) {
+    return json_pack("{s:o?, s:o?}", "evaluation", record_to_json(&progress->record),
+                     "evaluation_owed", progress->evaluation_owed ? json_true() : NULL);
+}
+
 static json_t *watch_to_json(const Progress *progress) {
     const StepState *counts = &progress->counts;
-    const ScoreRecord *record = &progress->record;
-    return json_pack("{s:{s:I, s:I, s:f}, s:o*}", "gradient_norms", "spikes",
+    return json_pack("{s:{s:I, s:I, s:f, s:I}, s:o*, s:o*}", "gradient_norms", "spikes",
                      (json_int_t)counts->spikes, "averaged", (json_int_t)counts->averaged,
-                     "typical", counts->typical_norm, "evaluation",
-                     record->step == 0 && !record->has_initial
-                         ? NULL
-                         : json_pack("{s:o, s:I, s:f, s:f, s:I, s:f, s:o*}", "fingerprint",
-                                     json_hex(record->fingerprint), "step",
-                                     (json_int_t)record->step, "loss", record->loss, "accuracy",
-                                     record->accuracy, "best_step", (json_int_t)record->best_step,
-                                     "best_loss", record->best_loss, "initial_loss",
-                                     record->has_initial ? json_real(record->initial_loss) : NULL));
+                     "typical", counts->typical_norm, "skipped_in_a_row",
+                     (json_int_t)progress->skipped_in_a_row, "evaluation",
+                     record_to_json(&progress->record), "evaluation_owed",
+                     progress->evaluation_owed ? json_true() : NULL);
 }
 
 Status progress_from_json(const json_t *manifest, Progress *progress) {
@@ -167,6 +183,8 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
     TRY(watch_from_json(manifest, progress));
     TRY(reading_record_from_json(manifest, &progress->reading));
     json_array_extend(progress->branches, json_object_get(manifest, "branches"));
+    json_decref(progress->lineage);
+    progress->lineage = lineage_of(manifest);
 
     const json_t *phases = json_object_get(manifest, "phases");
     for (size_t i = 0; i < json_array_size(phases); i++) {
@@ -193,6 +211,7 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
         model_config_to_json(config), "layout", layout, "settings", json_deep_copy(settings),
         "phases", phases, "branches", json_deep_copy(progress->branches));
     json_object_update_new(json, watch_to_json(progress));
+    json_object_set_new(json, LINEAGE_KEY, json_deep_copy(progress->lineage));
     reading_record_to_json(&progress->reading, json);
     if (progress->origin.fingerprint)
         json_object_set_new(json, "model_fingerprint", json_hex(progress->origin.fingerprint));

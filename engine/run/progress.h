@@ -25,7 +25,9 @@ typedef struct {
 typedef struct {
     int64_t step;     /* the last one done */
     StepState counts; /* of it, what lasts from step to step */
+    int64_t skipped_in_a_row;
     ScoreRecord record;
+    bool evaluation_owed; /* the last step's was cut short */
     int64_t schedule_origin;
     uint64_t run_id;
     bool from_weights; /* the run began with loaded weights */
@@ -35,6 +37,7 @@ typedef struct {
     Phase *phases;
     int phase_count;
     json_t *branches; /* a list of the --resume PATH and --reset requests already carried out */
+    json_t *lineage;
 } Progress;
 
 void progress_begin(Progress *progress, uint64_t run_id, bool from_weights);
@@ -47,6 +50,9 @@ void progress_free(Progress *progress);
 /* The manifest's keys other than the tokenizer, the tensors and the files. */
 json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
                          const json_t *settings, const Mesh *mesh);
+
+/* The keys that an evaluation changes; null where the manifest is to have none. */
+json_t *progress_evaluation_to_json(const Progress *progress);
 
 const Phase *progress_phase(const Progress *progress);
 /* The phase that `step` is, or would be, in. */

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
+#include "engine/run/files/lineage.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {
@@ -13,6 +14,10 @@ typedef struct {
 
 static bool resumes_from_path(const ResumeSettings *settings) {
     return strcmp(settings->from, "auto") != 0 && strcmp(settings->from, "never") != 0;
+}
+
+bool resume_is_plain(const ResumeSettings *settings) {
+    return !resumes_from_path(settings) && !settings->reset && !settings->accept_changes;
 }
 
 /* The link to the best checkpoint moves, and a request for it must stay the same request. */
@@ -91,8 +96,9 @@ static Status choose(const ResumeSettings *settings, const RunFolder *run, int64
         return fail(ERROR_INPUT, "--resume never, but %s holds a checkpoint; give another --out",
                     folder);
 
-    choice->branching =
-        request && !json_lists(json_object_get(checkpoint->manifest, "branches"), request);
+    json_t *lineage = lineage_of(checkpoint->manifest);
+    choice->branching = request && (resume->anew || !lineage_stands_by(lineage, request));
+    json_decref(lineage);
     if (choice->branching && resumes_from_path(settings)) {
         checkpoint_close(checkpoint);
         TRY(open_given(settings->from, from_path ? tried : -1, checkpoint));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/sharded/reader.h"
-#include "engine/run/folder.h"
+#include "engine/run/files/folder.h"
 #include "engine/train/config.h"
 
 /* The parts of a run that can start afresh, in the order of --reset's list. */
@@ -19,6 +19,7 @@ typedef struct {
     Checkpoint checkpoint;
     bool branching; /* this launch carries out the request for a path or a reset */
     int64_t reset;  /* the parts that it resets */
+    bool anew;      /* the request is a new one, though it reads like the last */
 } Resume;
 
 enum { NONE_TRIED = -1 };
@@ -27,6 +28,8 @@ enum { NONE_TRIED = -1 };
  * zeroed at first; close its checkpoint even if this fails. */
 Status resume_find(const ResumeSettings *settings, const RunFolder *folder, Control *control,
                    int64_t tried, Resume *resume);
+/* Whether it asks only to carry on. */
+bool resume_is_plain(const ResumeSettings *settings);
 /* The request for a path or a reset, as a checkpoint lists it; NULL for none. */
 json_t *resume_request(const ResumeSettings *settings);
 

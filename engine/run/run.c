@@ -78,8 +78,10 @@ Status run_open(Run *run, const TrainerConfig *planned, Failure *damage) {
 }
 
 bool run_is_finished(const Run *run) {
-    return run->progress->step == run->config->steps ||
-           target_reached(&run->config->evaluation, &run->progress->record, run->progress->step);
+    const Progress *progress = run->progress;
+    return !progress->evaluation_owed &&
+           (progress->step == run->config->steps ||
+            target_reached(&run->config->evaluation, &progress->record, progress->step));
 }
 
 Status run_finish(Run *run, int *exit_status) {
@@ -91,6 +93,7 @@ void run_close(Run *run) {
     loader_stop(run->loader);
     trainer_free(&run->trainer);
     exporter_close(&run->exporter);
+    retention_close(&run->retention);
     metrics_close(&run->metrics);
     profile_close(&run->profile);
     json_decref(run->settings);

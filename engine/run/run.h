@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "engine/run/config.h"
+#include "engine/run/files/retention.h"
 #include "engine/run/job.h"
 #include "engine/run/start.h"
 #include "engine/telemetry/metrics.h"
@@ -27,6 +28,7 @@ typedef struct {
     Profile profile;
     Loader *loader;
     Exporter exporter;
+    Retention retention;      /* rank 0's; the saving thread's during a save */
     _Atomic int64_t reported; /* the last step whose result is known */
 } Run;
 
@@ -42,5 +44,14 @@ Status run_finish(Run *run, int *exit_status);
 /* Before the job is closed. */
 void run_close(Run *run);
 
-/* Whether the last step, or a target, has been reached. */
+/* Whether the last step, or a target, has been reached, and evaluated if that was due. */
 bool run_is_finished(const Run *run);
+
+bool run_saves(const Run *run);
+/* Starts to save the present step, on all ranks. No save may be in flight. While steps are being
+ * skipped the weights may be at fault, so it then deletes nothing. */
+Status run_start_saving(Run *run);
+/* On rank 0: adds a late evaluation to the present step's checkpoint. */
+void run_save_evaluation(Run *run);
+/* On rank 0: points checkpoints/best at the best step that is kept. */
+void run_link_best(const Run *run);

@@ -1,10 +1,15 @@
 #include "engine/run/start.h"
 
+#include <math.h>
+
 #include "base/log.h"
 #include "checkpoint/source_weights.h"
 #include "engine/run/data/tokenizer_check.h"
 #include "engine/run/exporter.h"
 #include "shard/cluster/agreement.h"
+
+/* How long a lock's holder may show no life. */
+static const double DEAD_HOST_SECONDS = 60;
 
 /* A run keeps the way that it reads its data, until it is given other data. */
 static bool keeps_its_data(const Start *start) {
@@ -60,19 +65,41 @@ static Status open_data(Start *start) {
     return run_data_open(&start->settings->data, &owner, &start->data);
 }
 
-Status start_open(const StartSettings *settings, Control *control, Start *start) {
-    *start = (Start){.settings = settings, .control = control};
-    TRY(run_folder_locate(settings->out, settings->checkpoint_dir, &start->folder));
-    if (control_membership(control)->rank == 0) {
-        TRY(run_folder_lock(&start->folder));
-        TRY(exporter_check_place(settings->model.export_to, settings->out,
-                                 settings->checkpoint_dir));
-    }
-    TRY(resume_find(&settings->resume, &start->folder, control, NONE_TRIED, &start->resume));
+/* The other ranks wait meanwhile. */
+static Status open_folder(const StartSettings *settings, RunFolder *folder) {
+    TRY(run_folder_locate(settings->out, settings->checkpoint_dir,
+                          resume_is_plain(&settings->resume), folder));
+    TRY(run_folder_lock(folder, fmin(DEAD_HOST_SECONDS, settings->timeout / 4)));
+    return exporter_check_place(settings->model.export_to, settings->out, settings->checkpoint_dir);
+}
+
+static Status open_sources(Start *start) {
+    const StartSettings *settings = start->settings;
+    TRY(resume_find(&settings->resume, &start->folder, start->control, NONE_TRIED, &start->resume));
     TRY(refuse_new_tokens(start));
-    TRY(origin_open_model(&settings->model, &start->resume, control, &start->model,
+    TRY(origin_open_model(&settings->model, &start->resume, start->control, &start->model,
                           &start->origin));
     return open_data(start);
+}
+
+Status start_open(const StartSettings *settings, Control *control, Start *start) {
+    *start = (Start){.settings = settings, .control = control};
+    RunFolder *folder = &start->folder;
+    /* A rank that looked for a folder before it is made might not see it for a while afterwards. */
+    if (control_membership(control)->rank == 0)
+        TRY(open_folder(settings, folder));
+    folder->path = path_format("%s", settings->out);
+    TRY(agree_broadcast(control, "the run's folder", &folder->checkpoints,
+                        sizeof folder->checkpoints));
+    return open_sources(start);
+}
+
+Status start_anew(Start *start) {
+    run_data_close(&start->data);
+    source_close(&start->model);
+    start->data = (RunData){0};
+    start->resume.anew = true;
+    return open_sources(start);
 }
 
 Status start_check_tokenizer(Start *start, Failure *damage) {

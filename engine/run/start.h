@@ -8,6 +8,7 @@
 
 typedef struct {
     const char *out, *checkpoint_dir; /* the second may be NULL */
+    double timeout;
     ResumeSettings resume;
     ModelRequest model;
     DataSettings data;
@@ -33,6 +34,8 @@ Status start_check_tokenizer(Start *start, Failure *damage);
  * that its checkpoint names. A fresh start gets their `origin`, on rank 0. */
 Status start_open_weights(Start *start, const TrainerConfig *config, Readers readers,
                           ModelOrigin *origin);
+/* Starts again from the checkpoint that the request names, because it has proved a new one. */
+Status start_anew(Start *start);
 /* Gives up a checkpoint that has proved damaged, for the one before it. */
 Status start_skip_checkpoint(Start *start, const Failure *damage);
 void start_close(Start *start);

@@ -87,6 +87,11 @@ static void show_score(Display *display, const Score *score, int64_t step) {
     snprintf(last->key, sizeof last->key, "%s", score->key);
 }
 
+void display_scores(Display *display, const StepReport *report) {
+    for (int i = 0; i < report->score_count; i++)
+        show_score(display, &report->scores[i], report->step);
+}
+
 bool display_step(Display *display, const StepReport *report, const RunFacts *facts,
                   Tally *interval) {
     bool terminal = log_terminal_width() > 0, by_clock = facts->wanted.log_every == AUTO;
@@ -98,8 +103,7 @@ bool display_step(Display *display, const StepReport *report, const RunFacts *fa
                           : report->step % facts->wanted.log_every == 0);
     if (due && (!terminal || !by_clock || last))
         show_line(display, report, facts);
-    for (int i = 0; i < report->score_count; i++)
-        show_score(display, &report->scores[i], report->step);
+    display_scores(display, report);
     if (terminal && !last && (due || now - display->last_bar >= BAR_SECONDS)) {
         display->last_bar = now;
         show_bar(display, report, facts);

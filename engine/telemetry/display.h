@@ -21,6 +21,8 @@ typedef struct {
 /* Returns whether an interval of --log-every ended with this step, and if so gives it. */
 bool display_step(Display *display, const StepReport *report, const RunFacts *facts,
                   Tally *interval);
+/* Only a step's scores, which the summary repeats. */
+void display_scores(Display *display, const StepReport *report);
 void display_score(const Score *score, int64_t step);
 /* `initial_loss` is NaN where there is none. */
 void display_summary(const Display *display, const RunFacts *facts, double initial_loss);

@@ -1,5 +1,6 @@
 #include "engine/telemetry/lines.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 #include "base/memory.h"
 
 #define LINE_START "{\"step\": "
+#define LINE_END "}\n"
 
 enum { BLOCK_BYTES = 1 << 16 };
 
@@ -43,17 +45,21 @@ static Status find_end(const File *file, int64_t step, char *block, int64_t *end
     return OK;
 }
 
-Status lines_open(Journal *lines, const char *run, int64_t step) {
+Status lines_open(Journal *lines, const char *run, int64_t step, const char *aside) {
     TRY(journal_open(lines, path_join(run, METRICS_FILE).text));
     File *file = &lines->file;
     int64_t end = 0;
     char *block = NEW(char, BLOCK_BYTES);
     Status status = step > 0 ? find_end(file, step, block, &end) : OK;
     free(block);
-    if (status == OK && end < file->bytes && ftruncate(file->descriptor, end) != 0)
-        status = fail_errno(ERROR_SYSTEM, "cannot shorten %s", file->path);
+    if (status != OK || end == file->bytes)
+        return status;
+    TRY(file_copy(file, end, aside));
+    log_info("set the metrics past step %lld aside as %s", (long long)max64(step, 0), aside);
+    if (ftruncate(file->descriptor, end) != 0)
+        return fail_errno(ERROR_SYSTEM, "cannot shorten %s", file->path);
     file->bytes = end;
-    return status;
+    return OK;
 }
 
 static void print_value(FILE *stream, const Value *value) {
@@ -67,19 +73,54 @@ static void print_value(FILE *stream, const Value *value) {
         fputs(isfinite(value->number) ? digits_of(value->number).text : "null", stream);
 }
 
-void lines_add(Journal *lines, int64_t step, const Values *values) {
+/* The values and the line's end, after `start`. NULL, with a warning, for want of memory. */
+static char *print_line(const char *start, const Values *values) {
     char *text = NULL;
-    size_t bytes = 0;
-    FILE *stream = open_memstream(&text, &bytes);
-    if (!stream) {
-        log_warning("no memory for the metrics of step %lld", (long long)step);
-        return;
+    FILE *stream = open_memstream(&text, &(size_t){0});
+    if (stream) {
+        fputs(start, stream);
+        for (int i = 0; i < values->count; i++)
+            print_value(stream, &values->items[i]);
+        fputs(LINE_END, stream);
+        if (fclose(stream) == 0)
+            return text;
     }
-    fprintf(stream, LINE_START "%lld", (long long)step);
-    for (int i = 0; i < values->count; i++)
-        print_value(stream, &values->items[i]);
-    fputs("}\n", stream);
-    if (fclose(stream) == 0)
-        journal_add(lines, text, (int64_t)bytes);
+    free(text);
+    log_warning("no memory for a line of the metrics");
+    return NULL;
+}
+
+void lines_add(Journal *lines, int64_t step, const Values *values) {
+    char start[32];
+    snprintf(start, sizeof start, LINE_START "%lld", (long long)step);
+    char *text = print_line(start, values);
+    if (text)
+        journal_add(lines, text, (int64_t)strlen(text));
+    free(text);
+}
+
+static bool last_line_lacks(const File *file, int64_t step, const char *values) {
+    char *block = NEW(char, BLOCK_BYTES + 1);
+    int64_t start = 0;
+    bool lacks = find_end(file, step - 1, block, &start) == OK && start < file->bytes &&
+                 file->bytes - start <= BLOCK_BYTES &&
+                 file_read(file, start, block, file->bytes - start) == OK &&
+                 !memmem(block, (size_t)(file->bytes - start), values, strcspn(values, ":"));
+    free(block);
+    return lacks;
+}
+
+/* One write over the line's end, so that a kill leaves the old line or the new. */
+void lines_amend(Journal *lines, int64_t step, const Values *values) {
+    File *file = &lines->file;
+    char *text = print_line("", values);
+    if (text && values->count > 0 && last_line_lacks(file, step, text)) {
+        int64_t at = file->bytes - (int64_t)strlen(LINE_END), bytes = (int64_t)strlen(text);
+        int descriptor = open(file->path, O_WRONLY | O_CLOEXEC);
+        if (pwrite(descriptor, text, (size_t)bytes, at) != bytes || fdatasync(descriptor) != 0)
+            log_warning("%s lacks the scores of step %lld", file->path, (long long)step);
+        close(descriptor);
+        file->bytes = lseek(file->descriptor, 0, SEEK_END);
+    }
     free(text);
 }

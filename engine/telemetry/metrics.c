@@ -10,7 +10,7 @@
 
 Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start) {
     *metrics = (Metrics){.facts = *facts};
-    return lines_open(&metrics->lines, start->folder, start->kept_step);
+    return lines_open(&metrics->lines, start->folder, start->kept_step, start->aside.text);
 }
 
 /* As config.yaml has them, indented so that Markdown leaves them as they are. */
@@ -104,6 +104,16 @@ void metrics_add(Metrics *metrics, const StepReport *report) {
     Tally interval;
     bool ended = display_step(&metrics->display, report, &metrics->facts, &interval);
     mllog_add(&metrics->mllog, report, ended ? &interval : NULL);
+}
+
+void metrics_add_late(Metrics *metrics, const StepReport *report) {
+    Values values = score_values(report->scores, report->score_count);
+    lines_amend(&metrics->lines, report->step, &values);
+    add_scalars(&metrics->by_step, report->step, &values, false);
+    add_scalars(&metrics->by_tokens, report->tokens, &values, true);
+    free(values.items);
+    display_scores(&metrics->display, report);
+    mllog_add(&metrics->mllog, report, NULL);
 }
 
 int metrics_flush(Metrics *metrics) {

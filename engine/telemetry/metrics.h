@@ -16,12 +16,13 @@ typedef struct {
 
 typedef struct {
     const char *folder;
-    /* What the folder's files hold past this point is dropped. The step is -1 to drop it all. */
+    /* What the folder's files hold past this point is set aside. The step is -1 for all of it. */
     int64_t kept_step, kept_tokens;
+    Path aside; /* for those lines */
     MllogStart launch;
 } MetricsStart;
 
-/* Drops the lines past the kept step, which is all that a launch with no step to take needs. */
+/* Sets the later lines aside, which is all that a launch with no step to take needs. */
 Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start);
 /* Starts this launch's other records. */
 void metrics_begin(Metrics *metrics, const MetricsStart *start);
@@ -29,6 +30,8 @@ void metrics_begin(Metrics *metrics, const MetricsStart *start);
  * step 1's line, as initial_KEY_loss. MLPerf's log, which is about reaching a target, has none. */
 void metrics_add_initial(Metrics *metrics, const Score *scores, int count);
 void metrics_add(Metrics *metrics, const StepReport *report);
+/* The scores of a step that an earlier launch took. The report has only them and its place. */
+void metrics_add_late(Metrics *metrics, const StepReport *report);
 /* Tries again to write any lines that the disk refused, and gives the descriptor of their file. */
 int metrics_flush(Metrics *metrics);
 /* Prints the summary. `success` is whether the run reached its target or, with none, its end.

@@ -111,8 +111,8 @@ static const struct {
 __typeof__(resolve_config) __real_resolve_config, __wrap_resolve_config;
 
 Status __wrap_resolve_config(const Options *given, const Cluster *cluster, Start *start,
-                             RunConfig *config, Progress *progress) {
-    TRY(__real_resolve_config(given, cluster, start, config, progress));
+                             RunConfig *config, Progress *progress, bool *anew) {
+    TRY(__real_resolve_config(given, cluster, start, config, progress, anew));
     const char *name = getenv("TESSERA_TEST_VARIANT");
     for (int i = 0; name && i < COUNT_OF(variants); i++)
         if (strcmp(name, variants[i].name) == 0) {

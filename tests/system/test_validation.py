@@ -119,7 +119,7 @@ def test_the_best_step_is_kept_through_resumes_and_a_roll_back(new_run, sets, tm
     tessera("export", link, out=tmp_path / "best")
 
     run.train(eval_data=sets[0], resume=run.checkpoint(best), stop_after=1)
-    assert (run.steps(), link.resolve()) == ([best + 1], run.checkpoint(best + 1))
+    assert (run.steps(), link.resolve()) == ([best, best + 1], run.checkpoint(best + 1))
 
 
 def test_resuming_from_the_best_link_applies_once_although_it_moves(new_run, sets):

@@ -171,7 +171,7 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
 static Status check_places(const Options *options) {
     if (!options->out)
         return OK;
-    TRY(run_folder_locate(options->out, options->checkpoint_dir, &(RunFolder){0}));
+    TRY(run_folder_locate(options->out, options->checkpoint_dir, true, &(RunFolder){0}));
     return exporter_check_place(options->export_to, options->out, options->checkpoint_dir);
 }
 

@@ -18,14 +18,32 @@ typedef struct {
     Run run;
 } Training;
 
+static void forget_config(Training *training) {
+    run_config_free(&training->config);
+    progress_free(&training->progress);
+}
+
+static Status resolve(const Options *options, Training *training) {
+    Cluster cluster = cluster_of(&training->job);
+    for (;;) {
+        bool anew = false;
+        TRY(resolve_config(options, &cluster, &training->start, &training->config,
+                           &training->progress, &anew));
+        if (!anew)
+            return OK;
+        forget_config(training);
+        TRY(error_context(start_anew(&training->start),
+                          "with other settings, this is a new request"));
+    }
+}
+
 /* All that depends on which checkpoint it is. `damage` is set, on all ranks, if that is not valid.
  */
 static Status open_run(const Options *options, Training *training, Failure *damage) {
     Job *job = &training->job;
     Start *start = &training->start;
     const RunConfig *config = &training->config;
-    Cluster cluster = cluster_of(job);
-    TRY(resolve_config(options, &cluster, start, &training->config, &training->progress));
+    TRY(resolve(options, training));
     TRY(start_check_tokenizer(start, damage));
     if (damage->status != OK)
         return OK;
@@ -53,8 +71,7 @@ static Status train(const Options *options, Training *training, int *exit_status
         TRY(open_run(options, training, &damage));
         if (damage.status == OK)
             break;
-        run_config_free(&training->config);
-        progress_free(&training->progress);
+        forget_config(training);
         TRY(start_skip_checkpoint(&training->start, &damage));
     }
     TRY(run_begin(&training->run));
@@ -77,8 +94,7 @@ Status command_train(const Options *options, int *exit_status) {
 
     run_close(&training->run);
     job_close(&training->job);
-    progress_free(&training->progress);
-    run_config_free(&training->config);
+    forget_config(training);
     start_close(&training->start);
     start_settings_free(&training->settings);
     free(training);

@@ -6,6 +6,8 @@
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
+#include "engine/run/files/lineage.h"
+#include "shard/cluster/agreement.h"
 
 /* From options with every value decided. */
 static RunConfig config_of(const Options *options, const ModelSource *model, const Cluster *cluster,
@@ -132,16 +134,49 @@ static Status resume_progress(const Start *start, Progress *progress) {
     if (resume->reset & RESET_DATA)
         progress->context = 0;
     progress->origin = start->origin;
-    if (resume->branching)
-        json_array_append_new(progress->branches, resume_request(&start->settings->resume));
     return OK;
 }
 
-static Status check_resumed(const Start *start, const Options *options, const RunConfig *config,
+/* A command that repeats the last request restarts it, unless it now asks for another result. To
+ * make the run longer is not that, but for a schedule that is to begin again here. */
+static bool is_new_request(const Start *start, const Options *given, const Progress *progress,
+                           const Changes *changes) {
+    json_t *request = resume_request(&start->settings->resume), *names = saved_options_given(given);
+    bool is_new =
+        request && !start->resume.branching &&
+        (changes->reshapes || lineage_gave_more(progress->lineage, names) ||
+         (changes->lengthens && given->reset & RESET_SCHEDULE && !json_present(request, "resume")));
+    json_decref(request);
+    json_decref(names);
+    return is_new;
+}
+
+static void note_fork(const Start *start, const Options *given, const Changes *changes,
+                      Progress *progress) {
+    json_t *request = resume_request(&start->settings->resume);
+    if (start->resume.branching)
+        json_array_append(progress->branches, request);
+    else if (request)
+        log_info("%s has been carried out, so the run carries on",
+                 json_present(request, "resume") ? "this --resume" : "this --reset");
+    if (start->resume.branching || changes->reshapes) {
+        lineage_fork(progress->lineage, progress->step, json_incref(request),
+                     saved_options_given(given));
+        progress->skipped_in_a_row = 0;
+    } else if (changes->lengthens) {
+        lineage_lengthen(progress->lineage, progress->step);
+    }
+    json_decref(request);
+}
+
+static Status check_resumed(const Start *start, const Changes *changes, const RunConfig *config,
                             const Progress *progress) {
     const char *folder = start->resume.checkpoint.folder.text;
-    Path changes;
-    TRY(saved_options_compare(start, progress, options, &changes));
+    if (changes->refused.text[0])
+        return fail(ERROR_INPUT,
+                    "%s is of a run with other settings: %s. Put them back, add --accept-changes, "
+                    "or give another --out",
+                    folder, changes->refused.text);
     if (config->steps < progress->step + (start->resume.reset != 0))
         return fail(ERROR_INPUT,
                     "--steps %lld counts from the run's start, and %s is already at step %lld",
@@ -152,13 +187,14 @@ static Status check_resumed(const Start *start, const Options *options, const Ru
                     "%s is of a run whose only step had a learning rate of 0, so no step updated "
                     "the weights; give another --out to train afresh",
                     folder);
-    if (changes.text[0])
-        log_info("changed from step %lld on: %s", (long long)progress->step + 1, changes.text);
+    if (changes->applied.text[0])
+        log_info("changed from step %lld on: %s", (long long)progress->step + 1,
+                 changes->applied.text);
     return OK;
 }
 
 Status resolve_config(const Options *given, const Cluster *cluster, Start *start, RunConfig *config,
-                      Progress *progress) {
+                      Progress *progress, bool *anew) {
     const Resume *resume = &start->resume;
     Options options = *given; /* it shares the texts, which stay as they are */
     if (resume->found) {
@@ -168,8 +204,15 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
         progress_begin(progress, launch_random_token(), start->model.kind != SOURCE_FRESH);
     }
     TRY(decide_and_check(given, cluster, &start->model, &start->data, &options, progress, config));
-    if (resume->found)
-        TRY(check_resumed(start, &options, config, progress));
+    if (resume->found) {
+        Changes changes = saved_options_compare(start, progress, &options);
+        int64_t is_new = is_new_request(start, given, progress, &changes);
+        TRY(agree_on_maximum(start->control, "the request", &is_new, 1));
+        if ((*anew = is_new))
+            return OK;
+        TRY(check_resumed(start, &changes, config, progress));
+        note_fork(start, given, &changes, progress);
+    }
     TRY(check_sizes(&options, config));
     evaluation_match_record(&config->evaluation, &start->data.evaluation, &progress->record);
     progress->reading = start->data.record;

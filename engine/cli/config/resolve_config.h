@@ -6,9 +6,10 @@
 
 /* The options have passed conflicts_refuse(). Free the results even if these fail. */
 
-/* Also cuts the start's data into rows, and sets `progress` for the next step. */
+/* Also cuts the start's data into rows, and sets `progress` for the next step. It stops
+ * short and sets `anew`, on all ranks, where the start must be made again by start_anew(). */
 Status resolve_config(const Options *given, const Cluster *cluster, Start *start, RunConfig *config,
-                      Progress *progress);
+                      Progress *progress, bool *anew);
 /* As for a fresh run on data that is large. */
 Status resolve_config_without_data(const Options *given, const Cluster *cluster, ModelSource *model,
                                    RunConfig *config);

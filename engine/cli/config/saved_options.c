@@ -7,6 +7,22 @@ _Static_assert((int)ROLE_OPTIMIZER == (int)RESET_OPTIMIZER &&
                    (int)ROLE_SCHEDULE == (int)RESET_SCHEDULE && (int)ROLE_DATA == (int)RESET_DATA,
                "a role is the part that resets it");
 
+static bool is_auto(const Option *option, const Options *options) {
+    json_t *value = option_get(option, options);
+    bool result = strcmp(setting_text(value).text, "auto") == 0;
+    json_decref(value);
+    return result;
+}
+
+json_t *saved_options_given(const Options *given) {
+    json_t *names = json_array();
+    for (const Option *option = option_table; option < option_table + option_count; option++)
+        if (option->role < ROLE_FREE && option->fallback && strcmp(option->fallback, "auto") == 0 &&
+            !is_auto(option, given))
+            json_array_append_new(names, json_string(option->name));
+    return names;
+}
+
 Status saved_options_inherit(const Resume *resume, Options *options) {
     const json_t *saved = resume_saved_settings(resume);
     const Options given = *options;
@@ -14,13 +30,13 @@ Status saved_options_inherit(const Resume *resume, Options *options) {
         if (option->role >= ROLE_FREE || option->role & resume->reset ||
             !json_present(saved, option->name))
             continue;
-        json_t *value = option_get(option, options);
-        bool is_auto = strcmp(setting_text(value).text, "auto") == 0;
-        json_decref(value);
-        if (is_auto)
+        if (is_auto(option, options))
             TRY(option_set(option, setting_text(json_object_get(saved, option->name)).text,
                            options));
     }
+    /* To leave the flag out must not delete what it has kept. */
+    if (option_origin(options, "keep") == FROM_DEFAULT)
+        TRY(json_optional_integer(saved, "keep", 0, INT32_MAX, &options->keep));
     /* A ramp that is dropped takes its start with it. */
     if (options->batch_ramp_steps == 0)
         options->batch_ramp_from = given.batch_ramp_from;
@@ -29,10 +45,9 @@ Status saved_options_inherit(const Resume *resume, Options *options) {
     return OK;
 }
 
-typedef struct {
-    int64_t allowed; /* the roles that may change */
-    Path refused, applied;
-} Changes;
+static Path *list_for(Changes *changes, bool allowed) {
+    return allowed ? &changes->applied : &changes->refused;
+}
 
 static Path list_sources(const Phase *phase) {
     Path text = {""};
@@ -46,11 +61,10 @@ static Path list_sources(const Phase *phase) {
 }
 
 static void compare_data(const Phase *before, const Blend *blend, const Options *options,
-                         Changes *changes) {
+                         Path *list) {
     Phase now = blend_phase(blend, phase_settings(options));
     if (!phases_share_data(before, &now))
-        differences_add(changes->allowed & ROLE_DATA ? &changes->applied : &changes->refused,
-                        "--data", list_sources(before).text, list_sources(&now).text);
+        differences_add(list, "--data", list_sources(before).text, list_sources(&now).text);
     phase_free(&now);
 }
 
@@ -73,7 +87,9 @@ static bool is_same(const json_t *before, const json_t *now) {
     return same;
 }
 
-static void compare_options(const json_t *saved, const Options *options, Changes *changes) {
+/* `allowed` has the roles that may change. */
+static void compare_options(const json_t *saved, const Options *options, int64_t allowed,
+                            Changes *changes) {
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool is_type = option->offset == offsetof(Options, precision) ||
                        option->offset == offsetof(Options, grad_dtype);
@@ -81,28 +97,28 @@ static void compare_options(const json_t *saved, const Options *options, Changes
         json_t *now = option_get(option, options);
         /* A setting that the checkpoint lacks was unset, or is newer and had its default. */
         bool differs = before ? !is_same(before, now) : now && !is_default(option, now);
-        if (differs && (option->role < ROLE_FREE || is_type))
-            differences_add(is_type || option->role & changes->allowed ? &changes->applied
-                                                                       : &changes->refused,
+        if (differs && (option->role < ROLE_FREE || is_type)) {
+            differences_add(list_for(changes, is_type || option->role & allowed),
                             path_format("--%s", option->name).text, setting_text(before).text,
                             setting_text(now).text);
+            bool longer = option->offset == offsetof(Options, steps) &&
+                          options->steps > json_integer_value(before);
+            *(longer ? &changes->lengthens : &changes->reshapes) = true;
+        }
         json_decref(now);
     }
 }
 
-Status saved_options_compare(const Start *start, const Progress *progress, const Options *options,
-                             Path *applied) {
+Changes saved_options_compare(const Start *start, const Progress *progress,
+                              const Options *options) {
     const Resume *resume = &start->resume;
-    Changes changes = {.allowed = options->accept_changes ? ~0 : resume->reset};
-    differences_add_models(options->accept_changes ? &changes.applied : &changes.refused,
-                           &resume->checkpoint.config, &start->model.config);
-    compare_options(resume_saved_settings(resume), options, &changes);
-    compare_data(progress_phase(progress), &start->data.training, options, &changes);
-    *applied = changes.applied;
-    if (!changes.refused.text[0])
-        return OK;
-    return fail(ERROR_INPUT,
-                "%s is of a run with other settings: %s. Put them back, add --accept-changes, "
-                "or give another --out",
-                resume->checkpoint.folder.text, changes.refused.text);
+    int64_t allowed = options->accept_changes ? ~0 : resume->reset;
+    Changes changes = {0};
+    differences_add_models(list_for(&changes, options->accept_changes), &resume->checkpoint.config,
+                           &start->model.config);
+    compare_data(progress_phase(progress), &start->data.training, options,
+                 list_for(&changes, allowed & ROLE_DATA));
+    changes.reshapes = changes.applied.text[0] || changes.refused.text[0];
+    compare_options(resume_saved_settings(resume), options, allowed, &changes);
+    return changes;
 }

@@ -6,7 +6,14 @@
 
 /* What is left to `auto` stays as the run has it, whatever this version would choose. */
 Status saved_options_inherit(const Resume *resume, Options *options);
-/* Refuses resolved options, a model or data that differ from the checkpoint's without leave.
- * `applied` gets the differences that have it. */
-Status saved_options_compare(const Start *start, const Progress *progress, const Options *options,
-                             Path *applied);
+
+/* How resolved options, the model and the data differ from the checkpoint's. */
+typedef struct {
+    Path applied, refused; /* in words: with leave, and without */
+    bool lengthens;        /* the run takes more steps */
+    bool reshapes;         /* anything else differs */
+} Changes;
+
+Changes saved_options_compare(const Start *start, const Progress *progress, const Options *options);
+/* The names of the settings that shape the result, could be left to `auto`, and were not. */
+json_t *saved_options_given(const Options *given);

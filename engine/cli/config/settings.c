@@ -119,6 +119,7 @@ static Names token_settings(const Options *options) {
 StartSettings start_settings(const Options *options) {
     return (StartSettings){.out = options->out,
                            .checkpoint_dir = options->checkpoint_dir,
+                           .timeout = options->timeout,
                            .resume = {.from = options->resume,
                                       .reset = options->reset,
                                       .accept_changes = options->accept_changes},

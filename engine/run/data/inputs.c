@@ -16,6 +16,7 @@
 #include "data/formats/listing.h"
 #include "data/prepare/note.h"
 #include "data/selection/corpus_files.h"
+#include "engine/run/files/visibility.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -198,9 +199,10 @@ static Status prepare_together(Preparation *work) {
     if (prepares)
         pthread_join(thread, NULL);
     TRY(failure_raise(&work->failure));
-    return work->owner->every_rank
-               ? OK
-               : agree_broadcast(control, "the prepared data", &work->result, sizeof work->result);
+    if (work->owner->every_rank)
+        return OK;
+    TRY(agree_broadcast(control, "the prepared data", &work->result, sizeof work->result));
+    return folder_await(work->result.out.text);
 }
 
 Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *paths) {

@@ -1,4 +1,4 @@
-#include "engine/run/config_yaml.h"
+#include "engine/run/files/config_yaml.h"
 
 #include <assert.h>
 #include <resolv.h>

@@ -1,0 +1,98 @@
+#include "engine/run/files/owner.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/manifest.h"
+#include "engine/telemetry/lines.h"
+
+/* NULL if there is none that can be read. */
+static json_t *newest_manifest(const char *checkpoints) {
+    Catalog catalog;
+    json_t *manifest = NULL;
+    (void)catalog_list(checkpoints, &catalog);
+    for (int i = 0; i < catalog.count && !manifest; i++)
+        (void)manifest_read(catalog_path(checkpoints, catalog.steps[i]).text, &manifest,
+                            &(bool){false});
+    free(catalog.steps);
+    return manifest;
+}
+
+static bool has_our_status(const char *folder) {
+    json_t *status;
+    if (json_read(path_join(folder, STATUS_FILE).text, &status) != OK)
+        return false;
+    bool ours = json_is_string(json_object_get(status, "state")) &&
+                json_is_integer(json_object_get(status, "step")) &&
+                json_is_integer(json_object_get(status, "steps")) &&
+                json_object_get(status, "reason");
+    json_decref(status);
+    return ours;
+}
+
+static bool is_run(const char *folder) {
+    if (path_exists(path_join(folder, LINEAGE_FILE).text) || has_our_status(folder))
+        return true;
+    json_t *manifest = newest_manifest(path_join(folder, CHECKPOINTS_FOLDER).text);
+    bool any = manifest;
+    json_decref(manifest);
+    return any;
+}
+
+static bool has_content(const char *folder, const char *name) {
+    struct stat info;
+    return stat(path_join(folder, name).text, &info) == 0 && S_ISREG(info.st_mode) &&
+           info.st_size > 0;
+}
+
+Status owner_check_run(const char *out) {
+    static const char *const names[] = {CONFIG_FILE, METRICS_FILE, STATUS_FILE,
+                                        SAVE_FILE,   STOP_FILE,    LOCK_FILE};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        if (has_content(out, names[i]))
+            return is_run(out) ? OK
+                               : fail(ERROR_INPUT,
+                                      "--out %s is not a run's folder, and a run would replace its "
+                                      "%s; give another, such as %s",
+                                      out, names[i], path_join(out, "run").text);
+    return OK;
+}
+
+static bool uses(const char *run, const char *checkpoints) {
+    return path_is_same(path_join(run, CHECKPOINTS_FOLDER).text, checkpoints);
+}
+
+static Status refuse(const char *checkpoints, const char *owner) {
+    return fail(ERROR_INPUT,
+                "%s holds the checkpoints of the run %s; give this run another --checkpoint-dir, "
+                "or carry that one on with --out %s",
+                checkpoints, owner, shell_quoted(owner).text);
+}
+
+static Status check_writer(const json_t *manifest, const char *out, const char *checkpoints,
+                           bool as_it_was) {
+    const json_t *given = json_object_get(json_object_get(manifest, "settings"), "out");
+    const json_t *recorded = json_present(manifest, OWNER_KEY);
+    bool is_same_command = json_is_string(given) && strcmp(json_bytes_value(given), out) == 0;
+    const char *owner = json_bytes_value(recorded ? recorded : given);
+    if (!owner || path_is_same(owner, out))
+        return OK;
+    if (uses(owner, checkpoints))
+        return refuse(checkpoints, owner);
+    bool has_moved = uses(out, checkpoints);
+    return has_moved || is_same_command || as_it_was ? OK : refuse(checkpoints, owner);
+}
+
+Status owner_check_checkpoints(const char *out, const char *checkpoints, bool as_it_was) {
+    Path around = path_parent(path_absolute(checkpoints).text);
+    if (!path_is_same(around.text, out) && uses(around.text, checkpoints) &&
+        has_our_status(around.text))
+        return refuse(checkpoints, around.text);
+    if (path_is_same(around.text, out) && uses(out, checkpoints))
+        return OK;
+    json_t *manifest = newest_manifest(checkpoints);
+    Status status = check_writer(manifest, out, checkpoints, as_it_was);
+    json_decref(manifest);
+    return status;
+}

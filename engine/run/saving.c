@@ -1,0 +1,74 @@
+/* A run's checkpoints: what goes into one, and what follows its commit. */
+#include "base/log.h"
+#include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/manifest.h"
+#include "checkpoint/source_weights.h"
+#include "engine/run/run.h"
+
+bool run_saves(const Run *run) {
+    return run->trainer.config.strategy.save_mode != SAVE_OFF;
+}
+
+static Status permit(void *context) {
+    return run_folder_check(&((Run *)context)->start->folder);
+}
+
+void run_link_best(const Run *run) {
+    const KeptCheckpoint *best = retention_best(&run->retention, run->progress->record.fingerprint);
+    if (catalog_mark_best(run->start->folder.checkpoints.text, best ? best->step : -1) != OK)
+        log_warning("%s", error_message());
+}
+
+static Status take_in(Run *run, int64_t step) {
+    TRY(retention_add(&run->retention, step));
+    if (run->config->evaluation.keep_best)
+        run_link_best(run);
+    return OK;
+}
+
+/* The exporter comes first, so that it has pinned what it needs. */
+static void after_last_resort(void *context, int64_t step) {
+    Run *run = context;
+    exporter_offer(&run->exporter, step);
+    if (take_in(run, step) != OK)
+        log_warning("the checkpoint of step %lld cannot be read back: %s", (long long)step,
+                    error_message());
+}
+
+static void after_commit(void *context, int64_t step) {
+    Run *run = context;
+    after_last_resort(run, step);
+    if (retention_prune(&run->retention) != OK)
+        log_warning("an old checkpoint was not deleted: %s", error_message());
+}
+
+Status run_start_saving(Run *run) {
+    const Progress *progress = run->progress;
+    const RunFolder *folder = &run->start->folder;
+    SaveRequest request = {
+        .folder = folder->checkpoints,
+        .step = progress->step,
+        .description = progress_to_json(progress, &run->start->model.config, run->settings,
+                                        &run->trainer.mesh),
+        .tokenizer = &run->start->tokenizer,
+        .companion = run->job->self->rank == 0 ? metrics_flush(&run->metrics) : -1,
+        .permit = permit,
+        .committed = progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
+        .context = run};
+    if (run->job->self->rank == 0)
+        json_object_set_new(request.description, OWNER_KEY,
+                            json_bytes(path_absolute(folder->path.text).text));
+    source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
+                    request.description);
+    return saver_start(&run->trainer.saver, run->job->control, &request);
+}
+
+void run_save_evaluation(Run *run) {
+    int64_t step = run->progress->step;
+    Path checkpoint = catalog_path(run->start->folder.checkpoints.text, step);
+    if (permit(run) != OK ||
+        manifest_amend(checkpoint.text, progress_evaluation_to_json(run->progress)) != OK ||
+        take_in(run, step) != OK)
+        log_warning("step %lld's checkpoint lacks its scores: %s", (long long)step,
+                    error_message());
+}

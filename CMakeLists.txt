@@ -56,6 +56,7 @@ tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
   PkgConfig::UTF8PROC PkgConfig::ICU PkgConfig::YAML)
 set_source_files_properties(base/normal.c checkpoint/hf/bnb.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+tessera_library(bucket tessera_base PkgConfig::CURL PkgConfig::CRYPTO PkgConfig::XML)
 tessera_library(kernels tessera_base)
 tessera_library(shard tessera_kernels)
 tessera_library(models tessera_shard)
@@ -63,8 +64,8 @@ tessera_library(data tessera_base PkgConfig::HDF5 PkgConfig::XXHASH PkgConfig::P
   PkgConfig::UTF8PROC PkgConfig::ARCHIVE PkgConfig::ZLIB PkgConfig::ZSTD PkgConfig::SIMDJSON
   ${CSV_LIBRARY})
 target_sources(tessera_data PRIVATE data/corpus/json/json_row.cpp)
-tessera_library(checkpoint tessera_models tessera_data PkgConfig::ZSTD PkgConfig::XXHASH
-  PkgConfig::ARCHIVE)
+tessera_library(checkpoint tessera_models tessera_data tessera_bucket PkgConfig::ZSTD
+  PkgConfig::XXHASH PkgConfig::ARCHIVE)
 # The C library's resolv has base64.
 tessera_library(engine tessera_checkpoint resolv)
 if(TESSERA_CPU)

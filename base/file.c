@@ -11,8 +11,18 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
+static Status name_remote(const char *url, File *file) {
+    file->descriptor = -1;
+    file->path = memory_format("%s", url);
+    return OK;
+}
+
 Status file_open(const char *path, File *file) {
     *file = (File){0};
+    if (path_is_url(path)) {
+        TRY(remote_store->open(path, &file->remote, &file->bytes));
+        return name_remote(path, file);
+    }
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
     if (descriptor < 0)
         return fail_errno(errno == EMFILE || errno == EIO ? ERROR_SYSTEM : ERROR_INPUT,
@@ -22,11 +32,13 @@ Status file_open(const char *path, File *file) {
         close(descriptor);
         return fail(ERROR_INPUT, "%s is not a regular file", path);
     }
-    *file = (File){descriptor, info.st_size, memory_format("%s", path)};
+    *file = (File){descriptor, info.st_size, .path = memory_format("%s", path)};
     return OK;
 }
 
 Status file_read(const File *file, int64_t offset, void *data, int64_t bytes) {
+    if (file->remote)
+        return remote_store->read(file->remote, offset, data, bytes);
     for (int64_t done = 0; done < bytes;) {
         ssize_t got =
             pread(file->descriptor, (char *)data + done, (size_t)(bytes - done), offset + done);
@@ -42,15 +54,26 @@ Status file_read(const File *file, int64_t offset, void *data, int64_t bytes) {
 
 Status file_create(const char *path, File *file) {
     *file = (File){0};
+    if (path_is_url(path)) {
+        TRY(remote_store->create(path, &file->remote));
+        return name_remote(path, file);
+    }
     int descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     if (descriptor < 0)
         return fail_errno(ERROR_SYSTEM, "cannot create %s", path);
-    *file = (File){descriptor, 0, memory_format("%s", path)};
+    *file = (File){descriptor, .path = memory_format("%s", path)};
     return OK;
 }
 
+void file_expect(File *file, int64_t bytes) {
+    if (file->remote)
+        remote_store->expect(file->remote, bytes);
+}
+
 Status file_append(File *file, const void *data, int64_t bytes) {
-    for (int64_t done = 0; done < bytes;) {
+    if (file->remote)
+        TRY(remote_store->append(file->remote, data, bytes));
+    for (int64_t done = 0; !file->remote && done < bytes;) {
         ssize_t written =
             write(file->descriptor, (const char *)data + done, (size_t)(bytes - done));
         if (written < 0 && errno != EINTR)
@@ -62,6 +85,11 @@ Status file_append(File *file, const void *data, int64_t bytes) {
 }
 
 Status file_finish(File *file) {
+    if (file->remote) {
+        Status uploaded = remote_store->finish(file->remote);
+        file_close(file);
+        return uploaded;
+    }
     Status status = OK;
     if (fsync(file->descriptor) != 0)
         status = fail_errno(ERROR_SYSTEM, "cannot sync %s", file->path);
@@ -73,8 +101,11 @@ Status file_finish(File *file) {
 }
 
 void file_close(File *file) {
-    if (file->path)
+    if (file->remote)
+        remote_store->close(file->remote);
+    else if (file->path)
         close(file->descriptor);
+    file->remote = NULL;
     free(file->path);
     file->path = NULL;
 }
@@ -109,6 +140,8 @@ Status file_save(const char *path, const void *data, int64_t bytes) {
 }
 
 Status file_replace(const char *path, const char *text) {
+    if (path_is_url(path))
+        return file_save(path, text, (int64_t)strlen(text));
     Path partial = path_format("%s/.%s.partial", path_parent(path).text, path_name(path).text);
     Status status = file_save(partial.text, text, (int64_t)strlen(text));
     if (status == OK)

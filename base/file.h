@@ -1,19 +1,23 @@
 /* Files, read and written in full or not at all, with errors that name them. A file that cannot be
- * opened for reading, or that ends early, is the user's input at fault. */
+ * opened for reading, or that ends early, is the user's input at fault. A path may be a bucket's
+ * URL, as base/remote.h describes. */
 #pragma once
 
 #include "base/path.h"
 
 typedef struct {
     int descriptor;
-    int64_t bytes; /* its size when opened; what has been written when created */
-    char *path;    /* NULL while closed */
+    int64_t bytes;      /* its size when opened; what has been written when created */
+    char *path;         /* NULL while closed */
+    RemoteFile *remote; /* in a bucket, where there is no descriptor */
 } File;
 
 Status file_open(const char *path, File *file);
 Status file_read(const File *file, int64_t offset, void *data, int64_t bytes);
 
 Status file_create(const char *path, File *file);
+/* Before the first append: the most that will be written, by which an upload sizes its parts. */
+void file_expect(File *file, int64_t bytes);
 Status file_append(File *file, const void *data, int64_t bytes);
 /* Syncs and closes. */
 Status file_finish(File *file);

@@ -31,7 +31,8 @@ Path path_join(const char *folder, const char *name) {
 
 Path path_parent(const char *path) {
     Path copy = path_format("%s", path);
-    return path_format("%s", dirname(copy.text));
+    Path parent = path_format("%s", dirname(copy.text));
+    return path_is_url(path) && !path_is_url(parent.text) ? path_absolute(path) : parent;
 }
 
 Path path_name(const char *path) {
@@ -39,7 +40,18 @@ Path path_name(const char *path) {
     return path_format("%s", basename(copy.text));
 }
 
+static Path without_spare_slashes(const char *url) {
+    Path result = {URL_SCHEME};
+    size_t length = strlen(URL_SCHEME);
+    for (url += length; *url && length < PATH_MAX; url++)
+        if (*url != '/' || (url[1] && url[1] != '/'))
+            result.text[length++] = *url;
+    return result;
+}
+
 Path path_absolute(const char *path) {
+    if (path_is_url(path))
+        return without_spare_slashes(path);
     Path result, known = path_format("%s", path), rest = {""};
     while (!realpath(known.text, result.text)) {
         Path parent = path_parent(known.text);
@@ -71,11 +83,15 @@ Path shell_quoted(const char *text) {
 }
 
 bool path_exists(const char *path) {
+    if (path_is_url(path))
+        return remote_store->exists(path);
     return access(path, F_OK) == 0 || (errno != ENOENT && errno != ENOTDIR && errno != ELOOP &&
                                        errno != ENAMETOOLONG && errno != EACCES);
 }
 
 bool path_is_folder(const char *path) {
+    if (path_is_url(path))
+        return remote_store->is_folder(path);
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
@@ -95,8 +111,15 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
+void names_sort(Names *names) {
+    if (names->items)
+        qsort(names->items, (size_t)names->count, sizeof *names->items, compare_names);
+}
+
 Status folder_list(const char *folder, Names *names) {
     *names = (Names){0};
+    if (path_is_url(folder))
+        return remote_store->list(folder, names);
     DIR *directory = opendir(folder);
     if (!directory)
         return fail_errno(ERROR_INPUT, "cannot list %s", folder);
@@ -108,12 +131,13 @@ Status folder_list(const char *folder, Names *names) {
     closedir(directory);
     if (status != OK)
         names_free(names);
-    else if (names->items)
-        qsort(names->items, (size_t)names->count, sizeof *names->items, compare_names);
+    names_sort(names);
     return status;
 }
 
 Status folder_sync(const char *folder) {
+    if (path_is_url(folder))
+        return OK;
     int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(ERROR_SYSTEM, "cannot open %s", folder);
@@ -126,7 +150,7 @@ Status folder_sync(const char *folder) {
 }
 
 Status folder_create(const char *folder) {
-    if (path_is_folder(folder))
+    if (path_is_url(folder) || path_is_folder(folder))
         return OK;
     Path parent = path_parent(folder);
     if (strcmp(parent.text, folder) != 0)
@@ -146,6 +170,8 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 }
 
 Status path_remove(const char *path) {
+    if (path_is_url(path))
+        return remote_store->remove(path);
     if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
         return fail_errno(ERROR_SYSTEM, "cannot remove %s", path);
     return OK;
@@ -158,6 +184,8 @@ Status path_commit(const char *from, const char *to) {
 }
 
 int64_t path_free_bytes(const char *path) {
+    if (path_is_url(path))
+        return -1;
     struct statvfs info;
     for (Path at = path_absolute(path); statvfs(at.text, &info) != 0; at = path_parent(at.text))
         if (strlen(at.text) <= 1)

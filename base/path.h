@@ -1,10 +1,12 @@
-/* Paths, as values that need no freeing, and the folders that they name. */
+/* Paths, as values that need no freeing, and the folders that they name. A path may be a bucket's
+ * URL, as base/remote.h describes. */
 #pragma once
 
 #include <limits.h>
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/remote.h"
 
 /* One byte over the system's limit, so that a path that was cut short is refused as too long. */
 typedef struct {
@@ -27,12 +29,14 @@ Path shell_quoted(const char *text);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
-typedef struct {
+typedef struct Names {
     char **items;
     int count;
 } Names;
 
 void names_add(Names *names, const char *name);
+/* Into byte order. */
+void names_sort(Names *names);
 void names_free(Names *names);
 
 /* The entries other than . and .., in byte order. */

@@ -21,6 +21,9 @@ tessera_require(UTF8PROC libutf8proc libutf8proc-dev)
 tessera_require(ICU icu-uc libicu-dev)
 tessera_require(ZLIB zlib zlib1g-dev)
 tessera_require(SIMDJSON simdjson libsimdjson-dev)
+tessera_require(CURL libcurl libcurl4-openssl-dev)
+tessera_require(CRYPTO libcrypto libssl-dev)
+tessera_require(XML libxml-2.0 libxml2-dev)
 
 # libcsv has no file for pkg-config.
 find_library(CSV_LIBRARY csv)

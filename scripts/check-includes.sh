@@ -8,13 +8,15 @@ cd "${1:-$(dirname "$0")/..}"
 
 declare -A below=(
     [base]=""
+    [bucket]="base"
     [data]="base"
     [kernels]="base"
     [shard]="base|kernels"
     [models]="base|kernels|shard"
-    [checkpoint]="base|kernels|shard|models|data/tokenizer"
-    [engine]="base|kernels|shard|models|checkpoint|data"
+    [checkpoint]="base|bucket|kernels|shard|models|data/tokenizer"
+    [engine]="base|bucket|kernels|shard|models|checkpoint|data"
 )
+for folder in "${!below[@]}"; do [[ -d $folder ]] || unset "below[$folder]"; done
 status=0
 refuse() {
     echo "$1" >&2

@@ -7,14 +7,14 @@
 #   no-arrow     leave Arrow out, and with it Parquet and Arrow corpora
 #   text         English text for the quick start
 #   test-tools   ccache, Ninja and the other packages that the tests use
-#   tests        those, and PyTorch and transformers in .deps/python
+#   tests        those, PyTorch and transformers in .deps/python, and MinIO in .deps/minio
 #   linters      what .ci/run checks the source with
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(g++ make cmake pkg-config libdnnl-dev libgloo-dev libhdf5-dev libzstd-dev libxxhash-dev
     libjansson-dev libyaml-dev libarchive-dev libpcre2-dev libutf8proc-dev libsimdjson-dev
-    zlib1g-dev libicu-dev libcsv-dev)
+    zlib1g-dev libicu-dev libcsv-dev libcurl4-openssl-dev libssl-dev libxml2-dev)
 wants_python=false wants_arrow=true needs_arrow=false
 for part in "$@"; do
     case $part in
@@ -92,9 +92,25 @@ install_arrow() {
     fi && touch "$folder/installed"
 }
 
+# An S3 server for the tests, which Debian lacks, and AWS's own client to check on Tessera with.
+install_bucket_tools() {
+    local folder=$PWD/.deps/minio python=$PWD/.deps/python/bin/python
+    "$python" -c 'import boto3' 2>/dev/null || "$python" -m pip install -q boto3
+    if [[ -x $folder/bin/minio ]] || command -v minio >/dev/null; then return; fi
+    if command -v micromamba >/dev/null; then
+        echo "Installing into $folder: MinIO" >&2
+        micromamba create -y -q -p "$folder" -c conda-forge "minio-server>=2024.12"
+    else
+        echo "The tests of buckets need MinIO: install micromamba, or put minio on the PATH." >&2
+    fi
+}
+
 install_packages
 if $wants_arrow && ! install_arrow; then
     echo "Apache Arrow could not be installed, so the build will not read Parquet or Arrow files." >&2
     if $needs_arrow; then exit 1; fi
 fi
-if $wants_python; then install_python; fi
+if $wants_python; then
+    install_python
+    install_bucket_tools
+fi

@@ -41,7 +41,7 @@ static Status hold_in_memory(Stream *stream, File *held) {
     int descriptor = memfd_create("table", MFD_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(ERROR_SYSTEM, "cannot hold it in memory");
-    *held = (File){descriptor, 0, memory_format("memory")};
+    *held = (File){descriptor, .path = memory_format("memory")};
     while (stream_fill(stream, 1)) {
         if (held->bytes > MAX_HELD_TABLE_BYTES)
             return fail(ERROR_INPUT,

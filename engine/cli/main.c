@@ -4,6 +4,7 @@
 
 #include "base/host.h"
 #include "base/log.h"
+#include "bucket/store.h"
 #include "engine/cli/commands/commands.h"
 #include "kernels/device.h"
 #include "shard/cluster/launch.h"
@@ -127,6 +128,8 @@ static Status run_command(const Command *command, int count, char **arguments, i
     if (status == OK)
         status = check_usage(command, &options);
     if (status == OK)
+        status = options_check_buckets(command->bit, &options);
+    if (status == OK)
         status = command->run(&options, exit_status);
     options_free(&options);
     return status;
@@ -153,6 +156,7 @@ int main(int count, char **arguments) {
         return error_exit_status(ERROR_INPUT);
     }
     host_unbind_first_thread();
+    remote_store = &bucket_store;
     int exit_status = 0;
     Status status = dispatch(count - 1, arguments + 1, &exit_status);
     if (status == OK && (fflush(stdout) != 0 || ferror(stdout)))

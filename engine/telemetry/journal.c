@@ -16,8 +16,8 @@ Status journal_open(Journal *journal, const char *path) {
     int descriptor = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (descriptor < 0)
         return fail_errno(ERROR_SYSTEM, "cannot open %s", path);
-    *journal =
-        (Journal){.file = {descriptor, lseek(descriptor, 0, SEEK_END), memory_format("%s", path)}};
+    *journal = (Journal){
+        .file = {descriptor, lseek(descriptor, 0, SEEK_END), .path = memory_format("%s", path)}};
     return OK;
 }
 

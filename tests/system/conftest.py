@@ -95,3 +95,19 @@ def bases(job, tmp_path_factory):
     from peft_reference import Bases
 
     return Bases(job, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from buckets import running_server
+
+    with running_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    from buckets import new_bucket
+
+    with new_bucket(s3_server) as made:
+        yield made

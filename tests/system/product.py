@@ -22,6 +22,11 @@ PATIENCE = 240  # seconds after which a test gives up on a process; not a measur
 FIRST_PORT, WORKER_PORTS = 10000, 250
 PORT_TURNS = itertools.count(os.getpid())
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
+NO_AWS_ACCOUNT = {
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 def command(name, *arguments, **options):
@@ -37,9 +42,9 @@ def command(name, *arguments, **options):
 
 
 def environment(extra=None):
-    """Without any launcher that the tests themselves run under."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCHER_VARIABLES)}
-    return kept | {key: str(value) for key, value in (extra or {}).items()}
+    """Without any launcher that the tests themselves run under, or their user's AWS account."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith((*LAUNCHER_VARIABLES, "AWS_"))}
+    return kept | NO_AWS_ACCOUNT | {key: str(value) for key, value in (extra or {}).items()}
 
 
 def execute(words, status=0, env=None, timeout=PATIENCE, **keywords):

@@ -38,5 +38,7 @@ Status command_inspect(const Options *options, int *exit_status) {
                              : inspect_run(options, path, exit_status);
     if (options->step)
         return fail(ERROR_INPUT, "--step needs a run or a checkpoint, and %s is neither", path);
+    if (path_is_url(path) && !is_model(path))
+        return fail(ERROR_INPUT, "there is no checkpoint or model at %s", path);
     return is_model(path) ? inspect_model(options, path) : inspect_data(options, path);
 }

@@ -8,6 +8,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "bucket/listing.h"
+#include "bucket/url.h"
 #include "checkpoint/hf/export_writer.h"
 #include "engine/cli/options/options.h"
 #include "engine/run/data/evaluation_sets.h"
@@ -22,17 +24,19 @@ static Status refuse_url(const char *path) {
     bool is_folder = is_remote && path_exists(path_format("%.*s", (int)length, path).text);
     if (!is_remote || (is_folder && !strstr(path, "://")))
         return OK;
-    return fail(ERROR_INPUT,
-                "%s is a URL or a remote path, which is not supported; mount or copy it, and give "
-                "a local path%s",
-                path, is_folder ? ". For the local folder of that name, begin it with ./" : "");
+    return fail(
+        ERROR_INPUT,
+        "%s is a URL or a remote path, which is not supported here; mount or copy it, and "
+        "give a local path (checkpoints, models and exports may be at s3://BUCKET/PREFIX)%s",
+        path, is_folder ? ". For the local folder of that name, begin it with ./" : "");
 }
 
 static Status refuse_variable(const char *path) {
     for (const char *at = path; (at = strchr(at, '$')); at++)
         if ((at[1] == '{' ||
              ((at == path || at[-1] == '/') && (isalpha((unsigned char)at[1]) || at[1] == '_'))) &&
-            !path_exists(path_format("%.*s", (int)(at + strcspn(at, "/") - path), path).text))
+            (path_is_url(path) ||
+             !path_exists(path_format("%.*s", (int)(at + strcspn(at, "/") - path), path).text)))
             return fail(ERROR_INPUT,
                         "%s has a variable, which only a shell expands; write the path out, or "
                         "give it as a flag without quotes",
@@ -61,10 +65,10 @@ static Status expand_home(const char *path, Path *expanded) {
     return OK;
 }
 
-static Status settle_path(char **text, bool may_be_named) {
+static Status settle_path(char **text, bool may_be_named, bool may_be_bucket) {
     const char *path = may_be_named ? evaluation_set_path(*text) : *text;
     Path expanded;
-    TRY(refuse_url(path));
+    TRY(may_be_bucket && path_is_url(path) ? bucket_url_check(path) : refuse_url(path));
     TRY(refuse_variable(path));
     TRY(expand_home(path, &expanded));
     if (*path == '~') {
@@ -83,13 +87,26 @@ static bool is_path(const Option *option) {
     return false;
 }
 
-Status option_settle_paths(const Option *option, Options *options) {
+static bool takes_bucket(CommandBit command, const Option *option) {
+    static const char *const names[] = {"model", "adapter", "resume", "checkpoint-dir", "export"};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(option->name, names[i]) == 0)
+            return true;
+    return command == COMMAND_EXPORT && strcmp(option->name, "out") == 0;
+}
+
+static Status settle_option(const Option *option, bool may_be_bucket, Options *options) {
     void *field = (char *)options + option->offset;
     Names texts = option->type == TYPE_TEXTS ? *(Names *)field : (Names){field, 1};
     for (int i = 0; is_path(option) && i < texts.count && texts.items[i]; i++)
-        TRY(error_context(settle_path(&texts.items[i], strstr(option->form, "NAME=")), "--%s",
-                          option->name));
+        TRY(error_context(
+            settle_path(&texts.items[i], strstr(option->form, "NAME="), may_be_bucket), "--%s",
+            option->name));
     return OK;
+}
+
+Status option_settle_paths(const Option *option, Options *options) {
+    return settle_option(option, false, options);
 }
 
 /* A folder that is there already, or is written with a slash after it, is meant as one. A file that
@@ -103,7 +120,8 @@ static Status refuse_format(const char *flag, const char *path, bool may_be_arch
         ".json", ".jsonl",  ".csv",       ".parquet", ".arrow",       ".tar",     ".zip",
         ".gz",   ".tgz",    ".zst",       ".tzst",    ".xz",          ".txz",     ".bz2",
         ".tbz2", ".lz4",    ".7z",        ".rar",     ".zstd",        ".tfrecord"};
-    if (!path || path_exists(path) || (may_be_archive && *export_writer_suffix(path)))
+    if (!path || (!path_is_url(path) && path_exists(path)) ||
+        (may_be_archive && *export_writer_suffix(path)))
         return OK;
     for (int i = 0; i < COUNT_OF(suffixes); i++)
         if (path_has_suffix(path, suffixes[i]))
@@ -120,9 +138,9 @@ Status options_settle_paths(CommandBit command, Options *options) {
         ".tgz, .tar.zst, .tar.xz or .zip), which other programs' converters read";
     for (const Option *option = option_table; option < option_table + option_count; option++)
         if (option->offset != offsetof(Options, config))
-            TRY(option_settle_paths(option, options));
+            TRY(settle_option(option, takes_bucket(command, option), options));
     for (int i = 0; i < options->arguments.count; i++)
-        TRY(settle_path(&options->arguments.items[i], false));
+        TRY(settle_path(&options->arguments.items[i], false, command != COMMAND_PREPARE));
     TRY(refuse_format("export", options->export_to, true, model));
     TRY(refuse_format("checkpoint-dir", options->checkpoint_dir, false, "checkpoints are folders"));
     return refuse_format("out", options->out, command == COMMAND_EXPORT,
@@ -130,4 +148,18 @@ Status options_settle_paths(CommandBit command, Options *options) {
                          : command == COMMAND_PREPARE
                              ? "prepare writes a folder of HDF5 shards"
                              : "a run is a folder, and --export writes its model");
+}
+
+Status options_check_buckets(CommandBit command, const Options *options) {
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
+        const char *const *path = (const void *)((const char *)options + option->offset);
+        bool is_unused = command == COMMAND_PLAN && option->offset != offsetof(Options, model) &&
+                         option->offset != offsetof(Options, adapter);
+        if (takes_bucket(command, option) && !is_unused && *path && path_is_url(*path))
+            TRY(error_context(bucket_check(*path), "--%s", option->name));
+    }
+    for (int i = 0; i < options->arguments.count; i++)
+        if (path_is_url(options->arguments.items[i]))
+            TRY(bucket_check(options->arguments.items[i]));
+    return OK;
 }

@@ -146,10 +146,12 @@ Status options_choose_one(const Options *options, const char *const *names, int 
 /* The name of an option's choice. */
 Path option_choice(const char *name, int64_t value);
 
-/* Expand ~ in paths, and refuse URLs, variables and formats that cannot be written. The second is
- * for all but --config. */
+/* Expand ~ in paths, and refuse stray URLs, variables and formats that cannot be written. The
+ * second is for all but --config. */
 Status option_settle_paths(const Option *option, Options *options);
 Status options_settle_paths(CommandBit command, Options *options);
+/* Asks each bucket that the command will use whether it is there, and lets us in. */
+Status options_check_buckets(CommandBit command, const Options *options);
 
 /* All that a run saves, by name. */
 json_t *options_to_json(const Options *options);

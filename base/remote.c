@@ -1,0 +1,3 @@
+#include "base/remote.h"
+
+const RemoteStore *remote_store;

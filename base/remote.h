@@ -1,0 +1,41 @@
+/* Paths that begin with s3:// name objects in a bucket. base/path and base/file hand them to this
+ * table, so that what reads or writes a folder serves a bucket too. A folder there is the prefix of
+ * some object's key; it needs no making, and cannot be renamed. A file appears when it is finished.
+ *
+ * ERROR_INPUT means that the store has answered that there is no such object. All else that goes
+ * wrong is ERROR_SYSTEM, so that it is never taken for damage. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "base/error.h"
+
+#define URL_SCHEME "s3://"
+
+static inline bool path_is_url(const char *path) {
+    return strncmp(path, URL_SCHEME, strlen(URL_SCHEME)) == 0;
+}
+
+struct Names;
+typedef struct RemoteFile RemoteFile;
+
+typedef struct {
+    /* Where the store does not answer, both say true, and the thread's next call that has a Status
+     * fails with the cause. */
+    bool (*exists)(const char *url);
+    bool (*is_folder)(const char *url);
+    Status (*list)(const char *url, struct Names *names);
+    Status (*remove)(const char *url);
+
+    Status (*open)(const char *url, RemoteFile **file, int64_t *bytes);
+    Status (*read)(const RemoteFile *file, int64_t offset, void *data, int64_t bytes);
+    Status (*create)(const char *url, RemoteFile **file);
+    void (*expect)(RemoteFile *file, int64_t bytes);
+    Status (*append)(RemoteFile *file, const void *data, int64_t bytes);
+    Status (*finish)(RemoteFile *file);
+    void (*close)(RemoteFile *file);
+} RemoteStore;
+
+/* Set by whoever admits a URL, before any other thread starts. */
+extern const RemoteStore *remote_store;

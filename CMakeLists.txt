@@ -53,7 +53,7 @@ function(tessera_library folder)
 endfunction()
 
 tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
-  PkgConfig::UTF8PROC PkgConfig::ICU PkgConfig::YAML)
+  PkgConfig::UTF8PROC PkgConfig::ICU PkgConfig::YAML PkgConfig::XXHASH)
 set_source_files_properties(base/normal.c checkpoint/hf/bnb.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 tessera_library(bucket tessera_base PkgConfig::CURL PkgConfig::CRYPTO PkgConfig::XML)

@@ -192,36 +192,3 @@ int64_t path_free_bytes(const char *path) {
             return -1;
     return (int64_t)(info.f_bavail * info.f_frsize);
 }
-
-static Path hidden_beside(const char *path, const char *suffix) {
-    return path_format("%s/.%s.%s", path_parent(path).text, path_name(path).text, suffix);
-}
-
-Path draft_partial_path(const char *target) {
-    return hidden_beside(path_absolute(target).text, "partial");
-}
-
-Status draft_begin(const char *target, Draft *draft) {
-    draft->target = path_absolute(target);
-    draft->partial = draft_partial_path(target);
-    TRY(folder_create(path_parent(draft->target.text).text));
-    TRY(path_remove(draft->partial.text));
-    return folder_create(draft->partial.text);
-}
-
-Status draft_publish(const Draft *draft) {
-    const char *target = draft->target.text;
-    Path old = hidden_beside(target, "replaced");
-    TRY(folder_sync(draft->partial.text));
-    if (path_exists(target)) {
-        TRY(path_remove(old.text));
-        TRY(path_commit(target, old.text));
-    }
-    TRY(path_commit(draft->partial.text, target));
-    return path_remove(old.text);
-}
-
-void draft_discard(const Draft *draft) {
-    if (draft->partial.text[0])
-        nftw(draft->partial.text, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
-}

@@ -50,14 +50,3 @@ Status path_remove(const char *path);
 Status path_commit(const char *from, const char *to);
 /* The bytes free on the file system that holds, or will hold, `path`; -1 if unknown. */
 int64_t path_free_bytes(const char *path);
-
-/* A folder that appears whole or not at all: fill `partial`, then publish it, which replaces
- * whatever is at `target`, or discard it. */
-typedef struct {
-    Path target, partial;
-} Draft;
-
-Path draft_partial_path(const char *target);
-Status draft_begin(const char *target, Draft *draft);
-Status draft_publish(const Draft *draft);
-void draft_discard(const Draft *draft);

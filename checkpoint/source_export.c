@@ -1,26 +1,58 @@
 #include "checkpoint/source_export.h"
 
+#include <stdlib.h>
+#include <xxhash.h>
+
+#include "base/output/place.h"
 #include "checkpoint/peft/merge.h"
 #include "checkpoint/peft/peft_export.h"
 #include "checkpoint/source_weights.h"
 
-Status source_spare_base(const ModelSource *source, const char *target) {
-    const char *base = source_base_folder(source);
-    if (base && path_is_same(base, target))
+static Status spare(const char *target, const char *input, const char *role) {
+    if (input && place_holds(target, input))
         return fail(ERROR_INPUT,
-                    "%s is the base model, without which what was trained on it cannot be used; "
+                    "%s is %s, or holds its files, and no export replaces what it is made from; "
                     "export to another folder",
-                    target);
+                    target, role);
     return OK;
 }
 
-Status source_spare_adapter(const ModelSource *source, const char *target) {
-    if (source->peft.table.count && path_is_same(source->peft.folder.text, target))
-        return fail(
-            ERROR_INPUT,
-            "%s is the adapter, which a merged model would replace; export to another folder",
-            target);
+/* Retention deletes a checkpoint's folder with all that it holds. */
+static Status spare_checkpoints(const Checkpoint *checkpoint, const char *target) {
+    if (!checkpoint->manifest)
+        return OK;
+    Path folder = path_parent(path_absolute(checkpoint->folder.text).text);
+    for (Path at = path_absolute(target); strlen(at.text) > 1; at = path_parent(at.text))
+        if (path_is_same(at.text, checkpoint->folder.text) ||
+            (strcmp(path_parent(at.text).text, folder.text) == 0 &&
+             strncmp(path_name(at.text).text, "step-", 5) == 0))
+            return fail(ERROR_INPUT, "%s is in the place of a checkpoint; export to another folder",
+                        target);
     return OK;
+}
+
+Status source_spare(const ModelSource *source, const char *target) {
+    const WholeModel *base = &source->base;
+    TRY(spare(target, source_base_folder(source), "the base model"));
+    TRY(spare(target, base->file_config ? base->where.text : NULL, "the base model"));
+    TRY(spare(target, source->peft.table.count ? source->peft.folder.text : NULL, "the adapter"));
+    return spare_checkpoints(source_checkpoint(source), target);
+}
+
+/* A roll-back or a reset begins a new line, and so does a copy of the run. */
+static uint64_t line_of(const ModelSource *source) {
+    const Checkpoint *checkpoint = source_checkpoint(source);
+    if (!checkpoint->manifest || source->peft.table.count)
+        return 0;
+    json_t *facts =
+        json_pack("[O?, O?, o]", json_object_get(checkpoint->manifest, "run_id"),
+                  json_object_get(checkpoint->manifest, "branches"),
+                  json_text(path_parent(path_absolute(checkpoint->folder.text).text).text));
+    char *text = json_print(facts);
+    uint64_t line = XXH3_64bits(text, strlen(text));
+    free(text);
+    json_decref(facts);
+    return line;
 }
 
 static const char *base_name(const ModelSource *source, Path *absolute) {
@@ -42,10 +74,7 @@ static Status open_weights(ModelSource *source, ExportFormat format) {
 }
 
 Status source_export(ModelSource *source, const ExportRequest *request) {
-    if (source->base_record || source->config.lora.rank)
-        TRY(source_spare_base(source, request->target));
-    if (request->format == EXPORT_MODEL)
-        TRY(source_spare_adapter(source, request->target));
+    TRY(source_spare(source, request->target));
     TRY(open_weights(source, request->format));
     Path absolute;
     SavedTokenizer tokenizer;
@@ -55,7 +84,9 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
                            .table = &source->table,
                            .tokenizer = &tokenizer,
                            .read = source_read,
-                           .context = source};
+                           .context = source,
+                           .line = line_of(source),
+                           .step = source_checkpoint(source)->step};
     Status status = source_tokenizer(source, &tokenizer);
     if (status == OK)
         status = request->format == EXPORT_ADAPTER ? peft_export(&model, request)

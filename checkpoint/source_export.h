@@ -7,7 +7,5 @@
 /* Opens the weights, and exports them with the source's tokenizer. */
 Status source_export(ModelSource *source, const ExportRequest *request);
 
-/* Refuses a target that would replace the base model, for a source that will go on needing it. */
-Status source_spare_base(const ModelSource *source, const char *target);
-/* Refuses one for a merged model that would replace the PEFT folder that it is made from. */
-Status source_spare_adapter(const ModelSource *source, const char *target);
+/* Refuses a target that would replace anything that the source is read from. */
+Status source_spare(const ModelSource *source, const char *target);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "base/output/draft.h"
 #include "checkpoint/hf/foreign.h"
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/catalog.h"
@@ -65,6 +66,7 @@ Status checkpoint_config_with_changes(const Checkpoint *checkpoint, const Names 
 
 static Status open_folder(WholeModel *model, const Names *changes, bool *quantized) {
     Path folder = model->where, config = path_join(folder.text, "config.json");
+    TRY(draft_check_whole(folder.text));
     if (!is_checkpoint(folder.text) && path_exists(config.text) &&
         !path_exists(path_join(folder.text, "metrics.jsonl").text)) {
         model->kind = SOURCE_HUGGING_FACE;

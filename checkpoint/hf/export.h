@@ -10,14 +10,11 @@
 Status export_model(const ExportedModel *model, const ExportRequest *request);
 
 /* The same for other contents. Their first file must be config.json or an adapter's weights, which
- * is where export_check_target() looks in an archive. */
+ * is where export_target_check() looks in an archive. */
 typedef Status (*ExportContents)(const ExportedModel *model, const ExportRequest *request,
                                  ExportWriter *writer);
 Status export_files(ExportContents write, const ExportedModel *model, const ExportRequest *request);
 Status export_tokenizer(const ExportedModel *model, ExportWriter *writer);
-
-/* Refuses a target that exists and holds anything but an earlier export. */
-Status export_check_target(const char *target);
 
 /* What an export allocates, beyond one thread's reading of a checkpoint. */
 int64_t export_bytes(void);

@@ -12,7 +12,20 @@ typedef struct {
     const SavedTokenizer *tokenizer;
     StateSource read;
     void *context;
+    uint64_t line; /* the same for the steps of one line of training; 0 for no checkpoint */
+    int64_t step;
 } ExportedModel;
+
+/* What a run knows of its target. */
+typedef struct {
+    const char *checkpoints; /* its folder of them, which the export is stamped with */
+    /* What it may have put there, oldest first: objects with a "step" and an inventory, "files". */
+    const json_t *made;
+    bool supersedes; /* those of no later step may be deleted */
+    /* Given the new inventory, before the target changes. */
+    Status (*announce)(void *context, json_t *files);
+    void *context;
+} ExportClaim;
 
 typedef enum { EXPORT_MODEL, EXPORT_ADAPTER } ExportFormat;
 
@@ -24,4 +37,5 @@ typedef struct {
     /* Asked between chunks, if it is not NULL. True makes the export fail and leave nothing. */
     bool (*cancelled)(const void *context);
     const void *context;
+    const ExportClaim *claim; /* NULL outside a run */
 } ExportRequest;

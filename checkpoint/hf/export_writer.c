@@ -3,12 +3,11 @@
 #include <archive.h>
 #include <archive_entry.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
+#include "base/memory.h"
 #include "base/numbers.h"
 
 enum { BLOCK_BYTES = 1 << 16 };
@@ -39,7 +38,7 @@ const char *export_writer_suffix(const char *target) {
     return kind_of(target) ? target + strlen(target) - strlen(kind_of(target)->suffix) : "";
 }
 
-static Path archive_path(const ExportWriter *writer) {
+Path export_writer_archive(const ExportWriter *writer) {
     return path_join(writer->draft.partial.text, "archive");
 }
 
@@ -64,7 +63,7 @@ static Status check(const ExportWriter *writer, bool worked) {
 }
 
 static Status open_archive(ExportWriter *writer, const struct ArchiveKind *kind) {
-    TRY(file_create(archive_path(writer).text, &writer->file));
+    TRY(file_create(export_writer_archive(writer).text, &writer->file));
     struct archive *archive = writer->archive = archive_write_new();
     if (!archive)
         return fail(ERROR_SYSTEM, "no memory for an archive");
@@ -76,32 +75,27 @@ static Status open_archive(ExportWriter *writer, const struct ArchiveKind *kind)
                      archive_write_open(archive, writer, NULL, write_block, NULL) == ARCHIVE_OK);
 }
 
-/* Takes the lock on a folder, if there is one. */
-static Status lock(const char *folder, const char *target, int *descriptor) {
-    *descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (*descriptor < 0 || file_lock(*descriptor, true) != LOCK_BUSY)
-        return OK;
-    close(*descriptor);
-    *descriptor = -1;
-    return fail(ERROR_INPUT, "another process is writing %s; wait for it, or give another name",
-                target);
-}
-
 Status export_writer_open(const char *target, ExportWriter *writer) {
-    *writer = (ExportWriter){.lock = -1};
-    int earlier;
-    Draft draft;
-    TRY(lock(draft_partial_path(target).text, target, &earlier));
-    Status status = draft_begin(target, &draft);
-    if (earlier >= 0)
-        close(earlier);
-    TRY(status);
-    TRY(lock(draft.partial.text, target, &writer->lock));
-    writer->draft = draft;
+    *writer = (ExportWriter){.files = json_object(), .checksum = XXH3_createState()};
+    if (!writer->checksum)
+        return fail(ERROR_SYSTEM, "no memory for a checksum");
+    TRY(draft_open(target, DRAFT_SUFFIX, "process", &writer->draft));
+    TRY(draft_clear(&writer->draft));
+    if (kind_of(target))
+        draft_make_private(&writer->draft); /* the archive that it replaces may be */
     return kind_of(target) ? open_archive(writer, kind_of(target)) : OK;
 }
 
+static void note_file(ExportWriter *writer) {
+    if (writer->name.text[0])
+        json_object_set_new(writer->files, writer->name.text,
+                            json_hex(XXH3_64bits_digest(writer->checksum)));
+    XXH3_64bits_reset(writer->checksum);
+}
+
 Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes) {
+    note_file(writer);
+    writer->name = path_format("%s", name);
     if (!writer->archive) {
         Path path = path_join(writer->draft.partial.text, name);
         if (writer->file.path)
@@ -125,6 +119,7 @@ Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes) 
 }
 
 Status export_writer_append(ExportWriter *writer, const void *data, int64_t bytes) {
+    XXH3_64bits_update(writer->checksum, data, (size_t)bytes);
     if (!writer->archive || bytes == 0)
         return file_append(&writer->file, data, bytes);
     return check(writer, archive_write_data(writer->archive, data, (size_t)bytes) == bytes);
@@ -143,49 +138,77 @@ Status export_writer_put_json(ExportWriter *writer, const char *name, json_t *va
     return status;
 }
 
-Status export_writer_publish(ExportWriter *writer) {
+Status export_writer_finish(ExportWriter *writer) {
+    note_file(writer);
     if (writer->archive)
         TRY(check(writer, archive_write_close(writer->archive) == ARCHIVE_OK));
-    TRY(file_finish(&writer->file));
-    if (writer->archive)
-        return path_commit(archive_path(writer).text, writer->draft.target.text);
-    TRY(draft_publish(&writer->draft));
-    writer->draft.partial.text[0] = '\0';
-    return OK;
+    return file_finish(&writer->file);
 }
 
 void export_writer_close(ExportWriter *writer) {
-    if (!writer->draft.target.text[0])
-        return;
     /* First, so that libarchive cannot pad an unfinished file to its full size. */
     file_close(&writer->file);
     archive_write_free(writer->archive);
-    draft_discard(&writer->draft);
-    if (writer->lock >= 0)
-        close(writer->lock);
+    draft_close(&writer->draft, false);
+    json_decref(writer->files);
+    XXH3_freeState(writer->checksum);
     *writer = (ExportWriter){0};
+}
+
+/* NULL if it cannot be read. Close the file even then. */
+static struct archive *read_archive(const char *path, File *file) {
+    struct archive *archive = file_open(path, file) == OK ? archive_read_new() : NULL;
+    if (!archive)
+        return NULL;
+    archive_read_support_format_tar(archive);
+    archive_read_support_format_zip(archive);
+    archive_read_support_filter_gzip(archive);
+    archive_read_support_filter_zstd(archive);
+    archive_read_support_filter_xz(archive);
+    if (archive_read_open_fd(archive, file->descriptor, BLOCK_BYTES) == ARCHIVE_OK)
+        return archive;
+    archive_read_free(archive);
+    return NULL;
+}
+
+/* NULL after the last. */
+static const char *next_name(struct archive *archive) {
+    struct archive_entry *entry;
+    return archive && archive_read_next_header(archive, &entry) == ARCHIVE_OK
+               ? archive_entry_pathname(entry)
+               : NULL;
 }
 
 bool export_writer_peek(const char *path, const char *name, char *text, int64_t capacity) {
     File file;
-    if (file_open(path, &file) != OK)
-        return false;
-    struct archive *archive = archive_read_new();
-    struct archive_entry *entry;
-    la_ssize_t bytes = -1;
-    if (archive) {
-        archive_read_support_format_tar(archive);
-        archive_read_support_format_zip(archive);
-        archive_read_support_filter_gzip(archive);
-        archive_read_support_filter_zstd(archive);
-        archive_read_support_filter_xz(archive);
-        if (archive_read_open_fd(archive, file.descriptor, BLOCK_BYTES) == ARCHIVE_OK &&
-            archive_read_next_header(archive, &entry) == ARCHIVE_OK &&
-            archive_entry_pathname(entry) && strcmp(archive_entry_pathname(entry), name) == 0)
-            bytes = archive_read_data(archive, text, (size_t)capacity - 1);
-    }
+    struct archive *archive = read_archive(path, &file);
+    const char *first = next_name(archive);
+    la_ssize_t bytes = first && strcmp(first, name) == 0
+                           ? archive_read_data(archive, text, (size_t)capacity - 1)
+                           : -1;
     archive_read_free(archive);
     file_close(&file);
     text[max64(bytes, 0)] = '\0';
     return bytes >= 0;
+}
+
+json_t *export_writer_inventory(const char *path) {
+    File file;
+    struct archive *archive = read_archive(path, &file);
+    json_t *files = json_object();
+    XXH3_state_t *checksum = XXH3_createState();
+    char *block = NEW(char, BLOCK_BYTES);
+    for (const char *name; checksum && (name = next_name(archive));) {
+        la_ssize_t bytes;
+        XXH3_64bits_reset(checksum);
+        while ((bytes = archive_read_data(archive, block, BLOCK_BYTES)) > 0)
+            XXH3_64bits_update(checksum, block, (size_t)bytes);
+        json_object_set_new_nocheck(
+            files, name, bytes == 0 ? json_hex(XXH3_64bits_digest(checksum)) : json_null());
+    }
+    free(block);
+    XXH3_freeState(checksum);
+    archive_read_free(archive);
+    file_close(&file);
+    return files;
 }

@@ -104,6 +104,8 @@ Status merge_export(const ExportedModel *adapted, const ExportRequest *request) 
     merge.delta = NEW(float, widest);
 
     Status status = export_model(&(ExportedModel){.name = adapted->name,
+                                                  .line = adapted->line,
+                                                  .step = adapted->step,
                                                   .config = &config,
                                                   .table = &merge.table,
                                                   .tokenizer = adapted->tokenizer,

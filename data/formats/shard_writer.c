@@ -35,6 +35,14 @@ int64_t shard_number(const char *name) {
     return count > 0 && strcmp(digits + count, ".h5") == 0 ? strtoll(digits, NULL, 10) : -1;
 }
 
+bool shard_is_ours(const char *path) {
+    hid_t access = hdf5_access(), file = H5Fopen(path, H5F_ACC_RDONLY, access);
+    bool ours = file >= 0 && H5Aexists(file, VERSION_ATTRIBUTE) > 0;
+    hdf5_release(file);
+    hdf5_release(access);
+    return ours;
+}
+
 static Status check(int64_t result) {
     return hdf5_check(result, ERROR_SYSTEM, "write a token shard");
 }

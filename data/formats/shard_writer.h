@@ -6,6 +6,8 @@
 Path shard_path(const char *folder, int64_t number);
 /* The reverse, for a file's name; -1 for any other. */
 int64_t shard_number(const char *name);
+/* Whether the file says that Tessera wrote it. */
+bool shard_is_ours(const char *path);
 
 typedef struct {
     const char *tokenizer; /* its fingerprint, or NULL */

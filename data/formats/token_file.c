@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "base/output/draft.h"
 
 #define ADDRESS_OF(name) &name##_format,
 static const TokenFormat *const described[] = {DESCRIBED_FORMATS(ADDRESS_OF)};
@@ -71,6 +72,9 @@ bool token_file_is_raw(const char *path, TokenHints hints) {
 
 Status token_file_open(const char *path, TokenHints hints, TokenFile *file) {
     *file = (TokenFile){.hints = hints};
+    Path folder = path_parent(path);
+    TRY(draft_check_whole(folder.text));
+    TRY(draft_check_whole(path_parent(folder.text).text)); /* which a holdout lies in */
     Status status = identify(path, file);
     if (status == OK && file->format)
         status = error_context(file->format->open(file), "%s", path);

@@ -1,18 +1,20 @@
 #include "data/prepare/folder.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include "base/file.h"
+#include "base/output/place.h"
+#include "base/output/stamp.h"
 #include "data/formats/shard_writer.h"
 #include "data/prepare/note.h"
 #include "data/selection/corpus_files.h"
 #include "data/tokenizer/files.h"
 
 #define RECORD_NAME "progress"
+#define PARTIAL_SUFFIX ".partial"
 
 enum { BLOCK = 1 << 14 };
 
@@ -39,30 +41,55 @@ static Status list_output(const char *out, const char *inner, Names *found) {
                    path_has_suffix(name.text, TOKENIZER_FOLDER "/" TEMPLATES_FOLDER);
         if (own && path_is_folder(path_join(out, name.text).text))
             status = list_output(out, path_format("%s/", name.text).text, found);
-        else
+        else if (!draft_ignores(name.text))
             names_add(found, name.text);
     }
     names_free(&names);
     return status;
 }
 
-/* A tokenizer with no shard beside it is the user's own. */
-static Status check_output(const char *out, const Names *found) {
+static bool is_shard(const char *name) {
+    return shard_number(path_name(name).text) >= 0;
+}
+
+static bool is_own_name(const char *name) {
+    const char *inner = strstr(name, TOKENIZER_FOLDER "/");
+    return inner ? tokenizer_file_is_known(inner + strlen(TOKENIZER_FOLDER "/"))
+                 : is_shard(name) || strcmp(name, NOTE_NAME) == 0;
+}
+
+/* A tokenizer with no shard beside it is the user's own. Free `found` even if this fails. */
+static Status check_output(const char *out, Names *found) {
+    TRY(list_output(out, "", found));
     bool has_shards = false;
     for (int i = 0; i < found->count; i++)
         has_shards |= shard_number(found->items[i]) >= 0;
-    for (int i = 0; i < found->count; i++) {
-        const char *inner = strstr(found->items[i], TOKENIZER_FOLDER "/");
-        bool own = inner ? tokenizer_file_is_known(inner + strlen(TOKENIZER_FOLDER "/"))
-                         : shard_number(path_name(found->items[i]).text) >= 0 ||
-                               strcmp(found->items[i], NOTE_NAME) == 0;
-        if (!own || !has_shards)
+    for (int i = 0; i < found->count; i++)
+        if (!has_shards || !is_own_name(found->items[i]) ||
+            path_is_folder(path_join(out, found->items[i]).text))
             return fail(
                 ERROR_INPUT,
                 "--out %s holds %s, which prepare did not write; give a new or empty folder", out,
                 found->items[i]);
-    }
     return OK;
+}
+
+/* The name beside `out` is one that a user or another program could have taken. */
+static Status check_draft(const char *out) {
+    Path draft = draft_beside(out, PARTIAL_SUFFIX);
+    Names found = {0};
+    Status status = list_output(draft.text, "", &found);
+    for (int i = 0; i < found.count && status == OK; i++) {
+        const char *name = found.items[i];
+        if (!is_own_name(name) && strcmp(name, RECORD_NAME) != 0 &&
+            strcmp(name, RECORD_NAME ".new") != 0 && strcmp(name, "." NOTE_NAME ".partial") != 0)
+            status =
+                fail(ERROR_INPUT,
+                     "%s holds %s, which prepare did not write; move it, or give another --out",
+                     draft.text, name);
+    }
+    names_free(&found);
+    return status;
 }
 
 static uint64_t *identify(const Names *inputs, uint64_t hash) {
@@ -141,31 +168,28 @@ static Status tidy(const Folder *folder, const PrepareProgress *progress, int pa
     return status;
 }
 
-static Status take_lock(Folder *folder) {
-    const char *partial = folder->draft.partial.text;
-    TRY(folder_create(partial));
-    int descriptor = open(partial, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor < 0)
-        return fail_errno(ERROR_SYSTEM, "cannot open %s", partial);
-    if (file_lock(descriptor, true) == LOCK_BUSY) {
-        close(descriptor);
-        return fail(ERROR_INPUT, "another prepare is writing %s; wait for it", folder->out);
-    }
-    folder->lock = descriptor;
-    return OK;
+/* Shards that are only to be confirmed may be read-only. */
+static Status check_place(const char *out, bool overwrite) {
+    Names old = {0};
+    Status status = draft_check_whole(out) == OK ? OK : draft_settle(out, PARTIAL_SUFFIX);
+    if (status == OK)
+        status = check_output(out, &old);
+    if (status == OK && (overwrite || old.count == 0))
+        status = error_context(place_check(out, true), "--out");
+    names_free(&old);
+    return status;
 }
 
 Status folder_open(const char *out, const Names *inputs, uint64_t settings, bool may_skip,
-                   Folder *folder, PrepareProgress *progress) {
+                   bool overwrite, Folder *folder, PrepareProgress *progress) {
     *progress = (PrepareProgress){0};
     *folder = (Folder){.out = out,
-                       .draft = {path_absolute(out), draft_partial_path(out)},
-                       .lock = -1,
+                       .overwrite = overwrite,
                        .identities = identify(inputs, settings),
                        .input_count = inputs->count};
-    TRY(list_output(out, "", &folder->old));
-    TRY(check_output(out, &folder->old));
-    TRY(take_lock(folder));
+    TRY(check_draft(out));
+    TRY(check_place(out, overwrite));
+    TRY(draft_open(out, PARTIAL_SUFFIX, "prepare", &folder->draft));
     folder->resumable = read_record(folder, may_skip, progress);
     return tidy(folder, progress, PART_TRAINING);
 }
@@ -184,37 +208,75 @@ static bool same_content(const char *one, const char *other) {
     return same;
 }
 
-static bool repeats(const Draft *draft, const Names *old) {
-    Names fresh = {0};
-    bool same = list_output(draft->partial.text, "", &fresh) == OK && fresh.count == old->count;
+static bool is_repeated(const Draft *draft, const char *name) {
+    return same_content(path_join(draft->partial.text, name).text,
+                        path_join(draft->target.text, name).text);
+}
+
+static bool repeats(const Draft *draft, const Names *old, const Names *fresh) {
+    bool same = fresh->count == old->count;
     for (int i = 0; same && i < old->count; i++)
-        same = same_content(path_join(draft->partial.text, old->items[i]).text,
-                            path_join(draft->target.text, old->items[i]).text);
-    names_free(&fresh);
+        same = is_repeated(draft, old->items[i]);
     return same;
 }
 
-Status folder_publish(Folder *folder, bool overwrite) {
-    names_free(&folder->old);
-    TRY(list_output(folder->out, "", &folder->old)); /* hours may have passed */
-    TRY(check_output(folder->out, &folder->old));
+/* Shards are too large to read again, and say who wrote them. */
+static json_t *small_files(const char *folder, const Names *names) {
+    json_t *files = json_object();
+    for (int i = 0; i < names->count; i++)
+        if (!is_shard(names->items[i]))
+            inventory_add(files, folder, names->items[i]);
+    return files;
+}
+
+static void plan_retiring(Draft *draft, const Names *old, const json_t *fresh, bool is_input) {
+    json_t *stamp = is_input ? NULL : stamp_read(draft->target.text),
+           *present = small_files(draft->target.text, old);
+    for (int i = 0; i < old->count; i++) {
+        const char *name = old->items[i];
+        bool ours = is_shard(name)
+                        ? shard_is_ours(path_join(draft->target.text, name).text)
+                        : inventory_agrees(present, fresh, name) ||
+                              inventory_agrees(present, json_object_get(stamp, STAMP_FILES), name);
+        draft_retire(draft, name, ours ? FATE_DELETE : FATE_SET_ASIDE);
+    }
+    json_decref(stamp);
+    json_decref(present);
+}
+
+static Status replace(Draft *draft, const Names *old, const Names *fresh, const char *tokenizer) {
+    json_t *files = small_files(draft->partial.text, fresh);
+    plan_retiring(draft, old, files, tokenizer && place_holds(draft->target.text, tokenizer));
+    for (int i = 0; i < fresh->count; i++)
+        draft_install(draft, fresh->items[i]);
+    Status status = draft_publish(draft);
+    if (status == OK)
+        stamp_write(draft->target.text, json_pack("{s:O}", STAMP_FILES, files));
+    json_decref(files);
+    return status;
+}
+
+Status folder_publish(Folder *folder, const char *tokenizer) {
+    Status status;
+    Names old = {0}, fresh = {0};
+    TRY_OR_DONE(check_output(folder->out, &old)); /* hours may have passed */
     folder->resumable = false;
-    TRY(path_remove(record_path(folder).text));
-    if (folder->old.count == 0 || overwrite)
-        return draft_publish(&folder->draft);
-    if (repeats(&folder->draft, &folder->old))
-        return OK;
-    return fail(ERROR_INPUT,
-                "--out %s holds other shards, which a run may depend on; give another folder, or "
-                "--overwrite",
-                folder->out);
+    TRY_OR_DONE(path_remove(record_path(folder).text));
+    TRY_OR_DONE(list_output(folder->draft.partial.text, "", &fresh));
+    if (old.count == 0 || folder->overwrite)
+        status = replace(&folder->draft, &old, &fresh, tokenizer);
+    else if (!repeats(&folder->draft, &old, &fresh))
+        status = fail(ERROR_INPUT,
+                      "--out %s holds other shards, which a run may depend on; give another "
+                      "folder, or --overwrite",
+                      folder->out);
+done:
+    names_free(&old);
+    names_free(&fresh);
+    return status;
 }
 
 void folder_close(Folder *folder) {
-    if (folder->lock >= 0 && !folder->resumable)
-        draft_discard(&folder->draft);
-    if (folder->lock >= 0)
-        close(folder->lock);
-    names_free(&folder->old);
+    draft_close(&folder->draft, folder->resumable);
     free(folder->identities);
 }

@@ -1,7 +1,8 @@
-/* The folder that prepare fills. It is built under a hidden name beside its place, where a later
+/* The folder that prepare fills. It is built as a draft, where a later
  * launch finds the shards that were finished, and appears whole or not at all. */
 #pragma once
 
+#include "base/output/draft.h"
 #include "data/chat/chat_settings.h"
 #include "data/chat/conversation.h"
 #include "data/corpus/batches/batch.h"
@@ -29,8 +30,7 @@ typedef struct {
 typedef struct {
     const char *out;
     Draft draft;
-    int lock; /* -1 until it is held */
-    Names old;
+    bool overwrite;
     /* [inputs]: of the settings and the inputs up to each; 0 from the first pipe on */
     uint64_t *identities;
     int input_count;
@@ -40,12 +40,14 @@ typedef struct {
 /* `settings` is a hash of all that shapes the output. Gives the progress of an earlier launch if
  * that had the same and its inputs have not changed, or else zeros. Close it even if this fails. */
 Status folder_open(const char *out, const Names *inputs, uint64_t settings, bool may_skip,
-                   Folder *folder, PrepareProgress *progress);
+                   bool overwrite, Folder *folder, PrepareProgress *progress);
 /* Call it once the shards that `progress` counts are closed. */
 Status folder_record(Folder *folder, const PrepareProgress *progress);
-/* Shards already at `out` are replaced only by equal ones, or with `overwrite`. */
-Status folder_publish(Folder *folder, bool overwrite);
-/* Removes unfinished work, unless another launch can carry it on. */
+/* Shards already at `out` are replaced only by equal ones, or with `overwrite`. A file there that
+ * prepare cannot be shown to have written is then set aside, and so is the `tokenizer` that was
+ * given, which may be NULL. */
+Status folder_publish(Folder *folder, const char *tokenizer);
+/* Takes one that is zeroed too. Removes unfinished work, unless another launch can carry it on. */
 void folder_close(Folder *folder);
 
 Path folder_part(const Folder *folder, int part);

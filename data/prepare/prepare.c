@@ -251,7 +251,6 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                           .completions_as_chat = flags->as_chat || flags->chat.template_name,
                           .bare_messages = settings->tables_as_text,
                           .legacy = legacy},
-                 .folder = {.lock = -1},
                  .output = {.rows = &work.rows,
                             .folder = &work.folder,
                             .progress = result,
@@ -262,7 +261,7 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
     if (settings->tokenizer)
         open_chat(&work, settings->insists_on_date ? flags->chat.date : any_day);
     TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
-                            &work.folder, result));
+                            settings->overwrite, &work.folder, result));
     TRY_OR_DONE(choose_date(&work, result));
     if (work.folder.resumable)
         log_info("resuming after %lld documents, in %s", (long long)sum(result->documents),
@@ -274,7 +273,7 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
     TRY_OR_DONE(store_tokenizer(&work));
     if (result->shards[PART_HOLDOUT] > 0)
         TRY_OR_DONE(folder_sync(folder_part(&work.folder, PART_HOLDOUT).text));
-    status = folder_publish(&work.folder, settings->overwrite);
+    status = folder_publish(&work.folder, settings->tokenizer_path);
 done:
     if (work.folder.resumable)
         log_info("the finished shards stay in %s, for the next launch to carry on from",

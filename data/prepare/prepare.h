@@ -19,6 +19,7 @@ typedef struct {
     int64_t shard_tokens;
     double holdout;
     const Tokenizer *tokenizer; /* without one, only rows of tokens are accepted */
+    const char *tokenizer_path; /* as it was given, or NULL */
     TokenizerFiles *files;      /* stored with the shards, unless it is `bytes` without chats */
     int32_t end;                /* ends each text, unless it is NO_TOKEN */
     RowFlags flags;

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/numbers.h"
+#include "base/output/draft.h"
 
 enum { MAX_FOLDER_DEPTH = 64 };
 
@@ -52,6 +53,7 @@ static Status add_path(const Walk *walk, const char *path, int depth) {
         return fail(ERROR_INPUT, "%s is more than %d folders deep", path, MAX_FOLDER_DEPTH);
     if (strcmp(path_absolute(path).text, walk->out.text) == 0)
         return OK;
+    TRY(draft_check_whole(path));
     Names entries;
     Status status = folder_list(path, &entries);
     for (int i = 0; i < entries.count && status == OK; i++)

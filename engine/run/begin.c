@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/run/exports/export_rollback.h"
 #include "engine/run/files/rehearsal.h"
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
@@ -189,6 +190,7 @@ static Status align_checkpoints(Run *run, int64_t shared) {
     const char *checkpoints = run->start->folder.checkpoints.text;
     if (path_exists(checkpoints)) {
         TRY(catalog_tidy(checkpoints));
+        TRY(export_rollback(checkpoints, shared, config->export.target, &run->start->model));
         /* A copy is resumed for a reason, so it also takes the place of its original. */
         TRY(catalog_set_aside(
             checkpoints, is_saved_here(run) ? shared : min64(shared, run->progress->step - 1)));

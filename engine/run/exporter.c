@@ -2,68 +2,148 @@
 
 #include <malloc.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <xxhash.h>
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "checkpoint/hf/export_writer.h"
-#include "checkpoint/sharded/catalog.h"
+#include "base/output/stamp.h"
+#include "checkpoint/hf/export_target.h"
 #include "checkpoint/source_export.h"
+#include "engine/run/exports/export_record.h"
+#include "engine/run/exports/export_steps.h"
 #include "shard/cluster/signals.h"
 
-/* DIR-step-00000100, or model-step-00000100.tar.gz. */
-static Path target_on_the_way(const ExportSettings *settings, int64_t step) {
-    Path last = path_absolute(settings->target);
-    const char *suffix = export_writer_suffix(last.text);
-    return path_format("%.*s-" STEP_NAME "%s", (int)(strlen(last.text) - strlen(suffix)), last.text,
-                       (long long)step, suffix);
-}
-
-static bool is_within(const char *path, const char *folder) {
-    Path inner = path_format("%s/", path_absolute(path).text),
-         outer = path_format("%s/", path_absolute(folder).text);
-    return strncmp(inner.text, outer.text, strlen(outer.text)) == 0;
-}
-
-static Status check_place(const char *target, const char *run, const char *checkpoint_dir) {
-    if (is_within(run, target) || is_within(target, path_join(run, CHECKPOINTS_FOLDER).text) ||
-        (checkpoint_dir && is_within(checkpoint_dir, target)))
-        return fail(ERROR_INPUT, "%s would replace the run's own files; give another, such as %s",
-                    target, path_join(run, "export").text);
-    TRY(export_check_target(target));
-    Path parent = path_parent(path_absolute(target).text);
-    while (!path_exists(parent.text))
-        parent = path_parent(parent.text);
-    if (!path_is_folder(parent.text) || access(parent.text, W_OK) != 0)
-        return fail(ERROR_INPUT, "%s is not a folder that can be written to", parent.text);
-    return OK;
-}
-
-Status exporter_check_place(const char *target, const char *run, const char *checkpoint_dir) {
-    return target ? error_context(check_place(target, run, checkpoint_dir), "--export") : OK;
-}
+/* One export, as the run's record lists it. */
+typedef struct {
+    const char *checkpoints;
+    Path target;
+    int64_t step;
+    bool on_the_way;
+    json_t *made;  /* the target's entries from before */
+    json_t *entry; /* its own */
+} Task;
 
 static bool is_cancelled(const void *context) {
     return ((const Exporter *)context)->cancelled || signals_received();
 }
 
-static Status export_step(Exporter *exporter, int64_t step, const char *target) {
+/* Null if the manifest cannot be read. */
+static json_t *fingerprint(const char *checkpoints, int64_t step) {
+    json_t *manifest;
+    if (manifest_read(catalog_path(checkpoints, step).text, &manifest, &(bool){false}) != OK)
+        return json_null();
+    char *shards = json_dumps(json_object_get(manifest, "files"), JSON_COMPACT);
+    json_t *value = shards ? json_hex(XXH3_64bits(shards, strlen(shards))) : json_null();
+    free(shards);
+    json_decref(manifest);
+    return value;
+}
+
+static Task task_open(const Exporter *exporter, const json_t *record, int64_t step,
+                      bool on_the_way) {
     const ExportSettings *settings = exporter->settings;
+    Task task = {.checkpoints = exporter->checkpoints.text,
+                 .target = on_the_way ? export_step_path(settings->target, step)
+                                      : path_format("%s", settings->target),
+                 .step = step,
+                 .on_the_way = on_the_way};
+    const json_t *made = export_record_get(record, task.target.text);
+    task.made = json_is_array(made) ? json_deep_copy(made) : json_array();
+    task.entry = json_pack("{s:I, s:o, s:[s, s, I], s:b}", "step", (json_int_t)step, "checkpoint",
+                           fingerprint(task.checkpoints, step), "settings",
+                           settings->format == EXPORT_ADAPTER ? "adapter" : "model",
+                           dtype_name(settings->dtype), (json_int_t)settings->max_file_bytes,
+                           "on_the_way", on_the_way);
+    return task;
+}
+
+static void task_close(Task *task) {
+    json_decref(task->made);
+    json_decref(task->entry);
+}
+
+/* NULL for none. */
+static const json_t *last_made(const Task *task) {
+    return json_array_get(task->made, json_array_size(task->made) - 1);
+}
+
+static bool agrees(const Task *task, const char *key) {
+    return json_equal(json_present(last_made(task), key), json_present(task->entry, key));
+}
+
+/* An export on the way stays as it was made, whatever settings later launches have. */
+static bool is_current(const Task *task) {
+    if (!json_is_true(json_object_get(last_made(task), "done")) || !agrees(task, "checkpoint") ||
+        !export_target_is_settled(task->target.text))
+        return false;
+    return task->on_the_way ||
+           (agrees(task, "settings") &&
+            export_target_holds(task->target.text, json_object_get(last_made(task), STAMP_FILES)));
+}
+
+static Status announce(void *context, json_t *files) {
+    Task *task = context;
+    json_t *entries = json_copy(task->made);
+    json_object_set(task->entry, STAMP_FILES, files);
+    json_array_append(entries, task->entry);
+    return export_record_put(task->checkpoints, task->target.text, entries);
+}
+
+static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
+    const ExportSettings *settings = exporter->settings;
+    Path checkpoints = path_absolute(task->checkpoints);
+    ExportClaim claim = {.checkpoints = checkpoints.text,
+                         .made = task->made,
+                         .supersedes =
+                             !json_is_true(json_object_get(last_made(task), "on_the_way")),
+                         .announce = announce,
+                         .context = task};
     ModelSource source;
-    Status status = source_open(
-        path_absolute(catalog_path(exporter->checkpoints.text, step).text).text, NULL, &source);
+    Status status = source_open(catalog_path(checkpoints.text, task->step).text, NULL, &source);
     const char *recorded = base_model_path(source.base_record);
     if (recorded && strcmp(recorded, exporter->base.text) != 0)
         source.base_folder = exporter->base;
-    if (status == OK && source_is_untrained(&source))
+    *untrained = status == OK && source_is_untrained(&source);
+    if (*untrained)
         status = fail(ERROR_INPUT, "no step up to it has updated the weights");
     if (status == OK)
-        status = source_export(&source,
-                               &(ExportRequest){target, settings->format, settings->dtype,
-                                                settings->max_file_bytes, is_cancelled, exporter});
+        status = source_export(&source, &(ExportRequest){task->target.text, settings->format,
+                                                         settings->dtype, settings->max_file_bytes,
+                                                         is_cancelled, exporter, &claim});
     source_close(&source);
     malloc_trim(0);
-    return error_context(status, "step %lld was not exported to %s", (long long)step, target);
+    return status;
+}
+
+/* Sets `untrained` where the failure is that the step has nothing to export. */
+static Status export_step(Exporter *exporter, int64_t step, bool on_the_way, bool *untrained) {
+    Status status = OK;
+    json_t *record = export_record_read(exporter->checkpoints.text);
+    Task task = task_open(exporter, record, step, on_the_way);
+    json_decref(record);
+    if (is_current(&task)) {
+        log_info("%s already holds step %lld", task.target.text, (long long)step);
+        goto done;
+    }
+    TRY_OR_DONE(export_record_check(task.checkpoints, task.target.text));
+    TRY_OR_DONE(write_export(exporter, &task, untrained));
+    json_object_set(task.entry, "done", json_true());
+    status = export_record_put(task.checkpoints, task.target.text, json_pack("[O]", task.entry));
+done:
+    task_close(&task);
+    return error_context(status, "step %lld was not exported to %s", (long long)step,
+                         task.target.text);
+}
+
+/* Whether nothing is left to do for the step. */
+static bool export_on_the_way(Exporter *exporter, int64_t step, const char *outlook) {
+    bool untrained = false;
+    if (is_cancelled(exporter))
+        return false;
+    Status status = export_step(exporter, step, true, &untrained);
+    if (status != OK && !is_cancelled(exporter))
+        log_warning("%s; %s", error_message(), outlook);
+    return status == OK || untrained;
 }
 
 static bool take_next(Exporter *exporter, int index, QueuedExport *next) {
@@ -81,13 +161,12 @@ static void *work(void *context) {
     Exporter *exporter = context;
     QueuedExport next;
     for (int index = 0; take_next(exporter, index, &next); index++) {
-        Path target = target_on_the_way(exporter->settings, next.step);
-        Status status = is_cancelled(exporter) ? OK : export_step(exporter, next.step, target.text);
-        if (status != OK && !is_cancelled(exporter)) {
-            failure_keep(&exporter->failure, status);
-            log_warning("%s; training goes on", error_message());
-        }
-        file_close(&next.pin);
+        if (!export_on_the_way(exporter, next.step, "training goes on"))
+            continue;
+        pthread_mutex_lock(&exporter->mutex);
+        file_close(&exporter->queue[index].pin);
+        exporter->queue[index].done = true;
+        pthread_mutex_unlock(&exporter->mutex);
     }
     return NULL;
 }
@@ -106,6 +185,17 @@ void exporter_offer(void *context, int64_t step) {
     pthread_mutex_unlock(&exporter->mutex);
 }
 
+static void offer_if_owed(Exporter *exporter, const json_t *record, int64_t step) {
+    Task task = task_open(exporter, record, step, true);
+    if (!is_current(&task)) {
+        if (export_record_check(task.checkpoints, task.target.text) == OK)
+            exporter_offer(exporter, step);
+        else
+            log_warning("step %lld is not exported again: %s", (long long)step, error_message());
+    }
+    task_close(&task);
+}
+
 Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints,
                       const char *base) {
     if (!settings->target)
@@ -122,9 +212,11 @@ Status exporter_start(Exporter *exporter, const ExportSettings *settings, const 
         return fail(ERROR_SYSTEM, "cannot start the thread for --export-every");
     Catalog catalog;
     TRY(catalog_list(checkpoints, &catalog));
+    json_t *record = export_record_read(checkpoints);
     for (int i = catalog.count - 1; i >= 0; i--)
-        if (!path_exists(target_on_the_way(settings, catalog.steps[i]).text))
-            exporter_offer(exporter, catalog.steps[i]);
+        if (catalog.steps[i] % settings->every == 0)
+            offer_if_owed(exporter, record, catalog.steps[i]);
+    json_decref(record);
     free(catalog.steps);
     return OK;
 }
@@ -140,36 +232,45 @@ static void drain(Exporter *exporter) {
     exporter->running = false;
     pthread_cond_destroy(&exporter->changed);
     pthread_mutex_destroy(&exporter->mutex);
-    free(exporter->queue);
+}
+
+/* Tries once more those that failed. Whether all are made. */
+static bool finish_queue(Exporter *exporter) {
+    bool all = true;
+    drain(exporter);
+    for (int i = 0; i < exporter->queued; i++)
+        if (!exporter->queue[i].done)
+            all &= export_on_the_way(exporter, exporter->queue[i].step,
+                                     "its checkpoint is kept, and the same command tries again");
+    return all;
 }
 
 Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exit_status) {
-    const ExportSettings *settings = exporter->settings;
-    if (!settings)
+    if (!exporter->settings)
         return OK;
     exporter->cancelled = *exit_status == EXIT_INTERRUPTED;
-    drain(exporter);
-    if (finished && step == 0)
+    bool all_made = finish_queue(exporter);
+    if (!finished)
+        return OK;
+    if (step == 0)
         return fail(ERROR_SYSTEM, "--export-best: no step has been evaluated, so none is the best; "
                                   "without that flag, the same command exports the last");
-    if (finished) {
-        Status status = export_step(exporter, step, settings->target);
-        if (status != OK && is_cancelled(exporter)) {
-            log_info("the export was interrupted; the same command makes it");
-            *exit_status = EXIT_INTERRUPTED;
-            return OK;
-        }
-        if (status != OK)
-            return error_context(ERROR_SYSTEM,
-                                 "the run is saved, and the same command exports again");
+    Status status = export_step(exporter, step, false, &(bool){false});
+    if ((status != OK || !all_made) && is_cancelled(exporter)) {
+        log_info("the export was interrupted; the same command makes it");
+        *exit_status = EXIT_INTERRUPTED;
+        return OK;
     }
-    if (failure_raise(&exporter->failure) != OK)
-        log_warning("%s; the same command tries again while that checkpoint is kept",
-                    error_message());
-    return OK;
+    return error_context(status == OK ? OK : ERROR_SYSTEM,
+                         "the run is saved, and the same command exports again");
 }
 
 void exporter_close(Exporter *exporter) {
     exporter->cancelled = true;
     drain(exporter);
+    for (int i = 0; i < exporter->queued; i++)
+        file_close(&exporter->queue[i].pin);
+    free(exporter->queue);
+    exporter->queue = NULL;
+    exporter->queued = 0;
 }

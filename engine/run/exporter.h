@@ -1,6 +1,8 @@
 /* --export and --export-every. Rank 0 exports from committed checkpoints, never from the live
  * state, so no rank waits for it and a failure costs the run nothing. Exports on the way are made
- * on a thread, in order; the last is made once the ranks have parted. */
+ * on a thread, in order; the last is made once the ranks have parted. A checkpoint stays
+ * pinned until its export is made, so after a signal, a kill or a failure the next launch can make
+ * it. */
 #pragma once
 
 #include <pthread.h>
@@ -23,6 +25,7 @@ typedef struct {
 typedef struct {
     int64_t step;
     File pin; /* keeps retention away from the checkpoint */
+    bool done;
 } QueuedExport;
 
 /* Zeroed, it does nothing. */
@@ -37,14 +40,10 @@ typedef struct {
     QueuedExport *queue;
     int queued;
     bool closing;
-    Failure failure; /* the first; the thread's own while it runs */
 } Exporter;
 
-/* Refuses a target, unless it is NULL, that would fail only at the end of the run. `checkpoint_dir`
- * may be NULL too. */
-Status exporter_check_place(const char *target, const char *run, const char *checkpoint_dir);
-/* On rank 0. Queues the exports on the way that an earlier launch left undone. `base` is where
- * the base model now is, if checkpoints name one; or NULL. */
+/* On rank 0. Queues the exports on the way that an earlier launch left undone, and must come before
+ * any retention. `base` is where the base model now is, if checkpoints name one; or NULL. */
 Status exporter_start(Exporter *exporter, const ExportSettings *settings, const char *checkpoints,
                       const char *base);
 /* A SaveRequest's `committed` for an Exporter, on any thread. */

@@ -5,7 +5,6 @@
 #include "base/log.h"
 #include "checkpoint/source_weights.h"
 #include "engine/run/data/tokenizer_check.h"
-#include "engine/run/exporter.h"
 #include "shard/cluster/agreement.h"
 
 /* How long a lock's holder may show no life. */
@@ -69,8 +68,7 @@ static Status open_data(Start *start) {
 static Status open_folder(const StartSettings *settings, RunFolder *folder) {
     TRY(run_folder_locate(settings->out, settings->checkpoint_dir,
                           resume_is_plain(&settings->resume), folder));
-    TRY(run_folder_lock(folder, fmin(DEAD_HOST_SECONDS, settings->timeout / 4)));
-    return exporter_check_place(settings->model.export_to, settings->out, settings->checkpoint_dir);
+    return run_folder_lock(folder, fmin(DEAD_HOST_SECONDS, settings->timeout / 4));
 }
 
 static Status open_sources(Start *start) {
@@ -79,6 +77,9 @@ static Status open_sources(Start *start) {
     TRY(refuse_new_tokens(start));
     TRY(origin_open_model(&settings->model, &start->resume, start->control, &start->model,
                           &start->origin));
+    if (control_membership(start->control)->rank == 0)
+        TRY(export_places_check(&settings->export, start->folder.checkpoints.text,
+                                start->resume.checkpoint.step, &start->model, &settings->data));
     return open_data(start);
 }
 

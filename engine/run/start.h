@@ -4,6 +4,7 @@
 #pragma once
 
 #include "engine/run/data/run_data.h"
+#include "engine/run/exports/export_places.h"
 #include "engine/run/origin.h"
 
 typedef struct {
@@ -12,6 +13,7 @@ typedef struct {
     ResumeSettings resume;
     ModelRequest model;
     DataSettings data;
+    ExportPlaces export;
 } StartSettings;
 
 typedef struct {

@@ -229,9 +229,9 @@ def test_a_merged_model_does_not_replace_the_adapter_that_it_is_made_from(bases)
     before = contents(own)
     assert "is the adapter" in refusal("export", own, out=own)
     assert "is the adapter" in bases.run("llama").refusal(adapter=own, export=own)
+    again = bases.run("llama", adapter=own, export_format="adapter")
+    assert "is the adapter" in again.refusal(export=own)
     assert contents(own) == before
-    bases.run("llama", adapter=own, export=own, export_format="adapter").train().train()
-    assert contents(own) != before
 
 
 def test_a_change_of_the_models_settings_is_honoured_or_named(bases, run, tmp_path):

@@ -168,11 +168,16 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
     return OK;
 }
 
-static Status check_places(const Options *options) {
+static Status check_places(const Options *options, const ModelSource *source) {
     if (!options->out)
         return OK;
-    TRY(run_folder_locate(options->out, options->checkpoint_dir, true, &(RunFolder){0}));
-    return exporter_check_place(options->export_to, options->out, options->checkpoint_dir);
+    RunFolder folder;
+    TRY(run_folder_locate(options->out, options->checkpoint_dir, true, &folder));
+    StartSettings settings = start_settings(options);
+    Status status = export_places_check(&settings.export, folder.checkpoints.text, INT64_MAX,
+                                        source, &settings.data);
+    start_settings_free(&settings);
+    return status;
 }
 
 Status command_plan(const Options *options, int *exit_status) {
@@ -187,7 +192,7 @@ Status command_plan(const Options *options, int *exit_status) {
         source_open_adapted(options->model, options->adapter, &options->model_set, &source));
     TRY_OR_DONE(find_cluster(options, &cluster, &request.node_ranks));
     TRY_OR_DONE(conflicts_refuse(options));
-    TRY_OR_DONE(check_places(options));
+    TRY_OR_DONE(check_places(options, &source));
     TRY_OR_DONE(resolve_config_without_data(options, &cluster, &source, &config));
     run_config_warn_of_idle_ranks(&config);
 

@@ -1,7 +1,6 @@
 #include "engine/cli/config/resolve_config.h"
 
 #include "base/log.h"
-#include "checkpoint/source_export.h"
 #include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/saved_options.h"
@@ -80,11 +79,7 @@ static Status check_groups(const Options *options, const ModelSource *model,
         return fail(ERROR_INPUT, "--frozen-weights has no effect, because nothing is frozen");
     if (options->export_format == EXPORT_ADAPTER && !model->config.lora.rank)
         return fail(ERROR_INPUT, "--export-format adapter needs --lora-rank or --adapter");
-    if (options->export_to && options->export_format == EXPORT_MODEL)
-        TRY(error_context(source_spare_adapter(model, options->export_to), "--export"));
-    if (!options->export_to || !param_groups_need_base(groups))
-        return OK;
-    return error_context(source_spare_base(model, options->export_to), "--export");
+    return OK;
 }
 
 /* `options` starts as what was given and inherited. `data` may be NULL. */

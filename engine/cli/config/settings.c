@@ -132,7 +132,12 @@ StartSettings start_settings(const Options *options) {
                                     .blend = blend_settings(options),
                                     .evaluation = evaluation_paths(options),
                                     .preparing = preparing_settings(options),
-                                    .deciding = token_settings(options)}};
+                                    .deciding = token_settings(options)},
+                           .export = {.target = options->export_to,
+                                      .every = options->export_every,
+                                      .run = options->out,
+                                      .checkpoint_dir = options->checkpoint_dir,
+                                      .tensorboard_dir = options->tensorboard_dir}};
 }
 
 void start_settings_free(StartSettings *settings) {

@@ -1,0 +1,62 @@
+#include "engine/run/exports/export_record.h"
+
+#include "checkpoint/hf/export_target.h"
+
+#define RECORD_NAME ".exports.json"
+
+json_t *export_record_read(const char *checkpoints) {
+    json_t *record;
+    return json_read(path_join(checkpoints, RECORD_NAME).text, &record) == OK ? record
+                                                                              : json_object();
+}
+
+static Path key_of(const char *target) {
+    json_t *text = json_bytes(path_absolute(target).text);
+    Path key = path_format("%s", json_string_value(text));
+    json_decref(text);
+    return key;
+}
+
+Path export_record_target(const char *key) {
+    json_t *text = json_string(key);
+    Path target = path_format("%s", json_bytes_value(text));
+    json_decref(text);
+    return target;
+}
+
+json_t *export_record_get(const json_t *record, const char *target) {
+    return json_object_get(record, key_of(target).text);
+}
+
+Status export_record_put(const char *checkpoints, const char *target, json_t *entries) {
+    json_t *record = export_record_read(checkpoints);
+    if (json_array_size(entries) > 0)
+        json_object_set(record, key_of(target).text, entries);
+    else
+        json_object_del(record, key_of(target).text);
+    json_decref(entries);
+    return json_save(path_join(checkpoints, RECORD_NAME).text, record);
+}
+
+Path export_record_rival(const char *checkpoints, const char *target) {
+    Path owner = export_target_owner(target);
+    if (!owner.text[0] || path_is_same(owner.text, checkpoints))
+        return (Path){""};
+    json_t *record = export_record_read(owner.text);
+    bool claims = export_record_get(record, target);
+    json_decref(record);
+    return claims ? owner : (Path){""};
+}
+
+Status export_record_check(const char *checkpoints, const char *target) {
+    Path rival = export_record_rival(checkpoints, target);
+    if (rival.text[0])
+        return fail(ERROR_INPUT,
+                    "%s is the export of another run, whose checkpoints are in %s; give another "
+                    "name, or move it away",
+                    target, rival.text);
+    json_t *record = export_record_read(checkpoints);
+    Status status = export_target_check(target, export_record_get(record, target));
+    json_decref(record);
+    return status;
+}

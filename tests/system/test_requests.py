@@ -8,7 +8,7 @@ import signal
 import checkpoint_format
 import pytest
 import reference
-from product import Fault, assert_identical, assert_same_arrays, children, contents, execute
+from product import Fault, assert_identical, assert_same_arrays, children, contents, execute, processes
 
 
 def set_aside_lines(run):
@@ -126,14 +126,21 @@ def test_a_signal_does_not_turn_a_stop_into_a_pause(new_run, group, tmp_path, li
     assert (run.status()["state"], run.status()["reason"]) == ("stopped", limit)
 
 
-def signal_during_evaluation(run, group, tmp_path, name, call):
-    fault = Fault(tmp_path / "calls", name, "hold", call)
+def signal_during_evaluation(run, group, tmp_path):
+    """Of step 4, shortly before the last read of its data."""
+    count = Fault(tmp_path / "calls", "long.npy")
+    copy = shutil.copytree(run.folder, tmp_path / "copy")
+    with processes(copy) as trial:
+        words = run.command(out=copy, export=tmp_path / "third", stop_after=3)
+        trial.start_ranks(words, 2, only=0, fault=count)
+        assert trial.statuses() == [0, 0]
+    fault = Fault(tmp_path / "held", "long.npy", "hold", len(count.calls()) - 40)
     group.start_ranks(run.command(), 2, only=0, fault=fault)
     fault.wait_until_held()
     group[1].terminate()
     fault.release()
     assert group.statuses() == [75, 75]
-    assert "was evaluated" in group.log()
+    assert "while step 4 was evaluated" in group.log()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +154,7 @@ def test_an_evaluation_that_a_signal_cuts_short_is_made_up(new_run, group, tmp_p
     whole, run = (new_run(export=tmp_path / name, **flags) for name in ("whole", "broken"))
     whole.train(nproc=2)
     run.train(nproc=2, stop_after=1)
-    signal_during_evaluation(run, group, tmp_path, "long.npy", 60)
+    signal_during_evaluation(run, group, tmp_path)
     assert (run.steps()[-1], run.status()["state"]) == (4, "interrupted")
     assert not (tmp_path / "broken").exists()
 

@@ -83,7 +83,7 @@ def test_a_job_that_was_only_frozen_writes_nothing_once_its_folder_is_taken(new_
 
 def test_a_job_that_is_busy_with_something_else_keeps_its_lock(new_run, group, tmp_path):
     run = new_run().train(stop_after=2)
-    fault = Fault(tmp_path / "calls", "shard-00000.zst", "hold")
+    fault = Fault(tmp_path / "calls", "step-00000002/shard", "hold")
     group.start(fault.prefix + run.command())
     fault.wait_until_held()
     assert "another job is running" in run.refusal()

@@ -136,7 +136,8 @@ class World:
         for content, home in self.users_files.items():
             assert content in contents(home).values()
         assert subject.kept <= subject.all_shards()
-        assert subject.lines <= (lines := subject.all_lines())
+        lines = subject.all_lines()
+        assert subject.lines <= lines
         subject.lines = lines
         link = subject.run.folder / "checkpoints/best"
         now = checkpoint_format.read_manifest(link)["evaluation"] if link.exists() else None
@@ -224,7 +225,9 @@ class World:
             home, step = self.folder / str(len(self.subjects)), int(checkpoint.name[-8:])
             subject = Subject(home, self.oracle.job, parent.line, step)
             self.subjects.append(subject)
-            self.complete(subject, self.ask(subject, checkpoint, None, self.random.choice(RATES)), 2)
+            self.complete(
+                subject, self.ask(subject, checkpoint, None, self.random.choice(RATES)), 2
+            )
 
     def export(self, subject):
         tessera("export", subject.run.folder, out=self.folder / "exported", dtype="fp32")
@@ -233,7 +236,9 @@ class World:
 
     def leave_a_file(self, subject):
         places = [subject.run.folder, subject.run.checkpoint(), self.folder / "exported"]
-        place = self.random.choice(sorted(p for p in places + list(subject.home.glob("model*")) if p.is_dir()))
+        place = self.random.choice(
+            sorted(p for p in places + list(subject.home.glob("model*")) if p.is_dir())
+        )
         content = f"note {len(self.users_files)}".encode()
         (place / f"note-{len(self.users_files)}.txt").write_bytes(content)
         self.users_files[content] = self.folder if place.name == "exported" else subject.home

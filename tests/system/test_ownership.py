@@ -136,7 +136,9 @@ def test_a_save_does_no_more_when_many_checkpoints_are_kept(new_run, tmp_path):
         run.train(stop_after=keep + 1)
         fault = Fault(tmp_path / "calls", run.folder / "checkpoints")
         execute(fault.prefix + run.command(stop_after=3))
-        commits = [i for i, call in enumerate(fault.calls()) if "rename" in call and "partial" in call]
+        commits = [
+            i for i, call in enumerate(fault.calls()) if "rename" in call and "partial" in call
+        ]
         return commits[-1] - commits[-2]
 
     assert calls_of_a_save(30) == calls_of_a_save(2)

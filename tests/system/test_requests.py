@@ -8,7 +8,15 @@ import signal
 import checkpoint_format
 import pytest
 import reference
-from product import Fault, assert_identical, assert_same_arrays, children, contents, execute, processes
+from product import (
+    Fault,
+    assert_identical,
+    assert_same_arrays,
+    children,
+    contents,
+    execute,
+    processes,
+)
 
 
 def set_aside_lines(run):
@@ -39,7 +47,9 @@ def test_a_second_roll_back_with_other_settings_is_carried_out_once(rolled_back,
     assert run.train(stop_after=1).steps() == [2, 4, 5, 6]
 
 
-@pytest.mark.parametrize("change", [{"nproc": 2}, {"steps": 20}, {"save_every": 1}, "moved"], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"nproc": 2}, {"steps": 20}, {"save_every": 1}, "moved"], ids=str
+)
 def test_a_roll_back_is_not_repeated_for_what_leaves_its_steps_alone(rolled_back, tmp_path, change):
     if change == "moved":
         change = {"data": shutil.copy(rolled_back.options["data"], tmp_path / "moved.npy")}
@@ -80,7 +90,10 @@ def test_a_roll_back_can_be_undone_without_mixing_the_two_histories(rolled_back,
     run, abandoned = rolled_back, rolled_back.metrics()[4:]
     run.train(resume=run.folder / "checkpoints/set-aside/step-00000006", lr=5e-3)
     assert run.history() == one_rank.history()[:4] + one_rank.history()[6:]
-    assert_same_arrays(run.state(6), checkpoint_format.read(run.options["resume"].parent / "set-aside/step-00000006"))
+    assert_same_arrays(
+        run.state(6),
+        checkpoint_format.read(run.options["resume"].parent / "set-aside/step-00000006"),
+    )
     assert set_aside_lines(run)[-1] == abandoned
 
 
@@ -89,11 +102,15 @@ def test_another_run_s_checkpoint_sets_all_of_a_folder_s_history_aside(new_run, 
     lines, state = run.metrics(), run.state()
     run.train(resume=one_rank.folder, lr=5e-3, steps=13, accept_changes=True)
     assert (run.column("step"), set_aside_lines(run)) == ([13], [lines])
-    assert_same_arrays(checkpoint_format.read(run.folder / "checkpoints/set-aside/step-00000003"), state)
+    assert_same_arrays(
+        checkpoint_format.read(run.folder / "checkpoints/set-aside/step-00000003"), state
+    )
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "run"])
-def test_a_killed_branch_restarts_after_its_parent_has_moved_on(new_run, one_rank, tmp_path, source):
+def test_a_killed_branch_restarts_after_its_parent_has_moved_on(
+    new_run, one_rank, tmp_path, source
+):
     parent = new_run(save_every=2, keep=1).train(stop_after=4)
     branch = new_run(resume=parent.checkpoint() if source == "checkpoint" else parent.folder)
     execute(Fault(tmp_path / "calls", "step-00000012", "kill").prefix + branch.command(), 137)
@@ -104,7 +121,9 @@ def test_a_killed_branch_restarts_after_its_parent_has_moved_on(new_run, one_ran
 def test_a_stop_request_outlives_a_kill_and_is_then_spent(new_run, tmp_path):
     run = new_run().train(stop_after=2)
     (run.folder / "stop").touch()
-    execute(Fault(tmp_path / "calls", ".status.json.partial", "kill", 6).prefix + run.command(), 137)
+    execute(
+        Fault(tmp_path / "calls", ".status.json.partial", "kill", 6).prefix + run.command(), 137
+    )
     assert run.train().status()["reason"] == "the stop file"
     assert run.train().status()["state"] == "finished"
 

@@ -1,13 +1,11 @@
-"""What a cluster's file system does to a run's folder is found out, or waited out, before step 1."""
+"""What a cluster's file system does to a run is found out, or waited out, before step 1."""
 
 import fcntl
 import os
 import signal
 
 import pytest
-from product import BUILD, Fault, assert_identical, contents, execute, free_port, wait_for
-
-ENDLESS = {"steps": 10**6, "seq_len": 4, "save_every": 20}
+from product import BUILD, Fault, assert_identical, children, contents, execute, free_port
 
 
 @pytest.fixture
@@ -66,19 +64,24 @@ def test_a_lock_that_a_dead_host_holds_is_taken_over(new_run, one_rank):
     assert_identical(run, one_rank)
 
 
-def test_a_job_that_was_only_frozen_writes_nothing_once_its_folder_is_taken(new_run, group, tmp_path):
-    run = new_run(save_mode="sync", **ENDLESS)
-    frozen = group.start(run.command())
-    wait_for(run.steps)
-    os.kill(frozen.pid, signal.SIGSTOP)
+def test_a_job_that_was_only_frozen_writes_nothing_once_its_folder_is_taken(
+    new_run, group, tmp_path
+):
+    run = new_run(save_mode="sync", save_every=4)
+    fault = Fault(tmp_path / "calls", "step-00000008.partial/shard", "hold", 2)
+    group.start(fault.prefix + run.command())
+    fault.wait_until_held()
+    (frozen,) = children(group[0].pid)
+    os.kill(frozen, signal.SIGSTOP)
     try:
         run.train(timeout=4, stop_after=1)
-        before = (run.steps(), run.status(), run.metrics())
+        before = contents(run.folder)
     finally:
-        os.kill(frozen.pid, signal.SIGCONT)
+        fault.release()
+        os.kill(frozen, signal.SIGCONT)
     assert group.statuses() == [1]
     assert "another job has taken" in group.log()
-    assert (run.steps(), run.status(), run.metrics()) == before
+    assert contents(run.folder) == before
 
 
 def test_a_job_that_is_busy_with_something_else_keeps_its_lock(new_run, group, tmp_path):

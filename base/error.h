@@ -11,11 +11,12 @@
 /* Whose fault a failure is. */
 typedef enum {
     OK = 0,
-    ERROR_INPUT,   /* the user's flags or files: exit status 2 */
-    ERROR_SYSTEM,  /* the operating system: disk, memory, network */
-    ERROR_DEVICE,  /* the device or one of its libraries */
-    ERROR_PEER,    /* another rank died */
-    ERROR_TIMEOUT, /* a wait passed its deadline */
+    ERROR_INPUT,       /* the user's flags or files: exit status 2 */
+    ERROR_SYSTEM,      /* the operating system: disk, memory, network */
+    ERROR_DEVICE,      /* the device or one of its libraries */
+    ERROR_PEER,        /* another rank died */
+    ERROR_TIMEOUT,     /* a wait passed its deadline */
+    ERROR_INTERRUPTED, /* nobody's: a signal came before there was anything to save */
 } Status;
 
 enum { ERROR_MESSAGE_BYTES = 4096 };
@@ -35,7 +36,11 @@ Status error_context(Status status, const char *format, ...) PRINTF_LIKE(2);
 
 const char *error_message(void);
 
+enum { EXIT_INTERRUPTED = 75 };
+
 static inline int error_exit_status(Status status) {
+    if (status == ERROR_INTERRUPTED)
+        return EXIT_INTERRUPTED;
     return status == OK ? 0 : status == ERROR_INPUT ? 2 : 1;
 }
 

@@ -4,31 +4,12 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/memory.h"
-#include "base/numbers.h"
-
-/* The number after `label` on the first line that starts with it, or 0. `next`, if not NULL, gets
- * the number after that. */
-static int64_t read_number(const char *path, const char *label, int64_t *next) {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-    int64_t value = 0;
-    char line[256];
-    while (fgets(line, sizeof line, file))
-        if (strncmp(line, label, strlen(label)) == 0) {
-            char *end;
-            value = strtoll(line + strlen(label), &end, 10);
-            if (next)
-                *next = strtoll(end, NULL, 10);
-            break;
-        }
-    fclose(file);
-    return value;
-}
+#include "base/random.h"
 
 void host_unbind_first_thread(void) {
     cpu_set_t set;
@@ -44,30 +25,97 @@ void host_unbind_first_thread(void) {
     (void)sched_setaffinity(0, sizeof set, &set);
 }
 
-int host_cores(void) {
+static uint64_t hash_bytes(uint64_t key, const void *data, size_t bytes) {
+    for (size_t i = 0; i < bytes; i++)
+        key = random_bits(key, ((const unsigned char *)data)[i]);
+    return key;
+}
+
+/* Containers on one machine have different names, and the same boot id. */
+static uint64_t machine_id(void) {
+    HostName name = {{0}};
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(name.text, sizeof name.text, file))
+        name = host_name();
+    if (file)
+        fclose(file);
+    return hash_bytes(0, name.text, sizeof name.text);
+}
+
+/* Where there are too many, the loosest gives way. */
+static void add_limit(HostLimits *limits, HostLimit limit) {
+    HostLimit *loosest = limits->items;
+    for (HostLimit *other = limits->items; other < limits->items + limits->count; other++) {
+        if (other->id == limit.id)
+            return;
+        loosest = other->available > loosest->available ? other : loosest;
+    }
+    if (limits->count < MAX_HOST_LIMITS)
+        limits->items[limits->count++] = limit;
+    else if (limit.available < loosest->available)
+        *loosest = limit;
+}
+
+/* The machine's own is the first of `limits`. */
+static void add_groups(HostLimits *limits, const char *controller,
+                       bool (*read_limit)(const char *, int64_t *, int64_t *)) {
+    uint64_t machine = limits->items[0].id;
+    Names groups = {0};
+    cgroup_list(controller, &groups);
+    for (int i = 0; i < groups.count; i++) {
+        HostLimit limit;
+        struct stat folder;
+        if (stat(groups.items[i], &folder) != 0 ||
+            !read_limit(groups.items[i], &limit.total, &limit.available))
+            continue;
+        limit.id = random_key(random_key(machine, folder.st_dev), folder.st_ino);
+        add_limit(limits, limit);
+    }
+    names_free(&groups);
+}
+
+HostLimits host_core_limits(void) {
+    int64_t online = sysconf(_SC_NPROCESSORS_ONLN);
+    HostLimits limits = {{{machine_id(), online, online}}, 1};
     cpu_set_t set;
-    int64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
-                                                                : sysconf(_SC_NPROCESSORS_ONLN);
-    int64_t period = 0, quota = read_number("/sys/fs/cgroup/cpu.max", "", &period);
-    if (quota > 0 && period > 0)
-        cores = min64(cores, divide_up(quota, period));
-    return (int)max64(cores, 1);
+    if (sched_getaffinity(0, sizeof set, &set) == 0) {
+        int64_t bound = CPU_COUNT(&set);
+        add_limit(&limits,
+                  (HostLimit){hash_bytes(limits.items[0].id, &set, sizeof set), bound, bound});
+    }
+    add_groups(&limits, "cpu", cgroup_read_cores);
+    return limits;
+}
+
+HostLimits host_memory_limits(void) {
+    int64_t installed = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    int64_t available = kernel_number("/proc", "meminfo", "MemAvailable:", NULL) * KIB;
+    HostLimits limits = {{{machine_id(), installed, available > 0 ? available : installed}}, 1};
+    add_groups(&limits, "memory", cgroup_read_memory);
+    return limits;
+}
+
+static HostLimit tightest(HostLimits limits) {
+    HostLimit least = limits.items[0];
+    for (int i = 1; i < limits.count; i++) {
+        least.total = min64(least.total, limits.items[i].total);
+        least.available = min64(least.available, limits.items[i].available);
+    }
+    return least;
+}
+
+int host_cores(void) {
+    return (int)max64(1, tightest(host_core_limits()).total);
 }
 
 void host_memory(int64_t *total_bytes, int64_t *available_bytes) {
-    *total_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    int64_t available = read_number("/proc/meminfo", "MemAvailable:", NULL) * KIB;
-    *available_bytes = available > 0 ? available : *total_bytes;
-    int64_t limit = read_number("/sys/fs/cgroup/memory.max", "", NULL);
-    if (limit > 0) {
-        int64_t used = read_number("/sys/fs/cgroup/memory.stat", "anon ", NULL);
-        *total_bytes = min64(*total_bytes, limit);
-        *available_bytes = min64(*available_bytes, max64(limit - used, 0));
-    }
+    HostLimit least = tightest(host_memory_limits());
+    *total_bytes = least.total;
+    *available_bytes = least.available;
 }
 
 int64_t host_peak_bytes(void) {
-    return read_number("/proc/self/status", "VmHWM:", NULL) * KIB;
+    return max64(0, kernel_number("/proc/self", "status", "VmHWM:", NULL)) * KIB;
 }
 
 HostName host_name(void) {

@@ -67,6 +67,13 @@ void log_error(const char *message) {
         print_line("tessera: error: ", message, false);
 }
 
+void log_failure(Status status) {
+    if (status == ERROR_INTERRUPTED)
+        log_info("%s", error_message());
+    else
+        log_error(error_message());
+}
+
 static Figure scaled(double value, double base, const char *const units[5]) {
     int unit = 0;
     for (; unit < 4 && value >= base; unit++)

@@ -16,6 +16,8 @@ void log_warning(const char *format, ...) PRINTF_LIKE(1);
 /* On a terminal it is cut to fit, and the next line replaces it; elsewhere it is log_info(). */
 void log_progress(const char *format, ...) PRINTF_LIKE(1);
 void log_error(const char *message);
+/* This thread's message, as an error unless `status` is only an interruption. */
+void log_failure(Status status);
 
 /* Figures as people read them. A result lasts until the end of the calling expression. */
 typedef struct {

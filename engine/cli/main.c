@@ -8,6 +8,7 @@
 #include "engine/cli/commands/commands.h"
 #include "kernels/device.h"
 #include "shard/cluster/launch.h"
+#include "shard/cluster/signals.h"
 
 enum { MAX_REQUIRED = 3 };
 
@@ -123,6 +124,8 @@ static Status run_command(const Command *command, int count, char **arguments, i
             printf("\nExample:\n  tessera %s %s\n", command->name, command->example);
             return OK;
         }
+    if (command->bit == COMMAND_TRAIN)
+        signals_catch();
     Options options;
     Status status = options_parse(command->bit, count, arguments, &options);
     if (status == OK)
@@ -163,7 +166,7 @@ int main(int count, char **arguments) {
         status = fail_errno(ERROR_SYSTEM, "cannot write the output");
     if (status == OK)
         return exit_status;
-    log_error(error_message());
+    log_failure(status);
     launch_report_failure(error_message());
     return exit_status ? exit_status : error_exit_status(status);
 }

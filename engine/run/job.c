@@ -1,6 +1,8 @@
 #include "engine/run/job.h"
 
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -10,6 +12,7 @@
 #include "engine/train/trainer.h"
 #include "models/config/config_json.h"
 #include "shard/cluster/agreement.h"
+#include "shard/cluster/host_share.h"
 
 static Status find_cuda(const Backend **backend) {
     TRY(backend_find("cuda", backend));
@@ -33,55 +36,120 @@ Status job_choose_backend(const char *name, const Backend **backend, Path *why_c
 }
 
 /* torchrun sets OMP_NUM_THREADS to 1 by itself, so that one value is not taken as the user's. */
-static int default_threads(int local_size, bool cores_are_own) {
+static int default_threads(int64_t cores) {
     const char *variable = getenv("OMP_NUM_THREADS");
     long asked = variable ? strtol(variable, NULL, 10) : 0;
-    if (asked > (getenv("TORCHELASTIC_RUN_ID") ? 1 : 0))
-        return (int)min64(asked, 1024);
-    int64_t shared = (cores_are_own ? sysconf(_SC_NPROCESSORS_ONLN) : host_cores()) / local_size;
-    return (int)max64(1, min64(host_cores(), shared));
+    return (int)min64(asked > (getenv("TORCHELASTIC_RUN_ID") ? 1 : 0) ? asked : max64(1, cores),
+                      1024);
 }
 
-DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int local_size,
-                                  bool cores_are_own) {
+DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int64_t cores) {
     settings.local_rank = local_rank;
     if (settings.threads == AUTO)
-        settings.threads = default_threads(local_size, cores_are_own);
+        settings.threads = default_threads(cores);
     return settings;
+}
+
+/* 0 for the CPU. */
+static int count_gpus(const Backend *backend) {
+    int gpus = 0;
+    return strcmp(backend->name, "cuda") == 0 && backend->count(&gpus) == OK ? gpus : 0;
+}
+
+/* In a process of its own, because one that has touched CUDA cannot fork ranks. */
+static int count_gpus_apart(const char *backend_name) {
+    signal(SIGCHLD, SIG_DFL);
+    pid_t child = fork();
+    if (child == 0) {
+        const Backend *backend;
+        Status status = job_choose_backend(backend_name, &backend, &(Path){""});
+        _exit(status == OK ? (int)min64(count_gpus(backend), UINT8_MAX) : 0);
+    }
+    int status;
+    bool ended = child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status);
+    return ended ? WEXITSTATUS(status) : 0;
+}
+
+/* As torchrun reads it, except that without GPUs auto is one rank, whose threads take the cores. */
+static Status read_nproc(const char *text, const char *backend_name, int *nproc) {
+    char *end;
+    long number = strtol(text, &end, 10);
+    if (strcmp(text, "auto") == 0)
+        *nproc = (int)max64(1, count_gpus_apart(backend_name));
+    else if (strcmp(text, "gpu") == 0)
+        *nproc = count_gpus_apart(backend_name);
+    else if (strcmp(text, "cpu") == 0)
+        *nproc = host_cores();
+    else if (!*end && number >= 1 && number <= MAX_NPROC)
+        *nproc = (int)number;
+    else
+        return fail(ERROR_INPUT,
+                    "PET_NPROC_PER_NODE is '%s'; it must be auto, gpu, cpu or a whole number from "
+                    "1 to %d",
+                    text, MAX_NPROC);
+    if (*nproc == 0)
+        return fail(ERROR_INPUT, "PET_NPROC_PER_NODE is 'gpu', and this job has no GPU that it can "
+                                 "use; give it a number, or see 'tessera doctor'");
+    return OK;
+}
+
+static Status choose_nproc(const JobSettings *settings, const Launch *launch, int *nproc) {
+    *nproc = settings->nproc;
+    if (settings->nproc_is_saved && launch->nproc)
+        TRY(read_nproc(launch->nproc, settings->backend, nproc));
+    else if (settings->nproc_is_saved && launch->size > 1 && !launch->counts_hosts)
+        *nproc = 1;
+    if (*nproc > 1 && launch->shares_hosts)
+        return fail(ERROR_INPUT,
+                    "%s starts a host's ranks, and %s has already started several on a host; use "
+                    "one or the other, or have it start one process a host",
+                    settings->nproc_is_saved ? "PET_NPROC_PER_NODE" : "--nproc", launch->launcher);
+    return OK;
 }
 
 Status job_start(const JobSettings *settings, Job *job) {
     *job = (Job){0};
-    TRY(launch_from_environment(&job->launch));
-    if (settings->nproc > 1 && job->launch.size > 1 && !settings->nproc_is_saved)
-        return fail(ERROR_INPUT,
-                    "--nproc starts its own ranks, and %s has started %d; use one or the other",
-                    job->launch.launcher, job->launch.size);
-    bool forks = settings->nproc > 1 && job->launch.size == 1;
-    if (forks)
-        TRY(launch_local_ranks(settings->nproc, &job->launch));
-    TRY(control_open(&job->launch, settings->device.timeout, &job->control));
+    Launch *launch = &job->launch;
+    int nproc;
+    TRY(launch_from_environment(launch));
+    TRY(choose_nproc(settings, launch, &nproc));
+    if (nproc > 1)
+        TRY(launch->size > 1 ? launch_host_ranks(nproc, launch)
+                             : launch_local_ranks(nproc, launch));
+    launch->mark = launch_mark(settings->command, settings->folder);
+    TRY(control_open(launch, settings->device.timeout, &job->control));
     job->self = control_membership(job->control);
-    job->settings = device_settings_at(settings->device, job->self->local_rank,
-                                       job->self->local_size, job->launch.cores_are_own);
+    int64_t cores;
+    TRY(host_share(job->control, host_core_limits(), &cores));
+    job->settings = device_settings_at(settings->device, job->self->local_rank, cores);
     TRY(job_choose_backend(settings->backend, &job->backend, &job->why_cpu));
-    int gpus = 0;
-    if (forks && strcmp(job->backend->name, "cuda") == 0 && job->backend->count(&gpus) == OK &&
-        gpus < settings->nproc)
+    int gpus = count_gpus(job->backend);
+    if (gpus > 0 && gpus < nproc)
         return fail(ERROR_INPUT,
                     "--nproc %d needs a GPU for each rank, and there %s %d; lower it, or use "
                     "--device cpu",
-                    settings->nproc, gpus == 1 ? "is" : "are", gpus);
+                    nproc, gpus == 1 ? "is" : "are", gpus);
+    return OK;
+}
+
+Status job_warn_of_idle_gpus(Job *job) {
+    int gpus = count_gpus(job->backend);
+    int64_t most[] = {gpus - job->self->local_size, gpus};
+    TRY(agree_on_maximum(job->control, "idle GPUs", most, COUNT_OF(most)));
+    if (most[0] > 0)
+        log_warning("%lld of a host's GPUs %s left idle; start a rank for each, as --nproc %lld "
+                    "does, or hide the others with CUDA_VISIBLE_DEVICES",
+                    (long long)most[0], most[0] == 1 ? "is" : "are", (long long)most[1]);
     return OK;
 }
 
 static Status measure_memory(Job *job) {
     DeviceInfo info;
     job->backend->describe(job->device, &info);
-    int64_t installed, available;
-    host_memory(&installed, &available);
+    int64_t host_bytes;
+    TRY(host_share(job->control, host_memory_limits(), &host_bytes));
     /* Negated, so that the maximum is the least. */
-    int64_t values[2] = {-info.free_bytes, -available / job->self->local_size};
+    int64_t values[2] = {-info.free_bytes, -host_bytes};
     TRY(agree_on_maximum(job->control, "memory", values, COUNT_OF(values)));
     bool is_cpu = strcmp(job->backend->name, "cpu") == 0;
     job->memory = is_cpu ? (Budget){NO_LIMIT, NO_LIMIT, -values[1]}

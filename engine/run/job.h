@@ -4,11 +4,15 @@
 #include "checkpoint/base_model.h"
 #include "engine/plan/planner.h"
 
+enum { MAX_NPROC = 1024 };
+
 typedef struct {
-    const char *backend;   /* "cpu" or "cuda"; NULL to take CUDA where there is a GPU */
-    DeviceSettings device; /* but for the local rank; its threads may be AUTO */
-    int nproc;             /* ranks to start on this host */
-    bool nproc_is_saved;   /* it comes from a configuration file, so a launcher overrules it */
+    const char *command, *folder; /* which tell this job from another; the second may be NULL */
+    const char *backend;          /* "cpu" or "cuda"; NULL to take CUDA where there is a GPU */
+    DeviceSettings device;        /* but for the local rank; its threads may be AUTO */
+    int nproc;                    /* ranks to start on this host */
+    bool nproc_is_saved; /* it comes from a configuration file, or is the default, so a launcher
+                            overrules it */
 } JobSettings;
 
 typedef struct {
@@ -40,6 +44,8 @@ Status job_check_ranks_agree(Job *job, json_t *settings, const ModelConfig *mode
 Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,
                 TrainerConfig *planned);
 
+/* Every rank calls it. */
+Status job_warn_of_idle_gpus(Job *job);
 /* Says which device was taken and, if the CPU was not asked for, why. */
 void job_log_device(Job *job);
 /* Says how much is left on the fullest GPU, now that the libraries have taken theirs in `step`.
@@ -49,8 +55,8 @@ Status job_log_free_memory(Job *job, int64_t step);
 /* The parts of job_start() that need no other rank. Without a `name`, the CPU is taken only where
  * there is no GPU or no driver, and a driver that is too old or broken is refused. */
 Status job_choose_backend(const char *name, const Backend **backend, Path *why_cpu);
-DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int local_size,
-                                  bool cores_are_own);
+/* For a rank that has `cores` to itself. */
+DeviceSettings device_settings_at(DeviceSettings settings, int local_rank, int64_t cores);
 
 /* All of its ranks, each with the threads that it has for files. */
 Readers job_readers(const Job *job);

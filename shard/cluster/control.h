@@ -4,7 +4,8 @@
  *
  * A job fails as one. Rank 0 settles on a single cause, the verdict, and every rank ends with it:
  * waits here return it and it is put on the attached device. A rank whose main thread does not come
- * back within seconds of the verdict is ended by its control thread.
+ * back within seconds of the verdict is ended by its control thread. A signal to any rank that is
+ * still starting becomes a verdict too, ERROR_INTERRUPTED.
  *
  * Any thread may send and receive, but two threads of a rank must not share a tag.
  */

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "shard/cluster/signals.h"
 
 static const double HEARTBEAT_SECONDS = 0.25;
 /* A peer that has been silent for this long is the first suspect when a wait times out. */
@@ -16,6 +17,8 @@ static const double SILENCE_SECONDS = 0.75;
 static const double SUSPICION_SECONDS = 0.3;
 /* From the verdict to the forced end of a process whose main thread is stuck. */
 static const double EXIT_SECONDS = 5;
+/* The same after a signal: long enough for every rank to hear of it before any is gone. */
+static const double INTERRUPTED_EXIT_SECONDS = 0.5;
 
 static void wake(const ControlThread *thread) {
     eventfd_write(thread->wake, 1);
@@ -125,7 +128,7 @@ Status control_thread_announce(ControlThread *thread) {
     bool recorder = self->rank == (thread->rank0_lost ? 1 : 0);
     if (!thread->recorded) {
         thread->recorded = true;
-        if (recorder && thread->record)
+        if (recorder && thread->record && thread->verdict.status != ERROR_INTERRUPTED)
             thread->record(thread->record_context, thread->verdict.message);
         launch_report_failure(thread->verdict.message);
     }
@@ -139,8 +142,9 @@ static void handle(ControlThread *thread, int index, const Header *header, const
     if (header->activity.count != peer->activity.count)
         peer->moved = peer->heard;
     peer->activity = header->activity;
-    Status status = header->status > OK && header->status <= ERROR_TIMEOUT ? (Status)header->status
-                                                                           : ERROR_PEER;
+    Status status = header->status > OK && header->status <= ERROR_INTERRUPTED
+                        ? (Status)header->status
+                        : ERROR_PEER;
     if (header->kind == MESSAGE_REPORT || header->kind == MESSAGE_VERDICT)
         error_set("%.*s", (int)header->bytes, body);
 
@@ -201,6 +205,15 @@ static void time_device_call(ControlThread *thread, bool suspended) {
     }
 }
 
+/* The main thread may be anywhere: in a library's connect, or reading weights. This rank does not
+ * wait for rank 0's word, which may be stuck too. */
+static void heed_signal(ControlThread *thread) {
+    if (thread->verdict.status != OK || signals_check_start() == OK)
+        return;
+    control_thread_report(thread, thread->membership.rank, ERROR_INTERRUPTED, "");
+    control_thread_decide(thread, ERROR_INTERRUPTED);
+}
+
 static void keep_time(ControlThread *thread, double *last_beat) {
     double now = clock_now();
     if (now - *last_beat >= HEARTBEAT_SECONDS) {
@@ -211,9 +224,11 @@ static void keep_time(ControlThread *thread, double *last_beat) {
     }
     if (thread->suspicion.status != OK && now - thread->suspicion_time > SUSPICION_SECONDS)
         control_thread_decide(thread, failure_raise(&thread->suspicion));
-    if (thread->verdict.status != OK && now - thread->verdict_time > EXIT_SECONDS) {
+    double patience =
+        thread->verdict.status == ERROR_INTERRUPTED ? INTERRUPTED_EXIT_SECONDS : EXIT_SECONDS;
+    if (thread->verdict.status != OK && now - thread->verdict_time > patience) {
         Status status = control_thread_announce(thread);
-        log_error(error_message());
+        log_failure(status);
         _exit(error_exit_status(status));
     }
 }
@@ -239,6 +254,7 @@ static void *run(void *argument) {
         pthread_mutex_lock(&thread->mutex);
         /* If this process was itself suspended, the silence says nothing about the peers. */
         bool suspended = clock_now() - before > 1;
+        heed_signal(thread);
         for (int i = 0; i < count && !thread->closing; i++) {
             if (suspended)
                 thread->peers[i].heard = clock_now();

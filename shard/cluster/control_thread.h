@@ -11,8 +11,6 @@
 #include "shard/cluster/rendezvous.h"
 #include "shard/cluster/wire.h"
 
-enum { MESSAGE_DATA, MESSAGE_HEARTBEAT, MESSAGE_REPORT, MESSAGE_VERDICT, MESSAGE_GOODBYE };
-
 typedef struct Letter {
     struct Letter *next;
     Header header;

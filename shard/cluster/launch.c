@@ -8,23 +8,42 @@
 #include <unistd.h>
 
 #include "base/json.h"
+#include "base/path.h"
 #include "base/random.h"
 
 /* Where no port is given it comes from the job's id, below Linux's ephemeral range. */
 enum { FIRST_DERIVED_PORT = 15000, DERIVED_PORTS = 14000 };
 
+/* torchrun's, which Kubeflow's variables are meant for. */
+enum { DEFAULT_PET_PORT = 29500 };
+
+/* The names of a launcher's variables. */
 typedef struct {
-    const char *name, *rank, *size, *local_rank, *local_size, *job, *step;
+    const char *name, *rank, *size, *local_rank, *local_size, *hosts, *job, *step;
 } Launcher;
 
 /* In order of precedence: under `srun torchrun` both sets are there. A batch script has
  * SLURM_PROCID without a step, and is one process, so a launcher is known by its size. */
 static const Launcher launchers[] = {
-    {"RANK and WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", NULL, NULL},
-    {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-     "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"},
-    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", NULL, "SLURM_JOB_ID",
-     "SLURM_STEP_ID"},
+    {.name = "RANK and WORLD_SIZE",
+     .rank = "RANK",
+     .size = "WORLD_SIZE",
+     .local_rank = "LOCAL_RANK",
+     .local_size = "LOCAL_WORLD_SIZE"},
+    {.name = "mpirun",
+     .rank = "OMPI_COMM_WORLD_RANK",
+     .size = "OMPI_COMM_WORLD_SIZE",
+     .local_rank = "OMPI_COMM_WORLD_LOCAL_RANK",
+     .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
+     .job = "PMIX_NAMESPACE",
+     .step = "OMPI_MCA_ess_base_jobid"},
+    {.name = "srun",
+     .rank = "SLURM_PROCID",
+     .size = "SLURM_STEP_NUM_TASKS",
+     .local_rank = "SLURM_LOCALID",
+     .hosts = "SLURM_STEP_NUM_NODES",
+     .job = "SLURM_JOB_ID",
+     .step = "SLURM_STEP_ID"},
 };
 
 static const char *variable(const char *name) {
@@ -46,10 +65,27 @@ static Status read_number(const char *name, int min, int max, int *value) {
     return OK;
 }
 
-static uint64_t hash_variable(uint64_t key, const char *name) {
-    for (const char *at = variable(name); at && *at; at++)
+static uint64_t hash_text(uint64_t key, const char *text) {
+    for (const char *at = text; at && *at; at++)
         key = random_bits(key, (unsigned char)*at);
     return random_mix(key + 1);
+}
+
+/* "run", "run/" and "./run" are typed alike. */
+static uint64_t hash_path(const char *path) {
+    uint64_t key = path[0] == '/';
+    for (const char *at = path; *(at += strspn(at, "/")); at += strcspn(at, "/")) {
+        Path part = path_format("%.*s", (int)strcspn(at, "/"), at);
+        if (strcmp(part.text, ".") != 0)
+            key = hash_text(key, part.text);
+    }
+    return key;
+}
+
+JobMark launch_mark(const char *command, const char *folder) {
+    return (JobMark){.command = hash_text(0, command),
+                     .folder_as_typed = folder ? hash_path(folder) : 0,
+                     .folder = folder ? hash_path(path_absolute(folder).text) : 0};
 }
 
 Status launch_first_host(const char *list, char *host, int size) {
@@ -72,8 +108,10 @@ Status launch_first_host(const char *list, char *host, int size) {
 
 static Status find_meeting_point(const Launcher *launcher, Launch *launch) {
     if (launcher->job) {
-        launch->token = hash_variable(hash_variable(0, launcher->job), launcher->step);
+        launch->token = hash_text(hash_text(0, variable(launcher->job)), variable(launcher->step));
         launch->port = FIRST_DERIVED_PORT + (int)(launch->token % DERIVED_PORTS);
+    } else if (variable("TORCHELASTIC_RUN_ID")) {
+        launch->token = hash_text(0, variable("TORCHELASTIC_RUN_ID"));
     }
     TRY(read_number("MASTER_PORT", 1, 65535, &launch->port));
     if (!launch->port)
@@ -91,24 +129,77 @@ static Status find_meeting_point(const Launcher *launcher, Launch *launch) {
     return OK;
 }
 
+/* torchrun takes "N" or "MIN:MAX". */
+static Status read_pod_count(int *count) {
+    const char *text = variable("PET_NNODES"), *colon = strchr(text, ':');
+    if (!colon)
+        return read_number("PET_NNODES", 1, MAX_RANKS, count);
+    long most = strtol(colon + 1, NULL, 10);
+    if (most < 1 || most > MAX_RANKS || strcmp(text, path_format("%ld:%ld", most, most).text) != 0)
+        return fail(ERROR_INPUT,
+                    "PET_NNODES is '%s'; Tessera does not start an elastic job itself. Give one "
+                    "number, or run it under torchrun --no-python",
+                    text);
+    *count = (int)most;
+    return OK;
+}
+
+static const char *first_set(const char *name, const char *otherwise) {
+    return variable(name) ? name : otherwise;
+}
+
+/* A PyTorchJob also sets RANK, to the pod's, and WORLD_SIZE, to the number of pods or of ranks. */
+static Status read_pods(Launch *launch) {
+    launch->launcher = "PET_NNODES";
+    launch->counts_hosts = true;
+    launch->port = DEFAULT_PET_PORT;
+    TRY(read_pod_count(&launch->size));
+    const char *rank = first_set("PET_NODE_RANK", "RANK"),
+               *address = variable(first_set("PET_MASTER_ADDR", "MASTER_ADDR"));
+    TRY(read_number(rank, 0, launch->size - 1, &launch->rank));
+    if (launch->size == 1)
+        return OK;
+    if (!variable(rank) || !address)
+        return fail(ERROR_INPUT, "PET_NNODES is %d, and %s is not set; %s", launch->size,
+                    variable(rank) ? "PET_MASTER_ADDR" : "PET_NODE_RANK",
+                    variable("PET_RDZV_ENDPOINT")
+                        ? "to meet at PET_RDZV_ENDPOINT, run Tessera under torchrun --no-python"
+                        : "give each host its number and the address of host 0");
+    snprintf(launch->host, sizeof launch->host, "%s", address);
+    return read_number(first_set("PET_MASTER_PORT", "MASTER_PORT"), 1, 65535, &launch->port);
+}
+
+static Status check_alone(void) {
+    if (variable("RANK") || variable("WORLD_SIZE"))
+        return fail(ERROR_INPUT, "RANK and WORLD_SIZE go together; set both or neither");
+    if (variable("PET_NODE_RANK") && strcmp(variable("PET_NODE_RANK"), "0") != 0)
+        return fail(ERROR_INPUT, "PET_NODE_RANK is set without PET_NNODES; set both or neither");
+    return OK;
+}
+
 Status launch_from_environment(Launch *launch) {
     *launch = (Launch){.launcher = "one process", .size = 1, .local_size = 1, .listener = -1};
+    /* The PET_ variables stay set under the launcher that has read them and started the ranks. */
+    if (!variable("RANK") || !variable("LOCAL_RANK")) {
+        launch->nproc = variable("PET_NPROC_PER_NODE");
+        if (variable("PET_NNODES"))
+            return read_pods(launch);
+    }
     const Launcher *launcher = NULL;
     for (int i = COUNT_OF(launchers) - 1; i >= 0; i--)
         if (variable(launchers[i].size) && variable(launchers[i].rank))
             launcher = &launchers[i];
-    if (!launcher) {
-        bool half = variable("RANK") || variable("WORLD_SIZE");
-        return half ? fail(ERROR_INPUT, "RANK and WORLD_SIZE go together; set both or neither")
-                    : OK;
-    }
+    if (!launcher)
+        return check_alone();
     launch->launcher = variable("TORCHELASTIC_RUN_ID") ? "torchrun" : launcher->name;
-    launch->cores_are_own = launcher->job != NULL;
     launch->local_rank = launch->local_size = -1;
     TRY(read_number(launcher->size, 1, MAX_RANKS, &launch->size));
     TRY(read_number(launcher->rank, 0, launch->size - 1, &launch->rank));
     TRY(read_number(launcher->local_rank, 0, MAX_RANKS, &launch->local_rank));
     TRY(read_number(launcher->local_size, 1, launch->size, &launch->local_size));
+    int hosts = launch->size;
+    TRY(read_number(launcher->hosts, 1, MAX_RANKS, &hosts));
+    launch->shares_hosts = launch->local_size > 1 || hosts < launch->size;
     const char *agent = variable("TORCHELASTIC_USE_AGENT_STORE");
     launch->agent_store = agent && strcmp(agent, "True") == 0;
     return launch->size > 1 ? find_meeting_point(launcher, launch) : OK;

@@ -8,25 +8,40 @@
 
 enum { MAX_RANKS = 65536, ANY_RANK = -1 };
 
+/* Hashes that tell jobs apart where their launcher gives no id. The ranks of one job may have
+ * different working directories, so either form of the folder may be the one that they share. */
+typedef struct {
+    uint64_t command, folder_as_typed, folder;
+} JobMark;
+
 typedef struct {
     const char *launcher; /* for messages */
     int rank, size;
     int local_rank, local_size; /* -1 where the launcher does not say: host names then decide */
+    bool shares_hosts;          /* it is known that some host has several of these processes */
+    bool counts_hosts;          /* it is known that each of them stands for a host */
+    const char *nproc;          /* PET_NPROC_PER_NODE, unless torchrun has acted on it; or NULL */
     char host[256];             /* where to meet */
     int port;
-    bool agent_store;   /* torchrun's agent holds the port, and serves a key-value store on it */
-    bool cores_are_own; /* the launcher may have bound each rank to cores of its own */
-    int listener;       /* rank 0's socket if it is already open, else -1 */
-    uint64_t token;     /* tells this job's ranks from another's */
+    bool agent_store; /* torchrun's agent holds the port, and serves a key-value store on it */
+    int listener;     /* rank 0's socket if it is already open, else -1 */
+    uint64_t token;   /* tells this job's ranks from another's */
+    JobMark mark;     /* the caller sets it */
 } Launch;
 
-/* torchrun's or the bare variables, else srun's, else mpirun's, else a job of one rank. */
+/* Kubeflow's variables, else torchrun's or the bare ones, else mpirun's, else srun's, else a job of
+ * one rank. */
 Status launch_from_environment(Launch *launch);
+/* `folder` is NULL for a command that has none. */
+JobMark launch_mark(const char *command, const char *folder);
 
 /* Forks `ranks` processes that meet on loopback; call it before any thread or device exists. It
  * returns in each of them. The caller itself stays inside to pass signals on and wait for them, and
  * then exits with their status. */
 Status launch_local_ranks(int ranks, Launch *launch);
+/* The same for one host of several: `launch` has a rank for each host, and becomes that of a job
+ * with `ranks` on each. */
+Status launch_host_ranks(int ranks, Launch *launch);
 
 /* The first host of a Slurm list such as "node[001,007-015],host2". */
 Status launch_first_host(const char *list, char *host, int size);

@@ -1,5 +1,4 @@
 /* --nproc: the ranks as children of a parent that only passes signals on and collects statuses. */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -11,14 +10,15 @@
 #include "base/memory.h"
 #include "shard/cluster/launch.h"
 #include "shard/cluster/net.h"
+#include "shard/cluster/signals.h"
 
 /* After one rank has failed, the others get this long to end by themselves. */
 static const double GRACE_SECONDS = 6;
-enum { EXIT_INTERRUPTED = 75, EXIT_QUIT = 130 };
+enum { EXIT_QUIT = 130 };
 
 typedef struct {
     pid_t *children; /* 0 once collected */
-    int count, running;
+    int first_rank, count, running;
     int exit_status;
     double kill_at; /* 0 until a rank fails */
     bool killed;
@@ -40,11 +40,14 @@ static void collect(Family *family) {
         family->running--;
         int code = WIFEXITED(status) ? WEXITSTATUS(status) : 1;
         if (WIFSIGNALED(status) && !family->killed && !family->crash_signal) {
-            family->crashed_rank = rank;
+            family->crashed_rank = family->first_rank + rank;
             family->crash_signal = WTERMSIG(status);
         }
         if (code != 0 && !family->kill_at)
             family->exit_status = code;
+        /* The others have not heard of it if it came before the ranks met. */
+        if (code == EXIT_INTERRUPTED)
+            signal_all(family, SIGTERM);
         if (code != 0 && code != EXIT_INTERRUPTED && !family->kill_at)
             family->kill_at = clock_now() + GRACE_SECONDS;
     }
@@ -73,25 +76,19 @@ static int supervise(Family *family, const sigset_t *signals) {
     return family->exit_status;
 }
 
-Status launch_local_ranks(int ranks, Launch *launch) {
-    *launch = (Launch){.launcher = "--nproc",
-                       .size = ranks,
-                       .local_size = ranks,
-                       .host = "127.0.0.1",
-                       .token = launch_random_token()};
-    TRY(net_listen(launch->host, 0, &launch->listener));
-    launch->port = net_port(launch->listener);
-
+/* `launch` is that of the first. */
+static Status start_children(int ranks, Launch *launch) {
     sigset_t signals, before;
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
-    sigaddset(&signals, SIGINT);
-    sigaddset(&signals, SIGTERM);
-    sigaddset(&signals, SIGUSR1);
+    signals_add_to(&signals);
     sigprocmask(SIG_BLOCK, &signals, &before);
     signal(SIGCHLD, SIG_DFL);
 
-    Family family = {.children = NEW(pid_t, ranks), .count = ranks, .running = ranks};
+    Family family = {.children = NEW(pid_t, ranks),
+                     .first_rank = launch->rank,
+                     .count = ranks,
+                     .running = ranks};
     pid_t parent = getpid();
     for (int rank = 0; rank < ranks; rank++) {
         pid_t child = family.children[rank] = fork();
@@ -106,11 +103,33 @@ Status launch_local_ranks(int ranks, Launch *launch) {
         if (getppid() != parent)
             _exit(1);
         sigprocmask(SIG_SETMASK, &before, NULL);
-        launch->rank = launch->local_rank = rank;
+        launch->rank += rank;
+        launch->local_rank = rank;
         if (rank > 0)
             net_close(&launch->listener);
         return OK;
     }
     net_close(&launch->listener);
     _exit(supervise(&family, &signals));
+}
+
+Status launch_local_ranks(int ranks, Launch *launch) {
+    *launch = (Launch){.launcher = "--nproc",
+                       .size = ranks,
+                       .local_size = ranks,
+                       .host = "127.0.0.1",
+                       .token = launch_random_token()};
+    TRY(net_listen(launch->host, 0, &launch->listener));
+    launch->port = net_port(launch->listener);
+    return start_children(ranks, launch);
+}
+
+Status launch_host_ranks(int ranks, Launch *launch) {
+    if (launch->size > MAX_RANKS / ranks)
+        return fail(ERROR_INPUT, "%d hosts of %d ranks are over the limit of %d ranks",
+                    launch->size, ranks, MAX_RANKS);
+    launch->rank *= ranks;
+    launch->size *= ranks;
+    launch->local_size = ranks;
+    return start_children(ranks, launch);
 }

@@ -86,6 +86,10 @@ static bool wait_ready(int socket, short events, double deadline) {
     }
 }
 
+bool net_wait_readable(int socket, double deadline) {
+    return wait_ready(socket, POLLIN, deadline);
+}
+
 /* Retrying a free local port can hit on that very port as the source, which TCP allows. */
 static bool connected_to_itself(int socket) {
     struct sockaddr_storage own = {0}, peer = {0};

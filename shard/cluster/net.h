@@ -21,9 +21,11 @@ typedef struct {
 Status net_listen(const char *address, int port, int *listener);
 /* The next connection, or -1 if none is waiting. */
 int net_accept(int listener);
-/* Tries again until something listens there. */
+/* Tries again until the name resolves and something listens there. */
 Status net_connect(const char *host, int port, double deadline, int *socket);
 
+/* Whether there is something to receive, or the connection has ended, by `deadline`. */
+bool net_wait_readable(int socket, double deadline);
 Status net_send(int socket, const void *data, int64_t bytes, double deadline);
 Status net_receive(int socket, void *data, int64_t bytes, double deadline);
 

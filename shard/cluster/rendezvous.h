@@ -2,7 +2,8 @@
  *
  * Rank 0 listens on MASTER_PORT itself, unless torchrun's agent holds that port; then it takes a
  * free one and gives it out through the agent's store. It stops listening once all have come, and
- * until then it ignores any connection that is not one of its job's ranks.
+ * until then it turns away any connection that is not one of its job's ranks. A signal to a rank
+ * that has come ends the meeting for all, with ERROR_INTERRUPTED.
  */
 #pragma once
 

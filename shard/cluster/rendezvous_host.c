@@ -10,11 +10,16 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "shard/cluster/agent_store.h"
+#include "shard/cluster/signals.h"
+#include "shard/cluster/wire.h"
 
 /* Callers beyond the job's size that may stay silent before the oldest is dropped. */
 enum { SPARE_CALLERS = 64 };
+/* So that a large job on the wrong port does not flood the log. */
+enum { LOGGED_STRANGERS = 4 };
 
 /* A connection that has not yet said who it is. */
 typedef struct {
@@ -26,12 +31,12 @@ typedef struct {
 typedef struct {
     const Launch *launch;
     Contact *contacts;
-    int listener, missing;
+    int listener, missing, strangers;
     uint64_t token;
     AgentStore store;
     uint64_t *answered; /* [size]: the last random number answered in the store */
     Caller *callers;
-    struct pollfd *polled; /* [capacity + 1] */
+    struct pollfd *polled; /* the callers, the ranks and the listener */
     int capacity, next_caller;
 } Meeting;
 
@@ -80,12 +85,24 @@ static bool has_left(int socket) {
     return got == 0 || (got < 0 && errno != EAGAIN);
 }
 
+static Status refuse_stranger(const char *difference) {
+    return fail(ERROR_INPUT,
+                "that port belongs to another job, with another %s; give each job a MASTER_PORT "
+                "of its own",
+                difference);
+}
+
 static Status check_hello(Meeting *meeting, const Hello *hello) {
+    const JobMark *own = &meeting->launch->mark;
     int size = meeting->launch->size;
     if (strncmp(hello->greeting, GREETING, sizeof hello->greeting) != 0)
         return fail(ERROR_INPUT, "it runs " GREETING "; use one build on every host");
     if (hello->token != meeting->token)
-        return fail(ERROR_INPUT, "that port belongs to another job; set another MASTER_PORT");
+        return refuse_stranger("job id");
+    if (hello->mark.command != own->command)
+        return refuse_stranger("command");
+    if (hello->mark.folder_as_typed != own->folder_as_typed && hello->mark.folder != own->folder)
+        return refuse_stranger("--out");
     if (hello->size != size || hello->rank < 1 || hello->rank >= size)
         return fail(ERROR_INPUT, "it has a job of %d ranks, and this rank one of %d", size,
                     hello->size);
@@ -105,6 +122,9 @@ static void hear(Meeting *meeting, Caller *caller) {
     if (got <= 0 || (caller->received += (size_t)got) < sizeof *hello)
         return;
     if (check_hello(meeting, hello) != OK) {
+        if (strncmp(hello->greeting, "tessera ", 8) == 0 && meeting->strangers++ < LOGGED_STRANGERS)
+            log_warning("a rank from %s was turned away, and told: %s",
+                        net_peer_address(caller->socket).text, error_message());
         send_problem(caller->socket, ERROR_INPUT);
         net_close(&caller->socket);
         return;
@@ -117,28 +137,58 @@ static void hear(Meeting *meeting, Caller *caller) {
     caller->socket = -1;
 }
 
-static void serve(Meeting *meeting) {
-    int capacity = meeting->capacity;
-    assert(capacity > 0);
-    for (int i = 0; i <= capacity; i++)
-        meeting->polled[i] = (struct pollfd){
-            i < capacity ? meeting->callers[i].socket : meeting->listener, POLLIN, 0};
-    if (poll(meeting->polled, (nfds_t)capacity + 1, 10) <= 0)
-        return;
-    for (int i = 0; i < capacity; i++)
-        if (meeting->polled[i].revents)
-            hear(meeting, &meeting->callers[i]);
+/* A rank that has joined speaks only to report a signal. One that has left may come again. */
+static Status hear_member(Meeting *meeting, int rank) {
+    Contact *contact = &meeting->contacts[rank];
+    Header header;
+    if (net_receive(contact->socket, &header, sizeof header, clock_now() + 1) == OK &&
+        header.status == ERROR_INTERRUPTED)
+        return fail(ERROR_INTERRUPTED,
+                    "rank %d on %s was interrupted by a signal while the ranks met; the same "
+                    "command carries on",
+                    rank, contact->host.text);
+    net_close(&contact->socket);
+    meeting->missing++;
+    return OK;
+}
+
+static void take_calls(Meeting *meeting) {
     for (int taken = 0, socket;
          taken < SPARE_CALLERS && (socket = net_accept(meeting->listener)) >= 0; taken++) {
         Caller *caller = &meeting->callers[meeting->next_caller];
-        meeting->next_caller = (meeting->next_caller + 1) % capacity;
+        meeting->next_caller = (meeting->next_caller + 1) % meeting->capacity;
         net_close(&caller->socket);
         *caller = (Caller){.socket = socket};
     }
 }
 
-static Status report_missing(const Meeting *meeting, double timeout) {
-    char list[320] = "";
+static Status serve(Meeting *meeting) {
+    int capacity = meeting->capacity, size = meeting->launch->size;
+    assert(capacity > 0);
+    struct pollfd *callers = meeting->polled, *members = callers + capacity;
+    for (int i = 0; i < capacity; i++)
+        callers[i] = (struct pollfd){meeting->callers[i].socket, POLLIN, 0};
+    for (int rank = 0; rank < size; rank++)
+        members[rank] = (struct pollfd){meeting->contacts[rank].socket, POLLIN, 0};
+    members[size] = (struct pollfd){meeting->listener, POLLIN, 0};
+    if (poll(meeting->polled, (nfds_t)capacity + (nfds_t)size + 1, 10) <= 0)
+        return OK;
+    for (int rank = 1; rank < size; rank++)
+        if (members[rank].revents)
+            TRY(hear_member(meeting, rank));
+    for (int i = 0; i < capacity; i++)
+        if (callers[i].revents)
+            hear(meeting, &meeting->callers[i]);
+    take_calls(meeting);
+    return OK;
+}
+
+typedef struct {
+    char text[320];
+} RankList;
+
+static RankList list_missing(const Meeting *meeting) {
+    RankList list = {""};
     int size = meeting->launch->size;
     for (int first = 1, last; first < size; first = last + 1) {
         last = first;
@@ -146,15 +196,46 @@ static Status report_missing(const Meeting *meeting, double timeout) {
             continue;
         while (last + 1 < size && meeting->contacts[last + 1].socket < 0)
             last++;
-        size_t used = strlen(list);
-        snprintf(list + used, sizeof list - used, last > first ? "%s%d-%d" : "%s%d",
+        size_t used = strlen(list.text);
+        snprintf(list.text + used, sizeof list.text - used, last > first ? "%s%d-%d" : "%s%d",
                  used ? ", " : "", first, last);
     }
-    return fail(ERROR_TIMEOUT,
-                "%d of %d ranks did not join within %g s; missing: %s. Check that they started and "
-                "can reach %s port %d",
-                meeting->missing, size, timeout, list, meeting->launch->host,
-                meeting->launch->port);
+    return list;
+}
+
+static Status wait_for_all(Meeting *meeting, double timeout) {
+    const Launch *launch = meeting->launch;
+    double began = clock_now(), next_notice = began + NOTICE_SECONDS;
+    while (meeting->missing > 0) {
+        TRY(signals_check_start());
+        if (clock_now() > began + timeout)
+            return fail(ERROR_TIMEOUT,
+                        "%d of %d ranks did not join within %g s; missing: %s. Check that they "
+                        "started and can reach %s port %d",
+                        meeting->missing, launch->size, timeout, list_missing(meeting).text,
+                        launch->host, launch->port);
+        if (clock_now() > next_notice) {
+            next_notice = clock_now() + NOTICE_PERIOD_SECONDS;
+            log_info("waiting for rank%s %s of %d to join at %s port %d, for up to %s",
+                     meeting->missing == 1 ? "" : "s", list_missing(meeting).text, launch->size,
+                     launch->host, launch->port, figure_seconds(timeout).text);
+        }
+        if (launch->agent_store)
+            TRY(answer_store(meeting));
+        TRY(serve(meeting));
+    }
+    return OK;
+}
+
+/* Also those whose Hello has not been read yet. */
+static void dismiss_all(Meeting *meeting, Status status) {
+    take_calls(meeting);
+    for (int i = 0; i < meeting->capacity; i++)
+        if (meeting->callers[i].socket >= 0)
+            send_problem(meeting->callers[i].socket, status);
+    for (int rank = 1; rank < meeting->launch->size; rank++)
+        if (meeting->contacts[rank].socket >= 0)
+            send_problem(meeting->contacts[rank].socket, status);
 }
 
 static bool is_remote(int socket) {
@@ -202,26 +283,19 @@ Status rendezvous_host(const Launch *launch, double timeout, Contact *contacts, 
                        .store.socket = -1,
                        .answered = NEW(uint64_t, launch->size),
                        .callers = NEW(Caller, capacity),
-                       .polled = NEW(struct pollfd, capacity + 1),
+                       .polled = NEW(struct pollfd, capacity + launch->size + 1),
                        .capacity = capacity};
     for (int i = 0; i < capacity; i++)
         meeting.callers[i].socket = -1;
 
     Status status;
-    double deadline = clock_now() + timeout;
-    TRY_OR_DONE(open_meeting(&meeting, deadline));
-    while (meeting.missing > 0 && status == OK) {
-        if (clock_now() > deadline)
-            status = report_missing(&meeting, timeout);
-        else if (launch->agent_store)
-            status = answer_store(&meeting);
-        serve(&meeting);
-    }
-    for (int rank = 1; rank < launch->size && status != OK; rank++)
-        if (contacts[rank].socket >= 0)
-            send_problem(contacts[rank].socket, status);
+    TRY_OR_DONE(open_meeting(&meeting, clock_now() + timeout));
+    signals_enter(STAGE_STARTING);
+    status = wait_for_all(&meeting, timeout);
     if (status == OK)
         status = welcome_all(&meeting, welcome);
+    else
+        dismiss_all(&meeting, status);
 done:
     for (int i = 0; i < capacity; i++)
         net_close(&meeting.callers[i].socket);

@@ -151,6 +151,7 @@ Status command_doctor(const Options *options, int *exit_status) {
     Doctor doctor = {0};
     json_t *report = json_object();
     JobSettings settings = job_settings(options);
+    settings.command = "doctor";
     Status status = job_start(&settings, &doctor.job);
     if (status == OK)
         status = examine(&doctor, report);

@@ -106,6 +106,7 @@ static void print_result(const Options *options, const Score *score) {
 static Status evaluate(const Options *given, Evaluation *evaluation) {
     Options options = *given; /* it shares the texts */
     JobSettings job = job_settings(given);
+    job.command = "eval";
     TRY(job_start(&job, &evaluation->job));
     TRY(open_inputs(&options, evaluation));
     TRY(load_model(&options, evaluation));

@@ -66,7 +66,7 @@ Status command_generate(const Options *options, int *exit_status) {
     ParamGrouping groups = {0};
     Predictor predictor = {0};
     JobSettings settings = job_settings(options);
-    Job job = {.settings = device_settings_at(settings.device, 0, 1, false)};
+    Job job = {.settings = device_settings_at(settings.device, 0, host_cores())};
     job.settings.attention = ATTENTION_PLAIN; /* the length changes with every token */
     job.settings.no_autotune = true;          /* so that a seed gives the same text again */
     PromptSettings prompt = {.prompt = options->prompt,

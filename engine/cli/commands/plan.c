@@ -164,7 +164,7 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
     int usual = strcmp(cluster->backend->name, "cpu") == 0 ? cluster->ranks : GPUS_PER_NODE;
     *node_ranks = (int)min64(cluster->ranks,
                              options->ranks_per_node == AUTO ? usual : options->ranks_per_node);
-    cluster->device = device_settings_at(job.device, 0, *node_ranks, false);
+    cluster->device = device_settings_at(job.device, 0, host_cores() / *node_ranks);
     return OK;
 }
 

@@ -61,9 +61,11 @@ static Status open_run(const Options *options, Training *training, Failure *dama
 
 static Status train(const Options *options, Training *training, int *exit_status) {
     JobSettings job = job_settings(options);
+    job.command = "train";
+    job.folder = options->out;
     TRY(job_start(&job, &training->job));
-    signals_catch();
     TRY(conflicts_refuse(options));
+    TRY(job_warn_of_idle_gpus(&training->job));
     TRY(start_open(&training->settings, training->job.control, &training->start));
     TRY(job_open_device(&training->job));
     for (;;) {
@@ -74,6 +76,7 @@ static Status train(const Options *options, Training *training, int *exit_status
         forget_config(training);
         TRY(start_skip_checkpoint(&training->start, &damage));
     }
+    signals_enter(STAGE_TRAINING);
     TRY(run_begin(&training->run));
     return run_loop(&training->run, exit_status);
 }

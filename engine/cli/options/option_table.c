@@ -264,7 +264,7 @@ const Option option_table[] = {
      .help = "Use N CPU threads on each rank. Auto shares the cores among a host's ranks."},
     {.name = "nproc", .group = "Where", .commands = JOB, .role = ROLE_FREE, .type = TYPE_INTEGER,
      .offset = AT(nproc), .form = "N", .fallback = "1", .min = 1, .max = 1024,
-     .help = "Start N ranks on this host, without a launcher."},
+     .help = "Start N ranks on this host. Under a launcher, have that start one process a host."},
     {.name = "timeout", .group = "Where", .commands = JOB, .role = ROLE_FREE, .type = TYPE_DURATION,
      .offset = AT(timeout), .form = "SECONDS", .fallback = "600", .min = 0.1, .max = 1e7,
      .help = "Fail when any wait takes longer than this."},

@@ -18,7 +18,6 @@
 #include "data/selection/corpus_files.h"
 #include "engine/run/files/visibility.h"
 #include "shard/cluster/agreement.h"
-#include "shard/cluster/signals.h"
 
 enum { MAX_DEPTH = 64, MAX_TEMPLATE_BYTES = 128 << 20 };
 
@@ -166,19 +165,15 @@ done:
  * called back; an interrupted preparation is taken up again, as after a crash. */
 static void wait_together(Control *control, Preparation *work) {
     for (double pause = 0.001;; pause = pause < 0.2 ? 2 * pause : pause) {
-        int64_t votes[] = {!work->done, signals_received()};
+        int64_t busy = !work->done;
         control_mark(control, 0, "preparing the data");
-        Status status = agree_on_maximum(control, "preparing", votes, COUNT_OF(votes));
+        Status status = agree_on_maximum(control, "preparing", &busy, 1);
         if (status != OK) {
-            log_error(error_message());
+            status = control_conclude(control, status);
+            log_failure(status);
             _exit(error_exit_status(status));
         }
-        if (votes[1]) {
-            log_info("interrupted by %s; the same command carries on", signals_name((int)votes[1]));
-            (void)control_conclude(control, OK);
-            _exit(EXIT_INTERRUPTED);
-        }
-        if (!votes[0])
+        if (!busy)
             return;
         clock_sleep(pause);
     }

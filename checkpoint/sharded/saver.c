@@ -108,6 +108,7 @@ static void *run_save(void *argument) {
         saver->failures_in_a_row++;
     }
     free(shards);
+    saver->ended = clock_now();
     return NULL;
 }
 

@@ -34,6 +34,7 @@ typedef struct {
     Control *control;
     SaveRequest request;
     double started, stall;
+    _Atomic double ended; /* before `started` while a save is under way */
     pthread_t thread;
     bool in_flight;
     /* The rest is the saving thread's until saver_wait(), but for the count. */

@@ -8,6 +8,7 @@
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
 #include "shard/cluster/agreement.h"
+#include "shard/cluster/signals.h"
 
 static void describe_strategy(const Run *run) {
     const Trainer *trainer = &run->trainer;
@@ -244,6 +245,7 @@ Status run_begin(Run *run) {
     if (run_saves(run) &&
         !(run_is_finished(run) && trainer->saver.saved_step == run->progress->step))
         TRY(rehearse_save(control, run->start->folder.checkpoints.text));
+    signals_enter(STAGE_TRAINING);
     if (first)
         TRY(take_over(run));
     TRY(agree_broadcast(control, "the best step", &run->progress->record, sizeof(ScoreRecord)));

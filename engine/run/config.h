@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int64_t after_steps; /* of this launch; 0 for no limit, as for the next */
-    double max_runtime;
+    double max_runtime;  /* or AUTO, which is none too */
     int64_t max_skipped_steps;
 } StopSettings;
 

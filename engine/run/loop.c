@@ -72,6 +72,8 @@ static Status report_step(Loop *loop, int64_t step) {
         .score_count = run->evaluator.score_count};
     run->evaluator.score_count = 0;
     run->reported = step;
+    deadline_note_step(&run->deadline, report.seconds,
+                       trainer_micro_batches(trainer, size.samples));
     run->progress->counts = report.state;
     if (report.state.targets > 0) /* a step without any says nothing of the weights */
         run->progress->skipped_in_a_row =
@@ -127,6 +129,7 @@ static Status count_votes(Loop *loop) {
     /* Another rank may be waiting for a collective that this one failed to queue, and never vote.
      */
     TRY(device_check(run->job->device));
+    deadline_review(&run->deadline, &run->trainer);
     votes->signal = signals_received();
     if (is_first_rank(loop)) {
         double now = clock_now();
@@ -320,6 +323,8 @@ static Status take_step(Loop *loop, bool *stopping) {
     run->progress->step = step;
     if (evaluator_is_due(&run->evaluator, step))
         TRY(evaluate(loop, step));
+    if (step == loop->first_step && run->deadline.applies) /* timed before more are queued */
+        TRY(collect(loop, step));
 
     loop->votes.save |= is_multiple(step, config->save.every) ||
                         is_multiple(step, config->save.keep_every) ||

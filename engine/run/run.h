@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "engine/run/config.h"
+#include "engine/run/deadline.h"
 #include "engine/run/files/retention.h"
 #include "engine/run/job.h"
 #include "engine/run/start.h"
@@ -21,6 +22,7 @@ typedef struct {
     Progress *progress;
     double launched;
 
+    Deadline deadline; /* the caller may open it */
     Trainer trainer;
     json_t *settings; /* as planned */
     Evaluator evaluator;

@@ -22,6 +22,7 @@ PATIENCE = 240  # seconds after which a test gives up on a process; not a measur
 FIRST_PORT, WORKER_PORTS = 10000, 250
 PORT_TURNS = itertools.count(os.getpid())
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "TORCHELASTIC_")
+LAUNCHER_VARIABLES += ("PET_",)
 NO_AWS_ACCOUNT = {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,

@@ -7,7 +7,6 @@
 #include "engine/cli/config/conflicts.h"
 #include "engine/cli/config/resolve_config.h"
 #include "engine/run/run.h"
-#include "shard/cluster/signals.h"
 
 typedef struct {
     StartSettings settings;
@@ -66,6 +65,8 @@ static Status train(const Options *options, Training *training, int *exit_status
     TRY(job_start(&job, &training->job));
     TRY(conflicts_refuse(options));
     TRY(job_warn_of_idle_gpus(&training->job));
+    TRY(deadline_open(&training->run.deadline, &training->job,
+                      options->max_runtime != 0 && options->save_mode != SAVE_OFF));
     TRY(start_open(&training->settings, training->job.control, &training->start));
     TRY(job_open_device(&training->job));
     for (;;) {
@@ -76,7 +77,6 @@ static Status train(const Options *options, Training *training, int *exit_status
         forget_config(training);
         TRY(start_skip_checkpoint(&training->start, &damage));
     }
-    signals_enter(STAGE_TRAINING);
     TRY(run_begin(&training->run));
     return run_loop(&training->run, exit_status);
 }

@@ -336,9 +336,10 @@ const Option option_table[] = {
      .type = TYPE_INTEGER, .offset = AT(stop_after), .form = "N", .fallback = "0", .max = 1e10,
      .help = "Save and stop after N steps in this launch. With 0 there is no limit."},
     {.name = "max-runtime", .group = "Saving", .commands = RUN, .role = ROLE_LAUNCH,
-     .type = TYPE_DURATION, .offset = AT(max_runtime), .form = "TIME", .fallback = "0", .max = 1e9,
-     .help = "Save and stop at the first step past this time, such as 3h50m. With 0 there is no "
-             "limit."},
+     .type = TYPE_DURATION, .offset = AT(max_runtime), .form = "auto|TIME", .fallback = "auto",
+     .max = 1e9,
+     .help = "Save and stop at the first step past this time, such as 3h50m. A run also stops "
+             "in time for SLURM_JOB_END_TIME, unless this is 0."},
     {.name = "resume", .group = "Saving", .commands = RUN, .role = ROLE_LAUNCH, .type = TYPE_TEXT,
      .offset = AT(resume), .form = "auto|never|PATH", .fallback = "auto",
      .help = "Choose where to start. Auto carries on from the run's newest valid checkpoint, and "

@@ -88,13 +88,17 @@ static Status set_file_aside(const Draft *draft, const char *aside, const char *
 static Status retire(const Draft *draft, const char *aside, const char *name, Fate fate) {
     const char *target = draft->target.text, *partial = draft->partial.text;
     if (fate == FATE_SET_ASIDE)
-        TRY(set_file_aside(draft, aside, name));
-    else
-        TRY(move(target, fate == FATE_DELETE ? path_join(partial, DELETED_FOLDER).text : partial,
-                 name));
-    if (strchr(name, '/'))
-        rmdir(path_parent(path_join(target, name).text).text); /* if it holds nothing */
-    return OK;
+        return set_file_aside(draft, aside, name);
+    return move(target, fate == FATE_DELETE ? path_join(partial, DELETED_FOLDER).text : partial,
+                name);
+}
+
+static void remove_emptied_folders(const char *target, const char *name) {
+    Path inner = path_format("%s", name);
+    while (strchr(inner.text + 1, '/')) {
+        inner = path_parent(inner.text);
+        rmdir(path_join(target, inner.text).text);
+    }
 }
 
 /* Any number of its moves may have been made already. */
@@ -115,6 +119,9 @@ static Status make_moves(const Draft *draft, const char *aside, json_t *retired,
         if (has(target, name)) /* it has come since the plan was made */
             TRY(set_file_aside(draft, aside, name));
         TRY(move(partial, target, name));
+    }
+    json_object_foreach(retired, name, value) {
+        remove_emptied_folders(target, name);
     }
     return folder_sync(target);
 }

@@ -13,6 +13,21 @@
 
 #define ACL_ATTRIBUTE "system.posix_acl_access"
 
+Path place_resolve(const char *path) {
+    Path resolved = path_format("%s", path);
+    for (;;) {
+        Path absolute = path_format("%s/", path_absolute(resolved.text).text);
+        char *dots = strstr(absolute.text, "/../");
+        if (!dots || absolute.text[0] != '/')
+            return resolved;
+        *dots = '\0';
+        resolved = path_join(path_parent(absolute.text).text, dots + strlen("/../"));
+        size_t length = strlen(resolved.text);
+        if (length > 1)
+            resolved.text[length - 1] = '\0';
+    }
+}
+
 bool place_is_taken(const char *path) {
     struct stat info;
     return lstat(path, &info) == 0 || path_exists(path);

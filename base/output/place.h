@@ -3,6 +3,9 @@
 
 #include "base/path.h"
 
+/* `new/../model` will be `model` once `new` is made, so it is taken for that now. Any path without
+ * such a detour is given back as it is. */
+Path place_resolve(const char *path);
 /* Whether anything has the name, even a link that leads nowhere. */
 bool place_is_taken(const char *path);
 /* Whether `path` is `folder` or lies below it, through whatever links and mounts. Neither need

@@ -27,6 +27,8 @@ Status export_files(ExportContents write, const ExportedModel *model,
     ExportWriter writer = {0};
     TRY(export_target_check(request->target, request->claim ? request->claim->made : NULL));
     TRY_OR_DONE(export_writer_open(request->target, &writer));
+    if (request->claim && request->claim->like)
+        TRY_OR_DONE(export_writer_imitate(&writer, request->claim->like));
     TRY_OR_DONE(write(model, request, &writer));
     TRY_OR_DONE(export_writer_finish(&writer));
     status = export_target_publish(model, request, &writer);

@@ -25,6 +25,7 @@ typedef struct {
     /* Given the new inventory, before the target changes. */
     Status (*announce)(void *context, json_t *files);
     void *context;
+    const char *like; /* an export whose permissions a new target is to have; or NULL */
 } ExportClaim;
 
 typedef enum { EXPORT_MODEL, EXPORT_ADAPTER } ExportFormat;

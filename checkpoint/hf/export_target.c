@@ -365,5 +365,5 @@ Status export_target_set_aside(const char *target, const json_t *files, bool kee
         return OK;
     return !is_archive(target) && (keep_folder || !place_has_room_beside(target))
                ? empty_folder(target, files)
-               : draft_set_aside(target, export_writer_suffix(target));
+               : draft_set_aside(path_absolute(target).text, export_writer_suffix(target));
 }

@@ -6,9 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/output/place.h"
 
 enum { BLOCK_BYTES = 1 << 16 };
 
@@ -84,6 +86,13 @@ Status export_writer_open(const char *target, ExportWriter *writer) {
     if (kind_of(target))
         draft_make_private(&writer->draft); /* the archive that it replaces may be */
     return kind_of(target) ? open_archive(writer, kind_of(target)) : OK;
+}
+
+Status export_writer_imitate(const ExportWriter *writer, const char *other) {
+    if (path_exists(writer->draft.target.text) || access(other, W_OK) != 0)
+        return OK;
+    return place_copy_access(other,
+                             writer->archive ? writer->file.path : writer->draft.partial.text);
 }
 
 static void note_file(ExportWriter *writer) {

@@ -23,6 +23,8 @@ const char *export_writer_suffix(const char *target);
 
 /* Close it even if this fails. */
 Status export_writer_open(const char *target, ExportWriter *writer);
+/* Gives a target that is new the permissions of another export, if that is there. */
+Status export_writer_imitate(const ExportWriter *writer, const char *other);
 /* Starts the next file, which may be in a folder. Exactly `bytes` must then be appended. */
 Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes);
 Status export_writer_append(ExportWriter *writer, const void *data, int64_t bytes);

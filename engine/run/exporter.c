@@ -97,7 +97,8 @@ static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
                          .supersedes =
                              !json_is_true(json_object_get(last_made(task), "on_the_way")),
                          .announce = announce,
-                         .context = task};
+                         .context = task,
+                         .like = task->on_the_way ? settings->target : NULL};
     ModelSource source;
     Status status = source_open(catalog_path(checkpoints.text, task->step).text, NULL, &source);
     const char *recorded = base_model_path(source.base_record);

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/output/place.h"
 #include "bucket/listing.h"
 #include "bucket/url.h"
 #include "checkpoint/hf/export_writer.h"
@@ -132,6 +133,14 @@ static Status refuse_format(const char *flag, const char *path, bool may_be_arch
     return OK;
 }
 
+static void resolve_output(char **path) {
+    if (!*path)
+        return;
+    char *resolved = memory_format("%s", place_resolve(*path).text);
+    free(*path);
+    *path = resolved;
+}
+
 Status options_settle_paths(CommandBit command, Options *options) {
     static const char model[] =
         "an export is a Hugging Face folder of safetensors, or an archive of one (.tar, .tar.gz, "
@@ -141,6 +150,8 @@ Status options_settle_paths(CommandBit command, Options *options) {
             TRY(settle_option(option, takes_bucket(command, option), options));
     for (int i = 0; i < options->arguments.count; i++)
         TRY(settle_path(&options->arguments.items[i], false, command != COMMAND_PREPARE));
+    resolve_output(command == COMMAND_EXPORT || command == COMMAND_PREPARE ? &options->out
+                                                                           : &options->export_to);
     TRY(refuse_format("export", options->export_to, true, model));
     TRY(refuse_format("checkpoint-dir", options->checkpoint_dir, false, "checkpoints are folders"));
     return refuse_format("out", options->out, command == COMMAND_EXPORT,

@@ -21,7 +21,10 @@ Path export_record_target(const char *key) {
     json_t *text = json_string(key);
     Path target = path_format("%s", json_bytes_value(text));
     json_decref(text);
-    return target;
+    /* The slash keeps a folder from being taken for an archive. */
+    return path_is_folder(target.text) && *export_writer_suffix(target.text)
+               ? path_join(target.text, "")
+               : target;
 }
 
 json_t *export_record_get(const json_t *record, const char *target) {

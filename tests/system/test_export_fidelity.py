@@ -115,6 +115,7 @@ def test_a_nul_in_a_template_is_kept(tune, tmp_path):
     model = make(tmp_path / "model", template=named, save_jinja_files=False)
     tune(make(tmp_path / "base", template=None), rows(tmp_path), tokenizer=model).train()
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == named["default"]
+    shutil.rmtree(tmp_path / "out")
     tune(model, rows(tmp_path), chat_template="chatml").train()
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template["rag"] == "\0"
 

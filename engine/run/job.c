@@ -107,8 +107,16 @@ static Status choose_nproc(const JobSettings *settings, const Launch *launch, in
     return OK;
 }
 
+/* Ranks that name it differently have different working directories. */
+static Status agree_on_folder(Job *job, const char *folder) {
+    int64_t typed = (int64_t)job->launch.mark.folder_as_typed, extremes[] = {typed, ~typed};
+    TRY(agree_on_maximum(job->control, "the folder's name", extremes, COUNT_OF(extremes)));
+    job->folder = extremes[0] == ~extremes[1] ? path_format("%s", folder) : path_absolute(folder);
+    return OK;
+}
+
 Status job_start(const JobSettings *settings, Job *job) {
-    *job = (Job){0};
+    *job = (Job){.signal_hazard = launch_signal_hazard()};
     Launch *launch = &job->launch;
     int nproc;
     TRY(launch_from_environment(launch));
@@ -119,6 +127,8 @@ Status job_start(const JobSettings *settings, Job *job) {
     launch->mark = launch_mark(settings->command, settings->folder);
     TRY(control_open(launch, settings->device.timeout, &job->control));
     job->self = control_membership(job->control);
+    if (settings->folder)
+        TRY(agree_on_folder(job, settings->folder));
     int64_t cores;
     TRY(host_share(job->control, host_core_limits(), &cores));
     job->settings = device_settings_at(settings->device, job->self->local_rank, cores);
@@ -132,7 +142,9 @@ Status job_start(const JobSettings *settings, Job *job) {
     return OK;
 }
 
-Status job_warn_of_idle_gpus(Job *job) {
+Status job_warn_of_launch(Job *job) {
+    if (job->signal_hazard)
+        log_warning("%s", job->signal_hazard);
     int gpus = count_gpus(job->backend);
     int64_t most[] = {gpus - job->self->local_size, gpus};
     TRY(agree_on_maximum(job->control, "idle GPUs", most, COUNT_OF(most)));

@@ -17,6 +17,8 @@ typedef struct {
 
 typedef struct {
     Launch launch;
+    const char *signal_hazard;
+    Path folder; /* the settings', in a form that the ranks can pass to each other */
     Control *control;
     const Membership *self;
     const Backend *backend;
@@ -44,8 +46,8 @@ Status job_check_ranks_agree(Job *job, json_t *settings, const ModelConfig *mode
 Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,
                 TrainerConfig *planned);
 
-/* Every rank calls it. */
-Status job_warn_of_idle_gpus(Job *job);
+/* Of GPUs that are left idle, and of signals that may not arrive. Every rank calls it. */
+Status job_warn_of_launch(Job *job);
 /* Says which device was taken and, if the CPU was not asked for, why. */
 void job_log_device(Job *job);
 /* Says how much is left on the fullest GPU, now that the libraries have taken theirs in `step`.

@@ -205,6 +205,27 @@ Status launch_from_environment(Launch *launch) {
     return launch->size > 1 ? find_meeting_point(launcher, launch) : OK;
 }
 
+const char *launch_signal_hazard(void) {
+    if (variable("OMPI_COMM_WORLD_SIZE"))
+        return "mpirun kills its ranks within a second of passing SIGTERM on, which may be too "
+               "soon to save; stop the job with SIGUSR1";
+    if (!variable("SLURM_JOB_ID"))
+        return NULL;
+    if (variable("TORCHELASTIC_RUN_ID")) {
+        const char *handled = variable("TORCHELASTIC_SIGNALS_TO_HANDLE");
+        return handled && strstr(handled, "SIGUSR1")
+                   ? NULL
+                   : "sbatch --signal=USR1 would kill torchrun before the ranks save; give "
+                     "torchrun "
+                     "--signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGUSR1, or use --signal=TERM";
+    }
+    const char *script = variable("SLURM_TASK_PID");
+    if (variable("SLURM_STEP_ID") || !script || strtol(script, NULL, 10) == getpid())
+        return NULL;
+    return "without srun, sbatch --signal does not reach this process; start it with srun, or with "
+           "exec and --signal=B:USR1@300";
+}
+
 void launch_report_failure(const char *message) {
     const char *path = variable("TORCHELASTIC_ERROR_FILE");
     if (!path)

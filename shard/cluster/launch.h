@@ -32,6 +32,9 @@ typedef struct {
 /* Kubeflow's variables, else torchrun's or the bare ones, else mpirun's, else srun's, else a job of
  * one rank. */
 Status launch_from_environment(Launch *launch);
+/* Why a signal that pre-empts this job may not let it save, and what to do; NULL if nothing is
+ * known against it. Call it before forking. */
+const char *launch_signal_hazard(void);
 /* `folder` is NULL for a command that has none. */
 JobMark launch_mark(const char *command, const char *folder);
 

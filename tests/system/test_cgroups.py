@@ -146,12 +146,19 @@ def quota(path, microseconds):
     [
         ("0::/a/b", V2, {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 1),
         ("0::/a/b", V2, {"a/b/cpu.max": "150000 100000", "a/cpu.max": "max 100000"}, 2),
-        ("2:cpu,cpuacct:/a/b", HYBRID, quota("cpu,cpuacct/a/b", -1) | quota("cpu,cpuacct/a", 100000), 1),
+        (
+            "2:cpu,cpuacct:/a/b",
+            HYBRID,
+            quota("cpu,cpuacct/a/b", -1) | quota("cpu,cpuacct/a", 100000),
+            1,
+        ),
         ("2:cpu,cpuacct:/a\n3:cpuset:/b", HYBRID, quota("cpu,cpuacct/b", 100000), 1024),
     ],
     ids=["v2, above", "v2, a part counts", "v1, above", "v1, another's"],
 )
 def test_threads_follow_the_cpu_quota(new_run, tmp_path, groups, mounts, files, cores):
     words = new_run(threads="auto", steps=1).command()
-    log = execute(inside(tmp_path, groups, mounts, files) + words, env={"OMP_NUM_THREADS": ""}).stderr
+    log = execute(
+        inside(tmp_path, groups, mounts, files) + words, env={"OMP_NUM_THREADS": ""}
+    ).stderr
     assert int(re.search(r"(\d+) threads?\)", log)[1]) == min(cores, len(os.sched_getaffinity(0)))

@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from product import (
     free_port,
     tessera,
     wait_for,
+    warnings,
 )
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--monitor-interval=0.1"]
@@ -132,7 +134,8 @@ exit $((first > $? ? first : $?))
 
 
 def test_the_manuals_sbatch_script_requeues_until_done(new_run, hosts, group, tmp_path):
-    script = re.search(r"```sh\n(#!.*?)```", (ROOT / "docs/launch.md").read_text(), re.DOTALL)[1]
+    script = (ROOT / "docs/examples/train.sbatch").read_text()
+    assert f"```sh\n{script}```" in (ROOT / "docs/launch.md").read_text()
     requests = tmp_path / "requests"
     programs = {"job": script, "srun": SRUN, "scontrol": f"#!/bin/sh\necho $* >> {requests}"}
     for name, text in programs.items():
@@ -156,6 +159,37 @@ def test_the_manuals_sbatch_script_requeues_until_done(new_run, hosts, group, tm
     assert group.statuses() == [75, 0]
     assert f"at step {saved}," in group.log(1)
     assert requests.read_text() == "requeue 77\n"
+    group.start(words, env | {"SLURM_JOB_END_TIME": int(time.time()) + 5})
+    assert group.statuses() == [75, 0, 75]
+    assert requests.read_text() == "requeue 77\n" * 2
+
+
+def test_torchrun_passes_slurms_warning_on_if_it_is_told_to(new_run, hosts, group):
+    run = new_run(steps=10**6)
+    agent = [*TORCHRUN, *rendezvous("standalone"), "--nproc-per-node=2"]
+    agent += ["--signals-to-handle", "SIGTERM,SIGINT,SIGHUP,SIGUSR1"]
+    group.start(hosts[0] + agent + run.command(), {"SLURM_JOB_ID": 77})
+    wait_for(run.metrics)
+    group[0].send_signal(signal.SIGUSR1)
+    group.statuses()
+    assert (run.status()["reason"], run.steps()) == ("SIGUSR1", [len(run.metrics())])
+    assert not warnings(group.log())
+
+
+@pytest.mark.parametrize(
+    ("script", "remedy"),
+    [
+        ('"$@"; true', "start it with srun"),
+        ('exec "$@"', None),
+        ('SLURM_STEP_ID=0 "$@"; true', None),
+        ('TORCHELASTIC_RUN_ID=a "$@"', "--signals-to-handle"),
+        ('OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 "$@"', "with SIGUSR1"),
+    ],
+)
+def test_a_launch_that_loses_signals_draws_a_warning(new_run, script, remedy):
+    batch = ["bash", "-c", f"export SLURM_JOB_ID=77 SLURM_TASK_PID=$$; {script}", "bash"]
+    said = warnings(execute(batch + new_run(steps=1, warmup_steps=0, nproc=2).command()).stderr)
+    assert [remedy in line for line in said] == ([True] if remedy else [])
 
 
 def test_a_timeout_lists_the_missing_ranks(new_run, group):

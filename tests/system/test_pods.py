@@ -22,7 +22,9 @@ from product import (
 from simulated import planted
 
 # A pod's own /etc/hosts is all that it looks names up in.
-IN_POD = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
+IN_POD = (
+    'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
+)
 
 
 @pytest.fixture(scope="module")
@@ -184,14 +186,15 @@ def test_ranks_of_other_jobs_are_turned_away_and_the_job_trains(job, new_run, gr
 
 
 def test_ranks_of_one_job_may_have_different_working_directories(new_run, group, tmp_path):
-    run = new_run()
+    run = new_run(stop_after=3)
     (tmp_path / "elsewhere").mkdir()
-    shared = SEVERAL | {"MASTER_PORT": free_port()}
     places = [(tmp_path, run.folder.name), (tmp_path / "elsewhere", f"../{run.folder.name}/")]
-    for rank, (folder, out) in enumerate(places):
-        group.start(["env", "-C", folder, *run.command(out=out)], shared | {"RANK": rank})
-    assert group.statuses() == [0, 0], group.log()
-    assert run.steps() == [12]
+    for _ in range(2):
+        shared = SEVERAL | {"MASTER_PORT": free_port()}
+        for rank, (folder, out) in enumerate(places):
+            group.start(["env", "-C", folder, *run.command(out=out)], shared | {"RANK": rank})
+        assert set(group.statuses()) == {0}, group.log()
+    assert run.steps() == [3, 6]
 
 
 def test_a_rank_that_dies_in_the_meeting_may_come_again(new_run, group):

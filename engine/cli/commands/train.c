@@ -63,8 +63,9 @@ static Status train(const Options *options, Training *training, int *exit_status
     job.command = "train";
     job.folder = options->out;
     TRY(job_start(&job, &training->job));
+    training->settings.out = training->job.folder.text;
     TRY(conflicts_refuse(options));
-    TRY(job_warn_of_idle_gpus(&training->job));
+    TRY(job_warn_of_launch(&training->job));
     TRY(deadline_open(&training->run.deadline, &training->job,
                       options->max_runtime != 0 && options->save_mode != SAVE_OFF));
     TRY(start_open(&training->settings, training->job.control, &training->start));

@@ -39,6 +39,22 @@ Status source_spare(const ModelSource *source, const char *target) {
     return spare_checkpoints(source_checkpoint(source), target);
 }
 
+/* A run that has trained every tensor no longer needs what it began from, but the user may. */
+static Status spare_origin(const ModelSource *source, const char *target) {
+    static const char *const inputs[][2] = {{"model", "the base model"},
+                                            {"adapter", "the adapter"}};
+    const json_t *manifest = source_checkpoint(source)->manifest,
+                 *settings = json_object_get(manifest, "settings");
+    for (int i = 0; i < COUNT_OF(inputs) && json_is_true(json_object_get(manifest, "from_weights"));
+         i++) {
+        const char *name = json_bytes_value(json_object_get(settings, inputs[i][0]));
+        Path where;
+        if (name && whole_model_locate(name, &where) == OK)
+            TRY(spare(target, where.text, inputs[i][1]));
+    }
+    return OK;
+}
+
 /* A roll-back or a reset begins a new line, and so does a copy of the run. */
 static uint64_t line_of(const ModelSource *source) {
     const Checkpoint *checkpoint = source_checkpoint(source);
@@ -75,6 +91,8 @@ static Status open_weights(ModelSource *source, ExportFormat format) {
 
 Status source_export(ModelSource *source, const ExportRequest *request) {
     TRY(source_spare(source, request->target));
+    if (!request->claim)
+        TRY(spare_origin(source, request->target));
     TRY(open_weights(source, request->format));
     Path absolute;
     SavedTokenizer tokenizer;

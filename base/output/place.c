@@ -111,9 +111,9 @@ Status place_copy_access(const char *from, const char *to) {
     struct stat info;
     if (stat(from, &info) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot open %s", from);
-    /* What one group was allowed must not pass to another. */
+    /* Another group gets no more than everyone has. */
     if (chown(to, info.st_uid, info.st_gid) != 0 && chown(to, (uid_t)-1, info.st_gid) != 0)
-        info.st_mode &= ~(mode_t)S_IRWXG;
+        info.st_mode &= ~(mode_t)S_IRWXG | (info.st_mode & S_IRWXO) << 3;
     /* File systems without permissions, such as FAT and many FUSE mounts, refuse any change. */
     if (!copy_acl(from, to) || (chmod(to, info.st_mode & ALLPERMS) != 0 && errno != EPERM &&
                                 errno != ENOTSUP && errno != ENOSYS))

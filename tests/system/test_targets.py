@@ -95,6 +95,21 @@ def test_no_export_replaces_its_source_under_any_name(trained, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_export_does_not_replace_the_model_that_a_run_began_from(trained):
+    tessera("export", trained.folder, out="base")
+    small("run", model="base", model_set=None).train()
+    assert "no export replaces" in refusal("export", "run", out="base")
+
+
+@pytest.mark.parametrize("name", ["model", "run/export"])
+def test_a_run_that_has_moved_with_its_export_still_owns_it(plain, tmp_path, name):
+    small("old/run", export=f"old/{name}").train(steps=2)
+    (tmp_path / "old" / name / "README.md").write_text("mine")
+    os.rename("old", "new")
+    small("new/run", export=f"new/{name}").train()
+    assert files(tmp_path / "new" / name) == plain[4] | {"README.md": b"mine"}
+
+
 def test_no_export_on_the_way_replaces_the_model_or_a_users_folder(trained, tmp_path):
     tessera("export", trained.folder, out="m-step-00000002")
     (tmp_path / "n-step-00000004").mkdir()
@@ -231,7 +246,8 @@ def test_a_signal_leaves_no_export_out(plain, group, tmp_path):
 
 
 @pytest.mark.parametrize("move", ["extend", "roll back"])
-def test_a_kill_at_any_move_does_not_change_the_exports(tmp_path, sample, move):
+@pytest.mark.parametrize("watched", ["work/out", ".exports.json"])
+def test_a_kill_at_any_move_does_not_change_the_exports(tmp_path, sample, move, watched):
     work = tmp_path / "work"
     run = small(work / "run", export=work / "out/m", export_every=2, keep=0)
     back = {"resume": run.checkpoint(2), "lr": 0.5}
@@ -244,12 +260,12 @@ def test_a_kill_at_any_move_does_not_change_the_exports(tmp_path, sample, move):
 
     begin()
     old = files(work / "out/m")
-    counted = Fault(tmp_path / "calls", "work/out")
+    counted = Fault(tmp_path / "calls", watched)
     execute(counted.prefix + words)
     wanted, new = contents(work / "out"), files(work / "out/m")
-    for number in sample(changing_calls(counted), 8):
+    for number in sample(changing_calls(counted), 5):
         begin()
-        execute(Fault(tmp_path / "calls", "work/out", "kill", number).prefix + words, None)
+        execute(Fault(tmp_path / "calls", watched, "kill", number).prefix + words, None)
         visible = {n: data for n, data in files(work / "out/m").items() if not n.startswith(".")}
         assert "config.json" not in visible or visible in (old, new)
         execute(words)

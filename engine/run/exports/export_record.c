@@ -4,17 +4,41 @@
 
 #define RECORD_NAME ".exports.json"
 
-json_t *export_record_read(const char *checkpoints) {
-    json_t *record;
-    return json_read(path_join(checkpoints, RECORD_NAME).text, &record) == OK ? record
-                                                                              : json_object();
-}
-
 static Path key_of(const char *target) {
     json_t *text = json_bytes(path_absolute(target).text);
     Path key = path_format("%s", json_string_value(text));
     json_decref(text);
     return key;
+}
+
+/* Where a target is if it has moved along with the checkpoints, which were in `then`. */
+static Path follow_move(const char *key, Path then, Path now) {
+    while (strlen(then.text) > 1 && strlen(now.text) > 1) {
+        size_t length = strlen(then.text);
+        if (strncmp(key, then.text, length) == 0 && key[length] == '/')
+            return path_format("%s%s", now.text, key + length);
+        then = path_parent(then.text);
+        now = path_parent(now.text);
+    }
+    return path_format("%s", key);
+}
+
+json_t *export_record_read(const char *checkpoints) {
+    json_t *file = NULL, *record = json_object(), *entries;
+    const char *key, *then = "";
+    if (json_read(path_join(checkpoints, RECORD_NAME).text, &file) != OK)
+        return record;
+    (void)json_optional_string(file, "folder", &then);
+    Path now = key_of(checkpoints);
+    json_object_foreach(json_object_get(file, "targets"), key, entries) {
+        Path moved = follow_move(key, path_format("%s", then), now);
+        bool has_moved = strcmp(moved.text, key) != 0 &&
+                         !path_exists(export_record_target(key).text) &&
+                         path_exists(export_record_target(moved.text).text);
+        json_object_set(record, has_moved ? moved.text : key, entries);
+    }
+    json_decref(file);
+    return record;
 }
 
 Path export_record_target(const char *key) {
@@ -38,7 +62,9 @@ Status export_record_put(const char *checkpoints, const char *target, json_t *en
     else
         json_object_del(record, key_of(target).text);
     json_decref(entries);
-    return json_save(path_join(checkpoints, RECORD_NAME).text, record);
+    return json_save(
+        path_join(checkpoints, RECORD_NAME).text,
+        json_pack("{s:s, s:o}", "folder", key_of(checkpoints).text, "targets", record));
 }
 
 Path export_record_rival(const char *checkpoints, const char *target) {

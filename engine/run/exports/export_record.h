@@ -13,8 +13,8 @@
 #include "base/json.h"
 #include "base/path.h"
 
-/* An object of lists, by target. One that is missing or damaged is empty, and then no
- * export counts as the run's own. The caller releases it. */
+/* An object of lists, by target, which may have moved with the run. One that is missing or damaged
+ * is empty, and then no export counts as the run's own. The caller releases it. */
 json_t *export_record_read(const char *checkpoints);
 /* The target that one of its keys stands for. */
 Path export_record_target(const char *key);

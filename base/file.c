@@ -17,6 +17,51 @@ static Status name_remote(const char *url, File *file) {
     return OK;
 }
 
+enum { BLOCK_BYTES = 1 << 16 };
+
+static int64_t nanoseconds(struct statx_timestamp time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + time.tv_nsec);
+}
+
+static bool read_stamp(int descriptor, const char *path, int flags, FileStamp *stamp,
+                       bool *regular) {
+    struct statx info;
+    if (statx(descriptor, path, flags,
+              STATX_TYPE | STATX_INO | STATX_SIZE | STATX_MTIME | STATX_CTIME, &info) != 0)
+        return false;
+    *stamp = (FileStamp){(int64_t)info.stx_ino, (int64_t)info.stx_size, nanoseconds(info.stx_mtime),
+                         nanoseconds(info.stx_ctime)};
+    *regular = S_ISREG(info.stx_mode);
+    return true;
+}
+
+bool file_stamp_read(const char *path, FileStamp *stamp) {
+    return read_stamp(AT_FDCWD, path, AT_STATX_FORCE_SYNC, stamp, &(bool){0});
+}
+
+bool file_stamps_equal(FileStamp one, FileStamp other) {
+    return memcmp(&one, &other, sizeof one) == 0;
+}
+
+Status file_refuse_change(const char *path, FileStamp before, FileStamp now) {
+    if (now.bytes != before.bytes)
+        return fail(ERROR_INPUT, "%s changed while it was in use: it had %lld bytes, and has %lld",
+                    path, (long long)before.bytes, (long long)now.bytes);
+    if (now.modified != before.modified)
+        return fail(ERROR_INPUT,
+                    "%s changed while it was in use: it was rewritten, replaced or touched", path);
+    return OK;
+}
+
+Status file_check_unchanged(const File *file) {
+    FileStamp now;
+    if (file->remote)
+        return OK;
+    if (!read_stamp(file->descriptor, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, &now, &(bool){0}))
+        return fail_errno(ERROR_SYSTEM, "cannot read %s", file->path);
+    return file_refuse_change(file->path, file->stamp, now);
+}
+
 Status file_open(const char *path, File *file) {
     *file = (File){0};
     if (path_is_url(path)) {
@@ -27,12 +72,13 @@ Status file_open(const char *path, File *file) {
     if (descriptor < 0)
         return fail_errno(errno == EMFILE || errno == EIO ? ERROR_SYSTEM : ERROR_INPUT,
                           "cannot open %s", path);
-    struct stat info;
-    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode)) {
+    FileStamp stamp;
+    bool regular;
+    if (!read_stamp(descriptor, "", AT_EMPTY_PATH, &stamp, &regular) || !regular) {
         close(descriptor);
         return fail(ERROR_INPUT, "%s is not a regular file", path);
     }
-    *file = (File){descriptor, info.st_size, .path = memory_format("%s", path)};
+    *file = (File){descriptor, stamp.bytes, .path = memory_format("%s", path), .stamp = stamp};
     return OK;
 }
 
@@ -50,6 +96,20 @@ Status file_read(const File *file, int64_t offset, void *data, int64_t bytes) {
         done += got > 0 ? got : 0;
     }
     return OK;
+}
+
+bool files_are_equal(const char *one, const char *other) {
+    File a = {0}, b = {0};
+    char left[BLOCK_BYTES], right[BLOCK_BYTES];
+    bool same = file_open(one, &a) == OK && file_open(other, &b) == OK && a.bytes == b.bytes;
+    for (int64_t at = 0; same && at < a.bytes; at += BLOCK_BYTES) {
+        int64_t bytes = min64(BLOCK_BYTES, a.bytes - at);
+        same = file_read(&a, at, left, bytes) == OK && file_read(&b, at, right, bytes) == OK &&
+               memcmp(left, right, (size_t)bytes) == 0;
+    }
+    file_close(&a);
+    file_close(&b);
+    return same;
 }
 
 Status file_create(const char *path, File *file) {
@@ -118,7 +178,9 @@ Status file_load(const char *path, int64_t limit, char **text, int64_t *bytes) {
     if (file.bytes > limit)
         TRY_OR_DONE(fail(ERROR_INPUT, "%s has %lld bytes; a file of this kind has at most %lld",
                          path, (long long)file.bytes, (long long)limit));
+    const char *outer = memory_note_reading(path);
     data = NEW(char, file.bytes + 1);
+    memory_note_reading(outer);
     TRY_OR_DONE(file_read(&file, 0, data, file.bytes));
     *bytes = file.bytes;
     *text = data;
@@ -152,7 +214,6 @@ Status file_replace(const char *path, const char *text) {
 }
 
 Status file_copy(const File *from, int64_t offset, const char *path) {
-    enum { BLOCK_BYTES = 1 << 16 };
     Path folder = path_parent(path);
     File file;
     TRY(folder_create(folder.text));

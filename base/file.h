@@ -5,15 +5,33 @@
 
 #include "base/path.h"
 
+/* What the file system says of a file. Times are in nanoseconds. */
+typedef struct {
+    int64_t inode, bytes;
+    int64_t modified; /* its content, or by a touch */
+    int64_t changed;  /* anything of it, such as its mode or its links */
+} FileStamp;
+
 typedef struct {
     int descriptor;
     int64_t bytes;      /* its size when opened; what has been written when created */
     char *path;         /* NULL while closed */
     RemoteFile *remote; /* in a bucket, where there is no descriptor */
+    FileStamp stamp;    /* of a local file, when it was opened for reading */
 } File;
 
 Status file_open(const char *path, File *file);
 Status file_read(const File *file, int64_t offset, void *data, int64_t bytes);
+
+/* Asks a network file system's server, not its cache. False leaves errno set. */
+bool file_stamp_read(const char *path, FileStamp *stamp);
+bool file_stamps_equal(FileStamp one, FileStamp other);
+/* Fails, naming the file, if the size or the time of modification differs. */
+Status file_refuse_change(const char *path, FileStamp before, FileStamp now);
+/* The same for an open local file, since it was opened. Call it after reading. */
+Status file_check_unchanged(const File *file);
+/* False also where either cannot be read. */
+bool files_are_equal(const char *one, const char *other);
 
 Status file_create(const char *path, File *file);
 /* Before the first append: the most that will be written, by which an upload sizes its parts. */

@@ -12,10 +12,48 @@
 
 #define MAX_FILE_BYTES (64 * MIB)
 
+static void *allocate(size_t bytes) {
+    void *pointer = malloc(bytes);
+    if (!pointer)
+        memory_exhausted();
+    return pointer;
+}
+
+/* Or Jansson would drop a value, or call a good file invalid, where memory runs out. */
+__attribute__((constructor)) static void set_allocator(void) {
+    json_set_alloc_funcs(allocate, free);
+}
+
+Status json_check_size(const char *text, int64_t bytes, int64_t memory) {
+    /* What Jansson 2.14 takes for the value that each begins or follows, besides a string's text.
+     */
+    static const unsigned char costs[UCHAR_MAX + 1] = {
+        ['{'] = 224, ['['] = 128, ['"'] = 48, [','] = 40};
+    int64_t needed = 0;
+    for (int64_t at = 0; at < bytes && needed <= memory; at++) {
+        needed += costs[(unsigned char)text[at]];
+        if (text[at] == '"')
+            while (++at < bytes && text[at] != '"')
+                at += text[at] == '\\';
+    }
+    if (needed <= memory)
+        return OK;
+    return fail(
+        ERROR_INPUT,
+        "it has far more JSON values than a real one, and they would take over %lld MiB; it "
+        "is damaged, or of another kind",
+        (long long)(memory / MIB));
+}
+
 Status json_parse(const char *text, int64_t bytes, json_t **object) {
+    return json_parse_within(text, bytes, JSON_MEMORY_BYTES, object);
+}
+
+Status json_parse_within(const char *text, int64_t bytes, int64_t memory, json_t **object) {
     ByteOrderMark mark = unicode_byte_order_mark(text, bytes);
     if (strcmp(mark.encoding, UTF8) != 0)
         return fail(ERROR_INPUT, "it is %.6s; save it as UTF-8", mark.encoding);
+    TRY(json_check_size(text, bytes, memory));
     json_error_t error;
     json_t *parsed =
         json_loadb(text + mark.bytes, (size_t)(bytes - mark.bytes), JSON_REJECT_DUPLICATES, &error);
@@ -33,7 +71,9 @@ Status json_read(const char *path, json_t **object) {
     char *text;
     int64_t bytes;
     TRY(file_load(path, MAX_FILE_BYTES, &text, &bytes));
+    const char *outer = memory_note_reading(path);
     Status status = json_parse(text, bytes, object);
+    memory_note_reading(outer);
     free(text);
     if (status != OK)
         error_context(status, "%s", path);

@@ -6,7 +6,15 @@
 
 #include "base/error.h"
 
-/* Both want an object at the top, and accept a byte-order mark. */
+/* Jansson takes up to 80 times a text's size for its values. This much holds a safetensors header
+ * of 200,000 tensors, or an index of a million. */
+enum { JSON_MEMORY_BYTES = 256 << 20 };
+
+/* Refuses, in one pass that allocates nothing, a text whose values would take over `memory`. */
+Status json_check_size(const char *text, int64_t bytes, int64_t memory);
+
+/* These want an object at the top, accept a byte-order mark, and check the size first. */
+Status json_parse_within(const char *text, int64_t bytes, int64_t memory, json_t **object);
 Status json_parse(const char *text, int64_t bytes, json_t **object);
 Status json_read(const char *path, json_t **object);
 

@@ -8,6 +8,9 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/escape.h"
+#include "base/numbers.h"
+
 static atomic_bool silenced;
 static atomic_bool progress_shown;
 
@@ -24,9 +27,14 @@ int log_terminal_width(void) {
 }
 
 /* One write a line, so that lines of several processes do not interleave. */
-static void print_line(const char *prefix, const char *text, bool transient) {
+static void write_line(const char *prefix, const char *text, bool transient) {
+    char shown[ESCAPE_GROWTH * ERROR_MESSAGE_BYTES], line[sizeof shown + 64];
+    int width = transient ? log_terminal_width() : 0; /* a line that wraps cannot be erased */
+    escape_text(text, shown, width > 0 ? min64(width, sizeof shown) : (int64_t)sizeof shown);
     bool erase = atomic_exchange(&progress_shown, transient);
-    fprintf(stderr, "%s%s%s%s", erase ? "\r\033[K" : "", prefix, text, transient ? "" : "\n");
+    snprintf(line, sizeof line, "%s%s%s%s", erase ? "\r\033[K" : "", prefix, shown,
+             transient ? "" : "\n");
+    fputs(line, stderr);
 }
 
 static void print_formatted(const char *prefix, bool transient, const char *format,
@@ -35,10 +43,7 @@ static void print_formatted(const char *prefix, bool transient, const char *form
         return;
     char text[ERROR_MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
-    int width = transient ? log_terminal_width() : 0;
-    if (width > 0 && width <= (int)sizeof text)
-        text[width - 1] = '\0'; /* a line that wraps cannot be erased */
-    print_line(prefix, text, transient);
+    write_line(prefix, text, transient);
 }
 
 void log_info(const char *format, ...) {
@@ -64,7 +69,7 @@ void log_progress(const char *format, ...) {
 
 void log_error(const char *message) {
     if (!silenced)
-        print_line("tessera: error: ", message, false);
+        write_line("tessera: error: ", message, false);
 }
 
 void log_failure(Status status) {

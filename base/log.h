@@ -1,4 +1,5 @@
-/* Progress and warnings, on standard error. In a job of several ranks only one of them speaks. */
+/* Progress and warnings, on standard error. In a job of several ranks only one of them speaks.
+ * Each call gives one line, escaped as in escape.h, so any text may be passed. */
 #pragma once
 
 #include <stdint.h>

@@ -1,6 +1,5 @@
 #include "base/memory.h"
 
-#include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,14 +8,16 @@
 #include "base/log.h"
 #include "base/numbers.h"
 
-static _Thread_local char reading[PATH_MAX];
+static _Thread_local const char *reading;
 
-void memory_note_reading(const char *path) {
-    snprintf(reading, sizeof reading, "%s", path ? path : "");
+const char *memory_note_reading(const char *path) {
+    const char *before = reading;
+    reading = path;
+    return before;
 }
 
 void memory_exhausted(void) {
-    error_set("out of host memory%s%s", reading[0] ? " while reading " : "", reading);
+    error_set("out of host memory%s%s", reading ? " while reading " : "", reading ? reading : "");
     log_set_quiet(false);
     log_error(error_message());
     _exit(1);

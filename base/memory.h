@@ -7,8 +7,9 @@
 
 #include "base/error.h"
 
-/* Names the file that this thread reads, for that message, until it is called with NULL. */
-void memory_note_reading(const char *path);
+/* Names the file that this thread reads, for that message. Gives what was named before, or NULL:
+ * put that back while `path` still lasts. */
+const char *memory_note_reading(const char *path);
 /* The ending itself, for a library's allocation. */
 _Noreturn void memory_exhausted(void);
 

@@ -14,6 +14,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/escape.h"
 #include "base/memory.h"
 
 Path path_format(const char *format, ...) {
@@ -72,7 +73,18 @@ bool path_has_suffix(const char *path, const char *suffix) {
     return length >= tail && strcasecmp(path + length - tail, suffix) == 0;
 }
 
+/* In this form a shell reads escapes, so the word is still right once the log has shown it. */
+static Path shell_escaped(const char *text) {
+    Path word = {""};
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        word = path_format(*at < ' ' || *at > '~' || strchr("'\\", *at) ? "%s\\x%02x" : "%s%c",
+                           word.text, *at);
+    return path_format("$'%s'", word.text);
+}
+
 Path shell_quoted(const char *text) {
+    if (escape_is_needed(text))
+        return shell_escaped(text);
     Path quoted = {"'"};
     bool plain = *text;
     for (const char *at = text; *at; at++) {

@@ -21,22 +21,23 @@ bool yaml_file_is_null(const yaml_node_t *node) {
            (!*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
 }
 
-static void open_parser(const char *text, int64_t bytes, yaml_parser_t *parser) {
+static void open_parser(const YamlText *yaml, yaml_parser_t *parser) {
     if (!yaml_parser_initialize(parser))
         memory_exhausted();
-    yaml_parser_set_input_string(parser, (const unsigned char *)text, (size_t)bytes);
+    yaml_parser_set_input_string(parser, (const unsigned char *)yaml->text, (size_t)yaml->bytes);
 }
 
-static Status check_size(Size size, long long line) {
+static Status check_size(const YamlText *yaml, Size size, yaml_mark_t place) {
+    long long line = yaml->first_line + (int64_t)place.line;
     if (size.depth > MAX_DEPTH)
-        return fail(ERROR_INPUT, "line %lld is nested more than %d deep", line, MAX_DEPTH);
+        return fail(ERROR_INPUT, "%s over %d nested levels, in line %lld", yaml->has, MAX_DEPTH,
+                    line);
     if (size.names > MAX_NAMES)
-        return fail(ERROR_INPUT, "by line %lld it has more than %d anchors", line, MAX_NAMES);
+        return fail(ERROR_INPUT, "%s over %d anchors, by line %lld", yaml->has, MAX_NAMES, line);
     if (size.values > MAX_VALUES || size.text_bytes > MAX_TEXT_BYTES)
-        return fail(
-            ERROR_INPUT,
-            "it has more than %d values or %d MiB of text, counting what its aliases repeat",
-            MAX_VALUES, MAX_TEXT_BYTES >> 20);
+        return fail(ERROR_INPUT,
+                    "%s over %d values or %d MiB of text, counting what aliases repeat", yaml->has,
+                    MAX_VALUES, MAX_TEXT_BYTES >> 20);
     return OK;
 }
 
@@ -54,15 +55,15 @@ static void count_token(yaml_token_type_t type, Size *size) {
 }
 
 /* Builds nothing, and leaves what is not YAML for the loading to report. */
-static Status check_tokens(const char *text, int64_t bytes, int64_t first_line) {
+static Status check_tokens(const YamlText *yaml) {
     yaml_parser_t parser;
     yaml_token_t token;
     Size size = {0};
     Status status = OK;
-    open_parser(text, bytes, &parser);
+    open_parser(yaml, &parser);
     while (status == OK && yaml_parser_scan(&parser, &token) && token.type != YAML_NO_TOKEN) {
         count_token(token.type, &size);
-        status = check_size(size, first_line + (int64_t)token.start_mark.line);
+        status = check_size(yaml, size, token.start_mark);
         yaml_token_delete(&token);
     }
     yaml_parser_delete(&parser);
@@ -70,21 +71,21 @@ static Status check_tokens(const char *text, int64_t bytes, int64_t first_line) 
 }
 
 /* Follows aliases, as readers of the document do. */
-static Status check_tree(yaml_document_t *document, int index, int64_t first_line, Size *size) {
+static Status check_tree(yaml_document_t *document, int index, const YamlText *yaml, Size *size) {
     const yaml_node_t *node = yaml_document_get_node(document, index);
     size->depth++;
     size->values++;
     size->text_bytes += node->type == YAML_SCALAR_NODE ? (int64_t)node->data.scalar.length : 0;
-    TRY(check_size(*size, first_line + (int64_t)node->start_mark.line));
+    TRY(check_size(yaml, *size, node->start_mark));
     if (node->type == YAML_SEQUENCE_NODE)
         for (const yaml_node_item_t *item = node->data.sequence.items.start;
              item < node->data.sequence.items.top; item++)
-            TRY(check_tree(document, *item, first_line, size));
+            TRY(check_tree(document, *item, yaml, size));
     if (node->type == YAML_MAPPING_NODE)
         for (const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
              pair < node->data.mapping.pairs.top; pair++) {
-            TRY(check_tree(document, pair->key, first_line, size));
-            TRY(check_tree(document, pair->value, first_line, size));
+            TRY(check_tree(document, pair->key, yaml, size));
+            TRY(check_tree(document, pair->value, yaml, size));
         }
     size->depth--;
     return OK;
@@ -117,17 +118,16 @@ static Status refuse_more(yaml_parser_t *parser, int64_t first_line) {
     return OK;
 }
 
-Status yaml_file_parse(const char *text, int64_t bytes, int64_t first_line,
-                       yaml_document_t *document) {
-    TRY(check_tokens(text, bytes, first_line));
+Status yaml_file_parse(const YamlText *yaml, yaml_document_t *document) {
+    TRY(check_tokens(yaml));
     yaml_parser_t parser;
-    open_parser(text, bytes, &parser);
-    Status status = load(&parser, first_line, document);
+    open_parser(yaml, &parser);
+    Status status = load(&parser, yaml->first_line, document);
     if (status == OK) {
         if (yaml_document_get_root_node(document))
-            status = check_tree(document, 1, first_line, &(Size){0});
+            status = check_tree(document, 1, yaml, &(Size){0});
         if (status == OK)
-            status = refuse_more(&parser, first_line);
+            status = refuse_more(&parser, yaml->first_line);
         if (status != OK)
             yaml_document_delete(document);
     }

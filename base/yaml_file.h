@@ -11,10 +11,16 @@
 /* Of a scalar that holds any bytes, in base64. */
 #define BINARY_TAG "tag:yaml.org,2002:binary"
 
-/* Loads the one document of a text; a later one must be empty, or it would be ignored. Messages
- * count lines from `first_line`. On success the caller deletes the document. */
-Status yaml_file_parse(const char *text, int64_t bytes, int64_t first_line,
-                       yaml_document_t *document);
+typedef struct {
+    const char *text;
+    int64_t bytes;
+    int64_t first_line; /* of the file that it is part of */
+    const char *has;    /* begins the refusal of its size: "it has" */
+} YamlText;
+
+/* Loads its one document; a later one must be empty, or it would be ignored. On success the caller
+ * deletes the document. */
+Status yaml_file_parse(const YamlText *yaml, yaml_document_t *document);
 
 /* NULL for a node that is NULL, a list or a mapping. */
 const char *yaml_file_scalar(const yaml_node_t *node);

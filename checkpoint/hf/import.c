@@ -270,7 +270,12 @@ static Status read_columns(const Import *import, int index, const Region *region
 }
 
 Status import_read(const Import *import, int tensor, const Region *region, float *values) {
-    return import->table->tensors[tensor].in_hf.transposed && !import->tensors[tensor].quantized
-               ? read_columns(import, tensor, region, values)
-               : read_rows(import, tensor, region, values);
+    const StoredTensor *stored = &import->tensors[tensor];
+    Status status = import->table->tensors[tensor].in_hf.transposed && !stored->quantized
+                        ? read_columns(import, tensor, region, values)
+                        : read_rows(import, tensor, region, values);
+    for (int file = 0; file < import->file_count; file++)
+        if (file == stored->file || stored->quantized) /* whose parts may be in any file */
+            TRY(file_check_unchanged(&import->files[file]));
+    return status;
 }

@@ -34,5 +34,5 @@ Status import_open_some(const char *path, const json_t *names, const ModelConfig
 void import_close(Import *import);
 
 /* Reads only the region's bytes, from any thread. Fails where a saved copy of a tied head differs
- * from the embedding. */
+ * from the embedding, or where the file has been written to since it was opened. */
 Status import_read(const Import *import, int tensor, const Region *region, float *values);

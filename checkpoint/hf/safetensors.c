@@ -69,6 +69,7 @@ Status safetensors_read_header(const File *file, json_t **entries, int64_t *star
     if (length < 2 || length > min64(MAX_HEADER_BYTES, file->bytes - 8))
         return fail(ERROR_INPUT, "it is not a safetensors file, or is cut short; " CUT_SHORT);
     Status status;
+    const char *outer = memory_note_reading(file->path);
     char *text = NEW(char, length);
     json_t *header = NULL;
     TRY_OR_DONE(file_read(file, 8, text, length));
@@ -78,6 +79,7 @@ Status safetensors_read_header(const File *file, json_t **entries, int64_t *star
     TRY_OR_DONE(check_coverage(header, file->bytes - *start));
     *entries = json_incref(header);
 done:
+    memory_note_reading(outer);
     json_decref(header);
     free(text);
     return status;

@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "base/file.h"
+#include "base/memory.h"
 
 #define CHECKSUM_LABEL "\n  \"checksum\": \""
 #define MAX_MANIFEST_BYTES (64 * MIB)
@@ -142,7 +143,9 @@ Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
     json_t *parsed = NULL;
     *too_new = false;
     TRY(file_load(path.text, MAX_MANIFEST_BYTES, &text, &bytes));
+    const char *outer = memory_note_reading(path.text);
     Status status = json_parse(text, bytes, &parsed);
+    memory_note_reading(outer);
     if (status == OK)
         status = check(parsed, text, bytes, too_new);
     free(text);

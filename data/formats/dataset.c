@@ -62,8 +62,19 @@ static Status check_file(TokenFile *file) {
     return file->format->check ? file->format->check(file) : OK;
 }
 
+static Status watch_file(Dataset *dataset, int index) {
+    Names paths = {0};
+    Status status = OK;
+    token_file_list_parts(&dataset->files[index], &paths);
+    for (int i = 0; i < paths.count && status == OK; i++)
+        status = dataset_watch_add(&dataset->watch, index, paths.items[i]);
+    names_free(&paths);
+    return status;
+}
+
 static Status add_file(Dataset *dataset, int index) {
     TRY(open_file(dataset, index));
+    TRY(watch_file(dataset, index));
     const TokenFile *file = &dataset->files[index];
     const char *path = dataset->selection.files.items[index];
     Extent start = dataset->starts[index];
@@ -147,13 +158,19 @@ Status dataset_open(const char *name, TokenHints hints, Reading reading, Dataset
                          .zeros_at = -1,
                          .recent = NEW(int, OPEN_FILES),
                          .caching = -1};
+    const char *outer = memory_note_reading(name);
     Status status = listing_find(name, &dataset->selection);
     dataset->starts = NEW(Extent, dataset->selection.files.count + 1);
     dataset->files = NEW(TokenFile, dataset->selection.files.count);
+    dataset_watch_open(dataset->selection.files.count, &dataset->watch);
     if (status == OK)
         status = measure_files(dataset);
+    dataset_rest(dataset); /* what an open file remembers is from before it was watched */
     if (status == OK)
-        status = dataset->masked ? fingerprint_examples(dataset) : fingerprint_stream(dataset);
+        status = dataset_check(
+            dataset, dataset->masked ? fingerprint_examples(dataset) : fingerprint_stream(dataset),
+            NULL);
+    memory_note_reading(outer);
     dataset_rest(dataset);
     if (status != OK)
         dataset_close(dataset);
@@ -166,8 +183,19 @@ void dataset_rest(Dataset *dataset) {
     dataset->opened = 0;
 }
 
+Status dataset_check(Dataset *dataset, Status reading, bool *read_again) {
+    bool disturbed = false;
+    TRY(dataset_watch_check(&dataset->watch, read_again ? &disturbed : NULL));
+    if (!disturbed)
+        return reading;
+    dataset_rest(dataset);
+    *read_again = true;
+    return OK;
+}
+
 void dataset_close(Dataset *dataset) {
     dataset_rest(dataset);
+    dataset_watch_close(&dataset->watch);
     selection_free(&dataset->selection);
     free(dataset->name);
     free(dataset->starts);
@@ -193,6 +221,7 @@ static Status reach(Dataset *dataset, Extent place, int *index) {
             low = middle + 1;
     }
     *index = low;
+    dataset_watch_note_read(&dataset->watch, low);
     TRY(open_file(dataset, low));
     const TokenFile *file = &dataset->files[low];
     const Extent *start = &dataset->starts[low];

@@ -2,6 +2,7 @@
  * open at once, and one thread reads at a time. */
 #pragma once
 
+#include "data/formats/dataset_watch.h"
 #include "data/formats/token_file.h"
 #include "data/selection/selection.h"
 
@@ -19,6 +20,7 @@ typedef struct {
     int *recent;      /* a ring of the open ones */
     int64_t opened;
     int caching; /* the one open file that may hold a cache; -1 for none */
+    DatasetWatch watch;
 
     const char *format; /* of the first file */
     int64_t tokens;
@@ -38,6 +40,11 @@ Status dataset_open(const char *name, TokenHints hints, Reading reading, Dataset
 /* Closes its files until they are next read. */
 void dataset_rest(Dataset *dataset);
 void dataset_close(Dataset *dataset);
+
+/* What has been read may be used only once this has passed. It fails if a file that was read has
+ * changed, which explains any failure of the `reading`; otherwise it returns that status. It sets
+ * `read_again`, which may be NULL, as file_watch_check() sets `disturbed`. */
+Status dataset_check(Dataset *dataset, Status reading, bool *read_again);
 
 /* Where `prepare` would have left the tokenizer's files. */
 Path dataset_tokenizer_folder(const Dataset *dataset);

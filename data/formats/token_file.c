@@ -97,6 +97,18 @@ void token_file_close(TokenFile *file) {
     file_close(&file->file);
 }
 
+void token_file_list_parts(const TokenFile *file, Names *paths) {
+    const TokenFormat *format = file->format;
+    if (!file->file.path)
+        return;
+    names_add(paths, file->file.path);
+    for (int i = 0; i < MAX_SUFFIXES && format->side_suffixes[i]; i++) {
+        Path side = format->side_path(file->file.path, format->side_suffixes[i]);
+        if (path_exists(side.text))
+            names_add(paths, side.text);
+    }
+}
+
 static bool has_any_suffix(const char *path, const char *const suffixes[MAX_SUFFIXES]) {
     for (int i = 0; i < MAX_SUFFIXES && suffixes[i]; i++)
         if (path_has_suffix(path, suffixes[i]))

@@ -7,6 +7,9 @@ Status token_file_open(const char *path, TokenHints hints, TokenFile *file);
 /* Does nothing to a file that is zeroed or already closed. */
 void token_file_close(TokenFile *file);
 
+/* Adds the paths of an open file and of the side files that it has. */
+void token_file_list_parts(const TokenFile *file, Names *paths);
+
 /* Whether the file is text, an archive or a table, which `prepare` reads. */
 bool token_file_is_raw(const char *path, TokenHints hints);
 

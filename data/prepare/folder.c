@@ -16,8 +16,6 @@
 #define RECORD_NAME "progress"
 #define PARTIAL_SUFFIX ".partial"
 
-enum { BLOCK = 1 << 14 };
-
 typedef struct {
     uint64_t check; /* of `progress`, seeded with the identity of its inputs */
     PrepareProgress progress;
@@ -194,23 +192,9 @@ Status folder_open(const char *out, const Names *inputs, uint64_t settings, bool
     return tidy(folder, progress, PART_TRAINING);
 }
 
-static bool same_content(const char *one, const char *other) {
-    File a = {0}, b = {0};
-    char left[BLOCK], right[BLOCK];
-    bool same = file_open(one, &a) == OK && file_open(other, &b) == OK && a.bytes == b.bytes;
-    for (int64_t at = 0; same && at < a.bytes; at += BLOCK) {
-        int64_t bytes = min64(BLOCK, a.bytes - at);
-        same = file_read(&a, at, left, bytes) == OK && file_read(&b, at, right, bytes) == OK &&
-               memcmp(left, right, (size_t)bytes) == 0;
-    }
-    file_close(&a);
-    file_close(&b);
-    return same;
-}
-
 static bool is_repeated(const Draft *draft, const char *name) {
-    return same_content(path_join(draft->partial.text, name).text,
-                        path_join(draft->target.text, name).text);
+    return files_are_equal(path_join(draft->partial.text, name).text,
+                           path_join(draft->target.text, name).text);
 }
 
 static bool repeats(const Draft *draft, const Names *old, const Names *fresh) {

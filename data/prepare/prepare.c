@@ -10,6 +10,7 @@
 #include "data/chat/tuning.h"
 #include "data/corpus/reader.h"
 #include "data/prepare/chat_advice.h"
+#include "data/prepare/corpus_watch.h"
 #include "data/prepare/documents/row_documents.h"
 #include "data/prepare/note.h"
 #include "data/prepare/output.h"
@@ -19,6 +20,7 @@
 typedef struct {
     const PrepareSettings *settings;
     const Names *files;
+    CorpusWatch watch;
     Selection members; /* of archives */
     Columns columns;
     Chat *chat;
@@ -43,10 +45,12 @@ static void *open_worker(void *context) {
 
 static void encode_batch(void *worker, Batch *batch) {
     RowReader *reader = worker;
+    memory_note_reading(batch->source.name.text);
     if (batch->kind == BATCH_OF_ROWS)
         row_documents_encode(reader, batch);
     else if (batch->kind == BATCH_OF_TEXT && reader->encoder)
         piece_encode(reader->encoder, batch);
+    memory_note_reading(NULL);
 }
 
 static void close_worker(void *worker) {
@@ -98,11 +102,22 @@ static Status read_file(Work *work, const char *name, Feed *feed) {
     if (descriptor < 0)
         return feed_bad_file(feed, fail_errno(ERROR_INPUT, "cannot open %s", name));
     work->bar.descriptor = descriptor;
-    Status status = reader_read(descriptor, standard ? "standard input" : name, feed);
+    const char *shown = standard ? "standard input" : name, *outer = memory_note_reading(shown);
+    Status status = reader_read(descriptor, shown, feed);
+    memory_note_reading(outer);
     progress_bar_end_file(&work->bar);
     if (!standard)
         close(descriptor);
     return status;
+}
+
+static Status read_files(Work *work, Feed *feed) {
+    for (int64_t i = feed->resume.file; i < work->files->count; i++) {
+        feed->position = (Position){i, 0};
+        TRY(read_file(work, work->files->items[i], feed));
+        TRY(corpus_watch_check_file(&work->watch, i));
+    }
+    return pool_drain(work->pool);
 }
 
 static Status write_shards(Work *work) {
@@ -118,11 +133,7 @@ static Status write_shards(Work *work) {
                  .tables_as_text = settings->tables_as_text,
                  .pipe_flags = settings->pipe_flags};
     work->bar = progress_bar_begin(work->files, feed.resume.file, sum(progress->tokens));
-    for (int64_t i = feed.resume.file; i < work->files->count; i++) {
-        feed.position = (Position){i, 0};
-        TRY(read_file(work, work->files->items[i], &feed));
-    }
-    TRY(pool_drain(work->pool));
+    TRY(corpus_watch_check(&work->watch, read_files(work, &feed)));
     return output_finish(&work->output);
 }
 
@@ -260,6 +271,7 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
     TRY(columns_parse(flags->field, &flags->columns, &work.columns));
     if (settings->tokenizer)
         open_chat(&work, settings->insists_on_date ? flags->chat.date : any_day);
+    corpus_watch_open(work.files, &work.watch);
     TRY_OR_DONE(folder_open(settings->out, work.files, hash_settings(&work), settings->skips,
                             settings->overwrite, &work.folder, result));
     TRY_OR_DONE(choose_date(&work, result));
@@ -281,6 +293,7 @@ done:
     pool_destroy(work.pool);
     output_free(&work.output);
     folder_close(&work.folder);
+    corpus_watch_close(&work.watch);
     chat_close(work.chat);
     free(work.template_text);
     selection_free(&work.members);

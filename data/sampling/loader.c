@@ -21,6 +21,7 @@ struct Loader {
     int32_t *scratch; /* [tokens] */
     int32_t *whole;   /* [LOADER_ARRAYS, seq_len]: a row before it is cut short */
     int64_t lengths[DEPTH];
+    bool *is_unchecked; /* by source: it has been read since its last check */
     pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
@@ -47,22 +48,33 @@ static Row row_at(int32_t *first, int64_t stride) {
                  first + LOADER_STARTS * stride, first + LOADER_ENDS * stride};
 }
 
-static Status read_row(Loader *loader, Sample sample, int64_t length, Row row) {
+static Status check_source(Loader *loader, int source, Status status, bool *read_again) {
+    loader->is_unchecked[source] = false;
+    pthread_mutex_lock(&reading);
+    status = rows_check(&loader->sources[source], status, read_again);
+    pthread_mutex_unlock(&reading);
+    return status;
+}
+
+static Status read_row(Loader *loader, Sample sample, int64_t length, Row row, bool *read_again) {
     int64_t full = loader->settings.phase->seq_len;
     Row whole = length == full ? row : row_at(loader->whole, full);
     pthread_mutex_lock(&reading);
     Status status = rows_read(&loader->sources[sample.source], sample.row, whole);
     pthread_mutex_unlock(&reading);
+    if (status != OK)
+        return check_source(loader, sample.source, status, read_again);
+    loader->is_unchecked[sample.source] = true;
     for (int64_t i = 0; i < length && length < full; i++) {
         row.inputs[i] = whole.inputs[i];
         row.targets[i] = whole.targets[i];
         row.starts[i] = whole.starts[i];
         row.ends[i] = (int32_t)min64(whole.ends[i], length);
     }
-    return status;
+    return OK;
 }
 
-static Status make_batch(Loader *loader, int64_t step, int64_t index) {
+static Status read_batch(Loader *loader, int64_t step, int64_t index, bool *read_again) {
     const LoaderSettings *settings = &loader->settings;
     StepSize size = phase_step_size(settings->phase, step);
     int64_t tokens = settings->rows * size.seq_len;
@@ -72,11 +84,25 @@ static Status make_batch(Loader *loader, int64_t step, int64_t index) {
         Row row = row_at(batch + i * size.seq_len, tokens);
         int64_t place = (index * settings->rows + i) * settings->ranks + settings->rank;
         if (place < size.samples)
-            TRY(read_row(loader, phase_sample(settings->phase, step, place), size.seq_len, row));
+            TRY(read_row(loader, phase_sample(settings->phase, step, place), size.seq_len, row,
+                         read_again));
         else
             row_pad(row, 0, size.seq_len);
     }
-    sort_places(inputs, (int32_t)tokens, batch + LOADER_ORDER * tokens, loader->scratch);
+    for (int source = 0; source < settings->phase->source_count; source++)
+        if (loader->is_unchecked[source])
+            TRY(check_source(loader, source, OK, read_again));
+    if (!*read_again)
+        sort_places(inputs, (int32_t)tokens, batch + LOADER_ORDER * tokens, loader->scratch);
+    return OK;
+}
+
+/* No micro-batch leaves the loader unless its files were unchanged after it had been read. */
+static Status make_batch(Loader *loader, int64_t step, int64_t index) {
+    for (bool read_again = true; read_again;) {
+        read_again = false;
+        TRY(read_batch(loader, step, index, &read_again));
+    }
     return OK;
 }
 
@@ -117,6 +143,7 @@ static void loader_free(Loader *loader) {
     free(loader->batches);
     free(loader->scratch);
     free(loader->whole);
+    free(loader->is_unchecked);
     free(loader);
 }
 
@@ -126,6 +153,7 @@ Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **load
     *started = (Loader){.sources = sources,
                         .settings = *settings,
                         .tokens = tokens,
+                        .is_unchecked = NEW(bool, settings->phase->source_count),
                         .batches = NEW(int32_t, DEPTH * LOADER_ARRAYS * tokens),
                         .whole = NEW(int32_t, LOADER_ARRAYS * settings->phase->seq_len),
                         .scratch = NEW(int32_t, tokens)};

@@ -1,7 +1,8 @@
 /* One data rank's micro-batches, read ahead on a thread.
  *
  * Row r of a global batch goes to data rank r modulo the number of them. Where a rank's rows do not
- * fill its micro-batches, the rest are masked: their targets are all NO_TARGET.
+ * fill its micro-batches, the rest are masked: their targets are all NO_TARGET. A file that changes
+ * is a failure of the first micro-batch that could hold anything of it.
  */
 #pragma once
 

@@ -194,3 +194,7 @@ Status packing_row(Packing *packing, int64_t row, const Span **examples, int *co
                 (Span){packing->spans[i].first, length_of(packing, packing->spans[i])};
     return OK;
 }
+
+void packing_forget(Packing *packing) {
+    packing->packed = -1;
+}

@@ -41,3 +41,5 @@ void packing_close(Packing *packing);
 
 /* The positions in the stream of a row's examples, in order. They last until the next call. */
 Status packing_row(Packing *packing, int64_t row, const Span **examples, int *count);
+/* Makes the next call read its window again. */
+void packing_forget(Packing *packing);

@@ -35,6 +35,14 @@ Status rows_check_packing(const Dataset *datasets, int count, bool unpacked) {
                 datasets[0].name);
 }
 
+static Status open_packing(Rows *rows) {
+    const char *outer = memory_note_reading(rows->dataset->name);
+    Status status = packing_open(rows->dataset, rows->part, rows->settings.seq_len,
+                                 rows->settings.unpacked, &rows->packing);
+    memory_note_reading(outer);
+    return dataset_check(rows->dataset, status, NULL);
+}
+
 Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows) {
     int64_t size = dataset->masked ? dataset->documents : dataset->tokens;
     int64_t first = llround(settings->from * (double)size),
@@ -48,8 +56,7 @@ Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows) {
         rows->fingerprint =
             random_bits(random_bits(rows->fingerprint, (uint64_t)first), (uint64_t)end);
     if (dataset->masked)
-        TRY(packing_open(dataset, rows->part, settings->seq_len, settings->unpacked,
-                         &rows->packing));
+        TRY(open_packing(rows));
     rows->count =
         dataset->masked ? rows->packing.rows : max64(rows->part.count - 1, 0) / settings->seq_len;
     if (rows->count == 0)
@@ -129,6 +136,16 @@ static Status pack_row(Rows *rows, int64_t index, Row row) {
     }
     rows->filled = used;
     row_pad(row, used, rows->settings.seq_len);
+    return OK;
+}
+
+Status rows_check(Rows *rows, Status reading, bool *read_again) {
+    bool disturbed = false;
+    dataset_watch_take_turn(&rows->dataset->watch);
+    TRY(dataset_check(rows->dataset, reading, &disturbed));
+    if (disturbed)
+        packing_forget(&rows->packing);
+    *read_again |= disturbed;
     return OK;
 }
 

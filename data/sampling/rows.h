@@ -36,6 +36,9 @@ Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows);
 void rows_close(Rows *rows);
 
 Status rows_read(Rows *rows, int64_t index, Row row);
+/* As dataset_check(), which must pass before rows are used. Each call also looks at one file in
+ * turn that need not have been read. */
+Status rows_check(Rows *rows, Status reading, bool *read_again);
 
 /* Fills a row from `first` on with a document that has no targets. */
 void row_pad(Row row, int64_t first, int64_t seq_len);

@@ -7,8 +7,7 @@
 
 #include "base/numbers.h"
 #include "base/output/draft.h"
-
-enum { MAX_FOLDER_DEPTH = 64 };
+#include "data/selection/folder_visits.h"
 
 typedef struct {
     Path out;
@@ -38,35 +37,42 @@ static bool end_matches(const char *pattern, const char *path) {
     return false;
 }
 
-static Status add_path(const Walk *walk, const char *path, int depth) {
+static Status add_found(const Walk *walk, const char *path, FolderVisits *visits) {
     struct stat info;
     if (stat(path, &info) != 0)
         return fail_errno(ERROR_INPUT, "cannot open %s", path);
     if (!S_ISDIR(info.st_mode)) {
         /* A pipe that merely lies in a folder would never end. */
-        if ((depth == 0 || S_ISREG(info.st_mode)) &&
+        if ((visits->depth == 0 || S_ISREG(info.st_mode)) &&
             (!walk->pattern || end_matches(walk->pattern, path)))
             names_add(walk->files, path);
         return OK;
     }
-    if (depth > MAX_FOLDER_DEPTH)
-        return fail(ERROR_INPUT, "%s is more than %d folders deep", path, MAX_FOLDER_DEPTH);
     if (strcmp(path_absolute(path).text, walk->out.text) == 0)
         return OK;
     TRY(draft_check_whole(path));
+    TRY(folder_visits_enter(visits, path, &info));
     Names entries;
     Status status = folder_list(path, &entries);
     for (int i = 0; i < entries.count && status == OK; i++)
         if (!corpus_files_ignore(entries.items[i]))
-            status = add_path(walk, path_join(path, entries.items[i]).text, depth + 1);
+            status = add_found(walk, path_join(path, entries.items[i]).text, visits);
     names_free(&entries);
+    folder_visits_leave(visits, &info);
+    return status;
+}
+
+static Status add_path(const Walk *walk, const char *path) {
+    FolderVisits visits = {0};
+    Status status = add_found(walk, path, &visits);
+    folder_visits_free(&visits);
     return status;
 }
 
 static Status add_named(Walk walk, const char *path, Selection *selection) {
     Names found = {0};
     walk.files = &found;
-    Status status = add_path(&walk, path, 0);
+    Status status = add_path(&walk, path);
     if (status == OK && path_is_folder(path))
         status = selection_add_folder(selection, path, &found);
     else if (status == OK)
@@ -88,7 +94,7 @@ static Status add_matches(Walk walk, const char *pattern, Selection *selection) 
     if (glob(start.text[0] ? start.text : ".", GLOB_BRACE, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc && status == OK; i++) {
             if (stars || !path_is_folder(found.gl_pathv[i])) {
-                status = add_path(&walk, found.gl_pathv[i], 0);
+                status = add_path(&walk, found.gl_pathv[i]);
                 continue;
             }
             selection_add_matches(selection, &files);

@@ -109,7 +109,7 @@ static Status choose_subset(yaml_document_t *yaml, const SplitFiles *files, Node
 static Status read_subsets(const char *text, int64_t bytes, int64_t first_line,
                            const SplitFiles *files) {
     yaml_document_t yaml;
-    TRY(error_context(yaml_file_parse(text, bytes, first_line, &yaml), "its configs"));
+    TRY(yaml_file_parse(&(YamlText){text, bytes, first_line, "its configs have"}, &yaml));
     Node subset = NULL;
     Status status = choose_subset(&yaml, files, &subset);
     for (int i = 0; i < files->count && subset; i++)
@@ -148,9 +148,9 @@ Status hf_card_splits(const char *card, const SplitFiles *files) {
     char *end = strncmp(header, "---", 3) == 0 ? strstr(header, "\n---") : NULL;
     if (end)
         *end = '\0';
-    memory_note_reading(card);
+    const char *outer = memory_note_reading(card);
     Status status = end ? read_header(header, files) : OK;
-    memory_note_reading(NULL);
+    memory_note_reading(outer);
     free(text);
     return error_context(status, "%s", card);
 }

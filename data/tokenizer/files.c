@@ -96,7 +96,16 @@ Status tokenizer_files_load(const char *path, const char *name, TokenizerFiles *
     int64_t bytes;
     TRY(file_load(path, MAX_FILE_BYTES, &data, &bytes));
     tokenizer_files_put(files, name, data, bytes);
+    for (int file = 0; file < TOKENIZER_FILE_COUNT; file++)
+        if (files->data[file] == data) {
+            free(files->paths[file]);
+            files->paths[file] = memory_format("%s", path);
+        }
     return OK;
+}
+
+const char *tokenizer_files_path(const TokenizerFiles *files, TokenizerFile file) {
+    return files->paths[file] ? files->paths[file] : names[file];
 }
 
 /* `inner` is empty, or a folder's name and a slash. */
@@ -134,8 +143,10 @@ Status tokenizer_files_write(const TokenizerFiles *files, const char *folder) {
 }
 
 void tokenizer_files_free(TokenizerFiles *files) {
-    for (int file = 0; file < TOKENIZER_FILE_COUNT; file++)
+    for (int file = 0; file < TOKENIZER_FILE_COUNT; file++) {
         free(files->data[file]);
+        free(files->paths[file]);
+    }
     for (int i = 0; i < files->other_count; i++) {
         free(files->others[i].name);
         free(files->others[i].data);
@@ -154,8 +165,10 @@ Status tokenizer_files_json(const TokenizerFiles *files, TokenizerFile file, jso
         *object = json_object();
         return OK;
     }
-    return error_context(json_python_parse(files->data[file], files->bytes[file], object), "%s",
-                         names[file]);
+    const char *outer = memory_note_reading(tokenizer_files_path(files, file));
+    Status status = json_python_parse(files->data[file], files->bytes[file], object);
+    memory_note_reading(outer);
+    return error_context(status, "%s", names[file]);
 }
 
 void tokenizer_files_default_generation(TokenizerFiles *files, const json_t *config) {

@@ -34,7 +34,8 @@ typedef struct {
 typedef struct {
     char *data[TOKENIZER_FILE_COUNT]; /* NULL for a file that is absent */
     int64_t bytes[TOKENIZER_FILE_COUNT];
-    NamedFile *others; /* named templates, and what only other programs read */
+    char *paths[TOKENIZER_FILE_COUNT]; /* that they were loaded from, for messages; or NULL */
+    NamedFile *others;                 /* named templates, and what only other programs read */
     int other_count;
 } TokenizerFiles;
 
@@ -63,6 +64,8 @@ void tokenizer_files_free(TokenizerFiles *files);
 /* Whether there is a vocabulary among them, in any format. */
 bool tokenizer_files_have_vocabulary(const TokenizerFiles *files);
 
+/* Where it was loaded from, or else its name. */
+const char *tokenizer_files_path(const TokenizerFiles *files, TokenizerFile file);
 /* As json_python.h holds it. A file that is absent gives an empty object. */
 Status tokenizer_files_json(const TokenizerFiles *files, TokenizerFile file, json_t **object);
 /* Without a generation_config.json, transformers takes its settings from the model's config.json.

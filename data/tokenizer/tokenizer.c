@@ -64,14 +64,11 @@ static Status read_root(const TokenizerFiles *files, json_t *root, Tokenizer *to
     return decoding_read(root, &tokenizer->decoding);
 }
 
-Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer) {
+static Status read_file(const TokenizerFiles *files, Tokenizer **tokenizer) {
     json_t *root;
-    if (!files->data[FILE_TOKENIZER])
-        return fail(ERROR_INPUT, "there is no tokenizer.json%s",
-                    tokenizer_files_have_vocabulary(files)
-                        ? "; write one with AutoTokenizer's save_pretrained() in transformers"
-                        : "");
-    TRY(json_python_parse(files->data[FILE_TOKENIZER], files->bytes[FILE_TOKENIZER], &root));
+    TRY(error_context(
+        json_python_parse(files->data[FILE_TOKENIZER], files->bytes[FILE_TOKENIZER], &root), "%s",
+        tokenizer_file_name(FILE_TOKENIZER)));
     Tokenizer *opened = NEW(Tokenizer, 1);
     opened->vocabulary = (Vocabulary){.bpe = &opened->bpe, .added = json_object()};
     opened->normalized = json_object();
@@ -81,6 +78,18 @@ Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer) {
         *tokenizer = opened;
     else
         tokenizer_close(opened);
+    return status;
+}
+
+Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer) {
+    if (!files->data[FILE_TOKENIZER])
+        return fail(ERROR_INPUT, "there is no tokenizer.json%s",
+                    tokenizer_files_have_vocabulary(files)
+                        ? "; write one with AutoTokenizer's save_pretrained() in transformers"
+                        : "");
+    const char *outer = memory_note_reading(tokenizer_files_path(files, FILE_TOKENIZER));
+    Status status = read_file(files, tokenizer);
+    memory_note_reading(outer);
     return status;
 }
 

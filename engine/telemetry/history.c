@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/escape.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "engine/telemetry/lines.h"
@@ -149,8 +150,8 @@ void history_print_scores(const json_t *history) {
     const char *key;
     json_object_foreach(line, key, value) {
         if (path_has_suffix(key, "_loss") && strncmp(key, "initial_", strlen("initial_")) != 0)
-            printf("%s %.4f at step %.0f\n", key, real_of(value),
-                   real_of(json_object_get(line, "step")));
+            print_line("%s %.4f at step %.0f", key, real_of(value),
+                       real_of(json_object_get(line, "step")));
     }
 }
 

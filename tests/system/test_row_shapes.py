@@ -17,7 +17,7 @@ import pyarrow.parquet
 import pytest
 from corpora import Bench, ids, lines, masks
 from pipelines import documents
-from product import BUILD, execute
+from product import BUILD, execute, refusal
 from test_chat import CHATML, make_tokenizer, template_ids, turns
 
 pytestmark = pytest.mark.sanitize
@@ -454,3 +454,10 @@ def test_each_setting_that_decides_tokens_has_its_own_prepared_folder(bench, new
     grown.train(add_token="Tide", **flags)  # a run that has begun cannot gain a token
     names = {path.name for one in (run, grown) for path in one.folder.glob("data/*")}
     assert len(names) == len(changes) + 2
+
+
+@pytest.mark.parametrize("field", ["prompt", "input_ids"])
+def test_a_null_field_is_named(field, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({field: None}))
+    error = refusal("prepare", tmp_path / "a.jsonl", tokenizer="bytes", out=tmp_path / "out")
+    assert f'"{field}" is null' in error

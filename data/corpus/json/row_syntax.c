@@ -11,7 +11,8 @@ static Status diagnose(const Source *source, const char *text, const RowSpan *ro
     TRY(source_check_no_nuls(source, text, row->bytes, row->line));
     TRY(source_check_text(source, text, row->bytes, row->line));
     json_error_t error = {0};
-    if (row->bytes <= MAX_DIAGNOSED_BYTES && !strstr(reason.text, "nesting"))
+    if (row->bytes <= MAX_DIAGNOSED_BYTES && !strstr(reason.text, "nesting") &&
+        json_check_size(text, row->bytes, JSON_MEMORY_BYTES) == OK)
         json_decref(json_loadb(text, (size_t)row->bytes,
                                JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &error));
     error.text[strcspn(error.text, "\r\n")] = '\0';

@@ -7,14 +7,18 @@
 #include "base/numbers.h"
 #include "data/formats/readers/flat.h"
 
+static Path side_path(const char *path, const char *suffix) {
+    return path_format("%s%s", path, suffix);
+}
+
 static bool recognises(const char *path, const unsigned char *start) {
     (void)start;
-    return path_exists(path_format("%s.index", path).text);
+    return path_exists(side_path(path, ".index").text);
 }
 
 /* Files from before the width was recorded are 16-bit. */
 static Status read_width(TokenFile *file) {
-    Path path = path_format("%s.metadata", file->file.path);
+    Path path = side_path(file->file.path, ".metadata");
     file->type.width = file->hints.width ? file->hints.width : 2;
     if (!path_exists(path.text))
         return OK;
@@ -35,7 +39,7 @@ static Status read_width(TokenFile *file) {
 static Status check_loss(TokenFile *file) {
     char start[1 << 16];
     File loss;
-    Path path = path_format("%s.loss", file->file.path);
+    Path path = side_path(file->file.path, ".loss");
     if (!path_exists(path.text))
         return OK;
     TRY(file_open(path.text, &loss));
@@ -52,7 +56,7 @@ static Status check_loss(TokenFile *file) {
 static Status open_datatrove(TokenFile *file) {
     File *index = file->state = NEW(File, 1);
     TRY(read_width(file));
-    TRY(file_open(path_format("%s.index", file->file.path).text, index));
+    TRY(file_open(side_path(file->file.path, ".index").text, index));
     int64_t end = 0;
     file->documents = index->bytes / 8;
     if (file->documents > 0)
@@ -78,6 +82,7 @@ static void close_datatrove(TokenFile *file) {
 const TokenFormat datatrove_format = {.name = "datatrove",
                                       .suffixes = {".ds"},
                                       .side_suffixes = {".index", ".metadata", ".loss"},
+                                      .side_path = side_path,
                                       .recognises = recognises,
                                       .open = open_datatrove,
                                       .read = flat_read,

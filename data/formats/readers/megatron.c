@@ -111,6 +111,7 @@ static void close_pair(TokenFile *file) {
 const TokenFormat megatron_format = {.name = "Megatron",
                                      .suffixes = {".bin"},
                                      .side_suffixes = {".idx"},
+                                     .side_path = with_suffix,
                                      .recognises = recognises,
                                      .open = open_pair,
                                      .read = flat_read,

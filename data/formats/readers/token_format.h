@@ -32,6 +32,7 @@ typedef struct {
     /* Of its files in a folder, the usual one first, and of those beside one that describe it.
      * Unused places are NULL. */
     const char *suffixes[MAX_SUFFIXES], *side_suffixes[MAX_SUFFIXES];
+    Path (*side_path)(const char *path, const char *side_suffix); /* where it has side files */
     /* `start` is the first SNIFF_BYTES, with zeros past the end. */
     bool (*recognises)(const char *path, const unsigned char *start);
     Status (*open)(TokenFile *file);

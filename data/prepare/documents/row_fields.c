@@ -134,9 +134,7 @@ Status row_system_prompt(RowReader *reader, const Value *row, Value *prompt) {
 
 /* It goes into the log, so it is cut at a control character. */
 void unused_fields_add(Names *unused, const char *name) {
-    int bytes = 0;
-    while (bytes < MAX_NAME_BYTES && (unsigned char)name[bytes] >= ' ')
-        bytes++;
+    int bytes = (int)strnlen(name, MAX_NAME_BYTES);
     for (int i = 0; i < unused->count; i++)
         if (strncmp(unused->items[i], name, (size_t)bytes) == 0 && !unused->items[i][bytes])
             return;

@@ -27,6 +27,7 @@ Status row_json_decode(json_t *given, json_t **value) {
     *value = text ? NULL : json_incref(given);
     if (!text || strspn(text, " \t\r\n") == json_string_length(given))
         return OK;
+    TRY(json_check_size(text, (int64_t)json_string_length(given), JSON_MEMORY_BYTES));
     json_error_t error;
     *value = json_loadb(text, json_string_length(given), JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
     if (!*value) {

@@ -75,7 +75,7 @@ static Status add_key(void *context, const char *name, const Value *value) {
     Keys *keys = context;
     if (strlen(keys->all.text) >= 200)
         return OK;
-    Path shown = path_format("%.*s", (int)min64((int64_t)strcspn(name, "\r\n"), 60), name);
+    Path shown = path_format("%.60s", name);
     keys->all = path_format("%s%s%s", keys->all.text, keys->all.text[0] ? ", " : "", shown.text);
     if (value->kind == VALUE_STRING)
         names_add(&keys->texts, shown.text);
@@ -212,6 +212,10 @@ Status row_shapes_read(RowReader *reader, const Value *row, const char *field) {
     EACH_NAME (name, "messages", "conversations", "conversation")
         if (row_peek(reader, row, *name).kind)
             return no_such_field(reader, row, *name);
-    return row_peek(reader, row, "text").kind ? read_text_field(reader, row, "text")
-                                              : no_such_field(reader, row, "text");
+    if (row_peek(reader, row, "text").kind)
+        return read_text_field(reader, row, "text");
+    for (const Shape *shape = shapes; shape < end; shape++)
+        if (row_peek(reader, row, shape->field).kind == VALUE_NULL)
+            return no_such_field(reader, row, shape->field);
+    return no_such_field(reader, row, "text");
 }

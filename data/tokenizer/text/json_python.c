@@ -7,6 +7,8 @@
 #include "base/memory.h"
 
 enum { MAX_DIGITS = 19, ESCAPE_BYTES = 6 };
+/* A vocabulary of a million tokens fits, with as many merges. */
+enum { TOKENIZER_MEMORY_BYTES = 512 << 20 };
 static const double LEAST_HUGE = 1e19;
 
 /* U+0000 passes through Jansson's parser as U+0001 and '0', and U+0001 as itself and '1'. Valid
@@ -117,7 +119,7 @@ Status json_python_parse(const char *text, int64_t bytes, json_t **object) {
     bool has_marks = mark_nuls(text, bytes, marked, &bytes);
     make_huge_integers_real(marked);
     json_t *parsed;
-    Status status = json_parse(marked, bytes, &parsed);
+    Status status = json_parse_within(marked, bytes, TOKENIZER_MEMORY_BYTES, &parsed);
     free(marked);
     TRY(status);
     *object = has_marks ? respelt(parsed, spell_marks) : json_incref(parsed);

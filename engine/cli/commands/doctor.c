@@ -1,5 +1,6 @@
 /* Checks the device and the collectives as a run does at start-up, and measures their speed. */
 #include "base/clock.h"
+#include "base/escape.h"
 #include "base/log.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/settings.h"
@@ -135,7 +136,7 @@ static void print_text(json_t *report) {
             *unit = '\0';
         printf("%-16s ", label.text);
         if (json_is_string(value))
-            printf("%s\n", json_string_value(value));
+            print_line("%s", json_string_value(value));
         else if (unit)
             printf("%s%s\n", figure_bytes((int64_t)json_number_value(value)).text,
                    json_is_real(value) ? "/s" : "");

@@ -1,6 +1,7 @@
 /* What a job would take, from the code that lays out a real one. Needs no GPU, data or folder. */
 #include <assert.h>
 
+#include "base/escape.h"
 #include "base/log.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/conflicts.h"
@@ -118,14 +119,14 @@ static void print_text(const Report *report) {
     const Plan *plan = &report->plan;
     const Options *options = report->options;
     const Strategy *strategy = &config->strategy;
-    printf("%s: %s parameters, %lld sequences of %lld a step, on %d %s rank%s\n", options->model,
-           figure_count((double)tensor_table_parameters(config->table)).text,
-           (long long)config->global_batch, (long long)config->seq_len, config->ranks,
-           config->backend->name, config->ranks == 1 ? "" : "s");
+    print_line("%s: %s parameters, %lld sequences of %lld a step, on %d %s rank%s", options->model,
+               figure_count((double)tensor_table_parameters(config->table)).text,
+               (long long)config->global_batch, (long long)config->seq_len, config->ranks,
+               config->backend->name, config->ranks == 1 ? "" : "s");
     bool freezes = param_groups_freeze_any(&config->param_groups);
     if (freezes)
-        printf("it trains %s\n",
-               param_groups_summary(&config->param_groups, config->model, config->table).text);
+        print_line("it trains %s",
+                   param_groups_summary(&config->param_groups, config->model, config->table).text);
     printf("with these flags: --shard %lld --tensor-parallel %lld --micro-batch %lld --recompute "
            "%s --save-mode %s",
            (long long)strategy->shard, (long long)strategy->tensor,

@@ -1,20 +1,16 @@
 /* A model's configuration and tensors. */
-#include <stdlib.h>
-
 #include "base/log.h"
 #include "checkpoint/source_weights.h"
 #include "engine/cli/inspect/inspect.h"
 #include "models/config/config_json.h"
 
 static void print_text(const json_t *report) {
-    char *config = json_print(json_object_get(report, "config"));
-    printf("%s parameters in %lld tensors, %s\n%s",
+    printf("%s parameters in %lld tensors, %s\n",
            figure_count((double)report_number(report, "parameters")).text,
            report_number(report, "tensors"),
            json_is_true(json_object_get(report, "has_weights")) ? "all present"
-                                                                : "with fresh weights",
-           config);
-    free(config);
+                                                                : "with fresh weights");
+    report_print_json(json_incref(json_object_get(report, "config")));
 }
 
 Status inspect_model(const Options *options, const char *path) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/escape.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "checkpoint/base_model.h"
@@ -64,7 +65,7 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
         json_object_set_new(report, "lora_rank", json_integer(checkpoint->config.lora.rank));
     if (base_model_name(checkpoint_base(checkpoint)))
         json_object_set_new(report, "base",
-                            json_text(base_model_name(checkpoint_base(checkpoint))));
+                            json_bytes(base_model_name(checkpoint_base(checkpoint))));
 }
 
 /* Adds nothing for a checkpoint that a running job has deleted meanwhile. A valid one's manifest
@@ -80,7 +81,7 @@ static void add_checkpoint(const char *path, bool verify, json_t *list, json_t *
     if (status == OK && verify)
         status = saved_tokenizer_verify(&checkpoint);
     if (status == OK || path_exists(path)) {
-        json_t *report = json_pack("{s:o, s:o, s:b}", "path", json_text(path), "damage",
+        json_t *report = json_pack("{s:o, s:o, s:b}", "path", json_bytes(path), "damage",
                                    status == OK ? json_null() : json_text(error_message()),
                                    "verified", verify && status == OK);
         failure_keep(damage, status);
@@ -106,10 +107,10 @@ static void print_tensors(const json_t *checkpoint) {
     for (size_t i = 0; i < json_array_size(tensors); i++) {
         const json_t *tensor = json_array_get(tensors, i);
         char *shape = json_dumps(json_object_get(tensor, "shape"), 0);
-        printf("  %-48s %-16s %s %11s %5.1f%%\n", report_text(tensor, "name"), shape,
-               report_text(tensor, "dtype"),
-               figure_bytes(report_number(tensor, "stored_bytes")).text,
-               percent(tensor, "stored_bytes", "raw_bytes"));
+        print_line("  %-48s %-16s %s %11s %5.1f%%", report_text(tensor, "name"), shape,
+                   report_text(tensor, "dtype"),
+                   figure_bytes(report_number(tensor, "stored_bytes")).text,
+                   percent(tensor, "stored_bytes", "raw_bytes"));
         free(shape);
     }
 }
@@ -120,9 +121,9 @@ static void print_state(const json_t *report) {
     const json_t *initial = json_present(report, "initial_eval_loss"),
                  *best = json_present(report, "best_eval_loss");
     if (status)
-        printf("%s at step %lld of %lld%s%s\n", report_text(status, "state"),
-               report_number(status, "step"), report_number(status, "steps"),
-               *report_text(status, "reason") ? ": " : "", report_text(status, "reason"));
+        print_line("%s at step %lld of %lld%s%s", report_text(status, "state"),
+                   report_number(status, "step"), report_number(status, "steps"),
+                   *report_text(status, "reason") ? ": " : "", report_text(status, "reason"));
     if (json_is_true(json_object_get(report, "died")))
         printf("but its job is gone, and left no word; the same command carries on\n");
     history_print_step(history);
@@ -150,20 +151,21 @@ static void print_details(const json_t *report) {
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *entry = json_array_get(list, i), *layout = json_object_get(entry, "layout");
         if (json_present(entry, "damage")) {
-            printf("%s: DAMAGED: %s\n", report_text(entry, "path"), report_text(entry, "damage"));
+            print_line("%s: DAMAGED: %s", report_text(entry, "path"), report_text(entry, "damage"));
             continue;
         }
         newest = entry;
-        printf("%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor, %s, "
-               "compressed to %.1f%% (weights %.1f%%)%s\n",
-               report_text(entry, "path"), report_number(entry, "step"),
-               figure_count((double)report_number(entry, "parameters")).text,
-               report_number(layout, "replicate"), report_number(layout, "shard"),
-               report_number(layout, "tensor"),
-               figure_bytes(report_number(entry, "stored_bytes")).text,
-               percent(entry, "stored_bytes", "raw_bytes"),
-               percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
-               json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
+        print_line(
+            "%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor, %s, "
+            "compressed to %.1f%% (weights %.1f%%)%s",
+            report_text(entry, "path"), report_number(entry, "step"),
+            figure_count((double)report_number(entry, "parameters")).text,
+            report_number(layout, "replicate"), report_number(layout, "shard"),
+            report_number(layout, "tensor"),
+            figure_bytes(report_number(entry, "stored_bytes")).text,
+            percent(entry, "stored_bytes", "raw_bytes"),
+            percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
+            json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
     }
     run_summary_print_base(newest);
     if (newest)
@@ -229,7 +231,7 @@ Status inspect_run(const Options *options, const char *path, int *exit_status) {
     json_t *history = history_read(path, finished ? 0 : report_number(state, "steps"), &losses);
     report_print(options,
                  json_pack("{s:o, s:o?, s:b, s:o?, s:o?, s:o?, s:O?, s:o?, s:o}", "path",
-                           json_text(path), "status", state, "died", has_died(path, state),
+                           json_bytes(path), "status", state, "died", has_died(path, state),
                            "initial_eval_loss", json_real(losses.initial), "best_eval_loss",
                            json_real(losses.best), "best_step",
                            losses.best_step > 0 ? json_integer(losses.best_step) : NULL, "export",

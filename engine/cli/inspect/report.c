@@ -1,6 +1,9 @@
 #include "engine/cli/inspect/report.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#include "base/escape.h"
 
 long long report_number(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
@@ -22,7 +25,7 @@ void report_print(const Options *options, json_t *report,
 
 void report_print_json(json_t *report) {
     char *text = json_print(report);
-    fputs(text, stdout);
+    print_block(text, (int64_t)strlen(text));
     free(text);
     json_decref(report);
 }

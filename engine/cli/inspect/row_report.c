@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/escape.h"
 #include "base/numbers.h"
 #include "checkpoint/hf/hub.h"
 #include "data/tokenizer/decoder.h"
@@ -87,17 +88,6 @@ Status row_report_add(Rows *rows, int64_t index, int64_t shown, const Tokenizer 
     return status;
 }
 
-/* Control characters in the data must not steer the terminal. */
-static void print_visibly(const json_t *string) {
-    const char *text = json_string_value(string);
-    for (size_t i = 0; i < json_string_length(string); i++)
-        if ((unsigned char)text[i] < ' ' && text[i] != '\n' && text[i] != '\t')
-            printf("\\x%02x", text[i]);
-        else
-            putchar(text[i]);
-    putchar('\n');
-}
-
 void row_report_print(const json_t *samples) {
     if (json_array_size(samples) > 0)
         printf("\n" TRAINED_START "these tokens" TRAINED_END " are trained on\n");
@@ -106,11 +96,14 @@ void row_report_print(const json_t *samples) {
                      *documents = json_object_get(sample, "documents");
         for (size_t j = 0; j < json_array_size(documents); j++) {
             const json_t *document = json_array_get(documents, j);
-            printf("\n--- sample %lld of %s, from position %lld\n",
-                   json_integer_value(json_object_get(sample, "row")),
-                   json_string_value(json_object_get(sample, "source")),
-                   json_integer_value(json_object_get(document, "start")));
-            print_visibly(json_object_get(document, "text"));
+            putchar('\n');
+            print_line("--- sample %lld of %s, from position %lld",
+                       json_integer_value(json_object_get(sample, "row")),
+                       json_string_value(json_object_get(sample, "source")),
+                       json_integer_value(json_object_get(document, "start")));
+            const json_t *text = json_object_get(document, "text");
+            print_block(json_string_value(text), (int64_t)json_string_length(text));
+            putchar('\n');
         }
     }
 }

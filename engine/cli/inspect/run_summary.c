@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/escape.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/cli/inspect/report.h"
@@ -18,7 +19,7 @@ static void print_checkpoints(const json_t *list, int *valid) {
     for (size_t i = json_array_size(list); i-- > 0;) {
         const json_t *entry = json_array_get(list, i);
         if (json_present(entry, "damage")) {
-            printf("%s: DAMAGED: %s\n", report_text(entry, "path"), report_text(entry, "damage"));
+            print_line("%s: DAMAGED: %s", report_text(entry, "path"), report_text(entry, "damage"));
             continue;
         }
         bytes += report_number(entry, "stored_bytes");
@@ -30,11 +31,11 @@ static void print_checkpoints(const json_t *list, int *valid) {
     if (*valid > LISTED_STEPS)
         steps = path_format("%s and %d earlier", steps.text, *valid - LISTED_STEPS);
     if (*valid == 0)
-        printf("no %scheckpoints\n", json_array_size(list) ? "valid " : "");
+        print_line("no %scheckpoints", json_array_size(list) ? "valid " : "");
     else
-        printf("checkpoints of step%s%s: %s%s; --details lists what they hold\n",
-               *valid > 1 ? "s" : "", steps.text, figure_bytes(bytes).text,
-               verified ? ", verified" : "");
+        print_line("checkpoints of step%s%s: %s%s; --details lists what they hold",
+                   *valid > 1 ? "s" : "", steps.text, figure_bytes(bytes).text,
+                   verified ? ", verified" : "");
 }
 
 static bool is_in_state(const json_t *report, const char *state) {
@@ -46,28 +47,28 @@ static void print_export(const json_t *report) {
     const char *run = report_text(report, "path"), *target = report_text(report, "export");
     Path best = path_join(catalog_of(run).text, BEST_LINK);
     if (*target && !is_in_state(report, "finished"))
-        printf("export: %s, once the run has finished\n", target);
+        print_line("export: %s, once the run has finished", target);
     else if (*target && path_exists(target))
-        printf("export: %s\n", target);
+        print_line("export: %s", target);
     else if (*target)
-        printf("export: %s is not there%s; the same command makes it\n", target,
-               *target == '/' ? "" : ", as seen from this folder");
+        print_line("export: %s is not there%s; the same command makes it", target,
+                   *target == '/' ? "" : ", as seen from this folder");
     else if (path_exists(best.text))
-        printf("to export the best step: tessera export %s --out DIR\n",
-               shell_quoted(best.text).text);
+        print_line("to export the best step: tessera export %s --out DIR",
+                   shell_quoted(best.text).text);
     else
-        printf("to export it: tessera export %s --out DIR\n", shell_quoted(run).text);
+        print_line("to export it: tessera export %s --out DIR", shell_quoted(run).text);
 }
 
 static void print_next(const json_t *report, bool has_checkpoint) {
     const char *run = report_text(report, "path");
     if (has_checkpoint) {
         print_export(report);
-        printf("to try it: tessera generate --model %s --prompt TEXT, with --chat for a chat\n",
-               shell_quoted(run).text);
+        print_line("to try it: tessera generate --model %s --prompt TEXT, with --chat for a chat",
+                   shell_quoted(run).text);
     }
     if (is_in_state(report, "running") && !json_is_true(json_object_get(report, "died")))
-        printf("to save and stop: touch %s\n", shell_quoted(path_join(run, "stop").text).text);
+        print_line("to save and stop: touch %s", shell_quoted(path_join(run, "stop").text).text);
     else if (is_in_state(report, "stopped") || is_in_state(report, "interrupted"))
         printf("to go on: run the same command again\n");
     else if (is_in_state(report, "failed"))
@@ -81,8 +82,8 @@ void run_summary_print_base(const json_t *checkpoint) {
             "writes it for PEFT\n",
             report_number(checkpoint, "lora_rank"));
     if (json_present(checkpoint, "base"))
-        printf("its frozen weights are in %s, which must be kept\n",
-               report_text(checkpoint, "base"));
+        print_line("its frozen weights are in %s, which must be kept",
+                   report_text(checkpoint, "base"));
 }
 
 void run_summary_print(const json_t *report) {

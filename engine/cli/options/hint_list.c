@@ -4,11 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/path.h"
 
-/* A few hints go on the error's own line. The limits keep it within an error message. */
-enum { INLINE_HINTS = 3, MAX_KEYS_BYTES = 400, MAX_MESSAGE_BYTES = ERROR_MESSAGE_BYTES - 512 };
+/* A few hints go on the error's own line. More get a line of the log each. */
+enum { INLINE_HINTS = 3, MAX_KEYS_BYTES = 400 };
 
 typedef struct Hint {
     const char *hint;
@@ -33,22 +34,18 @@ void hint_list_add(HintList *hints, const char *key, const char *hint) {
 Status hint_list_refuse(const HintList *hints) {
     Path text = {""};
     bool is_inline = hints->count <= INLINE_HINTS;
-    int shown = 0;
-    for (; shown < hints->count; shown++) {
-        const Hint *item = &hints->items[shown];
+    for (int i = 0; i < hints->count; i++) {
+        const Hint *item = &hints->items[i];
         Path more =
             item->keys_left_out ? path_format(" and %d more", item->keys_left_out) : (Path){""};
-        Path longer = path_format("%s%s%s%s: %s", text.text,
-                                  !is_inline  ? "\n  "
-                                  : shown > 0 ? ". "
-                                              : " ",
-                                  item->keys, more.text, item->hint);
-        if (strlen(longer.text) > MAX_MESSAGE_BYTES)
-            break;
-        text = longer;
+        if (is_inline)
+            text = path_format("%s%s%s%s: %s", text.text, i ? ". " : "", item->keys, more.text,
+                               item->hint);
+        else
+            log_info("  %s%s: %s", item->keys, more.text, item->hint);
     }
-    return fail(ERROR_INPUT, "it has keys of axolotl or TRL, and takes the names of our flags.%s%s",
-                text.text, shown < hints->count ? "\n  and more, which come after these" : "");
+    return fail(ERROR_INPUT, "it has keys of axolotl or TRL, and takes the names of our flags. %s",
+                is_inline ? text.text : "The lines above say what to write for each");
 }
 
 void hint_list_free(HintList *hints) {

@@ -133,13 +133,13 @@ Status options_read_yaml(CommandBit command, const char *path, Options *options)
     int64_t bytes;
     TRY(file_load(path, MAX_CONFIG_BYTES, &text, &bytes));
     yaml_document_t document;
-    memory_note_reading(path);
-    Status status = yaml_file_parse(text, bytes, 1, &document);
+    const char *outer = memory_note_reading(path);
+    Status status = yaml_file_parse(&(YamlText){text, bytes, 1, "it has"}, &document);
     if (status == OK) {
         status = apply_document(command, &document, options);
         yaml_document_delete(&document);
     }
-    memory_note_reading(NULL);
+    memory_note_reading(outer);
     free(text);
     return error_context(status, "%s", path);
 }

@@ -16,10 +16,12 @@
 #include "data/formats/listing.h"
 #include "data/prepare/note.h"
 #include "data/selection/corpus_files.h"
+#include "data/selection/folder_visits.h"
+#include "engine/run/data/prepared_copies.h"
 #include "engine/run/files/visibility.h"
 #include "shard/cluster/agreement.h"
 
-enum { MAX_DEPTH = 64, MAX_TEMPLATE_BYTES = 128 << 20 };
+enum { MAX_TEMPLATE_BYTES = 128 << 20 };
 
 typedef struct {
     PreparingSettings settings;
@@ -40,7 +42,7 @@ static uint64_t hash_text(uint64_t key, const char *text) {
 }
 
 /* Of names, sizes and times, so that a resume need not read the text to know it unchanged. */
-static uint64_t hash_files(uint64_t key, const char *path, const char *run, int depth) {
+static uint64_t hash_found(uint64_t key, const char *path, const char *run, FolderVisits *visits) {
     struct stat status = {0};
     Names entries;
     if (strcmp(path_absolute(path).text, run) == 0 || stat(path, &status) != 0)
@@ -50,21 +52,30 @@ static uint64_t hash_files(uint64_t key, const char *path, const char *run, int 
                                           (long long)status.st_size,
                                           (long long)status.st_mtim.tv_sec, status.st_mtim.tv_nsec)
                                   .text);
-    if (depth == MAX_DEPTH || folder_list(path, &entries) != OK)
+    if (folder_visits_enter(visits, path, &status) != OK)
         return key;
+    (void)folder_list(path, &entries);
     for (int i = 0; i < entries.count; i++)
-        key = hash_files(key, path_join(path, entries.items[i]).text, run, depth + 1);
+        key = hash_found(key, path_join(path, entries.items[i]).text, run, visits);
     names_free(&entries);
+    folder_visits_leave(visits, &status);
+    return key;
+}
+
+static uint64_t hash_files(uint64_t key, const char *path, const char *run) {
+    FolderVisits visits = {0};
+    key = hash_found(key, path, run, &visits);
+    folder_visits_free(&visits);
     return key;
 }
 
 static uint64_t hash_matches(uint64_t key, const char *input, const char *run) {
     glob_t found = {0};
     if (path_exists(input))
-        key = hash_files(key, input, run, 0);
+        key = hash_files(key, input, run);
     else if (glob(input, 0, NULL, &found) == 0)
         for (size_t i = 0; i < found.gl_pathc; i++)
-            key = hash_files(key, found.gl_pathv[i], run, 0);
+            key = hash_files(key, found.gl_pathv[i], run);
     globfree(&found);
     return key;
 }
@@ -74,7 +85,7 @@ static uint64_t hash_selection(uint64_t key, const Selection *selection, const c
     const Names *files = &selection->files;
     key = hash_text(key, path_format("split %d", selection->reading.split).text);
     for (int i = 0; i < files->count; i++)
-        key = hash_files(hash_text(key, files->items[i]), files->items[i], run, 0);
+        key = hash_files(hash_text(key, files->items[i]), files->items[i], run);
     return key;
 }
 
@@ -125,6 +136,19 @@ static Status find_tokenizer(const Preparation *work, SavedTokenizer *saved,
     return tokenizer_find(BYTES_TOKENIZER, &saved->files, tokenizer);
 }
 
+static Status make_tokens(const Preparation *work, const Selection *selection, const char *folder,
+                          const Tokenizer *tokenizer, TokenizerFiles *files) {
+    if (work->owner->claim_folder)
+        TRY(work->owner->claim_folder(work->owner->context));
+    log_info("preparing %s", work->input);
+    TRY(prepared_copies_begin(folder));
+    Status status =
+        preparing_run(&work->settings, selection, folder, tokenizer, tokenizer ? files : NULL);
+    if (status != OK)
+        prepared_copies_abandon(folder);
+    return status;
+}
+
 static void *prepare(void *argument) {
     Preparation *work = argument;
     SavedTokenizer saved = {0};
@@ -139,19 +163,12 @@ static void *prepare(void *argument) {
     TRY_OR_DONE(
         corpus_files_list(&(Names){(char **)&work->input, 1}, work->owner->folder, &selection));
     selection_log(&selection, work->reading.split == SPLIT_TRAIN ? "data" : "evaluation");
-    work->result.out = prepared_folder(work, &selection, tokenizer);
-    if (path_exists(work->result.out.text))
-        goto done;
-    if (work->owner->claim_folder)
-        TRY_OR_DONE(work->owner->claim_folder(work->owner->context));
-    log_info("preparing %s", work->input);
-    status = preparing_run(&work->settings, &selection, work->result.out.text, tokenizer,
-                           tokenizer ? &saved.files : NULL);
-    if (status != OK)
-        rmdir(path_parent(work->result.out.text).text); /* if it holds nothing */
+    Path folder = prepared_folder(work, &selection, tokenizer);
+    if (!prepared_copies_exist(folder.text))
+        TRY_OR_DONE(make_tokens(work, &selection, folder.text, tokenizer, &saved.files));
+    TRY_OR_DONE(prepared_copies_settle(folder.text, &work->result.out));
+    status = note_read(work->result.out.text, &work->result.note);
 done:
-    if (status == OK)
-        status = note_read(work->result.out.text, &work->result.note);
     failure_keep(&work->failure, status);
     tokenizer_close(tokenizer);
     saved_tokenizer_free(&saved);

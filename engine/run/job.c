@@ -111,7 +111,8 @@ static Status choose_nproc(const JobSettings *settings, const Launch *launch, in
 static Status agree_on_folder(Job *job, const char *folder) {
     int64_t typed = (int64_t)job->launch.mark.folder_as_typed, extremes[] = {typed, ~typed};
     TRY(agree_on_maximum(job->control, "the folder's name", extremes, COUNT_OF(extremes)));
-    job->folder = extremes[0] == ~extremes[1] ? path_format("%s", folder) : path_absolute(folder);
+    job->folder =
+        extremes[0] == ~extremes[1] ? path_format("%s", folder) : launch_rooted_path(folder);
     return OK;
 }
 
@@ -127,6 +128,9 @@ Status job_start(const JobSettings *settings, Job *job) {
     launch->mark = launch_mark(settings->command, settings->folder);
     TRY(control_open(launch, settings->device.timeout, &job->control));
     job->self = control_membership(job->control);
+    if (settings->nproc > 1 && nproc != settings->nproc)
+        log_info("the launcher has decided the ranks, so --config's nproc %d is not used",
+                 settings->nproc);
     if (settings->folder)
         TRY(agree_on_folder(job, settings->folder));
     int64_t cores;

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/json.h"
-#include "base/path.h"
 #include "base/random.h"
 
 /* Where no port is given it comes from the job's id, below Linux's ephemeral range. */
@@ -82,10 +81,21 @@ static uint64_t hash_path(const char *path) {
     return key;
 }
 
+Path launch_rooted_path(const char *path) {
+    char working[PATH_MAX];
+    bool is_relative = path[0] != '/' && getcwd(working, sizeof working);
+    return is_relative ? path_join(working, path) : path_format("%s", path);
+}
+
 JobMark launch_mark(const char *command, const char *folder) {
-    return (JobMark){.command = hash_text(0, command),
-                     .folder_as_typed = folder ? hash_path(folder) : 0,
-                     .folder = folder ? hash_path(path_absolute(folder).text) : 0};
+    JobMark mark = {.command = hash_text(0, command)};
+    if (!folder)
+        return mark;
+    mark.folder_as_typed = hash_path(folder);
+    Path rooted = launch_rooted_path(folder);
+    if (strlen(rooted.text) < sizeof mark.folder)
+        memcpy(mark.folder, rooted.text, strlen(rooted.text) + 1);
+    return mark;
 }
 
 Status launch_first_host(const char *list, char *host, int size) {

@@ -4,14 +4,15 @@
 
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/path.h"
 
 enum { MAX_RANKS = 65536, ANY_RANK = -1 };
 
-/* Hashes that tell jobs apart where their launcher gives no id. The ranks of one job may have
- * different working directories, so either form of the folder may be the one that they share. */
+/* What tells jobs apart where their launcher gives no id. The ranks of one job may have different
+ * working directories, so either form of the folder may be the one that they share. */
 typedef struct {
-    uint64_t command, folder_as_typed, folder;
+    uint64_t command, folder_as_typed; /* hashes */
+    char folder[320];                  /* from the root; empty if there is none, or it is longer */
 } JobMark;
 
 typedef struct {
@@ -37,6 +38,8 @@ Status launch_from_environment(Launch *launch);
 const char *launch_signal_hazard(void);
 /* `folder` is NULL for a command that has none. */
 JobMark launch_mark(const char *command, const char *folder);
+/* `path` from the root. It is not looked up, since NFS would remember that it is not there yet. */
+Path launch_rooted_path(const char *path);
 
 /* Forks `ranks` processes that meet on loopback; call it before any thread or device exists. It
  * returns in each of them. The caller itself stays inside to pass signals on and wait for them, and

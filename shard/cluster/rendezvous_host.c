@@ -92,6 +92,12 @@ static Status refuse_stranger(const char *difference) {
                 difference);
 }
 
+static bool has_same_folder(const JobMark *own, const JobMark *other) {
+    Path folder = path_format("%.*s", (int)sizeof other->folder, other->folder);
+    return other->folder_as_typed == own->folder_as_typed ||
+           (own->folder[0] && folder.text[0] && path_is_same(own->folder, folder.text));
+}
+
 static Status check_hello(Meeting *meeting, const Hello *hello) {
     const JobMark *own = &meeting->launch->mark;
     int size = meeting->launch->size;
@@ -101,7 +107,7 @@ static Status check_hello(Meeting *meeting, const Hello *hello) {
         return refuse_stranger("job id");
     if (hello->mark.command != own->command)
         return refuse_stranger("command");
-    if (hello->mark.folder_as_typed != own->folder_as_typed && hello->mark.folder != own->folder)
+    if (!has_same_folder(own, &hello->mark))
         return refuse_stranger("--out");
     if (hello->size != size || hello->rank < 1 || hello->rank >= size)
         return fail(ERROR_INPUT, "it has a job of %d ranks, and this rank one of %d", size,

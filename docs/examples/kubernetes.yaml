@@ -22,7 +22,7 @@ spec:
   podFailurePolicy:
     rules:
       - action: Ignore # evicted or pre-empted
-        onPodConditions: [{type: DisruptionTarget}]
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
       - action: Ignore # saved and stopped, to be carried on
         onExitCodes: {operator: In, values: [75]}
       - action: FailJob # bad flags or input

@@ -117,7 +117,8 @@ static Status agree_on_folder(Job *job, const char *folder) {
 }
 
 Status job_start(const JobSettings *settings, Job *job) {
-    *job = (Job){.signal_hazard = launch_signal_hazard()};
+    *job = (Job){.signal_hazard = launch_signal_hazard(),
+                 .nproc_was_asked = !settings->nproc_is_saved};
     Launch *launch = &job->launch;
     int nproc;
     TRY(launch_from_environment(launch));
@@ -152,10 +153,11 @@ Status job_warn_of_launch(Job *job) {
     int gpus = count_gpus(job->backend);
     int64_t most[] = {gpus - job->self->local_size, gpus};
     TRY(agree_on_maximum(job->control, "idle GPUs", most, COUNT_OF(most)));
+    void (*say)(const char *, ...) = job->nproc_was_asked ? log_info : log_warning;
     if (most[0] > 0)
-        log_warning("%lld of a host's GPUs %s left idle; start a rank for each, as --nproc %lld "
-                    "does, or hide the others with CUDA_VISIBLE_DEVICES",
-                    (long long)most[0], most[0] == 1 ? "is" : "are", (long long)most[1]);
+        say("%lld of a host's GPUs %s left idle; start a rank for each, as --nproc %lld does, or "
+            "hide the others with CUDA_VISIBLE_DEVICES",
+            (long long)most[0], most[0] == 1 ? "is" : "are", (long long)most[1]);
     return OK;
 }
 

@@ -18,7 +18,8 @@ typedef struct {
 typedef struct {
     Launch launch;
     const char *signal_hazard;
-    Path folder; /* the settings', in a form that the ranks can pass to each other */
+    bool nproc_was_asked; /* by the flag, so idle GPUs are a choice and worth only a note */
+    Path folder;          /* the settings', in a form that the ranks can pass to each other */
     Control *control;
     const Membership *self;
     const Backend *backend;

@@ -40,7 +40,7 @@ def test_a_slow_save_or_step_moves_the_deadline_forward(new_run, group, tmp_path
     group[1].send_signal(signal.SIGCONT)
     assert group.statuses() == [75, 75]
     assert saving.steps()[-1] <= 3
-    assert reached <= stepping.steps()[-1] <= reached + 100  # metrics.jsonl is buffered
+    assert reached <= stepping.steps()[-1] <= reached + 8  # the host runs ahead of its reports
 
 
 @pytest.mark.parametrize(

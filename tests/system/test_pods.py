@@ -132,9 +132,11 @@ def test_a_pod_starts_a_rank_for_each_gpu(new_run, value):
 
 
 @pytest.mark.simulator
-def test_idle_gpus_draw_a_warning(new_run):
+def test_idle_gpus_draw_a_warning_or_if_asked_for_a_note(new_run):
+    log = new_run(device="sim", steps=1).train(env=planted(devices=5)).log
+    assert re.search(r"^warning: 4 of a host's GPUs are left idle.*--nproc 5", log, re.MULTILINE)
     log = new_run(device="sim", steps=1, nproc=2).train(env=planted(devices=5)).log
-    assert re.search(r"warning: 3 of a host's GPUs are left idle.*--nproc 5", log)
+    assert re.search(r"^3 of a host's GPUs are left idle", log, re.MULTILINE)
 
 
 SEVERAL = {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}

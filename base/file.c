@@ -112,6 +112,10 @@ bool files_are_equal(const char *one, const char *other) {
     return same;
 }
 
+int64_t file_block_bytes(const File *file) {
+    return min64(file->bytes + 1, file->remote ? 8 * MIB : MIB);
+}
+
 Status file_create(const char *path, File *file) {
     *file = (File){0};
     if (path_is_url(path)) {

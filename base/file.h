@@ -22,6 +22,8 @@ typedef struct {
 
 Status file_open(const char *path, File *file);
 Status file_read(const File *file, int64_t offset, void *data, int64_t bytes);
+/* How much to read at a time when reading it through: more in a bucket, where each is a request. */
+int64_t file_block_bytes(const File *file);
 
 /* Asks a network file system's server, not its cache. False leaves errno set. */
 bool file_stamp_read(const char *path, FileStamp *stamp);

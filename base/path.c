@@ -64,6 +64,10 @@ Path path_absolute(const char *path) {
     return rest.text[0] ? path_join(result.text, rest.text + 1) : result;
 }
 
+bool path_is_root(const char *path) {
+    return path_is_url(path) ? !strchr(path + strlen(URL_SCHEME), '/') : strlen(path) <= 1;
+}
+
 bool path_is_same(const char *one, const char *other) {
     return strcmp(path_absolute(one).text, path_absolute(other).text) == 0;
 }
@@ -190,6 +194,8 @@ Status path_remove(const char *path) {
 }
 
 Status path_commit(const char *from, const char *to) {
+    if (path_is_url(from))
+        return remote_store->move(from, to);
     if (rename(from, to) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot rename %s to %s", from, to);
     return folder_sync(path_parent(to).text);

@@ -19,6 +19,8 @@ Path path_parent(const char *path);
 Path path_name(const char *path);
 /* Without links or dots, as far as the path exists. */
 Path path_absolute(const char *path);
+/* Whether an absolute path has no parent: / or s3://BUCKET. */
+bool path_is_root(const char *path);
 bool path_is_same(const char *one, const char *other);
 /* Ignores case. */
 bool path_has_suffix(const char *path, const char *suffix);
@@ -46,7 +48,7 @@ Status folder_create(const char *folder);
 Status folder_sync(const char *folder);
 /* Removes a file, or a folder with all in it. A path that does not exist is no error. */
 Status path_remove(const char *path);
-/* Renames, and syncs the folder of `to`. */
+/* Renames, and syncs the folder of `to`. In a bucket it is not atomic. */
 Status path_commit(const char *from, const char *to);
 /* The bytes free on the file system that holds, or will hold, `path`; -1 if unknown. */
 int64_t path_free_bytes(const char *path);

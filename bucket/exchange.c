@@ -1,6 +1,7 @@
 #include "bucket/exchange.h"
 
 #include <curl/curl.h>
+#include <math.h>
 #include <openssl/evp.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -50,6 +51,7 @@ typedef struct {
     const Request *request;
     Reply *reply;
     char *text; /* a body that is not the object's */
+    HeaderValue date, modified;
     bool (*stops)(void);
 } Exchange;
 
@@ -72,7 +74,8 @@ static size_t take_body(char *data, size_t size, size_t count, void *context) {
 }
 
 static size_t take_header(char *data, size_t size, size_t count, void *context) {
-    Reply *reply = context;
+    Exchange *exchange = context;
+    Reply *reply = exchange->reply;
     const struct {
         const char *name;
         HeaderValue *value;
@@ -80,8 +83,8 @@ static size_t take_header(char *data, size_t size, size_t count, void *context) 
                   {"content-range:", &reply->content_range},
                   {"x-amz-bucket-region:", &reply->region},
                   {WRITER_HEADER ":", &reply->writer},
-                  {"date:", &reply->date},
-                  {"last-modified:", &reply->modified}};
+                  {"date:", &exchange->date},
+                  {"last-modified:", &exchange->modified}};
     Path line = path_format("%.*s", (int)(size * count), data);
     for (int i = 0; i < COUNT_OF(wanted); i++)
         if (strncasecmp(line.text, wanted[i].name, strlen(wanted[i].name)) == 0)
@@ -92,7 +95,8 @@ static size_t take_header(char *data, size_t size, size_t count, void *context) 
 static int check_progress(void *context, curl_off_t to_get, curl_off_t got, curl_off_t to_send,
                           curl_off_t sent) {
     (void)to_get, (void)got, (void)to_send, (void)sent;
-    return ((Exchange *)context)->stops();
+    const Exchange *exchange = context;
+    return exchange->stops && exchange->stops();
 }
 
 /* AWS wants the bucket in the host's name, unless its dots would fail the certificate. Other stores
@@ -185,7 +189,7 @@ static CURLcode perform(Exchange *exchange, const char *address, struct curl_sli
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, exchange);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
-    curl_easy_setopt(curl, CURLOPT_HEADERDATA, exchange->reply);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, exchange);
     CURLcode result = curl_easy_perform(curl);
     if (body)
         fclose(body);
@@ -217,6 +221,9 @@ Status exchange_make(const BucketSettings *settings, const char *region, const R
         curl_easy_getinfo(exchange.curl, CURLINFO_RESPONSE_CODE, &reply->status);
     if (result == CURLE_OK && exchange.text)
         reply->xml = xml_parse(exchange.text, reply->bytes);
+    time_t written = curl_getdate(exchange.modified.text, NULL);
+    reply->age =
+        written > 0 ? fmax(0, difftime(curl_getdate(exchange.date.text, NULL), written)) : 0;
     reply->is_transient = !is_lasting(result);
     keep_handle(exchange.curl);
     curl_slist_free_all(headers);

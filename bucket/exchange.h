@@ -35,14 +35,15 @@ typedef struct {
     int64_t bytes;     /* of the body */
     json_t *xml;       /* NULL where the body is none */
     HeaderValue code;  /* S3's name for its error */
-    HeaderValue etag, content_range, region, writer, date, modified;
+    HeaderValue etag, content_range, region, writer;
+    double age; /* seconds since the object was written, by the server's clock; 0 if not known */
 } Reply;
 
 /* The metadata by which an upload knows its own object. */
 #define WRITER_HEADER "x-amz-meta-tessera-upload"
 
 /* Fails only where no whole reply came. Release the reply's `xml` either way. The exchange ends
- * early once `stops` says so. */
+ * early once `stops`, which may be NULL, says so. */
 Status exchange_make(const BucketSettings *settings, const char *region, const Request *request,
                      bool (*stops)(void), Reply *reply);
 /* Closes the kept connections, as a process must before it forks. */

@@ -1,6 +1,5 @@
 #include "bucket/object.h"
 
-#include <curl/curl.h>
 #include <stdlib.h>
 
 enum { HTTP_PARTIAL = 206, HTTP_BAD_RANGE = 416 };
@@ -23,8 +22,6 @@ Status object_find(const char *url, ObjectInfo *info) {
     const char *total = strchr(reply.content_range.text, '/');
     *info = (ObjectInfo){.exists = true,
                          .bytes = total ? strtoll(total + 1, NULL, 10) : reply.bytes,
-                         .age = difftime(curl_getdate(reply.date.text, NULL),
-                                         curl_getdate(reply.modified.text, NULL)),
                          .etag = reply.etag,
                          .writer = reply.writer};
     return OK;

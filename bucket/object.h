@@ -7,7 +7,6 @@
 typedef struct {
     bool exists;
     int64_t bytes;
-    double age; /* seconds since it was written, by the server's clock */
     HeaderValue etag, writer;
 } ObjectInfo;
 

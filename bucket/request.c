@@ -11,7 +11,7 @@
 #include "bucket/xml.h"
 
 /* The patience outlasts a server's restart. */
-static const double PATIENCE = 90, FIRST_WAIT = 0.1, LONGEST_WAIT = 20, WARNING_SECONDS = 30;
+static const double PATIENCE = 60, FIRST_WAIT = 0.1, LONGEST_WAIT = 20, WARNING_SECONDS = 30;
 
 static struct {
     pthread_mutex_t mutex;
@@ -104,7 +104,8 @@ static Status try_once(const BucketSettings *settings, const Request *request, R
     bool moved = true;
     for (int turn = 0; turn < 2 && moved; turn++) {
         Path region = region_of(request->url, settings);
-        TRY(exchange_make(settings, region.text, request, must_stop, reply));
+        TRY(exchange_make(settings, region.text, request,
+                          request->patience == BRIEF_PATIENCE ? NULL : must_stop, reply));
         status = judge(request, reply);
         moved = status != OK && learn_region(request->url, region.text, reply);
         json_t *tree = reply->xml;

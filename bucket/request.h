@@ -5,10 +5,11 @@
 
 #include "bucket/exchange.h"
 
-/* For tidying up after a failure, which must not take as long again. */
+/* For tidying up after a failure, which must not take as long again. Such a request gets one whole
+ * try even when the job has failed. */
 #define BRIEF_PATIENCE 2.0
 
-enum { HTTP_FORBIDDEN = 403, HTTP_NOT_FOUND = 404, HTTP_PRECONDITION_FAILED = 412 };
+enum { HTTP_NOT_FOUND = 404 };
 
 /* Anything but success is ERROR_SYSTEM, with the last try in `reply` and a message that has no URL.
  * Only a request with an `answer` that succeeded leaves `xml`, which is that element, to release.

@@ -5,6 +5,8 @@
 #include <sys/queue.h>
 
 #include "base/memory.h"
+#include "bucket/copy.h"
+#include "bucket/lease.h"
 #include "bucket/listing.h"
 #include "bucket/object.h"
 #include "bucket/upload.h"
@@ -60,6 +62,31 @@ static Status remove_all(const char *url) {
         status = object_delete(path_format("%s%s", prefix.text, names.items[i]).text);
     names_free(&names);
     return status == OK && *bucket_key(url).text ? object_delete(path_absolute(url).text) : status;
+}
+
+static Status move(const char *from, const char *to) {
+    TRY(raise_doubt());
+    Names names;
+    Path source = path_absolute(from), target = path_absolute(to);
+    TRY(bucket_list(from, LIST_DEEP, &names));
+    Status status = names.count ? copy_objects(source.text, target.text, &names)
+                                : copy_object(source.text, target.text);
+    for (int i = 0; i < names.count && status == OK; i++)
+        status = object_delete(path_join(source.text, names.items[i]).text);
+    if (status == OK && names.count == 0)
+        status = object_delete(source.text);
+    names_free(&names);
+    return status;
+}
+
+static Status try_writing(const char *url) {
+    TRY(raise_doubt());
+    Reply reply;
+    Status status = request_send(&(Request){.method = "PUT", .url = url}, &reply);
+    if (status == OK)
+        status = request_send(&(Request){.method = "DELETE", .url = url}, &reply);
+    return error_context(status != OK && request_was_refused(&reply) ? ERROR_INPUT : status,
+                         "cannot write and remove %s", url);
 }
 
 static Status open_file(const char *url, RemoteFile **file, int64_t *bytes) {
@@ -124,6 +151,11 @@ const RemoteStore bucket_store = {.exists = exists,
                                   .is_folder = is_folder,
                                   .list = list,
                                   .remove = remove_all,
+                                  .move = move,
+                                  .try_writing = try_writing,
+                                  .lock = lease_take,
+                                  .confirm = lease_confirm,
+                                  .unlock = lease_release,
                                   .open = open_file,
                                   .read = read_file,
                                   .create = create_file,

@@ -22,7 +22,7 @@ static Status spare_checkpoints(const Checkpoint *checkpoint, const char *target
     if (!checkpoint->manifest)
         return OK;
     Path folder = path_parent(path_absolute(checkpoint->folder.text).text);
-    for (Path at = path_absolute(target); strlen(at.text) > 1; at = path_parent(at.text))
+    for (Path at = path_absolute(target); !path_is_root(at.text); at = path_parent(at.text))
         if (path_is_same(at.text, checkpoint->folder.text) ||
             (strcmp(path_parent(at.text).text, folder.text) == 0 &&
              strncmp(path_name(at.text).text, "step-", 5) == 0))

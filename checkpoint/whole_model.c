@@ -79,8 +79,8 @@ static Status open_folder(WholeModel *model, const Names *changes, bool *quantiz
 }
 
 Status whole_model_locate(const char *name, Path *where) {
-    *where = path_format("%s", name);
-    return !path_exists(name) && hub_is_name(name) && !path_has_suffix(name, ".json")
+    TRY(catalog_follow(name, where));
+    return hub_is_name(name) && !path_exists(where->text) && !path_has_suffix(name, ".json")
                ? hub_find(name, where)
                : OK;
 }
@@ -94,7 +94,7 @@ static Status find(const char *name, const Names *changes, WholeModel *model, bo
         return configure(preset, changes, name, &model->config);
     }
     TRY(whole_model_locate(name, &model->where));
-    if (strcmp(name, model->where.text) != 0)
+    if (strcmp(name, model->where.text) != 0 && !path_is_url(model->where.text))
         snprintf(model->hub_name, sizeof model->hub_name, "%s", name);
     if (!path_exists(model->where.text))
         return fail(ERROR_INPUT, "%s is not a file, a folder or a preset (%s)", name,

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -16,24 +17,20 @@
 /* These two are in the draft. */
 #define PLAN_NAME ".plan"
 #define DELETED_FOLDER ".deleted"
+enum { MAX_COPIES = 1000000 };
 
 static Path draft_inside(const char *target) {
-    return path_join(target, DRAFT_SUFFIX);
-}
-
-Path draft_beside(const char *target, const char *suffix) {
-    Path own = path_absolute(target);
-    return path_join(path_parent(own.text).text,
-                     path_format(".%s%s", path_name(own.text).text, suffix).text);
+    return path_is_url(target) ? place_beside(target, DRAFT_SUFFIX)
+                               : path_join(target, DRAFT_SUFFIX);
 }
 
 bool draft_exists(const char *target, const char *suffix) {
-    return path_exists(draft_inside(target).text) || path_exists(draft_beside(target, suffix).text);
+    return path_exists(draft_inside(target).text) || path_exists(place_beside(target, suffix).text);
 }
 
 bool draft_ignores(const char *name) {
     return strcmp(name, DRAFT_SUFFIX) == 0 || strcmp(name, ASIDE_INSIDE) == 0 ||
-           strcmp(name, "lost+found") == 0;
+           strcmp(name, "lost+found") == 0 || fnmatch(".*.tessera.*", name, 0) == 0;
 }
 
 Status draft_check_whole(const char *folder) {
@@ -51,10 +48,12 @@ static Path aside_folder(const char *target) {
     return usable || !path_is_folder(target) ? beside : path_join(target, ASIDE_INSIDE);
 }
 
+/* A bucket that is out of reach has every name taken, and fails the move that follows. */
 static Path free_aside_name(const char *target, const char *suffix) {
     Path folder = aside_folder(target), own = path_name(target), name = own;
     int stem = (int)(strlen(own.text) - strlen(suffix));
-    for (int copy = 2; place_is_taken(path_join(folder.text, name.text).text); copy++)
+    for (int copy = 2; copy < MAX_COPIES && place_is_taken(path_join(folder.text, name.text).text);
+         copy++)
         name = path_format("%.*s.%d%s", stem, own.text, copy, suffix);
     return name;
 }
@@ -78,8 +77,11 @@ static bool has(const char *folder, const char *name) {
     return place_is_taken(path_join(folder, name).text);
 }
 
-/* The folder for them is as private as the target before it gets a file. */
+/* The folder for them is as private as the target before it gets a file. A move in a bucket that
+ * was cut short leaves the file in both places, which must not cost what is aside already. */
 static Status set_file_aside(const Draft *draft, const char *aside, const char *name) {
+    if (draft->lease && has(aside, name))
+        return path_remove(path_join(draft->target.text, name).text);
     TRY(folder_create(aside));
     TRY(place_copy_access(draft->target.text, aside));
     return move(draft->target.text, aside, name);
@@ -89,6 +91,8 @@ static Status retire(const Draft *draft, const char *aside, const char *name, Fa
     const char *target = draft->target.text, *partial = draft->partial.text;
     if (fate == FATE_SET_ASIDE)
         return set_file_aside(draft, aside, name);
+    if (fate == FATE_DELETE && draft->lease)
+        return path_remove(path_join(target, name).text);
     return move(target, fate == FATE_DELETE ? path_join(partial, DELETED_FOLDER).text : partial,
                 name);
 }
@@ -174,7 +178,7 @@ static Status take(Draft *draft, const char *partial) {
 
 void draft_make_private(const Draft *draft) {
     struct stat info;
-    if (fstat(draft->lock, &info) == 0)
+    if (draft->locked && fstat(draft->lock, &info) == 0)
         fchmod(draft->lock, info.st_mode & (S_ISGID | S_IRWXU));
 }
 
@@ -193,7 +197,12 @@ Status draft_open(const char *target, const char *suffix, const char *writer, Dr
                      .writer = writer,
                      .retired = json_object(),
                      .installed = json_object()};
-    Path beside = draft_beside(target, suffix), inside = draft_inside(draft->target.text);
+    Path beside = place_beside(target, suffix), inside = draft_inside(draft->target.text);
+    if (path_is_url(target)) {
+        draft->partial = inside;
+        TRY(remote_store->lock(place_beside(target, ".tessera.lock").text, target, &draft->lease));
+        return has(inside.text, PLAN_NAME) ? follow_plan(draft) : OK;
+    }
     if (!path_is_folder(target) || access(target, W_OK) != 0) {
         TRY(folder_create(beside.text));
         return take(draft, beside.text);
@@ -244,8 +253,8 @@ static Status pass_access_on(const Draft *draft) {
 
 Status draft_publish(Draft *draft) {
     const char *target = draft->target.text;
-    TRY(folder_sync(draft->partial.text));
-    if (!path_exists(target))
+    TRY(draft->lease ? remote_store->confirm(draft->lease) : folder_sync(draft->partial.text));
+    if (!draft->lease && !path_exists(target))
         return path_commit(draft->partial.text, target);
     if (json_object_size(draft->retired) + json_object_size(draft->installed) == 0)
         return OK;
@@ -262,15 +271,19 @@ Status draft_publish(Draft *draft) {
 /* Once it has been renamed, its name may be another writer's. */
 static bool is_still_ours(const Draft *draft) {
     struct stat held, named;
-    return fstat(draft->lock, &held) == 0 && lstat(draft->partial.text, &named) == 0 &&
-           held.st_ino == named.st_ino;
+    if (draft->lease)
+        return remote_store->confirm(draft->lease) == OK;
+    return draft->locked && fstat(draft->lock, &held) == 0 &&
+           lstat(draft->partial.text, &named) == 0 && held.st_ino == named.st_ino;
 }
 
 void draft_close(Draft *draft, bool keep) {
     Failure reported = {0}; /* the caller's message must outlast a failure here */
     failure_keep(&reported, ERROR_SYSTEM);
-    if (draft->locked && !keep && is_still_ours(draft) && !has(draft->partial.text, PLAN_NAME))
+    if (!keep && is_still_ours(draft) && !has(draft->partial.text, PLAN_NAME))
         (void)path_remove(draft->partial.text);
+    if (draft->lease)
+        remote_store->unlock(draft->lease);
     (void)failure_raise(&reported);
     if (draft->locked)
         close(draft->lock);

@@ -3,7 +3,8 @@
  * A new folder is drafted beside its place and renamed. A folder that exists is never replaced, so
  * it keeps its permissions and may be a mount point: it is drafted inside itself, and the files are
  * moved one by one. A plan of those moves is stored first. While it is there, draft_check_whole()
- * refuses the folder, and whoever opens the draft next carries the plan out.
+ * refuses the folder, and whoever opens the draft next carries the plan out. In a bucket every
+ * draft lies beside its target, and is published by such a plan.
  */
 #pragma once
 
@@ -19,12 +20,11 @@ typedef struct {
     const char *writer; /* what a message calls another that holds the draft */
     bool locked;        /* so that two writers of one target do not mix their files */
     int lock;
+    Lease *lease;                /* in place of those two, in a bucket */
     json_t *retired, *installed; /* the plan so far */
 } Draft;
 
-/* Where the draft lies while the target is not a folder: .NAME`suffix` beside it. */
-Path draft_beside(const char *target, const char *suffix);
-/* Whether there is one, in either place. */
+/* Whether there is one: inside the target, or where place_beside() says. */
 bool draft_exists(const char *target, const char *suffix);
 /* Takes the draft, with whatever an earlier launch left in it. Close it even if this fails. */
 Status draft_open(const char *target, const char *suffix, const char *writer, Draft *draft);

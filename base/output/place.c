@@ -42,7 +42,7 @@ bool place_is_within(const char *path, const char *folder) {
             (exists && S_ISDIR(wanted.st_mode) && stat(at.text, &info) == 0 &&
              info.st_dev == wanted.st_dev && info.st_ino == wanted.st_ino))
             return true;
-        if (strlen(at.text) <= 1)
+        if (path_is_root(at.text))
             return false;
     }
 }
@@ -75,13 +75,23 @@ static bool is_mount(const char *path) {
                                        own.stx_dev_minor != above.stx_dev_minor)));
 }
 
+Path place_beside(const char *path, const char *suffix) {
+    Path own = path_absolute(path);
+    return path_join(path_parent(own.text).text,
+                     path_format(".%s%s", path_name(own.text).text, suffix).text);
+}
+
 bool place_has_room_beside(const char *path) {
     Path own = path_absolute(path);
+    if (path_is_url(path))
+        return !path_is_root(own.text);
     return !path_is_folder(own.text) ||
            (!is_mount(own.text) && access(path_parent(own.text).text, W_OK) == 0);
 }
 
 Status place_check(const char *target, bool is_folder) {
+    if (path_is_url(target))
+        return remote_store->try_writing(place_beside(target, ".tessera.probe").text);
     Path at = path_absolute(target);
     if (!is_folder && is_mount(at.text))
         return fail(ERROR_INPUT, "%s is a mounted file, which cannot be replaced; mount its folder",
@@ -109,6 +119,8 @@ static bool copy_acl(const char *from, const char *to) {
 
 Status place_copy_access(const char *from, const char *to) {
     struct stat info;
+    if (path_is_url(from))
+        return OK;
     if (stat(from, &info) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot open %s", from);
     /* Another group gets no more than everyone has. */

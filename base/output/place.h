@@ -15,6 +15,8 @@ bool place_is_within(const char *path, const char *folder);
  * links to files there. */
 bool place_holds(const char *target, const char *input);
 
+/* .NAME`suffix` in the same folder. For a whole bucket that is the bucket itself. */
+Path place_beside(const char *path, const char *suffix);
 /* Whether what belongs with `path` can lie beside it. Beside a mount point is another disk, often
  * one that goes with its container. */
 bool place_has_room_beside(const char *path);

@@ -1,7 +1,7 @@
 /* How output is known again. An inventory is a JSON object with a checksum for each file's name. A
  * stamp is a JSON object in an extended attribute of the output, so that the files themselves
  * depend only on what they hold. Many file systems and most copies drop it, so without one nothing
- * may be lost. */
+ * may be lost. In a bucket it is an object beside the output. */
 #pragma once
 
 #include "base/json.h"

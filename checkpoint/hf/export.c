@@ -10,6 +10,10 @@ int64_t export_bytes(void) {
     return 4 * ((int64_t)EXPORT_STRIPE + 2 * (int64_t)EXPORT_CHUNK) + 46 * MIB;
 }
 
+int64_t export_max_bytes(const TensorTable *table) {
+    return tensor_table_parameters(table) * (dtype_size(DTYPE_F32) + 1) + GIB;
+}
+
 Status export_tokenizer(const ExportedModel *model, ExportWriter *writer) {
     NamedFile file;
     const TokenizerFiles *files = &model->tokenizer->files;
@@ -29,6 +33,7 @@ Status export_files(ExportContents write, const ExportedModel *model,
     TRY_OR_DONE(export_writer_open(request->target, &writer));
     if (request->claim && request->claim->like)
         TRY_OR_DONE(export_writer_imitate(&writer, request->claim->like));
+    file_expect(&writer.file, export_max_bytes(model->table)); /* if it is an archive */
     TRY_OR_DONE(write(model, request, &writer));
     TRY_OR_DONE(export_writer_finish(&writer));
     status = export_target_publish(model, request, &writer);

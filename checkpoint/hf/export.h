@@ -18,3 +18,5 @@ Status export_tokenizer(const ExportedModel *model, ExportWriter *writer);
 
 /* What an export allocates, beyond one thread's reading of a checkpoint. */
 int64_t export_bytes(void);
+/* A bound on the size of its largest file, or of an archive. */
+int64_t export_max_bytes(const TensorTable *table);

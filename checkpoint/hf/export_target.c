@@ -135,7 +135,7 @@ static Status replace_archive(const Replacement *change, const char *suffix, Exp
         if (!change->superseded || !json_equal(change->present, change->earlier))
             TRY(draft_set_aside(target, path_has_suffix(target, suffix) ? suffix : ""));
     }
-    return path_commit(archive.text, target);
+    return export_writer_commit_archive(writer);
 }
 
 static int64_t step_of(const json_t *entry) {

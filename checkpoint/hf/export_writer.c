@@ -41,7 +41,9 @@ const char *export_writer_suffix(const char *target) {
 }
 
 Path export_writer_archive(const ExportWriter *writer) {
-    return path_join(writer->draft.partial.text, "archive");
+    const Draft *draft = &writer->draft;
+    return path_is_url(draft->target.text) ? draft->target
+                                           : path_join(draft->partial.text, "archive");
 }
 
 static la_ssize_t write_block(struct archive *archive, void *context, const void *data,
@@ -109,11 +111,10 @@ Status export_writer_add(ExportWriter *writer, const char *name, int64_t bytes) 
         Path path = path_join(writer->draft.partial.text, name);
         if (writer->file.path)
             TRY(file_finish(&writer->file));
-        if (!strchr(name, '/'))
-            return file_create(path.text, &writer->file);
         TRY(folder_create(path_parent(path.text).text));
         TRY(file_create(path.text, &writer->file));
-        return folder_sync(path_parent(path.text).text);
+        file_expect(&writer->file, bytes);
+        return strchr(name, '/') ? folder_sync(path_parent(path.text).text) : OK;
     }
     struct archive_entry *entry = archive_entry_new();
     if (!entry)
@@ -151,7 +152,13 @@ Status export_writer_finish(ExportWriter *writer) {
     note_file(writer);
     if (writer->archive)
         TRY(check(writer, archive_write_close(writer->archive) == ARCHIVE_OK));
-    return file_finish(&writer->file);
+    return writer->archive && writer->file.remote ? OK : file_finish(&writer->file);
+}
+
+Status export_writer_commit_archive(ExportWriter *writer) {
+    return writer->file.remote
+               ? file_finish(&writer->file)
+               : path_commit(export_writer_archive(writer).text, writer->draft.target.text);
 }
 
 void export_writer_close(ExportWriter *writer) {
@@ -164,20 +171,43 @@ void export_writer_close(ExportWriter *writer) {
     *writer = (ExportWriter){0};
 }
 
-/* NULL if it cannot be read. Close the file even then. */
-static struct archive *read_archive(const char *path, File *file) {
-    struct archive *archive = file_open(path, file) == OK ? archive_read_new() : NULL;
+typedef struct {
+    File file;
+    int64_t offset;
+    char *block;
+} ArchiveInput;
+
+static la_ssize_t read_block(struct archive *archive, void *context, const void **data) {
+    (void)archive;
+    ArchiveInput *input = context;
+    int64_t bytes = min64(file_block_bytes(&input->file), input->file.bytes - input->offset);
+    *data = input->block;
+    input->offset += bytes;
+    return file_read(&input->file, input->offset - bytes, input->block, bytes) == OK ? bytes : -1;
+}
+
+/* NULL if it cannot be read. Close it even then. */
+static struct archive *read_archive(const char *path, ArchiveInput *input) {
+    *input = (ArchiveInput){0};
+    struct archive *archive = file_open(path, &input->file) == OK ? archive_read_new() : NULL;
     if (!archive)
         return NULL;
+    input->block = NEW(char, file_block_bytes(&input->file));
     archive_read_support_format_tar(archive);
     archive_read_support_format_zip(archive);
     archive_read_support_filter_gzip(archive);
     archive_read_support_filter_zstd(archive);
     archive_read_support_filter_xz(archive);
-    if (archive_read_open_fd(archive, file->descriptor, BLOCK_BYTES) == ARCHIVE_OK)
+    if (archive_read_open(archive, input, NULL, read_block, NULL) == ARCHIVE_OK)
         return archive;
     archive_read_free(archive);
     return NULL;
+}
+
+static void close_archive(struct archive *archive, ArchiveInput *input) {
+    archive_read_free(archive);
+    file_close(&input->file);
+    free(input->block);
 }
 
 /* NULL after the last. */
@@ -189,21 +219,20 @@ static const char *next_name(struct archive *archive) {
 }
 
 bool export_writer_peek(const char *path, const char *name, char *text, int64_t capacity) {
-    File file;
-    struct archive *archive = read_archive(path, &file);
+    ArchiveInput input;
+    struct archive *archive = read_archive(path, &input);
     const char *first = next_name(archive);
     la_ssize_t bytes = first && strcmp(first, name) == 0
                            ? archive_read_data(archive, text, (size_t)capacity - 1)
                            : -1;
-    archive_read_free(archive);
-    file_close(&file);
+    close_archive(archive, &input);
     text[max64(bytes, 0)] = '\0';
     return bytes >= 0;
 }
 
 json_t *export_writer_inventory(const char *path) {
-    File file;
-    struct archive *archive = read_archive(path, &file);
+    ArchiveInput input;
+    struct archive *archive = read_archive(path, &input);
     json_t *files = json_object();
     XXH3_state_t *checksum = XXH3_createState();
     char *block = NEW(char, BLOCK_BYTES);
@@ -217,7 +246,6 @@ json_t *export_writer_inventory(const char *path) {
     }
     free(block);
     XXH3_freeState(checksum);
-    archive_read_free(archive);
-    file_close(&file);
+    close_archive(archive, &input);
     return files;
 }

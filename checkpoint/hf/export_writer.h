@@ -33,8 +33,10 @@ Status export_writer_put(ExportWriter *writer, const char *name, const void *dat
 Status export_writer_put_json(ExportWriter *writer, const char *name, json_t *value);
 /* Ends the last file, and syncs it. */
 Status export_writer_finish(ExportWriter *writer);
-/* Where an archive lies in the draft. */
+/* Where an archive lies in the draft. In a bucket it is an unfinished upload to the target. */
 Path export_writer_archive(const ExportWriter *writer);
+/* Puts it at the target, atomically. */
+Status export_writer_commit_archive(ExportWriter *writer);
 /* Discards what was not published. Does nothing to a writer that is zeroed. */
 void export_writer_close(ExportWriter *writer);
 

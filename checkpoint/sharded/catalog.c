@@ -11,6 +11,8 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "bucket/store.h"
+#include "checkpoint/sharded/bucket_steps.h"
 #include "checkpoint/sharded/manifest.h"
 #include "data/tokenizer/files.h"
 
@@ -19,17 +21,68 @@ Path catalog_path(const char *folder, int64_t step) {
 }
 
 Path catalog_partial_path(const char *folder, int64_t step) {
-    return path_format("%s/." STEP_NAME ".partial", folder, (long long)step);
+    return path_is_url(folder) ? catalog_path(folder, step)
+                               : path_format("%s/." STEP_NAME ".partial", folder, (long long)step);
+}
+
+/* In either place, an earlier try at this step may have failed after its commit. */
+Status catalog_begin(const char *folder, int64_t step, int ranks) {
+    Path partial = catalog_partial_path(folder, step);
+    if (!path_is_url(folder)) {
+        TRY(path_remove(partial.text));
+        return folder_create(partial.text);
+    }
+    TRY(bucket_steps_tidy(folder));
+    TRY(catalog_set_one_aside(folder, step));
+    return bucket_step_begin(partial.text, ranks);
+}
+
+Status catalog_commit(const char *folder, int64_t step) {
+    Path partial = catalog_partial_path(folder, step);
+    if (path_is_url(folder)) {
+        (void)bucket_step_end(partial.text); /* or else the next save does */
+        return OK;
+    }
+    TRY(catalog_set_one_aside(folder, step));
+    return path_commit(partial.text, catalog_path(folder, step).text);
 }
 
 bool is_checkpoint(const char *path) {
     return path_exists(path_join(path, MANIFEST_NAME).text) ||
-           path_exists(path_format("%s/" SHARD_NAME, path, 0).text);
+           (!path_is_url(path) && path_exists(path_format("%s/" SHARD_NAME, path, 0).text));
+}
+
+Path catalog_inside(const char *run) {
+    Path own = path_join(run, CHECKPOINTS_FOLDER), target = {""};
+    bool leads_to_bucket =
+        readlink(own.text, target.text, PATH_MAX) > 0 && path_is_url(target.text);
+    return leads_to_bucket ? target : own;
+}
+
+static Path through_link(const char *path) {
+    for (const char *at = path; (at = strstr(at, CHECKPOINTS_FOLDER)); at++) {
+        const char *rest = at + strlen(CHECKPOINTS_FOLDER);
+        if ((at > path && at[-1] != '/') || (*rest && *rest != '/'))
+            continue;
+        Path inside = catalog_inside(path_format("%.*s.", (int)(at - path), path).text);
+        if (path_is_url(inside.text))
+            return path_format("%s%s", inside.text, rest);
+    }
+    return path_format("%s", path);
+}
+
+Status catalog_follow(const char *path, Path *followed) {
+    Path place = path_is_url(path) ? path_format("%s", path) : through_link(path), step = {""};
+    if (path_is_url(place.text) && strcmp(path_name(place.text).text, BEST_LINK) == 0)
+        TRY(bucket_link_read(path_absolute(place.text).text, &step));
+    *followed = *step.text ? path_join(path_parent(place.text).text, step.text) : place;
+    return OK;
 }
 
 Path catalog_of(const char *path) {
-    Path inside = path_join(path, CHECKPOINTS_FOLDER);
-    return path_is_folder(inside.text) ? inside : path_format("%s", path);
+    Path inside = catalog_inside(path);
+    bool is_linked = path_is_url(inside.text) && !path_is_url(path);
+    return is_linked || path_is_folder(inside.text) ? inside : path_format("%s", path);
 }
 
 static int newest_first(const void *a, const void *b) {
@@ -39,7 +92,7 @@ static int newest_first(const void *a, const void *b) {
 
 Status catalog_list(const char *folder, Catalog *catalog) {
     *catalog = (Catalog){0};
-    if (!path_exists(folder))
+    if (!path_is_url(folder) && !path_exists(folder))
         return OK;
     Names names;
     TRY(folder_list(folder, &names));
@@ -70,7 +123,7 @@ Status catalog_tidy(const char *folder) {
             status = path_remove(path_join(folder, name).text);
     }
     names_free(&names);
-    return status;
+    return status == OK && path_is_url(folder) ? bucket_steps_tidy(folder) : status;
 }
 
 /* A link that leads nowhere is there too. */
@@ -82,6 +135,8 @@ static bool is_there(const char *path) {
 Status catalog_set_one_aside(const char *folder, int64_t step) {
     Path path = catalog_path(folder, step), name = path_name(path.text);
     Path aside = path_join(folder, SET_ASIDE_FOLDER), target = path_join(aside.text, name.text);
+    if (path_is_url(folder))
+        return bucket_step_set_aside(path.text, aside.text);
     if (!is_there(path.text))
         return OK;
     TRY(folder_create(aside.text));
@@ -154,7 +209,18 @@ static Status is_all_ours(const char *checkpoint, bool *ours) {
     return status;
 }
 
+static Status delete_in_bucket(const char *url, bool *being_read) {
+    Path manifest = path_join(url, MANIFEST_NAME);
+    bool ours = false;
+    if ((*being_read = bucket_is_being_read(manifest.text)) || !path_exists(manifest.text))
+        return OK;
+    TRY(is_all_ours(url, &ours));
+    return ours ? bucket_step_delete(url) : OK;
+}
+
 Status catalog_delete(const char *folder, int64_t step, bool *being_read) {
+    if (path_is_url(folder))
+        return delete_in_bucket(catalog_path(folder, step).text, being_read);
     Path path = catalog_path(folder, step),
          hidden = path_format("%s/." STEP_NAME ".deleting", folder, (long long)step);
     struct stat info;
@@ -177,7 +243,20 @@ Status catalog_delete(const char *folder, int64_t step, bool *being_read) {
     return status == OK ? path_remove(hidden.text) : status;
 }
 
+static Status mark_best_in_bucket(const char *folder, int64_t step) {
+    Path link = path_join(folder, BEST_LINK), name = path_name(catalog_path(folder, step).text),
+         now;
+    TRY(bucket_link_read(link.text, &now));
+    if (step >= 0)
+        return strcmp(now.text, name.text) == 0 ? OK : bucket_link_write(link.text, name.text);
+    return *now.text && !is_checkpoint(path_join(folder, now.text).text)
+               ? bucket_link_write(link.text, NULL)
+               : OK;
+}
+
 Status catalog_mark_best(const char *folder, int64_t step) {
+    if (path_is_url(folder))
+        return mark_best_in_bucket(folder, step);
     Path link = path_join(folder, BEST_LINK), partial = path_join(folder, "." BEST_LINK);
     Path checkpoint = catalog_path(folder, step), name = path_name(checkpoint.text), now = {""};
     bool is_ours =

@@ -1,7 +1,6 @@
 #include "checkpoint/sharded/saver.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -29,24 +28,21 @@ void saver_free(Saver *saver) {
     saver->request.description = NULL;
 }
 
-static Status open_folder(const SaveRequest *request, const char *partial) {
+static Status begin(const SaveRequest *request, int ranks) {
     TRY(request->permit(request->context));
-    TRY(path_remove(partial));
-    return folder_create(partial);
+    return catalog_begin(request->folder.text, request->step, ranks);
 }
 
 static Status commit(const Saver *saver, const char *partial, const ShardSummary *shards,
                      int count) {
     const SaveRequest *request = &saver->request;
-    if (request->companion >= 0 && fdatasync(request->companion) != 0)
-        return fail_errno(ERROR_SYSTEM, "cannot sync the metrics");
+    TRY(request->secure(request->context));
     TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
+    TRY(request->permit(request->context)); /* in a bucket, the manifest commits */
     TRY(manifest_write(partial, request->description, saver->output.groups, shards, count));
     TRY(folder_sync(partial));
     TRY(request->permit(request->context));
-    /* An earlier try at this step may have failed after its rename. */
-    TRY(catalog_set_one_aside(request->folder.text, request->step));
-    return path_commit(partial, catalog_path(request->folder.text, request->step).text);
+    return catalog_commit(request->folder.text, request->step);
 }
 
 static void report(const Saver *saver, const ShardSummary *shards, int count) {
@@ -70,7 +66,7 @@ static Status run_stages(Saver *saver, const char *partial, ShardSummary *shards
     Control *control = saver->control;
     const Membership *self = control_membership(control);
     Failure *outcome = &saver->outcome;
-    TRY(agree_on_outcome(control, TAG, self->rank == 0 ? open_folder(&saver->request, partial) : OK,
+    TRY(agree_on_outcome(control, TAG, self->rank == 0 ? begin(&saver->request, self->size) : OK,
                          outcome));
     if (outcome->status != OK)
         return OK;
@@ -103,8 +99,9 @@ static void *run_save(void *argument) {
     } else if (saver->job_failure.status == OK) {
         log_warning("the checkpoint of step %lld was not saved, and the earlier ones stand: %s",
                     (long long)request->step, saver->outcome.message);
-        if (self->rank == 0 && request->permit(request->context) == OK)
-            (void)path_remove(partial.text); /* frees the disk; the next save tries again */
+        if (self->rank == 0 && !path_is_url(partial.text) &&
+            request->permit(request->context) == OK)
+            (void)path_remove(partial.text); /* frees the disk; in a bucket, the next save does */
         saver->failures_in_a_row++;
     }
     free(shards);

@@ -20,10 +20,10 @@ typedef struct {
     int64_t step;
     json_t *description;             /* the manifest's other keys; the saver releases it */
     const SavedTokenizer *tokenizer; /* rank 0 writes it; it must outlive the save */
-    int companion;                   /* a descriptor to sync before the commit, or -1 */
     /* On rank 0's saving thread. The first may refuse the save, before it touches the folder and
-     * before the commit. */
+     * before the commit. The second makes durable what must be if the checkpoint is. */
     Status (*permit)(void *context);
+    Status (*secure)(void *context);
     void (*committed)(void *context, int64_t step);
     void *context;
 } SaveRequest;

@@ -49,10 +49,22 @@ static bool is_saved(const ParamGroup *group) {
     return group->state.settings.storage == STORAGE_OWN;
 }
 
+/* zstd makes what it cannot compress less than 1% longer, and each frame has a record. */
+static int64_t max_file_bytes(const ParamGroup *groups, int group_count) {
+    int64_t bytes = 0;
+    for (int i = 0; i < group_count; i++)
+        if (is_saved(&groups[i]))
+            bytes += buffer_bytes(&groups[i].state, true);
+    return bytes + bytes / 32;
+}
+
 void shard_output_lay_out(ShardOutput *output, const ParamGroup *groups, int group_count,
                           bool snapshot, Arena *arena) {
     int threads = groups->state.settings.threads;
-    *output = (ShardOutput){.groups = groups, .device = arena->device, .threads = threads};
+    *output = (ShardOutput){.groups = groups,
+                            .device = arena->device,
+                            .threads = threads,
+                            .max_bytes = max_file_bytes(groups, group_count)};
     for (int i = 0; i < group_count; i++)
         if (is_saved(&groups[i]))
             output->capacity += buffer_bytes(&groups[i].state, snapshot);
@@ -130,6 +142,7 @@ Status shard_output_write(ShardOutput *output, const char *path, ShardSummary *s
     Status status;
     File file;
     TRY(file_create(path, &file));
+    file_expect(&file, output->max_bytes);
     TRY_OR_DONE(write_buffer(output, &file));
     while (output->written < output->count) {
         TRY_OR_DONE(fill_buffer(output));

@@ -19,6 +19,7 @@ typedef struct {
     int64_t count;
     char *buffer;
     int64_t capacity;
+    int64_t max_bytes;         /* of the file; the same on every rank */
     int64_t buffered, written; /* records */
     Codec *codecs;             /* by thread */
 } ShardOutput;

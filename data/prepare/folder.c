@@ -74,7 +74,7 @@ static Status check_output(const char *out, Names *found) {
 
 /* The name beside `out` is one that a user or another program could have taken. */
 static Status check_draft(const char *out) {
-    Path draft = draft_beside(out, PARTIAL_SUFFIX);
+    Path draft = place_beside(out, PARTIAL_SUFFIX);
     Names found = {0};
     Status status = list_output(draft.text, "", &found);
     for (int i = 0; i < found.count && status == OK; i++) {

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "bucket/request.h"
 #include "engine/run/exports/export_rollback.h"
 #include "engine/run/files/rehearsal.h"
 #include "engine/run/run.h"
@@ -208,6 +209,7 @@ static Status align_checkpoints(Run *run, int64_t shared) {
 
 static Status take_over(Run *run) {
     const RunFolder *folder = &run->start->folder;
+    TRY(mirror_open(&run->mirror, folder));
     int64_t shared = shared_history(run);
     bool is_idle = run_is_finished(run) && is_saved_here(run);
     TRY(align_checkpoints(run, shared));
@@ -217,11 +219,16 @@ static Status take_over(Run *run) {
     if (is_idle)
         return OK;
     TRY(run_folder_set_lineage(folder, run->progress->run_id, run->progress->lineage));
+    TRY(mirror_begin(&run->mirror, &run->metrics.lines.file, start.aside.text));
     metrics_begin(&run->metrics, &start);
     check_disk(run, run->retention.count);
     TRY(write_config(run));
     run_folder_set_status(folder, "running", run->progress->step, run->config->steps, NULL);
     return OK;
+}
+
+static bool has_failed(void *device) {
+    return device_failed(device);
 }
 
 static void record_failure(void *context, const char *cause) {
@@ -235,6 +242,7 @@ Status run_begin(Run *run) {
     run->reported = run->progress->step;
     Control *control = run->job->control;
     bool first = run->job->self->rank == 0;
+    request_stop_when(has_failed, run->job->device);
     /* A fresh run has nothing to lose yet. */
     trainer->saver.saved_step = !run->start->resume.found     ? 0
                                 : first && is_saved_here(run) ? run->progress->step

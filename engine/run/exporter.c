@@ -119,7 +119,8 @@ static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
 /* Sets `untrained` where the failure is that the step has nothing to export. */
 static Status export_step(Exporter *exporter, int64_t step, bool on_the_way, bool *untrained) {
     Status status = OK;
-    json_t *record = export_record_read(exporter->checkpoints.text);
+    json_t *record;
+    TRY(export_record_read(exporter->checkpoints.text, &record));
     Task task = task_open(exporter, record, step, on_the_way);
     json_decref(record);
     if (is_current(&task)) {
@@ -212,14 +213,15 @@ Status exporter_start(Exporter *exporter, const ExportSettings *settings, const 
     if (!exporter->running)
         return fail(ERROR_SYSTEM, "cannot start the thread for --export-every");
     Catalog catalog;
-    TRY(catalog_list(checkpoints, &catalog));
-    json_t *record = export_record_read(checkpoints);
+    json_t *record;
+    TRY(export_record_read(checkpoints, &record));
+    Status status = catalog_list(checkpoints, &catalog);
     for (int i = catalog.count - 1; i >= 0; i--)
         if (catalog.steps[i] % settings->every == 0)
             offer_if_owed(exporter, record, catalog.steps[i]);
     json_decref(record);
     free(catalog.steps);
-    return OK;
+    return status;
 }
 
 static void drain(Exporter *exporter) {

@@ -72,7 +72,10 @@ static Status none_is_valid(const char *folder) {
                 folder);
 }
 
-static Status open_given(const char *path, int64_t tried, Checkpoint *checkpoint) {
+static Status open_given(const char *given, int64_t tried, Checkpoint *checkpoint) {
+    Path followed;
+    TRY(catalog_follow(given, &followed));
+    const char *path = followed.text;
     if (is_checkpoint(path))
         return tried < 0 ? checkpoint_open(path, checkpoint)
                          : fail(ERROR_INPUT, "--resume %s is damaged", path);

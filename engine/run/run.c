@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "bucket/request.h"
 #include "checkpoint/source_weights.h"
 #include "shard/cluster/agreement.h"
 
@@ -93,6 +94,7 @@ void run_close(Run *run) {
     loader_stop(run->loader);
     trainer_free(&run->trainer);
     exporter_close(&run->exporter);
+    request_stop_when(NULL, NULL);
     retention_close(&run->retention);
     metrics_close(&run->metrics);
     profile_close(&run->profile);

@@ -9,6 +9,7 @@
 
 #include "engine/run/config.h"
 #include "engine/run/deadline.h"
+#include "engine/run/files/mirror.h"
 #include "engine/run/files/retention.h"
 #include "engine/run/job.h"
 #include "engine/run/start.h"
@@ -30,7 +31,9 @@ typedef struct {
     Profile profile;
     Loader *loader;
     Exporter exporter;
-    Retention retention;      /* rank 0's; the saving thread's during a save */
+    Retention retention; /* these three are rank 0's, and the saving thread's during a save */
+    Mirror mirror;
+    File flushed;             /* a view of the metrics as they were when the save began */
     _Atomic int64_t reported; /* the last step whose result is known */
 } Run;
 

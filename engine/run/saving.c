@@ -1,4 +1,6 @@
 /* A run's checkpoints: what goes into one, and what follows its commit. */
+#include <unistd.h>
+
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/sharded/manifest.h"
@@ -10,7 +12,20 @@ bool run_saves(const Run *run) {
 }
 
 static Status permit(void *context) {
-    return run_folder_check(&((Run *)context)->start->folder);
+    return run_folder_confirm(&((Run *)context)->start->folder);
+}
+
+static void flush_metrics(Run *run) {
+    metrics_flush(&run->metrics);
+    run->flushed = run->metrics.lines.file;
+}
+
+static Status secure_metrics(void *context) {
+    Run *run = context;
+    if (fdatasync(run->flushed.descriptor) != 0)
+        return fail_errno(ERROR_SYSTEM, "cannot sync the metrics");
+    TRY(permit(run));
+    return mirror_update(&run->mirror, &run->flushed);
 }
 
 void run_link_best(const Run *run) {
@@ -45,19 +60,21 @@ static void after_commit(void *context, int64_t step) {
 Status run_start_saving(Run *run) {
     const Progress *progress = run->progress;
     const RunFolder *folder = &run->start->folder;
-    SaveRequest request = {
-        .folder = folder->checkpoints,
-        .step = progress->step,
-        .description = progress_to_json(progress, &run->start->model.config, run->settings,
-                                        &run->trainer.mesh),
-        .tokenizer = &run->start->tokenizer,
-        .companion = run->job->self->rank == 0 ? metrics_flush(&run->metrics) : -1,
-        .permit = permit,
-        .committed = progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
-        .context = run};
-    if (run->job->self->rank == 0)
+    SaveRequest request = {.folder = folder->checkpoints,
+                           .step = progress->step,
+                           .description = progress_to_json(progress, &run->start->model.config,
+                                                           run->settings, &run->trainer.mesh),
+                           .tokenizer = &run->start->tokenizer,
+                           .permit = permit,
+                           .secure = secure_metrics,
+                           .committed =
+                               progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
+                           .context = run};
+    if (run->job->self->rank == 0) {
+        flush_metrics(run);
         json_object_set_new(request.description, OWNER_KEY,
                             json_bytes(path_absolute(folder->path.text).text));
+    }
     source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
                     request.description);
     return saver_start(&run->trainer.saver, run->job->control, &request);
@@ -66,7 +83,8 @@ Status run_start_saving(Run *run) {
 void run_save_evaluation(Run *run) {
     int64_t step = run->progress->step;
     Path checkpoint = catalog_path(run->start->folder.checkpoints.text, step);
-    if (permit(run) != OK ||
+    flush_metrics(run);
+    if (secure_metrics(run) != OK ||
         manifest_amend(checkpoint.text, progress_evaluation_to_json(run->progress)) != OK ||
         take_in(run, step) != OK)
         log_warning("step %lld's checkpoint lacks its scores: %s", (long long)step,

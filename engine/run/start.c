@@ -52,7 +52,9 @@ static Status open_data(Start *start) {
                        .resumed = resumed,
                        .trains = true,
                        .folder = start->folder.path.text,
-                       .claim_folder = claim_folder,
+                       .may_be_unshared = path_is_url(start->folder.checkpoints.text),
+                       .claim_folder =
+                           control_membership(start->control)->rank == 0 ? claim_folder : NULL,
                        .context = &start->folder};
     if (resumed) {
         TRY(error_context(reading_record_from_json(resumed->manifest, &owner.record), "%s",

@@ -116,11 +116,10 @@ void metrics_add_late(Metrics *metrics, const StepReport *report) {
     mllog_add(&metrics->mllog, report, NULL);
 }
 
-int metrics_flush(Metrics *metrics) {
+void metrics_flush(Metrics *metrics) {
     journal_flush(&metrics->by_step);
     journal_flush(&metrics->by_tokens);
     journal_flush(&metrics->lines);
-    return metrics->lines.file.descriptor;
 }
 
 void metrics_finish(Metrics *metrics, bool success, double initial_loss) {

@@ -32,8 +32,8 @@ void metrics_add_initial(Metrics *metrics, const Score *scores, int count);
 void metrics_add(Metrics *metrics, const StepReport *report);
 /* The scores of a step that an earlier launch took. The report has only them and its place. */
 void metrics_add_late(Metrics *metrics, const StepReport *report);
-/* Tries again to write any lines that the disk refused, and gives the descriptor of their file. */
-int metrics_flush(Metrics *metrics);
+/* Tries again to write any lines that the disk refused. */
+void metrics_flush(Metrics *metrics);
 /* Prints the summary. `success` is whether the run reached its target or, with none, its end.
  * `initial_loss` is the first validation set's, from whichever launch; NaN if it is not known. */
 void metrics_finish(Metrics *metrics, bool success, double initial_loss);

@@ -54,6 +54,7 @@ typedef struct {
 
     bool forward_only; /* for evaluation alone: no backward pass, update or telemetry */
     bool evaluates, exports, profiles;
+    bool saves_to_bucket, exports_to_bucket;
     int64_t statistics; /* STATISTICS_ bits */
 } TrainerConfig;
 

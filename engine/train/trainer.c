@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "bucket/upload.h"
 #include "checkpoint/hf/export.h"
 #include "shard/cluster/agreement.h"
 #include "shard/parallel/mesh_check.h"
@@ -51,6 +52,9 @@ static void allow_for_libraries(Trainer *trainer) {
                 trainer_file_threads(&config->device) * cursor_bytes());
     if (config->exports)
         arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, export_bytes());
+    if (config->exports_to_bucket)
+        arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
+                    upload_memory(export_max_bytes(config->table)));
 }
 
 /* Where the frozen weights fit whole, so does an adapter for the length of a step. */
@@ -127,6 +131,9 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
     if (strategy->save_mode != SAVE_OFF)
         saver_lay_out(&trainer->saver, model->groups, model->group_count,
                       strategy->save_mode == SAVE_ASYNC, arena);
+    if (strategy->save_mode != SAVE_OFF && config->saves_to_bucket)
+        arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
+                    upload_memory(trainer->saver.output.max_bytes));
     if (!config->forward_only) {
         timeline_lay_out(&trainer->timeline, config->profiles, arena);
         statistics_lay_out(&trainer->statistics, config->statistics, RESULT_SLOTS, arena);

@@ -14,7 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from product import PATIENCE, ROOT, free_port, wait_for
+import checkpoint_format
+from product import PATIENCE, ROOT, Run, contents, errors, free_port, wait_for
 
 KEY, SECRET, REGION = "tessera-test", "a+secret/of:the-tests", "eu-test-1"
 
@@ -176,7 +177,7 @@ class Bucket:
     def url(self, key):
         return f"s3://{self.name}/{key}"
 
-    def keys(self, prefix=""):
+    def listed(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self.name, Prefix=prefix
         )
@@ -189,7 +190,7 @@ class Bucket:
         self.client.put_object(Bucket=self.name, Key=key, Body=data)
 
     def contents(self, prefix=""):
-        return {key.removeprefix(prefix): self.get(key) for key in self.keys(prefix)}
+        return {key.removeprefix(prefix): self.get(key) for key in self.listed(prefix)}
 
     def upload(self, folder, prefix):
         for path in Path(folder).rglob("*"):
@@ -209,6 +210,57 @@ class Bucket:
         keys = {call.key for call in self.calls if call.method == "POST"}
         listings = [self.client.list_multipart_uploads(Bucket=self.name, Prefix=k) for k in keys]
         return [upload["Key"] for listing in listings for upload in listing.get("Uploads", [])]
+
+
+class Hold:
+    """A rule that keeps the first call that `chosen` accepts waiting, and then cuts its line."""
+
+    def __init__(self, chosen, otherwise=Call.forward):
+        self.chosen, self.otherwise = chosen, otherwise
+        self.reached, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, call):
+        if self.reached.is_set() or not self.chosen(call):
+            return self.otherwise(call)
+        self.reached.set()
+        self.released.wait(PATIENCE)
+
+    def wait(self):
+        assert self.reached.wait(PATIENCE)
+
+
+def writes(text):
+    return lambda call: call.method == "PUT" and text in call.key
+
+
+class BucketRun(Run):
+    def __init__(self, bucket, folder, prefix="run", **options):
+        super().__init__(folder, **options | {"checkpoint_dir": bucket.url(prefix)})
+        self.bucket, self.prefix = bucket, prefix
+
+    def train(self, status=0, env=None, **changes):
+        return super().train(status, self.bucket.env | (env or {}), **changes)
+
+    def refusal(self, env=None, **changes):
+        before = self.bucket.contents(), contents(self.folder)
+        (message,) = errors(self.train(2, env, **changes).log)
+        assert (self.bucket.contents(), contents(self.folder)) == before
+        return message
+
+    def lose_host(self):
+        shutil.rmtree(self.folder)
+        return self
+
+    def steps(self):
+        manifests = [k for k in self.bucket.listed(f"{self.prefix}/step-") if "manifest" in k]
+        return [int(key.split("/")[-2][5:]) for key in manifests]
+
+    def url(self, step):
+        return self.bucket.url(f"{self.prefix}/step-{step:08}")
+
+    def state(self, step=None):
+        name = f"{self.prefix}/step-{step or self.steps()[-1]:08}"
+        return checkpoint_format.read(self.bucket.download(name, self.folder.with_name("copy")))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 #include "base/log.h"
 #include "checkpoint/hf/hub.h"
+#include "checkpoint/sharded/catalog.h"
 #include "checkpoint/source_export.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/settings.h"
@@ -7,7 +8,9 @@
 
 Status command_export(const Options *options, int *exit_status) {
     (void)exit_status;
-    const char *name = options->arguments.items[0];
+    Path followed;
+    TRY(catalog_follow(options->arguments.items[0], &followed));
+    const char *name = followed.text;
     bool is_folder = path_is_folder(name);
     if (!is_folder && !(hub_is_name(name) && !path_exists(name)))
         return fail(ERROR_INPUT, "%s is not a run or a checkpoint: there is no such folder", name);

@@ -15,7 +15,9 @@ static bool is_model(const char *path) {
 }
 
 Status command_inspect(const Options *options, int *exit_status) {
-    const char *path = options->arguments.items[0];
+    Path followed;
+    TRY(catalog_follow(options->arguments.items[0], &followed));
+    const char *path = followed.text;
     Catalog catalog = {0};
     if (path_is_folder(path) && !is_checkpoint(path))
         TRY(catalog_list(catalog_of(path).text, &catalog));

@@ -169,8 +169,10 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
     return OK;
 }
 
+/* A plan needs no keys, so it leaves buckets to the run. */
 static Status check_places(const Options *options, const ModelSource *source) {
-    if (!options->out)
+    if (!options->out || options_save_to_bucket(options) ||
+        (options->export_to && path_is_url(options->export_to)))
         return OK;
     RunFolder folder;
     TRY(run_folder_locate(options->out, options->checkpoint_dir, true, &folder));

@@ -61,9 +61,11 @@ static Status open_run(const Options *options, Training *training, Failure *dama
 static Status train(const Options *options, Training *training, int *exit_status) {
     JobSettings job = job_settings(options);
     job.command = "train";
-    job.folder = options->out;
+    bool in_bucket = options->checkpoint_dir && path_is_url(options->checkpoint_dir);
+    job.folder = in_bucket ? options->checkpoint_dir : options->out; /* which the hosts share */
     TRY(job_start(&job, &training->job));
-    training->settings.out = training->job.folder.text;
+    if (!in_bucket)
+        training->settings.out = training->job.folder.text;
     TRY(conflicts_refuse(options));
     TRY(job_warn_of_launch(&training->job));
     TRY(deadline_open(&training->run.deadline, &training->job,

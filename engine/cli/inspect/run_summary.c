@@ -45,15 +45,15 @@ static bool is_in_state(const json_t *report, const char *state) {
 /* What lies at the target before the end is not this run's export. */
 static void print_export(const json_t *report) {
     const char *run = report_text(report, "path"), *target = report_text(report, "export");
-    Path best = path_join(catalog_of(run).text, BEST_LINK);
+    Path best = path_join(catalog_of(run).text, BEST_LINK), step;
     if (*target && !is_in_state(report, "finished"))
         print_line("export: %s, once the run has finished", target);
     else if (*target && path_exists(target))
         print_line("export: %s", target);
     else if (*target)
         print_line("export: %s is not there%s; the same command makes it", target,
-                   *target == '/' ? "" : ", as seen from this folder");
-    else if (path_exists(best.text))
+                   *target == '/' || path_is_url(target) ? "" : ", as seen from this folder");
+    else if (catalog_follow(best.text, &step) == OK && path_exists(step.text))
         print_line("to export the best step: tessera export %s --out DIR",
                    shell_quoted(best.text).text);
     else

@@ -12,6 +12,7 @@
 #include "bucket/listing.h"
 #include "bucket/url.h"
 #include "checkpoint/hf/export_writer.h"
+#include "checkpoint/sharded/catalog.h"
 #include "engine/cli/options/options.h"
 #include "engine/run/data/evaluation_sets.h"
 
@@ -159,6 +160,11 @@ Status options_settle_paths(CommandBit command, Options *options) {
                          : command == COMMAND_PREPARE
                              ? "prepare writes a folder of HDF5 shards"
                              : "a run is a folder, and --export writes its model");
+}
+
+bool options_save_to_bucket(const Options *options) {
+    return options->checkpoint_dir ? path_is_url(options->checkpoint_dir)
+                                   : options->out && path_is_url(catalog_inside(options->out).text);
 }
 
 Status options_check_buckets(CommandBit command, const Options *options) {

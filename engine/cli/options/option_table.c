@@ -331,7 +331,7 @@ const Option option_table[] = {
      .help = "Also save every multiple of step N, and keep it for good."},
     {.name = "checkpoint-dir", .group = "Saving", .commands = RUN, .role = ROLE_LAUNCH,
      .type = TYPE_TEXT, .offset = AT(checkpoint_dir), .form = "DIR",
-     .help = "Keep the checkpoints in this folder. The run's folder links to it."},
+     .help = "Keep the checkpoints here, or at s3://BUCKET/PREFIX. The run's folder links to it."},
     {.name = "stop-after", .group = "Saving", .commands = RUN, .role = ROLE_LAUNCH,
      .type = TYPE_INTEGER, .offset = AT(stop_after), .form = "N", .fallback = "0", .max = 1e10,
      .help = "Save and stop after N steps in this launch. With 0 there is no limit."},

@@ -150,6 +150,8 @@ Path option_choice(const char *name, int64_t value);
  * second is for all but --config. */
 Status option_settle_paths(const Option *option, Options *options);
 Status options_settle_paths(CommandBit command, Options *options);
+/* By --checkpoint-dir, or by the link that it left in --out. */
+bool options_save_to_bucket(const Options *options);
 /* Asks each bucket that the command will use whether it is there, and lets us in. */
 Status options_check_buckets(CommandBit command, const Options *options);
 

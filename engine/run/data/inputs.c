@@ -196,25 +196,44 @@ static void wait_together(Control *control, Preparation *work) {
     }
 }
 
-static Status prepare_together(Preparation *work) {
-    Control *control = work->owner->control;
-    if (!control) {
-        prepare(work);
-        return failure_raise(&work->failure);
-    }
+static Status take_turn(Preparation *work, bool prepares) {
     pthread_t thread;
-    bool prepares = work->owner->every_rank || control_membership(control)->rank == 0;
     work->done = !prepares;
     if (prepares && pthread_create(&thread, NULL, prepare, work) != 0)
         return fail(ERROR_SYSTEM, "cannot start a thread to prepare %s", work->input);
-    wait_together(control, work);
+    wait_together(work->owner->control, work);
     if (prepares)
         pthread_join(thread, NULL);
-    TRY(failure_raise(&work->failure));
-    if (work->owner->every_rank)
+    return failure_raise(&work->failure);
+}
+
+static void fix_date(Preparation *work, ChatDate date) {
+    work->settings.insists_on_date = date.year;
+    if (date.year)
+        work->settings.rows.chat.date = date;
+}
+
+/* A host that does not see rank 0's tokens makes the same. Its other ranks then find those. */
+static Status prepare_on_other_hosts(Preparation *work, const Membership *self) {
+    bool lacks = !path_is_folder(work->result.out.text);
+    fix_date(work, work->result.note.date);
+    TRY(take_turn(work, lacks && self->local_rank == 0));
+    return take_turn(work, lacks && self->local_rank != 0);
+}
+
+static Status prepare_together(Preparation *work) {
+    const DataOwner *owner = work->owner;
+    if (!owner->control) {
+        prepare(work);
+        return failure_raise(&work->failure);
+    }
+    const Membership *self = control_membership(owner->control);
+    TRY(take_turn(work, owner->every_rank || self->rank == 0));
+    if (owner->every_rank)
         return OK;
-    TRY(agree_broadcast(control, "the prepared data", &work->result, sizeof work->result));
-    return folder_await(work->result.out.text);
+    TRY(agree_broadcast(owner->control, "the prepared data", &work->result, sizeof work->result));
+    return owner->may_be_unshared ? prepare_on_other_hosts(work, self)
+                                  : folder_await(work->result.out.text);
 }
 
 Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *paths) {
@@ -231,9 +250,7 @@ Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *p
     ChatDate date = owner->record.date.year ? owner->record.date : inputs->date;
     work.settings.shares_flags = inputs->several;
     work.settings.tables_as_text = owner->record.tables_as_text;
-    work.settings.insists_on_date = date.year;
-    if (date.year)
-        work.settings.rows.chat.date = date;
+    fix_date(&work, date);
     TRY(prepare_together(&work));
     names_add(paths, work.result.out.text);
     inputs->effects |= work.result.note.effects;

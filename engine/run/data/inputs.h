@@ -15,8 +15,9 @@ typedef struct {
     const Checkpoint *resumed; /* NULL for a fresh start */
     bool legacy;               /* as a Reading's */
     ReadingRecord record;
-    bool trains;     /* so --add-token must name tokens that are new */
-    bool every_rank; /* the ranks share no folder; otherwise rank 0 prepares for all */
+    bool trains;          /* so --add-token must name tokens that are new */
+    bool every_rank;      /* the ranks share no folder; otherwise rank 0 prepares for all */
+    bool may_be_unshared; /* so a host that does not see what rank 0 has prepared makes its own */
     const char *folder;
     Status (*claim_folder)(void *context); /* called before anything is written there; or NULL */
     void *context;

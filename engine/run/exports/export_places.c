@@ -12,6 +12,7 @@
 #include "data/selection/corpus_files.h"
 #include "engine/run/exports/export_record.h"
 #include "engine/run/exports/export_steps.h"
+#include "engine/run/files/mirror.h"
 
 typedef struct {
     const ExportPlaces *places;
@@ -26,11 +27,13 @@ static bool is_among_checkpoints(const Survey *survey, const char *target) {
     if (!place_is_within(target, survey->checkpoints))
         return false;
     Path top = path_absolute(target);
-    while (!path_is_same(path_parent(top.text).text, survey->checkpoints) && strlen(top.text) > 1)
+    while (!path_is_same(path_parent(top.text).text, survey->checkpoints) &&
+           !path_is_root(top.text))
         top = path_parent(top.text);
     Path name = path_name(top.text);
     return !survey->places->checkpoint_dir || strncmp(name.text, "step-", 5) == 0 ||
-           strcmp(name.text, BEST_LINK) == 0 || strcmp(name.text, SET_ASIDE_FOLDER) == 0;
+           strcmp(name.text, BEST_LINK) == 0 || strcmp(name.text, SET_ASIDE_FOLDER) == 0 ||
+           (path_is_url(target) && strcmp(name.text, MIRROR_FOLDER) == 0);
 }
 
 static Status spare_run(const Survey *survey, const char *target) {
@@ -106,7 +109,7 @@ static Status keep_output_out_of_corpus(const Survey *survey) {
                                       {"--tensorboard-dir", places->tensorboard_dir}};
     Status status = OK;
     for (int i = 0; i < COUNT_OF(outputs) && status == OK; i++) {
-        if (!outputs[i][1])
+        if (!outputs[i][1] || path_is_url(outputs[i][1]))
             continue;
         Names files = {0};
         Path place = path_absolute(outputs[i][1]);

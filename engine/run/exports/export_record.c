@@ -13,7 +13,7 @@ static Path key_of(const char *target) {
 
 /* Where a target is if it has moved along with the checkpoints, which were in `then`. */
 static Path follow_move(const char *key, Path then, Path now) {
-    while (strlen(then.text) > 1 && strlen(now.text) > 1) {
+    while (!path_is_root(then.text) && !path_is_root(now.text)) {
         size_t length = strlen(then.text);
         if (strncmp(key, then.text, length) == 0 && key[length] == '/')
             return path_format("%s%s", now.text, key + length);
@@ -23,11 +23,14 @@ static Path follow_move(const char *key, Path then, Path now) {
     return path_format("%s", key);
 }
 
-json_t *export_record_read(const char *checkpoints) {
-    json_t *file = NULL, *record = json_object(), *entries;
+Status export_record_read(const char *checkpoints, json_t **record) {
+    json_t *file = NULL, *entries;
     const char *key, *then = "";
-    if (json_read(path_join(checkpoints, RECORD_NAME).text, &file) != OK)
-        return record;
+    *record = NULL;
+    if (json_read(path_join(checkpoints, RECORD_NAME).text, &file) == ERROR_SYSTEM &&
+        path_is_url(checkpoints))
+        return ERROR_SYSTEM;
+    *record = json_object();
     (void)json_optional_string(file, "folder", &then);
     Path now = key_of(checkpoints);
     json_object_foreach(json_object_get(file, "targets"), key, entries) {
@@ -35,10 +38,10 @@ json_t *export_record_read(const char *checkpoints) {
         bool has_moved = strcmp(moved.text, key) != 0 &&
                          !path_exists(export_record_target(key).text) &&
                          path_exists(export_record_target(moved.text).text);
-        json_object_set(record, has_moved ? moved.text : key, entries);
+        json_object_set(*record, has_moved ? moved.text : key, entries);
     }
     json_decref(file);
-    return record;
+    return OK;
 }
 
 Path export_record_target(const char *key) {
@@ -56,12 +59,14 @@ json_t *export_record_get(const json_t *record, const char *target) {
 }
 
 Status export_record_put(const char *checkpoints, const char *target, json_t *entries) {
-    json_t *record = export_record_read(checkpoints);
+    json_t *record;
+    Status status = export_record_read(checkpoints, &record);
     if (json_array_size(entries) > 0)
         json_object_set(record, key_of(target).text, entries);
     else
         json_object_del(record, key_of(target).text);
     json_decref(entries);
+    TRY(status);
     return json_save(
         path_join(checkpoints, RECORD_NAME).text,
         json_pack("{s:s, s:o}", "folder", key_of(checkpoints).text, "targets", record));
@@ -71,8 +76,9 @@ Path export_record_rival(const char *checkpoints, const char *target) {
     Path owner = export_target_owner(target);
     if (!owner.text[0] || path_is_same(owner.text, checkpoints))
         return (Path){""};
-    json_t *record = export_record_read(owner.text);
-    bool claims = export_record_get(record, target);
+    json_t *record;
+    bool claims =
+        export_record_read(owner.text, &record) != OK || export_record_get(record, target);
     json_decref(record);
     return claims ? owner : (Path){""};
 }
@@ -84,7 +90,8 @@ Status export_record_check(const char *checkpoints, const char *target) {
                     "%s is the export of another run, whose checkpoints are in %s; give another "
                     "name, or move it away",
                     target, rival.text);
-    json_t *record = export_record_read(checkpoints);
+    json_t *record;
+    TRY(export_record_read(checkpoints, &record));
     Status status = export_target_check(target, export_record_get(record, target));
     json_decref(record);
     return status;

@@ -14,8 +14,9 @@
 #include "base/path.h"
 
 /* An object of lists, by target, which may have moved with the run. One that is missing or damaged
- * is empty, and then no export counts as the run's own. The caller releases it. */
-json_t *export_record_read(const char *checkpoints);
+ * is empty, and then no export counts as the run's own. Only a bucket that is out of reach is a
+ * failure. The caller releases it. */
+Status export_record_read(const char *checkpoints, json_t **record);
 /* The target that one of its keys stands for. */
 Path export_record_target(const char *key);
 /* A target's list, or NULL. */

@@ -73,8 +73,9 @@ Status export_rollback(const char *checkpoints, int64_t shared, const char *targ
     Status status;
     Rollback rollback = {checkpoints, shared, model};
     Catalog catalog = {0};
-    json_t *record = export_record_read(checkpoints), *entries, *manifest = NULL;
+    json_t *record, *entries, *manifest = NULL;
     const char *listed;
+    TRY(export_record_read(checkpoints, &record));
     json_object_foreach(record, listed, entries) {
         TRY_OR_DONE(set_listed_aside(&rollback, export_record_target(listed).text, entries));
     }

@@ -33,7 +33,7 @@ Catalog export_steps_present(const char *target) {
         int64_t step = step_in(names.items[i]);
         if (step <= 0)
             continue;
-        Path path = export_step_path(target, step), draft = draft_beside(path.text, DRAFT_SUFFIX);
+        Path path = export_step_path(target, step), draft = place_beside(path.text, DRAFT_SUFFIX);
         if (strcmp(names.items[i], path_name(path.text).text) == 0 ||
             strcmp(names.items[i], path_name(draft.text).text) == 0)
             APPEND(present.steps, present.count) = step;

@@ -28,19 +28,21 @@ static Status locate(const char *path, const char *checkpoint_dir, RunFolder *fo
     if (is_checkpoint(path))
         return fail(ERROR_INPUT, "--out %s is a checkpoint; give the run's folder", path);
     ssize_t length = readlink(own.text, target.text, PATH_MAX);
-    if (length > 0 && !path_exists(own.text))
+    bool in_bucket = path_is_url(catalog_inside(path).text);
+    if (length > 0 && !in_bucket && !path_exists(own.text))
         return fail(
             ERROR_INPUT,
             "%s links to %.*s, which is not there; mount it, or remove the link to start afresh",
             own.text, (int)length, target.text);
+    Path present = path_absolute(catalog_inside(path).text);
     if (length > 0)
-        folder->checkpoints = path_absolute(own.text);
+        folder->checkpoints = present;
     if (!checkpoint_dir)
         return OK;
-    Path wanted = path_absolute(checkpoint_dir), present = path_absolute(own.text);
+    Path wanted = path_absolute(checkpoint_dir);
     if (strcmp(wanted.text, present.text) == 0)
         return OK;
-    if (path_exists(own.text))
+    if (in_bucket || path_exists(own.text))
         return fail(ERROR_INPUT,
                     "this run keeps its checkpoints in %s; move them to %s and remove %s, or drop "
                     "--checkpoint-dir",
@@ -57,14 +59,16 @@ Status run_folder_locate(const char *path, const char *checkpoint_dir, bool as_i
 }
 
 static bool has_second_lock(const RunFolder *folder) {
-    return is_elsewhere(folder) && !path_is_same(folder->path.text, folder->checkpoints.text);
+    return is_elsewhere(folder) && !path_is_url(folder->checkpoints.text) &&
+           !path_is_same(folder->path.text, folder->checkpoints.text);
 }
 
 Status run_folder_lock(RunFolder *folder, double patience) {
     TRY(lock_take(&folder->locks[0], folder->path.text, patience));
-    return has_second_lock(folder)
-               ? lock_take(&folder->locks[1], folder->checkpoints.text, patience)
-               : OK;
+    const char *checkpoints = folder->checkpoints.text;
+    if (path_is_url(checkpoints))
+        return lease_take(path_join(checkpoints, LOCK_FILE).text, checkpoints, &folder->lease);
+    return has_second_lock(folder) ? lock_take(&folder->locks[1], checkpoints, patience) : OK;
 }
 
 Status run_folder_claim(RunFolder *folder) {
@@ -76,17 +80,25 @@ Status run_folder_claim(RunFolder *folder) {
     if (has_second_lock(folder))
         TRY(lock_create(&folder->locks[1], folder->checkpoints.text));
     Path own = own_checkpoints(folder);
-    if (!path_exists(own.text) && symlink(folder->checkpoints.text, own.text) != 0)
+    if (!path_is_url(catalog_inside(folder->path.text).text) && !path_exists(own.text) &&
+        symlink(folder->checkpoints.text, own.text) != 0)
         return fail_errno(ERROR_SYSTEM, "cannot link %s to %s", own.text, folder->checkpoints.text);
     return OK;
 }
 
 Status run_folder_check(const RunFolder *folder) {
     TRY(lock_check(&folder->locks[0]));
-    return lock_check(&folder->locks[1]);
+    return folder->lease ? lease_check(folder->lease) : lock_check(&folder->locks[1]);
+}
+
+Status run_folder_confirm(const RunFolder *folder) {
+    TRY(run_folder_check(folder));
+    return folder->lease ? lease_confirm(folder->lease) : OK;
 }
 
 void run_folder_close(RunFolder *folder) {
+    lease_release(folder->lease);
+    folder->lease = NULL;
     for (int i = 0; i < COUNT_OF(folder->locks); i++)
         lock_release(&folder->locks[i]);
 }

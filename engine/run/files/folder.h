@@ -3,12 +3,14 @@
 #pragma once
 
 #include "base/json.h"
+#include "bucket/lease.h"
 #include "engine/run/files/lock.h"
 #include "engine/run/files/owner.h"
 
 typedef struct {
     Path path, checkpoints;
     FolderLock locks[2]; /* of the run, and of a --checkpoint-dir */
+    Lease *lease;        /* in place of the second, where that is in a bucket */
 } RunFolder;
 
 /* Works out the paths, and refuses a folder that is not this run's to write in. `checkpoint_dir`
@@ -19,8 +21,10 @@ Status run_folder_locate(const char *path, const char *checkpoint_dir, bool as_i
 Status run_folder_lock(RunFolder *folder, double patience);
 /* Makes the folders, and takes the locks that are not yet held. */
 Status run_folder_claim(RunFolder *folder);
-/* Fails if another job has taken the folder over. On any thread. */
+/* Fails if another job has taken the folder over. On any thread. The second is for just
+ * before a write, and may have to ask a bucket. */
 Status run_folder_check(const RunFolder *folder);
+Status run_folder_confirm(const RunFolder *folder);
 void run_folder_close(RunFolder *folder);
 
 /* A free name in RUN/set-aside for what was in the file `name`. */

@@ -7,16 +7,16 @@
 #include "checkpoint/sharded/manifest.h"
 #include "engine/telemetry/lines.h"
 
-/* NULL if there is none that can be read. */
-static json_t *newest_manifest(const char *checkpoints) {
+/* Leaves it NULL if there is none that is valid. */
+static Status newest_manifest(const char *checkpoints, json_t **manifest) {
     Catalog catalog;
-    json_t *manifest = NULL;
-    (void)catalog_list(checkpoints, &catalog);
-    for (int i = 0; i < catalog.count && !manifest; i++)
-        (void)manifest_read(catalog_path(checkpoints, catalog.steps[i]).text, &manifest,
-                            &(bool){false});
+    *manifest = NULL;
+    Status status = catalog_list(checkpoints, &catalog);
+    for (int i = 0; i < catalog.count && !*manifest && status != ERROR_SYSTEM; i++)
+        status = manifest_read(catalog_path(checkpoints, catalog.steps[i]).text, manifest,
+                               &(bool){false});
     free(catalog.steps);
-    return manifest;
+    return status == ERROR_INPUT ? OK : status;
 }
 
 static bool has_our_status(const char *folder) {
@@ -34,7 +34,8 @@ static bool has_our_status(const char *folder) {
 static bool is_run(const char *folder) {
     if (path_exists(path_join(folder, LINEAGE_FILE).text) || has_our_status(folder))
         return true;
-    json_t *manifest = newest_manifest(path_join(folder, CHECKPOINTS_FOLDER).text);
+    json_t *manifest;
+    (void)newest_manifest(catalog_inside(folder).text, &manifest);
     bool any = manifest;
     json_decref(manifest);
     return any;
@@ -60,7 +61,7 @@ Status owner_check_run(const char *out) {
 }
 
 static bool uses(const char *run, const char *checkpoints) {
-    return path_is_same(path_join(run, CHECKPOINTS_FOLDER).text, checkpoints);
+    return path_is_same(catalog_inside(run).text, checkpoints);
 }
 
 static Status refuse(const char *checkpoints, const char *owner) {
@@ -86,12 +87,13 @@ static Status check_writer(const json_t *manifest, const char *out, const char *
 
 Status owner_check_checkpoints(const char *out, const char *checkpoints, bool as_it_was) {
     Path around = path_parent(path_absolute(checkpoints).text);
-    if (!path_is_same(around.text, out) && uses(around.text, checkpoints) &&
-        has_our_status(around.text))
+    if (!path_is_url(around.text) && !path_is_same(around.text, out) &&
+        uses(around.text, checkpoints) && has_our_status(around.text))
         return refuse(checkpoints, around.text);
     if (path_is_same(around.text, out) && uses(out, checkpoints))
         return OK;
-    json_t *manifest = newest_manifest(checkpoints);
+    json_t *manifest;
+    TRY(newest_manifest(checkpoints, &manifest));
     Status status = check_writer(manifest, out, checkpoints, as_it_was);
     json_decref(manifest);
     return status;

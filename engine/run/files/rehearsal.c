@@ -13,7 +13,8 @@ static Path file_of(const char *folder, int rank) {
 }
 
 static Status write_part(const char *folder, int rank, uint64_t token) {
-    TRY(folder_await(folder));
+    if (!path_is_url(folder))
+        TRY(folder_await(folder));
     return file_save(file_of(folder, rank).text, &token, sizeof token);
 }
 
@@ -33,7 +34,10 @@ static Status read_part(const char *folder, int rank, uint64_t token) {
 
 static Status commit(const char *folder, const char *renamed, int ranks, uint64_t token) {
     TRY(folder_sync(folder));
-    TRY(path_commit(folder, renamed));
+    if (path_is_url(folder))
+        renamed = folder;
+    else
+        TRY(path_commit(folder, renamed));
     for (int rank = 0; rank < ranks; rank++)
         TRY(read_part(renamed, rank, token));
     return path_remove(renamed);

@@ -4,5 +4,5 @@
 #include "shard/cluster/control.h"
 
 /* Every rank writes and syncs a file in a folder that rank 0 makes, reads, renames and removes.
- * All ranks call it, and fail alike. */
+ * Nothing is renamed in a bucket. All ranks call it, and fail alike. */
 Status rehearse_save(Control *control, const char *checkpoints);

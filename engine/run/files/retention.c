@@ -89,10 +89,13 @@ Status retention_open(Retention *retention, const char *folder, RetentionRules r
         return OK;
     Catalog catalog;
     TRY(catalog_list(folder, &catalog));
-    for (int i = catalog.count - 1; i >= 0; i--)
-        (void)retention_add(retention, catalog.steps[i]); /* what cannot be read is left alone */
+    /* What cannot be read is left alone, but a bucket that is out of reach may hold the best. */
+    bool is_cut_off = false;
+    for (int i = catalog.count - 1; i >= 0 && !is_cut_off; i--)
+        is_cut_off =
+            retention_add(retention, catalog.steps[i]) == ERROR_SYSTEM && path_is_url(folder);
     free(catalog.steps);
-    return OK;
+    return is_cut_off ? ERROR_SYSTEM : OK;
 }
 
 static Status try_to_delete(const Retention *retention, const KeptCheckpoint *kept, bool *waits) {

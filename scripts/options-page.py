@@ -18,7 +18,8 @@ A flag may be written `--seq-len 1024`, `--seq-len=1024` or `--seq_len 1024`. Nu
 Of any other flag that is given twice the later counts, with a warning, but `--field` and
 `--test-data` are refused, and `--reset` and `--statistics` add up.
 
-Paths are local, and may begin with `~`. A URL or a `$VARIABLE` is refused, and so is an output
+Paths are local, and may begin with `~`. Checkpoints, models and exports may also be in
+[a bucket](buckets.md). Any other URL or a `$VARIABLE` is refused, and so is an output
 whose name ends as that of a format which Tessera does not write, such as `.gguf`."""
 
 

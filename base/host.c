@@ -114,8 +114,12 @@ void host_memory(int64_t *total_bytes, int64_t *available_bytes) {
     *available_bytes = least.available;
 }
 
+int64_t host_process_bytes(const char *label) {
+    return max64(0, kernel_number("/proc/self", "status", label, NULL)) * KIB;
+}
+
 int64_t host_peak_bytes(void) {
-    return max64(0, kernel_number("/proc/self", "status", "VmHWM:", NULL)) * KIB;
+    return host_process_bytes("VmHWM:");
 }
 
 HostName host_name(void) {

@@ -26,6 +26,8 @@ HostLimits host_memory_limits(void);
 /* The tightest of those, for a process that has them to itself. */
 int host_cores(void);
 void host_memory(int64_t *total_bytes, int64_t *available_bytes);
+/* A size in /proc/self/status, such as "VmSize:". */
+int64_t host_process_bytes(const char *label);
 /* The process's largest resident size so far. */
 int64_t host_peak_bytes(void);
 

@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -16,8 +17,15 @@ const char *memory_note_reading(const char *path) {
     return before;
 }
 
+static bool is_limited(int resource) {
+    struct rlimit limit;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 void memory_exhausted(void) {
-    error_set("out of host memory%s%s", reading ? " while reading " : "", reading ? reading : "");
+    error_set("out of host memory%s%s%s%s", reading ? " while reading " : "",
+              reading ? reading : "", is_limited(RLIMIT_AS) ? "; raise ulimit -v" : "",
+              is_limited(RLIMIT_DATA) ? "; raise ulimit -d" : "");
     log_set_quiet(false);
     log_error(error_message());
     _exit(1);

@@ -14,6 +14,7 @@ void *arena_take(Arena *arena, MemoryKind kind, Purpose purpose, int64_t bytes) 
     if (bytes == 0)
         return NULL;
     arena_allow(arena, kind, purpose, arena->backend->allocation_bytes(kind, bytes));
+    arena->alignment_bytes += bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
     if (!arena->device || device_failed(arena->device))
         return NULL;
     void *pointer = NULL;

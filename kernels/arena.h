@@ -30,6 +30,7 @@ typedef struct {
     const Backend *backend;
     Device *device; /* NULL to count only */
     MemoryUse use;
+    int64_t alignment_bytes; /* mapped beside the buffers on the CPU, and never touched */
     struct ArenaBuffer *buffers;
     Event **events;
     int buffer_count, event_count;

@@ -13,6 +13,9 @@
 #include "base/error.h"
 #include "kernels/operations.h"
 
+/* The CPU aligns a buffer of this size or more to it. */
+#define HUGE_PAGE (2 * MIB)
+
 typedef enum {
     STREAM_COMPUTE,
     STREAM_GATHER,   /* all-gathers of weights */

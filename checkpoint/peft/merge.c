@@ -20,6 +20,16 @@ typedef struct {
     float *delta; /* one row's */
 } Merge;
 
+int64_t merge_bytes(const TensorTable *table) {
+    int64_t largest[] = {
+        [TENSOR_PLAIN] = 0, [TENSOR_LORA_A] = 0, [TENSOR_LORA_B] = 0, [TENSOR_TOKEN_ROWS] = 0};
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
+        largest[tensor->kind] = max64(largest[tensor->kind], tensor_elements(tensor));
+    return (largest[TENSOR_LORA_A] + MAX_LINEAR_PARTS * largest[TENSOR_LORA_B] +
+            largest[TENSOR_TOKEN_ROWS]) *
+           (int64_t)sizeof(float);
+}
+
 static Status hold(const Merge *merge, int index, Held *held) {
     const ExportedModel *model = merge->adapted;
     const Tensor *tensor = &model->table->tensors[index];

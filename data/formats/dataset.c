@@ -85,6 +85,8 @@ static Status add_file(Dataset *dataset, int index) {
         TRY(error_context(check_file(&dataset->files[index]), "%s", path));
     dataset->starts[index + 1] =
         (Extent){start.tokens + file->count, start.documents + file->documents};
+    int64_t *most = &dataset->most_open_bytes[file->caches];
+    *most = max64(*most, file->open_bytes);
     dataset->apart |= file->masked || file->apart;
     if (index == 0) {
         dataset->format = file->format->name;
@@ -181,6 +183,11 @@ void dataset_rest(Dataset *dataset) {
     for (int64_t i = 0; i < min64(dataset->opened, OPEN_FILES); i++)
         token_file_close(&dataset->files[dataset->recent[i]]);
     dataset->opened = 0;
+}
+
+int64_t dataset_open_bytes(const Dataset *dataset) {
+    return min64(dataset->selection.files.count, OPEN_FILES) * dataset->most_open_bytes[false] +
+           dataset->most_open_bytes[true];
 }
 
 Status dataset_check(Dataset *dataset, Status reading, bool *read_again) {

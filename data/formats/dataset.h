@@ -21,6 +21,7 @@ typedef struct {
     int64_t opened;
     int caching; /* the one open file that may hold a cache; -1 for none */
     DatasetWatch watch;
+    int64_t most_open_bytes[2]; /* of any one file, by whether it caches */
 
     const char *format; /* of the first file */
     int64_t tokens;
@@ -40,6 +41,9 @@ Status dataset_open(const char *name, TokenHints hints, Reading reading, Dataset
 /* Closes its files until they are next read. */
 void dataset_rest(Dataset *dataset);
 void dataset_close(Dataset *dataset);
+
+/* The most memory that its open files hold. */
+int64_t dataset_open_bytes(const Dataset *dataset);
 
 /* What has been read may be used only once this has passed. It fails if a file that was read has
  * changed, which explains any failure of the `reading`; otherwise it returns that status. It sets

@@ -67,7 +67,10 @@ static int64_t sum(const int64_t counts[PART_COUNT]) {
 static Status take_batch(void *context, Batch *batch) {
     Work *work = context;
     const Output *output = &work->output;
-    TRY(output_take(&work->output, batch));
+    const char *outer = memory_note_reading(batch->source.name.text);
+    Status status = output_take(&work->output, batch);
+    memory_note_reading(outer);
+    TRY(status);
     progress_bar_show(&work->bar, sum(output->progress->documents),
                       sum(output->progress->tokens) +
                           (output->in_text ? output->document_tokens : 0));

@@ -93,6 +93,13 @@ Status blend_open(const BlendSettings *settings, const Names *paths, int64_t voc
     return OK;
 }
 
+int64_t blend_open_bytes(const Blend *blend) {
+    int64_t bytes = 0;
+    for (int i = 0; i < blend->count; i++)
+        bytes += dataset_open_bytes(&blend->datasets[i]);
+    return bytes;
+}
+
 Status blend_cut(Blend *blend, RowShape shape, Part part) {
     RowSettings settings = {.seq_len = shape.seq_len, .unpacked = shape.unpacked};
     TRY(rows_check_packing(blend->datasets, blend->count, shape.unpacked));

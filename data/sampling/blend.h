@@ -46,6 +46,8 @@ void blend_close(Blend *blend);
 
 bool blend_has_examples(const Blend *blend);
 int64_t blend_rows(const Blend *blend);
+/* The most memory that its open files hold. */
+int64_t blend_open_bytes(const Blend *blend);
 uint64_t blend_fingerprint(const Blend *blend);
 /* `phase`, which has its sizes and its order, from step 1 and with the blend's sources. The caller
  * frees it. */

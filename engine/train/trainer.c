@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "bucket/upload.h"
 #include "checkpoint/hf/export.h"
+#include "checkpoint/peft/merge.h"
 #include "shard/cluster/agreement.h"
 #include "shard/parallel/mesh_check.h"
 
@@ -48,10 +49,14 @@ static void allow_for_libraries(Trainer *trainer) {
         arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES, GRAPH_HOST_BYTES);
         arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES, GRAPH_DEVICE_BYTES);
     }
-    arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
-                trainer_file_threads(&config->device) * cursor_bytes());
+    /* An export reads a base model's checkpoint beside the run's own. */
+    int64_t cursors =
+        max64(trainer_file_threads(&config->device),
+              config->exports && param_groups_need_base(&config->param_groups) ? 2 : 1);
+    arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, cursors * cursor_bytes());
     if (config->exports)
-        arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, export_bytes());
+        arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
+                    export_bytes() + merge_bytes(config->table));
     if (config->exports_to_bucket)
         arena_allow(arena, MEMORY_HOST, PURPOSE_CHECKPOINT,
                     upload_memory(export_max_bytes(config->table)));

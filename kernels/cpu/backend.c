@@ -15,7 +15,6 @@
 #include "kernels/step_state.h"
 
 #define PAGE 4096
-#define HUGE_PAGE (2 * MIB)
 
 typedef struct {
     const char *name, *title;

@@ -76,7 +76,7 @@ def test_running_out_of_memory_names_the_file(name, files):
     plant(files, name, objects(900_000))
     error = limited(*READERS[name], memory=120 * MIB, status=1)
     assert "out of host memory while reading " in error
-    assert error.endswith(name)
+    assert error.endswith(f"{name}; raise ulimit -d")
 
 
 def test_running_out_of_memory_names_the_corpus(tmp_path):

@@ -13,6 +13,8 @@
 
 enum { PLANE_MASK = 1, PLANE_LABELS = 2, CEREBRAS_PLANES = 3 };
 enum { IGNORED_LABEL = -100, SCAN_VALUES = 1 << 16, MAX_ROW = 1 << 24 };
+/* What the library holds of an open file, and of the index of its chunks. */
+enum { OPEN_BYTES = 1 << 20, MAX_INDEX_BYTES = 64 << 20, BYTES_AN_INDEX_BYTE = 128 };
 
 typedef struct {
     hid_t file;
@@ -154,6 +156,9 @@ static Status open_shard(TokenFile *file) {
     TRY(status);
     TRY(read_attributes(shard, file));
     TRY(open_arrays(shard));
+    file->open_bytes = OPEN_BYTES + min64(MAX_INDEX_BYTES, file->file.bytes / BYTES_AN_INDEX_BYTE) +
+                       ids->cache_bytes + shard->offsets.cache_bytes + shard->padding.cache_bytes +
+                       shard->mask.cache_bytes + shard->labels.cache_bytes;
     file->count = ids->rows * ids->columns;
     file->masked = file->shifted = ids->dimensions == 3;
     if (file->shifted && ids->planes != CEREBRAS_PLANES)

@@ -68,6 +68,19 @@ static Status check_shape(Hdf5Array *array) {
     return OK;
 }
 
+/* A chunk is held packed, and unpacked into a buffer that grows by doubling. */
+static int64_t cache_bytes(const Hdf5Array *array) {
+    hsize_t sizes[MAX_DIMENSIONS];
+    hid_t creation = H5Dget_create_plist(array->data);
+    int dimensions = H5Pget_chunk(creation, MAX_DIMENSIONS, sizes);
+    hdf5_release(creation);
+    hsize_t chunk = (hsize_t)array->type.width;
+    for (int i = 0; i < dimensions && i < MAX_DIMENSIONS; i++)
+        chunk *= sizes[i];
+    int64_t whole = array->rows * array->planes * array->columns * array->type.width;
+    return 2 * min64(CACHE_BYTES, whole) + 3 * (int64_t)(chunk < UINT32_MAX ? chunk : UINT32_MAX);
+}
+
 Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array) {
     while (*names && !hdf5_has(file, *names))
         names++;
@@ -85,7 +98,9 @@ Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array) {
         hdf5_release(access);
     }
     TRY(check_type(array));
-    return check_shape(array);
+    TRY(check_shape(array));
+    array->cache_bytes = array->compressed ? cache_bytes(array) : 0;
+    return OK;
 }
 
 void hdf5_array_close(Hdf5Array *array) {

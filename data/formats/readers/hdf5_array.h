@@ -12,6 +12,7 @@ typedef struct {
     int dimensions;
     int64_t rows, planes, columns;
     bool compressed;
+    int64_t cache_bytes; /* its cache, and what unpacking a chunk takes */
 } Hdf5Array;
 
 bool hdf5_has(hid_t file, const char *name);

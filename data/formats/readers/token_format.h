@@ -62,6 +62,7 @@ struct TokenFile {
     bool shifted;       /* the last token of a document has a target too */
     bool apart;         /* its documents are not to see each other, masked or not */
     bool caches;        /* it holds much memory while it is open */
+    int64_t open_bytes; /* the most memory that it holds while it is open */
     char tokenizer[32]; /* its fingerprint, if the file says */
     int64_t start;      /* of a flat array, for flat_read() */
     IntegerType type;

@@ -1,12 +1,13 @@
 /* A run flows one way: the flags, a resolved configuration, a plan, the resources, the loop. */
 #include <stdlib.h>
 
+#include "base/address_space.h"
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/conflicts.h"
 #include "engine/cli/config/resolve_config.h"
-#include "engine/run/run.h"
+#include "engine/run/headroom.h"
 
 typedef struct {
     StartSettings settings;
@@ -53,7 +54,7 @@ static Status open_run(const Options *options, Training *training, Failure *dama
 
     Strategy before = resume_strategy(&start->resume, &config->trainer);
     TrainerConfig planned;
-    TRY(job_plan(job, &config->trainer, config->memory_limits, &before, &planned));
+    TRY(headroom_plan(&training->run, &before, &planned));
     TRY(start_open_weights(start, &planned, job_readers(job), &training->progress.origin));
     return run_open(&training->run, &planned, damage);
 }
@@ -85,6 +86,7 @@ static Status train(const Options *options, Training *training, int *exit_status
 }
 
 Status command_train(const Options *options, int *exit_status) {
+    address_space_economise();
     Training *training = NEW(Training, 1);
     training->settings = start_settings(options);
     training->run = (Run){.config = &training->config,

@@ -1,0 +1,48 @@
+"""Under `ulimit -v` or `ulimit -d` a run is refused before step 1, or it finishes."""
+
+import re
+
+import pytest
+import token_formats as formats
+from product import Run, errors, execute
+
+SMALL = {
+    "model": "tiny",
+    "model_set": "num_hidden_layers=1",
+    "seq_len": 16,
+    "global_batch": 2,
+    "steps": 4,
+    "save_every": 2,
+    "export_every": 2,
+    "device": "cpu",
+}
+UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+FEATURES = {
+    "plain": ({"threads": 1}, "model", {}),
+    "threads": ({"threads": 6, "offload": "all"}, "model.tar.xz", {"OMP_STACKSIZE": "64M"}),
+    "lora": ({"threads": 2, "lora_rank": 8, "frozen_dtype": "nf4"}, "model.zip", {}),
+    "ranks": ({"threads": 2, "nproc": 2}, "model.tar.zst", {}),
+}
+
+
+@pytest.mark.parametrize("limit", ["as", "data"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_run_finishes_under_the_least_limit_that_it_starts_under(limit, feature, tmp_path):
+    options, export, env = FEATURES[feature]
+    data = formats.hdf5(tmp_path / "a.h5", "gzip", tokens=list(range(256)) * 4)
+    run = Run(tmp_path / "run", **SMALL, **options, data=data, eval_data=data)
+    words, allowed = run.command(export=tmp_path / export), 280 << 20
+    for refusals in range(20):
+        result = execute(["prlimit", f"--{limit}={allowed}", *words], None, env)
+        if result.returncode != 2:
+            break
+        error = errors(result.stderr)[0]
+        assert f"ulimit -{'v' if limit == 'as' else 'd'}" in error
+        assert not run.folder.exists()
+        number, unit = re.search(r"misses by ([\d.]+) (\w+)", error).groups()
+        allowed += int(float(number) * UNITS[unit]) + (1 << 20)
+    assert refusals > 0
+    assert result.returncode == 0, result.stderr
+    assert not re.search("not saved|not exported", result.stderr)
+    assert run.steps() == [2, 4]
+    assert len(list(tmp_path.glob("model*"))) == 3

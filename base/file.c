@@ -45,11 +45,14 @@ bool file_stamps_equal(FileStamp one, FileStamp other) {
 
 Status file_refuse_change(const char *path, FileStamp before, FileStamp now) {
     if (now.bytes != before.bytes)
-        return fail(ERROR_INPUT, "%s changed while it was in use: it had %lld bytes, and has %lld",
+        return fail(ERROR_INPUT,
+                    "%s changed while it was in use: it had %lld bytes, and has %lld" CHANGE_REMEDY,
                     path, (long long)before.bytes, (long long)now.bytes);
     if (now.modified != before.modified)
-        return fail(ERROR_INPUT,
-                    "%s changed while it was in use: it was rewritten, replaced or touched", path);
+        return fail(
+            ERROR_INPUT,
+            "%s changed while it was in use: it was rewritten, replaced or touched" CHANGE_REMEDY,
+            path);
     return OK;
 }
 

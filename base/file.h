@@ -28,6 +28,7 @@ int64_t file_block_bytes(const File *file);
 /* Asks a network file system's server, not its cache. False leaves errno set. */
 bool file_stamp_read(const char *path, FileStamp *stamp);
 bool file_stamps_equal(FileStamp one, FileStamp other);
+#define CHANGE_REMEDY "; put it back, or wait until it is complete, and run the command again"
 /* Fails, naming the file, if the size or the time of modification differs. */
 Status file_refuse_change(const char *path, FileStamp before, FileStamp now);
 /* The same for an open local file, since it was opened. Call it after reading. */

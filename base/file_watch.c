@@ -56,7 +56,8 @@ Status file_watch_check(FileWatch *watch, bool *disturbed) {
     FileStamp now;
     if (!file_stamp_read(watch->path, &now))
         return errno == ENOENT
-                   ? fail(ERROR_INPUT, "%s was deleted or moved while it was in use", watch->path)
+                   ? fail(ERROR_INPUT, "%s was deleted or moved while it was in use" CHANGE_REMEDY,
+                          watch->path)
                    : fail_errno(ERROR_SYSTEM, "cannot read %s", watch->path);
     if (file_stamps_equal(now, watch->stamp))
         return OK;
@@ -67,7 +68,8 @@ Status file_watch_check(FileWatch *watch, bool *disturbed) {
     uint64_t hash;
     TRY(look_at(watch->path, watch->allowance, &(FileStamp){0}, &hash));
     if (hash != watch->hash)
-        return fail(ERROR_INPUT, "%s changed while it was in use: it has other content",
+        return fail(ERROR_INPUT,
+                    "%s changed while it was in use: it has other content" CHANGE_REMEDY,
                     watch->path);
     watch->stamp = now;
     if (disturbed)

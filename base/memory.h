@@ -11,7 +11,7 @@
  * put that back while `path` still lasts. */
 const char *memory_note_reading(const char *path);
 /* The ending itself, for a library's allocation. */
-_Noreturn void memory_exhausted(void);
+void memory_exhausted(void) __attribute__((noreturn));
 
 void *memory_zeroed(int64_t count, int64_t size) __attribute__((returns_nonnull));
 void *memory_resize(void *pointer, int64_t count, int64_t size) __attribute__((returns_nonnull));

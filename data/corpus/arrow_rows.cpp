@@ -272,6 +272,14 @@ arrow::Status write_table(const std::string &format, Columns &columns) {
     return arrow::Status::OK();
 }
 
+/* Parquet's reader passes some failures on as text alone. */
+bool is_out_of_memory(const arrow::Status &status) {
+    for (const char *words : {"bad_alloc", "alloc of size"})
+        if (status.message().find(words) != std::string::npos)
+            return true;
+    return status.IsOutOfMemory();
+}
+
 } // namespace
 
 int main(int count, char **arguments) {
@@ -293,6 +301,10 @@ int main(int count, char **arguments) {
     }
     if (status.ok())
         return fflush(stdout) != 0;
+    if (is_out_of_memory(status)) {
+        fputs("out of host memory\n", stderr);
+        return 1;
+    }
     fprintf(stderr, status.IsKeyError() ? "%s\n" : "the table is cut short or damaged: %s\n",
             status.message().c_str());
     return status.IsKeyError() ? 3 : 2;

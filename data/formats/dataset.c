@@ -64,10 +64,8 @@ static Status check_file(TokenFile *file) {
 
 static Status watch_file(Dataset *dataset, int index) {
     Names paths = {0};
-    Status status = OK;
     token_file_list_parts(&dataset->files[index], &paths);
-    for (int i = 0; i < paths.count && status == OK; i++)
-        status = dataset_watch_add(&dataset->watch, index, paths.items[i]);
+    Status status = dataset_watch_add(&dataset->watch, index, &paths);
     names_free(&paths);
     return status;
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "base/numbers.h"
 
 void dataset_watch_open(int files, DatasetWatch *watch) {
     *watch = (DatasetWatch){
@@ -20,10 +21,13 @@ void dataset_watch_close(DatasetWatch *watch) {
     *watch = (DatasetWatch){0};
 }
 
-Status dataset_watch_add(DatasetWatch *watch, int file, const char *path) {
+Status dataset_watch_add(DatasetWatch *watch, int file, const Names *paths) {
     WatchedFile *watched = &watch->files[file];
-    return file_watch_begin(path, WATCH_HASHED_BYTES / watch->count,
-                            &APPEND(watched->watches, watched->count));
+    int64_t allowance = WATCH_HASHED_BYTES / watch->count / max64(paths->count, 1);
+    for (int i = 0; i < paths->count; i++)
+        TRY(file_watch_begin(paths->items[i], allowance,
+                             &APPEND(watched->watches, watched->count)));
+    return OK;
 }
 
 void dataset_watch_note_read(DatasetWatch *watch, int file) {

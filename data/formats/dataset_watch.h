@@ -21,7 +21,7 @@ void dataset_watch_open(int files, DatasetWatch *watch);
 /* Does nothing to one that is zeroed. */
 void dataset_watch_close(DatasetWatch *watch);
 
-Status dataset_watch_add(DatasetWatch *watch, int file, const char *path);
+Status dataset_watch_add(DatasetWatch *watch, int file, const Names *paths);
 void dataset_watch_note_read(DatasetWatch *watch, int file);
 /* Checks the files that have been read, as file_watch_check() does. */
 Status dataset_watch_check(DatasetWatch *watch, bool *disturbed);

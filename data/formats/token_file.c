@@ -98,15 +98,10 @@ void token_file_close(TokenFile *file) {
 }
 
 void token_file_list_parts(const TokenFile *file, Names *paths) {
-    const TokenFormat *format = file->format;
-    if (!file->file.path)
-        return;
-    names_add(paths, file->file.path);
-    for (int i = 0; i < MAX_SUFFIXES && format->side_suffixes[i]; i++) {
-        Path side = format->side_path(file->file.path, format->side_suffixes[i]);
-        if (path_exists(side.text))
-            names_add(paths, side.text);
-    }
+    if (file->file.path)
+        names_add(paths, file->file.path);
+    if (file->format->list_sides)
+        file->format->list_sides(file, paths);
 }
 
 static bool has_any_suffix(const char *path, const char *const suffixes[MAX_SUFFIXES]) {

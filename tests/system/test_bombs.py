@@ -2,6 +2,7 @@
 limit that their real kin fit in."""
 
 import json
+import lzma
 import shutil
 import struct
 
@@ -87,6 +88,16 @@ def test_running_out_of_memory_names_the_corpus(tmp_path):
     assert "a.jsonl" in error
 
 
+def test_running_out_of_memory_is_not_skipped_as_damage(tmp_path):
+    wide = [{"id": lzma.FILTER_LZMA2, "dict_size": 512 * MIB, "mf": lzma.MF_HC3}]
+    (tmp_path / "a.txt.xz").write_bytes(lzma.compress(b"text", filters=wide))
+    (tmp_path / "b.txt").write_text("text")
+    options = {"tokenizer": "bytes", "threads": 1, "on_error": "skip", "out": tmp_path / "out"}
+    error = limited("prepare", tmp_path, **options, status=1)
+    assert "a.txt.xz" in error
+    assert "out of host memory" in error
+
+
 def test_a_header_of_very_many_tensors_is_read(files):
     entry = {"dtype": "F32", "shape": [0, 4096], "data_offsets": [0, 0]}
     header = {f"model.layers.{n}.mlp.experts.up_proj.weight": entry for n in range(150_000)}
@@ -149,7 +160,9 @@ def test_links_that_loop_or_multiply_are_refused(link, tmp_path):
     for name in (corpus, f"{corpus}/**/*.txt"):
         assert "symbolic links" in limited("prepare", name, tokenizer="bytes", out=out)
     assert "symbolic links" in limited("train", **SMALL, data=corpus, out=out)
-    assert "symbolic links" in limited("train", **SMALL, data="synthetic", eval_data=corpus, out=out)
+    assert "symbolic links" in limited(
+        "train", **SMALL, data="synthetic", eval_data=corpus, out=out
+    )
 
 
 def test_a_folder_that_is_linked_twice_is_read_twice(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import token_formats as formats
@@ -36,9 +37,36 @@ def shards(folder, documents):
     return folder
 
 
+def virtual(path, documents):
+    tokens = np.concatenate(documents).astype("u2")
+    formats.hdf5(path.with_name("source.h5"), tokens=tokens)
+    layout = h5py.VirtualLayout(tokens.shape, "u2")
+    layout[:] = h5py.VirtualSource("source.h5", "tokens", tokens.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("tokens", layout)
+    return path
+
+
+def linked(path, documents):
+    formats.shard(path.with_name("linked.h5"), documents)
+    with h5py.File(path, "w") as file:
+        file["tokens"] = h5py.ExternalLink("linked.h5", "tokens")
+    return path
+
+
+def external(path, documents):
+    tokens = np.concatenate(documents).astype("u2")
+    with h5py.File(path, "w") as file:
+        file.create_dataset("tokens", data=tokens, external=str(path.with_name("external.raw")))
+    return path
+
+
 # By the file that is changed: the writer, and the name that it is given.
 FILES = {
     "a.h5": (formats.shard, "a.h5"),
+    "source.h5": (virtual, "a.h5"),
+    "linked.h5": (linked, "a.h5"),
+    "external.raw": (external, "a.h5"),
     "a.npy": (npy, "a.npy"),
     "a.bin": (formats.megatron, "a"),
     "a.idx": (formats.megatron, "a"),

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "base/memory.h"
 #include "data/corpus/batches/batch.h"
 
 enum {
@@ -66,7 +67,7 @@ static Status parse(Records *records, int64_t bytes) {
     if (done == bytes)
         return OK;
     if (csv_error(parser) != CSV_EPARSE)
-        return fail(ERROR_SYSTEM, "out of host memory");
+        memory_exhausted();
     if (parser->quoted)
         return fail(ERROR_INPUT, "a cell in quotes goes on after its closing quote, or was never "
                                  "closed; a quote within such a cell must be doubled");

@@ -3,6 +3,9 @@
 #include <simdjson.h>
 
 // After the standard headers, which use the name of its macro fail().
+extern "C" {
+#include "base/memory.h"
+}
 #include "data/corpus/json/json_row.h"
 
 namespace dom = simdjson::dom;
@@ -103,7 +106,7 @@ Status row_parse(RowParser *parser, const char *text, int64_t bytes, Value *row)
     dom::element root;
     simdjson::error_code error = parser->parser.parse(text, size_t(bytes), false).get(root);
     if (error == simdjson::MEMALLOC)
-        return fail(ERROR_SYSTEM, "out of host memory");
+        memory_exhausted();
     if (error == simdjson::DEPTH_ERROR)
         return fail(ERROR_INPUT, "it reaches the limit of %d levels of nesting", MAX_ROW_DEPTH);
     if (error)

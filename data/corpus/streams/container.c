@@ -2,6 +2,7 @@
 
 #include <archive.h>
 #include <archive_entry.h>
+#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -25,6 +26,8 @@ static Status damaged(Container *container, int64_t result, const char *reason) 
     container->broken = result == ARCHIVE_FATAL;
     if (container->broken)
         TRY(stream_status(container->packed));
+    if (archive_errno(container->archive) == ENOMEM)
+        return fail(ERROR_SYSTEM, "out of host memory for the %s data", container->format);
     if (!reason)
         reason = archive_error_string(container->archive);
     if (archive_format(container->archive) &&

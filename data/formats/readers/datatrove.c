@@ -75,6 +75,12 @@ static Status read_documents(TokenFile *file, int64_t first, int64_t count, Span
     return status;
 }
 
+static void list_sides(const TokenFile *file, Names *paths) {
+    for (const char *const *suffix = file->format->side_suffixes; *suffix; suffix++)
+        if (path_exists(side_path(file->file.path, *suffix).text))
+            names_add(paths, side_path(file->file.path, *suffix).text);
+}
+
 static void close_datatrove(TokenFile *file) {
     file_close(file->state);
 }
@@ -82,10 +88,10 @@ static void close_datatrove(TokenFile *file) {
 const TokenFormat datatrove_format = {.name = "datatrove",
                                       .suffixes = {".ds"},
                                       .side_suffixes = {".index", ".metadata", ".loss"},
-                                      .side_path = side_path,
                                       .recognises = recognises,
                                       .open = open_datatrove,
                                       .read = flat_read,
                                       .read_documents = read_documents,
+                                      .list_sides = list_sides,
                                       .close = close_datatrove,
                                       .check = check_loss};

@@ -256,6 +256,14 @@ static Status read_example(TokenFile *file, int64_t first, int64_t count, int64_
     return error_context(status, "%s", file->file.path);
 }
 
+static void list_sides(const TokenFile *file, Names *paths) {
+    const Shard *shard = file->state;
+    const Hdf5Array *arrays[] = {&shard->ids, &shard->offsets, &shard->padding, &shard->mask,
+                                 &shard->labels};
+    for (int i = 0; i < COUNT_OF(arrays); i++)
+        hdf5_array_list_files(arrays[i], paths);
+}
+
 static void close_shard(TokenFile *file) {
     Shard *shard = file->state;
     Hdf5Array *arrays[] = {&shard->ids, &shard->offsets, &shard->padding, &shard->mask,
@@ -272,5 +280,6 @@ const TokenFormat hdf5_format = {.name = "HDF5",
                                  .read = read_shard,
                                  .read_documents = read_documents,
                                  .read_example = read_example,
+                                 .list_sides = list_sides,
                                  .close = close_shard,
                                  .check = check_unpacked};

@@ -1,5 +1,7 @@
 #include "data/formats/readers/hdf5_array.h"
 
+#include <string.h>
+
 #include "base/numbers.h"
 #include "data/formats/readers/flat.h"
 
@@ -107,6 +109,38 @@ void hdf5_array_close(Hdf5Array *array) {
     hdf5_release(array->stored);
     hdf5_release(array->space);
     hdf5_release(array->data);
+}
+
+static void list_file(const char *path, Names *paths) {
+    for (int i = 0; i < paths->count; i++)
+        if (strcmp(paths->items[i], path) == 0)
+            return;
+    if (path_exists(path) && !path_is_folder(path))
+        names_add(paths, path);
+}
+
+/* The library looks for a virtual data set's source beside the file, and then from here. */
+static void list_source(const char *owner, const char *name, Names *paths) {
+    Path beside = path_join(path_parent(owner).text, name);
+    list_file(*name != '/' && path_exists(beside.text) ? beside.text : name, paths);
+}
+
+void hdf5_array_list_files(const Hdf5Array *array, Names *paths) {
+    Path own = {""}, name = {""};
+    if (!array->name || H5Fget_name(array->data, own.text, PATH_MAX) < 0)
+        return;
+    list_file(own.text, paths);
+    hid_t creation = H5Dget_create_plist(array->data);
+    size_t sources = 0;
+    if (H5Pget_layout(creation) == H5D_VIRTUAL)
+        H5Pget_virtual_count(creation, &sources);
+    for (size_t i = 0; i < sources; i++)
+        if (H5Pget_virtual_filename(creation, i, name.text, PATH_MAX) > 0)
+            list_source(own.text, name.text, paths);
+    for (int i = 0; i < H5Pget_external_count(creation); i++)
+        if (H5Pget_external(creation, (unsigned)i, PATH_MAX, name.text, NULL, NULL) >= 0)
+            list_file(name.text, paths);
+    hdf5_release(creation);
 }
 
 /* The memory has the box's own shape, which spares the library from mapping value by value. */

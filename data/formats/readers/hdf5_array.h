@@ -21,5 +21,9 @@ bool hdf5_has(hid_t file, const char *name);
 Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array);
 void hdf5_array_close(Hdf5Array *array);
 
+/* Adds the files that hold its values, unless they are listed: its own, which an external link may
+ * have led to, and those of a virtual data set or of external storage. */
+void hdf5_array_list_files(const Hdf5Array *array, Names *paths);
+
 Status hdf5_array_read(const Hdf5Array *array, int plane, int64_t first, int64_t count,
                        int64_t *values);

@@ -104,6 +104,10 @@ static Status read_documents(TokenFile *file, int64_t first, int64_t count, Span
     return status;
 }
 
+static void list_sides(const TokenFile *file, Names *paths) {
+    names_add(paths, ((const Index *)file->state)->file.path);
+}
+
 static void close_pair(TokenFile *file) {
     file_close(&((Index *)file->state)->file);
 }
@@ -111,9 +115,9 @@ static void close_pair(TokenFile *file) {
 const TokenFormat megatron_format = {.name = "Megatron",
                                      .suffixes = {".bin"},
                                      .side_suffixes = {".idx"},
-                                     .side_path = with_suffix,
                                      .recognises = recognises,
                                      .open = open_pair,
                                      .read = flat_read,
                                      .read_documents = read_documents,
+                                     .list_sides = list_sides,
                                      .close = close_pair};

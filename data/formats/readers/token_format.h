@@ -32,7 +32,6 @@ typedef struct {
     /* Of its files in a folder, the usual one first, and of those beside one that describe it.
      * Unused places are NULL. */
     const char *suffixes[MAX_SUFFIXES], *side_suffixes[MAX_SUFFIXES];
-    Path (*side_path)(const char *path, const char *side_suffix); /* where it has side files */
     /* `start` is the first SNIFF_BYTES, with zeros past the end. */
     bool (*recognises)(const char *path, const unsigned char *start);
     Status (*open)(TokenFile *file);
@@ -44,6 +43,8 @@ typedef struct {
      * document and, unless the file is `shifted`, are not its last. `ids` has room for one more. */
     Status (*read_example)(TokenFile *file, int64_t first, int64_t count, int64_t *ids,
                            int64_t *targets);
+    /* Adds the other files on which an open one depends. May be NULL. */
+    void (*list_sides)(const TokenFile *file, Names *paths);
     void (*close)(TokenFile *file); /* may be NULL */
     /* Refuses a file that records something which training would ignore. May be NULL. */
     Status (*check)(TokenFile *file);

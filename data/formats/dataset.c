@@ -140,7 +140,7 @@ static Status fingerprint_examples(Dataset *dataset) {
     int64_t examples = min64(EXAMPLES, dataset->documents);
     dataset->fingerprint = ~(uint64_t)dataset->documents;
     for (int64_t i = 0; i < examples; i++) {
-        Span span;
+        Span span = {0};
         TRY(dataset_read_documents(dataset, i * (dataset->documents - 1) / max64(examples - 1, 1),
                                    1, &span));
         int64_t size = min64(WINDOW_TOKENS, dataset_positions(dataset, span));

@@ -1,6 +1,7 @@
 """Small or cheap inputs that would take endless time or memory are refused, within a CPU and memory
 limit that their real kin fit in."""
 
+import itertools
 import json
 import lzma
 import shutil
@@ -145,7 +146,7 @@ def loop(folder):
 def farm(folder):
     """Two to the 30th paths, and no loop."""
     levels = [folder, *(folder.with_name(f"level-{n}") for n in range(30))]
-    for upper, lower in zip(levels, levels[1:], strict=False):
+    for upper, lower in itertools.pairwise(levels):
         lower.mkdir()
         for name in "ab":
             (upper / name).symlink_to(lower)

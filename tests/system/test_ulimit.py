@@ -16,6 +16,7 @@ SMALL = {
     "export_every": 2,
     "device": "cpu",
 }
+FIRST_LIMIT = 280 << 20
 UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 FEATURES = {
     "plain": ({"threads": 1}, "model", {}),
@@ -31,8 +32,8 @@ def test_a_run_finishes_under_the_least_limit_that_it_starts_under(limit, featur
     options, export, env = FEATURES[feature]
     data = formats.hdf5(tmp_path / "a.h5", "gzip", tokens=list(range(256)) * 4)
     run = Run(tmp_path / "run", **SMALL, **options, data=data, eval_data=data)
-    words, allowed = run.command(export=tmp_path / export), 280 << 20
-    for refusals in range(20):
+    words, allowed = run.command(export=tmp_path / export), FIRST_LIMIT
+    for _ in range(20):
         result = execute(["prlimit", f"--{limit}={allowed}", *words], None, env)
         if result.returncode != 2:
             break
@@ -41,7 +42,7 @@ def test_a_run_finishes_under_the_least_limit_that_it_starts_under(limit, featur
         assert not run.folder.exists()
         number, unit = re.search(r"misses by ([\d.]+) (\w+)", error).groups()
         allowed += int(float(number) * UNITS[unit]) + (1 << 20)
-    assert refusals > 0
+    assert allowed > FIRST_LIMIT
     assert result.returncode == 0, result.stderr
     assert not re.search("not saved|not exported", result.stderr)
     assert run.steps() == [2, 4]

@@ -6,12 +6,15 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "bucket/url.h"
 #include "bucket/xml.h"
 
 enum { CONNECT_SECONDS = 10, STALL_SECONDS = 20, SLOW_SECONDS = 600, MAX_SECONDS = 3600 };
+/* After the job has failed, the grace lets it tidy up with a server that answers. */
+enum { BRIEF_SECONDS = 4, GRACE_SECONDS = 2 };
 enum { MAX_XML_BYTES = 16 << 20, MAX_IDLE = 64 };
 /* The first that signs the checksum that it is given, and not one of an empty body. */
 enum { OLDEST_CURL = 0x075800 };
@@ -52,6 +55,7 @@ typedef struct {
     Reply *reply;
     char *text; /* a body that is not the object's */
     HeaderValue date, modified;
+    double began;
     bool (*stops)(void);
 } Exchange;
 
@@ -96,7 +100,7 @@ static int check_progress(void *context, curl_off_t to_get, curl_off_t got, curl
                           curl_off_t sent) {
     (void)to_get, (void)got, (void)to_send, (void)sent;
     const Exchange *exchange = context;
-    return exchange->stops && exchange->stops();
+    return clock_now() - exchange->began > GRACE_SECONDS && exchange->stops();
 }
 
 /* AWS wants the bucket in the host's name, unless its dots would fail the certificate. Other stores
@@ -147,7 +151,8 @@ static void set_limits(Exchange *exchange) {
     CURL *curl = exchange->curl;
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)MAX_SECONDS);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT,
+                     (long)(exchange->request->is_brief ? BRIEF_SECONDS : MAX_SECONDS));
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 64L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME,
                      (long)(exchange->request->is_slow ? SLOW_SECONDS : STALL_SECONDS));
@@ -208,7 +213,11 @@ Status exchange_make(const BucketSettings *settings, const char *region, const R
     const curl_version_info_data *version = curl_version_info(CURLVERSION_NOW);
     if (version->version_num < OLDEST_CURL)
         return fail(ERROR_SYSTEM, "buckets need libcurl 7.88, and this is %s", version->version);
-    Exchange exchange = {.curl = take_handle(), .request = request, .reply = reply, .stops = stops};
+    Exchange exchange = {.curl = take_handle(),
+                         .request = request,
+                         .reply = reply,
+                         .began = clock_now(),
+                         .stops = stops};
     if (!exchange.curl)
         return fail(ERROR_SYSTEM, "libcurl cannot start");
     char cause[CURL_ERROR_SIZE] = "", *address = address_of(settings, region, request);

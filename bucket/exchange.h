@@ -22,7 +22,8 @@ typedef struct {
     int64_t into_bytes;
     const char *answer; /* the root of the XML that success brings; NULL if it brings none */
     bool is_slow;       /* the server may work on it for minutes */
-    double patience;    /* seconds for which it is tried again; 0 for the usual */
+    bool is_first;      /* it finds out whether the settings lead anywhere, so it gives up sooner */
+    bool is_brief;      /* a heartbeat, or tidying up after a failure: worth only a few seconds */
 } Request;
 
 typedef struct {
@@ -42,8 +43,8 @@ typedef struct {
 /* The metadata by which an upload knows its own object. */
 #define WRITER_HEADER "x-amz-meta-tessera-upload"
 
-/* Fails only where no whole reply came. Release the reply's `xml` either way. The exchange ends
- * early once `stops`, which may be NULL, says so. */
+/* Fails only where no whole reply came. Release the reply's `xml` either way. An exchange that
+ * drags on ends once `stops` says so. */
 Status exchange_make(const BucketSettings *settings, const char *region, const Request *request,
                      bool (*stops)(void), Reply *reply);
 /* Closes the kept connections, as a process must before it forks. */

@@ -15,6 +15,7 @@
 #include "bucket/request.h"
 
 static const double BEAT_SECONDS = 2, STALE_SECONDS = 10, POLL_SECONDS = 0.5;
+static const bool BRIEFLY = true, PATIENTLY = false;
 enum { MAX_BYTES = 4096, HTTP_PRECONDITION_FAILED = 412, HTTP_NOT_IMPLEMENTED = 501 };
 
 struct Lease {
@@ -60,11 +61,11 @@ static void describe_holder(const json_t *holder, Sighting *seen) {
                            kill((pid_t)process, 0) != 0 && errno == ESRCH;
 }
 
-static Status look(const Lease *lease, double patience, Sighting *seen) {
+static Status look(const Lease *lease, bool is_brief, Sighting *seen) {
     char text[MAX_BYTES];
     *seen = (Sighting){0};
     Status status = request_send(&(Request){"GET", lease->url.text, .into = text,
-                                            .into_bytes = sizeof text, .patience = patience},
+                                            .into_bytes = sizeof text, .is_brief = is_brief},
                                  &seen->reply);
     if (status != OK)
         return request_found_nothing(&seen->reply) ? OK : status;
@@ -83,7 +84,7 @@ static Status look(const Lease *lease, double patience, Sighting *seen) {
 
 /* Leaves `won` false if the object is no longer as it was seen. A store without conditional writes
  * is left with the look before each. */
-static Status write_over(Lease *lease, double patience, Sighting *seen, bool *won) {
+static Status write_over(Lease *lease, bool is_brief, Sighting *seen, bool *won) {
     double began = clock_now();
     json_t *holder =
         json_pack("{s:o, s:o, s:o, s:i, s:f}", "token", json_hex(lease->token), "host",
@@ -98,7 +99,7 @@ static Status write_over(Lease *lease, double patience, Sighting *seen, bool *wo
                        .headers = {condition.text},
                        .body = text,
                        .body_bytes = (int64_t)strlen(text),
-                       .patience = patience};
+                       .is_brief = is_brief};
     Status status = request_send(&request, &seen->reply);
     request.headers[0] = NULL;
     if (seen->reply.status == HTTP_NOT_IMPLEMENTED)
@@ -113,15 +114,15 @@ static Status write_over(Lease *lease, double patience, Sighting *seen, bool *wo
 
 /* A write can lose to this lease's own: on another thread, or in a try whose reply was lost. One
  * that is missing after a silence may have been taken and released meanwhile. */
-static Status renew(Lease *lease, double patience) {
+static Status renew(Lease *lease, bool is_brief) {
     bool won = false;
     for (int turn = 0; turn < 5 && !won; turn++) {
         Sighting seen;
-        TRY(look(lease, patience, &seen));
+        TRY(look(lease, is_brief, &seen));
         if (seen.exists ? seen.token != lease->token : clock_now() - lease->renewed > STALE_SECONDS)
             lease->is_lost = true;
         TRY(lease_check(lease));
-        TRY(write_over(lease, patience, &seen, &won));
+        TRY(write_over(lease, is_brief, &seen, &won));
     }
     return won ? OK : fail(ERROR_SYSTEM, "the server refuses its conditional writes");
 }
@@ -133,7 +134,7 @@ static void *beat(void *context) {
         if (clock_wait(&lease->changed, &lease->mutex, clock_now() + BEAT_SECONDS))
             continue;
         pthread_mutex_unlock(&lease->mutex);
-        (void)renew(lease, BRIEF_PATIENCE);
+        (void)renew(lease, BRIEFLY);
         pthread_mutex_lock(&lease->mutex);
     }
     pthread_mutex_unlock(&lease->mutex);
@@ -151,7 +152,7 @@ static Status refuse(const Lease *lease, const Sighting *seen) {
 }
 
 static Status contend(Lease *lease, Sighting *seen) {
-    TRY(look(lease, 0, seen));
+    TRY(look(lease, PATIENTLY, seen));
     Sighting first = *seen;
     double deadline = clock_now() + STALE_SECONDS - first.reply.age;
     bool won = false, announced = false;
@@ -160,7 +161,7 @@ static Status contend(Lease *lease, Sighting *seen) {
         if (seen->is_foreign || (is_held && strcmp(seen->etag.text, first.etag.text) != 0))
             return refuse(lease, seen);
         if (!is_held || clock_now() > deadline)
-            TRY(write_over(lease, 0, seen, &won));
+            TRY(write_over(lease, PATIENTLY, seen, &won));
         if (won)
             return OK;
         if (is_held && !announced)
@@ -168,7 +169,7 @@ static Status contend(Lease *lease, Sighting *seen) {
                      lease->place.text, STALE_SECONDS, seen->host.text);
         announced |= is_held;
         clock_sleep(POLL_SECONDS);
-        TRY(look(lease, 0, seen));
+        TRY(look(lease, PATIENTLY, seen));
     }
     return fail(ERROR_SYSTEM, "the server refuses its conditional writes");
 }
@@ -208,7 +209,7 @@ Status lease_confirm(Lease *lease) {
     TRY(lease_check(lease));
     if (clock_now() - lease->renewed < STALE_SECONDS / 2)
         return OK;
-    Status status = renew(lease, 0);
+    Status status = renew(lease, PATIENTLY);
     return lease->is_lost ? status : error_context(status, "cannot write %s", lease->url.text);
 }
 
@@ -223,9 +224,8 @@ void lease_release(Lease *lease) {
     Failure cause = {0}; /* the message that the caller may be about to return */
     failure_keep(&cause, ERROR_SYSTEM);
     Sighting seen;
-    if (look(lease, BRIEF_PATIENCE, &seen) == OK && seen.token == lease->token)
-        (void)request_send(&(Request){"DELETE", lease->url.text, .patience = BRIEF_PATIENCE},
-                           &seen.reply);
+    if (look(lease, BRIEFLY, &seen) == OK && seen.token == lease->token)
+        (void)request_send(&(Request){"DELETE", lease->url.text, .is_brief = true}, &seen.reply);
     (void)failure_raise(&cause);
     pthread_cond_destroy(&lease->changed);
     pthread_mutex_destroy(&lease->mutex);

@@ -7,9 +7,7 @@
 #include "bucket/url.h"
 #include "bucket/xml.h"
 
-static const double FIRST_PATIENCE = 15;
-
-static Status get_page(const char *url, ListingKind kind, const char *token, double patience,
+static Status get_page(const char *url, ListingKind kind, const char *token, bool is_first,
                        Reply *reply) {
     char *query = memory_format(
         "%s%s%s%slist-type=2&%sprefix=%s", *token ? "continuation-token=" : "",
@@ -21,7 +19,7 @@ static Status get_page(const char *url, ListingKind kind, const char *token, dou
                                 .url = path_format(URL_SCHEME "%s", bucket_name(url).text).text,
                                 .query = query,
                                 .answer = "ListBucketResult",
-                                .patience = patience},
+                                .is_first = is_first},
                      reply);
     free(query);
     return status;
@@ -47,7 +45,7 @@ Status bucket_list(const char *url, ListingKind kind, Names *names) {
     Status status = OK;
     for (bool more = true; more && status == OK;) {
         Reply reply;
-        TRY_OR_DONE(get_page(url, kind, token.text, 0, &reply));
+        TRY_OR_DONE(get_page(url, kind, token.text, false, &reply));
         add_names(json_object_get(reply.xml, "Contents"), "Key", prefix.text, kind, names);
         add_names(json_object_get(reply.xml, "CommonPrefixes"), "Prefix", prefix.text, kind, names);
         const char *next = xml_text(reply.xml, "NextContinuationToken");
@@ -68,7 +66,7 @@ done:
 Status bucket_check(const char *url) {
     TRY(bucket_url_check(url));
     Reply reply;
-    Status status = get_page(url, LIST_ANY, "", FIRST_PATIENCE, &reply);
+    Status status = get_page(url, LIST_ANY, "", true, &reply);
     json_decref(reply.xml);
     exchange_disconnect();
     return error_context(status != OK && request_was_refused(&reply) ? ERROR_INPUT : status,

@@ -1,6 +1,7 @@
 #include "bucket/request.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -10,8 +11,9 @@
 #include "bucket/url.h"
 #include "bucket/xml.h"
 
-/* The patience outlasts a server's restart. */
-static const double PATIENCE = 60, FIRST_WAIT = 0.1, LONGEST_WAIT = 20, WARNING_SECONDS = 30;
+/* Seconds from the first failure. The usual ones outlast a server's restart. */
+static const double PATIENCE = 60, FIRST_PATIENCE = 15, BRIEF_PATIENCE = 2;
+static const double FIRST_WAIT = 0.1, LONGEST_WAIT = 20, WARNING_SECONDS = 30;
 
 static struct {
     pthread_mutex_t mutex;
@@ -19,6 +21,7 @@ static struct {
     void *context;
     json_t *regions; /* by bucket, where the server has corrected ours */
     double quiet_until;
+    atomic_bool is_down; /* a request has used up its patience, and none has succeeded since */
 } shared = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
 void request_stop_when(bool (*stops)(void *context), void *context) {
@@ -104,8 +107,7 @@ static Status try_once(const BucketSettings *settings, const Request *request, R
     bool moved = true;
     for (int turn = 0; turn < 2 && moved; turn++) {
         Path region = region_of(request->url, settings);
-        TRY(exchange_make(settings, region.text, request,
-                          request->patience == BRIEF_PATIENCE ? NULL : must_stop, reply));
+        TRY(exchange_make(settings, region.text, request, must_stop, reply));
         status = judge(request, reply);
         moved = status != OK && learn_region(request->url, region.text, reply);
         json_t *tree = reply->xml;
@@ -138,20 +140,27 @@ Status request_send(const Request *request, Reply *reply) {
     *reply = (Reply){0};
     BucketSettings settings;
     Status status = bucket_settings_read(&settings);
-    bool counts = settings.max_attempts && request->patience != BRIEF_PATIENCE;
+    bool counts = settings.max_attempts && !request->is_brief;
+    double patience = request->is_brief                     ? BRIEF_PATIENCE
+                      : request->is_first || shared.is_down ? FIRST_PATIENCE
+                                                            : PATIENCE;
     double deadline = INFINITY;
     for (int attempt = 1; status == OK; attempt++) {
         Status outcome = try_once(&settings, request, reply);
         if (attempt == 1 && !counts)
-            deadline = clock_now() + (request->patience ? request->patience : PATIENCE);
-        if (outcome == OK)
+            deadline = clock_now() + patience;
+        if (outcome == OK) {
+            shared.is_down = false;
             break;
+        }
         if (must_stop()) {
             reply->is_transient = true;
             status = fail(ERROR_SYSTEM, "the job is ending");
         } else if (!reply->is_transient) {
             status = outcome;
         } else if (attempt == settings.max_attempts || clock_now() >= deadline) {
+            if (!request->is_brief)
+                shared.is_down = true;
             status = fail(outcome, "%s (tried %d time%s)", error_message(), attempt,
                           attempt == 1 ? "" : "s");
         } else {

@@ -1,13 +1,9 @@
 /* A request to S3 that is tried again while its failure may pass: a lost or stalled connection, a
  * 5xx, throttling, a body that arrived damaged, or an error inside a 200 reply. The waits double,
- * with jitter, up to 20 s. Tries go on for the request's patience, or AWS_MAX_ATTEMPTS times. */
+ * with jitter, up to 20 s. Tries go on for a minute, or AWS_MAX_ATTEMPTS times. */
 #pragma once
 
 #include "bucket/exchange.h"
-
-/* For tidying up after a failure, which must not take as long again. Such a request gets one whole
- * try even when the job has failed. */
-#define BRIEF_PATIENCE 2.0
 
 enum { HTTP_NOT_FOUND = 404 };
 
@@ -22,6 +18,6 @@ bool request_found_nothing(const Reply *reply);
 /* Whether the failure was one that the same request would meet again. */
 bool request_was_refused(const Reply *reply);
 
-/* From now on all requests end, within a second, once `stops` says so. NULL takes that back, and
- * returns when no thread is still in the function. */
+/* From now on no request is tried again, or waited for long, once `stops` says so. NULL takes that
+ * back, and returns when no thread is still in the function. */
 void request_stop_when(bool (*stops)(void *context), void *context);

@@ -183,7 +183,7 @@ done:
 
 static void abort_upload(const char *url, const char *id) {
     (void)request_send(
-        &(Request){"DELETE", url, path_format("uploadId=%s", id).text, .patience = BRIEF_PATIENCE},
+        &(Request){"DELETE", url, path_format("uploadId=%s", id).text, .is_brief = true},
         &(Reply){0});
 }
 
@@ -207,7 +207,7 @@ void upload_abort_abandoned(const char *url) {
     Path query = path_format("prefix=%s&uploads=", bucket_escape_value(key.text).text);
     Reply reply;
     if (request_send(&(Request){"GET", bucket.text, query.text,
-                                .answer = "ListMultipartUploadsResult", .patience = BRIEF_PATIENCE},
+                                .answer = "ListMultipartUploadsResult", .is_brief = true},
                      &reply) != OK)
         return;
     const json_t *uploads = json_object_get(reply.xml, "Upload");

@@ -5,6 +5,7 @@
 #include "bucket/request.h"
 #include "checkpoint/source_weights.h"
 #include "shard/cluster/agreement.h"
+#include "shard/cluster/signals.h"
 
 /* A checkpoint of another optimizer is not damaged, so no older one may take its place. */
 static Status check_slots(const ShardedModel *model, const Checkpoint *checkpoint) {
@@ -85,7 +86,13 @@ bool run_is_finished(const Run *run) {
             target_reached(&run->config->evaluation, &progress->record, progress->step));
 }
 
+static bool is_signalled(void *context) {
+    (void)context;
+    return signals_received();
+}
+
 Status run_finish(Run *run, int *exit_status) {
+    request_stop_when(is_signalled, NULL);
     int64_t step = run->config->export.best ? run->progress->record.best_step : run->progress->step;
     return exporter_finish(&run->exporter, step, run_is_finished(run), exit_status);
 }

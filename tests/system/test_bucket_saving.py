@@ -151,6 +151,25 @@ def test_a_failed_save_keeps_the_last_and_leaves_nothing_behind(run, bucket, one
     assert not bucket.listed("run/step-00000004")
 
 
+def test_a_damaged_checkpoint_is_skipped_and_set_aside(run, bucket, one_rank):
+    run.train(stop_after=6, save_every=4)
+    bucket.client.delete_object(Bucket=bucket.name, Key="run/step-00000006/shard-00000.zst")
+    assert "skipping" in run.lose_host().train(save_every=0).log
+    assert_ends_as(run, one_rank)
+    assert bucket.listed("run/set-aside/step-00000006/manifest.json")
+
+
+def test_a_stalled_upload_ends_when_the_job_fails(run, bucket, group):
+    bucket.rule = hold = Hold(writes("shard-00000"))
+    group.start_ranks(run.command(**ENDLESS), 2, bucket.env)
+    hold.wait()
+    group[1].kill()
+    assert group[0].wait(PATIENCE) == 1
+    hold.released.set()
+    assert not any(map(writes("manifest"), bucket.calls))
+    assert "run/.lock" not in bucket.listed()
+
+
 def test_what_tessera_did_not_write_stays(run, bucket):
     run.train(stop_after=2)
     theirs = {"notes", "step-00000002/notes", "step-00000001/shard-00000.zst", "best.txt"}

@@ -217,6 +217,35 @@ def test_a_kill_in_a_roll_back_loses_nothing(run, bucket, group):
     assert not bucket.listed("run/set-aside/step-00000008.")
 
 
+def test_a_kill_at_any_write_changes_nothing_in_the_end(job, bucket, group, sample, tmp_path):
+    def new_run(name):
+        flags = {"steps": 4, "save_every": 2, "keep": 1, "export": bucket.url(f"{name}/model")}
+        return BucketRun(bucket, tmp_path / name, f"{name}/run", **job | flags)
+
+    def is_write(call):
+        return call.method != "GET" and not call.key.endswith(".lock")
+
+    def outcome(run):
+        """Manifests and records name their run. One that has finished deletes nothing more."""
+        spared = ("run/set-aside", *(f"run/step-{step:08}" for step in run.steps()[:-1]))
+        objects = bucket.contents(f"{run.folder.name}/").items()
+        kept = {key: data for key, data in objects if not key.startswith(spared)}
+        return {key: key.endswith(("zst", "safetensors")) and data for key, data in kept.items()}
+
+    unbroken = new_run("unbroken").train()
+    for number in sample(range(sum(map(is_write, bucket.calls))), 4):
+        run, turns = new_run(f"killed-{number}"), itertools.count(-number)
+        bucket.rule = hold = Hold(lambda call, turns=turns: is_write(call) and next(turns) == 0)
+        process = group.start(run.command(), bucket.env)
+        hold.wait()
+        process.kill()
+        process.wait()
+        hold.released.set()
+        shutil.rmtree(run.folder, ignore_errors=True)
+        assert run.train().history() == unbroken.history(), number
+        assert outcome(run) == outcome(unbroken), number
+
+
 def test_a_long_history_comes_back_whole_to_an_old_host(run, bucket, tmp_path):
     long = {"steps": 1500, "seq_len": 2, "global_batch": 1, "save_every": 250}
     run.train(**long, stop_after=100)

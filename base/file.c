@@ -103,13 +103,16 @@ Status file_read(const File *file, int64_t offset, void *data, int64_t bytes) {
 
 bool files_are_equal(const char *one, const char *other) {
     File a = {0}, b = {0};
-    char left[BLOCK_BYTES], right[BLOCK_BYTES];
     bool same = file_open(one, &a) == OK && file_open(other, &b) == OK && a.bytes == b.bytes;
-    for (int64_t at = 0; same && at < a.bytes; at += BLOCK_BYTES) {
-        int64_t bytes = min64(BLOCK_BYTES, a.bytes - at);
+    int64_t block = file_block_bytes(&a);
+    char *left = NEW(char, block), *right = NEW(char, block);
+    for (int64_t at = 0; same && at < a.bytes; at += block) {
+        int64_t bytes = min64(block, a.bytes - at);
         same = file_read(&a, at, left, bytes) == OK && file_read(&b, at, right, bytes) == OK &&
                memcmp(left, right, (size_t)bytes) == 0;
     }
+    free(left);
+    free(right);
     file_close(&a);
     file_close(&b);
     return same;

@@ -105,6 +105,11 @@ static void remove_emptied_folders(const char *target, const char *name) {
     }
 }
 
+static bool is_half_moved(const Draft *draft, const char *name) {
+    return draft->lease && files_are_equal(path_join(draft->partial.text, name).text,
+                                           path_join(draft->target.text, name).text);
+}
+
 /* Any number of its moves may have been made already. */
 static Status make_moves(const Draft *draft, const char *aside, json_t *retired,
                          json_t *installed) {
@@ -120,7 +125,7 @@ static Status make_moves(const Draft *draft, const char *aside, json_t *retired,
     json_object_foreach(installed, name, value) {
         if (!has(partial, name))
             continue;
-        if (has(target, name)) /* it has come since the plan was made */
+        if (has(target, name) && !is_half_moved(draft, name)) /* it has come since the plan */
             TRY(set_file_aside(draft, aside, name));
         TRY(move(partial, target, name));
     }

@@ -346,6 +346,16 @@ def test_a_dead_hosts_lock_is_waited_out(run, bucket):
     assert "sign of life from its job on gone" in run.train().log
 
 
+def test_a_run_moves_from_a_disk_into_a_bucket(run, bucket, one_rank):
+    on_disk = Run(run.folder, **run.options | {"checkpoint_dir": None}).train(stop_after=5)
+    bucket.upload(on_disk.folder, "copy")
+    bucket.upload(on_disk.folder / "checkpoints", "run")
+    shutil.rmtree(on_disk.folder / "checkpoints")
+    assert "copy/checkpoints" in run.refusal(checkpoint_dir=bucket.url("copy"))
+    run.train(stop_after=2).train(checkpoint_dir=None, stop_after=2)
+    assert_ends_as(run.lose_host().train(), one_rank)
+
+
 def test_another_runs_prefix_is_refused(run, bucket, tmp_path):
     run.train(stop_after=2)
     assert "holds the checkpoints of the run" in run.refusal(out=tmp_path / "other")

@@ -85,7 +85,21 @@ static Status check_writer(const json_t *manifest, const char *out, const char *
     return has_moved || is_same_command || as_it_was ? OK : refuse(checkpoints, owner);
 }
 
+/* Its records would be replaced, and the run would start afresh beside its checkpoints. */
+static Status refuse_uploaded_run(const char *url) {
+    json_t *manifest;
+    TRY(newest_manifest(catalog_inside(url).text, &manifest));
+    bool any = manifest;
+    json_decref(manifest);
+    return any ? fail(ERROR_INPUT,
+                      "%s is a copy of a run's folder; to carry that on, give --checkpoint-dir %s",
+                      url, shell_quoted(catalog_inside(url).text).text)
+               : OK;
+}
+
 Status owner_check_checkpoints(const char *out, const char *checkpoints, bool as_it_was) {
+    if (path_is_url(checkpoints))
+        TRY(refuse_uploaded_run(checkpoints));
     Path around = path_parent(path_absolute(checkpoints).text);
     if (!path_is_url(around.text) && !path_is_same(around.text, out) &&
         uses(around.text, checkpoints) && has_our_status(around.text))

@@ -11,7 +11,7 @@
 
 /* A live holder, and keys that may not write, are ERROR_INPUT. `place` names what the lease is of,
  * in messages. */
-Status lease_take(const char *url, const char *place, Lease **lease);
+Status lease_take(const char *url, const char *place, Lease **taken);
 /* Both fail if it has been taken over, and may be called on any thread. The first asks nothing of
  * the server. After the second, no one else can take it for some seconds. */
 Status lease_check(const Lease *lease);

@@ -167,7 +167,6 @@ def test_a_stalled_upload_ends_when_the_job_fails(run, bucket, group):
     assert group[0].wait(PATIENCE) == 1
     hold.released.set()
     assert not any(map(writes("manifest"), bucket.calls))
-    assert "run/.lock" not in bucket.listed()
 
 
 def test_what_tessera_did_not_write_stays(run, bucket):

@@ -154,6 +154,34 @@ Status file_append(File *file, const void *data, int64_t bytes) {
     return OK;
 }
 
+static const int64_t WINDOW_BYTES = 32 * MIB;
+
+static void uncache_before(const File *file, int64_t offset) {
+    if (offset > 0) /* a length of 0 would mean all */
+        posix_fadvise(file->descriptor, 0, offset, POSIX_FADV_DONTNEED);
+}
+
+/* The kernel reports a failed write once, so fsync() would not repeat what this wait has seen. */
+Status file_write_behind(File *file) {
+    if (file->remote || file->bytes - file->passed < WINDOW_BYTES / 4)
+        return OK;
+    int64_t old = file->bytes - WINDOW_BYTES;
+    sync_file_range(file->descriptor, file->passed, 0, SYNC_FILE_RANGE_WRITE);
+    file->passed = file->bytes;
+    if (old > 0 && sync_file_range(file->descriptor, 0, old, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+        errno != ENOSYS && errno != EINVAL && errno != EPERM)
+        return fail_errno(ERROR_SYSTEM, "cannot write %s", file->path);
+    uncache_before(file, old);
+    return OK;
+}
+
+void file_read_behind(File *file, int64_t offset) {
+    if (file->remote || offset - file->passed < WINDOW_BYTES / 4)
+        return;
+    uncache_before(file, offset - WINDOW_BYTES);
+    file->passed = offset;
+}
+
 Status file_finish(File *file) {
     if (file->remote) {
         Status uploaded = remote_store->finish(file->remote);

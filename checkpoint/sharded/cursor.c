@@ -25,6 +25,7 @@ Status cursor_decode(Cursor *cursor, const Frame *frame, float *values) {
                       &cursor->file));
     }
     TRY(file_read(&cursor->file, frame->record.offset, cursor->codec.packed, frame->record.bytes));
+    file_read_behind(&cursor->file, frame->record.offset);
     return error_context(codec_decode(&cursor->codec, &frame->record, values), "%s is damaged",
                          cursor->file.path);
 }

@@ -36,6 +36,7 @@ static Status begin(const SaveRequest *request, int ranks) {
 static Status commit(const Saver *saver, const char *partial, const ShardSummary *shards,
                      int count) {
     const SaveRequest *request = &saver->request;
+    TRY(request->permit(request->context));
     TRY(request->secure(request->context));
     TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
     TRY(request->permit(request->context)); /* in a bucket, the manifest commits */

@@ -128,6 +128,8 @@ static Status write_buffer(ShardOutput *output, File *file) {
             record->offset = file->bytes;
             if (status == OK && failure.status == OK)
                 status = file_append(file, codec->packed, record->bytes);
+            if (status == OK && failure.status == OK)
+                status = file_write_behind(file);
             if (status == OK && device_failed(output->device))
                 status = fail(ERROR_PEER, "the job has failed");
             failure_keep(&failure, status);

@@ -156,30 +156,36 @@ Status file_append(File *file, const void *data, int64_t bytes) {
 
 static const int64_t WINDOW_BYTES = 32 * MIB;
 
-static void uncache_before(const File *file, int64_t offset) {
-    if (offset > 0) /* a length of 0 would mean all */
-        posix_fadvise(file->descriptor, 0, offset, POSIX_FADV_DONTNEED);
-}
-
 /* The kernel reports a failed write once, so fsync() would not repeat what this wait has seen. */
 Status file_write_behind(File *file) {
     if (file->remote || file->bytes - file->passed < WINDOW_BYTES / 4)
         return OK;
-    int64_t old = file->bytes - WINDOW_BYTES;
     sync_file_range(file->descriptor, file->passed, 0, SYNC_FILE_RANGE_WRITE);
     file->passed = file->bytes;
-    if (old > 0 && sync_file_range(file->descriptor, 0, old, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+    int64_t old = file->bytes - WINDOW_BYTES;
+    if (old <= 0)
+        return OK;
+    if (sync_file_range(file->descriptor, 0, old, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
         errno != ENOSYS && errno != EINVAL && errno != EPERM)
         return fail_errno(ERROR_SYSTEM, "cannot write %s", file->path);
-    uncache_before(file, old);
+    posix_fadvise(file->descriptor, 0, old, POSIX_FADV_DONTNEED);
     return OK;
 }
 
-void file_read_behind(File *file, int64_t offset) {
-    if (file->remote || offset - file->passed < WINDOW_BYTES / 4)
-        return;
-    uncache_before(file, offset - WINDOW_BYTES);
-    file->passed = offset;
+/* O_DIRECT wants whole, aligned blocks. Where it is refused or falls short, the plain read does the
+ * work, or names the fault. */
+Status file_read_direct(const File *file, int64_t offset, int64_t bytes, void *buffer,
+                        const void **data) {
+    char *aligned = (char *)buffer + -(uintptr_t)buffer % DIRECT_BLOCK;
+    int64_t skip = offset % DIRECT_BLOCK;
+    *data = aligned + skip;
+    if (file->remote || file->bytes <= WINDOW_BYTES)
+        return file_read(file, offset, aligned + skip, bytes);
+    bool done = fcntl(file->descriptor, F_SETFL, O_DIRECT) == 0 &&
+                pread(file->descriptor, aligned, (size_t)round_up(skip + bytes, DIRECT_BLOCK),
+                      offset - skip) >= skip + bytes;
+    fcntl(file->descriptor, F_SETFL, 0);
+    return done ? OK : file_read(file, offset, aligned + skip, bytes);
 }
 
 Status file_finish(File *file) {

@@ -16,7 +16,7 @@ typedef struct {
     int descriptor;
     int64_t bytes;      /* its size when opened; what has been written when created */
     char *path;         /* NULL while closed */
-    int64_t passed;     /* where file_write_behind() or file_read_behind() last acted */
+    int64_t passed;     /* where file_write_behind() last acted */
     RemoteFile *remote; /* in a bucket, where there is no descriptor */
     FileStamp stamp;    /* of a local file, when it was opened for reading */
 } File;
@@ -44,11 +44,14 @@ Status file_append(File *file, const void *data, int64_t bytes);
 /* Syncs and closes. */
 Status file_finish(File *file);
 
-/* For a large file that is written, or read, once and in order: call these after each append, or
- * with the offset of each read. The page cache then holds only a window of it. New pages can cost
- * more than the disk does, and dirty ones count against a container's memory. */
+/* For a large file that is written, or read, once. These keep it out of the page cache, whose new
+ * pages can cost more than the disk does, and count against a container's memory. Call the first
+ * after each append. The second takes a buffer of `bytes` + DIRECT_SLACK, and says where in it the
+ * data is. One thread at a time uses the file. */
+enum { DIRECT_BLOCK = 4096, DIRECT_SLACK = 3 * DIRECT_BLOCK };
 Status file_write_behind(File *file);
-void file_read_behind(File *file, int64_t offset);
+Status file_read_direct(const File *file, int64_t offset, int64_t bytes, void *buffer,
+                        const void **data);
 
 /* Does nothing to a file that is zeroed or already closed. */
 void file_close(File *file);

@@ -3,11 +3,12 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "base/file.h"
 #include "base/memory.h"
 
 void codec_init(Codec *codec) {
     *codec = (Codec){.planes = NEW(unsigned char, FRAME_MAX_BYTES),
-                     .packed = NEW(unsigned char, FRAME_MAX_BYTES)};
+                     .packed = NEW(unsigned char, FRAME_MAX_BYTES + DIRECT_SLACK)};
 }
 
 void codec_free(Codec *codec) {
@@ -85,14 +86,14 @@ Status codec_encode(Codec *codec, const void *values, FrameRecord *record) {
     return OK;
 }
 
-Status codec_decode(Codec *codec, const FrameRecord *record, float *values) {
+Status codec_decode(Codec *codec, const void *packed, const FrameRecord *record, float *values) {
     if (!codec->decompressor && !(codec->decompressor = ZSTD_createDCtx()))
         return fail(ERROR_SYSTEM, "no memory for zstd");
-    if (XXH3_64bits(codec->packed, (size_t)record->bytes) != record->checksum)
+    if (XXH3_64bits(packed, (size_t)record->bytes) != record->checksum)
         return fail(ERROR_INPUT, "the frame at byte %lld fails its checksum",
                     (long long)record->offset);
     size_t wanted = (size_t)(record->region.count * dtype_size((DType)record->dtype));
-    size_t bytes = ZSTD_decompressDCtx(codec->decompressor, codec->planes, wanted, codec->packed,
+    size_t bytes = ZSTD_decompressDCtx(codec->decompressor, codec->planes, wanted, packed,
                                        (size_t)record->bytes);
     if (bytes != wanted)
         return fail(ERROR_INPUT, "the frame at byte %lld does not hold its %zu bytes",

@@ -25,5 +25,5 @@ void codec_free(Codec *codec);
 
 /* Leaves the frame in `packed`, and sets the record's size and checksum. */
 Status codec_encode(Codec *codec, const void *values, FrameRecord *record);
-/* Checks the frame in `packed` against its record, and gives its values. */
-Status codec_decode(Codec *codec, const FrameRecord *record, float *values);
+/* Checks a frame against its record, and gives its values. */
+Status codec_decode(Codec *codec, const void *packed, const FrameRecord *record, float *values);

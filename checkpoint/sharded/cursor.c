@@ -24,10 +24,11 @@ Status cursor_decode(Cursor *cursor, const Frame *frame, float *values) {
         TRY(file_open(path_format("%s/" SHARD_NAME, cursor->folder, frame->shard).text,
                       &cursor->file));
     }
-    TRY(file_read(&cursor->file, frame->record.offset, cursor->codec.packed, frame->record.bytes));
-    file_read_behind(&cursor->file, frame->record.offset);
-    return error_context(codec_decode(&cursor->codec, &frame->record, values), "%s is damaged",
-                         cursor->file.path);
+    const void *packed;
+    TRY(file_read_direct(&cursor->file, frame->record.offset, frame->record.bytes,
+                         cursor->codec.packed, &packed));
+    return error_context(codec_decode(&cursor->codec, packed, &frame->record, values),
+                         "%s is damaged", cursor->file.path);
 }
 
 /* Takes over an entry that the last read did not use before it takes more memory. */

@@ -171,3 +171,12 @@ def test_a_run_that_diverges_stops_without_saving_over_good_state(new_run):
     assert "4 steps in a row were not finite" in run.status()["reason"]
     assert run.steps() == [2, 3]
     tessera("inspect", run.folder, verify=True)
+
+
+def test_a_shard_too_large_for_the_page_cache_s_window_loads_on_any_mesh(new_run):
+    wide = {"model": "tiny", "model_set": "vocab_size=60000", "seq_len": 4, "steps": 2}
+    run, whole = new_run(**wide).train(stop_after=1), new_run(**wide).train()
+    assert (run.checkpoint() / "shard-00000.zst").stat().st_size > 48 * 2**20
+    branch = new_run(resume=run.checkpoint(), nproc=2, **wide).train()
+    assert_same_arrays(branch.state(1), run.state(1))
+    assert_identical(run.train(), whole)

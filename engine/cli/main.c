@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <string.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/log.h"
 #include "bucket/store.h"
 #include "engine/cli/commands/commands.h"

@@ -5,7 +5,7 @@
 
 #include "engine/plan/planner.h"
 #include "engine/run/evaluator.h"
-#include "engine/run/exporter.h"
+#include "engine/run/exports/exporter.h"
 #include "engine/telemetry/profile.h"
 #include "engine/train/lr_schedule.h"
 

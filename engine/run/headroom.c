@@ -2,7 +2,7 @@
 
 #include <omp.h>
 
-#include "base/address_space.h"
+#include "base/host/address_space.h"
 #include "base/log.h"
 #include "shard/cluster/agreement.h"
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/log.h"
 #include "engine/plan/fit_suggestions.h"
 #include "engine/train/trainer.h"

@@ -7,7 +7,7 @@
 #include <math.h>
 
 #include "base/clock.h"
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/run.h"

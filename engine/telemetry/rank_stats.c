@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/memory.h"
 #include "shard/cluster/agreement.h"
 

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/json.h"
 #include "base/memory.h"
 

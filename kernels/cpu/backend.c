@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/memory.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/matmul_plain.h"

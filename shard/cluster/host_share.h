@@ -1,7 +1,7 @@
 /* A rank's part of the memory or the cores that it shares with other ranks of its job. */
 #pragma once
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "shard/cluster/control.h"
 
 /* Divides what is available of each of `limits` evenly among the ranks that are under it, and gives

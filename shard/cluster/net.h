@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "base/host.h"
+#include "base/host/host.h"
 
 /* A numeric IPv4 or IPv6 address. */
 typedef struct {

@@ -1,8 +1,8 @@
 /* A run flows one way: the flags, a resolved configuration, a plan, the resources, the loop. */
 #include <stdlib.h>
 
-#include "base/address_space.h"
 #include "base/clock.h"
+#include "base/host/address_space.h"
 #include "base/memory.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/conflicts.h"

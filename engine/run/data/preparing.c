@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/log.h"
 #include "data/prepare/prepare.h"
 #include "data/tokenizer/adding.h"

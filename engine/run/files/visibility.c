@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/host.h"
+#include "base/host/host.h"
 
 /* NFS's acdirmax is 60 s by default. */
 static const double PATIENCE_SECONDS = 120, POLL_SECONDS = 0.1;

@@ -1,4 +1,4 @@
-#include "base/host.h"
+#include "base/host/host.h"
 
 #include <omp.h>
 #include <sched.h>
@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/cgroup.h"
+#include "base/host/cgroup.h"
 #include "base/memory.h"
 #include "base/random.h"
 

@@ -1,4 +1,4 @@
-#include "engine/run/exporter.h"
+#include "engine/run/exports/exporter.h"
 
 #include <malloc.h>
 #include <stdlib.h>

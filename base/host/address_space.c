@@ -1,4 +1,4 @@
-#include "base/address_space.h"
+#include "base/host/address_space.h"
 
 #include <ctype.h>
 #include <malloc.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "base/host.h"
+#include "base/host/host.h"
 #include "base/numbers.h"
 
 /* A guard, and the thread's own variables. */

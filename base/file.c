@@ -249,7 +249,10 @@ Status file_replace(const char *path, const char *text) {
     if (path_is_url(path))
         return file_save(path, text, (int64_t)strlen(text));
     Path partial = path_format("%s/.%s.partial", path_parent(path).text, path_name(path).text);
+    struct stat old;
     Status status = file_save(partial.text, text, (int64_t)strlen(text));
+    if (status == OK && stat(path, &old) == 0)
+        chmod(partial.text, old.st_mode & ACCESSPERMS);
     if (status == OK)
         status = path_commit(partial.text, path);
     if (status != OK)
@@ -262,6 +265,9 @@ Status file_copy(const File *from, int64_t offset, const char *path) {
     File file;
     TRY(folder_create(folder.text));
     TRY(file_create(path, &file));
+    struct stat source;
+    if (fstat(from->descriptor, &source) == 0)
+        fchmod(file.descriptor, source.st_mode & ACCESSPERMS);
     Status status = OK;
     char *block = NEW(char, BLOCK_BYTES);
     for (; offset < from->bytes; offset += BLOCK_BYTES) {

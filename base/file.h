@@ -60,10 +60,11 @@ void file_close(File *file);
 Status file_load(const char *path, int64_t limit, char **text, int64_t *bytes);
 /* Create, append and finish. */
 Status file_save(const char *path, const void *data, int64_t bytes);
-/* The same under another name, renamed at the end: readers see the old text or the new. */
+/* The same under another name, renamed at the end: readers see the old text or the new.
+ * It keeps its mode. */
 Status file_replace(const char *path, const char *text);
 
-/* Makes a file, and its folder, with what an open one holds from `offset` on. */
+/* Makes a file, and its folder, with what an open one holds from `offset` on, and its mode. */
 Status file_copy(const File *from, int64_t offset, const char *path);
 
 typedef enum { LOCK_TAKEN, LOCK_BUSY, LOCK_UNSUPPORTED } LockResult;

@@ -43,7 +43,11 @@ Status draft_check_whole(const char *folder) {
 }
 
 static Path aside_folder(const char *target) {
-    Path beside = path_join(path_parent(target).text, ASIDE_BESIDE);
+    Path parent = path_parent(target), kin = path_format("%s-", path_name(parent.text).text);
+    /* VOLUME/VOLUME-... belongs with a target that has no room beside it. */
+    bool is_lodged = strncmp(path_name(target).text, kin.text, strlen(kin.text)) == 0 &&
+                     !place_has_room_beside(parent.text);
+    Path beside = path_join(parent.text, is_lodged ? ASIDE_INSIDE : ASIDE_BESIDE);
     bool usable = place_has_room_beside(target) && place_check(beside.text, true) == OK;
     return usable || !path_is_folder(target) ? beside : path_join(target, ASIDE_INSIDE);
 }

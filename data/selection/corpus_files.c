@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/log.h"
 #include "base/numbers.h"
 #include "base/output/draft.h"
 #include "data/selection/folder_visits.h"
@@ -18,7 +19,7 @@ typedef struct {
 bool corpus_files_ignore(const char *path) {
     static const char *const names[] = {"__MACOSX",          "Thumbs.db",          "desktop.ini",
                                         "dataset_info.json", "dataset_infos.json", "state.json",
-                                        "dataset_dict.json"};
+                                        "dataset_dict.json", "lost+found"};
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = strcspn(path, "/");
         if (*path == '.' && strspn(path, ".") < length)
@@ -37,6 +38,14 @@ static bool end_matches(const char *pattern, const char *path) {
     return false;
 }
 
+/* A run's data/ may be the corpus itself, and then holds the folders of its tokens too. */
+static bool is_output(const Walk *walk, const char *folder) {
+    Path own = path_absolute(folder);
+    return strcmp(own.text, walk->out.text) == 0 ||
+           (strcmp(path_parent(own.text).text, path_join(walk->out.text, "data").text) == 0 &&
+            path_exists(path_join(folder, "tokens-000000.h5").text));
+}
+
 static Status add_found(const Walk *walk, const char *path, FolderVisits *visits) {
     struct stat info;
     if (stat(path, &info) != 0)
@@ -48,8 +57,12 @@ static Status add_found(const Walk *walk, const char *path, FolderVisits *visits
             names_add(walk->files, path);
         return OK;
     }
-    if (strcmp(path_absolute(path).text, walk->out.text) == 0)
+    if (is_output(walk, path))
         return OK;
+    if (visits->depth > 0 && path_exists(path_join(path, RUN_MARKER).text)) {
+        log_warning("%s is a run's folder, so it is not read as text", path);
+        return OK;
+    }
     TRY(draft_check_whole(path));
     TRY(folder_visits_enter(visits, path, &info));
     Names entries;

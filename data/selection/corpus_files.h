@@ -5,6 +5,9 @@
 
 #define STANDARD_INPUT "-"
 
+/* A file that every run's folder has. */
+#define RUN_MARKER ".lineage.json"
+
 /* Expands folders and patterns, each in name order, and leaves out what is in the folder `out`,
  * which may be NULL. Free the selection even if this fails. */
 Status corpus_files_list(const Names *named, const char *out, Selection *selection);

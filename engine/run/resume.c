@@ -1,6 +1,7 @@
 #include "engine/run/resume.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
@@ -9,6 +10,7 @@
 
 typedef struct {
     bool found, branching;
+    int64_t keep;
     Path path;
 } Choice;
 
@@ -39,6 +41,56 @@ json_t *resume_request(const ResumeSettings *settings) {
                      resumes_from_path(settings) ? json_text(lasting_name(settings->from).text)
                                                  : json_null(),
                      "reset", parts);
+}
+
+static json_t *content_of(const json_t *manifest) {
+    return json_object_get(json_array_get(json_object_get(manifest, "files"), 0),
+                           "footer_checksum");
+}
+
+json_t *resume_request_in_full(const ResumeSettings *settings, const Resume *resume) {
+    json_t *request = resume_request(settings);
+    if (resumes_from_path(settings))
+        json_object_update_new(request,
+                               json_pack("{s:o, s:O*}", "typed", json_bytes(settings->from),
+                                         "content", content_of(resume->checkpoint.manifest)));
+    return request;
+}
+
+/* A run, a link and a run's own step change as that run goes on, but a copy changes only when
+ * someone puts another in its place. */
+static bool was_replaced(const char *path, const json_t *done, bool is_same_place) {
+    Path name = path_name(path), entry = path_join(path_parent(path).text, name.text);
+    struct stat info;
+    json_t *manifest;
+    if ((is_same_place && strncmp(name.text, "step-", 5) == 0) || !json_present(done, "content") ||
+        lstat(entry.text, &info) != 0 || S_ISLNK(info.st_mode) ||
+        manifest_read(path, &manifest, &(bool){false}) != OK)
+        return false;
+    bool replaced = !json_equal(content_of(manifest), json_object_get(done, "content"));
+    json_decref(manifest);
+    return replaced;
+}
+
+/* The same words are the same request, wherever the folders have moved since. */
+static bool repeats(const ResumeSettings *settings, const json_t *request, const json_t *done) {
+    const char *typed = json_bytes_value(json_object_get(done, "typed"));
+    bool is_same_place =
+        json_equal(json_object_get(request, "resume"), json_object_get(done, "resume"));
+    return json_equal(json_object_get(request, "reset"), json_object_get(done, "reset")) &&
+           (is_same_place || (typed && strcmp(typed, settings->from) == 0)) &&
+           !was_replaced(settings->from, done, is_same_place);
+}
+
+static bool is_carried_out(const ResumeSettings *settings, const json_t *request,
+                           const json_t *manifest) {
+    json_t *lineage = lineage_of(manifest);
+    const json_t *done = lineage_requests(lineage);
+    bool found = false;
+    for (size_t i = 0; i < json_array_size(done) && !found; i++)
+        found = repeats(settings, request, json_array_get(done, i));
+    json_decref(lineage);
+    return found;
 }
 
 /* The newest in `folder` before `tried` whose manifest is valid. `any` says if there were any at
@@ -99,9 +151,9 @@ static Status choose(const ResumeSettings *settings, const RunFolder *run, int64
         return fail(ERROR_INPUT, "--resume never, but %s holds a checkpoint; give another --out",
                     folder);
 
-    json_t *lineage = lineage_of(checkpoint->manifest);
-    choice->branching = request && (resume->anew || !lineage_stands_by(lineage, request));
-    json_decref(lineage);
+    (void)json_optional_integer(resume_saved_settings(resume), "keep", 0, INT32_MAX, &choice->keep);
+    choice->branching =
+        request && (resume->anew || !is_carried_out(settings, request, checkpoint->manifest));
     if (choice->branching && resumes_from_path(settings)) {
         checkpoint_close(checkpoint);
         TRY(open_given(settings->from, from_path ? tried : -1, checkpoint));
@@ -119,7 +171,7 @@ static Status choose(const ResumeSettings *settings, const RunFolder *run, int64
 
 Status resume_find(const ResumeSettings *settings, const RunFolder *folder, Control *control,
                    int64_t tried, Resume *resume) {
-    Choice choice = {0};
+    Choice choice = {.keep = resume->found ? resume->keep : AUTO};
     bool first = control_membership(control)->rank == 0;
     checkpoint_close(&resume->checkpoint);
     if (first) {
@@ -130,6 +182,7 @@ Status resume_find(const ResumeSettings *settings, const RunFolder *folder, Cont
     }
     TRY(agree_broadcast(control, "the checkpoint to resume", &choice, sizeof choice));
     resume->found = choice.found;
+    resume->keep = choice.keep;
     resume->branching = choice.branching;
     resume->reset = choice.branching ? settings->reset : 0;
     if (choice.found && !first)

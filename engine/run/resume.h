@@ -19,6 +19,7 @@ typedef struct {
     Checkpoint checkpoint;
     bool branching; /* this launch carries out the request for a path or a reset */
     int64_t reset;  /* the parts that it resets */
+    int64_t keep;   /* --keep, as this folder's newest checkpoint has it; AUTO for none */
     bool anew;      /* the request is a new one, though it reads like the last */
 } Resume;
 
@@ -32,6 +33,8 @@ Status resume_find(const ResumeSettings *settings, const RunFolder *folder, Cont
 bool resume_is_plain(const ResumeSettings *settings);
 /* The request for a path or a reset, as a checkpoint lists it; NULL for none. */
 json_t *resume_request(const ResumeSettings *settings);
+/* With what a later launch needs to know it again: its words, and what they led to. */
+json_t *resume_request_in_full(const ResumeSettings *settings, const Resume *resume);
 
 /* The settings that the checkpoint has saved; NULL for a fresh start. */
 const json_t *resume_saved_settings(const Resume *resume);

@@ -9,11 +9,20 @@ from product import Fault, Run, assert_identical, contents, execute
 
 
 @pytest.mark.parametrize(
-    "name", ["config.yaml", "metrics.jsonl", "status.json", "save", "stop", ".lock"]
+    "name",
+    [
+        "config.yaml",
+        "metrics.jsonl",
+        "status.json",
+        "save",
+        "stop",
+        ".lock",
+        "checkpoints/step-00000010",
+    ],
 )
 def test_a_folder_with_someone_s_file_under_a_run_s_name_is_refused(new_run, name):
     run = new_run()
-    run.folder.mkdir()
+    (run.folder / name).parent.mkdir(parents=True)
     (run.folder / name).write_text('{"state": "mine"}\n')
     assert f"would replace its {name}" in run.refusal()
 
@@ -41,10 +50,12 @@ def test_an_edited_config_and_a_stop_file_with_a_note_are_set_aside(new_run):
     run = new_run().train(stop_after=2)
     edited = (run.folder / "config.yaml").read_text() + "# why I chose this\n"
     (run.folder / "config.yaml").write_text(edited)
+    (run.folder / "config.yaml").chmod(0o600)
     (run.folder / "stop").write_text("the loss looks odd")
     assert run.train().status()["reason"] == "the stop file"
     aside = {path.name: path.read_text() for path in (run.folder / "set-aside").iterdir()}
     assert aside == {"config-1.yaml": edited, "stop-1": "the loss looks odd"}
+    assert [path.stat().st_mode & 0o777 for path in run.folder.rglob("config*.yaml")] == [0o600] * 2
     assert run.train().status()["state"] == "finished"
 
 
@@ -142,3 +153,29 @@ def test_a_save_does_no_more_when_many_checkpoints_are_kept(new_run, tmp_path):
         return commits[-1] - commits[-2]
 
     assert calls_of_a_save(30) == calls_of_a_save(2)
+
+
+def test_a_roll_back_keeps_as_many_as_the_run_last_did(new_run):
+    run = new_run(save_every=2).train(keep=1, stop_after=2).train(keep=0, stop_after=2)
+    assert run.train(resume=run.checkpoint(2)).steps() == [2, 4, 6, 8, 10, 12]
+
+
+@pytest.mark.parametrize("outs", [["."], ["data/first", "data/second"]], ids=str)
+def test_runs_in_and_around_their_corpus_do_not_become_part_of_it(new_run, tmp_path, outs):
+    (tmp_path / "data/lost+found").mkdir(parents=True)
+    for name in ("text.txt", "lost+found/#12"):
+        (tmp_path / "data" / name).write_text("".join(f"{number}\n" for number in range(999)))
+    flags = {"model": "tiny", "data": tmp_path / "data", "steps": 4, "stop_after": 2}
+    wanted = new_run(**flags | {"data": tmp_path / "data/text.txt"}).train().train()
+    runs = [Run(tmp_path / out, **new_run(**flags).options).train() for out in outs]
+    for run in runs:
+        assert_identical(run.train(), wanted)
+
+
+def test_a_log_is_not_written_into_the_data(new_run, tmp_path):
+    (tmp_path / "data").mkdir()
+    text = tmp_path / "data/text.txt"
+    text.write_text("some words " * 99)
+    assert "is the run's data" in new_run(model="tiny", data=text).refusal(mllog=text)
+    log = text.with_name("log.txt")
+    assert "lies in the data" in new_run(model="tiny", data=text.parent).refusal(mllog=log)

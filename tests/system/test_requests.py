@@ -10,6 +10,7 @@ import pytest
 import reference
 from product import (
     Fault,
+    Run,
     assert_identical,
     assert_same_arrays,
     children,
@@ -193,3 +194,33 @@ def test_a_stop_does_not_give_a_diverging_run_more_steps(new_run):
     whole.train(1)
     run.train(stop_after=4).train(1)
     assert run.status() == whole.status()
+
+
+def test_a_roll_back_is_the_same_request_after_the_project_has_moved(job, tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    run = Run("run", **job, save_every=2).train(stop_after=4)
+    run.train(resume=run.checkpoint(2), stop_after=3)
+    monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
+    assert run.train(resume=run.checkpoint(2), stop_after=3).steps()[-1] == 8
+
+
+def test_a_link_that_follows_its_run_is_one_request_and_a_new_copy_another(new_run, tmp_path):
+    parent, latest = new_run(keep=1, stop_after=2).train(), tmp_path / "latest"
+    latest.symlink_to(parent.checkpoint())
+    backup = shutil.copytree(parent.checkpoint(), tmp_path / "backup")
+    linked, copied = (new_run(resume=path, stop_after=1).train() for path in (latest, backup))
+    parent.train().train()
+    assert linked.train().steps()[-1] == copied.train().steps()[-1] == 4
+    latest.unlink()
+    latest.symlink_to(parent.checkpoint())
+    shutil.rmtree(backup)
+    shutil.copytree(parent.checkpoint(), backup)
+    assert (linked.train().steps()[-1], copied.train().steps()[-1]) == (5, 7)
+
+
+def test_a_longer_branch_carries_on_although_its_warm_up_grows_with_it(new_run):
+    parent = new_run().train(stop_after=2)
+    flags = {"warmup_steps": None, "warmup_fraction": 0.25, "accept_changes": True}
+    branch = new_run(resume=parent.folder, **flags).train()
+    assert branch.train(steps=24, stop_after=1).steps()[-1] == 13

@@ -8,6 +8,8 @@ import signal
 import stat
 import struct
 import tarfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from product import Fault, Run, children, command, contents, execute, refusal, tessera, wait_for
@@ -412,3 +414,38 @@ def test_a_run_writes_nothing_that_its_next_launch_would_read_as_data(tmp_path):
     assert run.train(export="corpus/run/model").train(export="corpus/run/model").steps()[-1] == 4
     beside = small("run", data="corpus/*.txt", export="corpus/model", export_every=1, stop_after=2)
     assert beside.train().train().steps()[-1] == 4
+
+
+def test_a_copy_of_a_run_leaves_the_original_s_exports_alone():
+    first = Run("first", **SMALL, save_every=1, keep=0, export="m", export_every=2).train()
+    exports = sorted(Path().glob("m*"))
+    for export in exports:  # as on a file system without extended attributes
+        with suppress(OSError):
+            os.removexattr(export, "user.tessera")
+    before = [contents(export) for export in exports]
+    copy = Run(shutil.copytree(first.folder, "copy"), **SMALL)
+    copy.train(resume=copy.checkpoint(1), lr=0.02)
+    assert [contents(export) for export in exports] == before
+
+
+def test_a_checkpoint_whose_export_is_blocked_is_kept_by_later_launches(plain):
+    run = Run("run", **SMALL, save_every=1, keep=1).train(stop_after=2)
+    blocked = Path("m-step-00000002")
+    blocked.mkdir()
+    (blocked / "notes.txt").write_text("mine")
+    assert run.train(export="m", export_every=2).steps() == [2, 4]
+    shutil.rmtree(blocked)
+    run.train(export="m", export_every=2)
+    assert (blocked / WEIGHTS).read_bytes() == plain[2][WEIGHTS]
+
+
+def test_a_signal_does_not_cost_a_stopped_run_its_export(group, plain, tmp_path):
+    run = Run("run", **SMALL, export="m", export_every=2, stop_after=2)
+    fault = Fault(tmp_path / "calls", ".m-step-00000002", "hold")
+    process = group.start(fault.prefix + run.command())
+    fault.wait_until_held()
+    wait_for(lambda: "stopped at step 2" in group.log())
+    os.kill(children(process.pid)[0], signal.SIGTERM)
+    fault.release()
+    assert group.statuses() == [0]
+    assert Path("m-step-00000002", WEIGHTS).read_bytes() == plain[2][WEIGHTS]

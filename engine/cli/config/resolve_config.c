@@ -155,7 +155,8 @@ static void note_fork(const Start *start, const Options *given, const Changes *c
         log_info("%s has been carried out, so the run carries on",
                  json_present(request, "resume") ? "this --resume" : "this --reset");
     if (start->resume.branching || changes->reshapes) {
-        lineage_fork(progress->lineage, progress->step, json_incref(request),
+        lineage_fork(progress->lineage, progress->step,
+                     resume_request_in_full(&start->settings->resume, &start->resume),
                      saved_options_given(given));
         progress->skipped_in_a_row = 0;
     } else if (changes->lengthens) {

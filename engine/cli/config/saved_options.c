@@ -35,8 +35,9 @@ Status saved_options_inherit(const Resume *resume, Options *options) {
                            options));
     }
     /* To leave the flag out must not delete what it has kept. */
-    if (option_origin(options, "keep") == FROM_DEFAULT)
-        TRY(json_optional_integer(saved, "keep", 0, INT32_MAX, &options->keep));
+    if (option_origin(options, "keep") == FROM_DEFAULT &&
+        (resume->keep == 0 || resume->keep > options->keep))
+        options->keep = resume->keep;
     /* A ramp that is dropped takes its start with it. */
     if (options->batch_ramp_steps == 0)
         options->batch_ramp_from = given.batch_ramp_from;
@@ -87,6 +88,14 @@ static bool is_same(const json_t *before, const json_t *now) {
     return same;
 }
 
+static bool goes_with_more_steps(const Option *option, const json_t *saved,
+                                 const Options *options) {
+    bool is_share = option->offset == offsetof(Options, warmup_steps) &&
+                    option_origin(options, "warmup-fraction") != FROM_DEFAULT;
+    return (option->offset == offsetof(Options, steps) || is_share) &&
+           options->steps > json_integer_value(json_object_get(saved, "steps"));
+}
+
 /* `allowed` has the roles that may change. */
 static void compare_options(const json_t *saved, const Options *options, int64_t allowed,
                             Changes *changes) {
@@ -101,9 +110,8 @@ static void compare_options(const json_t *saved, const Options *options, int64_t
             differences_add(list_for(changes, is_type || option->role & allowed),
                             path_format("--%s", option->name).text, setting_text(before).text,
                             setting_text(now).text);
-            bool longer = option->offset == offsetof(Options, steps) &&
-                          options->steps > json_integer_value(before);
-            *(longer ? &changes->lengthens : &changes->reshapes) = true;
+            *(goes_with_more_steps(option, saved, options) ? &changes->lengthens
+                                                           : &changes->reshapes) = true;
         }
         json_decref(now);
     }

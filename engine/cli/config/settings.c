@@ -137,7 +137,10 @@ StartSettings start_settings(const Options *options) {
                                       .every = options->export_every,
                                       .run = options->out,
                                       .checkpoint_dir = options->checkpoint_dir,
-                                      .tensorboard_dir = options->tensorboard_dir}};
+                                      .tensorboard_dir = options->tensorboard_dir,
+                                      .mllog = options->mllog && strcmp(options->mllog, "-") != 0
+                                                   ? options->mllog
+                                                   : NULL}};
 }
 
 void start_settings_free(StartSettings *settings) {

@@ -325,7 +325,7 @@ const Option option_table[] = {
     {.name = "keep", .group = "Saving", .commands = RUN, .role = ROLE_FREE, .type = TYPE_INTEGER,
      .offset = AT(keep), .form = "N", .fallback = "3", .max = 1e9,
      .help = "Keep the newest N checkpoints, or with 0 all of them. Without the flag, a resume "
-             "keeps as many as before."},
+             "keeps no fewer than before."},
     {.name = "keep-every", .group = "Saving", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(keep_every), .form = "N", .fallback = "0", .max = 1e10,
      .help = "Also save every multiple of step N, and keep it for good."},

@@ -13,6 +13,7 @@
 #include "engine/run/exports/export_record.h"
 #include "engine/run/exports/export_steps.h"
 #include "engine/run/files/mirror.h"
+#include "engine/telemetry/lines.h"
 
 typedef struct {
     const ExportPlaces *places;
@@ -36,13 +37,21 @@ static bool is_among_checkpoints(const Survey *survey, const char *target) {
            (path_is_url(target) && strcmp(name.text, MIRROR_FOLDER) == 0);
 }
 
+static bool has_name_of_run(const char *run, const char *target) {
+    static const char *const names[] = {"data",      "tensorboard", "profile",  SET_ASIDE_FOLDER,
+                                        CONFIG_FILE, METRICS_FILE,  STATUS_FILE};
+    for (int i = 0; i < COUNT_OF(names); i++)
+        if (place_is_within(target, path_join(run, names[i]).text))
+            return true;
+    return false;
+}
+
 static Status spare_run(const Survey *survey, const char *target) {
     const ExportPlaces *places = survey->places;
     if (!places->run)
         return OK;
     if (place_is_within(places->run, target) || place_is_within(survey->checkpoints, target) ||
-        is_among_checkpoints(survey, target) ||
-        place_is_within(target, path_join(places->run, "data").text) ||
+        is_among_checkpoints(survey, target) || has_name_of_run(places->run, target) ||
         (places->tensorboard_dir && place_is_within(places->tensorboard_dir, target)))
         return fail(ERROR_INPUT, "%s would replace the run's own files; give another, such as %s",
                     target, path_join(places->run, "export").text);
@@ -90,6 +99,8 @@ static Status stay_out_of_corpus(const Survey *survey, const char *flag, const c
     TokenHints hints = blend_hints(&survey->data->blend, survey->model->config.vocabulary);
     for (int i = 0; i < survey->sets.count; i++) {
         const char *set = survey->sets.items[i];
+        if (path_is_same(set, place) && !path_is_folder(set))
+            return fail(ERROR_INPUT, "%s %s is the run's data; give another name", flag, place);
         bool is_skipped = run && place_is_within(place, run) && !place_is_within(set, run);
         for (int j = 0; j < files->count && !is_skipped; j++)
             if (would_read(set, files->items[j]) && listing_is_raw(set, hints))
@@ -106,14 +117,15 @@ static Status keep_output_out_of_corpus(const Survey *survey) {
     const ExportPlaces *places = survey->places;
     const char *const outputs[][2] = {{"--export", places->target},
                                       {"--checkpoint-dir", places->checkpoint_dir},
-                                      {"--tensorboard-dir", places->tensorboard_dir}};
+                                      {"--tensorboard-dir", places->tensorboard_dir},
+                                      {"--mllog", places->mllog}};
     Status status = OK;
     for (int i = 0; i < COUNT_OF(outputs) && status == OK; i++) {
         if (!outputs[i][1] || path_is_url(outputs[i][1]))
             continue;
         Names files = {0};
         Path place = path_absolute(outputs[i][1]);
-        if (*export_writer_suffix(place.text))
+        if (*export_writer_suffix(place.text) || outputs[i][1] == places->mllog)
             names_add(&files, place.text);
         else
             for (int j = 0; j < COUNT_OF(samples); j++)

@@ -9,7 +9,7 @@
 typedef struct {
     const char *target;
     int64_t every; /* as in ExportSettings */
-    const char *run, *checkpoint_dir, *tensorboard_dir;
+    const char *run, *checkpoint_dir, *tensorboard_dir, *mllog;
 } ExportPlaces;
 
 /* `checkpoints` is the run's folder of them, and `step` the one that the launch starts from. */

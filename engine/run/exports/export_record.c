@@ -33,12 +33,16 @@ Status export_record_read(const char *checkpoints, json_t **record) {
     *record = json_object();
     (void)json_optional_string(file, "folder", &then);
     Path now = key_of(checkpoints);
+    /* A copy of a run owns only the exports that were copied with it. */
+    bool is_copy = *then && !path_is_url(then) && !path_is_same(then, now.text) &&
+                   path_exists(path_join(export_record_target(then).text, RECORD_NAME).text);
     json_object_foreach(json_object_get(file, "targets"), key, entries) {
         Path moved = follow_move(key, path_format("%s", then), now);
         bool has_moved = strcmp(moved.text, key) != 0 &&
-                         !path_exists(export_record_target(key).text) &&
+                         (is_copy || !path_exists(export_record_target(key).text)) &&
                          path_exists(export_record_target(moved.text).text);
-        json_object_set(*record, has_moved ? moved.text : key, entries);
+        if (has_moved || !is_copy)
+            json_object_set(*record, has_moved ? moved.text : key, entries);
     }
     json_decref(file);
     return OK;

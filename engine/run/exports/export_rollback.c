@@ -2,11 +2,14 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
+#include "base/output/place.h"
 #include "base/output/stamp.h"
 #include "checkpoint/hf/export_target.h"
 #include "checkpoint/source_export.h"
 #include "engine/run/exports/export_record.h"
 #include "engine/run/exports/export_steps.h"
+#include "engine/run/files/owner.h"
 
 typedef struct {
     const char *checkpoints;
@@ -15,8 +18,14 @@ typedef struct {
 } Rollback;
 
 static bool may_move(const Rollback *rollback, const char *target) {
-    return !export_record_rival(rollback->checkpoints, target).text[0] &&
-           source_spare(rollback->model, target) == OK;
+    if (export_record_rival(rollback->checkpoints, target).text[0] ||
+        source_spare(rollback->model, target) != OK)
+        return false;
+    if (path_is_url(target) || !path_exists(target) ||
+        place_check(target, path_is_folder(target)) == OK)
+        return true;
+    log_warning("%s is of an abandoned step, and stays: %s", target, error_message());
+    return false;
 }
 
 static bool is_abandoned(const Rollback *rollback, const json_t *entry) {
@@ -84,6 +93,8 @@ Status export_rollback(const char *checkpoints, int64_t shared, const char *targ
         goto done;
     int64_t newest = catalog.steps[0];
     (void)manifest_read(catalog_path(checkpoints, newest).text, &manifest, &(bool){false});
+    if (owner_is_original(manifest, checkpoints))
+        goto done;
     const char *saved =
         json_bytes_value(json_object_get(json_object_get(manifest, "settings"), "export"));
     TRY_OR_DONE(set_unlisted_aside(&rollback, saved, newest));

@@ -24,7 +24,8 @@ typedef struct {
 } Task;
 
 static bool is_cancelled(const void *context) {
-    return ((const Exporter *)context)->cancelled || signals_received();
+    const Exporter *exporter = context;
+    return exporter->cancelled || (!exporter->insists && signals_received());
 }
 
 /* Null if the manifest cannot be read. */
@@ -190,7 +191,8 @@ void exporter_offer(void *context, int64_t step) {
 static void offer_if_owed(Exporter *exporter, const json_t *record, int64_t step) {
     Task task = task_open(exporter, record, step, true);
     if (!is_current(&task)) {
-        if (export_record_check(task.checkpoints, task.target.text) == OK)
+        if (!json_is_true(json_object_get(last_made(&task), "done")) ||
+            export_record_check(task.checkpoints, task.target.text) == OK)
             exporter_offer(exporter, step);
         else
             log_warning("step %lld is not exported again: %s", (long long)step, error_message());
@@ -252,6 +254,8 @@ Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exi
     if (!exporter->settings)
         return OK;
     exporter->cancelled = *exit_status == EXIT_INTERRUPTED;
+    /* No restart follows a stop that was asked for, so nothing else would make them. */
+    exporter->insists = !finished && !exporter->cancelled;
     bool all_made = finish_queue(exporter);
     if (!finished)
         return OK;

@@ -34,8 +34,8 @@ typedef struct {
     Path checkpoints, base;
     pthread_t thread;
     bool running;
-    atomic_bool cancelled;
-    pthread_mutex_t mutex; /* guards the next four */
+    atomic_bool cancelled, insists; /* the second, in spite of a signal */
+    pthread_mutex_t mutex;          /* guards the next four */
     pthread_cond_t changed;
     QueuedExport *queue;
     int queued;

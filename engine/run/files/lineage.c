@@ -33,8 +33,8 @@ void lineage_lengthen(json_t *lineage, int64_t step) {
         json_deep_copy(of_last(lineage, "given")));
 }
 
-bool lineage_stands_by(const json_t *lineage, const json_t *request) {
-    return json_lists(of_last(lineage, "requests"), request);
+const json_t *lineage_requests(const json_t *lineage) {
+    return of_last(lineage, "requests");
 }
 
 bool lineage_gave_more(const json_t *lineage, const json_t *given) {

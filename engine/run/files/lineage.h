@@ -16,8 +16,8 @@ void lineage_fork(json_t *lineage, int64_t step, json_t *request, json_t *given)
 /* A fork that only makes the run longer, so that the request before it still stands. */
 void lineage_lengthen(json_t *lineage, int64_t step);
 
-/* Whether the last fork carried this request out. */
-bool lineage_stands_by(const json_t *lineage, const json_t *request);
+/* The list of requests that the last fork carried out, or NULL. */
+const json_t *lineage_requests(const json_t *lineage);
 /* Whether the last fork's command gave a setting that is not among `given`. */
 bool lineage_gave_more(const json_t *lineage, const json_t *given);
 /* The last step, up to `step`, that two lineages of one run have in common. */

@@ -1,5 +1,6 @@
 #include "engine/run/files/owner.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -47,17 +48,32 @@ static bool has_content(const char *folder, const char *name) {
            info.st_size > 0;
 }
 
-Status owner_check_run(const char *out) {
+/* The first thing that a run would replace or move; empty for none. */
+static Path first_in_the_way(const char *out) {
     static const char *const names[] = {CONFIG_FILE, METRICS_FILE, STATUS_FILE,
                                         SAVE_FILE,   STOP_FILE,    LOCK_FILE};
     for (int i = 0; i < COUNT_OF(names); i++)
         if (has_content(out, names[i]))
-            return is_run(out) ? OK
-                               : fail(ERROR_INPUT,
-                                      "--out %s is not a run's folder, and a run would replace its "
-                                      "%s; give another, such as %s",
-                                      out, names[i], path_join(out, "run").text);
-    return OK;
+            return path_format("%s", names[i]);
+    Path checkpoints = path_join(out, CHECKPOINTS_FOLDER), found = {""};
+    Names entries;
+    (void)folder_list(checkpoints.text, &entries);
+    for (int i = 0; i < entries.count && !found.text[0]; i++)
+        if (fnmatch("step-????????", entries.items[i], 0) == 0 &&
+            !is_checkpoint(path_join(checkpoints.text, entries.items[i]).text))
+            found = path_join(CHECKPOINTS_FOLDER, entries.items[i]);
+    names_free(&entries);
+    return found;
+}
+
+Status owner_check_run(const char *out) {
+    Path name = first_in_the_way(out);
+    if (!name.text[0] || is_run(out))
+        return OK;
+    return fail(ERROR_INPUT,
+                "--out %s is not a run's folder, and a run would replace its %s; give another, "
+                "such as %s",
+                out, name.text, path_join(out, "run").text);
 }
 
 static bool uses(const char *run, const char *checkpoints) {
@@ -71,12 +87,23 @@ static Status refuse(const char *checkpoints, const char *owner) {
                 checkpoints, owner, shell_quoted(owner).text);
 }
 
+/* Earlier versions saved only --out as it was given. NULL if it is not known. */
+static const char *writer_of(const json_t *manifest) {
+    const json_t *recorded = json_present(manifest, OWNER_KEY);
+    return json_bytes_value(
+        recorded ? recorded : json_object_get(json_object_get(manifest, "settings"), "out"));
+}
+
+bool owner_is_original(const json_t *manifest, const char *checkpoints) {
+    const char *owner = writer_of(manifest);
+    return owner && !path_is_url(checkpoints) && !uses(owner, checkpoints) && has_our_status(owner);
+}
+
 static Status check_writer(const json_t *manifest, const char *out, const char *checkpoints,
                            bool as_it_was) {
     const json_t *given = json_object_get(json_object_get(manifest, "settings"), "out");
-    const json_t *recorded = json_present(manifest, OWNER_KEY);
     bool is_same_command = json_is_string(given) && strcmp(json_bytes_value(given), out) == 0;
-    const char *owner = json_bytes_value(recorded ? recorded : given);
+    const char *owner = writer_of(manifest);
     if (!owner || path_is_same(owner, out))
         return OK;
     if (uses(owner, checkpoints))

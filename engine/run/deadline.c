@@ -19,6 +19,8 @@ static const double STEP_MEMORY = 0.9;
 /* Until a save has been measured: a busy network disk, or a bucket. A guess must leave time to
  * train, so it takes no more than a share of the job. */
 static const double GUESSED_RANK_RATE = 50e6, GUESSED_JOB_RATE = 1e9, GUESS_SHARE = 0.4;
+/* The guess may be far off, so a save is timed once half of the job, or this much, is left. */
+static const double TRIAL_SECONDS = 600;
 
 static double slack(const Deadline *deadline) {
     return fmin(SLACK_SECONDS, SLACK_SHARE * deadline->duration);
@@ -76,8 +78,14 @@ static double time_for_saving(Deadline *deadline, const Trainer *trainer) {
                 deadline->save_seconds > 0 ? 0 : guess_saving(deadline, &trainer->config));
 }
 
-void deadline_review(Deadline *deadline, const Trainer *trainer) {
+void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained) {
     if (deadline->end > 0)
-        signals_set_alarm(deadline->end - slack(deadline) - time_for_saving(deadline, trainer) -
+        signals_set_alarm(deadline->end - slack(deadline) -
+                          (trained ? time_for_saving(deadline, trainer) : 0) -
                           MICRO_BATCHES_TO_STOP * deadline->micro_batch_seconds);
+}
+
+bool deadline_wants_save(const Deadline *deadline, const Trainer *trainer) {
+    return deadline->end > 0 && trainer->saver.started == 0 &&
+           deadline->end - clock_now() < fmax(TRIAL_SECONDS, deadline->duration / 2);
 }

@@ -20,5 +20,8 @@ typedef struct {
  * deadline, or none is `wanted`, the other calls do nothing. */
 Status deadline_open(Deadline *deadline, Job *job, bool wanted);
 void deadline_note_step(Deadline *deadline, double seconds, int64_t micro_batches);
-/* Moves the alarm to suit what has been measured. Call it before each vote. */
-void deadline_review(Deadline *deadline, const Trainer *trainer);
+/* Moves the alarm to suit what has been measured. Call it before each vote. Until the launch has
+ * `trained` a step, there is nothing to leave time to save. */
+void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained);
+/* Whether the end is near and no save has been timed, so that one should be made now. */
+bool deadline_wants_save(const Deadline *deadline, const Trainer *trainer);

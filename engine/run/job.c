@@ -126,7 +126,7 @@ Status job_start(const JobSettings *settings, Job *job) {
     if (nproc > 1)
         TRY(launch->size > 1 ? launch_host_ranks(nproc, launch)
                              : launch_local_ranks(nproc, launch));
-    launch->mark = launch_mark(settings->command, settings->folder);
+    launch->mark = launch_mark(settings->command, settings->folder, settings->flags);
     TRY(control_open(launch, settings->device.timeout, &job->control));
     job->self = control_membership(job->control);
     if (settings->nproc > 1 && nproc != settings->nproc)

@@ -8,6 +8,7 @@ enum { MAX_NPROC = 1024 };
 
 typedef struct {
     const char *command, *folder; /* which tell this job from another; the second may be NULL */
+    uint64_t flags;               /* as does this hash of the shared settings */
     const char *backend;          /* "cpu" or "cuda"; NULL to take CUDA where there is a GPU */
     DeviceSettings device;        /* but for the local rank; its threads may be AUTO */
     int nproc;                    /* ranks to start on this host */

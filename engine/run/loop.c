@@ -129,7 +129,9 @@ static Status count_votes(Loop *loop) {
     /* Another rank may be waiting for a collective that this one failed to queue, and never vote.
      */
     TRY(device_check(run->job->device));
-    deadline_review(&run->deadline, &run->trainer);
+    bool trained = run->progress->step >= loop->first_step;
+    deadline_review(&run->deadline, &run->trainer, trained);
+    votes->save |= trained && deadline_wants_save(&run->deadline, &run->trainer);
     votes->signal = signals_received();
     if (is_first_rank(loop)) {
         double now = clock_now();

@@ -87,8 +87,8 @@ Path launch_rooted_path(const char *path) {
     return is_relative ? path_join(working, path) : path_format("%s", path);
 }
 
-JobMark launch_mark(const char *command, const char *folder) {
-    JobMark mark = {.command = hash_text(0, command)};
+JobMark launch_mark(const char *command, const char *folder, uint64_t flags) {
+    JobMark mark = {.command = hash_text(0, command), .flags = flags};
     if (!folder)
         return mark;
     mark.folder_as_typed = hash_path(folder);
@@ -187,10 +187,22 @@ static Status check_alone(void) {
     return OK;
 }
 
+static long number_in(const char *name) {
+    return variable(name) ? strtol(variable(name), NULL, 10) : 0;
+}
+
+/* The PET_ variables stay set under whatever a pod has started its ranks with. A PyTorchJob of one
+ * pod sets WORLD_SIZE to 1, or to PET_NPROC_PER_NODE. */
+static bool is_started_in_pod(void) {
+    long pods = number_in("PET_NNODES"), world = number_in("WORLD_SIZE");
+    return (variable("RANK") && variable("LOCAL_RANK")) ||
+           (pods > 0 && number_in("OMPI_COMM_WORLD_SIZE") > pods) ||
+           (pods == 1 && variable("RANK") && world > 1 && world != number_in("PET_NPROC_PER_NODE"));
+}
+
 Status launch_from_environment(Launch *launch) {
     *launch = (Launch){.launcher = "one process", .size = 1, .local_size = 1, .listener = -1};
-    /* The PET_ variables stay set under the launcher that has read them and started the ranks. */
-    if (!variable("RANK") || !variable("LOCAL_RANK")) {
+    if (!is_started_in_pod()) {
         launch->nproc = variable("PET_NPROC_PER_NODE");
         if (variable("PET_NNODES"))
             return read_pods(launch);

@@ -9,10 +9,11 @@
 enum { MAX_RANKS = 65536, ANY_RANK = -1 };
 
 /* What tells jobs apart where their launcher gives no id. The ranks of one job may have different
- * working directories, so either form of the folder may be the one that they share. */
+ * working directories, so either form of the folder may be the one that they share. Jobs in
+ * different places may type the same too, and then differ in their flags. */
 typedef struct {
-    uint64_t command, folder_as_typed; /* hashes */
-    char folder[320];                  /* from the root; empty if there is none, or it is longer */
+    uint64_t command, flags, folder_as_typed; /* hashes */
+    char folder[320]; /* from the root; empty if there is none, or it is longer */
 } JobMark;
 
 typedef struct {
@@ -36,8 +37,9 @@ Status launch_from_environment(Launch *launch);
 /* Why a signal that pre-empts this job may not let it save, and what to do; NULL if nothing is
  * known against it. Call it before forking. */
 const char *launch_signal_hazard(void);
-/* `folder` is NULL for a command that has none. */
-JobMark launch_mark(const char *command, const char *folder);
+/* `folder` is NULL for a command that has none. `flags` is a hash of those that ranks have alike.
+ */
+JobMark launch_mark(const char *command, const char *folder, uint64_t flags);
 /* `path` from the root. It is not looked up, since NFS would remember that it is not there yet. */
 Path launch_rooted_path(const char *path);
 

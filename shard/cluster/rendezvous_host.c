@@ -94,8 +94,10 @@ static Status refuse_stranger(const char *difference) {
 
 static bool has_same_folder(const JobMark *own, const JobMark *other) {
     Path folder = path_format("%.*s", (int)sizeof other->folder, other->folder);
-    return other->folder_as_typed == own->folder_as_typed ||
-           (own->folder[0] && folder.text[0] && path_is_same(own->folder, folder.text));
+    if (!own->folder[0] || !folder.text[0])
+        return other->folder_as_typed == own->folder_as_typed;
+    return path_is_same(own->folder, folder.text) ||
+           (other->folder_as_typed == own->folder_as_typed && (other->flags == own->flags));
 }
 
 static Status check_hello(Meeting *meeting, const Hello *hello) {

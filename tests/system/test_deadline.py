@@ -20,8 +20,8 @@ def test_a_job_with_25_seconds_left_trains_and_saves_in_time(new_run):
     assert time.time() < env["SLURM_JOB_END_TIME"]
     assert (run.status()["state"], run.status()["reason"]) == ("interrupted", REASON)
     step = len(run.metrics())
-    assert run.steps() == [step]
-    assert run.train(env=ending_in(3600), stop_after=1).steps() == [step, step + 1]
+    assert run.steps() == [1, step]  # the first was to time a save
+    assert run.train(env=ending_in(3600), stop_after=1).steps() == [1, step, step + 1]
 
 
 def test_a_slow_save_or_step_moves_the_deadline_forward(new_run, group, tmp_path):

@@ -187,6 +187,28 @@ def test_ranks_of_other_jobs_are_turned_away_and_the_job_trains(job, new_run, gr
     assert_identical(run, new_run().train(nproc=2))
 
 
+def test_a_job_elsewhere_with_the_same_relative_folder_is_turned_away(new_run, group, tmp_path):
+    run, shared = new_run(), SEVERAL | {"MASTER_PORT": free_port()}
+    (tmp_path / "elsewhere").mkdir()
+    own = ["env", "-C", tmp_path, *run.command(out=run.folder.name)]
+    other = ["env", "-C", tmp_path / "elsewhere", *run.command(out=run.folder.name, seed=7)]
+    group.start(own, shared)
+    assert "another job" in execute(other, 2, shared | {"RANK": 1}).stderr
+    group.start(own, shared | {"RANK": 1})
+    assert group.statuses() == [0, 0], group.log()
+
+
+@pytest.mark.parametrize("prefix", ["", "OMPI_COMM_WORLD_"])
+def test_ranks_that_a_lone_pod_starts_itself_are_one_job(new_run, group, prefix):
+    run = new_run(steps=2)
+    shared = {"PET_NNODES": 1, "PET_NODE_RANK": 0, "PET_NPROC_PER_NODE": "auto"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for rank in range(2):
+        group.start(run.command(), shared | {f"{prefix}RANK": rank, f"{prefix or 'WORLD_'}SIZE": 2})
+    assert group.statuses() == [0, 0], group.log()
+    assert ranks_of(group.log(0)) == 2
+
+
 def test_ranks_of_one_job_may_have_different_working_directories(new_run, group, tmp_path):
     run = new_run(stop_after=3)
     (tmp_path / "elsewhere").mkdir()

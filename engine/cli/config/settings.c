@@ -1,11 +1,24 @@
 #include "engine/cli/config/settings.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
+
+#include <stdlib.h>
 
 #include "base/memory.h"
 
+static uint64_t hash_of_shared(const Options *options) {
+    json_t *settings = shared_settings(options);
+    char *text = json_print(settings);
+    uint64_t hash = XXH3_64bits(text, strlen(text));
+    free(text);
+    json_decref(settings);
+    return hash;
+}
+
 JobSettings job_settings(const Options *options) {
-    return (JobSettings){.backend = options->device == AUTO         ? NULL
+    return (JobSettings){.flags = hash_of_shared(options),
+                         .backend = options->device == AUTO         ? NULL
                                     : options->device == DEVICE_CPU ? "cpu"
                                                                     : "cuda",
                          .device = {.threads = (int)options->threads,

@@ -16,6 +16,10 @@
 
 #define REAL(function) ((__typeof__(&(function)))dlsym(RTLD_NEXT, #function))
 
+int stale_access(const char *path, int mode) __asm__("access");
+int stale_stat(const char *path, struct stat *info) __asm__("stat");
+int stale_open(const char *path, int flags, ...) __asm__("open");
+
 static bool is_hidden(const char *path) {
     static _Atomic time_t first_seen;
     const char *name = getenv("STALE_NAME"), *seconds = getenv("STALE_SECONDS");
@@ -27,15 +31,15 @@ static bool is_hidden(const char *path) {
     return !first_seen || time(NULL) - first_seen <= strtol(seconds, NULL, 10);
 }
 
-int access(const char *path, int mode) {
+int stale_access(const char *path, int mode) {
     return is_hidden(path) ? -1 : REAL(access)(path, mode);
 }
 
-int stat(const char *path, struct stat *info) {
+int stale_stat(const char *path, struct stat *info) {
     return is_hidden(path) ? -1 : REAL(stat)(path, info);
 }
 
-int open(const char *path, int flags, ...) {
+int stale_open(const char *path, int flags, ...) {
     va_list arguments;
     va_start(arguments, flags);
     mode_t mode = flags & O_CREAT ? va_arg(arguments, mode_t) : 0;

@@ -81,8 +81,9 @@ def test_each_name_means_its_own_tensor(new_run, tmp_path, family, tied):
     for frozen in (list(start)[::2], list(start)[1::2]):
         factors = [f"{name}=0" for name, owner in names.items() if owner in frozen]
         options = {"steps": 1, "warmup_steps": 1, "weight_decay_for": "*=1", "lr_factor": factors}
-        new_run(model=folder, export=tmp_path / "out", export_dtype="fp32", **options).train()
-        end = reference.weights_of(reference.load(tmp_path / "out"))
+        run = new_run(model=folder, export_dtype="fp32", **options)
+        run.train(export=run.folder / "out")
+        end = reference.weights_of(reference.load(run.folder / "out"))
         assert [name for name in start if (start[name] == end[name]).all()] == frozen
 
 

@@ -32,17 +32,20 @@ def test_a_run_finishes_under_the_least_limit_that_it_starts_under(limit, featur
     options, export, env = FEATURES[feature]
     data = formats.hdf5(tmp_path / "a.h5", "gzip", tokens=list(range(256)) * 4)
     run = Run(tmp_path / "run", **SMALL, **options, data=data, eval_data=data)
-    words, allowed = run.command(export=tmp_path / export), FIRST_LIMIT
-    for _ in range(20):
+    words, allowed, refused = run.command(export=tmp_path / export), FIRST_LIMIT, False
+    for _ in range(60):
         result = execute(["prlimit", f"--{limit}={allowed}", *words], None, env)
-        if result.returncode != 2:
+        if result.returncode != 2 and (refused or run.folder.exists()):
             break
-        error = errors(result.stderr)[0]
+        if result.returncode != 2:  # too little to load this build's libraries, and plan
+            allowed += 32 << 20
+            continue
+        error, refused = errors(result.stderr)[0], True
         assert f"ulimit -{'v' if limit == 'as' else 'd'}" in error
         assert not run.folder.exists()
         number, unit = re.search(r"misses by ([\d.]+) (\w+)", error).groups()
         allowed += int(float(number) * UNITS[unit]) + (1 << 20)
-    assert allowed > FIRST_LIMIT
+    assert refused
     assert result.returncode == 0, result.stderr
     assert not re.search("not saved|not exported", result.stderr)
     assert run.steps() == [2, 4]

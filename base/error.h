@@ -13,6 +13,7 @@ typedef enum {
     OK = 0,
     ERROR_INPUT,       /* the user's flags or files: exit status 2 */
     ERROR_SYSTEM,      /* the operating system: disk, memory, network */
+    ERROR_UPLOAD_LOST, /* a bucket's server forgot the parts that it had taken */
     ERROR_DEVICE,      /* the device or one of its libraries */
     ERROR_PEER,        /* another rank died */
     ERROR_TIMEOUT,     /* a wait passed its deadline */

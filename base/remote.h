@@ -3,7 +3,7 @@
  * some object's key; it needs no making. A file appears when it is finished.
  *
  * ERROR_INPUT means that the store has answered that there is no such object. All else that goes
- * wrong is ERROR_SYSTEM, so that it is never taken for damage. */
+ * wrong is ERROR_SYSTEM, so that it is never taken for damage, or in a write ERROR_UPLOAD_LOST. */
 #pragma once
 
 #include <stdint.h>
@@ -49,3 +49,10 @@ typedef struct {
 
 /* Set by whoever admits a URL, before any other thread starts. */
 extern const RemoteStore *remote_store;
+
+/* Conditions for a do-while loop, which counts its tries from 0. The first is for writing a whole
+ * file: a lost upload is begun again, and after the last try becomes ERROR_SYSTEM. */
+bool remote_write_again(Status *status, int *tries);
+/* For reading and checking: bytes can be damaged on their way from a bucket, so what seems damaged
+ * there is fetched again. */
+bool remote_read_again(const char *path, Status status, int *tries);

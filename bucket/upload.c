@@ -70,15 +70,21 @@ static Status begin(Upload *upload) {
     return *upload->id.text ? OK : fail(ERROR_SYSTEM, "the server gave the upload no id");
 }
 
+static Status send_to_upload(const Request *request, Reply *reply) {
+    Status status = request_send(request, reply);
+    bool is_lost = reply->status == HTTP_NOT_FOUND || strcmp(reply->code.text, "InvalidPart") == 0;
+    return status != OK && is_lost ? ERROR_UPLOAD_LOST : status;
+}
+
 static void *send_part(void *argument) {
     Part *part = argument;
     const Upload *upload = part->upload;
     Path query = path_format("partNumber=%d&uploadId=%s", part->number, upload->id.text);
     Reply reply;
     failure_keep(&part->failure,
-                 request_send(&(Request){"PUT", upload->url.text, query.text, .body = part->data,
-                                         .body_bytes = part->bytes},
-                              &reply));
+                 send_to_upload(&(Request){"PUT", upload->url.text, query.text, .body = part->data,
+                                           .body_bytes = part->bytes},
+                                &reply));
     part->etag = reply.etag;
     return NULL;
 }
@@ -152,12 +158,12 @@ static Status complete(const Upload *upload) {
     Path query = path_format("uploadId=%s", upload->id.text);
     Reply reply;
     Failure failure = {0};
-    failure_keep(&failure, request_send(&(Request){"POST", upload->url.text, query.text,
-                                                   .headers = {"content-type: application/xml"},
-                                                   .body = text, .body_bytes = (int64_t)bytes,
-                                                   .answer = "CompleteMultipartUploadResult",
-                                                   .is_slow = true},
-                                        &reply));
+    failure_keep(&failure, send_to_upload(&(Request){"POST", upload->url.text, query.text,
+                                                     .headers = {"content-type: application/xml"},
+                                                     .body = text, .body_bytes = (int64_t)bytes,
+                                                     .answer = "CompleteMultipartUploadResult",
+                                                     .is_slow = true},
+                                          &reply));
     json_decref(reply.xml);
     free(text);
     ObjectInfo info;

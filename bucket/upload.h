@@ -1,6 +1,7 @@
 /* An object written from start to end in bounded memory, which appears whole or not at all. A small
  * one takes one request. A larger one is a multipart upload, whose parts go up on threads of their
- * own while the next is filled. */
+ * own while the next is filled. If the server forgets them, as some do in a restart, the failure is
+ * ERROR_UPLOAD_LOST. */
 #pragma once
 
 #include <stdint.h>

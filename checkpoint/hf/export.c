@@ -25,8 +25,8 @@ Status export_tokenizer(const ExportedModel *model, ExportWriter *writer) {
     return OK;
 }
 
-Status export_files(ExportContents write, const ExportedModel *model,
-                    const ExportRequest *request) {
+static Status write_and_publish(ExportContents write, const ExportedModel *model,
+                                const ExportRequest *request) {
     Status status;
     ExportWriter writer = {0};
     TRY(export_target_check(request->target, request->claim ? request->claim->made : NULL));
@@ -39,6 +39,16 @@ Status export_files(ExportContents write, const ExportedModel *model,
     status = export_target_publish(model, request, &writer);
 done:
     export_writer_close(&writer);
+    return status;
+}
+
+Status export_files(ExportContents write, const ExportedModel *model,
+                    const ExportRequest *request) {
+    Status status;
+    int tries = 0;
+    do
+        status = write_and_publish(write, model, request);
+    while (remote_write_again(&status, &tries));
     return status;
 }
 

@@ -64,6 +64,7 @@ void shard_output_lay_out(ShardOutput *output, const ParamGroup *groups, int gro
     *output = (ShardOutput){.groups = groups,
                             .device = arena->device,
                             .threads = threads,
+                            .is_snapshot = snapshot,
                             .max_bytes = max_file_bytes(groups, group_count)};
     for (int i = 0; i < group_count; i++)
         if (is_saved(&groups[i]))
@@ -140,7 +141,7 @@ static Status write_buffer(ShardOutput *output, File *file) {
     return failure_raise(&failure);
 }
 
-Status shard_output_write(ShardOutput *output, const char *path, ShardSummary *summary) {
+static Status write_file(ShardOutput *output, const char *path, ShardSummary *summary) {
     Status status;
     File file;
     TRY(file_create(path, &file));
@@ -154,5 +155,16 @@ Status shard_output_write(ShardOutput *output, const char *path, ShardSummary *s
     status = file_finish(&file);
 done:
     file_close(&file);
+    return status;
+}
+
+Status shard_output_write(ShardOutput *output, const char *path, ShardSummary *summary) {
+    Status status = write_file(output, path, summary);
+    for (int tries = 0; remote_write_again(&status, &tries);) {
+        output->written = 0;
+        if (!output->is_snapshot) /* then training has waited, and the state is as it was */
+            TRY(shard_output_begin(output));
+        status = write_file(output, path, summary);
+    }
     return status;
 }

@@ -14,6 +14,7 @@ typedef struct {
     const ParamGroup *groups;
     Device *device;
     int threads;
+    bool is_snapshot;
     FrameRecord *records;
     int64_t *state_offsets, *buffer_offsets; /* by record */
     int64_t count;

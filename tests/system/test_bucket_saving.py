@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 
+import checkpoint_format
 import pytest
 import reference
 from buckets import SECRET, BucketRun, Call, Hold, error, writes
@@ -110,6 +111,37 @@ def test_replies_that_are_lost_or_lie_cost_no_save(wide, bucket, tmp_path):
     assert not any(faults.values())
     assert report("inspect", run.folder, verify=True, env=bucket.env)["checkpoints"][0]["verified"]
     assert not bucket.unfinished_uploads()
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_an_upload_that_the_server_forgets_is_written_again(wide, bucket, tmp_path, mode):
+    due = [
+        lambda call: "shard-" in call.key and call.query.get("partNumber") == "2",
+        lambda call: "shard-" in call.key and call.method == "POST",
+        lambda call: call.key.endswith("safetensors"),
+    ]
+
+    def rule(call):
+        if "uploadId" in call.query and call.method != "DELETE" and due and due[0](call):
+            due.pop(0)
+            upload = {"Key": call.key, "UploadId": call.query["uploadId"]}
+            bucket.client.abort_multipart_upload(Bucket=bucket.name, **upload)
+        return call.forward()
+
+    bucket.rule = rule
+    flags = wide | {"steps": 3, "save_mode": mode, "export_dtype": "fp32"}
+    run = BucketRun(bucket, tmp_path / "out", **flags).train(export=bucket.url("model"))
+    unbroken = Run(tmp_path / "unbroken", **flags).train(export=tmp_path / "model")
+    assert not due
+    assert_same_arrays(run.state(2), checkpoint_format.read(unbroken.checkpoint(2)))
+    assert bucket.contents("model/") == {p.name: p.read_bytes() for p in tmp_path.glob("model/*")}
+
+
+def test_a_server_that_forgets_every_upload_fails_the_save(wide, bucket, tmp_path):
+    lost = error(404, "NoSuchUpload")
+    bucket.rule = lambda call: lost if "partNumber" in call.query else call.forward()
+    run = BucketRun(bucket, tmp_path / "out", **wide | {"steps": 1}).train(1)
+    assert "NoSuchUpload" in errors(run.log)[0]
 
 
 @pytest.mark.sanitize

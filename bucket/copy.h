@@ -1,4 +1,5 @@
-/* Copies within a store, which is how anything is moved there. */
+/* Copies within a store, which is how anything is moved there. Where the server cannot copy, the
+ * bytes pass through this process, and a copy that is cut short may leave an empty object. */
 #pragma once
 
 #include "base/path.h"

@@ -21,6 +21,7 @@ typedef struct {
     void *into;
     int64_t into_bytes;
     const char *answer; /* the root of the XML that success brings; NULL if it brings none */
+    bool is_optional;   /* not every store knows it, so success without the answer is final */
     bool is_slow;       /* the server may work on it for minutes */
     bool is_first;      /* it finds out whether the settings lead anywhere, so it gives up sooner */
     bool is_brief;      /* a heartbeat, or tidying up after a failure: worth only a few seconds */

@@ -95,7 +95,8 @@ static Status judge(const Request *request, Reply *reply) {
         (!request->answer || xml_child(reply->xml, request->answer)))
         return OK;
     snprintf(reply->code.text, sizeof reply->code.text, "%s", xml_text(error, "Code"));
-    reply->is_transient = may_pass(reply);
+    bool is_misread = request->is_optional && reply->status / 100 == 2 && !error;
+    reply->is_transient = !is_misread && may_pass(reply);
     if (!error)
         return fail(ERROR_SYSTEM, "the server answered %ld, and not as S3 does", reply->status);
     return fail(ERROR_SYSTEM, "the server answered %ld %s (%.300s)%s", reply->status,

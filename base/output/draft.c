@@ -81,10 +81,22 @@ static bool has(const char *folder, const char *name) {
     return place_is_taken(path_join(folder, name).text);
 }
 
+/* An empty object may be all that a copy has left. */
+static Status is_aside_already(const char *aside, const char *name, bool *found) {
+    File file;
+    Status status = file_open(path_join(aside, name).text, &file);
+    *found = status == OK && file.bytes > 0;
+    file_close(&file);
+    return status == ERROR_INPUT ? OK : status;
+}
+
 /* The folder for them is as private as the target before it gets a file. A move in a bucket that
  * was cut short leaves the file in both places, which must not cost what is aside already. */
 static Status set_file_aside(const Draft *draft, const char *aside, const char *name) {
-    if (draft->lease && has(aside, name))
+    bool found = false;
+    if (draft->lease)
+        TRY(is_aside_already(aside, name, &found));
+    if (found)
         return path_remove(path_join(draft->target.text, name).text);
     TRY(folder_create(aside));
     TRY(place_copy_access(draft->target.text, aside));

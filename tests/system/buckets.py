@@ -101,6 +101,13 @@ class Call:
         with suppress(OSError, http.client.HTTPException):
             return self.server.ask(self.method, self.target, self.headers, self.body)
 
+    def forward_ignoring_copies(self):
+        """As a server that does not know the header, and so stores the empty body."""
+        if "x-amz-copy-source" not in self.headers:
+            return self.forward()
+        self.server.client.put_object(Bucket=self.target.split("/")[1], Key=self.key)
+        return 200, [], b""
+
     def forward_in_short_pages(self):
         """The server checks Tessera's signature, and is then asked again for two keys a page."""
         from botocore.auth import S3SigV4Auth

@@ -4,7 +4,7 @@ import io
 import tarfile
 
 import pytest
-from buckets import BucketRun, Hold, error, writes
+from buckets import BucketRun, Call, Hold, error, writes
 from product import command, errors, refusal, tessera
 
 
@@ -46,6 +46,41 @@ def test_a_roll_back_sets_abandoned_exports_aside(job, bucket, exported, tmp_pat
         "README.md": b"mine"
     }
     assert bucket.get("model/model.safetensors") != exported["model.safetensors"]
+
+
+@pytest.mark.parametrize("answer", [None, error(501, "NotImplemented"), (405, [], b"")])
+def test_a_server_that_cannot_copy_takes_exports_and_roll_backs(
+    job, bucket, exported, tmp_path, answer
+):
+    def refusing(call):
+        return answer if "x-amz-copy-source" in call.headers else call.forward()
+
+    bucket.rule = refusing if answer else Call.forward_ignoring_copies
+    flags = {"export": bucket.url("model"), "save_every": 6}
+    run = BucketRun(bucket, tmp_path / "out", **job | flags).train()
+    last = bucket.contents("run/step-00000012/")
+    assert bucket.contents("model/") == exported
+    run.train(resume=run.url(6), reset="optimizer")
+    assert bucket.contents("run/set-aside/step-00000012/") == last
+    assert bucket.contents("set-aside/model/") == exported
+
+
+def test_an_empty_object_from_an_ignored_copy_is_not_taken_for_the_file(
+    job, bucket, one_rank, group
+):
+    tessera("export", job["model"], out=bucket.url("model"), env=bucket.env)
+    old = bucket.contents("model/")
+    bucket.rule = hold = Hold(
+        lambda call: writes("set-aside/model/")(call) and call.body, Call.forward_ignoring_copies
+    )
+    process = group.start(command("export", one_rank.folder, out=bucket.url("model")), bucket.env)
+    hold.wait()
+    process.kill()
+    process.wait()
+    hold.released.set()
+    assert b"" in bucket.contents("set-aside/model/").values()
+    tessera("export", one_rank.folder, out=bucket.url("model"), env=bucket.env)
+    assert bucket.contents("set-aside/model/") == old
 
 
 @pytest.mark.sanitize

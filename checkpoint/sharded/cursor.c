@@ -24,11 +24,15 @@ Status cursor_decode(Cursor *cursor, const Frame *frame, float *values) {
         TRY(file_open(path_format("%s/" SHARD_NAME, cursor->folder, frame->shard).text,
                       &cursor->file));
     }
-    const void *packed;
-    TRY(file_read_direct(&cursor->file, frame->record.offset, frame->record.bytes,
-                         cursor->codec.packed, &packed));
-    return error_context(codec_decode(&cursor->codec, packed, &frame->record, values),
-                         "%s is damaged", cursor->file.path);
+    Status status;
+    int tries = 0;
+    do {
+        const void *packed;
+        TRY(file_read_direct(&cursor->file, frame->record.offset, frame->record.bytes,
+                             cursor->codec.packed, &packed));
+        status = codec_decode(&cursor->codec, packed, &frame->record, values);
+    } while (remote_read_again(cursor->folder, status, &tries));
+    return error_context(status, "%s is damaged", cursor->file.path);
 }
 
 /* Takes over an entry that the last read did not use before it takes more memory. */

@@ -136,7 +136,7 @@ static Status check(const json_t *manifest, char *text, int64_t bytes, bool *too
     return intact ? OK : fail(ERROR_INPUT, "it is damaged or was edited: it fails its checksum");
 }
 
-Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
+static Status read_once(const char *folder, json_t **manifest, bool *too_new) {
     Path path = path_join(folder, MANIFEST_NAME);
     char *text;
     int64_t bytes;
@@ -155,6 +155,15 @@ Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
     }
     json_decref(parsed);
     error_context(status, "%s", path.text);
+    return status;
+}
+
+Status manifest_read(const char *folder, json_t **manifest, bool *too_new) {
+    Status status;
+    int tries = 0;
+    do
+        status = read_once(folder, manifest, too_new);
+    while (remote_read_again(folder, status, &tries));
     return status;
 }
 

@@ -83,7 +83,11 @@ static Status index_shard(Checkpoint *checkpoint, int shard) {
     File file;
     TRY(file_open(path_format("%s/" SHARD_NAME, checkpoint->folder.text, shard).text, &file));
     FrameRecord *records = NULL;
-    Status status = footer_read(&file, &summary, &records);
+    Status status;
+    int tries = 0;
+    do
+        status = footer_read(&file, &summary, &records);
+    while (remote_read_again(file.path, status, &tries));
     for (int64_t i = 0; status == OK && i < summary.frames; i++) {
         records[i].tensor = table_index(checkpoint, records[i].tensor);
         if (is_valid(checkpoint, &records[i]))

@@ -19,10 +19,15 @@ static Status read_listed(const char *folder, const json_t *entry, TokenizerFile
         return fail(ERROR_INPUT, "%s: the manifest lists '%s', which is no tokenizer file", folder,
                     name);
     Path path = path_format("%s/" TOKENIZER_FOLDER "/%s", folder, name);
-    TRY(tokenizer_files_load(path.text, name, files));
-    if (checksum_of(tokenizer_files_get(files, name)) != checksum)
-        return fail(ERROR_INPUT, "%s is damaged or was edited: it fails its checksum", path.text);
-    return OK;
+    Status status;
+    int tries = 0;
+    do {
+        status = tokenizer_files_load(path.text, name, files);
+        if (status == OK && checksum_of(tokenizer_files_get(files, name)) != checksum)
+            status =
+                fail(ERROR_INPUT, "%s is damaged or was edited: it fails its checksum", path.text);
+    } while (remote_read_again(folder, status, &tries));
+    return status;
 }
 
 Status saved_tokenizer_from_checkpoint(const Checkpoint *checkpoint, SavedTokenizer *saved) {

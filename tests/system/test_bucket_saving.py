@@ -191,6 +191,35 @@ def test_a_damaged_checkpoint_is_skipped_and_set_aside(run, bucket, one_rank):
     assert bucket.listed("run/set-aside/step-00000006/manifest.json")
 
 
+def test_bytes_damaged_on_their_way_are_fetched_again(job, bucket, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(3000))))
+    flags = {"model": "tiny", "data": tmp_path / "text.txt", "tokenizer": "bytes", "steps": 2}
+    run = BucketRun(bucket, tmp_path / "out", **job | flags).train(stop_after=1)
+    flipped = set()
+
+    def flip_each_once(call):
+        status, headers, body = call.forward()
+        part = call.key, call.headers.get("range")
+        if call.key.startswith("run/step-") and status == 206 and part not in flipped:
+            flipped.add(part)
+            at = len(body) // 2
+            body = body[:at] + bytes([body[at] ^ 0x40]) + body[at + 1 :]
+        return status, headers, body
+
+    bucket.rule = flip_each_once
+    (checkpoint,) = report("inspect", run.folder, verify=True, env=bucket.env)["checkpoints"]
+    assert checkpoint["verified"]
+    assert {key.split("/")[2] for key, _ in flipped} == {
+        "manifest.json",
+        "shard-00000.zst",
+        "tokenizer",
+    }
+    flipped.clear()
+    assert "skipping" not in run.lose_host().train().log
+    assert run.steps() == [1, 2]
+    assert not bucket.listed("run/set-aside")
+
+
 def test_a_stalled_upload_ends_when_the_job_fails(run, bucket, group):
     bucket.rule = hold = Hold(writes("shard-00000"))
     group.start_ranks(run.command(**ENDLESS), 2, bucket.env)

@@ -416,6 +416,16 @@ def test_a_run_moves_from_a_disk_into_a_bucket(run, bucket, one_rank):
     assert_ends_as(run.lose_host().train(), one_rank)
 
 
+def test_the_same_command_carries_on_from_another_working_folder(
+    run, bucket, group, one_rank, tmp_path
+):
+    for name, stop_after in (("first", 5), ("second", 3), ("first", None)):
+        (tmp_path / name).mkdir(exist_ok=True)
+        words = ["env", "-C", tmp_path / name, *run.command(out="out", stop_after=stop_after)]
+        assert group.start(words, bucket.env).wait(PATIENCE) == 0, group.log()
+    assert_ends_as(BucketRun(bucket, tmp_path / "first/out"), one_rank)
+
+
 def test_another_runs_prefix_is_refused(run, bucket, tmp_path):
     run.train(stop_after=2)
     assert "holds the checkpoints of the run" in run.refusal(out=tmp_path / "other")

@@ -106,6 +106,9 @@ static Status check_writer(const json_t *manifest, const char *out, const char *
     const char *owner = writer_of(manifest);
     if (!owner || path_is_same(owner, out))
         return OK;
+    /* A bucket's run follows its command from host to host, and the lock keeps two jobs apart. */
+    if (is_same_command && path_is_url(checkpoints))
+        return OK;
     if (uses(owner, checkpoints))
         return refuse(checkpoints, owner);
     bool has_moved = uses(out, checkpoints);

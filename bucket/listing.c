@@ -7,13 +7,13 @@
 #include "bucket/url.h"
 #include "bucket/xml.h"
 
-static Status get_page(const char *url, ListingKind kind, const char *token, bool is_first,
-                       Reply *reply) {
-    char *query = memory_format(
-        "%s%s%s%slist-type=2&%sprefix=%s", *token ? "continuation-token=" : "",
-        bucket_escape_value(token).text, *token ? "&" : "",
-        kind == LIST_ENTRIES ? "delimiter=%2F&" : "", kind == LIST_ANY ? "max-keys=1&" : "",
-        bucket_escape_value(bucket_prefix(url).text).text);
+static Status get_page(const char *url, const char *prefix, ListingKind kind, const char *token,
+                       bool is_first, Reply *reply) {
+    char *query =
+        memory_format("%s%s%s%slist-type=2&%sprefix=%s", *token ? "continuation-token=" : "",
+                      bucket_escape_value(token).text, *token ? "&" : "",
+                      kind == LIST_ENTRIES ? "delimiter=%2F&" : "",
+                      kind == LIST_ANY ? "max-keys=1&" : "", bucket_escape_value(prefix).text);
     Status status =
         request_send(&(Request){.method = "GET",
                                 .url = path_format(URL_SCHEME "%s", bucket_name(url).text).text,
@@ -45,7 +45,7 @@ Status bucket_list(const char *url, ListingKind kind, Names *names) {
     Status status = OK;
     for (bool more = true; more && status == OK;) {
         Reply reply;
-        TRY_OR_DONE(get_page(url, kind, token.text, false, &reply));
+        TRY_OR_DONE(get_page(url, prefix.text, kind, token.text, false, &reply));
         add_names(json_object_get(reply.xml, "Contents"), "Key", prefix.text, kind, names);
         add_names(json_object_get(reply.xml, "CommonPrefixes"), "Prefix", prefix.text, kind, names);
         const char *next = xml_text(reply.xml, "NextContinuationToken");
@@ -63,10 +63,20 @@ done:
     return error_context(status, "cannot list %s", url);
 }
 
+/* A key comes before all that begin with it. */
+Status bucket_lists_key(const char *url, bool *listed, Reply *reply) {
+    Path key = bucket_key(url);
+    Status status = get_page(url, key.text, LIST_ANY, "", false, reply);
+    *listed = strcmp(xml_text(xml_child(reply->xml, "Contents"), "Key"), key.text) == 0;
+    json_decref(reply->xml);
+    reply->xml = NULL;
+    return status;
+}
+
 Status bucket_check(const char *url) {
     TRY(bucket_url_check(url));
     Reply reply;
-    Status status = get_page(url, LIST_ANY, "", true, &reply);
+    Status status = get_page(url, bucket_prefix(url).text, LIST_ANY, "", true, &reply);
     json_decref(reply.xml);
     exchange_disconnect();
     return error_context(status != OK && request_was_refused(&reply) ? ERROR_INPUT : status,

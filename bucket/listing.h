@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/path.h"
+#include "bucket/request.h"
 
 typedef enum {
     LIST_ENTRIES, /* its files and folders, as a file system has them */
@@ -12,6 +13,8 @@ typedef enum {
 
 /* Names from the folder on, in byte order. */
 Status bucket_list(const char *url, ListingKind kind, Names *names);
+/* Whether the bucket's listing has an object of exactly this key. Fails as request_send() does. */
+Status bucket_lists_key(const char *url, bool *listed, Reply *reply);
 
 /* The first request to a place that the user has named, which is less patient than later ones.
  * Settings that cannot work, keys that are refused and a missing bucket are ERROR_INPUT. */

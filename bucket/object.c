@@ -2,7 +2,16 @@
 
 #include <stdlib.h>
 
+#include "bucket/listing.h"
+
 enum { HTTP_PARTIAL = 206, HTTP_BAD_RANGE = 416 };
+
+/* A 404 that gives no reason may come from a proxy whose server is away. */
+static Status confirm_absence(const char *url) {
+    bool listed;
+    TRY(bucket_lists_key(url, &listed, &(Reply){0}));
+    return listed ? fail(ERROR_SYSTEM, "the server lists it, but answered 404") : OK;
+}
 
 /* A reply to HEAD has no body, and so cannot tell a missing key from a missing bucket. */
 Status object_find(const char *url, ObjectInfo *info) {
@@ -13,7 +22,7 @@ Status object_find(const char *url, ObjectInfo *info) {
         &(Request){"GET", url, .headers = {"range: bytes=0-0"}, .into = &first, .into_bytes = 1},
         &reply);
     if (request_found_nothing(&reply))
-        return OK;
+        return *reply.code.text ? OK : error_context(confirm_absence(url), "cannot open %s", url);
     if (reply.status == HTTP_BAD_RANGE) { /* it is empty */
         info->exists = true;
         return OK;

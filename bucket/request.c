@@ -175,7 +175,8 @@ Status request_send(const Request *request, Reply *reply) {
 }
 
 bool request_found_nothing(const Reply *reply) {
-    return reply->status == HTTP_NOT_FOUND && strcmp(reply->code.text, "NoSuchKey") == 0;
+    return reply->status == HTTP_NOT_FOUND &&
+           (!*reply->code.text || strcmp(reply->code.text, "NoSuchKey") == 0);
 }
 
 bool request_was_refused(const Reply *reply) {

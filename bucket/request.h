@@ -5,14 +5,14 @@
 
 #include "bucket/exchange.h"
 
-enum { HTTP_NOT_FOUND = 404 };
+enum { HTTP_FORBIDDEN = 403, HTTP_NOT_FOUND = 404 };
 
 /* Anything but success is ERROR_SYSTEM, with the last try in `reply` and a message that has no URL.
  * Only a request with an `answer` that succeeded leaves `xml`, which is that element, to release.
  */
 Status request_send(const Request *request, Reply *reply);
 
-/* Whether the failure was the server's word that this key, in a bucket that exists, has no object.
+/* Whether the failure was the server's word that this key has no object, or a 404 with no `code`.
  */
 bool request_found_nothing(const Reply *reply);
 /* Whether the failure was one that the same request would meet again. */

@@ -213,7 +213,8 @@ void upload_abort_abandoned(const char *url) {
     Path query = path_format("prefix=%s&uploads=", bucket_escape_value(key.text).text);
     Reply reply;
     if (request_send(&(Request){"GET", bucket.text, query.text,
-                                .answer = "ListMultipartUploadsResult", .is_brief = true},
+                                .answer = "ListMultipartUploadsResult", .is_optional = true,
+                                .is_brief = true},
                      &reply) != OK)
         return;
     const json_t *uploads = json_object_get(reply.xml, "Upload");

@@ -137,6 +137,25 @@ def test_an_upload_that_the_server_forgets_is_written_again(wide, bucket, tmp_pa
     assert bucket.contents("model/") == {p.name: p.read_bytes() for p in tmp_path.glob("model/*")}
 
 
+def test_a_server_with_bare_404s_and_no_listing_of_uploads_serves(wide, bucket, tmp_path):
+    def asks_for_uploads(call):
+        return call.method == "GET" and "uploads" in call.query
+
+    def rule(call):
+        if asks_for_uploads(call):
+            return 200, [], b"<ListBucketResult><IsTruncated>false</IsTruncated></ListBucketResult>"
+        reply = call.forward()
+        return (404, [], b"") if reply[0] == 404 else reply
+
+    bucket.rule = rule
+    run = BucketRun(bucket, tmp_path / "out", **wide | {"steps": 2}).train(stop_after=1)
+    run.lose_host().train(export=bucket.url("model"))
+    assert run.steps() == [1, 2]
+    assert bucket.listed("model/config.json")
+    asked = [call.query["prefix"] for call in bucket.calls if asks_for_uploads(call)]
+    assert len(asked) == len(set(asked)) > 0
+
+
 def test_a_server_that_forgets_every_upload_fails_the_save(wide, bucket, tmp_path):
     lost = error(404, "NoSuchUpload")
     bucket.rule = lambda call: lost if "partNumber" in call.query else call.forward()

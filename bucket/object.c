@@ -27,6 +27,7 @@ Status object_find(const char *url, ObjectInfo *info) {
         info->exists = true;
         return OK;
     }
+    info->is_forbidden = reply.status == HTTP_FORBIDDEN;
     TRY(error_context(status, "cannot open %s", url));
     const char *total = strchr(reply.content_range.text, '/');
     *info = (ObjectInfo){.exists = true,

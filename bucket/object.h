@@ -6,6 +6,7 @@
 /* One version of an object. Zeroed, it is no object. */
 typedef struct {
     bool exists;
+    bool is_forbidden; /* why object_find() failed */
     int64_t bytes;
     HeaderValue etag, writer;
 } ObjectInfo;

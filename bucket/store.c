@@ -41,10 +41,20 @@ static bool is_folder(const char *url) {
     return found || doubt.status != OK;
 }
 
+/* Keys that are limited to `run/` may not ask for the object `run`, and perhaps not list it. Then
+ * it is no concern of theirs, provided that they may list the folder. */
+static Status find_by_listing(const char *url, bool *listed) {
+    Reply reply;
+    Status status = bucket_lists_key(url, listed, &reply);
+    return reply.status == HTTP_FORBIDDEN ? OK : error_context(status, "cannot list %s", url);
+}
+
 static bool exists(const char *url) {
     ObjectInfo info = {0};
-    if (doubt.status == OK && *bucket_key(url).text)
-        failure_keep(&doubt, object_find(path_absolute(url).text, &info));
+    if (doubt.status == OK && *bucket_key(url).text) {
+        Status status = object_find(path_absolute(url).text, &info);
+        failure_keep(&doubt, info.is_forbidden ? find_by_listing(url, &info.exists) : status);
+    }
     return info.exists || is_folder(url);
 }
 

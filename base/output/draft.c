@@ -33,8 +33,19 @@ bool draft_ignores(const char *name) {
            strcmp(name, "lost+found") == 0 || fnmatch(".*.tessera.*", name, 0) == 0;
 }
 
+/* A reader's keys may not reach beside the folder. Its config is absent meanwhile in any case. */
+static bool has_plan(const char *folder) {
+    Path plan = path_join(draft_inside(folder).text, PLAN_NAME);
+    if (!path_is_url(folder))
+        return path_exists(plan.text);
+    File file;
+    bool found = file_open(plan.text, &file) == OK;
+    file_close(&file);
+    return found;
+}
+
 Status draft_check_whole(const char *folder) {
-    if (path_exists(path_join(draft_inside(folder).text, PLAN_NAME).text))
+    if (has_plan(folder))
         return fail(ERROR_INPUT,
                     "%s is only partly written; wait for the command that writes it, or run that "
                     "again",

@@ -12,6 +12,7 @@
 #include "base/memory.h"
 
 #define ACL_ATTRIBUTE "system.posix_acl_access"
+#define PROBE_SUFFIX ".tessera.probe"
 
 Path place_resolve(const char *path) {
     Path resolved = path_format("%s", path);
@@ -89,9 +90,24 @@ bool place_has_room_beside(const char *path) {
            (!is_mount(own.text) && access(path_parent(own.text).text, W_OK) == 0);
 }
 
+static Status check_in_bucket(const char *target, bool is_folder) {
+    Status status = remote_store->try_writing(place_beside(target, PROBE_SUFFIX).text);
+    if (status != ERROR_INPUT || !is_folder)
+        return status;
+    Failure beside = {0};
+    failure_keep(&beside, status);
+    Path below = path_join(target, "final");
+    if (remote_store->try_writing(place_beside(below.text, PROBE_SUFFIX).text) != OK)
+        return failure_raise(&beside);
+    return fail(ERROR_INPUT,
+                "these keys may write in %s but not beside it, where its working files go; give a "
+                "name inside it, such as %s",
+                target, below.text);
+}
+
 Status place_check(const char *target, bool is_folder) {
     if (path_is_url(target))
-        return remote_store->try_writing(place_beside(target, ".tessera.probe").text);
+        return check_in_bucket(target, is_folder);
     Path at = path_absolute(target);
     if (!is_folder && is_mount(at.text))
         return fail(ERROR_INPUT, "%s is a mounted file, which cannot be replaced; mount its folder",

@@ -3,6 +3,7 @@ through the proxy, and the tests look at what it stored with boto3, directly."""
 
 import http.client
 import itertools
+import json
 import os
 import shutil
 import socket
@@ -183,6 +184,26 @@ class Bucket:
 
     def url(self, key):
         return f"s3://{self.name}/{key}"
+
+    def limit_keys(self, prefixes, lists_all):
+        """Gives Tessera keys with the policy of docs/buckets.md."""
+        arn, patterns = f"arn:aws:s3:::{self.name}", [f"{prefix}/*" for prefix in prefixes]
+        condition = {} if lists_all else {"Condition": {"StringLike": {"s3:prefix": patterns}}}
+        actions = ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+        statements = [
+            {"Effect": "Allow", "Action": ["s3:ListBucket"], "Resource": [arn]} | condition,
+            {"Effect": "Allow", "Action": actions, "Resource": [f"{arn}/{p}" for p in patterns]},
+        ]
+        keys = self.server.connect("sts").assume_role(
+            RoleArn="arn:aws:iam::000000000000:role/any",
+            RoleSessionName="test",
+            Policy=json.dumps({"Version": "2012-10-17", "Statement": statements}),
+        )["Credentials"]
+        self.env |= {
+            "AWS_ACCESS_KEY_ID": keys["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": keys["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": keys["SessionToken"],
+        }
 
     def listed(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(

@@ -118,6 +118,33 @@ def test_a_target_that_cannot_be_written_is_refused_before_step_1(bucket, new_ru
     assert "AccessDenied" in new_run(export=bucket.url("model")).refusal(env=bucket.env)
 
 
+@pytest.mark.parametrize("lists_all", [True, False])
+def test_keys_that_are_limited_to_prefixes_serve(job, bucket, exported, tmp_path, lists_all):
+    bucket.limit_keys(["run", "base"], lists_all)
+    flags = {"model": bucket.upload(job["model"], "base"), "export_every": 6}
+    run = BucketRun(bucket, tmp_path / "out", **job | flags, export=bucket.url("run/model"))
+    run.train(stop_after=7).lose_host().train()
+    assert bucket.contents("run/model/") == exported
+    assert on_disk(bucket.url("run"), tmp_path / "model", env=bucket.env) == exported
+    run.train(resume=run.url(6), reset="optimizer")
+    assert bucket.contents("run/set-aside/model/") == exported
+
+
+@pytest.mark.parametrize("lists_all", [True, False])
+@pytest.mark.parametrize("taken", [True, False])
+def test_an_export_with_no_room_beside_it_is_refused_with_a_name_that_works(
+    job, bucket, one_rank, exported, tmp_path, lists_all, taken
+):
+    target, remedy = bucket.url("model"), bucket.url("model/final")
+    if taken:
+        tessera("export", job["model"], out=target, env=bucket.env)
+    bucket.limit_keys(["run", "model"], lists_all)
+    assert remedy in BucketRun(bucket, tmp_path / "out", **job).refusal(export=target)
+    assert remedy in refusal("export", one_rank.folder, out=target, env=bucket.env)
+    tessera("export", one_rank.folder, out=remedy, env=bucket.env)
+    assert bucket.contents("model/final/") == exported
+
+
 @pytest.mark.parametrize(
     ("method", "ending"),
     [

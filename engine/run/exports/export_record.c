@@ -1,5 +1,7 @@
 #include "engine/run/exports/export_record.h"
 
+#include "base/output/place.h"
+#include "checkpoint/hf/export_contents.h"
 #include "checkpoint/hf/export_target.h"
 
 #define RECORD_NAME ".exports.json"
@@ -87,16 +89,22 @@ Path export_record_rival(const char *checkpoints, const char *target) {
     return claims ? owner : (Path){""};
 }
 
-Status export_record_check(const char *checkpoints, const char *target) {
+static Status check_target(const char *checkpoints, const char *target, const json_t *made) {
+    if (path_is_url(target) && !made) /* its stamp and its draft may be out of the keys' reach */
+        TRY(place_check(target, !export_is_archive(target)));
     Path rival = export_record_rival(checkpoints, target);
     if (rival.text[0])
         return fail(ERROR_INPUT,
                     "%s is the export of another run, whose checkpoints are in %s; give another "
                     "name, or move it away",
                     target, rival.text);
+    return export_target_check(target, made);
+}
+
+Status export_record_check(const char *checkpoints, const char *target) {
     json_t *record;
     TRY(export_record_read(checkpoints, &record));
-    Status status = export_target_check(target, export_record_get(record, target));
+    Status status = check_target(checkpoints, target, export_record_get(record, target));
     json_decref(record);
     return status;
 }

@@ -66,7 +66,9 @@ def test_a_request_is_tried_as_often_as_aws_max_attempts_says(bucket, stored):
     assert len(bucket.calls) == 3
 
 
-@pytest.mark.parametrize("fault", [None, error(403, "AccessDenied"), error(404, "NoSuchBucket"), (404, [], b"")])
+@pytest.mark.parametrize(
+    "fault", [None, error(403, "AccessDenied"), error(404, "NoSuchBucket"), (404, [], b"")]
+)
 def test_a_failure_to_read_is_not_taken_for_damage(bucket, new_run, fault):
     url = bucket.upload(new_run(save_every=6).train().folder, "run")
     bucket.rule = lambda call: fault if "12/shard" in call.key else call.forward()

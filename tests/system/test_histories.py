@@ -28,8 +28,8 @@ JOB = {
     "device": "cpu",
 }
 CHOICES = {
-    "keep": (1, 2),
-    "keep_every": (None, 3, 5),
+    "keep": (3, 1, 2),
+    "keep_every": (3, 5, None),
     "save_every": (1, 2, 7),
     "save_mode": ("sync", "async"),
     "keep_best": (True, False),
@@ -215,10 +215,13 @@ class World:
         return subject.run.checkpoint(self.random.choice(steps)) if steps else None
 
     def roll_back(self, subject):
-        if checkpoint := self.some_checkpoint(subject):
-            reset = self.random.choice([None, None, "optimizer"])
-            start = self.ask(subject, checkpoint, reset, self.random.choice(RATES))
-            self.complete(subject, start, self.random.randint(1, 3))
+        """Often twice to the same step, as in a search for a rate that works."""
+        checkpoint = self.some_checkpoint(subject)
+        reset = self.random.choice([None, None, "optimizer"])
+        for lr in self.random.choices(RATES, k=self.random.randint(1, 2)):
+            if checkpoint and checkpoint.exists():
+                start = self.ask(subject, checkpoint, reset, lr)
+                self.complete(subject, start, self.random.randint(1, 3))
 
     def branch(self, parent):
         if len(self.subjects) < 3 and (checkpoint := self.some_checkpoint(parent)):
@@ -250,7 +253,7 @@ class World:
         assert contents(subject.home) == before
 
     def play(self):
-        moves = [self.train, self.change_flags, self.roll_back, self.roll_back]
+        moves = [self.train, self.change_flags, self.change_flags, self.roll_back, self.roll_back]
         moves += [self.change_rate_or_reset, self.branch, self.export, self.finish]
         moves += [self.leave_a_file, self.intrude]
         self.train(self.subjects[0])
@@ -267,7 +270,7 @@ def test_no_sequence_of_moves_loses_anything_or_changes_the_outcome(tmp_path, sa
     np.save(tmp_path / "eval.npy", tokens[340:])
     job = JOB | {"data": tmp_path / "train.npy", "eval_data": tmp_path / "eval.npy"}
     oracle = Oracle(tmp_path / "oracle", job)
-    for seed in sample(range(40), 2):
+    for seed in sample(range(40), 3):
         (tmp_path / f"world-{seed}").mkdir()
         world = World(tmp_path / f"world-{seed}", seed, oracle)
         try:

@@ -147,7 +147,7 @@ class World:
                 for step in subject.run.steps()
             ]
             assert any(
-                rival["evaluation"]["best_step"] == rival["step"]
+                rival.get("evaluation", {}).get("best_step") == rival["step"]
                 and rival["evaluation"]["fingerprint"] == subject.best[1]["fingerprint"]
                 and rival["evaluation"]["best_loss"] <= subject.best[1]["best_loss"]
                 for rival in rivals

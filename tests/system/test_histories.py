@@ -16,7 +16,7 @@ import numpy as np
 from product import Fault, Run, children, contents, processes, tessera, wait_for
 from safetensors.numpy import load_file
 
-STEPS, EXPORT_EVERY, MOVES = 16, 4, 20
+STEPS, EXPORT_EVERY, MOVES = 24, 4, 18
 RATES = (1e-3, 3e-3, 1e-2)
 JOB = {
     "model": "tiny",
@@ -201,7 +201,7 @@ class World:
         self.complete(subject, subject.step(), STEPS)
 
     def change_flags(self, subject):
-        for name in self.random.sample(sorted(CHOICES), 3):
+        for name in sorted(CHOICES):
             subject.run.options[name] = self.random.choice(CHOICES[name])
         self.train(subject)
 
@@ -218,7 +218,7 @@ class World:
         """Often twice to the same step, as in a search for a rate that works."""
         checkpoint = self.some_checkpoint(subject)
         reset = self.random.choice([None, None, "optimizer"])
-        for lr in self.random.choices(RATES, k=self.random.randint(1, 2)):
+        for lr in self.random.sample(RATES, self.random.choice([1, 2, 2])):
             if checkpoint and checkpoint.exists():
                 start = self.ask(subject, checkpoint, reset, lr)
                 self.complete(subject, start, self.random.randint(1, 3))

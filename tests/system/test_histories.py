@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import checkpoint_format
 import numpy as np
-from product import Fault, Run, children, contents, processes, tessera, wait_for
+from product import Fault, Run, children, contents, processes, refusal, tessera, wait_for
 from safetensors.numpy import load_file
 
 STEPS, EXPORT_EVERY, MOVES = 24, 4, 18
@@ -233,8 +233,12 @@ class World:
             )
 
     def export(self, subject):
-        tessera("export", subject.run.folder, out=self.folder / "exported", dtype="fp32")
-        self.check_export(self.folder / "exported", subject.line, subject.step())
+        target = self.folder / "exported"
+        if any(target.glob("note-*")):
+            assert "did not write" in refusal("export", subject.run.folder, out=target)
+        else:
+            tessera("export", subject.run.folder, out=target, dtype="fp32")
+            self.check_export(target, subject.line, subject.step())
         self.check_nothing_is_lost(subject)
 
     def leave_a_file(self, subject):

@@ -21,13 +21,13 @@ bool adapter_can_target(const TensorTable *table, const Tensor *tensor) {
 }
 
 void adapter_add_target(LoraConfig *lora, const Tensor *tensor) {
-    lora->targets[tensor->unit - block_unit(0)] |= (uint16_t)(1 << tensor->role);
+    lora->targets[tensor->unit - block_unit(0)] |= (uint64_t)1 << tensor->role;
 }
 
 int adapter_target_count(const LoraConfig *lora) {
     int count = 0;
     for (int layer = 0; layer < LORA_MAX_LAYERS; layer++)
-        count += __builtin_popcount(lora->targets[layer]);
+        count += __builtin_popcountll(lora->targets[layer]);
     return count;
 }
 

@@ -6,11 +6,7 @@
 
 #include "models/config/config.h"
 
-/* A block's tensors, in the table's order. Those that a model lacks take no place.
- *
- * Q, K and V lie side by side, as do gate and up, and so do their biases. The biases of those five
- * are split like their matrices' rows. Every tensor rank holds the whole of the other vectors, and
- * their gradients are summed over the tensor ranks. */
+/* The roles of a block's modules. A bias has its weight's. */
 typedef enum {
     BLOCK_ATTENTION_NORM,
     BLOCK_FEED_FORWARD_NORM,
@@ -23,17 +19,11 @@ typedef enum {
     BLOCK_DOWN,
     BLOCK_QUERY_NORM, /* [head size], with qk_norm */
     BLOCK_KEY_NORM,
-    BLOCK_ATTENTION_NORM_BIAS, /* with MODEL_NORM_LAYER */
-    BLOCK_FEED_FORWARD_NORM_BIAS,
-    BLOCK_QUERY_BIAS,
-    BLOCK_KEY_BIAS,
-    BLOCK_VALUE_BIAS,
-    BLOCK_OUTPUT_BIAS,
-    BLOCK_GATE_BIAS,
-    BLOCK_UP_BIAS,
-    BLOCK_DOWN_BIAS,
+
     BLOCK_TENSOR_COUNT,
 } BlockTensor;
+
+_Static_assert(BLOCK_TENSOR_COUNT <= 64, "LoraConfig has a bit for each");
 
 typedef enum {
     KEY_SIZE,       /* a whole number from 1; required where the family's default is 0 */
@@ -82,7 +72,7 @@ typedef struct {
     const char *prefix; /* which a file may leave out */
     const char *embedding, *positions, *final_norm, *head;
     const char *blocks;                    /* before a block's number */
-    const char *block[BLOCK_TENSOR_COUNT]; /* by weight; a bias has its weight's module */
+    const char *block[BLOCK_TENSOR_COUNT]; /* by role */
     const char *buffers[4];                /* ends of the names in a file that are not weights */
     QkvStorage qkv;
     bool transposed; /* a block's matrices are [in, out] */

@@ -20,7 +20,7 @@ typedef struct {
     double alpha, dropout;
     bool rslora;
     /* For each layer, a bit for each BlockTensor that is adapted. A fused QKV has the query's. */
-    uint16_t targets[LORA_MAX_LAYERS];
+    uint64_t targets[LORA_MAX_LAYERS];
 
     /* The tokens whose rows replace the embedding's, those of a head that is not tied, or both. */
     TokenRange tokens[LORA_MAX_TOKEN_RANGES];

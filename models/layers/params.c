@@ -38,7 +38,7 @@ int declare_adapter_tensor(const Declaration *at, int adapted, const char *name,
 Tensor bias_of(Tensor weight) {
     weight.is_bias = true;
     weight.columns = 0;
-    weight.split = weight.split == SPLIT_ROWS ? SPLIT_ROWS : SPLIT_NONE;
+    weight.split = weight.split == SPLIT_COLUMNS ? SPLIT_NONE : weight.split;
     return weight;
 }
 

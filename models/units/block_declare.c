@@ -1,33 +1,52 @@
 /* A block's tensors, under its family's names. */
 #include <math.h>
 
-#include "models/config/family.h"
-#include "models/layers/lora.h"
+#include "models/layers/block_scope.h"
 #include "models/units/block.h"
 
-enum { FIRST_BIAS = BLOCK_ATTENTION_NORM_BIAS };
-
-_Static_assert(BLOCK_DOWN_BIAS - FIRST_BIAS == BLOCK_DOWN, "biases are in their weights' order");
+/* The tensors of the norms, self-attention and a dense MLP, by role, or NO_TENSOR. Other layers
+ * declare their own, after these.
+ *
+ * Q, K and V lie side by side, as do gate and up, and so do their biases. The biases of those five
+ * are split like their matrices' rows. Every tensor rank holds the whole of the other vectors, and
+ * their gradients are summed over the tensor ranks. */
+typedef struct {
+    int weights[BLOCK_TENSOR_COUNT], biases[BLOCK_TENSOR_COUNT];
+} BlockTensors;
 
 static bool is_gated(const LayerSpec *spec) {
     return spec->feed_forward.kind == FEED_FORWARD_SWIGLU;
 }
 
-static bool has_tensor(const ModelConfig *config, const LayerSpec *spec, BlockTensor which) {
-    switch (which) {
-    case BLOCK_GATE: return is_gated(spec);
+static bool has_weight(const LayerSpec *spec, BlockTensor role) {
+    switch (role) {
+    case BLOCK_ATTENTION_NORM:
+    case BLOCK_FEED_FORWARD_NORM: return true;
+    case BLOCK_QUERY:
+    case BLOCK_KEY:
+    case BLOCK_VALUE:
+    case BLOCK_OUTPUT: return true;
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->attention.qk_norm;
-    case BLOCK_ATTENTION_NORM_BIAS:
-    case BLOCK_FEED_FORWARD_NORM_BIAS: return config->norm == MODEL_NORM_LAYER;
-    case BLOCK_QUERY_BIAS:
-    case BLOCK_KEY_BIAS:
-    case BLOCK_VALUE_BIAS: return spec->attention.qkv_bias;
-    case BLOCK_OUTPUT_BIAS: return spec->attention.output_bias;
-    case BLOCK_GATE_BIAS: return spec->feed_forward.bias && is_gated(spec);
-    case BLOCK_UP_BIAS:
-    case BLOCK_DOWN_BIAS: return spec->feed_forward.bias;
-    default: return true;
+    case BLOCK_GATE: return is_gated(spec);
+    case BLOCK_UP:
+    case BLOCK_DOWN: return true;
+    default: return false;
+    }
+}
+
+static bool has_bias(const ModelConfig *config, const LayerSpec *spec, BlockTensor role) {
+    switch (role) {
+    case BLOCK_ATTENTION_NORM:
+    case BLOCK_FEED_FORWARD_NORM: return config->norm == MODEL_NORM_LAYER;
+    case BLOCK_QUERY:
+    case BLOCK_KEY:
+    case BLOCK_VALUE: return spec->attention.qkv_bias;
+    case BLOCK_OUTPUT: return spec->attention.output_bias;
+    case BLOCK_GATE:
+    case BLOCK_UP:
+    case BLOCK_DOWN: return spec->feed_forward.bias;
+    default: return false;
     }
 }
 
@@ -57,85 +76,84 @@ static Tensor weight_shape(int64_t hidden, const LayerSpec *spec, BlockTensor wh
     }
 }
 
-static int declare(const Declaration *at, const char *prefix, const LayerSpec *spec,
-                   BlockTensor which) {
-    const ModelConfig *config = at->config;
+static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor role, bool bias) {
+    const ModelConfig *config = scope->at->config;
     const FamilyNames *names = config->family->names;
-    if (!has_tensor(config, spec, which))
+    if (!has_weight(spec, role) || (bias && !has_bias(config, spec, role)))
         return NO_TENSOR;
-    BlockTensor weight = (int)which >= FIRST_BIAS ? which - FIRST_BIAS : which;
-    Tensor tensor = weight_shape(config->hidden, spec, weight);
-    if (names->qkv != QKV_APART && weight >= BLOCK_QUERY && weight <= BLOCK_VALUE)
+    Tensor tensor = weight_shape(config->hidden, spec, role);
+    if (names->qkv != QKV_APART && role >= BLOCK_QUERY && role <= BLOCK_VALUE)
         tensor.in_hf =
             (HfLayout){.parts = 3,
-                       .part = (int)weight - BLOCK_QUERY,
+                       .part = (int)role - BLOCK_QUERY,
                        .run = names->qkv == QKV_FUSED ? tensor.rows : spec->attention.head_size};
-    int index = declare_tensor(at, prefix, names->block[weight],
-                               which == weight ? tensor : bias_of(tensor));
-    Tensor *added = &at->table->tensors[index];
-    added->role = (int)which;
+    int index = scope_declare(scope, role, bias ? bias_of(tensor) : tensor);
+    Tensor *added = &scope->at->table->tensors[index];
     added->in_hf.transposed = names->transposed && added->is_matrix;
-    if (config->family->scales_residual && (which == BLOCK_OUTPUT || which == BLOCK_DOWN))
+    if (config->family->scales_residual && !bias && (role == BLOCK_OUTPUT || role == BLOCK_DOWN))
         added->std /= sqrt(2 * (double)config->layers);
     return index;
 }
 
-/* The layer of `count` neighbours in BlockTensor, with its adapter. A branch adds the bias of the
- * layer that ends it. */
-static Linear declare_linear(const Declaration *at, int layer, const int *tensors,
-                             BlockTensor first, int count) {
-    bool ends_branch = first == BLOCK_OUTPUT || first == BLOCK_DOWN;
-    Linear linear =
-        linear_of(at, tensors + first, ends_branch ? NULL : tensors + FIRST_BIAS + first, count);
-    bool targets[MAX_LINEAR_PARTS];
-    for (int i = 0; i < count; i++)
-        targets[i] = at->config->lora.targets[layer] >> (first + i) & 1;
-    lora_declare(at, targets, &linear);
-    return linear;
+/* Stochastic rounding is keyed by a tensor's index, so a resumed run needs this order to stay. */
+static BlockTensors declare_tensors(const BlockScope *scope, const LayerSpec *spec) {
+    BlockTensors tensors;
+    for (BlockTensor role = 0; role < BLOCK_TENSOR_COUNT; role++)
+        tensors.weights[role] = declare(scope, spec, role, false);
+    for (BlockTensor role = 0; role < BLOCK_TENSOR_COUNT; role++)
+        tensors.biases[role] = declare(scope, spec, role, true);
+    return tensors;
 }
 
-static SelfAttention declare_attention(const Declaration *at, int layer, AttentionSpec spec,
-                                       const int *tensors) {
-    int ranks = at->mesh->size[AXIS_TENSOR];
+/* The layer of `count` neighbours in BlockTensor. A branch adds the bias of the layer that ends
+ * it. */
+static Linear declare_linear(const BlockScope *scope, const BlockTensors *tensors,
+                             BlockTensor first, int count) {
+    bool ends_branch = first == BLOCK_OUTPUT || first == BLOCK_DOWN;
+    return scope_linear(scope, tensors->weights + first,
+                        ends_branch ? NULL : tensors->biases + first, count);
+}
+
+static Norm norm_of(const BlockScope *scope, const BlockTensors *tensors, BlockTensor role) {
+    return (Norm){tensors->weights[role], tensors->biases[role],
+                  (float)scope->at->config->norm_epsilon};
+}
+
+static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec spec,
+                                       const BlockTensors *tensors) {
+    int ranks = scope->at->mesh->size[AXIS_TENSOR];
     spec.heads /= ranks;
     spec.kv_heads = max64(spec.kv_heads / ranks, 1);
-    SelfAttention attention = {.layer = layer,
+    SelfAttention attention = {.layer = scope->layer,
                                .spec = spec,
-                               .query_norm = tensors[BLOCK_QUERY_NORM],
-                               .key_norm = tensors[BLOCK_KEY_NORM],
-                               .norm_epsilon = (float)at->config->norm_epsilon};
-    attention.qkv = declare_linear(at, layer, tensors, BLOCK_QUERY, 3);
-    attention.output = declare_linear(at, layer, tensors, BLOCK_OUTPUT, 1);
+                               .query_norm = tensors->weights[BLOCK_QUERY_NORM],
+                               .key_norm = tensors->weights[BLOCK_KEY_NORM],
+                               .norm_epsilon = (float)scope->at->config->norm_epsilon};
+    attention.qkv = declare_linear(scope, tensors, BLOCK_QUERY, 3);
+    attention.output = declare_linear(scope, tensors, BLOCK_OUTPUT, 1);
     return attention;
 }
 
-static FeedForward declare_feed_forward(const Declaration *at, int layer, const LayerSpec *spec,
-                                        const int *tensors) {
+static FeedForward declare_feed_forward(const BlockScope *scope, const LayerSpec *spec,
+                                        const BlockTensors *tensors) {
     FeedForward mlp = {.kind = spec->feed_forward.kind};
-    mlp.gate_up = is_gated(spec) ? declare_linear(at, layer, tensors, BLOCK_GATE, 2)
-                                 : declare_linear(at, layer, tensors, BLOCK_UP, 1);
-    mlp.down = declare_linear(at, layer, tensors, BLOCK_DOWN, 1);
+    mlp.gate_up = is_gated(spec) ? declare_linear(scope, tensors, BLOCK_GATE, 2)
+                                 : declare_linear(scope, tensors, BLOCK_UP, 1);
+    mlp.down = declare_linear(scope, tensors, BLOCK_DOWN, 1);
     return mlp;
 }
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
-    const FamilyNames *names = at->config->family->names;
-    char prefix[TENSOR_NAME_BYTES / 2];
-    snprintf(prefix, sizeof prefix, "%s%s.%d.", names->prefix, names->blocks, layer);
-    int tensors[BLOCK_TENSOR_COUNT];
-    for (BlockTensor which = 0; which < BLOCK_TENSOR_COUNT; which++)
-        tensors[which] = declare(at, prefix, spec, which);
-    float epsilon = (float)at->config->norm_epsilon;
-    SelfAttention attention = declare_attention(at, layer, spec->attention, tensors);
-    return (Block){.layer = layer,
+    BlockScope scope = block_scope(at, layer);
+    BlockTensors tensors = declare_tensors(&scope, spec);
+    Block block = {.layer = layer,
                    .parallel_residual = spec->parallel_residual,
-                   .attention_norm = {tensors[BLOCK_ATTENTION_NORM],
-                                      tensors[BLOCK_ATTENTION_NORM_BIAS], epsilon},
-                   .feed_forward_norm = {tensors[BLOCK_FEED_FORWARD_NORM],
-                                         tensors[BLOCK_FEED_FORWARD_NORM_BIAS], epsilon},
-                   .attention = attention,
-                   .feed_forward = declare_feed_forward(at, layer, spec, tensors),
-                   .output_bias = tensors[BLOCK_OUTPUT_BIAS],
-                   .down_bias = tensors[BLOCK_DOWN_BIAS],
+                   .attention_norm = norm_of(&scope, &tensors, BLOCK_ATTENTION_NORM),
+                   .feed_forward_norm = norm_of(&scope, &tensors, BLOCK_FEED_FORWARD_NORM),
+                   .output_bias = tensors.biases[BLOCK_OUTPUT],
+                   .down_bias = tensors.biases[BLOCK_DOWN],
                    .residual_dropout = spec->residual_dropout};
+    block.attention = declare_attention(&scope, spec->attention, &tensors);
+    block.feed_forward = declare_feed_forward(&scope, spec, &tensors);
+    return block;
 }

@@ -10,7 +10,8 @@
 
 enum { TENSOR_NAME_BYTES = 112, NO_TENSOR = -1, EMBEDDING_TENSOR = 0 };
 
-typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS } Split;
+/* Rows and columns are split over the tensor axis, and whole experts over the expert group. */
+typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS, SPLIT_EXPERTS } Split;
 
 /* How Hugging Face's file holds a tensor. `parts` neighbours in the table, of one shape, may be
  * fused into one there: it has `run` rows of each in turn. The whole may then be transposed. */
@@ -35,12 +36,13 @@ typedef enum {
 typedef struct {
     char name[TENSOR_NAME_BYTES]; /* as in Hugging Face's files; a part adds "[q]" or the like */
     int64_t rows, columns;        /* [out, in]; a vector is one column */
+    int64_t stack;                /* the experts whose tensors lie one below the other, or 0 */
     bool is_matrix;               /* matrices are decayed and start random */
     bool is_bias;                 /* starts at 0; other vectors start at 1 */
     double std;                   /* of a matrix's first values */
     int unit, group;              /* its unit, and its parameter group */
-    bool follows; /* lies directly after the tensor before it, so that one matmul covers both */
-    Split split;  /* over the tensor axis; every tensor rank holds all of one that is not split */
+    bool follows;    /* lies directly after the tensor before it, so that one matmul covers both */
+    Split split;     /* every tensor rank holds all of one that is not split */
     bool by_kv_head; /* ranks that share a GQA head hold the same part */
     int64_t granule; /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;

@@ -1,0 +1,27 @@
+#include "models/layers/block_scope.h"
+
+#include "models/layers/lora.h"
+
+BlockScope block_scope(const Declaration *at, int layer) {
+    const FamilyNames *names = at->config->family->names;
+    BlockScope scope = {.at = at, .layer = layer};
+    snprintf(scope.prefix, sizeof scope.prefix, "%s%s.%d.", names->prefix, names->blocks, layer);
+    return scope;
+}
+
+int scope_declare(const BlockScope *scope, BlockTensor role, Tensor tensor) {
+    const FamilyNames *names = scope->at->config->family->names;
+    tensor.role = (int)role;
+    return declare_tensor(scope->at, scope->prefix, names->block[role], tensor);
+}
+
+Linear scope_linear(const BlockScope *scope, const int *weights, const int *biases, int count) {
+    const Declaration *at = scope->at;
+    Linear linear = linear_of(at, weights, biases, count);
+    bool targets[MAX_LINEAR_PARTS];
+    for (int i = 0; i < count; i++)
+        targets[i] =
+            at->config->lora.targets[scope->layer] >> at->table->tensors[weights[i]].role & 1;
+    lora_declare(at, targets, &linear);
+    return linear;
+}

@@ -16,12 +16,23 @@
 #include "models/layers/activations.h"
 #include "shard/parallel/tensor_parallel.h"
 
+/* What training asks of the routers. Both are on the device. */
+typedef struct {
+    /* Multiplies the gradient of each layer's and sequence's E · Σ fᵢ·Pᵢ. */
+    const double *balance_scale;
+    /* [layers, 1 + experts]. A layer's first forward pass adds its own tokens' part of those terms,
+     * and then how many of them chose each expert. */
+    double *totals;
+} RouterAccount;
+
 /* The model's inputs, on the device. */
 typedef struct {
     int64_t rows, seq_len;
-    const int32_t *inputs; /* [rows · seq_len] */
-    const int32_t *order;  /* as the embedding_backward operation takes it */
-    Documents documents;   /* that attention and positions stay within */
+    const int32_t *inputs;  /* [rows · seq_len] */
+    const int32_t *order;   /* as the embedding_backward operation takes it */
+    Documents documents;    /* that attention and positions stay within */
+    const int32_t *lengths; /* [rows]: the tokens before each one's padding; NULL for no padding */
+    RouterAccount routers;  /* NULLs, except in training a model with experts */
     /* Of dropout: the step's key, and where the rows lie in the global batch. */
     uint64_t mask_key;
     int64_t first_sequence, sequence_step;

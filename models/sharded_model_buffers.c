@@ -6,22 +6,24 @@
 #include "models/layers/rope_table.h"
 #include "models/sharded_model.h"
 
-static AttentionShape shape_of(const ShardedModel *model, const Block *block, int64_t seq_len) {
+static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
-    return attention_shape(&block->attention, settings->dtype, settings->rows, seq_len,
-                           model->scratch.positions);
+    return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions};
 }
 
 /* The back end plans for one shape of attention, with its window and without. */
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
-    const Block *blocks = model->decoder.blocks, *planned = blocks;
+    PassSize size = size_at(model, seq_len);
+    AttentionShape planned = {0}, shape;
     bool unwindowed = false;
-    for (const Block *block = blocks; block < blocks + model->decoder.layers; block++) {
-        planned = block->attention.spec.window > 0 ? block : planned;
-        unwindowed |= block->attention.spec.window == 0;
+    for (int layer = 0; layer < model->decoder.layers; layer++) {
+        if (!mixer_attention_shape(&model->decoder.blocks[layer].mixer, &size, &shape))
+            continue;
+        planned = shape.window > 0 || planned.heads == 0 ? shape : planned;
+        unwindowed |= shape.window == 0;
     }
-    Workload workload = {.attention = shape_of(model, planned, seq_len),
+    Workload workload = {.attention = planned,
                          .norm_width = model->config->hidden,
                          .also_unwindowed = unwindowed,
                          .also_documents = settings->evaluation_mask,
@@ -101,14 +103,13 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     scratch->rope =
         arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
                    scratch->positions * model->config->rotary_size * (int64_t)sizeof(float));
-    for (int layer = 0; layer < decoder->layers; layer++) {
-        const AttentionSpec *spec = &decoder->blocks[layer].attention.spec;
-        scratch->kv_cache_stride =
-            max64(scratch->kv_cache_stride,
-                  settings->cache_positions * 2 * spec->kv_heads * spec->head_size);
-    }
-    scratch->kv_cache = take_activations(arena, decoder->layers * scratch->kv_cache_stride *
-                                                    dtype_size(settings->dtype));
+    if (!settings->cache_positions)
+        return;
+    scratch->caches = NEW(void *, decoder->layers);
+    for (int layer = 0; layer < decoder->layers; layer++)
+        scratch->caches[layer] =
+            take_activations(arena, mixer_cache_bytes(&decoder->blocks[layer].mixer,
+                                                      settings->dtype, settings->cache_positions));
 }
 
 static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {
@@ -120,10 +121,9 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                                 .recompute = settings->recompute,
                                 .training = settings->backward,
                                 .horizon = settings->offload_horizon};
-    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
-        AttentionShape shape = shape_of(model, block, settings->seq_len);
-        block_need_bytes(block, &shape, tensor_ranks, saved.bytes);
-    }
+    PassSize size = size_at(model, settings->seq_len);
+    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++)
+        block_need_bytes(block, &size, tensor_ranks, saved.bytes);
     model->passes = NEW(Pass, settings->passes);
     for (Pass *pass = model->passes; pass < model->passes + settings->passes; pass++) {
         *pass = (Pass){.device = model->device,
@@ -183,6 +183,7 @@ void sharded_model_free(ShardedModel *model) {
     for (int i = 0; i < model->settings.passes; i++)
         activations_free(&model->passes[i].saved);
     free(model->passes);
+    free(model->scratch.caches);
     for (int i = 0; i < model->group_count; i++)
         param_group_free(&model->groups[i]);
     decoder_free(&model->decoder);

@@ -19,8 +19,8 @@ Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
                       const ParamGrouping *groups, DType dtype, int64_t window);
 void predictor_close(Predictor *predictor);
 
-/* Puts `count` tokens at the positions from `first` on, within the window. The tokens before them
- * are those that were last put there. */
+/* Puts `count` tokens at the positions from `first` on, within the window. `first` is where the
+ * last call ended, or 0 to start a new sequence: a recurrent layer cannot go back. */
 Status predictor_feed(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count);
 /* The first `classes` logits that follow the last token fed. */
 Status predictor_logits(Predictor *predictor, float *logits, int64_t classes);

@@ -83,8 +83,14 @@ typedef struct {
     bool bias;
 } FeedForwardSpec;
 
+/* What a block's first branch is. */
+typedef enum {
+    MIXER_ATTENTION,
+} MixerKind;
+
 /* What one block is made of. A block knows its spec, and assumes nothing of the others'. */
 typedef struct {
+    MixerKind mixer;
     AttentionSpec attention;
     FeedForwardSpec feed_forward;
     bool parallel_residual;

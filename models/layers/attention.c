@@ -27,6 +27,11 @@ void attention_need_bytes(const SelfAttention *attention, const AttentionShape *
     saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
 }
 
+int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions) {
+    const AttentionSpec *spec = &attention->spec;
+    return positions * 2 * spec->kv_heads * spec->head_size * dtype_size(dtype);
+}
+
 /* `qkv` holds the values in a forward pass and their gradients in a backward pass, here and in
  * rotate(). */
 static void normalise_heads(const SelfAttention *attention, const Params *params, const Pass *pass,
@@ -95,10 +100,9 @@ static void attend(const SelfAttention *attention, const Pass *pass, const Atten
     int64_t first = pass->batch.first_position;
     if (first == 0)
         device->backend->attention_forward(device, op);
-    if (!scratch->kv_cache)
+    if (!scratch->caches)
         return;
-    void *cache =
-        dtype_at(pass->dtype, scratch->kv_cache, attention->layer * scratch->kv_cache_stride);
+    void *cache = scratch->caches[attention->layer];
     device->backend->cached_attention(
         device,
         &(CachedAttention){op->shape, first, op->q, op->k, op->v, cache, first ? op->out : NULL});

@@ -18,6 +18,8 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
 /* Raises the sizes of the buffers that it uses to what a shape needs. */
 void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
                           int64_t bytes[SAVED_COUNT]);
+/* Of its KV cache, [positions, 2 · KV heads · head size]. */
+int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions);
 
 /* From the normed input, [tokens, hidden], up to the output's matmul; gives that one's input. */
 const void *attention_forward(const SelfAttention *attention, const Params *params,

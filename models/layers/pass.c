@@ -11,7 +11,7 @@ void pass_begin(Pass *pass, const MicroBatch *batch) {
     pass->own_count = min64(pass->share, pass->tokens - pass->own_first);
     assert(pass->own_count > 0 &&
            batch->first_position + batch->seq_len <= pass->scratch->positions);
-    assert(batch->first_position == 0 || pass->scratch->kv_cache);
+    assert(batch->first_position == 0 || pass->scratch->caches);
 }
 
 void *pass_rows(const Pass *pass, const void *buffer, int64_t token) {

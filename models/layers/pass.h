@@ -38,18 +38,17 @@ typedef struct {
     int64_t first_sequence, sequence_step;
     /* No backward pass follows, so nothing is kept, offloaded or dropped out. */
     bool forward_only;
-    /* With a KV cache: the first token's position. The tokens before it are those that earlier
-     * passes last put at their positions, so 0 starts a new sequence. */
+    /* With caches: the first token's position, which is where the last pass ended, or 0 to start
+     * a new sequence. */
     int64_t first_position;
 } MicroBatch;
 
 typedef struct {
-    int64_t positions;       /* of the longest sequence */
-    float *rope;             /* [positions, rotary size] */
-    void *kv_cache;          /* for each layer [positions, 2 · KV heads · head size]; or NULL */
-    int64_t kv_cache_stride; /* between layers */
-    void *exchange;          /* [tokens, hidden]: matmuls' results on their way to their owners */
-    void *d_hidden;          /* [tokens, hidden] */
+    int64_t positions; /* of the longest sequence */
+    float *rope;       /* [positions, rotary size] */
+    void **caches;     /* by layer, what its mixer carries from pass to pass; or NULL */
+    void *exchange;    /* [tokens, hidden]: matmuls' results on their way to their owners */
+    void *d_hidden;    /* [tokens, hidden] */
     void *d_attended, *d_qkv;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */
     void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
@@ -60,6 +59,12 @@ typedef struct {
 typedef struct {
     int64_t matrix, bias, low, dropped;
 } LinearNeeds;
+
+/* What buffers are sized by: a micro-batch, and the positions of the longest sequence. */
+typedef struct {
+    DType dtype;
+    int64_t rows, seq_len, positions;
+} PassSize;
 
 typedef struct {
     Device *device;

@@ -1,22 +1,21 @@
 #include "models/units/block.h"
 
-void block_need_bytes(const Block *block, const AttentionShape *shape, int tensor_ranks,
+void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks,
                       int64_t bytes[SAVED_COUNT]) {
-    int64_t tokens = shape->batch * shape->seq_len, own = divide_up(tokens, tensor_ranks);
-    int64_t own_bytes = own * block->attention.qkv.in * dtype_size(shape->dtype);
+    int64_t tokens = size->rows * size->seq_len, own = divide_up(tokens, tensor_ranks);
+    int64_t own_bytes = own * mixer_input(&block->mixer)->in * dtype_size(size->dtype);
     saved_need(bytes, SAVED_INPUT, own_bytes);
     saved_need(bytes, SAVED_INPUT_SCALE, norm_scale_bytes(&block->attention_norm, own));
     saved_need(bytes, SAVED_INPUT_NORMED, tensor_ranks * own_bytes);
-    attention_need_bytes(&block->attention, shape, bytes);
+    mixer_need_bytes(&block->mixer, size, bytes);
     saved_need(bytes, SAVED_MIDDLE, block->parallel_residual ? 0 : own_bytes);
     saved_need(bytes, SAVED_MIDDLE_SCALE, norm_scale_bytes(&block->feed_forward_norm, own));
     saved_need(bytes, SAVED_MIDDLE_NORMED, tensor_ranks * own_bytes);
-    feed_forward_need_bytes(&block->feed_forward, shape->dtype, tokens, bytes);
+    feed_forward_need_bytes(&block->feed_forward, size->dtype, tokens, bytes);
 }
 
 void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs) {
-    linear_need(&block->attention.qkv, params, needs);
-    linear_need(&block->attention.output, params, needs);
+    mixer_need_scratch(&block->mixer, params, needs);
     linear_need(&block->feed_forward.gate_up, params, needs);
     linear_need(&block->feed_forward.down, params, needs);
 }
@@ -50,8 +49,8 @@ static Branch branch_at(const Block *block, const Pass *pass, MaskSite site) {
 
 static const void *attention_branch(const Block *block, const Params *params, const Pass *pass,
                                     const void *attended) {
-    return linear_branch_forward(block->attention.output, branch_at(block, pass, MASK_ATTENTION),
-                                 params, pass, attended);
+    return linear_branch_forward(*mixer_output(&block->mixer),
+                                 branch_at(block, pass, MASK_ATTENTION), params, pass, attended);
 }
 
 /* All that the backward pass needs. */
@@ -59,7 +58,7 @@ static void fill_saved(const Block *block, const Params *params, const Pass *pas
                        const BlockBuffers *saved) {
     NormBuffers first = first_norm(saved), second = second_norm(block, saved);
     norm_forward(&block->attention_norm, params, pass, hidden, first);
-    const void *attended = attention_forward(&block->attention, params, pass, first.normed, saved);
+    const void *attended = mixer_forward(&block->mixer, params, pass, first.normed, saved);
     hidden = (Hidden){.residual = first.input};
     if (!block->parallel_residual)
         hidden.branch = attention_branch(block, params, pass, attended);
@@ -101,7 +100,7 @@ static const void *attention_branch_backward(const Block *block, const Params *p
                                              const BlockBuffers *saved) {
     Branch branch = branch_at(block, pass, MASK_ATTENTION);
     const void *d_output = branch_backward(&branch, params, pass, d_hidden);
-    linear_backward(&block->attention.output, params, pass, pass->tokens,
+    linear_backward(mixer_output(&block->mixer), params, pass, pass->tokens,
                     saved->buffers[SAVED_ATTENDED], d_output, pass->scratch->d_attended);
     return pass->scratch->d_attended;
 }
@@ -135,9 +134,9 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
         feed_forward_branch_backward(block, params, pass, d_hidden, saved);
         d_attended = attention_branch_backward(block, params, pass, d_hidden, saved);
     }
-    const void *d_qkv = attention_backward(&block->attention, params, pass, d_attended, saved);
+    const void *d_qkv = mixer_backward(&block->mixer, params, pass, d_attended, saved);
     normed_linear_backward(&(NormedLinear){.norm = &block->attention_norm,
-                                           .linear = &block->attention.qkv,
+                                           .linear = mixer_input(&block->mixer),
                                            .norm_params = params,
                                            .linear_params = params,
                                            .kept = first_norm(saved),

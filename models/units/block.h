@@ -1,24 +1,24 @@
-/* A transformer block: x += attention(norm(x)), then x += feed_forward(norm(x)). With a parallel
+/* A transformer block: x += mixer(norm(x)), then x += feed_forward(norm(x)). With a parallel
  * residual both norms take the block's input. */
 #pragma once
 
-#include "models/layers/attention.h"
 #include "models/layers/feed_forward.h"
+#include "models/layers/mixers/mixer.h"
 #include "models/layers/norm.h"
 
 typedef struct {
     int layer;
     bool parallel_residual;
     Norm attention_norm, feed_forward_norm;
-    SelfAttention attention;
+    Mixer mixer;
     FeedForward feed_forward;
     int output_bias, down_bias; /* of the two branches, or NO_TENSOR */
     double residual_dropout;
 } Block;
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);
-/* Raises the sizes of the saved activations to what it needs at that shape of its attention. */
-void block_need_bytes(const Block *block, const AttentionShape *shape, int tensor_ranks,
+/* Raises the sizes of the saved activations to what it needs at that size. */
+void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks,
                       int64_t bytes[SAVED_COUNT]);
 /* The same for the scratch of its linear layers. */
 void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs);

@@ -25,9 +25,9 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_QUERY:
     case BLOCK_KEY:
     case BLOCK_VALUE:
-    case BLOCK_OUTPUT: return true;
+    case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION;
     case BLOCK_QUERY_NORM:
-    case BLOCK_KEY_NORM: return spec->attention.qk_norm;
+    case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
     case BLOCK_GATE: return is_gated(spec);
     case BLOCK_UP:
     case BLOCK_DOWN: return true;
@@ -134,6 +134,17 @@ static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec sp
     return attention;
 }
 
+static Mixer declare_mixer(const BlockScope *scope, const LayerSpec *spec,
+                           const BlockTensors *tensors) {
+    Mixer mixer = {.kind = spec->mixer};
+    switch (spec->mixer) {
+    case MIXER_ATTENTION:
+        mixer.attention = declare_attention(scope, spec->attention, tensors);
+        break;
+    }
+    return mixer;
+}
+
 static FeedForward declare_feed_forward(const BlockScope *scope, const LayerSpec *spec,
                                         const BlockTensors *tensors) {
     FeedForward mlp = {.kind = spec->feed_forward.kind};
@@ -153,7 +164,7 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
                    .output_bias = tensors.biases[BLOCK_OUTPUT],
                    .down_bias = tensors.biases[BLOCK_DOWN],
                    .residual_dropout = spec->residual_dropout};
-    block.attention = declare_attention(&scope, spec->attention, &tensors);
+    block.mixer = declare_mixer(&scope, spec, &tensors);
     block.feed_forward = declare_feed_forward(&scope, spec, &tensors);
     return block;
 }

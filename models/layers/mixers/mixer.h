@@ -1,0 +1,31 @@
+/* A block's first branch, which mixes the tokens of a sequence: an input linear layer, a core on
+ * this tensor rank's heads, and an output linear layer. The block runs the output layer, and the
+ * input layer's backward pass. A new kind is a member of the union and a case in each function. */
+#pragma once
+
+#include "models/layers/attention.h"
+
+typedef struct {
+    MixerKind kind;
+    union {
+        SelfAttention attention;
+    };
+} Mixer;
+
+const Linear *mixer_input(const Mixer *mixer);
+const Linear *mixer_output(const Mixer *mixer);
+
+/* What it asks of the attention operation, as attention_shape() has it; false if it runs none. */
+bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, AttentionShape *shape);
+/* Raises the sizes of the buffers that it uses. The scratch's d_qkv is as large as SAVED_QKV. */
+void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SAVED_COUNT]);
+void mixer_need_scratch(const Mixer *mixer, const Params *params, LinearNeeds *needs);
+/* Of what generation carries from pass to pass, for a sequence of that many positions. */
+int64_t mixer_cache_bytes(const Mixer *mixer, DType dtype, int64_t positions);
+
+/* From the normed input, [tokens, hidden], to the output layer's input, in SAVED_ATTENDED. */
+const void *mixer_forward(const Mixer *mixer, const Params *params, const Pass *pass,
+                          const void *normed, const BlockBuffers *saved);
+/* From that one's gradient to the gradient of the input layer's result, which it gives. */
+const void *mixer_backward(const Mixer *mixer, const Params *params, const Pass *pass,
+                           const void *d_attended, const BlockBuffers *saved);

@@ -13,6 +13,7 @@ typedef enum {
     ANY_FROZEN,
     ANY_RECOMPUTE,
     BF16_WEIGHTS,
+    DIVIDE_EXPERTS,
     TENSOR_2,
     TENSOR_4,
     TENSOR_8,
@@ -32,6 +33,7 @@ static const Change suggestions[][MAX_CHANGES] = {
     {ANY_RECOMPUTE},
     {ANY_MICRO_BATCH, ANY_RECOMPUTE, ANY_SHARD, RESHARD},
     {BF16_WEIGHTS},
+    {DIVIDE_EXPERTS},
     {TENSOR_2},
     {TENSOR_4},
     {TENSOR_8},
@@ -78,6 +80,17 @@ static const char *change_training(Change change, TrainerConfig *config) {
     }
 }
 
+/* Gives no flags for a change that the job does not have. */
+static Path make_change(Change change, PlanRequest *request) {
+    TrainerConfig *config = &request->config;
+    if (change == DIVIDE_EXPERTS) {
+        config->strategy.expert = planner_most_expert_ranks(config, request->node_ranks);
+        return path_format("--expert-parallel %lld", (long long)config->strategy.expert);
+    }
+    const char *flags = (config->forward_only ? change_any_job : change_training)(change, config);
+    return path_format("%s", flags ? flags : "");
+}
+
 static bool would_fit(const PlanRequest *request) {
     Plan plan;
     if (planner_check(&request->config) != OK)
@@ -89,11 +102,10 @@ static bool would_fit(const PlanRequest *request) {
 static bool try_suggestion(PlanRequest request, const Change *changes, Path *text) {
     *text = (Path){""};
     for (int i = 0; i < MAX_CHANGES && changes[i] != NO_CHANGE; i++) {
-        const char *flags = (request.config.forward_only ? change_any_job : change_training)(
-            changes[i], &request.config);
-        if (!flags)
+        Path flags = make_change(changes[i], &request);
+        if (!flags.text[0])
             return false;
-        *text = path_format("%s%s%s", text->text, i ? " " : "", flags);
+        *text = path_format("%s%s%s", text->text, i ? " " : "", flags.text);
     }
     return would_fit(&request);
 }

@@ -18,14 +18,54 @@ static Status refuse_tensor_degree(const ModelConfig *config, int tensor) {
                 tensor, (long long)config->heads, (long long)config->kv_heads, valid.text);
 }
 
-static Status refuse_shard(int64_t shard, int data_ranks) {
+static bool divides_experts(const TrainerConfig *config, int64_t ranks) {
+    return max64(tensor_table_experts(config->table), 1) % ranks == 0 && config->ranks % ranks == 0;
+}
+
+int planner_most_expert_ranks(const TrainerConfig *config, int limit) {
+    while (limit > 1 && !divides_experts(config, limit))
+        limit--;
+    return limit;
+}
+
+static Status refuse_expert_degree(const TrainerConfig *config) {
+    long long asked = config->strategy.expert, experts = tensor_table_experts(config->table);
+    if (experts == 0)
+        return fail(ERROR_INPUT,
+                    "--expert-parallel %lld has no effect, because the model has no experts; "
+                    "valid values: 1",
+                    asked);
     Path valid = {"1"};
-    for (int size = 2; size <= data_ranks; size++)
-        if (data_ranks % size == 0)
-            valid = path_format("%s, %d", valid.text, size);
+    for (int degree = 2; degree <= config->ranks; degree++)
+        if (divides_experts(config, degree))
+            valid = path_format("%s, %d", valid.text, degree);
     return fail(ERROR_INPUT,
-                "--shard %lld must divide the %d data-parallel ranks; valid values: %s",
-                (long long)shard, data_ranks, valid.text);
+                "--expert-parallel %lld must divide a layer's %lld experts and the number of "
+                "ranks, which is %d; valid values: %s",
+                asked, experts, config->ranks, valid.text);
+}
+
+/* One copy of the state holds whole expert groups. */
+static bool is_valid_shard(const TrainerConfig *config, int64_t shard) {
+    const Strategy *strategy = &config->strategy;
+    return trainer_data_ranks(config) % shard == 0 &&
+           shard * strategy->tensor % strategy->expert == 0;
+}
+
+static Status refuse_shard(const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    int data_ranks = trainer_data_ranks(config);
+    Path valid = {""}, also = {""};
+    for (int size = 1; size <= data_ranks; size++)
+        if (is_valid_shard(config, size))
+            valid = path_format("%s%s%d", valid.text, valid.text[0] ? ", " : "", size);
+    if (strategy->expert > 1)
+        also = path_format(
+            ", and times --tensor-parallel %lld be a multiple of --expert-parallel %lld",
+            (long long)strategy->tensor, (long long)strategy->expert);
+    return fail(ERROR_INPUT,
+                "--shard %lld must divide the %d data-parallel ranks%s; valid values: %s",
+                (long long)strategy->shard, data_ranks, also.text, valid.text);
 }
 
 static int64_t rows_a_rank(const TrainerConfig *config) {
@@ -54,8 +94,10 @@ Status planner_check(const TrainerConfig *config) {
         return fail(ERROR_INPUT,
                     "--tensor-parallel %d must divide the number of ranks, which is %d", tensor,
                     config->ranks);
-    if (strategy->shard != AUTO && trainer_data_ranks(config) % strategy->shard != 0)
-        return refuse_shard(strategy->shard, trainer_data_ranks(config));
+    if (!divides_experts(config, strategy->expert))
+        return refuse_expert_degree(config);
+    if (strategy->shard != AUTO && !is_valid_shard(config, strategy->shard))
+        return refuse_shard(config);
     int64_t micro_batch =
         strategy->micro_batch == AUTO ? 1 : min64(strategy->micro_batch, rows_a_rank(config));
     if (!every_rank_has_tokens(config, micro_batch))
@@ -112,7 +154,7 @@ static void choose_micro_batch(const PlanRequest *request, Plan *plan) {
 
 static void choose_frozen(const PlanRequest *request, Plan *plan) {
     const TrainerConfig *given = &request->config;
-    bool matters = plan->config.strategy.shard > 1 && param_groups_freeze_any(&given->param_groups);
+    bool matters = trainer_shards(&plan->config) && param_groups_freeze_any(&given->param_groups);
     for (int64_t mode = FROZEN_GATHERED; mode <= FROZEN_SHARDED && !plan->fits; mode++)
         if (given->strategy.frozen == AUTO ? matters || mode == FROZEN_SHARDED
                                            : given->strategy.frozen == mode) {
@@ -141,7 +183,7 @@ void planner_choose(const PlanRequest *request, Plan *plan) {
     while (data_ranks % least != 0)
         least--;
     for (int64_t shard = 1; shard <= data_ranks && !plan->fits; shard++)
-        if (given->shard == AUTO ? shard >= least && data_ranks % shard == 0
+        if (given->shard == AUTO ? shard >= least && is_valid_shard(&request->config, shard)
                                  : shard == given->shard) {
             plan->config.strategy.shard = shard;
             choose_recompute(request, plan);

@@ -1,9 +1,9 @@
 /* Chooses the strategy that a job leaves to `auto`, by laying candidates out against a counting
  * arena.
  *
- * A host's ranks shard together, and the group widens until the job fits. Within a group size it
- * takes the least recomputation, then frozen weights that stay gathered, then the largest
- * micro-batch. Every rank gets the same answer.
+ * A host's ranks shard together, and the group widens until it holds the expert group and the job
+ * fits. Within a group size it takes the least recomputation, then frozen weights that stay
+ * gathered, then the largest micro-batch. Every rank gets the same answer.
  */
 #pragma once
 
@@ -29,6 +29,9 @@ typedef struct {
     Traffic traffic; /* of rank 0, in a step */
     int64_t micro_batches;
 } Plan;
+
+/* The most ranks, up to `limit`, that --expert-parallel can be with a shard group to suit. */
+int planner_most_expert_ranks(const TrainerConfig *config, int limit);
 
 /* Refuses a mesh or types that cannot work at any size, with the values that can. */
 Status planner_check(const TrainerConfig *config);

@@ -26,6 +26,10 @@ static void describe_strategy(const Run *run) {
              mesh[AXIS_TENSOR], micro_batches, micro_batches == 1 ? "" : "es",
              (long long)strategy->micro_batch, recompute_name((Recompute)strategy->recompute),
              offload);
+    if (strategy->expert > 1)
+        log_info("experts: %lld of a layer's on each of %lld ranks",
+                 (long long)(tensor_table_experts(trainer->config.table) / strategy->expert),
+                 (long long)strategy->expert);
     log_info("memory: %s on the device and %s on the host, a rank",
              figure_bytes(memory_use_total(&trainer->arena.use, MEMORY_DEVICE)).text,
              figure_bytes(memory_use_total(&trainer->arena.use, MEMORY_HOST)).text);
@@ -64,7 +68,7 @@ static void describe_tuning(const Run *run) {
     if (!param_groups_freeze_any(groups))
         return;
     log_info("trains: %s", param_groups_summary(groups, model, config->table).text);
-    if (config->strategy.shard > 1)
+    if (trainer_shards(config))
         log_info("frozen weights: %s", frozen_weights_name((FrozenWeights)config->strategy.frozen));
     if (!run->start->resume.found)
         warn_of_frozen_rows(run);

@@ -303,8 +303,8 @@ static Status before_update(void *context) {
 
 static void count_traffic(Loop *loop, int64_t step) {
     Traffic now = mesh_traffic(&loop->run->trainer.mesh);
-    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
-        loop->sent[step % RESULT_SLOTS].bytes[axis] = now.bytes[axis] - loop->counted.bytes[axis];
+    for (int kind = 0; kind < TRAFFIC_KINDS; kind++)
+        loop->sent[step % RESULT_SLOTS].bytes[kind] = now.bytes[kind] - loop->counted.bytes[kind];
     loop->counted = now;
 }
 

@@ -205,6 +205,7 @@ Strategy resume_strategy(const Resume *resume, const TrainerConfig *config) {
     const json_t *layout = json_object_get(resume->checkpoint.manifest, "layout");
     if (integer_at(layout, "ranks") != config->ranks ||
         integer_at(layout, "tensor") != strategy.tensor ||
+        max64(integer_at(layout, "expert"), 1) != strategy.expert ||
         integer_at(saved, "seq-len") != config->seq_len ||
         integer_at(saved, "global-batch") != config->global_batch)
         return strategy;

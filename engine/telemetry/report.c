@@ -86,6 +86,8 @@ static void add_costs(Values *values, const StepReport *report, const RunFacts *
     add_whole(values, "traffic", "shard_bytes", report->sent.bytes[AXIS_SHARD]);
     add_whole(values, "traffic", "replicate_bytes", report->sent.bytes[AXIS_REPLICATE]);
     add_whole(values, "traffic", "tensor_bytes", report->sent.bytes[AXIS_TENSOR]);
+    if (report->sent.bytes[TRAFFIC_EXPERTS]) /* in every step of a run that divides experts */
+        add_whole(values, "traffic", "expert_bytes", report->sent.bytes[TRAFFIC_EXPERTS]);
 }
 
 static void add_statistics(Values *values, const Measures *of, const RunFacts *facts) {

@@ -25,7 +25,7 @@ typedef struct {
     int64_t recompute; /* Recompute */
     int64_t save_mode; /* SaveMode */
     int64_t frozen;    /* FrozenWeights */
-    int64_t tensor;
+    int64_t tensor, expert;
     bool reshard_after_forward, offload_activations, offload_optimizer;
     int offload_horizon;
 } Strategy;
@@ -57,6 +57,13 @@ typedef struct {
     bool saves_to_bucket, exports_to_bucket;
     int64_t statistics; /* STATISTICS_ bits */
 } TrainerConfig;
+
+/* Whether any parameter group is sharded. The experts' are so over tensor ranks too. */
+static inline bool trainer_shards(const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    return strategy->shard > 1 ||
+           (tensor_table_experts(config->table) && strategy->tensor > strategy->expert);
+}
 
 static inline int trainer_data_ranks(const TrainerConfig *config) {
     return config->ranks / (int)config->strategy.tensor;

@@ -113,19 +113,29 @@ static Status choose_storage(Choice *choice) {
     return OK;
 }
 
-/* What trains comes first, and then a group for each kind of storage that is used. */
+enum { TRAINED = -1 };
+
+/* Adds a group for the tensors that train or have that storage, if there are any. */
+static void add_group(const Choice *choice, int kind, bool of_experts, ParamGrouping *groups) {
+    bool used = false;
+    for (int i = 0; i < choice->table->count; i++)
+        if ((choice->trains[i] ? TRAINED : (int)choice->storage[i]) == kind &&
+            (choice->table->tensors[i].split == SPLIT_EXPERTS) == of_experts) {
+            groups->group_of[i] = groups->count;
+            used = true;
+        }
+    if (!used)
+        return;
+    groups->of_experts[groups->count] = of_experts;
+    groups->optimizers[groups->count] = kind == TRAINED ? choice->rules->optimizer : NULL;
+    groups->storage[groups->count++] = kind == TRAINED ? STORAGE_OWN : (Storage)kind;
+}
+
+/* What trains comes first, and then each kind of storage. */
 static void fill_groups(const Choice *choice, ParamGrouping *groups) {
-    for (int kind = -1; kind <= STORAGE_NF4; kind++) {
-        bool used = false;
-        for (int i = 0; i < choice->table->count; i++)
-            if ((choice->trains[i] ? -1 : (int)choice->storage[i]) == kind) {
-                groups->group_of[i] = groups->count;
-                used = true;
-            }
-        if (!used)
-            continue;
-        groups->optimizers[groups->count] = kind < 0 ? choice->rules->optimizer : NULL;
-        groups->storage[groups->count++] = kind < 0 ? STORAGE_OWN : (Storage)kind;
+    for (int kind = TRAINED; kind <= STORAGE_NF4; kind++) {
+        add_group(choice, kind, false, groups);
+        add_group(choice, kind, true, groups);
     }
 }
 

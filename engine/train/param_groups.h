@@ -16,8 +16,9 @@ typedef struct {
     int count;
     const Optimizer *optimizers[MAX_PARAM_GROUPS]; /* NULL for a group that is frozen */
     Storage storage[MAX_PARAM_GROUPS];
-    int *group_of;         /* by tensor */
-    ParamOptions *options; /* by tensor */
+    bool of_experts[MAX_PARAM_GROUPS]; /* which are sharded over other ranks than the rest */
+    int *group_of;                     /* by tensor */
+    ParamOptions *options;             /* by tensor */
 } ParamGrouping;
 
 /* Patterns are as tensor_patterns.h has them, and one that has no effect is refused.

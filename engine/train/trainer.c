@@ -10,20 +10,22 @@
 #include "shard/cluster/agreement.h"
 #include "shard/parallel/mesh_check.h"
 
-enum { MAX_FILE_THREADS = 8 };
+enum { MAX_FILE_THREADS = 8, PEERS_ON_A_HOST = 7 };
 
 _Static_assert((int)TIMELINE_STEPS > (int)RESULT_SLOTS + 1, "a step's times must last until read");
 _Static_assert((int)RAMP_STAGES <= (int)MAX_OTHER_LENGTHS, "a length for each stage");
 
 /* The logits of a chunk: on the CPU about a last-level cache, on a GPU enough tokens for the
  * weight-gradient matmul to be bound by arithmetic. The allowances are for what the program and
- * its libraries allocate by themselves: code, contexts, handles and communicators' buffers. */
+ * its libraries allocate by themselves: code, contexts, handles and communicators' buffers. NCCL
+ * gives transfers 32 channels of 14 MiB to each peer on the host; other peers share buffers. */
 typedef struct {
-    int64_t loss_bytes, host, host_per_thread, host_per_group, device, device_per_group;
+    int64_t loss_bytes, host, host_per_thread, host_per_group, device, device_per_group,
+        device_per_peer;
 } Allowances;
 
-static const Allowances cpu_allowances = {32 * MIB, 64 * MIB, 4 * MIB, 5 * MIB, 0, 0};
-static const Allowances cuda_allowances = {GIB, 2 * GIB, 0, 64 * MIB, GIB, 768 * MIB};
+static const Allowances cpu_allowances = {32 * MIB, 64 * MIB, 4 * MIB, 5 * MIB, 0, 0, 0};
+static const Allowances cuda_allowances = {GIB, 2 * GIB, 0, 64 * MIB, GIB, 768 * MIB, 448 * MIB};
 
 int trainer_file_threads(const DeviceSettings *device) {
     return (int)min64(device->threads, MAX_FILE_THREADS);
@@ -39,12 +41,14 @@ static void allow_for_libraries(Trainer *trainer) {
     int groups = 0;
     for (Group group = 0; group < GROUP_COUNT; group++)
         groups += mesh_group_size(&trainer->mesh, group) > 1;
+    int64_t peers = min64(mesh_group_size(&trainer->mesh, GROUP_EXPERT) - 1, PEERS_ON_A_HOST);
     Arena *arena = &trainer->arena;
     arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES,
                 allowed->host + config->device.threads * allowed->host_per_thread +
                     groups * allowed->host_per_group);
     arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES,
-                allowed->device + groups * allowed->device_per_group);
+                allowed->device + groups * allowed->device_per_group +
+                    peers * allowed->device_per_peer);
     if (config->device.graphs && config->backend->has_graphs) {
         arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES, GRAPH_HOST_BYTES);
         arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES, GRAPH_DEVICE_BYTES);
@@ -63,7 +67,7 @@ static void allow_for_libraries(Trainer *trainer) {
 }
 
 /* Where the frozen weights fit whole, so does an adapter for the length of a step. */
-static ParamGroupSpec group_spec(const TrainerConfig *config, int group) {
+static ParamGroupSpec group_spec(const TrainerConfig *config, const Mesh *mesh, int group) {
     const Optimizer *optimizer = config->param_groups.optimizers[group];
     bool whole = config->strategy.frozen == FROZEN_GATHERED;
     bool reshards = config->strategy.reshard_after_forward && !(whole && config->model->lora.rank);
@@ -74,7 +78,9 @@ static ParamGroupSpec group_spec(const TrainerConfig *config, int group) {
                                      .gradient_dtype = config->gradient_dtype,
                                      .offload_optimizer = config->strategy.offload_optimizer,
                                      .threads = trainer_file_threads(&config->device)},
-                           .sharding = DATA_PARALLEL_SHARDING,
+                           .sharding = config->param_groups.of_experts[group]
+                                           ? expert_sharding(mesh)
+                                           : DATA_PARALLEL_SHARDING,
                            .gather.reshard = reshards};
     spec.sharding.stays_gathered = whole && !optimizer;
     if (optimizer)
@@ -82,7 +88,7 @@ static ParamGroupSpec group_spec(const TrainerConfig *config, int group) {
     return spec;
 }
 
-static ModelSettings model_settings(const TrainerConfig *config) {
+static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mesh) {
     const Strategy *strategy = &config->strategy;
     ModelSettings settings = {.dtype = config->dtype,
                               .group_count = config->param_groups.count,
@@ -98,7 +104,7 @@ static ModelSettings model_settings(const TrainerConfig *config) {
                                   strategy->offload_activations ? strategy->offload_horizon : 0,
                               .logit_bytes = allowances_of(config)->loss_bytes};
     for (int i = 0; i < settings.group_count; i++)
-        settings.groups[i] = group_spec(config, i);
+        settings.groups[i] = group_spec(config, mesh, i);
     for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.steps > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;
@@ -122,14 +128,15 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
         .size = {[AXIS_TENSOR] = (int)strategy->tensor,
                  [AXIS_SHARD] = (int)strategy->shard,
                  [AXIS_REPLICATE] = trainer_data_ranks(config) / (int)strategy->shard},
-        .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor)};
+        .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor),
+        .experts = tensor_table_experts(config->table) ? (int)strategy->expert : 0};
     *trainer = (Trainer){.config = *config,
                          .arena = {.backend = config->backend, .device = device},
                          .mesh = mesh_at(shape, rank),
                          .in_flight = NEW(HeadInput, config->order->passes)};
     Arena *arena = &trainer->arena;
     ShardedModel *model = &trainer->model;
-    ModelSettings settings = model_settings(config);
+    ModelSettings settings = model_settings(config, &trainer->mesh);
     sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
     feed_lay_out(&trainer->feed, config->objective, model, arena);
     lay_out_results(trainer);

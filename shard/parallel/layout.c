@@ -7,17 +7,23 @@
 /* The fewest elements that are a multiple of 256 bytes: in bf16, and in NF4. */
 enum { ALIGNMENT = 128, NF4_ALIGNMENT = 64 * NF4_BLOCK };
 
+Sharding expert_sharding(const Mesh *mesh) {
+    if (mesh->experts == mesh->size[AXIS_TENSOR])
+        return DATA_PARALLEL_SHARDING;
+    return (Sharding){GROUP_EXPERT_GATHER, GROUP_EXPERT_REDUCE, GROUP_REPLICATE, false};
+}
+
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh) {
-    int ranks = mesh->size[AXIS_TENSOR];
+    Group over = tensor->split == SPLIT_EXPERTS ? GROUP_EXPERT : GROUP_TENSOR;
+    int ranks = mesh_group_size(mesh, over), rank = mesh_group_rank(mesh, over);
     int replicas = tensor->split == SPLIT_NONE ? ranks : tensor->by_kv_head ? mesh->kv_replicas : 1;
-    Placement placement = {.box = tensor_box(tensor),
-                           .replicas = replicas,
-                           .replica = mesh->place[AXIS_TENSOR] % replicas};
+    Placement placement = {
+        .box = tensor_box(tensor), .replicas = replicas, .replica = rank % replicas};
     bool by_columns = tensor->split == SPLIT_COLUMNS;
     int64_t *first = by_columns ? &placement.box.column : &placement.box.row;
     int64_t *count = by_columns ? &placement.box.columns : &placement.box.rows;
     placement.share = round_up(divide_up(*count, ranks / replicas), tensor->granule);
-    *first = mesh->place[AXIS_TENSOR] / replicas * placement.share;
+    *first = rank / replicas * placement.share;
     *count = max64(0, min64(placement.share, *count - *first));
     placement.held = (Region){placement.box, 0, placement.box.rows * placement.box.columns};
     return placement;

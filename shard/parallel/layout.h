@@ -47,6 +47,8 @@ typedef struct {
 } Sharding;
 
 #define DATA_PARALLEL_SHARDING ((Sharding){GROUP_GATHER, GROUP_REDUCE, GROUP_REPLICATE, false})
+/* Of the tensors that are split by expert. */
+Sharding expert_sharding(const Mesh *mesh);
 
 typedef struct {
     const TensorTable *table;
@@ -60,7 +62,7 @@ typedef struct {
     int64_t size; /* of the state, padding included */
 } Layout;
 
-/* This rank's part of a tensor along the tensor axis, with no offset yet. */
+/* This rank's part of a tensor along the tensor axis or in the expert group, with no offset yet. */
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh);
 
 void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,

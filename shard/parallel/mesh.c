@@ -9,6 +9,9 @@ static const struct {
     [GROUP_REPLICATE] = {"replicate", AXIS_REPLICATE, AXIS_REPLICATE},
     [GROUP_TENSOR] = {"tensor", AXIS_TENSOR, AXIS_TENSOR},
     [GROUP_KV] = {"key/value", AXIS_TENSOR, AXIS_TENSOR},
+    [GROUP_EXPERT] = {"expert", AXIS_TENSOR, AXIS_SHARD},
+    [GROUP_EXPERT_GATHER] = {"experts' gather", AXIS_TENSOR, AXIS_SHARD},
+    [GROUP_EXPERT_REDUCE] = {"experts' reduce", AXIS_TENSOR, AXIS_SHARD},
     [GROUP_WORLD] = {"world", AXIS_TENSOR, AXIS_PIPELINE},
 };
 
@@ -21,7 +24,8 @@ static int stride_of(const Mesh *mesh, Axis axis) {
 }
 
 Mesh mesh_at(MeshShape shape, int rank) {
-    Mesh mesh = {.rank = rank, .kv_replicas = (int)max64(shape.kv_replicas, 1)};
+    Mesh mesh = {
+        .rank = rank, .kv_replicas = (int)max64(shape.kv_replicas, 1), .experts = shape.experts};
     for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
         mesh.size[axis] = (int)max64(shape.size[axis], 1);
         mesh.place[axis] = rank / stride_of(&mesh, axis) % mesh.size[axis];
@@ -29,14 +33,24 @@ Mesh mesh_at(MeshShape shape, int rank) {
     return mesh;
 }
 
+static bool shards_experts(Group group) {
+    return group == GROUP_EXPERT_GATHER || group == GROUP_EXPERT_REDUCE;
+}
+
 int mesh_group_stride(const Mesh *mesh, Group group) {
-    return stride_of(mesh, kinds[group].inner);
+    return shards_experts(group) ? mesh_group_size(mesh, GROUP_EXPERT)
+                                 : stride_of(mesh, kinds[group].inner);
 }
 
 int mesh_group_size(const Mesh *mesh, Group group) {
     if (group == GROUP_KV)
         return mesh->kv_replicas;
-    return stride_of(mesh, kinds[group].outer + 1) / mesh_group_stride(mesh, group);
+    int experts = (int)max64(mesh->experts, 1), span = stride_of(mesh, kinds[group].outer + 1);
+    if (group == GROUP_EXPERT)
+        return experts;
+    if (shards_experts(group)) /* a communicator takes memory, so none is made twice */
+        return mesh->experts && experts != mesh->size[AXIS_TENSOR] ? span / experts : 1;
+    return span / stride_of(mesh, kinds[group].inner);
 }
 
 int mesh_group_rank(const Mesh *mesh, Group group) {
@@ -47,8 +61,8 @@ const char *mesh_group_name(Group group) {
     return kinds[group].name;
 }
 
-Axis mesh_group_axis(Group group) {
-    return kinds[group].outer;
+int mesh_group_traffic(Group group) {
+    return group == GROUP_EXPERT ? TRAFFIC_EXPERTS : (int)kinds[group].outer;
 }
 
 int mesh_data_ranks(const Mesh *mesh) {
@@ -63,6 +77,6 @@ Traffic mesh_traffic(const Mesh *mesh) {
     Traffic traffic = {0};
     for (Group group = 0; group < GROUP_WORLD; group++)
         if (mesh->groups[group])
-            traffic.bytes[mesh_group_axis(group)] += mesh->groups[group]->bytes_sent;
+            traffic.bytes[mesh_group_traffic(group)] += mesh->groups[group]->bytes_sent;
     return traffic;
 }

@@ -17,17 +17,25 @@ typedef enum {
 typedef struct {
     int size[AXIS_COUNT]; /* an axis that is left out has one rank */
     int kv_replicas;      /* tensor ranks that share a GQA head, likewise */
+    int experts;          /* ranks that divide a layer's experts; 0 for a model that has none */
 } MeshShape;
 
 #define ONE_RANK ((MeshShape){.kv_replicas = 1})
 
-/* A group spans a run of neighbouring axes, and has a communicator of its own. */
+/* A group spans a run of neighbouring axes, and has a communicator of its own.
+ *
+ * Experts add no axis. They see the ranks of the first three as another grid: neighbours divide the
+ * experts among them, and the ranks that have the same experts shard those. */
 typedef enum {
     GROUP_GATHER, /* the ranks that shard one copy of the state, for its weights */
     GROUP_REDUCE, /* the same ranks, for its gradients */
     GROUP_REPLICATE,
     GROUP_TENSOR,
-    GROUP_KV, /* the tensor ranks that hold the same GQA head */
+    GROUP_KV,     /* the tensor ranks that hold the same GQA head */
+    GROUP_EXPERT, /* the ranks that divide the experts, and send each other tokens */
+    /* The ranks that shard the same experts, unless those are GROUP_GATHER's. */
+    GROUP_EXPERT_GATHER,
+    GROUP_EXPERT_REDUCE,
     GROUP_WORLD,
     GROUP_COUNT,
 } Group;
@@ -35,13 +43,15 @@ typedef enum {
 typedef struct {
     int rank;
     int size[AXIS_COUNT], place[AXIS_COUNT];
-    int kv_replicas;
+    int kv_replicas, experts;
     Collective *groups[GROUP_COUNT]; /* NULL for a group of one, and until connected */
 } Mesh;
 
-/* What one rank sends along each axis. */
+/* What one rank sends along each axis, and then within GROUP_EXPERT. */
+enum { TRAFFIC_EXPERTS = AXIS_COUNT, TRAFFIC_KINDS };
+
 typedef struct {
-    int64_t bytes[AXIS_COUNT];
+    int64_t bytes[TRAFFIC_KINDS];
 } Traffic;
 
 Mesh mesh_at(MeshShape shape, int rank);
@@ -51,8 +61,8 @@ int mesh_group_rank(const Mesh *mesh, Group group);
 /* The distance between its members, in ranks. */
 int mesh_group_stride(const Mesh *mesh, Group group);
 const char *mesh_group_name(Group group);
-/* The axis that a group's traffic counts toward; any but GROUP_WORLD has one. */
-Axis mesh_group_axis(Group group);
+/* Where a group's traffic counts in a Traffic; any but GROUP_WORLD has a place. */
+int mesh_group_traffic(Group group);
 /* Data-parallel ranks: those that differ along other axes take the same sequences. */
 int mesh_data_ranks(const Mesh *mesh);
 int mesh_data_rank(const Mesh *mesh);

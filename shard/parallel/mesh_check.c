@@ -68,19 +68,47 @@ static Status run_trial(const Trial *trial, Kind kind) {
     return OK;
 }
 
-static Status check_group(Collective *group) {
+/* It also connects every pair of ranks, for which NCCL takes memory at their first transfer. */
+static Status try_all_to_all(const Trial *trial) {
+    Collective *group = trial->group;
+    Device *device = group->device;
+    int64_t total = group->size * (int64_t)COUNT, size = dtype_size(trial->dtype);
+    void *received = dtype_at(trial->dtype, trial->device, total);
+    for (int64_t i = 0; i < total; i++)
+        put(trial, i, (double)(group->rank * total + i) + 1);
+
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_DEVICE, trial->device, trial->host, total * size});
+    collective_all_to_all(group, COUNT * size, trial->device, NULL, received, NULL);
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_HOST, trial->host, received, total * size});
+    TRY(device_wait_stream(device, group->stream));
+
+    for (int64_t i = 0; i < total; i++) {
+        int64_t expected = i / COUNT * total + group->rank * (int64_t)COUNT + i % COUNT + 1;
+        if (get(trial, i) != (double)expected)
+            return fail(ERROR_DEVICE, "all-to-all gave %g for %lld", get(trial, i),
+                        (long long)expected);
+    }
+    return OK;
+}
+
+static Status check_group(Collective *group, bool transfers) {
     static const DType dtypes[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F64};
     Arena arena = {.backend = group->device->backend, .device = group->device};
     int64_t bytes = group->size * (int64_t)COUNT * dtype_size(DTYPE_F64), sent = group->bytes_sent;
-    Trial trial = {.group = group,
-                   .host = arena_take(&arena, MEMORY_HOST, PURPOSE_WORKSPACE, bytes),
-                   .device = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, bytes)};
+    Trial trial = {
+        .group = group,
+        .host = arena_take(&arena, MEMORY_HOST, PURPOSE_WORKSPACE, bytes),
+        .device = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, (1 + transfers) * bytes)};
     Status status = device_check(group->device);
     for (int i = 0; i < COUNT_OF(dtypes); i++)
         for (Kind kind = ALL_GATHER; kind <= ALL_REDUCE && status == OK; kind++) {
             trial.dtype = dtypes[i];
             status = run_trial(&trial, kind);
         }
+    if (transfers && status == OK)
+        status = try_all_to_all(&(Trial){group, DTYPE_F64, trial.host, trial.device});
     group->bytes_sent = sent;
     arena_free(&arena);
     return status;
@@ -89,8 +117,8 @@ static Status check_group(Collective *group) {
 Status mesh_check(const Mesh *mesh) {
     for (Group group = 0; group < GROUP_COUNT; group++)
         if (mesh->groups[group])
-            TRY(error_context(check_group(mesh->groups[group]), "self-check of the %s group",
-                              mesh_group_name(group)));
+            TRY(error_context(check_group(mesh->groups[group], group == GROUP_EXPERT),
+                              "self-check of the %s group", mesh_group_name(group)));
     return OK;
 }
 

@@ -16,9 +16,9 @@ void param_group_free(ParamGroup *group) {
 }
 
 void param_group_plan_traffic(const ParamGroup *group, int64_t micro_batches, Traffic *traffic) {
-    traffic->bytes[mesh_group_axis(group->layout.sharding.gather)] +=
+    traffic->bytes[mesh_group_traffic(group->layout.sharding.gather)] +=
         gatherer_planned_bytes(&group->gatherer, micro_batches);
     for (Group over = 0; over < GROUP_WORLD && group->state.settings.trainable; over++)
-        traffic->bytes[mesh_group_axis(over)] +=
+        traffic->bytes[mesh_group_traffic(over)] +=
             reducer_planned_bytes(&group->reducer, over, micro_batches);
 }

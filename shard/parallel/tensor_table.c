@@ -31,6 +31,13 @@ int64_t tensor_table_parameters(const TensorTable *table) {
     return total;
 }
 
+int64_t tensor_table_experts(const TensorTable *table) {
+    for (int i = 0; i < table->count; i++)
+        if (table->tensors[i].split == SPLIT_EXPERTS)
+            return table->tensors[i].stack;
+    return 0;
+}
+
 void tensor_table_free(TensorTable *table) {
     free(table->tensors);
     *table = (TensorTable){0};

@@ -125,4 +125,6 @@ static inline bool tensor_fits_nf4(const Tensor *tensor) {
 int tensor_table_find(const TensorTable *table, const char *name, int hint);
 /* Without an adapter's. */
 int64_t tensor_table_parameters(const TensorTable *table);
+/* How many experts a layer has, or 0 in a model that has none. */
+int64_t tensor_table_experts(const TensorTable *table);
 void tensor_table_free(TensorTable *table);

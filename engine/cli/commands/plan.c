@@ -23,43 +23,83 @@ static json_t *mesh_to_json(const Plan *plan) {
     const Strategy *strategy = &plan->config.strategy;
     const int64_t *sent = plan->traffic.bytes;
     assert(strategy->shard > 0);
-    return json_pack("{s:I, s:I, s:I, s:b, s:I, s:I, s:s, s:I, s:I, s:{s:I, s:I, s:I}}",
-                     "replicate", (json_int_t)(trainer_data_ranks(&plan->config) / strategy->shard),
-                     "shard", (json_int_t)strategy->shard, "tensor", (json_int_t)strategy->tensor,
-                     "fits", plan->fits, "micro_batch", (json_int_t)strategy->micro_batch,
-                     "micro_batches", (json_int_t)plan->micro_batches, "recompute",
-                     recompute_name((Recompute)strategy->recompute), "device_bytes",
-                     (json_int_t)memory_use_total(&plan->use, MEMORY_DEVICE), "host_bytes",
-                     (json_int_t)memory_use_total(&plan->use, MEMORY_HOST), "bytes_sent", "shard",
-                     (json_int_t)sent[AXIS_SHARD], "replicate", (json_int_t)sent[AXIS_REPLICATE],
-                     "tensor", (json_int_t)sent[AXIS_TENSOR]);
+    json_t *mesh =
+        json_pack("{s:I, s:I, s:I, s:b, s:I, s:I, s:s, s:I, s:I, s:{s:I, s:I, s:I}}", "replicate",
+                  (json_int_t)(trainer_data_ranks(&plan->config) / strategy->shard), "shard",
+                  (json_int_t)strategy->shard, "tensor", (json_int_t)strategy->tensor, "fits",
+                  plan->fits, "micro_batch", (json_int_t)strategy->micro_batch, "micro_batches",
+                  (json_int_t)plan->micro_batches, "recompute",
+                  recompute_name((Recompute)strategy->recompute), "device_bytes",
+                  (json_int_t)memory_use_total(&plan->use, MEMORY_DEVICE), "host_bytes",
+                  (json_int_t)memory_use_total(&plan->use, MEMORY_HOST), "bytes_sent", "shard",
+                  (json_int_t)sent[AXIS_SHARD], "replicate", (json_int_t)sent[AXIS_REPLICATE],
+                  "tensor", (json_int_t)sent[AXIS_TENSOR]);
+    if (tensor_table_experts(plan->config.table))
+        json_object_set_new(mesh, "expert", json_integer(strategy->expert));
+    if (strategy->expert > 1)
+        json_object_set_new(json_object_get(mesh, "bytes_sent"), "expert",
+                            json_integer(sent[TRAFFIC_EXPERTS]));
+    return mesh;
+}
+
+static int64_t bytes_sent(const Plan *plan) {
+    int64_t bytes = 0;
+    for (int kind = 0; kind < TRAFFIC_KINDS; kind++)
+        bytes += plan->traffic.bytes[kind];
+    return bytes;
+}
+
+/* Lists the meshes with the request's tensor and expert ranks. Gives the one with train's own
+ * choice of the shard group, and what it sends, or NULL if that does not fit. */
+static json_t *list_shard_groups(Report *report, PlanRequest request, int64_t *sent) {
+    Strategy *strategy = &request.config.strategy;
+    strategy->shard = AUTO;
+    if (planner_check(&request.config) != OK)
+        return NULL;
+    Plan usual, plan;
+    json_t *chosen = NULL;
+    planner_choose(&request, &usual);
+    *sent = bytes_sent(&usual);
+    int data_ranks = trainer_data_ranks(&request.config);
+    for (strategy->shard = 1; strategy->shard <= data_ranks; strategy->shard++) {
+        if (data_ranks % strategy->shard != 0 || planner_check(&request.config) != OK)
+            continue;
+        planner_choose(&request, &plan);
+        json_t *mesh = mesh_to_json(&plan);
+        json_array_append_new(report->meshes, mesh);
+        if (usual.fits && strategy->shard == usual.config.strategy.shard)
+            chosen = mesh;
+    }
+    return chosen;
+}
+
+/* The same for every expert group. Gives the one that sends least, within a node if any fits. */
+static json_t *list_expert_groups(Report *report, PlanRequest request) {
+    Strategy *strategy = &request.config.strategy;
+    int most = planner_most_expert_ranks(&request.config, request.config.ranks);
+    json_t *best = NULL;
+    int64_t least = 0, sent = 0;
+    for (strategy->expert = 1; strategy->expert <= most; strategy->expert++) {
+        json_t *mesh = list_shard_groups(report, request, &sent);
+        if (mesh && (!best || (strategy->expert <= request.node_ranks && sent < least))) {
+            best = mesh;
+            least = sent;
+        }
+    }
+    return best;
 }
 
 /* The recommendation is the least tensor parallelism at which the job fits and every rank has a
- * sequence to work on, within a node, with train's own choice of the shard group. */
+ * sequence to work on, within a node. */
 static void list_meshes(Report *report) {
     PlanRequest request = *report->request;
     Strategy *strategy = &request.config.strategy;
     bool settled = false;
     for (strategy->tensor = 1; strategy->tensor <= request.config.ranks; strategy->tensor++) {
-        Plan usual, plan;
-        strategy->shard = AUTO;
-        if (planner_check(&request.config) != OK)
-            continue;
-        planner_choose(&request, &usual);
-        int data_ranks = trainer_data_ranks(&request.config);
-        for (strategy->shard = 1; strategy->shard <= data_ranks; strategy->shard++) {
-            if (data_ranks % strategy->shard != 0)
-                continue;
-            planner_choose(&request, &plan);
-            json_t *mesh = mesh_to_json(&plan);
-            json_array_append_new(report->meshes, mesh);
-            bool in_node = strategy->tensor <= request.node_ranks;
-            if (!settled && usual.fits && strategy->shard == usual.config.strategy.shard &&
-                (in_node || !report->recommended)) {
-                report->recommended = mesh;
-                settled = data_ranks <= request.config.global_batch;
-            }
+        json_t *mesh = list_expert_groups(report, request);
+        if (mesh && !settled && (strategy->tensor <= request.node_ranks || !report->recommended)) {
+            report->recommended = mesh;
+            settled = trainer_data_ranks(&request.config) <= request.config.global_batch;
         }
     }
 }
@@ -95,22 +135,28 @@ static void print_json(const Report *report) {
 }
 
 static void print_meshes(const Report *report) {
-    printf("\n%9s %5s %6s  %5s %-9s %11s  %11s %11s %11s\n", "replicate", "shard", "tensor",
-           "micro", "recompute", "device", "shard sends", "replicate", "tensor");
+    bool experts = tensor_table_experts(report->plan.config.table) > 0;
+    printf("\n%9s %5s %6s%s  %5s %-9s %11s  %11s %11s %11s%s\n", "replicate", "shard", "tensor",
+           experts ? " expert" : "", "micro", "recompute", "device", "shard sends", "replicate",
+           "tensor", experts ? "      expert" : "");
     for (size_t i = 0; i < json_array_size(report->meshes); i++) {
         const json_t *mesh = json_array_get(report->meshes, i),
                      *sent = json_object_get(mesh, "bytes_sent");
-        printf("%9lld %5lld %6lld  %5lld %-9s %11s  %11s %11s %11s%s\n",
-               report_number(mesh, "replicate"), report_number(mesh, "shard"),
-               report_number(mesh, "tensor"), report_number(mesh, "micro_batch"),
+        printf("%9lld %5lld %6lld", report_number(mesh, "replicate"), report_number(mesh, "shard"),
+               report_number(mesh, "tensor"));
+        if (experts)
+            printf(" %6lld", report_number(mesh, "expert"));
+        printf("  %5lld %-9s %11s  %11s %11s %11s", report_number(mesh, "micro_batch"),
                json_string_value(json_object_get(mesh, "recompute")),
                figure_bytes(report_number(mesh, "device_bytes")).text,
                figure_bytes(report_number(sent, "shard")).text,
                figure_bytes(report_number(sent, "replicate")).text,
-               figure_bytes(report_number(sent, "tensor")).text,
-               mesh == report->recommended                   ? "  recommended"
-               : json_is_true(json_object_get(mesh, "fits")) ? ""
-                                                             : "  does not fit");
+               figure_bytes(report_number(sent, "tensor")).text);
+        if (experts)
+            printf(" %11s", figure_bytes(report_number(sent, "expert")).text);
+        printf("%s\n", mesh == report->recommended                   ? "  recommended"
+                       : json_is_true(json_object_get(mesh, "fits")) ? ""
+                                                                     : "  does not fit");
     }
 }
 
@@ -132,7 +178,9 @@ static void print_text(const Report *report) {
            (long long)strategy->shard, (long long)strategy->tensor,
            (long long)strategy->micro_batch, recompute_name((Recompute)strategy->recompute),
            save_mode_name((SaveMode)strategy->save_mode));
-    if (freezes && strategy->shard > 1)
+    if (tensor_table_experts(config->table))
+        printf(" --expert-parallel %lld", (long long)strategy->expert);
+    if (freezes && trainer_shards(config))
         printf(" --frozen-weights %s", frozen_weights_name((FrozenWeights)strategy->frozen));
     printf("\n");
     if (options->device_memory == AUTO)
@@ -149,6 +197,9 @@ static void print_text(const Report *report) {
            figure_bytes(plan->traffic.bytes[AXIS_SHARD]).text,
            figure_bytes(plan->traffic.bytes[AXIS_REPLICATE]).text,
            figure_bytes(plan->traffic.bytes[AXIS_TENSOR]).text);
+    if (strategy->expert > 1)
+        printf("and among the experts' ranks, if routing is balanced: %s\n",
+               figure_bytes(plan->traffic.bytes[TRAFFIC_EXPERTS]).text);
     printf("a checkpoint: %s before compression\n",
            figure_bytes(plan_checkpoint_bytes(config)).text);
     print_meshes(report);

@@ -194,6 +194,7 @@ static Strategy strategy_of(const Options *options) {
                       .save_mode = options->save_mode,
                       .frozen = options->frozen_weights,
                       .tensor = options->tensor_parallel,
+                      .expert = options->expert_parallel,
                       .reshard_after_forward = options->reshard_after_forward,
                       .offload_activations = options->offload & OFFLOAD_ACTIVATIONS,
                       .offload_optimizer = options->offload & OFFLOAD_OPTIMIZER,

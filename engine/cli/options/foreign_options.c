@@ -77,6 +77,7 @@ static const struct {
      "--attention takes the fastest kernel by default"},
     {"fsdp fsdp_config fsdp_version deepspeed", "ranks shard by default; see --nproc, --shard and --offload"},
     {"tensor_parallel_size", "use --tensor-parallel"},
+    {"expert_parallel_size", "use --expert-parallel"},
     {"gpu_memory_limit max_memory", "use --device-memory"},
     {"use_cpu", "use --device cpu"},
     {"full_determinism", "use --deterministic"},

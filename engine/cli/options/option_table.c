@@ -277,6 +277,11 @@ const Option option_table[] = {
      .type = TYPE_INTEGER, .offset = AT(tensor_parallel), .form = "N", .fallback = "1", .min = 1,
      .max = MAX_RANKS,
      .help = "Split each layer over N ranks."},
+    {.name = "expert-parallel", .group = "Mesh", .commands = MESH, .role = ROLE_FREE,
+     .type = TYPE_INTEGER, .offset = AT(expert_parallel), .form = "N", .fallback = "1", .min = 1,
+     .max = MAX_RANKS,
+     .help = "Divide each layer's experts among N ranks, which send each other tokens. They are "
+             "among the ranks that shard the model or split its layers."},
     {.name = "reshard-after-forward", .group = "Mesh", .commands = MESH, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(reshard_after_forward), .form = "off|on", .fallback = "on",
      .help = "Free a block's gathered weights after its forward pass. With off, they are kept "

@@ -11,6 +11,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 
 /* The CPU aligns a buffer of this size or more to it. */
@@ -136,6 +137,8 @@ typedef struct {
     /* On STREAM_COMPUTE, which owns the workspace. */
     void (*matmul)(Device *device, const Matmul *op);
     void (*biased_matmul)(Device *device, const BiasedMatmul *op); /* NULL where there is none */
+    void (*grouped_matmul)(Device *device, const GroupedMatmul *op);
+    void (*grouped_sum_rows)(Device *device, const GroupedSumRows *op);
     void (*dequantize)(Device *device, const Dequantize *op);
     void (*embedding_forward)(Device *device, const EmbeddingForward *op);
     void (*embedding_backward)(Device *device, const EmbeddingBackward *op);

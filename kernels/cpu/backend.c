@@ -223,6 +223,15 @@ static void matmul(Device *device, const Matmul *op) {
         gemms_for(&cpu->instructions, op->a.dtype)->matmul(op, cpu->workspace);
 }
 
+/* Never oneDNN's: it compiles a kernel for each number of rows, and these change with every call.
+ */
+static void grouped_matmul(Device *device, const GroupedMatmul *op) {
+    assert(matmul_is_tuned(&op->matmul));
+    CpuDevice *cpu = cpu_of(device);
+    if (!device_failed(device))
+        gemms_for(&cpu->instructions, op->matmul.a.dtype)->grouped_matmul(op, cpu->workspace);
+}
+
 static void attention_forward(Device *device, const Attention *op) {
     assert(attention_shape_is_valid(&op->shape));
     CpuDevice *cpu = cpu_of(device);
@@ -263,6 +272,7 @@ KERNEL(head_norm_forward, HeadNorm, op)
 KERNEL(head_norm_backward, HeadNorm, op, cpu_of(device)->workspace)
 KERNEL(add_rows, AddRows, op)
 KERNEL(sum_rows, SumRows, op)
+KERNEL(grouped_sum_rows, GroupedSumRows, op)
 KERNEL(dropout, Dropout, op)
 KERNEL(rope, Rope, op)
 KERNEL(swiglu_forward, Swiglu, op)
@@ -299,6 +309,8 @@ const Backend cpu_backend = {
     .zero = zero,
     .accumulate = accumulate,
     .matmul = matmul,
+    .grouped_matmul = grouped_matmul,
+    .grouped_sum_rows = grouped_sum_rows,
     .dequantize = dequantize,
     .embedding_forward = embedding_forward,
     .embedding_backward = embedding_backward,

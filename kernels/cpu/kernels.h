@@ -3,6 +3,7 @@
  * they ask for. */
 #pragma once
 
+#include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
     int64_t (*attention_scratch_bytes)(const AttentionShape *shape, int threads);
 
     void (*matmul)(const Matmul *op, void *scratch);
+    void (*grouped_matmul)(const GroupedMatmul *op, void *scratch);
     void (*attention_forward)(const Attention *op, void *scratch);
     void (*attention_backward)(const Attention *op, void *scratch);
 } CpuGemms;
@@ -24,6 +26,7 @@ typedef struct {
     void (*head_norm_backward)(const HeadNorm *op, void *scratch);
     void (*add_rows)(const AddRows *op);
     void (*sum_rows)(const SumRows *op);
+    void (*grouped_sum_rows)(const GroupedSumRows *op);
     void (*dropout)(const Dropout *op);
     void (*dequantize)(const Dequantize *op);
     void (*embedding_forward)(const EmbeddingForward *op);

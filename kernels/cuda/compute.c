@@ -80,6 +80,31 @@ static Status multiply(CudaDevice *cuda, const Matmul *op, const void *bias) {
 ENTRY(matmul, Matmul, false, multiply(cuda, op, NULL))
 ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->matmul, op->bias))
 
+/* The groups' sizes change with every call, so these are never held back for a graph. */
+void cuda_grouped_matmul(Device *device, const GroupedMatmul *op) {
+    CudaDevice *cuda = cuda_device(device);
+    cudaStream_t stream = cuda_stream(device, STREAM_COMPUTE);
+    for (int64_t group = 0, first = 0; group < op->groups.count && device_begin_call(device);
+         first += op->groups.sizes[group++]) {
+        const Matmul part = grouped_matmul_part(op, group, first);
+        if (part.k == 0)
+            launch_plain_matmul(stream, &part);
+        device_end_call(device, op->groups.sizes[group] == 0
+                                    ? OK
+                                    : gemm_cache_run(cuda->gemm_cache, &part,
+                                                     grouped_matmul_bias(op, group),
+                                                     cuda->workspace, false));
+    }
+}
+
+void cuda_grouped_sum_rows(Device *device, const GroupedSumRows *op) {
+    cudaStream_t stream = cuda_stream(device, STREAM_COMPUTE);
+    if (!device_begin_call(device))
+        return;
+    launch_grouped_sum_rows(stream, op);
+    device_end_call(device, cuda_status(cudaGetLastError(), "launching grouped_sum_rows"));
+}
+
 #define ATTENTION(name, pass)                                                                      \
     ENTRY(name, Attention, take_from_attention(&own, &taken),                                      \
           attention_run(&cuda->attention, pass, op, variables, cuda->workspace))

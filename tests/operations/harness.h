@@ -84,6 +84,7 @@ typedef struct {
 extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[], rope_tests[],
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
+extern const Test grouped_matmul_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 
@@ -186,6 +187,8 @@ void check_derivative(const Derivative *derivative);
         harness.backend->operation(harness.device, op);                                            \
     }
 DEFINE_QUEUE(matmul)
+DEFINE_QUEUE(grouped_matmul)
+DEFINE_QUEUE(grouped_sum_rows)
 DEFINE_QUEUE(dequantize)
 DEFINE_QUEUE(embedding_forward)
 DEFINE_QUEUE(embedding_backward)

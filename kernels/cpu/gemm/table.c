@@ -6,6 +6,7 @@ const CpuGemms VARIANT(gemms) = {
     .matmul_scratch_bytes = VARIANT(matmul_scratch_bytes),
     .attention_scratch_bytes = VARIANT(attention_scratch_bytes),
     .matmul = VARIANT(matmul),
+    .grouped_matmul = VARIANT(grouped_matmul),
     .attention_forward = VARIANT(attention_forward),
     .attention_backward = VARIANT(attention_backward),
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
+#include "kernels/grouped_matmul.h"
 
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 
@@ -12,6 +13,7 @@ void VARIANT(head_norm_forward)(const HeadNorm *op);
 void VARIANT(head_norm_backward)(const HeadNorm *op, void *scratch);
 void VARIANT(add_rows)(const AddRows *op);
 void VARIANT(sum_rows)(const SumRows *op);
+void VARIANT(grouped_sum_rows)(const GroupedSumRows *op);
 void VARIANT(dropout)(const Dropout *op);
 void VARIANT(dequantize)(const Dequantize *op);
 void VARIANT(embedding_forward)(const EmbeddingForward *op);

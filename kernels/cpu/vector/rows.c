@@ -39,3 +39,21 @@ void VARIANT(sum_rows)(const SumRows *op) {
     for (int64_t task = 0; task < op->period * bands; task++)
         sum_band(*op, task / bands, task % bands * BAND);
 }
+
+void VARIANT(grouped_sum_rows)(const GroupedSumRows *op) {
+#pragma omp parallel if (row_groups_total(op->groups) * op->width > PARALLEL_ELEMENTS)
+    for (int64_t group = 0, first = 0; group < op->groups.count;
+         first += op->groups.sizes[group++]) {
+        const SumRows part = {.dtype = op->dtype,
+                              .gradient_dtype = op->gradient_dtype,
+                              .tokens = op->groups.sizes[group],
+                              .width = op->width,
+                              .period = 1,
+                              .x = dtype_at(op->dtype, op->x, first * op->width),
+                              .sums = dtype_at(op->gradient_dtype, op->sums, group * op->width),
+                              .accumulate = op->accumulate};
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t column = 0; column < op->width; column += BAND)
+            sum_band(part, 0, column);
+    }
+}

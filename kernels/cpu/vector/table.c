@@ -10,6 +10,7 @@ const CpuKernels VARIANT(kernels) = {
     .head_norm_backward = VARIANT(head_norm_backward),
     .add_rows = VARIANT(add_rows),
     .sum_rows = VARIANT(sum_rows),
+    .grouped_sum_rows = VARIANT(grouped_sum_rows),
     .dropout = VARIANT(dropout),
     .dequantize = VARIANT(dequantize),
     .embedding_forward = VARIANT(embedding_forward),

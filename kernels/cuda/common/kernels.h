@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/common/variables.h"
+#include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 
 #ifdef __cplusplus
@@ -35,6 +36,7 @@ void launch_head_norm_backward(cudaStream_t stream, const HeadNorm *op, void *sc
 
 void launch_add_rows(cudaStream_t stream, const AddRows *op);
 void launch_sum_rows(cudaStream_t stream, const SumRows *op, void *scratch);
+void launch_grouped_sum_rows(cudaStream_t stream, const GroupedSumRows *op);
 
 void launch_dropout(cudaStream_t stream, const Dropout *op, const Variables *variables);
 /* words[0] = 0, and words[i · stride] = random_bits(key, i) / 2 for i from 1 to `count`, where the

@@ -145,7 +145,8 @@ static Status parse_state(const json_t *state, bool nested, BnbTensor *tensor) {
     if (json_array_size(shape) != 2 || min64(rows, columns) < 1 ||
         max64(rows, columns) > INT32_MAX / 2)
         return fail(ERROR_INPUT, "its shape is not that of a matrix");
-    tensor->shape = (FileShape){rows, columns};
+    tensor->rows = rows;
+    tensor->columns = columns;
     TRY(json_need_integer(state, "blocksize", 1, INT32_MAX, &tensor->block_size));
     if (!nested)
         return OK;
@@ -200,7 +201,7 @@ Status bnb_locate(const BnbIndex *index, const File *files, const char *name, Bn
     const Lookup lookup = {index, files, name};
     *tensor = (BnbTensor){0};
     TRY(read_state(&lookup, tensor));
-    int64_t count = tensor->shape.rows * tensor->shape.columns;
+    int64_t count = tensor->rows * tensor->columns;
     TRY(find_codes(&lookup, count, &tensor->codes));
 
     float stored[NF4_LEVEL_COUNT];
@@ -260,7 +261,7 @@ static Status read_run(const File *files, const BnbTensor *tensor, int64_t first
 
 Status bnb_read(const File *files, const BnbTensor *tensor, int64_t first, int64_t count,
                 float *values) {
-    assert(first >= 0 && first + count <= tensor->shape.rows * tensor->shape.columns);
+    assert(first >= 0 && first + count <= tensor->rows * tensor->columns);
     for (int64_t done = 0; done < count; done += READ_ELEMENTS)
         TRY(read_run(files, tensor, first + done, first + min64(done + READ_ELEMENTS, count),
                      values + done));

@@ -33,7 +33,7 @@ enum { BNB_NESTED_LEVELS = 256 };
 /* It owns nothing, and outlives the index. */
 typedef struct {
     /* As transformers holds it in memory, but a Conv1D's is transposed, to [outputs, inputs]. */
-    FileShape shape;
+    int64_t rows, columns;
     int64_t block_size; /* elements that share a scale */
     BnbPlace codes, scales;
     /* With double quantisation a scale is a byte, and stands for

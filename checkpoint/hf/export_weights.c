@@ -8,77 +8,131 @@
 
 _Static_assert(4 * MODEL_MAX_WIDTH <= EXPORT_STRIPE, "a stripe holds a row of any tensor");
 
+/* A tensor of the files. */
+typedef struct {
+    int tensor; /* its first part */
+    int slice;
+    DType dtype;
+    int64_t bytes;
+} Entry;
+
 typedef struct {
     const ExportedModel *model;
     const ExportRequest *request;
     ExportWriter *output;
+    Entry *entries;
+    int count;
     float *values;   /* [EXPORT_STRIPE] */
     float *gathered; /* [EXPORT_CHUNK] */
     void *converted; /* [EXPORT_CHUNK] */
 } Writer;
 
-static Status fetch(Writer *writer, int index, const Region *region, float *values) {
+static Status fetch(Writer *writer, const Entry *entry, int part, const Region *region,
+                    float *values) {
     const ExportRequest *request = writer->request;
+    int index = entry->tensor + part;
     if (request->cancelled && request->cancelled(request->context))
         return fail(ERROR_SYSTEM, "it was interrupted");
     TRY(writer->model->read(writer->model->context, 0, index, MASTER_SLOT, region, values));
-    for (int64_t i = 0; request->dtype == DTYPE_F16 && i < region->count; i++)
+    for (int64_t i = 0; entry->dtype == DTYPE_F16 && i < region->count; i++)
         if (isfinite(values[i]) && fabsf(values[i]) >= 65520)
             return fail(ERROR_INPUT, "%s has a value of %g, which fp16 cannot hold; export in bf16",
                         writer->model->table->tensors[index].name, values[i]);
     return OK;
 }
 
-/* Writes every `stride`th value. */
-static Status emit(Writer *writer, const float *values, int64_t count, int64_t stride) {
-    DType dtype = writer->request->dtype;
-    for (int64_t done = 0; done < count; done += EXPORT_CHUNK) {
-        int64_t part = min64(EXPORT_CHUNK, count - done);
-        for (int64_t i = 0; stride > 1 && i < part; i++)
-            writer->gathered[i] = values[(done + i) * stride];
-        dtype_from_floats(dtype, writer->converted, stride > 1 ? writer->gathered : values + done,
-                          part);
-        TRY(export_writer_append(writer->output, writer->converted, part * dtype_size(dtype)));
-    }
-    return OK;
+/* At most EXPORT_CHUNK. */
+static Status emit(Writer *writer, DType dtype, const float *values, int64_t count) {
+    dtype_from_floats(dtype, writer->converted, values, count);
+    return export_writer_append(writer->output, writer->converted, count * dtype_size(dtype));
 }
 
-/* `index` is that of a tensor's first part, here and below. */
-static Status write_rows(Writer *writer, int index) {
-    const Tensor *tensor = &writer->model->table->tensors[index];
+/* One part's run of rows in one turn. */
+static Status write_run(Writer *writer, const Entry *entry, int part, int64_t turn) {
+    const Tensor *tensor = &writer->model->table->tensors[entry->tensor + part];
     int64_t run = tensor->in_hf.run * tensor->columns;
-    for (int64_t start = 0; start < tensor_elements(tensor); start += run)
-        for (int part = 0; part < tensor->in_hf.parts; part++)
-            for (int64_t done = 0; done < run; done += STATE_CHUNK) {
-                Region region = {tensor_box(tensor), start + done, min64(STATE_CHUNK, run - done)};
-                TRY(fetch(writer, index + part, &region, writer->values));
-                TRY(emit(writer, writer->values, region.count, 1));
-            }
-    return OK;
-}
-
-static Status write_columns(Writer *writer, int index) {
-    const Tensor *tensor = &writer->model->table->tensors[index];
-    int64_t most = EXPORT_STRIPE / hf_rows(tensor), run = tensor->in_hf.run;
-    for (int64_t first = 0; first < tensor->columns; first += most) {
-        int64_t width = min64(most, tensor->columns - first);
-        for (int part = 0; part < tensor->in_hf.parts; part++)
-            for (int64_t row = 0; row < tensor->rows; row += run)
-                TRY(fetch(writer, index + part, &(Region){{row, first, run, width}, 0, run * width},
-                          writer->values + hf_row(tensor + part, row) * width));
-        for (int64_t column = 0; column < width; column++)
-            TRY(emit(writer, writer->values + column, hf_rows(tensor), width));
+    for (int64_t done = 0; done < run; done += STATE_CHUNK) {
+        Region region = {tensor_box(tensor), turn * run + done, min64(STATE_CHUNK, run - done)};
+        TRY(fetch(writer, entry, part, &region, writer->values));
+        for (int64_t i = 0; i < region.count; i += EXPORT_CHUNK)
+            TRY(emit(writer, entry->dtype, writer->values + i,
+                     min64(EXPORT_CHUNK, region.count - i)));
     }
     return OK;
 }
 
-/* Where the file that starts with tensor `first` ends. */
-static int file_end(const Writer *writer, int first) {
+static Status write_rows(Writer *writer, const Entry *entry) {
+    const Tensor *tensor = &writer->model->table->tensors[entry->tensor];
+    if (entry->slice != HF_WHOLE)
+        return write_run(writer, entry, 0, entry->slice);
+    for (int64_t turn = 0; turn < tensor->rows / tensor->in_hf.run; turn++)
+        for (int part = 0; part < tensor->in_hf.parts; part++)
+            TRY(write_run(writer, entry, part, turn));
+    return OK;
+}
+
+/* Some columns of one matrix, as [rows, width]. A gate's rows come before up's even where the file
+ * has them alternate. */
+static Status fetch_stripe(Writer *writer, const Entry *entry, int64_t matrix, int64_t first,
+                           int64_t width) {
+    const Tensor *tensors = &writer->model->table->tensors[entry->tensor];
+    for (int part = 0; part < tensors->in_hf.parts; part++) {
+        const Tensor *tensor = &tensors[part];
+        int64_t run = tensor->in_hf.run,
+                rows = tensor->in_hf.stack ? tensor->rows / tensor->stack : tensor->rows;
+        for (int64_t row = 0; row < rows; row += run)
+            TRY(fetch(writer, entry, part,
+                      &(Region){{matrix * rows + row, first, run, width}, 0, run * width},
+                      writer->values +
+                          (tensor->in_hf.stack ? row : hf_run(tensor, row).row) * width));
+    }
+    return OK;
+}
+
+static Status write_stripe(Writer *writer, const Entry *entry, int64_t rows, int64_t width) {
+    bool alternate = writer->model->table->tensors[entry->tensor].in_hf.gated;
+    int64_t count = 0;
+    for (int64_t column = 0; column < width; column++)
+        for (int64_t row = 0; row < rows; row++) {
+            int64_t held = alternate ? row % 2 * (rows / 2) + row / 2 : row;
+            writer->gathered[count++] = writer->values[held * width + column];
+            if (count == EXPORT_CHUNK) {
+                TRY(emit(writer, entry->dtype, writer->gathered, count));
+                count = 0;
+            }
+        }
+    return emit(writer, entry->dtype, writer->gathered, count);
+}
+
+static Status write_columns(Writer *writer, const Entry *entry) {
+    const Tensor *tensor = &writer->model->table->tensors[entry->tensor];
+    int64_t rows = hf_rows(tensor, HF_WHOLE), most = EXPORT_STRIPE / rows;
+    for (int64_t matrix = 0; matrix < (tensor->in_hf.stack ? tensor->stack : 1); matrix++)
+        for (int64_t first = 0; first < tensor->columns; first += most) {
+            int64_t width = min64(most, tensor->columns - first);
+            TRY(fetch_stripe(writer, entry, matrix, first, width));
+            TRY(write_stripe(writer, entry, rows, width));
+        }
+    return OK;
+}
+
+static Status write_entry(Writer *writer, const Entry *entry) {
+    return writer->model->table->tensors[entry->tensor].in_hf.transposed
+               ? write_columns(writer, entry)
+               : write_rows(writer, entry);
+}
+
+static Path name_of(const Writer *writer, const Entry *entry) {
     const TensorTable *table = writer->model->table;
+    return hf_name_in_files(table,
+                            hf_slice_name(&table->tensors[entry->tensor], entry->slice).text);
+}
+
+/* Where the file that starts with entry `first` ends. */
+static int file_end(const Writer *writer, int first) {
     int end = first;
-    for (int64_t bytes = 0; end < table->count; end += table->tensors[end].in_hf.parts) {
-        const Tensor *tensor = &table->tensors[end];
-        bytes += hf_rows(tensor) * tensor->columns * dtype_size(writer->request->dtype);
+    for (int64_t bytes = 0; end < writer->count; end++) {
+        bytes += writer->entries[end].bytes;
         if (end > first && bytes > writer->request->max_file_bytes)
             break;
     }
@@ -88,40 +142,59 @@ static int file_end(const Writer *writer, int first) {
 static Status write_file(Writer *writer, const char *name, SafetensorsHeader header, int first,
                          int end) {
     const Tensor *tensors = writer->model->table->tensors;
-    for (int i = first; i < end; i += tensors[i].in_hf.parts)
-        safetensors_add(&header, hf_name(&tensors[i]).text, hf_shape(&tensors[i]),
-                        writer->request->dtype);
+    const Entry *entries = writer->entries;
+    for (const Entry *entry = entries + first; entry < entries + end; entry++)
+        safetensors_add(&header, name_of(writer, entry).text,
+                        hf_shape(&tensors[entry->tensor], entry->slice), entry->dtype);
     int64_t bytes;
     char *text = safetensors_finish(&header, &bytes);
     Status status;
     TRY_OR_DONE(export_writer_add(writer->output, name, bytes + header.data_bytes));
     TRY_OR_DONE(export_writer_append(writer->output, text, bytes));
-    for (int i = first; i < end; i += tensors[i].in_hf.parts)
-        TRY_OR_DONE(tensors[i].in_hf.transposed ? write_columns(writer, i) : write_rows(writer, i));
+    for (int i = first; i < end; i++)
+        TRY_OR_DONE(write_entry(writer, &entries[i]));
 done:
     free(text);
     return status;
 }
 
 static Status write_index(Writer *writer, json_t *weight_map) {
-    json_int_t parameters = tensor_table_parameters(writer->model->table);
-    return export_writer_put_json(
-        writer->output, SAFETENSORS_INDEX_NAME,
-        json_pack("{s:{s:I, s:I}, s:O}", "metadata", "total_parameters", parameters, "total_size",
-                  parameters * dtype_size(writer->request->dtype), "weight_map", weight_map));
+    json_int_t parameters = tensor_table_parameters(writer->model->table), bytes = 0;
+    for (int i = 0; i < writer->count; i++)
+        bytes += writer->entries[i].bytes;
+    return export_writer_put_json(writer->output, SAFETENSORS_INDEX_NAME,
+                                  json_pack("{s:{s:I, s:I}, s:O}", "metadata", "total_parameters",
+                                            parameters, "total_size", bytes, "weight_map",
+                                            weight_map));
+}
+
+static void add_entry(Writer *writer, int index, int slice) {
+    const Tensor *tensor = &writer->model->table->tensors[index];
+    DType dtype = tensor->in_hf.fp32 ? DTYPE_F32 : writer->request->dtype;
+    APPEND(writer->entries, writer->count) = (Entry){
+        index, slice, dtype, file_shape_elements(hf_shape(tensor, slice)) * dtype_size(dtype)};
 }
 
 static Writer writer_open(const ExportedModel *model, const ExportRequest *request,
                           ExportWriter *output) {
-    return (Writer){model,
-                    request,
-                    output,
-                    NEW(float, EXPORT_STRIPE),
-                    NEW(float, EXPORT_CHUNK),
-                    NEW(float, EXPORT_CHUNK)};
+    Writer writer = {.model = model,
+                     .request = request,
+                     .output = output,
+                     .values = NEW(float, EXPORT_STRIPE),
+                     .gathered = NEW(float, EXPORT_CHUNK),
+                     .converted = NEW(float, EXPORT_CHUNK)};
+    const Tensor *tensors = model->table->tensors;
+    for (int i = 0; i < model->table->count; i += tensors[i].in_hf.parts)
+        if (hf_is_published_apart(&tensors[i]))
+            for (int slice = 0; slice < hf_slices(&tensors[i]); slice++)
+                add_entry(&writer, i, slice);
+        else
+            add_entry(&writer, i, HF_WHOLE);
+    return writer;
 }
 
 static void writer_close(Writer *writer) {
+    free(writer->entries);
     free(writer->values);
     free(writer->gathered);
     free(writer->converted);
@@ -133,14 +206,14 @@ Status export_weights(const ExportedModel *model, const ExportRequest *request,
     Writer writer = writer_open(model, request, output);
     json_t *weight_map = json_object();
     int files = 0;
-    for (int first = 0; first < model->table->count; first = file_end(&writer, first))
+    for (int first = 0; first < writer.count; first = file_end(&writer, first))
         files++;
     for (int file = 1, first = 0, end; file <= files; file++, first = end) {
         Path name = files == 1 ? path_format(SAFETENSORS_NAME)
                                : path_format(SAFETENSORS_PART_NAME, file, files);
         end = file_end(&writer, first);
         for (int i = first; i < end; i++)
-            json_object_set_new(weight_map, hf_name(&model->table->tensors[i]).text,
+            json_object_set_new(weight_map, name_of(&writer, &writer.entries[i]).text,
                                 json_string(name.text));
         TRY_OR_DONE(write_file(&writer, name.text, (SafetensorsHeader){0}, first, end));
     }
@@ -157,7 +230,7 @@ Status export_weights_signed(const ExportedModel *model, const ExportRequest *re
     Writer writer = writer_open(model, request, output);
     SafetensorsHeader header = {0};
     safetensors_sign(&header);
-    Status status = write_file(&writer, name, header, 0, model->table->count);
+    Status status = write_file(&writer, name, header, 0, writer.count);
     writer_close(&writer);
     return status;
 }

@@ -1,4 +1,7 @@
-/* Where a logical tensor lies in the tensor of Hugging Face's file that holds it. */
+/* Where a logical tensor lies in Hugging Face's files.
+ *
+ * A tensor of a file is one matrix, or one for each expert of a stack; a vector is one column. A
+ * stack may instead be kept apart, in slices: a tensor for each expert's gate, up or down. */
 #pragma once
 
 #include "checkpoint/hf/safetensors.h"
@@ -7,23 +10,34 @@
 /* The head's name inside transformers 5, whatever a family's files call it. */
 #define HEAD_MODULE "lm_head"
 
+/* In place of a slice's number: the tensor with all its parts or experts. */
+enum { HF_WHOLE = -1 };
+
+/* The name of the whole in transformers' memory. */
 static inline Path hf_name(const Tensor *tensor) {
     return path_format("%.*s", (int)strcspn(tensor->name, "["), tensor->name);
 }
 
-/* Of all the parts together, before any transposing. */
-static inline int64_t hf_rows(const Tensor *tensor) {
-    return tensor->rows * tensor->in_hf.parts;
-}
+/* How many slices a file may have in its place; 0 for most tensors. */
+int hf_slices(const Tensor *tensor);
+/* Whether the published files, and so an export, have those. */
+bool hf_is_published_apart(const Tensor *tensor);
+/* As hf_name(), for a slice or HF_WHOLE. */
+Path hf_slice_name(const Tensor *tensor, int slice);
 
-/* Where one of the tensor's rows is among those. */
-static inline int64_t hf_row(const Tensor *tensor, int64_t row) {
-    const HfLayout *in_hf = &tensor->in_hf;
-    return (row / in_hf->run * in_hf->parts + in_hf->part) * in_hf->run + row % in_hf->run;
-}
+/* A name in memory as the published files spell it, and the other way round. */
+Path hf_name_in_files(const TensorTable *table, const char *name);
+Path hf_name_in_memory(const TensorTable *table, const char *name);
 
-static inline FileShape hf_shape(const Tensor *tensor) {
-    if (tensor->in_hf.transposed)
-        return (FileShape){tensor->columns, hf_rows(tensor)};
-    return (FileShape){hf_rows(tensor), tensor->is_matrix ? tensor->columns : 0};
-}
+/* The rows of one matrix, with all its parts, before any transposing. */
+int64_t hf_rows(const Tensor *tensor, int slice);
+FileShape hf_shape(const Tensor *tensor, int slice);
+
+/* `count` rows of a tensor, which are rows of one matrix of the whole, `step` apart. */
+typedef struct {
+    int64_t matrix, row, step, count;
+} HfRun;
+
+/* The longest from one of the tensor's rows on. It never leaves a slice, which is the tensor's
+ * `in_hf.run` rows. */
+HfRun hf_run(const Tensor *tensor, int64_t row);

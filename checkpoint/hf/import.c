@@ -23,17 +23,20 @@ typedef struct {
     BnbIndex bnb;
 } Listing;
 
-/* Each name that a file may use, as import_open_some() takes them. */
+/* Each name that a file may use, as import_open_some() takes them. A slice's number, from 1, is
+ * added in multiples of the table's size. */
 static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
     const FamilyNames *family = config->family->names;
     size_t prefix = strlen(family->prefix);
     json_t *names = json_object();
-    for (int i = 0; i < table->count; i += table->tensors[i].in_hf.parts) {
-        Path name = hf_name(&table->tensors[i]);
-        json_object_set_new(names, name.text, json_integer(i));
-        if (strncmp(name.text, family->prefix, prefix) == 0)
-            json_object_set_new(names, name.text + prefix, json_integer(i));
-    }
+    for (int i = 0; i < table->count; i += table->tensors[i].in_hf.parts)
+        for (int slice = HF_WHOLE; slice < hf_slices(&table->tensors[i]); slice++) {
+            Path name = hf_slice_name(&table->tensors[i], slice);
+            json_t *number = json_integer(i + (slice + 1) * (json_int_t)table->count);
+            json_object_set_new(names, name.text, number);
+            if (strncmp(name.text, family->prefix, prefix) == 0)
+                json_object_set(names, name.text + prefix, number);
+        }
     const char *heads[] = {HEAD_MODULE, family->head};
     for (int i = 0; i < COUNT_OF(heads); i++)
         json_object_set_new(names, path_format("%s.weight", heads[i]).text,
@@ -50,14 +53,17 @@ static bool is_buffer(const FamilyNames *family, const char *name) {
 
 /* bitsandbytes has turned a transposed matrix back. */
 static Status locate_quantized(const Listing *listing, const char *name, const Tensor *tensor,
-                               StoredTensor *stored) {
+                               int slice, StoredTensor *stored) {
     BnbTensor found;
+    int64_t rows = hf_rows(tensor, slice);
+    if (tensor->in_hf.stack && slice == HF_WHOLE)
+        return fail(ERROR_INPUT, "a fused stack of experts cannot be read in NF4");
     TRY(bnb_locate(&listing->bnb, listing->import->files, name, &found));
-    if (found.shape.rows != hf_rows(tensor) || found.shape.columns != tensor->columns)
+    if (found.rows != rows || found.columns != tensor->columns)
         return fail(ERROR_INPUT,
                     "its shape is [%lld, %lld], and the configuration makes it [%lld, %lld]",
-                    (long long)found.shape.rows, (long long)found.shape.columns,
-                    (long long)hf_rows(tensor), (long long)tensor->columns);
+                    (long long)found.rows, (long long)found.columns, (long long)rows,
+                    (long long)tensor->columns);
     for (int part = 0; part < tensor->in_hf.parts; part++)
         *(stored[part].quantized = NEW(BnbTensor, 1)) = found;
     return OK;
@@ -70,24 +76,33 @@ static Status add_tensor(const Listing *listing, const json_t *known, int file, 
                     "the %s that config.json describes has no such tensor; give the weights and "
                     "the config.json of one language model, unquantised or in NF4",
                     import->config->family->architecture);
-    int index = (int)json_integer_value(known);
-    if (index == IMPORT_IGNORED)
+    json_int_t number = json_integer_value(known), count = import->table->count;
+    if (number == IMPORT_IGNORED)
         return OK;
-    bool is_copy = index == IMPORT_TIED_COPY;
-    const Tensor *tensor = &import->table->tensors[is_copy ? EMBEDDING_TENSOR : index];
+    bool is_copy = number == IMPORT_TIED_COPY;
+    int index = is_copy ? EMBEDDING_TENSOR : (int)(number % count),
+        slice = is_copy ? HF_WHOLE : (int)(number / count) - 1;
+    const Tensor *tensor = &import->table->tensors[index];
     StoredTensor *stored = is_copy ? &import->tied_copy : &import->tensors[index];
+    if (stored->found && (slice == HF_WHOLE) == (stored->slices != NULL))
+        return fail(ERROR_INPUT, "the weights have these experts both fused and apart");
+    if (slice != HF_WHOLE) {
+        if (!stored->found)
+            *stored = (StoredTensor){.found = true, .slices = NEW(StoredTensor, hf_slices(tensor))};
+        stored = &stored->slices[slice];
+    }
     if (stored->found)
         return fail(ERROR_INPUT, "it is also in %s", import->files[stored->file].path);
     const Header *header = &listing->headers[file];
     StoredTensor place = {.found = true, .file = file};
     bool quantized = bnb_is_quantized(&listing->bnb, name);
     if (!quantized)
-        TRY(safetensors_locate(json_object_get(header->entries, name), hf_shape(tensor),
+        TRY(safetensors_locate(json_object_get(header->entries, name), hf_shape(tensor, slice),
                                &place.dtype, &place.offset));
     place.offset += header->start;
     for (int part = 0; part < tensor->in_hf.parts; part++)
         stored[part] = place;
-    return quantized ? locate_quantized(listing, name, tensor, stored) : OK;
+    return quantized ? locate_quantized(listing, name, tensor, slice, stored) : OK;
 }
 
 static Status add_tensors(const Listing *listing, const json_t *names) {
@@ -98,8 +113,11 @@ static Status add_tensors(const Listing *listing, const json_t *names) {
         json_object_foreach(listing->headers[file].entries, name, entry) {
             if (!is_buffer(import->config->family->names, name) &&
                 !bnb_is_companion(&listing->bnb, name))
-                TRY(error_context(add_tensor(listing, json_object_get(names, name), file, name),
-                                  "%s: %.200s", import->files[file].path, name));
+                TRY(error_context(
+                    add_tensor(listing,
+                               json_object_get(names, hf_name_in_memory(import->table, name).text),
+                               file, name),
+                    "%s: %.200s", import->files[file].path, name));
         }
     }
     return OK;
@@ -179,6 +197,22 @@ Status import_open_some(const char *path, const json_t *names, const ModelConfig
     return open_listed(add_file, path, names, import);
 }
 
+static Status check_found(const Import *import, int index) {
+    const TensorTable *table = import->table;
+    const Tensor *tensor = &table->tensors[index];
+    const StoredTensor *stored = &import->tensors[index];
+    int slice = stored->slices || (!stored->found && hf_is_published_apart(tensor)) ? 0 : HF_WHOLE;
+    while (stored->slices && slice < hf_slices(tensor) && stored->slices[slice].found)
+        slice++;
+    if (stored->slices ? slice == hf_slices(tensor) : stored->found)
+        return OK;
+    return fail(ERROR_INPUT, "the weights lack %s%s",
+                hf_name_in_files(table, hf_slice_name(tensor, slice).text).text,
+                index > 0 && index == table->head
+                    ? "; if it is the embedding, set tie_word_embeddings to true"
+                    : "");
+}
+
 Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
                    Import *import) {
     *import = (Import){.config = config, .table = table};
@@ -187,12 +221,7 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
     json_decref(names);
     TRY(status);
     for (int i = 0; i < table->count; i++)
-        if (!import->tensors[i].found)
-            return fail(ERROR_INPUT, "%s: the weights lack %s%s", folder,
-                        hf_name(&table->tensors[i]).text,
-                        i > 0 && i == table->head
-                            ? "; if it is the embedding, set tie_word_embeddings to true"
-                            : "");
+        TRY(error_context(check_found(import, i), "%s", folder));
     return OK;
 }
 
@@ -200,8 +229,14 @@ void import_close(Import *import) {
     for (int i = 0; i < import->file_count; i++)
         file_close(&import->files[i]);
     free(import->files);
-    for (int i = 0; import->tensors && i < import->table->count; i++)
-        free(import->tensors[i].quantized);
+    for (int i = 0; import->tensors && i < import->table->count; i++) {
+        StoredTensor *stored = &import->tensors[i];
+        for (int slice = 0; stored->slices && slice < hf_slices(&import->table->tensors[i]);
+             slice++)
+            free(stored->slices[slice].quantized);
+        free(stored->slices);
+        free(stored->quantized);
+    }
     free(import->tied_copy.quantized);
     free(import->tensors);
     *import = (Import){0};
@@ -232,15 +267,21 @@ static Status check_tied_copy(const Import *import, int64_t position, int64_t co
                 import->files[import->tied_copy.file].path, import->config->family->names->head);
 }
 
-static Status read_rows(const Import *import, int index, const Region *region, float *values) {
+/* Of a region within one slice, if the tensor is in slices. */
+static Status read_rows(const Import *import, int index, const StoredTensor *stored,
+                        const Region *region, float *values) {
     const Tensor *tensor = &import->table->tensors[index];
-    int64_t columns = tensor->columns, run = tensor->in_hf.run * columns;
+    int64_t columns = tensor->columns, rows = hf_rows(tensor, HF_WHOLE);
     for (int64_t done = 0, count; done < region->count; done += count) {
         Stretch stretch = region_stretch(region, columns, done);
-        count = min64(min64(stretch.count, READ_ELEMENTS), run - stretch.position % run);
-        int64_t position =
-            hf_row(tensor, stretch.position / columns) * columns + stretch.position % columns;
-        TRY(read_values(import, &import->tensors[index], position, count, values + done));
+        int64_t row = stretch.position / columns, column = stretch.position % columns;
+        HfRun run = hf_run(tensor, row);
+        int64_t stored_row =
+            import->tensors[index].slices ? row % tensor->in_hf.run : run.matrix * rows + run.row;
+        int64_t position = stored_row * columns + column;
+        count = min64(min64(stretch.count, READ_ELEMENTS),
+                      (run.step == 1 ? run.count : 1) * columns - column);
+        TRY(read_values(import, stored, position, count, values + done));
         if (index == EMBEDDING_TENSOR && import->tied_copy.found)
             TRY(check_tied_copy(import, position, count, values + done));
     }
@@ -248,34 +289,50 @@ static Status read_rows(const Import *import, int index, const Region *region, f
 }
 
 /* In a transposed tensor it is a column that is contiguous. Rows and columns count in the box. */
-static Status read_columns(const Import *import, int index, const Region *region, float *values) {
+static Status read_columns(const Import *import, int index, const StoredTensor *stored,
+                           const Region *region, float *values) {
     const Tensor *tensor = &import->table->tensors[index];
     const Box *box = &region->box;
-    int64_t run = tensor->in_hf.run;
+    int64_t rows = hf_rows(tensor, HF_WHOLE);
     float read[READ_ELEMENTS];
     for (int64_t column = 0; column < box->columns; column++) {
         int64_t row = divide_up(region->first - column, box->columns),
                 end = divide_up(region->first + region->count - column, box->columns);
         for (int64_t count; row < end; row += count) {
-            count = min64(min64(end - row, READ_ELEMENTS), run - (box->row + row) % run);
-            TRY(read_values(import, &import->tensors[index],
-                            (box->column + column) * hf_rows(tensor) +
-                                hf_row(tensor, box->row + row),
-                            count, read));
+            HfRun run = hf_run(tensor, box->row + row);
+            count = min64(min64(end - row, READ_ELEMENTS / run.step), run.count);
+            TRY(read_values(import, stored,
+                            (run.matrix * tensor->columns + box->column + column) * rows + run.row,
+                            (count - 1) * run.step + 1, read));
             for (int64_t i = 0; i < count; i++)
-                values[(row + i) * box->columns + column - region->first] = read[i];
+                values[(row + i) * box->columns + column - region->first] = read[i * run.step];
         }
     }
     return OK;
 }
 
-Status import_read(const Import *import, int tensor, const Region *region, float *values) {
-    const StoredTensor *stored = &import->tensors[tensor];
-    Status status = import->table->tensors[tensor].in_hf.transposed && !stored->quantized
-                        ? read_columns(import, tensor, region, values)
-                        : read_rows(import, tensor, region, values);
+static Status read_stored(const Import *import, int index, const StoredTensor *stored,
+                          const Region *region, float *values) {
+    Status status = import->table->tensors[index].in_hf.transposed && !stored->quantized
+                        ? read_columns(import, index, stored, region, values)
+                        : read_rows(import, index, stored, region, values);
     for (int file = 0; file < import->file_count; file++)
         if (file == stored->file || stored->quantized) /* whose parts may be in any file */
             TRY(file_check_unchanged(&import->files[file]));
     return status;
+}
+
+Status import_read(const Import *import, int tensor, const Region *region, float *values) {
+    const StoredTensor *stored = &import->tensors[tensor];
+    if (!stored->slices)
+        return read_stored(import, tensor, stored, region, values);
+    const Box *box = &region->box;
+    int64_t rows = import->table->tensors[tensor].in_hf.run, end = region->first + region->count;
+    for (Region part = *region; part.first < end; part.first += part.count) {
+        int64_t slice = (box->row + part.first / box->columns) / rows;
+        part.count = min64(end, ((slice + 1) * rows - box->row) * box->columns) - part.first;
+        TRY(read_stored(import, tensor, &stored->slices[slice], &part,
+                        values + (part.first - region->first)));
+    }
+    return OK;
 }

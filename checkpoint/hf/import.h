@@ -5,12 +5,13 @@
 #include "models/config/config.h"
 #include "shard/parallel/tensor_table.h"
 
-typedef struct {
+typedef struct StoredTensor {
     bool found;
     int file;
     DType dtype;
     int64_t offset;       /* of its data in the file */
     BnbTensor *quantized; /* NULL unless bitsandbytes stored it, in place of the three above */
+    struct StoredTensor *slices; /* NULL unless it is a stack that is kept apart, in these */
 } StoredTensor;
 
 typedef struct {

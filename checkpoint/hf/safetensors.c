@@ -86,12 +86,21 @@ done:
 }
 
 static json_t *shape_to_json(FileShape shape) {
-    return json_pack(shape.columns ? "[I, I]" : "[I]", (json_int_t)shape.rows,
-                     (json_int_t)shape.columns);
+    json_t *sizes = json_array();
+    for (int i = 0; i < shape.count; i++)
+        json_array_append_new(sizes, json_integer(shape.sizes[i]));
+    return sizes;
+}
+
+int64_t file_shape_elements(FileShape shape) {
+    int64_t elements = 1;
+    for (int i = 0; i < shape.count; i++)
+        elements *= shape.sizes[i];
+    return elements;
 }
 
 static int64_t bytes_of(FileShape shape, DType dtype) {
-    return shape.rows * max64(shape.columns, 1) * dtype_size(dtype);
+    return file_shape_elements(shape) * dtype_size(dtype);
 }
 
 static Status check_shape(const json_t *given, FileShape shape) {

@@ -13,10 +13,12 @@
 #define ADAPTER_CONFIG_NAME "adapter_config.json"
 #define ADAPTER_WEIGHTS_NAME "adapter_model.safetensors"
 
-/* A vector has 0 columns. */
 typedef struct {
-    int64_t rows, columns;
+    int count;
+    int64_t sizes[4];
 } FileShape;
+
+int64_t file_shape_elements(FileShape shape);
 
 /* Gives the entries by name, without the metadata, and where their data starts. It has checked that
  * they cover the rest of the file exactly. */

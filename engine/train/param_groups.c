@@ -99,7 +99,7 @@ static Status choose_storage(Choice *choice) {
         if (*storage == STORAGE_NF4 && !tensor_fits_nf4(tensor))
             return fail(ERROR_INPUT,
                         "--frozen-dtype nf4 cannot store %s: its blocks of %d values would cross "
-                        "from the queries to the keys",
+                        "from one of its fused parts to the next",
                         hf_name(tensor).text, NF4_BLOCK);
         any_nf4 |= *storage == STORAGE_NF4;
     }

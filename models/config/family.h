@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "models/config/config.h"
+#include "shard/parallel/tensor_table.h"
 
 /* The roles of a block's modules. A bias has its weight's. */
 typedef enum {
@@ -67,7 +68,8 @@ typedef enum {
     QKV_FUSED_BY_HEAD, /* [head][q, k, v][head size] */
 } QkvStorage;
 
-/* Modules, to which ".weight" or ".bias" is added. All but the head's follow the prefix. */
+/* Modules as transformers' memory has them, to which ".weight" or ".bias" is added, or parameters
+ * that are bare. All but the head's follow the prefix. */
 typedef struct {
     const char *prefix; /* which a file may leave out */
     const char *embedding, *positions, *final_norm, *head;
@@ -76,6 +78,8 @@ typedef struct {
     const char *buffers[4];                /* ends of the names in a file that are not weights */
     QkvStorage qkv;
     bool transposed; /* a block's matrices are [in, out] */
+    StackFiles stacks;
+    Renaming renamed;
 } FamilyNames;
 
 struct Family {

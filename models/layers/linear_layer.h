@@ -12,7 +12,7 @@ typedef struct {
     int64_t first, rows; /* of the layer's outputs */
 } LinearPart;
 
-/* A is [rank, in], and B is [rows, rank]. For a fused QKV, B runs on into the next two tensors. */
+/* A is [rank, in], and B is [rows, rank]. For a fused matrix, B runs on through its parts. */
 typedef struct {
     int a, b;
     int64_t first, rows;

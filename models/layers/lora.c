@@ -30,24 +30,25 @@ static int declare_b(const Declaration *at, int weight) {
 void lora_declare(const Declaration *at, const bool targets[MAX_LINEAR_PARTS], Linear *linear) {
     const LoraConfig *config = &at->config->lora;
     const LinearPart *parts = linear->parts;
-    int fused = at->table->tensors[parts->weight].in_hf.parts;
     Lora *lora = &linear->lora;
     *lora = (Lora){.rank = config->rank,
                    .first_column = declared_part(at, parts->weight).box.column,
                    .scale = config->rank ? (float)lora_scale(config) : 0,
                    .dropout = config->dropout};
-    for (int i = 0; i < linear->part_count; i += fused)
-        if (targets[i]) {
-            lora->pairs[lora->count] =
-                (LoraPair){.a = declare_a(at, parts[i].weight, lora->count > 0),
-                           .first = parts[i].first,
-                           .rows = fused * parts[i].rows};
-            lora->count++;
-        }
+    for (int i = 0, end; i < linear->part_count; i = end) {
+        end = i + at->table->tensors[parts[i].weight].in_hf.parts;
+        if (!targets[i])
+            continue;
+        lora->pairs[lora->count] =
+            (LoraPair){.a = declare_a(at, parts[i].weight, lora->count > 0),
+                       .first = parts[i].first,
+                       .rows = parts[end - 1].first + parts[end - 1].rows - parts[i].first};
+        lora->count++;
+    }
     for (LoraPair *pair = lora->pairs; pair < lora->pairs + lora->count; pair++) {
         int weight = at->table->tensors[pair->a].adapts;
         pair->b = declare_b(at, weight);
-        for (int part = 1; part < fused; part++)
+        for (int part = 1; part < at->table->tensors[weight].in_hf.parts; part++)
             declare_b(at, weight + part);
     }
 }

@@ -3,15 +3,19 @@
 #include "base/memory.h"
 #include "base/normal.h"
 #include "base/random.h"
+#include "models/config/family.h"
 
 /* The parts of a fused tensor are told apart by the ends of their names. */
 static int append(const Declaration *at, Tensor tensor) {
-    static const char *const parts[] = {"[q]", "[k]", "[v]"};
+    static const char *const of_two[] = {"gate", "up"}, *const of_three[] = {"q", "k", "v"};
+    HfLayout *in_hf = &tensor.in_hf;
     size_t length = strlen(tensor.name);
-    if (tensor.in_hf.parts > 1)
-        snprintf(tensor.name + length, sizeof tensor.name - length, "%s", parts[tensor.in_hf.part]);
-    else
-        tensor.in_hf = (HfLayout){.parts = 1, .run = tensor.rows};
+    in_hf->parts = (int)max64(in_hf->parts, 1);
+    in_hf->run = in_hf->run ? in_hf->run : tensor.rows;
+    if (in_hf->parts > 1)
+        snprintf(tensor.name + length, sizeof tensor.name - length, "[%s]",
+                 in_hf->label ? in_hf->label
+                              : (in_hf->parts == 2 ? of_two : of_three)[in_hf->part]);
     tensor.unit = at->unit;
     tensor.is_matrix = tensor.columns > 0;
     tensor.columns = max64(tensor.columns, 1);
@@ -21,8 +25,17 @@ static int append(const Declaration *at, Tensor tensor) {
 }
 
 int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor) {
-    snprintf(tensor.name, sizeof tensor.name, "%s%s.%s", prefix, module,
-             tensor.is_bias ? "bias" : "weight");
+    HfLayout *in_hf = &tensor.in_hf;
+    if (tensor.stack) {
+        in_hf->stack = &at->config->family->names->stacks;
+        in_hf->run = tensor.rows / tensor.stack / (in_hf->gated ? 2 : 1);
+        in_hf->transposed = in_hf->stack->form == STACKS_TRANSPOSED;
+        in_hf->bare = true;
+    }
+    snprintf(tensor.name, sizeof tensor.name, "%s%s%s", prefix, module,
+             !in_hf->bare                     ? tensor.is_bias ? ".bias" : ".weight"
+             : tensor.stack && tensor.is_bias ? "_bias"
+                                              : "");
     tensor.std = at->config->std;
     return append(at, tensor);
 }

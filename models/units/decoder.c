@@ -9,8 +9,10 @@ void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *me
                      TensorTable *table) {
     const FamilyNames *names = config->family->names;
     int layers = (int)config->layers;
-    *table = (TensorTable){
-        .units = block_unit(layers) + 1, .head_module = names->head, .prefix = names->prefix};
+    *table = (TensorTable){.units = block_unit(layers) + 1,
+                           .head_module = names->head,
+                           .prefix = names->prefix,
+                           .renamed = names->renamed};
     Declaration at = {config, mesh, table, EMBEDDING_UNIT};
     *decoder = (Decoder){
         .embedding = embedding_declare(&at), .blocks = NEW(Block, layers), .layers = layers};

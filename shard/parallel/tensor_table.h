@@ -13,13 +13,38 @@ enum { TENSOR_NAME_BYTES = 112, NO_TENSOR = -1, EMBEDDING_TENSOR = 0 };
 /* Rows and columns are split over the tensor axis, and whole experts over the expert group. */
 typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS, SPLIT_EXPERTS } Split;
 
-/* How Hugging Face's file holds a tensor. `parts` neighbours in the table, of one shape, may be
- * fused into one there: it has `run` rows of each in turn. The whole may then be transposed. */
+/* How a family's published files hold a stack of experts. */
 typedef struct {
+    enum {
+        STACKS_FUSED,      /* [experts, out, in] */
+        STACKS_APART,      /* a module for each matrix of each expert; the fused form is read too */
+        STACKS_TRANSPOSED, /* [experts, in, out], where the gate's outputs alternate with up's */
+    } form;
+    const char *gate, *up, *down; /* those modules, or NULL where transformers loads none */
+} StackFiles;
+
+/* How Hugging Face's files hold a tensor; checkpoint/hf/hf_layout.h does the arithmetic. Zeroed, it
+ * is a module's weight or bias, as it is. */
+typedef struct {
+    /* Neighbours in the table may be fused into one, which has `run` rows of each in turn. Each
+     * part has its own `run`, where 0 is all of its rows, and all take as many turns. */
     int parts, part;
     int64_t run;
+    const char *label; /* of a part; by default q, k and v of three, and gate and up of two */
+
     bool transposed;
+    bool depthwise; /* a convolution's [channels, 1, kernel] */
+    bool bare;      /* a parameter whose name has no ".weight", as a stack's never has */
+    bool fp32;      /* whatever the type of an export */
+
+    bool gated;              /* each expert of a stack has its gate's rows, and then up's */
+    const StackFiles *stack; /* set when a stack is declared, which also sets `run` */
 } HfLayout;
+
+/* A piece of many names that the published files spell otherwise; or NULLs. */
+typedef struct {
+    const char *in_memory, *in_files;
+} Renaming;
 
 /* What a tensor is to the model. The last three are an adapter's, and an export merges them into
  * the tensor that they adapt. */
@@ -34,7 +59,7 @@ typedef enum {
 
 /* A unit is what is gathered and reduced as one: the embedding, each block, and the head. */
 typedef struct {
-    char name[TENSOR_NAME_BYTES]; /* as in Hugging Face's files; a part adds "[q]" or the like */
+    char name[TENSOR_NAME_BYTES]; /* as in transformers' memory; a part adds "[label]" */
     int64_t rows, columns;        /* [out, in]; a vector is one column */
     int64_t stack;                /* the experts whose tensors lie one below the other, or 0 */
     bool is_matrix;               /* matrices are decayed and start random */
@@ -60,6 +85,7 @@ typedef struct {
     int head;                /* the tensor that gives the logits, which may be the embedding */
     const char *head_module; /* what Hugging Face's files call it, even if it is tied */
     const char *prefix;      /* of all names but the head's; a file may leave it out */
+    Renaming renamed;
 } TensorTable;
 
 /* A rectangle of a logical tensor. */
@@ -112,13 +138,18 @@ static inline int tensor_module_length(const Tensor *tensor) {
 
 /* A matrix of a block's linear layer, which LoRA adapts and NF4 stores. */
 static inline bool is_block_matrix(const TensorTable *table, const Tensor *tensor) {
-    return tensor->kind == TENSOR_PLAIN && tensor->is_matrix && is_block_unit(table, tensor->unit);
+    return tensor->kind == TENSOR_PLAIN && tensor->is_matrix && !tensor->in_hf.depthwise &&
+           is_block_unit(table, tensor->unit);
 }
 
 /* NF4's blocks run over the tensor as a file holds it, and none may cross from one part of a fused
  * tensor to the next. */
 static inline bool tensor_fits_nf4(const Tensor *tensor) {
-    return tensor->in_hf.parts == 1 || tensor->in_hf.run * tensor->columns % NF4_BLOCK == 0;
+    const Tensor *first = tensor - tensor->in_hf.part;
+    for (const Tensor *part = first; part < first + tensor->in_hf.parts; part++)
+        if (part->in_hf.parts > 1 && part->in_hf.run * part->columns % NF4_BLOCK != 0)
+            return false;
+    return true;
 }
 
 /* The tensor of that name, or NO_TENSOR. The search begins at `hint`, and goes round. */

@@ -27,10 +27,11 @@ static Status read_weights(ModelSource *source) {
 static json_t *describe(const ModelSource *source) {
     json_t *shapes = json_object();
     for (int i = 0; i < source->table.count; i++) {
-        FileShape shape = hf_shape(&source->table.tensors[i]);
-        json_object_set_new(shapes, hf_name(&source->table.tensors[i]).text,
-                            json_pack(shape.columns ? "[I, I]" : "[I]", (json_int_t)shape.rows,
-                                      (json_int_t)shape.columns));
+        FileShape shape = hf_shape(&source->table.tensors[i], HF_WHOLE);
+        json_t *sizes = json_array();
+        for (int axis = 0; axis < shape.count; axis++)
+            json_array_append_new(sizes, json_integer(shape.sizes[axis]));
+        json_object_set_new(shapes, hf_name(&source->table.tensors[i]).text, sizes);
     }
     return json_pack("{s:o, s:o, s:I}", "config", model_config_to_json(&source->config), "shapes",
                      shapes, "parameters", (json_int_t)tensor_table_parameters(&source->table));

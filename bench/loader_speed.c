@@ -21,13 +21,14 @@ static Status drain(Rows *rows) {
                    .source_count = 1};
     phase_weigh(&phase);
     Loader *loader;
-    TRY(loader_start(rows, &(LoaderSettings){&phase, 1, INT32_MAX, ROWS, 0, 1, 60}, &loader));
-    int32_t *batch = NEW(int32_t, LOADER_ARRAYS * ROWS * SEQ_LEN);
+    TRY(loader_start(rows, &(LoaderSettings){&phase, 1, INT32_MAX, ROWS, 0, 1, 60, false},
+                     &loader));
+    int32_t *batch = NEW(int32_t, loader_batch_elements(ROWS, SEQ_LEN));
     Status status = OK;
     double start = clock_now(), tokens = 0;
-    for (int64_t length = 0; status == OK && clock_now() - start < SECONDS;
-         tokens += ROWS * (double)length)
-        status = loader_next(loader, batch, &length);
+    for (LoadedBatch loaded = {0}; status == OK && clock_now() - start < SECONDS;
+         tokens += ROWS * (double)loaded.seq_len)
+        status = loader_next(loader, batch, &loaded);
     printf("%.0f\n", tokens / (clock_now() - start));
     loader_stop(loader);
     free(batch);

@@ -16,11 +16,12 @@ static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
 struct Loader {
     Rows *sources;
     LoaderSettings settings;
-    int64_t tokens;
-    int32_t *batches; /* [DEPTH, LOADER_ARRAYS, tokens] */
+    int64_t capacity; /* of a micro-batch, in elements */
+    int32_t *batches; /* [DEPTH, capacity] */
     int32_t *scratch; /* [tokens] */
     int32_t *whole;   /* [LOADER_ARRAYS, seq_len]: a row before it is cut short */
-    int64_t lengths[DEPTH];
+    LoadedBatch loaded[DEPTH];
+    int64_t step_targets;
     bool *is_unchecked; /* by source: it has been read since its last check */
     pthread_t thread;
     pthread_mutex_t mutex;
@@ -30,12 +31,13 @@ struct Loader {
     Failure failure; /* of micro-batch `made` */
 };
 
-int64_t loader_bytes(int64_t tokens) {
-    return ((DEPTH + 1) * LOADER_ARRAYS + 1) * tokens * (int64_t)sizeof(int32_t);
+int64_t loader_bytes(int64_t rows, int64_t seq_len) {
+    return ((DEPTH + 1) * loader_batch_elements(rows, seq_len) + rows * seq_len) *
+           (int64_t)sizeof(int32_t);
 }
 
 static int32_t *batch_at(const Loader *loader, int64_t index) {
-    return loader->batches + index % DEPTH * LOADER_ARRAYS * loader->tokens;
+    return loader->batches + index % DEPTH * loader->capacity;
 }
 
 int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step) {
@@ -79,15 +81,18 @@ static Status read_batch(Loader *loader, int64_t step, int64_t index, bool *read
     StepSize size = phase_step_size(settings->phase, step);
     int64_t tokens = settings->rows * size.seq_len;
     int32_t *batch = batch_at(loader, loader->made), *inputs = batch + LOADER_INPUTS * tokens;
-    loader->lengths[loader->made % DEPTH] = size.seq_len;
+    int32_t *lengths = batch + LOADER_ARRAYS * tokens;
     for (int64_t i = 0; i < settings->rows; i++) {
         Row row = row_at(batch + i * size.seq_len, tokens);
         int64_t place = (index * settings->rows + i) * settings->ranks + settings->rank;
-        if (place < size.samples)
-            TRY(read_row(loader, phase_sample(settings->phase, step, place), size.seq_len, row,
-                         read_again));
-        else
+        if (place < size.samples) {
+            Sample sample = phase_sample(settings->phase, step, place);
+            TRY(read_row(loader, sample, size.seq_len, row, read_again));
+            lengths[i] = (int32_t)min64(loader->sources[sample.source].filled, size.seq_len);
+        } else {
             row_pad(row, 0, size.seq_len);
+            lengths[i] = 0;
+        }
     }
     for (int source = 0; source < settings->phase->source_count; source++)
         if (loader->is_unchecked[source])
@@ -103,6 +108,28 @@ static Status make_batch(Loader *loader, int64_t step, int64_t index) {
         read_again = false;
         TRY(read_batch(loader, step, index, &read_again));
     }
+    return OK;
+}
+
+/* It goes backward, and so leaves the step's first micro-batch made. */
+static Status count_targets(Loader *loader, int64_t step, int64_t tokens) {
+    const int32_t *targets = batch_at(loader, loader->made) + LOADER_TARGETS * tokens;
+    loader->step_targets = 0;
+    for (int64_t index = loader_micro_batches(&loader->settings, step) - 1; index >= 0; index--) {
+        TRY(make_batch(loader, step, index));
+        for (int64_t i = 0; i < tokens; i++)
+            loader->step_targets += targets[i] != NO_TARGET;
+    }
+    return OK;
+}
+
+static Status make_next(Loader *loader, int64_t step, int64_t index) {
+    const LoaderSettings *settings = &loader->settings;
+    int64_t seq_len = phase_step_size(settings->phase, step).seq_len;
+    TRY(settings->counts_targets && index == 0
+            ? count_targets(loader, step, settings->rows * seq_len)
+            : make_batch(loader, step, index));
+    loader->loaded[loader->made % DEPTH] = (LoadedBatch){seq_len, loader->step_targets};
     return OK;
 }
 
@@ -128,7 +155,7 @@ static void *run_loader(void *argument) {
     int64_t step = settings->first_step, index = 0;
     for (Status status = OK;
          status == OK && step <= settings->last_step && wait_for_room(loader);) {
-        status = make_batch(loader, step, index);
+        status = make_next(loader, step, index);
         if (++index == loader_micro_batches(settings, step))
             step++, index = 0;
         pthread_mutex_lock(&loader->mutex);
@@ -149,12 +176,13 @@ static void loader_free(Loader *loader) {
 
 Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **loader) {
     int64_t tokens = settings->rows * settings->phase->seq_len;
+    int64_t capacity = loader_batch_elements(settings->rows, settings->phase->seq_len);
     Loader *started = NEW(Loader, 1);
     *started = (Loader){.sources = sources,
                         .settings = *settings,
-                        .tokens = tokens,
+                        .capacity = capacity,
                         .is_unchecked = NEW(bool, settings->phase->source_count),
-                        .batches = NEW(int32_t, DEPTH * LOADER_ARRAYS * tokens),
+                        .batches = NEW(int32_t, DEPTH * capacity),
                         .whole = NEW(int32_t, LOADER_ARRAYS * settings->phase->seq_len),
                         .scratch = NEW(int32_t, tokens)};
     pthread_mutex_init(&started->mutex, NULL);
@@ -177,7 +205,7 @@ void loader_stop(Loader *loader) {
     loader_free(loader);
 }
 
-Status loader_next(Loader *loader, int32_t *to, int64_t *seq_len) {
+Status loader_next(Loader *loader, int32_t *to, LoadedBatch *loaded) {
     Status status = OK;
     double deadline = clock_now() + loader->settings.timeout;
     pthread_mutex_lock(&loader->mutex);
@@ -188,9 +216,9 @@ Status loader_next(Loader *loader, int32_t *to, int64_t *seq_len) {
                           loader->settings.timeout);
     }
     if (status == OK) {
-        *seq_len = loader->lengths[loader->taken % DEPTH];
+        *loaded = loader->loaded[loader->taken % DEPTH];
         memcpy(to, batch_at(loader, loader->taken++),
-               (size_t)(LOADER_ARRAYS * loader->settings.rows * *seq_len) * sizeof *to);
+               (size_t)loader_batch_elements(loader->settings.rows, loaded->seq_len) * sizeof *to);
     }
     unlock_and_wake(loader);
     return status;

@@ -9,7 +9,8 @@
 #include "data/sampling/rows.h"
 #include "data/sampling/sampler.h"
 
-/* A micro-batch is these arrays, each [rows · the step's seq_len]. All but one are a Row's. */
+/* A micro-batch is these arrays, each [rows · the step's seq_len], and then [rows] lengths: the
+ * tokens before each row's padding. All arrays but one are a Row's. */
 enum {
     LOADER_INPUTS,
     LOADER_TARGETS,
@@ -25,19 +26,29 @@ typedef struct {
     int64_t rows; /* of a micro-batch */
     int rank, ranks;
     double timeout;
+    bool counts_targets; /* for which it reads a step of several micro-batches twice */
 } LoaderSettings;
+
+typedef struct {
+    int64_t seq_len;
+    int64_t step_targets; /* in all of this rank's micro-batches of the step, if it counts them */
+} LoadedBatch;
+
+static inline int64_t loader_batch_elements(int64_t rows, int64_t seq_len) {
+    return rows * (LOADER_ARRAYS * seq_len + 1);
+}
 
 typedef struct Loader Loader;
 
 int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step);
 
-/* The memory that a loader of micro-batches of `tokens` takes. */
-int64_t loader_bytes(int64_t tokens);
+/* The memory that a loader of such micro-batches takes. */
+int64_t loader_bytes(int64_t rows, int64_t seq_len);
 
 /* `sources` has the rows of each of the phase's sources that has a weight. They belong to the
  * loader's thread until it stops, and the phase must last as long. */
 Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **loader);
 void loader_stop(Loader *loader);
 
-/* Copies the next micro-batch to `to`, and gives its length. */
-Status loader_next(Loader *loader, int32_t *to, int64_t *seq_len);
+/* Copies the next micro-batch to `to`. */
+Status loader_next(Loader *loader, int32_t *to, LoadedBatch *loaded);

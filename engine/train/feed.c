@@ -6,15 +6,17 @@
 
 void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena) {
     assert(objective->fields == LOADER_ARRAYS); /* which is what the loader writes */
-    int64_t tokens = model->settings.rows * model->settings.seq_len;
-    *feed = (Feed){.objective = objective, .model = model, .capacity = objective->fields * tokens};
+    int64_t rows = model->settings.rows, seq_len = model->settings.seq_len;
+    *feed = (Feed){
+        .objective = objective, .model = model, .capacity = loader_batch_elements(rows, seq_len)};
     int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);
     feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, model->settings.passes * bytes);
     for (int i = 0; i < FEED_SLOTS; i++) {
         feed->staged[i] = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, bytes);
         feed->uploaded[i] = arena_event(arena, false);
     }
-    arena_allow(arena, MEMORY_HOST, PURPOSE_DATA, 2 * loader_bytes(tokens)); /* one evaluates */
+    arena_allow(arena, MEMORY_HOST, PURPOSE_DATA,
+                2 * loader_bytes(rows, seq_len)); /* one evaluates */
 }
 
 static int32_t *fields_of(const Feed *feed, const Pass *pass) {
@@ -31,9 +33,12 @@ Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool 
     TRY(device_wait_event(device, feed->uploaded[slot]));
     span_begin(device, COST_DATA, "data");
     batch.rows = feed->model->settings.rows;
-    TRY(loader_next(loader, feed->staged[slot], &batch.seq_len));
+    LoadedBatch loaded;
+    TRY(loader_next(loader, feed->staged[slot], &loaded));
+    batch.seq_len = loaded.seq_len;
+    feed->step_targets = loaded.step_targets;
     TRY(sharded_model_set_length(feed->model, batch.seq_len));
-    int64_t bytes = feed->objective->fields * batch.rows * batch.seq_len * (int64_t)sizeof(int32_t);
+    int64_t bytes = loader_batch_elements(batch.rows, batch.seq_len) * (int64_t)sizeof(int32_t);
     device->backend->copy(
         device, STREAM_COMPUTE,
         &(Copy){COPY_TO_DEVICE, fields_of(feed, pass), feed->staged[slot], bytes});

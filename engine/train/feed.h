@@ -16,6 +16,7 @@ typedef struct {
     int32_t *staged[FEED_SLOTS]; /* [capacity] in host memory */
     Event *uploaded[FEED_SLOTS];
     int64_t fed;
+    int64_t step_targets; /* as the loader gave them with the last micro-batch */
 } Feed;
 
 void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena);

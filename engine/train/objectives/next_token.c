@@ -11,6 +11,7 @@ static void bind_inputs(const int32_t *fields, MicroBatch *batch) {
     batch->inputs = fields + LOADER_INPUTS * tokens;
     batch->order = fields + LOADER_ORDER * tokens;
     batch->documents = (Documents){fields + LOADER_STARTS * tokens, fields + LOADER_ENDS * tokens};
+    batch->lengths = fields + LOADER_ARRAYS * tokens;
 }
 
 static double nominal_count(StepSize size) {

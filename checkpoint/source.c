@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #include "checkpoint/hf/hub.h"
+#include "data/tokenizer/classes.h"
+#include "models/config/family.h"
 #include "models/config/presets.h"
 #include "models/units/decoder.h"
 
@@ -243,7 +245,8 @@ Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved) {
         if (source->kind == SOURCE_HUGGING_FACE)
             TRY(tokenizer_files_read(source->base.where.text, &saved->files));
     }
-    return source->peft.table.count
-               ? take_adapters_tokenizer(source->peft.folder.text, &saved->files)
-               : OK;
+    if (source->peft.table.count)
+        TRY(take_adapters_tokenizer(source->peft.folder.text, &saved->files));
+    saved->files.class_is_overruled = class_is_overruled(source->config.family->name);
+    return OK;
 }

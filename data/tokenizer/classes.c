@@ -8,6 +8,9 @@
 #define QWEN_PATTERN                                                                               \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"                            \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define QWEN3_5_PATTERN                                                                            \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}"                    \
+    "| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define UPPER "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define MISTRAL_PATTERN                                                                            \
@@ -16,10 +19,11 @@
 #define METASPACE_MARK "\u2581"
 #define END "\"<|endoftext|>\""
 #define GPT_TOKENS "\"bos_token\": " END ", \"eos_token\": " END ", \"unk_token\": " END
+#define QWEN_TOKENS "\"eos_token\": " END ", \"unk_token\": " END ", \"pad_token\": " END
 
 /* transformers leaves the pattern of a smaller vocabulary alone. */
 enum { LEAST_FIXED_VOCABULARY = 100000 };
-enum { GPT2, NEOX, QWEN2, LLAMA };
+enum { GPT2, NEOX, QWEN2, QWEN3_5, LLAMA, GEMMA };
 
 static const TokenizerClass classes[] = {
     [GPT2] = {.name = "GPT2Tokenizer", .defaults = "{" GPT_TOKENS "}"},
@@ -27,18 +31,25 @@ static const TokenizerClass classes[] = {
               .defaults = "{" GPT_TOKENS ", \"pad_token\": \"<|padding|>\"}",
               .has_nfc = true},
     [QWEN2] = {.name = "Qwen2Tokenizer",
-               .defaults =
-                   "{\"eos_token\": " END ", \"unk_token\": " END ", \"pad_token\": " END "}",
+               .defaults = "{" QWEN_TOKENS "}",
                .has_nfc = true,
                .pattern = QWEN_PATTERN,
                .resets_special = true},
+    [QWEN3_5] = {.name = "Qwen3_5Tokenizer",
+                 .defaults = "{" QWEN_TOKENS "}",
+                 .has_nfc = true,
+                 .pattern = QWEN3_5_PATTERN},
     [LLAMA] = {.name = "LlamaTokenizer",
                .defaults =
                    "{\"bos_token\": \"<s>\", \"eos_token\": \"</s>\", \"unk_token\": \"<unk>\"}",
-               .is_metaspace = true},
+               .pipeline = PIPELINE_METASPACE},
+    [GEMMA] = {.name = "GemmaTokenizer",
+               .defaults = "{\"bos_token\": \"<bos>\", \"eos_token\": \"<eos>\", \"unk_token\": "
+                           "\"<unk>\", \"pad_token\": \"<pad>\", \"mask_token\": \"<mask>\"}",
+               .pipeline = PIPELINE_MARKS},
 };
 
-/* The class where the files name none. Llama and Mistral then take tokenizer.json as it is. */
+/* The class where the files name none. Other models then take tokenizer.json as it is. */
 static const struct {
     const char *model_type;
     int class;
@@ -46,7 +57,26 @@ static const struct {
 } model_classes[] = {{"gpt2", GPT2, CLASS_IMPLIED},
                      {"gpt_neox", NEOX, CLASS_IMPLIED},
                      {"qwen2", QWEN2, CLASS_FORCED},
-                     {"qwen3", QWEN2, CLASS_IMPLIED}};
+                     {"qwen3", QWEN2, CLASS_IMPLIED},
+                     {"qwen2_moe", QWEN2, CLASS_IMPLIED},
+                     {"qwen3_moe", QWEN2, CLASS_IMPLIED},
+                     {"qwen3_next", QWEN2, CLASS_IMPLIED},
+                     {"qwen3_5", QWEN3_5, CLASS_IMPLIED},
+                     {"qwen3_5_text", QWEN3_5, CLASS_IMPLIED},
+                     {"qwen3_5_moe", QWEN3_5, CLASS_IMPLIED},
+                     {"olmoe", NEOX, CLASS_IMPLIED},
+                     {"gemma2", GEMMA, CLASS_IMPLIED},
+                     {"gemma3", GEMMA, CLASS_IMPLIED},
+                     {"gemma3_text", GEMMA, CLASS_IMPLIED}};
+
+bool class_is_overruled(const char *model_type) {
+    static const char *const types[] = {"mistral", "mixtral", "phi3",       "olmo2",
+                                        "olmo3",   "granite", "deepseek_v3"};
+    for (int i = 0; model_type && i < COUNT_OF(types); i++)
+        if (strcmp(model_type, types[i]) == 0)
+            return true;
+    return false;
+}
 
 const TokenizerClass *class_named(const char *name) {
     for (int i = 0; i < COUNT_OF(classes); i++)
@@ -117,7 +147,7 @@ bool class_has_prefix(const json_t *root) {
 }
 
 bool class_set_prefix(const TokenizerClass *class, json_t *root, bool prefix) {
-    json_t *step = matching_byte_level(class, root);
+    json_t *step = class->pipeline == PIPELINE_BYTE_LEVEL ? matching_byte_level(class, root) : NULL;
     return step && json_object_set_new(step, "add_prefix_space", json_boolean(prefix)) == 0;
 }
 
@@ -153,12 +183,26 @@ bool class_would_fix_pattern(const json_t *root) {
     return fixes;
 }
 
+/* A split at spaces may follow, which finds none. */
+static bool only_marks_spaces(const json_t *root) {
+    json_t *steps = steps_of(root);
+    const json_t *first = json_array_get(steps, 0), *second = json_array_get(steps, 1);
+    bool only = json_array_size(steps) <= 2 && has(first, "content", METASPACE_MARK) &&
+                has(json_object_get(first, "pattern"), "String", " ") &&
+                (!second || (has(second, "type", "Split") &&
+                             has(json_object_get(second, "pattern"), "String", " ")));
+    json_decref(steps);
+    return only;
+}
+
 /* Tessera follows the settings in `config` only for the class that it names. */
 static bool splits_alike(const TokenizerClass *class, bool is_named, const json_t *config,
                          const json_t *root) {
     const json_t *prefix = json_present(config, "add_prefix_space"),
                  *step = json_object_get(root, "pre_tokenizer");
-    if (!class->is_metaspace)
+    if (class->pipeline == PIPELINE_MARKS)
+        return falls_back(root) && only_marks_spaces(root);
+    if (class->pipeline == PIPELINE_BYTE_LEVEL)
         return matching_byte_level(class, root) &&
                ((is_named && prefix) || class_has_prefix(root) == json_is_true(prefix));
     return falls_back(root) &&
@@ -172,7 +216,7 @@ Status class_that_differs(const char *model_type, const TokenizerFiles *files,
     json_t *config, *root = NULL;
     *class = NULL;
     *reason = CLASS_NAMED;
-    if (!files->data[FILE_TOKENIZER])
+    if (!files->data[FILE_TOKENIZER] || class_is_overruled(model_type))
         return OK;
     TRY(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &config));
     const char *name = json_string_value(json_object_get(config, "tokenizer_class"));

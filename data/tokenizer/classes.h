@@ -4,10 +4,16 @@
 
 #include "data/tokenizer/files.h"
 
+typedef enum {
+    PIPELINE_BYTE_LEVEL,
+    PIPELINE_METASPACE, /* byte fallback, with a mark for each space and one before the text */
+    PIPELINE_MARKS,     /* the same without that one */
+} ClassPipeline;
+
 typedef struct {
     const char *name;
     const char *defaults; /* its special tokens, as JSON */
-    bool is_metaspace;    /* or else byte-level: */
+    ClassPipeline pipeline;
     bool has_nfc;
     const char *pattern; /* NULL for the one that ByteLevel has built in */
     bool resets_special; /* special tokens lose lstrip, rstrip and normalized */
@@ -17,6 +23,9 @@ typedef struct {
 const TokenizerClass *class_named(const char *name);
 /* Whether it is the class that takes tokenizer.json as it is. */
 bool class_is_plain(const char *name);
+
+/* Whether transformers takes that class for a model of this type, whichever the files name. */
+bool class_is_overruled(const char *model_type);
 
 /* Why transformers takes a class. */
 typedef enum {

@@ -116,7 +116,8 @@ static Status run_split(TextEncoder *encoder, int stage, Part part, int64_t *tak
             TRY(matcher_find(matcher, at, &match));
         bool found = match.end > match.start;
         if (!settings->no_gaps)
-            TRY(pass_on(encoder, stage, part.text + at, match.start - at, found || part.ends));
+            TRY(pass_on(encoder, stage, part.text + at, match.start - at,
+                        found ? !settings->joins : part.ends));
         *taken = at = match.end;
         if (!found)
             return OK;

@@ -37,6 +37,7 @@ typedef struct {
     char *paths[TOKENIZER_FILE_COUNT]; /* that they were loaded from, for messages; or NULL */
     NamedFile *others;                 /* named templates, and what only other programs read */
     int other_count;
+    bool class_is_overruled; /* by the type of the model that they go with; see classes.h */
 } TokenizerFiles;
 
 const char *tokenizer_file_name(TokenizerFile file);

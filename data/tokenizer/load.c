@@ -1,17 +1,20 @@
 /* From a path to a tokenizer's files. */
 #include "base/path.h"
 #include "data/tokenizer/bytes.h"
+#include "data/tokenizer/classes.h"
 #include "data/tokenizer/parts.h"
 #include "data/tokenizer/tokenizer.h"
 
 static Status read_folder(const char *folder, TokenizerFiles *files) {
     Path path = path_join(folder, "config.json");
     TRY(tokenizer_files_read(folder, files));
-    if (files->data[FILE_GENERATION_CONFIG] || !path_exists(path.text))
+    if (!path_exists(path.text))
         return OK;
     json_t *config;
     TRY(json_read(path.text, &config));
     tokenizer_files_default_generation(files, config);
+    files->class_is_overruled =
+        class_is_overruled(json_string_value(json_object_get(config, "model_type")));
     json_decref(config);
     return OK;
 }

@@ -97,8 +97,8 @@ Status settings_read(const TokenizerFiles *files, TokenizerSettings *settings) {
     TRY(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &settings->values));
     json_t *values = settings->values;
     const char *name = json_string_value(json_object_get(values, "tokenizer_class"));
-    settings->class = name ? class_named(name) : NULL;
-    settings->is_plain = name && class_is_plain(name);
+    settings->is_plain = files->class_is_overruled || (name && class_is_plain(name));
+    settings->class = name && !settings->is_plain ? class_named(name) : NULL;
     if (!json_object_get(values, EXTRA_KEY) && json_object_get(values, ADDITIONAL_KEY))
         json_object_set(values, EXTRA_KEY, json_object_get(values, ADDITIONAL_KEY));
     json_object_del(values, ADDITIONAL_KEY);
@@ -288,7 +288,7 @@ Status settings_apply(const TokenizerSettings *settings, json_t *root) {
     TRY(json_optional_boolean(values, "add_prefix_space", &prefix));
     TRY(json_optional_boolean(values, "legacy", &legacy));
     bool says_prefix = json_present(values, "add_prefix_space");
-    if (settings->class && settings->class->is_metaspace) {
+    if (settings->class && settings->class->pipeline == PIPELINE_METASPACE) {
         if (says_prefix || json_present(values, "legacy"))
             class_set_metaspace(root, prefix, legacy);
         return OK;

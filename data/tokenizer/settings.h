@@ -7,7 +7,7 @@
 
 typedef struct {
     const TokenizerClass *class; /* NULL unless it is one that builds its own pipeline */
-    bool is_plain;               /* the class is named, and takes tokenizer.json as it is */
+    bool is_plain;               /* the class is known, and takes tokenizer.json as it is */
     /* The keys of tokenizer_config.json, then those of special_tokens_map.json where that counts,
      * then the class's default special tokens. */
     json_t *values;

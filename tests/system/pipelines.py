@@ -23,6 +23,20 @@ NEMO_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
+SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K_PATTERN = NEMO_PATTERN.replace(f"{LOWER}+|", f"{LOWER}+{SUFFIX}|").replace(
+    rf"{LOWER}*|\p{{N}}|", rf"{LOWER}*{SUFFIX}|\p{{N}}{{1,3}}|"
+)
+DEEPSEEK_PATTERNS = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*"
+    "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
 CODE = Path(random.__file__).read_text()
 
 # fmt: off
@@ -135,6 +149,24 @@ def mistral():
     return tokenizer
 
 
+def gemma():
+    tokenizer = byte_fallback()
+    tokenizer.normalizer = norm.Replace(" ", MARK)
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    tokenizer.add_tokens([AddedToken(run, normalized=False) for run in ("\n", "\n\n", MARK * 2)])
+    return tokenizer
+
+
+def deepseek():
+    splits = [pre.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK_PATTERNS]
+    tokenizer = byte_level(*splits, use_regex=False)
+    tokenizer.normalizer = norm.Sequence([])
+    return tokenizer
+
+
 def metaspace():
     """With unknown tokens, and a template on both sides."""
     tokenizer = byte_fallback(byte_count=0xE0, fuse_unk=False)
@@ -175,6 +207,16 @@ FAMILIES = {
     "mistral": mistral,
     "nemo": lambda: by_pattern(NEMO_PATTERN),
     "qwen": lambda: by_pattern(QWEN_PATTERN, nfc=True, specials=("<|endoftext|>", "<|im_end|>")),
+    "qwen3_5": lambda: by_pattern(QWEN3_5_PATTERN, nfc=True),
+    "o200k": lambda: by_pattern(O200K_PATTERN),
+    "olmo2": lambda: byte_level(
+        pre.Split(Regex(LLAMA3_PATTERN), "removed", invert=True), use_regex=False
+    ),
+    "gemma": gemma,
+    "deepseek": deepseek,
+    "joined": lambda: byte_level(
+        pre.Split(Regex(r"\s|e+"), "merged_with_previous"), use_regex=False
+    ),
     "smollm": lambda: byte_level(pre.Digits(individual_digits=True), gaps=True),
     "inverted": lambda: byte_level(
         pre.Split(Regex(r"\p{L}+|\d{2}|\s"), "removed", invert=True), add_prefix_space=True

@@ -21,6 +21,8 @@ CLASSES = {
     "neox": "GPTNeoXTokenizerFast",
     "qwen": "Qwen2Tokenizer",
     "mistral": "LlamaTokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "gemma": "GemmaTokenizer",
 }
 NEW = ["<ponder>", "<pad>", "<img>", "<A\u030a>", "<n\0l>", "the"]
 TEXTS = [
@@ -103,6 +105,14 @@ def test_a_token_that_only_another_file_lists_is_a_token(tmp_path, case):
 def test_a_classs_settings_are_honoured(tmp_path, family, config):
     config = {"tokenizer_class": CLASSES.get(family)} | config
     assert_as_transformers(make(tmp_path, family, **config))
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "mistral", "granite", "deepseek_v3", "llama"])
+def test_the_models_type_can_overrule_the_class(tmp_path, model_type):
+    """Phi-3 names LlamaTokenizer, which would put no space after a special token."""
+    make(tmp_path, "llama2", tokenizer_class="LlamaTokenizer", legacy=False)
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    assert_as_transformers(tmp_path)
 
 
 def random_settings(generator, family):

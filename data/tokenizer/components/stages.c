@@ -69,12 +69,16 @@ static Status read_split(const json_t *json, void *stages) {
     TRY(component_string(json, "behavior", &behavior));
     TRY(json_optional_boolean(json, "invert", &invert));
     bool removes = strcmp(behavior, "Removed") == 0;
-    if (!removes && strcmp(behavior, "Isolated") != 0)
-        return fail(ERROR_INPUT, "behavior %.60s is not supported; Isolated and Removed are",
+    bool joins = strcmp(behavior, "MergedWithPrevious") == 0 && !invert;
+    if (!removes && !joins && strcmp(behavior, "Isolated") != 0)
+        return fail(ERROR_INPUT,
+                    "behavior %.60s is not supported; Isolated and Removed are, and "
+                    "MergedWithPrevious without invert",
                     behavior);
-    return add_split(stages,
-                     (Stage){.no_matches = removes && !invert, .no_gaps = removes && invert},
-                     source, literal);
+    return add_split(
+        stages,
+        (Stage){.no_matches = removes && !invert, .no_gaps = removes && invert, .joins = joins},
+        source, literal);
 }
 
 static Status read_digits(const json_t *json, void *stages) {

@@ -25,7 +25,8 @@ typedef struct {
     bool unless_there;        /* unless the piece starts with it, */
     bool first_only;          /* or before the text's first piece alone */
     Pattern *pattern;         /* SPLIT makes a piece of each match and of each gap, */
-    bool no_matches, no_gaps; /* or drops one of the two */
+    bool no_matches, no_gaps; /* or drops one of the two, */
+    bool joins;               /* or adds each match to the gap before it */
 } Stage;
 
 /* Its stages point into it, so it stays in place. */

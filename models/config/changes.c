@@ -66,8 +66,8 @@ static Status check_key(const Family *family, const char *name) {
 /* Removes the keys that would win over `name`. */
 static void uncover(json_t *json, const Family *family, const char *name) {
     for (const FamilyKey *key = family->keys; key->name; key++)
-        for (const FamilyKey *other = family->keys; is(key->name, name) && other->name; other++)
-            if (other->offset == key->offset && other->writing == WRITE_NEVER)
+        for (const FamilyKey *other = key + 1; is(key->name, name) && other->name; other++)
+            if (other->offset == key->offset)
                 json_object_del(json, other->name);
     if (is(name, "use_sliding_window") || is(name, "max_window_layers") ||
         is(name, "num_hidden_layers"))

@@ -2,6 +2,19 @@
 
 #include "base/numbers.h"
 
+bool model_has_experts(const ModelConfig *config, int layer) {
+    return config->experts.count > 0 && layer >= config->first_sparse_layer &&
+           (layer + 1) % max64(config->sparse_step, 1) == 0 &&
+           !(config->dense_layers[layer / 8] >> (layer % 8) & 1);
+}
+
+int model_expert_layers(const ModelConfig *config) {
+    int count = 0;
+    for (int layer = 0; layer < config->layers; layer++)
+        count += model_has_experts(config, layer);
+    return count;
+}
+
 LayerSpec model_layer(const ModelConfig *config, int layer) {
     return (LayerSpec){.attention = {.heads = config->heads,
                                      .kv_heads = config->kv_heads,
@@ -15,8 +28,18 @@ LayerSpec model_layer(const ModelConfig *config, int layer) {
                        .feed_forward = {.kind = config->feed_forward_kind,
                                         .width = config->feed_forward,
                                         .bias = config->feed_forward_bias},
+                       .experts =
+                           model_has_experts(config, layer) ? config->experts : (ExpertSpec){0},
                        .parallel_residual = config->parallel_residual,
                        .residual_dropout = config->residual_dropout};
+}
+
+static bool same_experts(const ModelConfig *a, const ModelConfig *b) {
+    bool same = a->experts.count == b->experts.count && a->experts.width == b->experts.width &&
+                a->experts.shared_width == b->experts.shared_width;
+    for (int layer = 0; layer < a->layers; layer++)
+        same &= model_has_experts(a, layer) == model_has_experts(b, layer);
+    return same;
 }
 
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
@@ -24,7 +47,7 @@ bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
            a->feed_forward == b->feed_forward && a->layers == b->layers && a->heads == b->heads &&
            a->kv_heads == b->kv_heads && a->head_size == b->head_size && a->tied == b->tied &&
            a->qkv_bias == b->qkv_bias && a->output_bias == b->output_bias &&
-           a->feed_forward_bias == b->feed_forward_bias &&
+           a->feed_forward_bias == b->feed_forward_bias && same_experts(a, b) &&
            (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
@@ -37,6 +60,7 @@ Status model_check_length(const ModelConfig *config, int64_t seq_len) {
 
 bool model_splits_over(const ModelConfig *config, int ranks) {
     bool every_rank_is_wide =
+        model_expert_layers(config) == config->layers ||
         (ranks - 1) * divide_up(config->feed_forward, ranks) < config->feed_forward;
     return config->heads % ranks == 0 && every_rank_is_wide &&
            (config->kv_heads % ranks == 0 || ranks % config->kv_heads == 0);

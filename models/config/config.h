@@ -4,6 +4,7 @@
  * says how keys and tensor names map onto them. */
 #pragma once
 
+#include "models/config/expert_config.h"
 #include "models/config/lora_config.h"
 #include "models/config/rope_config.h"
 
@@ -56,6 +57,12 @@ typedef struct {
     int64_t window;
     uint8_t windowed[MODEL_MAX_LAYERS / 8]; /* a bit for each layer */
 
+    /* Use model_has_experts(): from the first sparse layer on, every sparse_step-th layer has them,
+     * unless its bit in dense_layers is set. A step of 0 is 1. */
+    ExpertSpec experts;
+    int64_t first_sparse_layer, sparse_step;
+    uint8_t dense_layers[MODEL_MAX_LAYERS / 8];
+
     /* Rates below 1, for training only: of the embedding, positions included; of attention's
      * probabilities; and of each of a block's two branches, bias included, before it is added. */
     double embedding_dropout, attention_dropout, residual_dropout;
@@ -93,6 +100,7 @@ typedef struct {
     MixerKind mixer;
     AttentionSpec attention;
     FeedForwardSpec feed_forward;
+    ExpertSpec experts; /* if there are any, they take only its kind from feed_forward */
     bool parallel_residual;
     double residual_dropout;
 } LayerSpec;
@@ -105,6 +113,9 @@ static inline bool model_is_gated(const ModelConfig *config) {
 static inline int64_t model_window(const ModelConfig *config, int layer) {
     return config->windowed[layer / 8] >> (layer % 8) & 1 ? config->window : 0;
 }
+
+bool model_has_experts(const ModelConfig *config, int layer);
+int model_expert_layers(const ModelConfig *config);
 
 LayerSpec model_layer(const ModelConfig *config, int layer);
 

@@ -47,6 +47,26 @@ static Status read_activation(const json_t *json, const char *key, ModelConfig *
                 gated ? "silu" : "gelu or gelu_new");
 }
 
+static Status read_layers(const json_t *list, const char *key, uint8_t *bits) {
+    bool valid = !list || json_is_array(list);
+    for (size_t i = 0; valid && i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        int64_t layer = json_integer_value(item);
+        valid = json_is_integer(item) && layer >= 0 && layer < MODEL_MAX_LAYERS;
+        if (valid)
+            bits[layer / 8] |= (uint8_t)(1 << layer % 8);
+    }
+    return valid ? OK : fail(ERROR_INPUT, "%s must be a list of layers, which count from 0", key);
+}
+
+static json_t *layers_value(const uint8_t *bits) {
+    json_t *list = json_array();
+    for (int layer = 0; layer < MODEL_MAX_LAYERS; layer++)
+        if (bits[layer / 8] >> (layer % 8) & 1)
+            json_array_append_new(list, json_integer(layer));
+    return list;
+}
+
 static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *config) {
     void *field = (char *)config + key->offset;
     switch (key->type) {
@@ -60,6 +80,7 @@ static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *co
     case KEY_NUMBER: return json_optional_number(json, key->name, 0, 1e3, field);
     case KEY_RATE: return json_optional_number(json, key->name, 0, 0.999, field);
     case KEY_SWITCH: return json_optional_boolean(json, key->name, field);
+    case KEY_LAYERS: return read_layers(json_present(json, key->name), key->name, field);
     default: return read_activation(json, key->name, config);
     }
 }
@@ -78,6 +99,7 @@ static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
                    ? NULL
                    : json_real(*(const double *)field);
     case KEY_SWITCH: return json_boolean(*(const bool *)field);
+    case KEY_LAYERS: return layers_value(field);
     default:
         for (int i = 0; i < COUNT_OF(activations); i++)
             if (activations[i].kind == config->feed_forward_kind)
@@ -124,6 +146,35 @@ static Status derive_sizes(ModelConfig *config) {
     return OK;
 }
 
+static Status check_at_most(const ModelConfig *config, const int64_t *value, const int64_t *limit) {
+    if (*value <= *limit)
+        return OK;
+    return fail(ERROR_INPUT, "%s %lld is more than %s %lld", key_of(config, value),
+                (long long)*value, key_of(config, limit), (long long)*limit);
+}
+
+static Status derive_experts(ModelConfig *config) {
+    ExpertSpec *experts = &config->experts;
+    const RouteRule *route = &experts->route;
+    if (experts->count == 0)
+        return OK;
+    if (experts->width == 0)
+        experts->width = config->feed_forward;
+    TRY(check_at_most(config, &experts->chosen, &experts->count));
+    if (route->groups == 0)
+        return OK;
+    TRY(check_multiple(config, &experts->count, &route->groups));
+    TRY(check_at_most(config, &route->kept_groups, &route->groups));
+    int64_t members = experts->count / route->groups;
+    if (members < 2 || members * route->kept_groups < experts->chosen)
+        return fail(ERROR_INPUT,
+                    "%s %lld gives groups of %lld; each needs two experts, and the %s that are "
+                    "kept need %s between them",
+                    key_of(config, &route->groups), (long long)route->groups, (long long)members,
+                    key_of(config, &route->kept_groups), key_of(config, &experts->chosen));
+    return OK;
+}
+
 static Status read_special_tokens(const json_t *json, ModelConfig *config) {
     static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
     json_t *tokens = json_object();
@@ -146,6 +197,7 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
         TRY(read_key(json, key, config));
     TRY(rope_config_read(json, family->rope, config->max_positions, &config->rope));
     TRY(derive_sizes(config));
+    TRY(derive_experts(config));
     TRY(window_config_read(json, config));
     return read_special_tokens(json, config);
 }

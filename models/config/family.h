@@ -21,6 +21,15 @@ typedef enum {
     BLOCK_QUERY_NORM, /* [head size], with qk_norm */
     BLOCK_KEY_NORM,
 
+    BLOCK_ROUTER,
+    BLOCK_ROUTER_SELECTION_BIAS,
+    BLOCK_EXPERT_GATE_UP, /* the stacks of the routed experts */
+    BLOCK_EXPERT_DOWN,
+    BLOCK_SHARED_GATE, /* the expert that takes every token */
+    BLOCK_SHARED_UP,
+    BLOCK_SHARED_DOWN,
+    BLOCK_SHARED_SCALE, /* [1, hidden], with shared_gate */
+
     BLOCK_TENSOR_COUNT,
 } BlockTensor;
 
@@ -32,6 +41,7 @@ typedef enum {
     KEY_NUMBER,     /* from 0 */
     KEY_RATE,       /* from 0 to below 1 */
     KEY_SWITCH,     /* true or false */
+    KEY_LAYERS,     /* a list of layers, for a bit each */
     KEY_ACTIVATION, /* sets a FeedForwardKind; whether there is a gate is the family's */
 } KeyType;
 

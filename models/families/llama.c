@@ -9,22 +9,7 @@ static const FamilyKey keys[] = {
 };
 static const FixedKey fixed[] = {ALWAYS_FIXED};
 
-const FamilyNames llama_names = {
-    .prefix = "model.", .embedding = "embed_tokens", .final_norm = "norm", .head = "lm_head",
-    .blocks = "layers",
-    .block = {[BLOCK_ATTENTION_NORM] = "input_layernorm",
-              [BLOCK_FEED_FORWARD_NORM] = "post_attention_layernorm",
-              [BLOCK_QUERY] = "self_attn.q_proj",
-              [BLOCK_KEY] = "self_attn.k_proj",
-              [BLOCK_VALUE] = "self_attn.v_proj",
-              [BLOCK_OUTPUT] = "self_attn.o_proj",
-              [BLOCK_GATE] = "mlp.gate_proj",
-              [BLOCK_UP] = "mlp.up_proj",
-              [BLOCK_DOWN] = "mlp.down_proj",
-              [BLOCK_QUERY_NORM] = "self_attn.q_norm",
-              [BLOCK_KEY_NORM] = "self_attn.k_norm"},
-    .buffers = {"rotary_emb.inv_freq"},
-};
+const FamilyNames llama_names = {LLAMA_NAMES, .block = {LLAMA_BLOCK_NAMES}};
 
 const Family llama_family = {
     .name = "llama", .architecture = "LlamaForCausalLM",

@@ -18,6 +18,22 @@
     KEY("attention_dropout", KEY_RATE, WRITE_UNLESS_ZERO, attention_dropout, 0), \
     {0}
 #define LLAMA_DEFAULTS .norm_epsilon = 1e-6, .std = 0.02
+
+#define LLAMA_NAMES \
+    .prefix = "model.", .embedding = "embed_tokens", .final_norm = "norm", .head = "lm_head", \
+    .blocks = "layers", .buffers = {"rotary_emb.inv_freq"}
+#define LLAMA_BLOCK_NAMES \
+    [BLOCK_ATTENTION_NORM] = "input_layernorm", \
+    [BLOCK_FEED_FORWARD_NORM] = "post_attention_layernorm", \
+    [BLOCK_QUERY] = "self_attn.q_proj", \
+    [BLOCK_KEY] = "self_attn.k_proj", \
+    [BLOCK_VALUE] = "self_attn.v_proj", \
+    [BLOCK_OUTPUT] = "self_attn.o_proj", \
+    [BLOCK_GATE] = "mlp.gate_proj", \
+    [BLOCK_UP] = "mlp.up_proj", \
+    [BLOCK_DOWN] = "mlp.down_proj", \
+    [BLOCK_QUERY_NORM] = "self_attn.q_norm", \
+    [BLOCK_KEY_NORM] = "self_attn.k_norm"
 // clang-format on
 
 extern const FamilyNames llama_names;

@@ -16,6 +16,8 @@ void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks
 
 void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs) {
     mixer_need_scratch(&block->mixer, params, needs);
+    if (block->experts.spec.count)
+        return;
     linear_need(&block->feed_forward.gate_up, params, needs);
     linear_need(&block->feed_forward.down, params, needs);
 }

@@ -2,7 +2,7 @@
  * residual both norms take the block's input. */
 #pragma once
 
-#include "models/layers/feed_forward.h"
+#include "models/layers/experts/experts.h"
 #include "models/layers/mixers/mixer.h"
 #include "models/layers/norm.h"
 
@@ -12,6 +12,7 @@ typedef struct {
     Norm attention_norm, feed_forward_norm;
     Mixer mixer;
     FeedForward feed_forward;
+    Experts experts;            /* in its place, if their count is not 0 */
     int output_bias, down_bias; /* of the two branches, or NO_TENSOR */
     double residual_dropout;
 } Block;

@@ -28,9 +28,9 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION;
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
-    case BLOCK_GATE: return is_gated(spec);
+    case BLOCK_GATE: return !spec->experts.count && is_gated(spec);
     case BLOCK_UP:
-    case BLOCK_DOWN: return true;
+    case BLOCK_DOWN: return !spec->experts.count;
     default: return false;
     }
 }
@@ -165,6 +165,9 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
                    .down_bias = tensors.biases[BLOCK_DOWN],
                    .residual_dropout = spec->residual_dropout};
     block.mixer = declare_mixer(&scope, spec, &tensors);
-    block.feed_forward = declare_feed_forward(&scope, spec, &tensors);
+    if (spec->experts.count)
+        block.experts = experts_declare(&scope, spec);
+    else
+        block.feed_forward = declare_feed_forward(&scope, spec, &tensors);
     return block;
 }

@@ -1,9 +1,19 @@
 #include "kernels/device.h"
 
+#include <assert.h>
+
 #include "base/clock.h"
 
 /* How long a wait blocks between looks at the watchers. */
 static const double POLL_SECONDS = 0.05;
+
+void workload_add_attention(Workload *workload, const AttentionShape *shape) {
+    for (int i = 0; i < workload->attention_count; i++)
+        if (shapes_equal(&workload->attention[i], shape))
+            return;
+    assert(workload->attention_count < MAX_ATTENTION_SHAPES);
+    workload->attention[workload->attention_count++] = *shape;
+}
 
 Status device_check_settings(const Backend *backend, const DeviceSettings *settings,
                              const Workload *workload) {

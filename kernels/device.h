@@ -58,14 +58,20 @@ typedef struct {
 #define GRAPH_DEVICE_BYTES (256 * MIB)
 #define GRAPH_HOST_BYTES (256 * MIB)
 
+enum { MAX_ATTENTION_SHAPES = 8 };
+
 /* The largest work that will be queued, which sizes the workspace. */
 typedef struct {
-    AttentionShape attention;
+    DType dtype;
+    AttentionShape attention[MAX_ATTENTION_SHAPES]; /* the layers' distinct shapes, if any */
+    int attention_count;
     int64_t norm_width;
-    bool also_unwindowed; /* some layers attend without the window */
-    bool also_documents;  /* some forward passes, without dropout, have documents all the same */
-    bool forward_only;    /* there is no backward pass, and no dropout */
+    bool also_documents; /* some forward passes, without dropout, have documents all the same */
+    bool forward_only;   /* there is no backward pass, and no dropout */
 } Workload;
+
+/* Does nothing for a shape that it has. */
+void workload_add_attention(Workload *workload, const AttentionShape *shape);
 
 typedef struct {
     char name[128];      /* "NVIDIA H100 80GB HBM3", "CPU, AVX2" */
@@ -101,10 +107,9 @@ typedef struct {
     void (*describe)(Device *device, DeviceInfo *info);
 
     /* Hands over a workspace of workspace_bytes() and builds whatever the workload needs; call it
-     * before any operation, and again to change the workload. Attention in the workload's own
-     * shape, with or without its dropout, takes the chosen kernel; fewer rows or positions, or
-     * another scale or stride, take the plain one. It warns if the choice is a slower kernel than
-     * was asked for. */
+     * before any operation, and again to change the workload. Attention in one of the workload's
+     * shapes, with or without its dropout, takes the kernel chosen for that shape; any other takes
+     * the plain one. It warns if a choice is a slower kernel than was asked for. */
     Status (*prepare)(Device *device, const Workload *workload, void *workspace);
     /* After prepare: compares the libraries' results with the plain kernels on small random inputs
      * and names the operation that differs. Frees what it allocates. NULL if there is none. */
@@ -153,6 +158,8 @@ typedef struct {
     void (*attention_forward)(Device *device, const Attention *op);
     void (*attention_backward)(Device *device, const Attention *op);
     void (*cached_attention)(Device *device, const CachedAttention *op);
+    void (*sinks_forward)(Device *device, const AttentionSinks *op);
+    void (*sinks_backward)(Device *device, const AttentionSinks *op);
     void (*swiglu_forward)(Device *device, const Swiglu *op);
     void (*swiglu_backward)(Device *device, const Swiglu *op);
     void (*gelu_forward)(Device *device, const Gelu *op);

@@ -239,6 +239,7 @@ typedef struct {
     DType dtype;
     int64_t batch, seq_len, heads, kv_heads;
     int64_t head_size;  /* even, at most ATTENTION_MAX_HEAD_SIZE */
+    int64_t value_size; /* of a head of v and of out; likewise */
     int64_t window;     /* the keys that a query sees, its own included; 0 for all before it */
     float dropout;      /* the rate, of the probabilities */
     bool has_documents; /* the operation's `documents` are not NULL */
@@ -246,11 +247,12 @@ typedef struct {
     /* Of the scores; positive. It is a double so that each kernel rounds the factor that it needs,
      * such as scale · log₂ e or 1 / scale, only once. */
     double scale;
+    float soft_cap;    /* c, which turns each scaled score s into c · tanh(s / c); 0 for none */
     int64_t q_stride;  /* from row to row of q and d_q */
     int64_t kv_stride; /* from row to row of k, v, d_k and d_v */
 } AttentionShape;
 
-enum { ATTENTION_MAX_HEAD_SIZE = 256 };
+enum { ATTENTION_MAX_HEAD_SIZE = 512 };
 
 /* The usual scale, 1 / √head_size, with the root taken in fp32. */
 static inline double attention_scale(int64_t head_size) {
@@ -259,11 +261,14 @@ static inline double attention_scale(int64_t head_size) {
 
 /* The width of a packed row: all query heads, all key heads, all value heads. */
 HOST_DEVICE int64_t attention_qkv_width(const AttentionShape *shape) {
-    return (shape->heads + 2 * shape->kv_heads) * shape->head_size;
+    return (shape->heads + shape->kv_heads) * shape->head_size +
+           shape->kv_heads * shape->value_size;
 }
 
-/* `shape` with the usual scale and the strides of packed rows. */
+/* `shape` with the usual scale and the strides of packed rows. Values that have no size yet take
+ * the keys'. */
 static inline AttentionShape attention_packed(AttentionShape shape) {
+    shape.value_size = shape.value_size ? shape.value_size : shape.head_size;
     shape.scale = attention_scale(shape.head_size);
     shape.q_stride = shape.kv_stride = attention_qkv_width(&shape);
     return shape;
@@ -271,9 +276,17 @@ static inline AttentionShape attention_packed(AttentionShape shape) {
 
 /* Back ends assert this of each operation. */
 static inline bool attention_shape_is_valid(const AttentionShape *shape) {
-    return shape->mask == ATTENTION_CAUSAL && shape->scale > 0 &&
-           shape->q_stride >= shape->heads * shape->head_size &&
-           shape->kv_stride >= shape->kv_heads * shape->head_size;
+    return shape->mask == ATTENTION_CAUSAL && shape->scale > 0 && shape->soft_cap >= 0 &&
+           shape->value_size > 0 && shape->q_stride >= shape->heads * shape->head_size &&
+           shape->kv_stride >= shape->kv_heads * max64(shape->head_size, shape->value_size);
+}
+
+static inline bool shapes_equal(const AttentionShape *a, const AttentionShape *b) {
+    return a->dtype == b->dtype && a->batch == b->batch && a->seq_len == b->seq_len &&
+           a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_size == b->head_size &&
+           a->value_size == b->value_size && a->window == b->window && a->dropout == b->dropout &&
+           a->has_documents == b->has_documents && a->mask == b->mask && a->scale == b->scale &&
+           a->soft_cap == b->soft_cap && a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
 }
 
 /* The first key in the window of the query at `position`. */
@@ -291,9 +304,9 @@ HOST_DEVICE int64_t attention_first_key(const AttentionShape *shape, int64_t pos
 typedef struct {
     AttentionShape shape;
     const void *q;         /* [batch · seq_len, heads · head_size] */
-    const void *k, *v;     /* [batch · seq_len, kv_heads · head_size] */
-    void *out;             /* [batch · seq_len, heads · head_size], dense */
-    float *log_sum_exp;    /* [batch, heads, seq_len]: of the scaled scores, in base e */
+    const void *k, *v;     /* [batch · seq_len, kv_heads · head_size or value_size] */
+    void *out;             /* [batch · seq_len, heads · value_size], dense */
+    float *log_sum_exp;    /* [batch, heads, seq_len]: of the scaled and capped scores, in base e */
     const void *d_out;     /* like out */
     void *d_q, *d_k, *d_v; /* like q, k and v */
     MaskPlace place;
@@ -332,11 +345,42 @@ HOST_DEVICE int64_t attention_seen_until(const Attention *op, int64_t sequence, 
 typedef struct {
     AttentionShape shape; /* with a batch of 1, and no dropout or documents */
     int64_t first;
-    const void *q;     /* [seq_len, heads · head_size] */
-    const void *k, *v; /* [seq_len, kv_heads · head_size] */
-    void *cache;       /* [first + seq_len, 2 · kv_heads · head_size]: keys, then values */
-    void *out;         /* [seq_len, heads · head_size]; NULL only fills the cache */
+    const void *q;      /* [seq_len, heads · head_size] */
+    const void *k, *v;  /* [seq_len, kv_heads · head_size or value_size] */
+    void *cache;        /* [first + seq_len, attention_cache_width()]: keys, then values */
+    void *out;          /* [seq_len, heads · value_size]; NULL only fills the cache */
+    float *log_sum_exp; /* [heads, seq_len], with `out` */
 } CachedAttention;
+
+HOST_DEVICE int64_t attention_cache_width(const AttentionShape *shape) {
+    return shape->kv_heads * (shape->head_size + shape->value_size);
+}
+
+/* A sink is one more score in each softmax of a head, which has no value.
+ *
+ * The forward pass follows attention's, and turns `out` and `log_sum_exp`, in place, into what they
+ * are with the sinks. Attention's backward pass needs no more than those. The sinks' own reads them
+ * too, and gives d_sinks = or += −Σ exp(sink − log_sum_exp) · d_out·out over the tokens. */
+typedef struct {
+    DType dtype, gradient_dtype; /* gradient_dtype is dtype or F32 */
+    int64_t batch, seq_len, heads, value_size;
+    const void *sinks;  /* [heads] */
+    void *out;          /* [batch · seq_len, heads · value_size] */
+    float *log_sum_exp; /* [batch, heads, seq_len] */
+    const void *d_out;  /* like out */
+    void *d_sinks;      /* [heads] of gradient_dtype */
+    bool accumulate;
+} AttentionSinks;
+
+HOST_DEVICE float *sinks_log_sum_exp(const AttentionSinks *op, int64_t token, int64_t head) {
+    return op->log_sum_exp + (token / op->seq_len * op->heads + head) * op->seq_len +
+           token % op->seq_len;
+}
+
+/* log(exp(a) + exp(b)) */
+HOST_DEVICE float log_add_exp(float a, float b) {
+    return fmaxf(a, b) + log1pf(expf(-fabsf(a - b)));
+}
 
 /* out = silu(gate) · up. The forward pass writes `out`; the backward pass reads `d_out` and writes
  * `d_gate_up`. */

@@ -11,25 +11,21 @@ static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
     return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions};
 }
 
-/* The back end plans for one shape of attention, with its window and without. */
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
     PassSize size = size_at(model, seq_len);
-    AttentionShape planned = {0}, shape;
-    bool unwindowed = false;
-    for (int layer = 0; layer < model->decoder.layers; layer++) {
-        if (!mixer_attention_shape(&model->decoder.blocks[layer].mixer, &size, &shape))
-            continue;
-        planned = shape.window > 0 || planned.heads == 0 ? shape : planned;
-        unwindowed |= shape.window == 0;
-    }
-    Workload workload = {.attention = planned,
+    Workload workload = {.dtype = settings->dtype,
                          .norm_width = model->config->hidden,
-                         .also_unwindowed = unwindowed,
                          .also_documents = settings->evaluation_mask,
                          .forward_only = !settings->backward};
-    workload.attention.dropout = settings->backward ? workload.attention.dropout : 0;
-    workload.attention.has_documents = settings->document_mask;
+    for (int layer = 0; layer < model->decoder.layers; layer++) {
+        AttentionShape shape;
+        if (!mixer_attention_shape(&model->decoder.blocks[layer].mixer, &size, &shape))
+            continue;
+        shape.dropout = settings->backward ? shape.dropout : 0;
+        shape.has_documents = settings->document_mask;
+        workload_add_attention(&workload, &shape);
+    }
     return workload;
 }
 

@@ -86,8 +86,11 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
     (void)choose_instructions(&set); /* open() reports a bad name */
     int64_t matmul = max64(gemms_for(&set, DTYPE_F32)->matmul_scratch_bytes(settings->threads),
                            gemms_for(&set, DTYPE_BF16)->matmul_scratch_bytes(settings->threads));
-    int64_t attention = gemms_for(&set, workload->attention.dtype)
-                            ->attention_scratch_bytes(&workload->attention, settings->threads);
+    int64_t attention = 0;
+    for (int i = 0; i < workload->attention_count; i++)
+        attention = max64(
+            attention, gemms_for(&set, workload->dtype)
+                           ->attention_scratch_bytes(&workload->attention[i], settings->threads));
     int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
     return max64(matmul, max64(attention, norm));
 }
@@ -275,6 +278,8 @@ KERNEL(sum_rows, SumRows, op)
 KERNEL(grouped_sum_rows, GroupedSumRows, op)
 KERNEL(dropout, Dropout, op)
 KERNEL(rope, Rope, op)
+KERNEL(sinks_forward, AttentionSinks, op)
+KERNEL(sinks_backward, AttentionSinks, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
 KERNEL(gelu_forward, Gelu, op)
@@ -325,6 +330,8 @@ const Backend cpu_backend = {
     .attention_forward = attention_forward,
     .attention_backward = attention_backward,
     .cached_attention = cached_attention,
+    .sinks_forward = sinks_forward,
+    .sinks_backward = sinks_backward,
     .swiglu_forward = swiglu_forward,
     .swiglu_backward = swiglu_backward,
     .gelu_forward = gelu_forward,

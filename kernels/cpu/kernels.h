@@ -20,6 +20,8 @@ typedef struct {
     int64_t (*norm_scratch_bytes)(int64_t width, int threads);
 
     void (*cached_attention)(const CachedAttention *op);
+    void (*sinks_forward)(const AttentionSinks *op);
+    void (*sinks_backward)(const AttentionSinks *op);
     void (*norm_forward)(const NormForward *op);
     void (*norm_backward)(const NormBackward *op, void *scratch);
     void (*head_norm_forward)(const HeadNorm *op);

@@ -14,6 +14,7 @@
     X(add_rows, AddRows) X(sum_rows, SumRows) X(dropout, Dropout) X(rope, Rope) \
     X(attention_forward, Attention) X(attention_backward, Attention) \
     X(cached_attention, CachedAttention) \
+    X(sinks_forward, AttentionSinks) X(sinks_backward, AttentionSinks) \
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
     X(gelu_forward, Gelu) X(gelu_backward, Gelu) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \

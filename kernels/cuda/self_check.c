@@ -189,8 +189,8 @@ static Status check_matmuls(Trial *trial, DType dtype) {
 /* Attention's tensors. q, k and v share one pair, and their gradients another. */
 typedef struct {
     AttentionShape shape;
-    int64_t tokens, queries, keys; /* the last two are the elements in a row */
-    int64_t k, v;                  /* where they start */
+    int64_t tokens, queries, keys, values, outs; /* the last four are the elements in a row */
+    int64_t k, v;                                /* where they start */
     Pair *qkv, *d_qkv, *out, *log_sum_exp;
 } Operands;
 
@@ -200,7 +200,9 @@ static Operands random_operands(Trial *trial, const AttentionShape *shape) {
     Operands o = {.shape = *shape,
                   .tokens = shape->batch * shape->seq_len,
                   .queries = shape->heads * shape->head_size,
-                  .keys = shape->kv_heads * shape->head_size};
+                  .keys = shape->kv_heads * shape->head_size,
+                  .values = shape->kv_heads * shape->value_size,
+                  .outs = shape->heads * shape->value_size};
     const bool packed =
         shape->q_stride == shape->kv_stride && shape->q_stride >= attention_qkv_width(shape);
     o.k = packed ? o.queries : o.tokens * shape->q_stride;
@@ -209,7 +211,7 @@ static Operands random_operands(Trial *trial, const AttentionShape *shape) {
     const double largest = 2 * sqrt(attention_scale(shape->head_size) / shape->scale);
     o.qkv = random_pair(trial, shape->dtype, count, (float)largest);
     o.d_qkv = random_pair(trial, shape->dtype, count, 1);
-    o.out = random_pair(trial, shape->dtype, o.tokens * o.queries, 1);
+    o.out = random_pair(trial, shape->dtype, o.tokens * o.outs, 1);
     o.log_sum_exp = random_pair(trial, DTYPE_F32, o.tokens * shape->heads, 1);
     return o;
 }
@@ -238,7 +240,7 @@ static Attention attention_on(const Trial *trial, const Operands *o, const Pair 
 }
 
 static Result output_of(const Operands *o) {
-    return (Result){"attention's output", o->out, 0, o->tokens, o->queries, o->queries};
+    return (Result){"attention's output", o->out, 0, o->tokens, o->outs, o->outs};
 }
 
 static Result value_gradient_of(const Operands *o) {
@@ -246,7 +248,7 @@ static Result value_gradient_of(const Operands *o) {
                     o->d_qkv,
                     o->v,
                     o->tokens,
-                    o->keys,
+                    o->values,
                     o->shape.kv_stride};
 }
 
@@ -350,34 +352,58 @@ static int32_t *make_documents(Trial *trial, const AttentionShape *shape) {
     return bounds;
 }
 
-/* The run's heads, kernel and pieces, on two short sequences: enough for two of cuDNN's tiles, or
- * of the plain kernel's. A window is narrowed until it hides some of their keys. */
-static Status check_chosen_attention(Trial *trial) {
-    CudaDevice *cuda = cuda_device(trial->device);
-    const bool fused = cuda->attention.fused[0].plans[PASS_FORWARD] != NULL;
-    Workload workload = cuda->workload;
-    AttentionShape shape = workload.attention;
+static bool is_fused(const AttentionKernel *kernel, int index) {
+    return kernel->fused[index][AS_TRAINED].plans[PASS_FORWARD] != NULL;
+}
+
+/* The run's heads on two short sequences: enough for two of cuDNN's tiles, or of the plain
+ * kernel's. A window is narrowed until it hides some of their keys, and a cap lowered until it
+ * bends their scores. */
+static AttentionShape shortened(AttentionShape shape, bool fused) {
     shape.batch = min64(shape.batch, fused ? 2 : 1);
     shape.seq_len = fused ? min64(round_up(shape.seq_len, 4), 256) : 40;
     shape.window = min64(shape.window, shape.seq_len / 3);
-    workload.attention = shape;
-    AttentionKernel kernel;
-    Status status = attention_prepare_like(&kernel, &cuda->attention, &workload,
-                                           trial->device->settings.deterministic);
+    shape.soft_cap = fminf(shape.soft_cap, 2);
+    return shape;
+}
+
+static Status check_variants(Trial *trial, AttentionKernel *kernel, const Workload *workload,
+                             int index) {
+    AttentionShape shape = workload->attention[index];
     int32_t *bounds =
-        shape.has_documents || workload.also_documents ? make_documents(trial, &shape) : NULL;
-    for (int variant = 0; status == OK && variant < ATTENTION_VARIANTS; variant++) {
-        if (!attention_variant(&workload, variant, &shape))
+        shape.has_documents || workload->also_documents ? make_documents(trial, &shape) : NULL;
+    Status status = OK;
+    for (AttentionVariant variant = 0; status == OK && variant < ATTENTION_VARIANTS; variant++) {
+        if (!attention_variant(workload, index, variant, &shape))
             continue;
         status = shape.dropout > 0
-                     ? check_dropout(trial, &kernel, &shape)
-                     : check_attention(trial, &kernel, &shape,
-                                       attention_variant_has_backward(&workload, variant));
+                     ? check_dropout(trial, kernel, &shape)
+                     : check_attention(trial, kernel, &shape,
+                                       attention_variant_has_backward(workload, variant));
         trial_end(trial);
     }
     cuda_release(trial->device, MEMORY_DEVICE, bounds);
+    return status;
+}
+
+/* Each of the run's shapes, with its kernel and pieces. */
+static Status check_chosen_attention(Trial *trial) {
+    static const char BLAME[] = "cuDNN, which --attention plain avoids";
+    CudaDevice *cuda = cuda_device(trial->device);
+    Workload workload = cuda->workload;
+    for (int i = 0; i < workload.attention_count; i++)
+        workload.attention[i] = shortened(workload.attention[i], is_fused(&cuda->attention, i));
+    AttentionKernel kernel;
+    Status status = error_context(attention_prepare_like(&kernel, &cuda->attention, &workload,
+                                                         trial->device->settings.deterministic),
+                                  BLAME);
+    for (int i = 0; status == OK && i < workload.attention_count; i++) {
+        status = check_variants(trial, &kernel, &workload, i);
+        if (is_fused(&kernel, i))
+            status = error_context(status, BLAME);
+    }
     attention_drop_plans(&kernel);
-    return fused ? error_context(status, "cuDNN, which --attention plain avoids") : status;
+    return status;
 }
 
 Status cuda_self_check(Device *device) {
@@ -385,7 +411,7 @@ Status cuda_self_check(Device *device) {
     CudaDevice *cuda = cuda_device(device);
     const bool autotunes = cuda->autotunes;
     cuda->autotunes = false; /* these shapes never come again */
-    Status status = check_matmuls(&trial, cuda->workload.attention.dtype);
+    Status status = check_matmuls(&trial, cuda->workload.dtype);
     cuda->autotunes = autotunes;
     if (status == OK)
         status = check_chosen_attention(&trial);

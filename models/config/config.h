@@ -78,7 +78,11 @@ typedef struct {
 
 typedef struct {
     int64_t heads, kv_heads, head_size;
-    int64_t window; /* 0 to see all earlier keys */
+    int64_t value_size; /* 0 for the head size */
+    int64_t window;     /* 0 to see all earlier keys */
+    double scale;       /* of the scores; 0 for 1 / √head_size */
+    double soft_cap;    /* on the scaled scores, or 0 */
+    bool sinks;         /* each head's softmax has one more score, a parameter */
     int64_t rotary_size;
     bool qk_norm, qkv_bias, output_bias;
     double dropout;

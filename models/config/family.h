@@ -20,6 +20,7 @@ typedef enum {
     BLOCK_DOWN,
     BLOCK_QUERY_NORM, /* [head size], with qk_norm */
     BLOCK_KEY_NORM,
+    BLOCK_SINKS, /* [heads] */
 
     BLOCK_ROUTER,
     BLOCK_ROUTER_SELECTION_BIAS,

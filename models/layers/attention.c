@@ -1,5 +1,9 @@
 #include "models/layers/attention.h"
 
+static int64_t value_size_of(const AttentionSpec *spec) {
+    return spec->value_size ? spec->value_size : spec->head_size;
+}
+
 AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int64_t rows,
                                int64_t seq_len, int64_t positions) {
     const AttentionSpec *spec = &attention->spec;
@@ -9,10 +13,13 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
                             .heads = spec->heads,
                             .kv_heads = spec->kv_heads,
                             .head_size = spec->head_size,
+                            .value_size = value_size_of(spec),
                             .window = spec->window < positions ? spec->window : 0,
                             .dropout = (float)spec->dropout,
                             .mask = ATTENTION_CAUSAL,
-                            .scale = attention_scale(spec->head_size),
+                            .scale =
+                                spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
+                            .soft_cap = (float)spec->soft_cap,
                             .q_stride = attention->qkv.out,
                             .kv_stride = attention->qkv.out};
 }
@@ -29,7 +36,7 @@ void attention_need_bytes(const SelfAttention *attention, const AttentionShape *
 
 int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions) {
     const AttentionSpec *spec = &attention->spec;
-    return positions * 2 * spec->kv_heads * spec->head_size * dtype_size(dtype);
+    return positions * spec->kv_heads * (spec->head_size + value_size_of(spec)) * dtype_size(dtype);
 }
 
 /* `qkv` holds the values in a forward pass and their gradients in a backward pass, here and in
@@ -104,8 +111,32 @@ static void attend(const SelfAttention *attention, const Pass *pass, const Atten
         return;
     void *cache = scratch->caches[attention->layer];
     device->backend->cached_attention(
-        device,
-        &(CachedAttention){op->shape, first, op->q, op->k, op->v, cache, first ? op->out : NULL});
+        device, &(CachedAttention){op->shape, first, op->q, op->k, op->v, cache,
+                                   first ? op->out : NULL, op->log_sum_exp});
+}
+
+/* Follows `attended`, and is a backward pass if that has a d_out. */
+static void run_sinks(const SelfAttention *attention, const Params *params, const Pass *pass,
+                      const Attention *attended) {
+    const Backend *backend = pass->device->backend;
+    const AttentionShape *shape = &attended->shape;
+    bool backward = attended->d_out != NULL;
+    Gradient d_sinks = backward ? params_gradient(params, attention->sinks) : (Gradient){0};
+    if (!attention->spec.sinks || (backward && !d_sinks.data))
+        return;
+    AttentionSinks op = {.dtype = pass->dtype,
+                         .gradient_dtype = d_sinks.dtype,
+                         .batch = shape->batch,
+                         .seq_len = shape->seq_len,
+                         .heads = shape->heads,
+                         .value_size = shape->value_size,
+                         .sinks = params_weight(params, attention->sinks),
+                         .out = attended->out,
+                         .log_sum_exp = attended->log_sum_exp,
+                         .d_out = attended->d_out,
+                         .d_sinks = d_sinks.data,
+                         .accumulate = d_sinks.accumulate};
+    (backward ? backend->sinks_backward : backend->sinks_forward)(pass->device, &op);
 }
 
 const void *attention_forward(const SelfAttention *attention, const Params *params,
@@ -116,6 +147,7 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
     rotate(attention, pass, qkv, false);
     Attention op = operation_of(attention, pass, saved);
     attend(attention, pass, &op);
+    run_sinks(attention, params, pass, &op);
     return op.out;
 }
 
@@ -126,6 +158,7 @@ const void *attention_backward(const SelfAttention *attention, const Params *par
     Attention op = operation_of(attention, pass, saved);
     op.d_out = d_attended;
     pass->device->backend->attention_backward(pass->device, &op);
+    run_sinks(attention, params, pass, &op);
     rotate(attention, pass, d_qkv, true);
     normalise_heads(attention, params, pass, d_qkv, saved->buffers[SAVED_RAW_HEADS], true);
     return d_qkv;

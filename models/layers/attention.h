@@ -6,9 +6,9 @@
 
 typedef struct {
     int layer;
-    AttentionSpec spec;       /* with this rank's counts of heads */
-    Linear qkv, output;       /* the output's bias belongs to its branch */
-    int query_norm, key_norm; /* or NO_TENSOR */
+    AttentionSpec spec;              /* with this rank's counts of heads */
+    Linear qkv, output;              /* the output's bias belongs to its branch */
+    int query_norm, key_norm, sinks; /* or NO_TENSOR */
     float norm_epsilon;
 } SelfAttention;
 
@@ -18,7 +18,7 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
 /* Raises the sizes of the buffers that it uses to what a shape needs. */
 void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
                           int64_t bytes[SAVED_COUNT]);
-/* Of its KV cache, [positions, 2 · KV heads · head size]. */
+/* Of its KV cache, [positions, KV heads · (head size + value size)]. */
 int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions);
 
 /* From the normed input, [tokens, hidden], up to the output's matmul; gives that one's input. */

@@ -28,6 +28,7 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION;
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
+    case BLOCK_SINKS: return spec->mixer == MIXER_ATTENTION && spec->attention.sinks;
     case BLOCK_GATE: return !spec->experts.count && is_gated(spec);
     case BLOCK_UP:
     case BLOCK_DOWN: return !spec->experts.count;
@@ -72,6 +73,7 @@ static Tensor weight_shape(int64_t hidden, const LayerSpec *spec, BlockTensor wh
     case BLOCK_DOWN: return (Tensor){.rows = hidden, .columns = wide, .split = SPLIT_COLUMNS};
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return (Tensor){.rows = attention->head_size};
+    case BLOCK_SINKS: return (Tensor){.rows = attention->heads, .split = SPLIT_ROWS};
     default: return (Tensor){.rows = hidden};
     }
 }
@@ -128,6 +130,7 @@ static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec sp
                                .spec = spec,
                                .query_norm = tensors->weights[BLOCK_QUERY_NORM],
                                .key_norm = tensors->weights[BLOCK_KEY_NORM],
+                               .sinks = tensors->weights[BLOCK_SINKS],
                                .norm_epsilon = (float)scope->at->config->norm_epsilon};
     attention.qkv = declare_linear(scope, tensors, BLOCK_QUERY, 3);
     attention.output = declare_linear(scope, tensors, BLOCK_OUTPUT, 1);

@@ -8,8 +8,8 @@ Offsets offsets_of(const Operands *o, int64_t row, int64_t head, int64_t t) {
     int64_t first = row * shape->seq_len, kv_head = head / (shape->heads / shape->kv_heads);
     return (Offsets){.query = row_of(o, Q, first + t) + head * shape->head_size,
                      .key = row_of(o, K, first) + kv_head * shape->head_size,
-                     .value = row_of(o, V, first) + kv_head * shape->head_size,
-                     .out = ((first + t) * shape->heads + head) * shape->head_size,
+                     .value = row_of(o, V, first) + kv_head * shape->value_size,
+                     .out = ((first + t) * shape->heads + head) * shape->value_size,
                      .log_sum_exp = (row * shape->heads + head) * shape->seq_len + t};
 }
 
@@ -37,9 +37,23 @@ static void add_scaled(double *sum, double *slack, Bounded factor, const double 
 }
 
 static Bounded score_of(const Operands *o, const Offsets *at, int64_t position) {
-    return dot(o->in[Q]->values + at->query,
-               o->in[K]->values + at->key + position * o->shape.kv_stride, o->shape.head_size,
-               o->shape.scale);
+    Bounded score = dot(o->in[Q]->values + at->query,
+                        o->in[K]->values + at->key + position * o->shape.kv_stride,
+                        o->shape.head_size, o->shape.scale);
+    if (o->shape.soft_cap > 0) {
+        score.value = o->shape.soft_cap * tanh(score.value / o->shape.soft_cap);
+        score.slack += exp_error(0) * fabs(score.value);
+    }
+    return score;
+}
+
+/* The derivative of a score with respect to q·k. */
+static Bounded slope_of(const AttentionShape *shape, Bounded score) {
+    if (shape->soft_cap == 0)
+        return (Bounded){shape->scale, 0};
+    const double tangent = score.value / shape->soft_cap;
+    return (Bounded){shape->scale * (1 - tangent * tangent),
+                     shape->scale * 2 * fabs(tangent) * score.slack / shape->soft_cap};
 }
 
 int64_t first_seen(const Operands *o, int64_t row, int64_t t) {
@@ -55,7 +69,8 @@ static double storage_roundoff(const Operands *o) {
     return o->shape.dtype == DTYPE_BF16 ? BF16_ROUNDOFF : F32_ROUNDOFF;
 }
 
-void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t) {
+void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t,
+                              int64_t statistic) {
     Offsets at = offsets_of(o, row, head, t);
     double max = -INFINITY, sum = 0, score_slack = 0;
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
@@ -66,15 +81,15 @@ void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int6
         score_slack = fmax(score_slack, score.slack + exp_error(score.value));
     }
     double log_sum_exp = max + log(sum), log_slack = score_slack + sum_slack(t + 1, 1);
-    expect(o->log_sum_exp, at.log_sum_exp, log_sum_exp, log_slack);
+    expect(o->log_sum_exp, statistic, log_sum_exp, log_slack);
 
     double out[ATTENTION_MAX_HEAD_SIZE] = {0}, slack[ATTENTION_MAX_HEAD_SIZE] = {0};
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
         double p = exp(score_of(o, &at, j).value - log_sum_exp) * factor_of(o, &at, j);
         add_scaled(out, slack, (Bounded){p, p * 2 * (log_slack + storage_roundoff(o))},
-                   o->in[V]->values + at.value + j * o->shape.kv_stride, o->shape.head_size);
+                   o->in[V]->values + at.value + j * o->shape.kv_stride, o->shape.value_size);
     }
-    for (int64_t i = 0; i < o->shape.head_size; i++)
+    for (int64_t i = 0; i < o->shape.value_size; i++)
         expect(o->out, at.out + i, out[i], slack[i]);
 }
 
@@ -83,21 +98,25 @@ void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int6
 static void add_backward(const Operands *o, const Offsets *at, int64_t row, int64_t t,
                          double *const sum[PARTS], double *const slack[PARTS]) {
     const AttentionShape *shape = &o->shape;
-    const int64_t size = shape->head_size;
+    const int64_t size = shape->head_size, value_size = shape->value_size;
     const double *q = o->in[Q]->values, *k = o->in[K]->values, *v = o->in[V]->values;
     const double *d_out = o->d_out->values + at->out;
-    double log_sum_exp = o->log_sum_exp->values[at->log_sum_exp], scale = shape->scale;
+    double log_sum_exp = o->log_sum_exp->values[at->log_sum_exp];
     double common_error = exp_error(log_sum_exp) + 3 * storage_roundoff(o) +
                           sum_slack(shape->seq_len * shape->heads / shape->kv_heads, 1);
-    Bounded delta = dot(d_out, o->out->values + at->out, size, 1);
+    Bounded delta = dot(d_out, o->out->values + at->out, value_size, 1);
     for (int64_t j = first_seen(o, row, t); j <= t; j++) {
         int64_t key = at->key + j * shape->kv_stride, value = at->value + j * shape->kv_stride;
-        Bounded score = score_of(o, at, j), dp = dot(d_out, v + value, size, factor_of(o, at, j));
+        Bounded score = score_of(o, at, j),
+                dp = dot(d_out, v + value, value_size, factor_of(o, at, j));
         double p = exp(score.value - log_sum_exp), kept = p * factor_of(o, at, j);
         double error = score.slack + exp_error(score.value) + common_error;
-        Bounded d_score = {.value = scale * p * (dp.value - delta.value)};
-        d_score.slack = error * fabs(d_score.value) + scale * p * (dp.slack + delta.slack);
-        add_scaled(sum[V] + value, slack[V] + value, (Bounded){kept, kept * error}, d_out, size);
+        Bounded slope = slope_of(shape, score);
+        Bounded d_score = {.value = slope.value * p * (dp.value - delta.value)};
+        d_score.slack = error * fabs(d_score.value) + slope.value * p * (dp.slack + delta.slack) +
+                        slope.slack * p * fabs(dp.value - delta.value);
+        add_scaled(sum[V] + value, slack[V] + value, (Bounded){kept, kept * error}, d_out,
+                   value_size);
         add_scaled(sum[K] + key, slack[K] + key, d_score, q + at->query, size);
         add_scaled(sum[Q] + at->query, slack[Q] + at->query, d_score, k + key, size);
     }

@@ -20,7 +20,12 @@ static inline int64_t stride_of(const AttentionShape *shape, int part) {
 }
 
 static inline int64_t columns_of(const AttentionShape *shape, int part) {
-    return (part == Q ? shape->heads : shape->kv_heads) * shape->head_size;
+    return (part == Q ? shape->heads : shape->kv_heads) *
+           (part == V ? shape->value_size : shape->head_size);
+}
+
+static inline int64_t out_columns(const AttentionShape *shape) {
+    return shape->heads * shape->value_size;
 }
 
 /* Where a token's row of q, k or v lies in its buffer, and its gradient in that one's. */
@@ -38,5 +43,7 @@ Offsets offsets_of(const Operands *o, int64_t row, int64_t head, int64_t t);
 /* The first position that the query at `t` attends to. */
 int64_t first_seen(const Operands *o, int64_t row, int64_t t);
 
-void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t);
+/* `statistic` is where the query's log-sum-exp goes. */
+void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t,
+                              int64_t statistic);
 void expect_attention_backward(const Operands *o);

@@ -53,16 +53,8 @@ Status harness_prepare(const Workload *workload) {
     return harness.backend->prepare(harness.device, workload, workspace.allocation + GUARD_BYTES);
 }
 
-/* With the plain kernel, or cuDNN would compile plans that nothing runs before every test. */
 void harness_prepare_norm(int64_t width) {
-    const AttentionChoice asked = harness.settings.attention;
-    harness.settings.attention = harness.device->settings.attention = ATTENTION_PLAIN;
-    const AttentionShape shape = {
-        .dtype = DTYPE_BF16, .batch = 1, .seq_len = 64, .heads = 1, .kv_heads = 1, .head_size = 64};
-    Status status =
-        harness_prepare(&(Workload){.attention = attention_packed(shape), .norm_width = width});
-    harness.settings.attention = harness.device->settings.attention = asked;
-    require(status);
+    require(harness_prepare(&(Workload){.dtype = DTYPE_BF16, .norm_width = width}));
 }
 
 int64_t huge_repeats(int64_t elements) {

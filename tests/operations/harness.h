@@ -85,6 +85,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
 extern const Test grouped_matmul_tests[];
+extern const Test sinks_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 
@@ -203,6 +204,8 @@ DEFINE_QUEUE(rope)
 DEFINE_QUEUE(attention_forward)
 DEFINE_QUEUE(attention_backward)
 DEFINE_QUEUE(cached_attention)
+DEFINE_QUEUE(sinks_forward)
+DEFINE_QUEUE(sinks_backward)
 DEFINE_QUEUE(swiglu_forward)
 DEFINE_QUEUE(swiglu_backward)
 DEFINE_QUEUE(gelu_forward)

@@ -21,6 +21,8 @@ typedef struct {
     double scale;
     bool apart;            /* q, k and v each have a buffer */
     int64_t q_gap, kv_gap; /* between the rows of those */
+    float soft_cap;
+    int64_t value_size; /* 0 for the head size */
 } Form;
 
 typedef struct {
@@ -31,9 +33,10 @@ typedef struct {
 
 /* The refusals that docs/gpu.md lists. Any other fails the case. */
 static bool is_beyond_cudnn(const AttentionShape *shape) {
-    return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->seq_len % 4 != 0 ||
-           shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
-           (shape->head_size > 128 && strstr(error_message(), "hidden_dim")) ||
+    return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->value_size % 8 != 0 ||
+           shape->seq_len % 4 != 0 || shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
+           (max64(shape->head_size, shape->value_size) > 128 &&
+            strstr(error_message(), "hidden_dim")) ||
            (shape->dropout > 0 && strstr(error_message(), "Deterministic algorithm"));
 }
 
@@ -44,9 +47,10 @@ static void skip_if_only_cudnn_will_do(void) {
 
 /* Returns false for a shape that is outside cuDNN's limits when only cuDNN will do. */
 static bool prepare(const Case *size, const AttentionShape *shape) {
-    Workload workload = {.attention = *shape, .norm_width = 1};
-    workload.attention.batch += size->spare_batch;
-    workload.attention.seq_len += size->spare_positions;
+    Workload workload = {.dtype = shape->dtype, .norm_width = 1};
+    workload_add_attention(&workload, shape);
+    workload.attention[0].batch += size->spare_batch;
+    workload.attention[0].seq_len += size->spare_positions;
     Status status = harness_prepare(&workload);
     if (status == ERROR_INPUT && harness.settings.attention == ATTENTION_CUDNN &&
         is_beyond_cudnn(shape)) {
@@ -73,6 +77,8 @@ static AttentionShape shape_of(const FormedCase *formed, DType dtype) {
                                           .heads = size->heads,
                                           .kv_heads = size->kv_heads,
                                           .head_size = size->head_size,
+                                          .value_size = formed->form.value_size,
+                                          .soft_cap = formed->form.soft_cap,
                                           .window = size->window,
                                           .dropout = (float)size->dropout,
                                           .has_documents = formed->lengths.longest > 0});
@@ -80,7 +86,7 @@ static AttentionShape shape_of(const FormedCase *formed, DType dtype) {
         shape.scale = formed->form.scale;
     if (formed->form.apart) {
         shape.q_stride = columns_of(&shape, Q) + formed->form.q_gap;
-        shape.kv_stride = columns_of(&shape, K) + formed->form.kv_gap;
+        shape.kv_stride = max64(columns_of(&shape, K), columns_of(&shape, V)) + formed->form.kv_gap;
     }
     return shape;
 }
@@ -114,8 +120,7 @@ static void make_separate_inputs(Operands *o, double largest, int64_t repeats) {
 static Operands make_operands(const FormedCase *formed, DType dtype) {
     const Case *size = &formed->size;
     Operands o = {.shape = shape_of(formed, dtype)};
-    const int64_t tokens = size->batch * size->seq_len,
-                  out_count = tokens * columns_of(&o.shape, Q);
+    const int64_t tokens = size->batch * size->seq_len, out_count = tokens * out_columns(&o.shape);
     const int64_t repeats = huge_repeats(tokens * o.shape.q_stride);
     o.op = (Attention){.shape = o.shape, .place = {77, 5, 3, 2}};
     o.op.shape.batch *= repeats;
@@ -138,14 +143,14 @@ static void set_probes(const Operands *o, int64_t first) {
             buffer_set(o->in[Q], row_of(o, Q, token) + i, 0);
         for (int64_t i = 0; i < columns_of(shape, V); i++)
             buffer_set(o->in[V], row_of(o, V, token) + i,
-                       token % shape->seq_len == first + i % shape->head_size);
+                       token % shape->seq_len == first + i % shape->value_size);
     }
 }
 
 /* cuDNN's masks show in the output where the values are rows of the identity. */
 static void observe_masks(const Operands *o, double rate) {
     const AttentionShape *shape = &o->shape;
-    const int64_t length = shape->seq_len, size = shape->head_size, rows = o->log_sum_exp->count;
+    const int64_t length = shape->seq_len, size = shape->value_size, rows = o->log_sum_exp->count;
     const double *originals[PARTS];
     for (int part = 0; part < PARTS; part++)
         originals[part] = memcpy(case_doubles(o->in[part]->count), o->in[part]->values,
@@ -210,7 +215,8 @@ static void check_formed(const void *parameters, DType dtype) {
 #pragma omp parallel for if (harness.mode != MODE_SMALL)
     for (int64_t job = 0; job < size->batch * size->heads; job++)
         for (int64_t t = 0; t < size->seq_len; t++)
-            expect_attention_forward(&o, job / size->heads, job % size->heads, t);
+            expect_attention_forward(&o, job / size->heads, job % size->heads, t,
+                                     job * size->seq_len + t);
     Attention forward = o.op;
     forward.d_out = forward.d_q = forward.d_k = forward.d_v = NULL;
     run(queue_attention_forward, &forward);
@@ -299,13 +305,13 @@ static void attention_combines_documents_with_windows_and_dropout(void **state) 
 static void attention_takes_separate_buffers_with_any_strides(void **state) {
     (void)state;
     static const FormedCase cases[] = {
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 0}},
-        {{3, 19, 3, 1, 6, 2, 0, 0, 0, 0}, {0}, {0, true, 1, 5}},
-        {{2, 20, 2, 2, 8, 2, 0, 0, 0, 0}, {0}, {0, true, 8, 4}},
-        {{2, 140, 2, 1, 8, 2, 0, 0, 50, 0.25}, {1, 90}, {0, true, 8, 40}}};
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 0, 0, 0}},
+        {{3, 19, 3, 1, 6, 2, 0, 0, 0, 0}, {0}, {0, true, 1, 5, 0, 0}},
+        {{2, 20, 2, 2, 8, 2, 0, 0, 0, 0}, {0}, {0, true, 8, 4, 0, 0}},
+        {{2, 140, 2, 1, 8, 2, 0, 0, 50, 0.25}, {1, 90}, {0, true, 8, 40, 0, 0}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
     static const FormedCase whole_vectors[] = {
-        {{1, 16, 2, 1, 32, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 8}}};
+        {{1, 16, 2, 1, 32, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 8, 0, 0}}};
     CHECK_CASES(check_formed, whole_vectors, PLACE_EACH);
 }
 
@@ -313,9 +319,30 @@ static void attention_takes_separate_buffers_with_any_strides(void **state) {
 static void attention_takes_any_scale(void **state) {
     (void)state;
     static const FormedCase cases[] = {
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {1, false, 0, 0}},
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0.03, false, 0, 0}},
-        {{1, 132, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 90}, {0.7, true, 8, 0}}};
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {1, false, 0, 0, 0, 0}},
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0.03, false, 0, 0, 0, 0}},
+        {{1, 132, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 90}, {0.7, true, 8, 0, 0, 0}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+/* The first cap bends most scores, and the last must leave them as exact as no cap does. */
+static void attention_caps_its_scores(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{2, 140, 2, 1, 16, 2, 0, 0, 50, 0}, {1, 90}, {.scale = 0.4, .soft_cap = 1.5f}},
+        {{1, 36, 2, 2, 8, 12, 0, 0, 0, 0.25}, {0}, {.soft_cap = 50}},
+        {{1, 19, 2, 1, 6, 2, 0, 0, 0, 0}, {0}, {.soft_cap = 1e6f}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+static void attention_takes_wide_heads_and_values_of_another_size(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{2, 140, 4, 2, 24, 2, 0, 0, 0, 0}, {1, 90}, {.value_size = 16}},
+        {{1, 36, 2, 2, 8, 2, 0, 0, 0, 0.25}, {0}, {.apart = true, .value_size = 72}},
+        {{2, 19, 3, 3, 22, 2, 0, 0, 7, 0}, {0}, {.value_size = 10}},
+        {.size = {1, 20, 2, 1, 512, 2, 0, 0, 0, 0}},
+        {.size = {1, 21, 1, 1, 258, 2, 0, 0, 9, 0}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
 }
 
@@ -395,19 +422,19 @@ static void check_formed_cached(const void *parameters, DType dtype) {
     const FormedCase *formed = parameters;
     const Case *size = &formed->size;
     Operands o = make_operands(formed, dtype);
-    const int64_t length = size->seq_len, half = columns_of(&o.shape, K);
-    Buffer *cache = buffer_new("cache", dtype, (length + 1) * 2 * half, 1);
+    const int64_t length = size->seq_len, keys = columns_of(&o.shape, K);
+    const int64_t width = attention_cache_width(&o.shape);
+    Buffer *cache = buffer_new("cache", dtype, (length + 1) * width, 1);
     const int64_t ends[] = {length / 2, length / 2 + 1, length / 2 + 2, length};
     for (int64_t pass = 0, first = 0; pass < COUNT_OF(ends); first = ends[pass++]) {
         for (int64_t t = first; t < ends[pass]; t++) {
-            for (int64_t i = 0; i < half; i++) {
-                expect(cache, 2 * t * half + i, o.in[K]->values[row_of(&o, K, t) + i], 0);
-                expect(cache, (2 * t + 1) * half + i, o.in[V]->values[row_of(&o, V, t) + i], 0);
-            }
+            for (int64_t i = 0; i < keys; i++)
+                expect(cache, t * width + i, o.in[K]->values[row_of(&o, K, t) + i], 0);
+            for (int64_t i = keys; i < width; i++)
+                expect(cache, t * width + i, o.in[V]->values[row_of(&o, V, t) + i - keys], 0);
             for (int64_t head = 0; pass > 0 && head < size->heads; head++)
-                expect_attention_forward(&o, 0, head, t);
+                expect_attention_forward(&o, 0, head, t, head * (ends[pass] - first) + t - first);
         }
-        expect_anything(o.log_sum_exp, 0, o.log_sum_exp->count);
         CachedAttention op = {
             .shape = o.shape,
             .first = first,
@@ -415,7 +442,8 @@ static void check_formed_cached(const void *parameters, DType dtype) {
             .k = dtype_at(dtype, o.in[K]->data, row_of(&o, K, first)),
             .v = dtype_at(dtype, o.in[V]->data, row_of(&o, V, first)),
             .cache = cache->data,
-            .out = pass ? dtype_at(dtype, o.out->data, first * columns_of(&o.shape, Q)) : NULL};
+            .out = pass ? dtype_at(dtype, o.out->data, first * out_columns(&o.shape)) : NULL,
+            .log_sum_exp = o.log_sum_exp->data};
         op.shape.seq_len = ends[pass] - first;
         run(queue_cached_attention, &op);
     }
@@ -438,8 +466,18 @@ static void cached_attention_gives_what_the_whole_sequence_does(void **state) {
 
 static void cached_attention_takes_separate_buffers_and_any_scale(void **state) {
     (void)state;
-    static const FormedCase cases[] = {{{1, 19, 6, 2, 6, 2, 0, 0, 0, 0}, {0}, {1, true, 1, 5}},
-                                       {{1, 9, 2, 1, 32, 2, 0, 0, 4, 0}, {0}, {0.03, true, 0, 8}}};
+    static const FormedCase cases[] = {
+        {{1, 19, 6, 2, 6, 2, 0, 0, 0, 0}, {0}, {1, true, 1, 5, 0, 0}},
+        {{1, 9, 2, 1, 32, 2, 0, 0, 4, 0}, {0}, {0.03, true, 0, 8, 0, 0}}};
+    CHECK_CASES(check_formed_cached, cases, PLACE_BOTH);
+}
+
+static void cached_attention_takes_a_cap_wide_heads_and_values_of_another_size(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{1, 19, 6, 2, 22, 2, 0, 0, 0, 0}, {0}, {.soft_cap = 1.5f, .value_size = 10}},
+        {.size = {1, 9, 2, 1, 512, 2, 0, 0, 0, 0}},
+        {{1, 9, 2, 2, 6, 2, 0, 0, 4, 0}, {0}, {.value_size = 258}}};
     CHECK_CASES(check_formed_cached, cases, PLACE_BOTH);
 }
 
@@ -455,7 +493,8 @@ static void self_check_passes(void **state) {
     static const FormedCase cases[] = {
         {.size = {4, 1024, 12, 2, 128, 0, 0, 0, 0, 0}},
         {.size = {2, 64, 2, 1, 16, 0, 0, 0, 48, 0.1}},
-        {.size = {2, 64, 4, 2, 16, 0, 0, 0, 0, 0.1}, .form = {1, true, 8, 0}}};
+        {.size = {2, 64, 4, 2, 16, 0, 0, 0, 0, 0.1}, .form = {1, true, 8, 0, 0, 0}},
+        {.size = {2, 64, 2, 1, 24, 0, 0, 0, 0, 0}, .form = {.soft_cap = 50, .value_size = 16}}};
     CHECK_CASES(check_self, cases, PLACE_ALIGNED);
 }
 
@@ -490,11 +529,14 @@ const Test attention_tests[] = {
     TEST(MODE_SMALL, attention_combines_documents_with_windows_and_dropout),
     TEST(MODE_SMALL, attention_takes_separate_buffers_with_any_strides),
     TEST(MODE_SMALL, attention_takes_any_scale),
+    TEST(MODE_SMALL, attention_caps_its_scores),
+    TEST(MODE_SMALL, attention_takes_wide_heads_and_values_of_another_size),
     TEST(MODE_SMALL, the_usual_scale_gives_each_kernel_a_correctly_rounded_factor),
     TEST(MODE_SMALL, one_document_gives_the_bits_of_no_documents),
     TEST(MODE_SMALL, attention_backward_matches_finite_differences),
     TEST(MODE_SMALL, cached_attention_gives_what_the_whole_sequence_does),
     TEST(MODE_SMALL, cached_attention_takes_separate_buffers_and_any_scale),
+    TEST(MODE_SMALL, cached_attention_takes_a_cap_wide_heads_and_values_of_another_size),
     TEST(MODE_LARGE, attention_is_right_at_model_sizes),
     TEST(MODE_HUGE, attention_is_right_on_huge_tensors),
     {0}};

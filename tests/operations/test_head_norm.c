@@ -83,11 +83,9 @@ static void check_head_norm(const void *parameters, DType dtype) {
 
 static void head_norm_changes_only_the_named_heads(void **state) {
     (void)state;
-    static const Case cases[] = {{1, 1, 2, 2, false, false},
-                                 {7, 3, 6, 25, true, false},
-                                 {5, 3, 80, 480, false, true},
-                                 {45, 3, 128, 512, true, true},
-                                 {3, 1, 256, 257, true, false}};
+    static const Case cases[] = {{1, 1, 2, 2, false, false},    {7, 3, 6, 25, true, false},
+                                 {5, 3, 80, 480, false, true},  {45, 3, 128, 512, true, true},
+                                 {3, 1, 256, 257, true, false}, {3, 2, 512, 1024, true, true}};
     CHECK_CASES(check_head_norm, cases, PLACE_BOTH);
     static const Case whole_vectors[] = {{3, 2, 64, 256, true, true}};
     CHECK_CASES(check_head_norm, whole_vectors, PLACE_EACH);

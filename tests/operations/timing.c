@@ -289,8 +289,10 @@ void print_timings(bool tiny) {
     const Shape *shape = tiny ? &TINY : &QWEN;
     const AttentionShape *attention = &shape->attention;
     Timer timer = {.shape = shape, .tokens = attention->batch * attention->seq_len};
-    require(harness_prepare(
-        &(Workload){.attention = attention_packed(*attention), .norm_width = shape->hidden}));
+    require(harness_prepare(&(Workload){.dtype = attention->dtype,
+                                        .attention = {attention_packed(*attention)},
+                                        .attention_count = 1,
+                                        .norm_width = shape->hidden}));
     measure_rates(&timer);
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);

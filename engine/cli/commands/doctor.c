@@ -87,13 +87,14 @@ static Status examine(Doctor *doctor, json_t *report) {
     Device *device = job->device;
     Arena *arena = &doctor->arena;
     *arena = (Arena){.backend = job->backend, .device = device};
-    Workload workload = {.attention = attention_packed((AttentionShape){.dtype = DTYPE_BF16,
-                                                                        .batch = 1,
-                                                                        .seq_len = 256,
-                                                                        .heads = 8,
-                                                                        .kv_heads = 2,
-                                                                        .head_size = 128}),
-                         .norm_width = 1024};
+    const AttentionShape shape = attention_packed((AttentionShape){.dtype = DTYPE_BF16,
+                                                                   .batch = 1,
+                                                                   .seq_len = 256,
+                                                                   .heads = 8,
+                                                                   .kv_heads = 2,
+                                                                   .head_size = 128});
+    Workload workload = {.dtype = shape.dtype, .norm_width = 1024};
+    workload_add_attention(&workload, &shape);
     void *workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
                                  job->backend->workspace_bytes(&job->settings, &workload));
     doctor->host = arena_take(arena, MEMORY_HOST, PURPOSE_WORKSPACE, LARGEST_BYTES);

@@ -19,12 +19,13 @@ typedef struct {
 } Slot;
 
 static int64_t sums_words(const AttentionShape *shape) {
-    return round_up((shape->seq_len + TILE_ROWS) * strip_depth(shape->head_size), 16);
+    const int64_t depth = strip_depth(max64(shape->head_size, shape->value_size));
+    return round_up((shape->seq_len + TILE_ROWS) * depth, 16);
 }
 
 static int64_t slot_words(const AttentionShape *shape) {
-    return 2 * sums_words(shape) + 5 * block_words(shape->head_size) + 3 * KEY_WORDS +
-           2 * SCORE_WORDS + 2 * KEY_BLOCK * FACTOR_PITCH;
+    return 2 * sums_words(shape) + 5 * block_words(shape) + 3 * KEY_WORDS + 2 * SCORE_WORDS +
+           2 * KEY_BLOCK * FACTOR_PITCH;
 }
 
 /* Sharing never makes more tasks than threads, so one slot a thread is always enough. */
@@ -33,7 +34,7 @@ int64_t VARIANT(attention_scratch_bytes)(const AttentionShape *shape, int thread
 }
 
 static Slot slot_at(const AttentionShape *shape, void *scratch, int64_t index) {
-    const int64_t block = block_words(shape->head_size);
+    const int64_t block = block_words(shape);
     Slot slot = {.d_keys = (float *)scratch + index * slot_words(shape)};
     slot.d_values = slot.d_keys + sums_words(shape);
     slot.queries = slot.d_values + sums_words(shape);
@@ -65,18 +66,24 @@ static void find_offsets(const QueryBlock *block, View d_out, Offsets *offsets) 
     *offsets = (Offsets){0};
     for (int64_t i = 0; i < block->count; i++) {
         Floats sum = {0};
-        for (int64_t d = 0; d < block->size; d += LANES)
+        for (int64_t d = 0; d < block->value_size; d += LANES)
             sum += view_load(block->out, i, d) * view_load(d_out, i, d);
         offsets->log_sum[i] = block->log_sum_exp[i] * LOG2_E;
         offsets->dot[i] = lane_sum(sum);
     }
 }
 
+/* 1 − tanh² from a capped score, and 0 from a hidden one. */
+INLINE Floats cap_slope(Floats score, float inverse_cap) {
+    const Floats tangent = score * inverse_cap;
+    return larger(1 - tangent * tangent, splat(0));
+}
+
 /* weight = 2^(score − log_sum) and d_score = weight · (d_weight − d_out·out), for the strip from
  * query i on. Both go to the factors from `row` on, and d_score also replaces d_weight. */
 INLINE void softmax_backward(const QueryBlock *block, const Offsets *offsets, Slot slot, Keys keys,
-                             int64_t row, int64_t i, const bool drops) {
-    const float scale = block->scale;
+                             int64_t row, int64_t i, const bool drops, const bool caps) {
+    const float scale = block->scale, inverse_cap = caps ? 1 / block->cap : 0;
     for (int64_t j = 0; j < keys.count; j += 2)
         for (int64_t lane = 0; lane < STRIP; lane += 2 * LANES) {
             Floats weight[2][2], d_score[2][2];
@@ -92,6 +99,8 @@ INLINE void softmax_backward(const QueryBlock *block, const Offsets *offsets, Sl
                 weight[down][right] = plain * kept;
                 d_score[down][right] =
                     plain * (load(slot.d_scores + at) * kept - load(offsets->dot + i + column));
+                if (caps)
+                    d_score[down][right] *= cap_slope(load(slot.scores + at), inverse_cap);
             }
             UNROLL
             for (int n = 0; n < 2; n++) {
@@ -108,8 +117,8 @@ INLINE void softmax_backward(const QueryBlock *block, const Offsets *offsets, Sl
  * some key of the tile. */
 static __attribute__((noinline)) void add_to_keys(const QueryBlock *block, Keys keys,
                                                   const float *factors, const float *panels,
-                                                  float *sums) {
-    const int64_t pitch = strip_depth(block->size), length = block->op->shape.seq_len;
+                                                  int64_t size, float *sums) {
+    const int64_t pitch = strip_depth(size), length = block->op->shape.seq_len;
     for (int64_t d = 0; d < pitch; d += TILE_COLUMNS)
         for (int64_t j = 0; j < keys.count; j += TILE_ROWS) {
             const int64_t key = keys.first + j, last = min64(key + TILE_ROWS, length) - 1;
@@ -131,7 +140,7 @@ static __attribute__((noinline)) void add_to_keys(const QueryBlock *block, Keys 
 }
 
 static void meet_keys(const QueryBlock *block, const Offsets *offsets, Keys all, const Slot *slot) {
-    const int64_t size = block->size;
+    const int64_t size = block->size, value_size = block->value_size;
     Fetch following[2];
     fetch_following(block, all, following);
     read_along(block->keys, all, slot->keys);
@@ -144,24 +153,26 @@ static void meet_keys(const QueryBlock *block, const Offsets *offsets, Keys all,
             continue;
         const int64_t row = seen.first - all.first, strip = i * strip_depth(size);
         score_strip(block, slot->keys + row * KEY_PITCH, seen, slot->queries, i, slot->scores);
-        multiply_scores(slot->values + row * KEY_PITCH, seen.count, slot->d_out + strip, size,
-                        slot->d_scores);
-        if (block->masks.drops)
-            softmax_backward(block, offsets, *slot, seen, row, i, true);
+        multiply_scores(slot->values + row * KEY_PITCH, seen.count,
+                        slot->d_out + i * strip_depth(value_size), value_size, slot->d_scores);
+        if (block->cap > 0)
+            softmax_backward(block, offsets, *slot, seen, row, i, block->masks.drops, true);
+        else if (block->masks.drops)
+            softmax_backward(block, offsets, *slot, seen, row, i, true, false);
         else
-            softmax_backward(block, offsets, *slot, seen, row, i, false);
+            softmax_backward(block, offsets, *slot, seen, row, i, false, false);
         add_weighted_rows(slot->keys_across + row / WORD * KEY_PITCH, seen.count, slot->d_scores,
                           size, slot->d_queries + strip, &following[i / STRIP % 2]);
     }
-    add_to_keys(block, all, slot->value_factors, slot->d_out_rows, slot->d_values);
-    add_to_keys(block, all, slot->key_factors, slot->query_rows, slot->d_keys);
+    add_to_keys(block, all, slot->value_factors, slot->d_out_rows, value_size, slot->d_values);
+    add_to_keys(block, all, slot->key_factors, slot->query_rows, size, slot->d_keys);
 }
 
 static void backward_block(const Attention *op, int64_t sequence, int64_t head, int64_t first,
                            const Slot *slot) {
     QueryBlock block;
     query_block_open(&block, op, sequence, head, first);
-    View d_out = block_rows(&block, op->d_out, block.out.stride);
+    View d_out = block_rows(&block, op->d_out, block.out.stride, block.value_size);
     Offsets offsets;
     find_offsets(&block, d_out, &offsets);
     read_panels(block.queries, slot->query_rows);
@@ -176,7 +187,8 @@ static void backward_block(const Attention *op, int64_t sequence, int64_t head, 
     float scales[QUERY_BLOCK];
     for (int i = 0; i < QUERY_BLOCK; i++)
         scales[i] = (float)op->shape.scale;
-    write_strips(block_rows(&block, op->d_q, block.queries.stride), slot->d_queries, scales);
+    write_strips(block_rows(&block, op->d_q, block.queries.stride, block.size), slot->d_queries,
+                 scales);
 }
 
 /* `group` counts key/value heads through the batch. */
@@ -193,11 +205,13 @@ static void run_task(const Attention *op, int64_t group, int64_t part, int64_t p
 /* Adds up the key and value gradients of `parts` slots from `slot` on. */
 static void write_group(const Attention *op, int64_t group, int64_t parts, Slot slot) {
     const AttentionShape *shape = &op->shape;
-    int64_t pitch = strip_depth(shape->head_size), apart = slot_words(shape);
+    const int64_t apart = slot_words(shape);
     for (int values = 0; values < 2; values++) {
+        const int64_t size = values ? shape->value_size : shape->head_size;
+        const int64_t pitch = strip_depth(size);
         const float *sums = values ? slot.d_values : slot.d_keys;
         const float scale = values ? 1 : (float)shape->scale;
-        View to = head_in(shape, values ? op->d_v : op->d_k, shape->kv_stride,
+        View to = head_in(shape, values ? op->d_v : op->d_k, shape->kv_stride, size,
                           group / shape->kv_heads, group % shape->kv_heads, shape->seq_len);
         for (int64_t j = 0; j < shape->seq_len; j++)
             for (int64_t d = 0; d < to.columns; d += LANES) {

@@ -27,8 +27,8 @@ static void raise_maximum(const QueryBlock *block, const float *scores, int64_t 
         fade[v] = power_of_two(old - load(max));
         store(sum, load(sum) * fade[v]);
     }
-    float *out = so_far->out + i * strip_depth(block->size);
-    for (int64_t d = 0; d < block->size; d++, out += STRIP) {
+    float *out = so_far->out + i * strip_depth(block->value_size);
+    for (int64_t d = 0; d < block->value_size; d++, out += STRIP) {
         EACH_VECTOR (v)
             store(out + v * LANES, load(out + v * LANES) * fade[v]);
     }
@@ -55,10 +55,10 @@ INLINE void weigh_scores(const QueryBlock *block, float *scores, Keys keys, int6
 }
 
 static void attend_block(const QueryBlock *block, float *scratch) {
-    const int64_t size = block->size;
-    float *queries = scratch, *keys = queries + 2 * block_words(size);
+    const int64_t size = block->value_size, words = block_words(&block->op->shape);
+    float *queries = scratch, *keys = queries + 2 * words;
     float *values = keys + KEY_WORDS, *scores = values + KEY_WORDS;
-    Running so_far = {.out = queries + block_words(size)};
+    Running so_far = {.out = queries + words};
     for (int i = 0; i < QUERY_BLOCK; i++)
         so_far.max[i] = -FLT_MAX; /* finite, since all of a query's first block may be hidden */
     memset(so_far.out, 0, (size_t)(QUERY_BLOCK * strip_depth(size)) * sizeof(float));

@@ -19,25 +19,25 @@ enum {
 };
 
 /* One head of one sequence in q, k, v, out or their gradients, up to position `end`. */
-INLINE View head_in(const AttentionShape *shape, const void *data, int64_t width, int64_t sequence,
-                    int64_t head, int64_t end) {
-    int64_t first = sequence * shape->seq_len * width + head * shape->head_size;
-    return (View){shape->dtype, dtype_at(shape->dtype, data, first), width, end, shape->head_size,
-                  false};
+INLINE View head_in(const AttentionShape *shape, const void *data, int64_t width, int64_t size,
+                    int64_t sequence, int64_t head, int64_t end) {
+    int64_t first = sequence * shape->seq_len * width + head * size;
+    return (View){shape->dtype, dtype_at(shape->dtype, data, first), width, end, size, false};
 }
 
 /* The queries of one head from `first` on, and what they read. */
 typedef struct {
     const Attention *op;
-    int64_t sequence, head, first, count, size;
+    int64_t sequence, head, first, count, size, value_size;
     View queries, out, keys, values; /* the keys and values from position 0 */
     float *log_sum_exp;
     float scale; /* from q·k to its exponent */
+    float cap;   /* on q·k, or 0 */
     BlockMasks masks;
 } QueryBlock;
 
-INLINE View block_rows(const QueryBlock *block, const void *data, int64_t width) {
-    return view_from(head_in(&block->op->shape, data, width, block->sequence, block->head,
+INLINE View block_rows(const QueryBlock *block, const void *data, int64_t width, int64_t size) {
+    return view_from(head_in(&block->op->shape, data, width, size, block->sequence, block->head,
                              block->first + block->count),
                      block->first, 0);
 }
@@ -54,12 +54,15 @@ static inline void query_block_open(QueryBlock *block, const Attention *op, int6
         .first = first,
         .count = end - first,
         .size = shape->head_size,
-        .keys = head_in(shape, op->k, shape->kv_stride, sequence, key_head, end),
-        .values = head_in(shape, op->v, shape->kv_stride, sequence, key_head, end),
+        .value_size = shape->value_size,
+        .keys = head_in(shape, op->k, shape->kv_stride, shape->head_size, sequence, key_head, end),
+        .values =
+            head_in(shape, op->v, shape->kv_stride, shape->value_size, sequence, key_head, end),
         .log_sum_exp = op->log_sum_exp + (sequence * shape->heads + head) * shape->seq_len + first,
-        .scale = (float)(LOG2_E * shape->scale)};
-    block->queries = block_rows(block, op->q, shape->q_stride);
-    block->out = block_rows(block, op->out, shape->heads * block->size);
+        .scale = (float)(LOG2_E * shape->scale),
+        .cap = (float)(shape->soft_cap / shape->scale)};
+    block->queries = block_rows(block, op->q, shape->q_stride, block->size);
+    block->out = block_rows(block, op->out, shape->heads * block->value_size, block->value_size);
     block_masks_fill(&block->masks, op, sequence, head, first, block->count);
 }
 
@@ -83,8 +86,8 @@ INLINE Keys keys_seen(const QueryBlock *block, Keys keys, int64_t i) {
 INLINE void fetch_following(const QueryBlock *block, Keys keys, Fetch fetches[2]) {
     fetches[0] =
         fetch_corner(view_from(block->keys, keys.first + KEY_BLOCK, 0), KEY_BLOCK, block->size);
-    fetches[1] =
-        fetch_corner(view_from(block->values, keys.first + KEY_BLOCK, 0), KEY_BLOCK, block->size);
+    fetches[1] = fetch_corner(view_from(block->values, keys.first + KEY_BLOCK, 0), KEY_BLOCK,
+                              block->value_size);
 }
 
 /* A block's queries lie in strips of [strip_depth, STRIP]. */
@@ -92,8 +95,8 @@ INLINE int64_t strip_depth(int64_t size) {
     return round_up(size, LANES);
 }
 
-INLINE int64_t block_words(int64_t size) {
-    return QUERY_BLOCK * round_up(size, TILE_COLUMNS);
+INLINE int64_t block_words(const AttentionShape *shape) {
+    return QUERY_BLOCK * round_up(max64(shape->head_size, shape->value_size), TILE_COLUMNS);
 }
 
 INLINE void read_strips(View rows, float *to) {
@@ -155,10 +158,19 @@ static __attribute__((noinline)) void add_weighted_rows(const float *rows, int64
         tile_accumulate(tile, 2, TILE_VECTORS, strip, STRIP);
 }
 
-/* The dot products of the strip from query i on with the keys that it may see, −∞ where hidden. */
+static __attribute__((noinline)) void cap_scores(float *scores, int64_t keys, float cap) {
+    const float inverse = 1 / cap;
+    for (float *at = scores; at < scores + keys * STRIP; at += LANES)
+        store(at, cap * hyperbolic_tangent(load(at) * inverse));
+}
+
+/* The capped dot products of the strip from query i on with the keys that it may see, −∞ where
+ * hidden. */
 INLINE void score_strip(const QueryBlock *block, const float *rows, Keys seen, const float *strips,
                         int64_t i, float *scores) {
     multiply_scores(rows, seen.count, strips + i * strip_depth(block->size), block->size, scores);
+    if (block->cap > 0)
+        cap_scores(scores, seen.count, block->cap);
     mask_scores(scores, seen.count, block->first + i - seen.first, block->op->shape.window);
     mask_documents(scores, seen.first, seen.count, block->masks.starts + i);
 }

@@ -7,6 +7,8 @@
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 
 void VARIANT(cached_attention)(const CachedAttention *op);
+void VARIANT(sinks_forward)(const AttentionSinks *op);
+void VARIANT(sinks_backward)(const AttentionSinks *op);
 void VARIANT(norm_forward)(const NormForward *op);
 void VARIANT(norm_backward)(const NormBackward *op, void *scratch);
 void VARIANT(head_norm_forward)(const HeadNorm *op);

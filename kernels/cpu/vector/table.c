@@ -4,6 +4,8 @@
 const CpuKernels VARIANT(kernels) = {
     .norm_scratch_bytes = VARIANT(norm_scratch_bytes),
     .cached_attention = VARIANT(cached_attention),
+    .sinks_forward = VARIANT(sinks_forward),
+    .sinks_backward = VARIANT(sinks_backward),
     .norm_forward = VARIANT(norm_forward),
     .norm_backward = VARIANT(norm_backward),
     .head_norm_forward = VARIANT(head_norm_forward),

@@ -254,6 +254,16 @@ INLINE Floats sigmoid(Floats x) {
     return 1.0f / (1.0f + power_of_two(larger(splat(-126 * LN_2), x) * -LOG2_E));
 }
 
+/* Near 0, where the exponential's form would cancel, it is a minimax fit. */
+INLINE Floats hyperbolic_tangent(Floats x) {
+    const Floats square = x * x;
+    Floats series = square * -5.70498873e-3f + 2.06390888e-2f;
+    series = series * square - 5.37397156e-2f;
+    series = series * square + 1.33314422e-1f;
+    series = series * square - 3.33332819e-1f;
+    return choose(square < 0.625f * 0.625f, x + x * square * series, 2 * sigmoid(2 * x) - 1);
+}
+
 /* mask_factor() on every lane, from its column plus its row key's low half, and the high half. */
 INLINE Floats mask_factors(MaskRate rate, Words bits, Words high_half) {
     MASK_MIX(bits, high_half);

@@ -8,11 +8,14 @@
 #include "kernels/cuda/common/kernels.h"
 
 int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
-    int64_t bytes;
-    if (settings->attention == ATTENTION_PLAIN || workload->forward_only ||
-        fused_attention_workspace(&workload->attention, settings->deterministic, &bytes) != OK)
+    if (settings->attention == ATTENTION_PLAIN || workload->forward_only)
         return 0;
-    return bytes;
+    int64_t most = 0, bytes;
+    for (int i = 0; i < workload->attention_count; i++)
+        if (fused_attention_workspace(&workload->attention[i], settings->deterministic, &bytes) ==
+            OK)
+            most = max64(most, bytes);
+    return most;
 }
 
 /* After cuDNN has failed for `what`, with this thread's message. */
@@ -24,65 +27,66 @@ static Status refuse(const char *what) {
 }
 
 Status attention_check(const DeviceSettings *settings, const Workload *workload) {
-    if (settings->attention != ATTENTION_CUDNN || !workload || workload->forward_only ||
-        fused_attention_workspace(&workload->attention, settings->deterministic, &(int64_t){0}) ==
-            OK)
+    if (settings->attention != ATTENTION_CUDNN || !workload || workload->forward_only)
         return OK;
-    return refuse("attention");
-}
-
-bool attention_variant(const Workload *workload, int variant, AttentionShape *shape) {
-    const AttentionShape *whole = &workload->attention;
-    *shape = *whole;
-    if (variant & (WITHOUT_DROPOUT | WITH_DOCUMENTS))
-        shape->dropout = 0;
-    if (variant & WITHOUT_WINDOW)
-        shape->window = 0;
-    if (variant & WITH_DOCUMENTS)
-        shape->has_documents = true;
-    int possible = (whole->window > 0 && workload->also_unwindowed ? WITHOUT_WINDOW : 0);
-    if (variant & WITH_DOCUMENTS)
-        possible |= workload->also_documents && !whole->has_documents ? WITH_DOCUMENTS : 0;
-    else
-        possible |= whole->dropout > 0 ? WITHOUT_DROPOUT : 0;
-    return (variant & ~possible) == 0;
-}
-
-/* The variant without dropout has one for the self-check, which cannot compare cuDNN's masks. */
-bool attention_variant_has_backward(const Workload *workload, int variant) {
-    return !workload->forward_only && !(variant & WITH_DOCUMENTS);
-}
-
-static void drop_plans_from(AttentionKernel *kernel, int first) {
-    for (int variant = first; variant < ATTENTION_VARIANTS; variant++)
-        fused_attention_destroy(&kernel->fused[variant]);
-}
-
-void attention_drop_plans(AttentionKernel *kernel) {
-    drop_plans_from(kernel, 0);
-}
-
-/* Plans the variants from `first` to below `end`, and keeps the plans that are still right. */
-static Status plan_variants(AttentionKernel *kernel, const Workload *workload, bool deterministic,
-                            int first, int end) {
-    for (int variant = first; variant < end; variant++) {
-        FusedAttention *fused = &kernel->fused[variant];
-        AttentionShape shape;
-        bool needed = attention_variant(workload, variant, &shape);
-        bool backward = attention_variant_has_backward(workload, variant);
-        if (needed && shapes_equal(&fused->splits[PASS_FORWARD].whole, &shape) &&
-            backward == (fused->plans[PASS_BACKWARD] != NULL))
-            continue;
-        fused_attention_destroy(fused);
-        if (needed)
-            TRY((backward ? fused_attention_create : fused_attention_create_forward)(
-                kernel->cudnn, &shape, deterministic, kernel->planned_bytes, fused));
-    }
+    for (int i = 0; i < workload->attention_count; i++)
+        if (fused_attention_workspace(&workload->attention[i], settings->deterministic,
+                                      &(int64_t){0}) != OK)
+            return refuse("attention");
     return OK;
 }
 
-static void describe_cudnn(AttentionKernel *kernel, bool deterministic) {
-    const FusedAttention *fused = &kernel->fused[0];
+bool attention_variant(const Workload *workload, int index, AttentionVariant variant,
+                       AttentionShape *shape) {
+    const AttentionShape *trained = &workload->attention[index];
+    *shape = *trained;
+    if (variant == AS_TRAINED)
+        return true;
+    shape->dropout = 0;
+    if (variant == WITHOUT_DROPOUT)
+        return trained->dropout > 0;
+    shape->has_documents = true;
+    return workload->also_documents && !trained->has_documents;
+}
+
+/* The variant without dropout has one for the self-check, which cannot compare cuDNN's masks. */
+bool attention_variant_has_backward(const Workload *workload, AttentionVariant variant) {
+    return !workload->forward_only && variant != WITH_DOCUMENTS;
+}
+
+static void drop_shape(AttentionKernel *kernel, int index) {
+    for (AttentionVariant variant = 0; variant < ATTENTION_VARIANTS; variant++)
+        fused_attention_destroy(&kernel->fused[index][variant]);
+}
+
+static void drop_shapes_from(AttentionKernel *kernel, int first) {
+    for (int index = first; index < MAX_ATTENTION_SHAPES; index++)
+        drop_shape(kernel, index);
+}
+
+void attention_drop_plans(AttentionKernel *kernel) {
+    drop_shapes_from(kernel, 0);
+}
+
+/* Keeps plans that are still right. */
+static Status plan_variant(AttentionKernel *kernel, const Workload *workload, bool deterministic,
+                           int index, AttentionVariant variant) {
+    FusedAttention *fused = &kernel->fused[index][variant];
+    AttentionShape shape;
+    bool needed = attention_variant(workload, index, variant, &shape);
+    bool backward = attention_variant_has_backward(workload, variant);
+    if (needed && shapes_equal(&fused->splits[PASS_FORWARD].whole, &shape) &&
+        backward == (fused->plans[PASS_BACKWARD] != NULL))
+        return OK;
+    fused_attention_destroy(fused);
+    if (!needed)
+        return OK;
+    return (backward ? fused_attention_create : fused_attention_create_forward)(
+        kernel->cudnn, &shape, deterministic, kernel->planned_bytes, fused);
+}
+
+static void describe_cudnn(AttentionKernel *kernel, const FusedAttention *fused,
+                           bool deterministic) {
     const AttentionPass pass = fused->plans[PASS_BACKWARD] ? PASS_BACKWARD : PASS_FORWARD;
     int pieces = (int)split_count(&fused->splits[pass]);
     snprintf(kernel->description, sizeof kernel->description,
@@ -102,13 +106,15 @@ static void take_cudnn_dropout(AttentionKernel *kernel, float asked) {
                 kernel->dropout, asked);
 }
 
-static Status take_cudnn(AttentionKernel *kernel, const Workload *workload, bool deterministic) {
-    TRY(fused_attention_check(&workload->attention)); /* before loading cuDNN */
+static Status take_cudnn(AttentionKernel *kernel, const Workload *workload, bool deterministic,
+                         int index) {
+    TRY(fused_attention_check(&workload->attention[index])); /* before loading cuDNN */
     if (!kernel->cudnn)
         TRY(cudnn_open(&(CudnnTarget){kernel->stream, kernel->sm_version, NULL}, &kernel->cudnn));
-    TRY(plan_variants(kernel, workload, deterministic, 0, WITH_DOCUMENTS));
-    describe_cudnn(kernel, deterministic);
-    take_cudnn_dropout(kernel, workload->attention.dropout);
+    TRY(plan_variant(kernel, workload, deterministic, index, AS_TRAINED));
+    TRY(plan_variant(kernel, workload, deterministic, index, WITHOUT_DROPOUT));
+    describe_cudnn(kernel, &kernel->fused[index][AS_TRAINED], deterministic);
+    take_cudnn_dropout(kernel, workload->attention[index].dropout);
     return OK;
 }
 
@@ -132,29 +138,57 @@ static void describe_plain(AttentionKernel *kernel, const char *reason) {
              reason);
 }
 
-Status attention_prepare(AttentionKernel *kernel, const DeviceSettings *settings,
-                         const Workload *workload, int64_t workspace_bytes) {
-    assert(attention_shape_is_valid(&workload->attention));
-    const bool deterministic = settings->deterministic;
-    if (kernel->planned_bytes != workspace_bytes || settings->attention == ATTENTION_PLAIN)
-        attention_drop_plans(kernel);
-    kernel->planned_bytes = workspace_bytes;
-    kernel->dropout = workload->attention.dropout;
-    kernel->fell_back = false;
-    if (settings->attention == ATTENTION_PLAIN) {
-        describe_plain(kernel, "--attention plain asks for it");
-        return OK;
+/* Plans what training takes. One warning, for the first shape that is refused, stands for all. */
+static Status choose_kernels(AttentionKernel *kernel, const DeviceSettings *settings,
+                             const Workload *workload) {
+    const AttentionShape *refused = NULL;
+    Failure refusal = {0};
+    int taken = 0;
+    for (int i = 0; i < workload->attention_count; i++) {
+        Status status = take_cudnn(kernel, workload, settings->deterministic, i);
+        taken += status == OK;
+        if (status == OK)
+            continue;
+        failure_keep(&refusal, status);
+        refused = refused ? refused : &workload->attention[i];
+        drop_shape(kernel, i);
     }
-    if (take_cudnn(kernel, workload, deterministic) != OK) {
-        attention_drop_plans(kernel);
+    if (!refused)
+        return OK;
+    kernel->fell_back = true;
+    (void)failure_raise(&refusal);
+    if (taken == 0) {
         describe_plain(kernel, error_message());
-        kernel->fell_back = true;
         return fall_back(kernel, settings, "attention");
     }
-    if (plan_variants(kernel, workload, deterministic, WITH_DOCUMENTS, ATTENTION_VARIANTS) != OK) {
-        drop_plans_from(kernel, WITH_DOCUMENTS);
-        return fall_back(kernel, settings, "attention in packed evaluation sets");
+    char what[96];
+    snprintf(what, sizeof what, "attention with heads of size %d and %s window",
+             (int)refused->head_size, refused->window ? "a" : "no");
+    const size_t length = strlen(kernel->description);
+    snprintf(kernel->description + length, sizeof kernel->description - length,
+             "; plain kernel for %s", what);
+    return fall_back(kernel, settings, what);
+}
+
+Status attention_prepare(AttentionKernel *kernel, const DeviceSettings *settings,
+                         const Workload *workload, int64_t workspace_bytes) {
+    const int count = workload->attention_count;
+    for (int i = 0; i < count; i++)
+        assert(attention_shape_is_valid(&workload->attention[i]));
+    const bool plain = settings->attention == ATTENTION_PLAIN;
+    drop_shapes_from(kernel, kernel->planned_bytes != workspace_bytes || plain ? 0 : count);
+    kernel->planned_bytes = workspace_bytes;
+    kernel->dropout = count ? workload->attention[0].dropout : 0;
+    kernel->fell_back = false;
+    if (plain || count == 0) {
+        describe_plain(kernel, plain ? "--attention plain asks for it" : "no layer attends");
+        return OK;
     }
+    TRY(choose_kernels(kernel, settings, workload));
+    for (int i = 0; i < count; i++)
+        if (kernel->fused[i][AS_TRAINED].plans[PASS_FORWARD] &&
+            plan_variant(kernel, workload, settings->deterministic, i, WITH_DOCUMENTS) != OK)
+            TRY(fall_back(kernel, settings, "attention in packed evaluation sets"));
     return OK;
 }
 
@@ -162,14 +196,14 @@ Status attention_prepare_like(AttentionKernel *kernel, const AttentionKernel *mo
                               const Workload *workload, bool deterministic) {
     *kernel = (AttentionKernel){
         .stream = model->stream, .sm_version = model->sm_version, .cudnn = model->cudnn};
-    for (int variant = 0; variant < ATTENTION_VARIANTS; variant++) {
-        AttentionShape shape;
-        if (attention_variant(workload, variant, &shape) &&
-            model->fused[variant].plans[PASS_FORWARD])
-            TRY(fused_attention_create_like(model->cudnn, &model->fused[variant], &shape,
-                                            deterministic, model->planned_bytes,
-                                            &kernel->fused[variant]));
-    }
+    for (int i = 0; i < workload->attention_count; i++)
+        for (AttentionVariant variant = 0; variant < ATTENTION_VARIANTS; variant++) {
+            const FusedAttention *like = &model->fused[i][variant];
+            AttentionShape shape;
+            if (attention_variant(workload, i, variant, &shape) && like->plans[PASS_FORWARD])
+                TRY(fused_attention_create_like(model->cudnn, like, &shape, deterministic,
+                                                model->planned_bytes, &kernel->fused[i][variant]));
+        }
     return OK;
 }
 
@@ -191,8 +225,9 @@ static Status run_fused(const AttentionKernel *kernel, const FusedAttention *fus
 Status attention_run(AttentionKernel *kernel, AttentionPass pass, const Attention *op,
                      const Variables *variables, void *workspace) {
     assert(attention_shape_is_valid(&op->shape));
-    for (int variant = 0; variant < ATTENTION_VARIANTS; variant++) {
-        const FusedAttention *fused = &kernel->fused[variant];
+    for (int i = 0; i < MAX_ATTENTION_SHAPES * ATTENTION_VARIANTS; i++) {
+        const FusedAttention *fused =
+            &kernel->fused[i / ATTENTION_VARIANTS][i % ATTENTION_VARIANTS];
         if (!shapes_equal(&fused->splits[pass].whole, &op->shape))
             continue;
         if (fused_attention_takes(fused, pass, op))

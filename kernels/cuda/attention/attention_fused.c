@@ -20,7 +20,8 @@ int64_t fused_seed_bytes(const AttentionShape *whole) {
  * With dropout sm_100 also keeps s / 8, in both passes. It takes the first row's engine for short
  * sequences without dropout, and for deterministic attention with documents. */
 static int64_t estimate(const AttentionShape *piece, bool deterministic, bool keeps_scores) {
-    int64_t length = round_up(piece->seq_len, 128), size = round_up(piece->head_size, 64);
+    int64_t length = round_up(piece->seq_len, 128);
+    int64_t size = round_up(max64(piece->head_size, piece->value_size), 64);
     int64_t row_bytes = (piece->heads > piece->kv_heads && !deterministic ? 12 : 8) * size;
     if (keeps_scores && deterministic)
         row_bytes += 2 * length;
@@ -52,7 +53,7 @@ Status fused_attention_check(const AttentionShape *shape) {
     AttentionSplit split;
     if (shape->dtype != DTYPE_BF16)
         return fail(ERROR_INPUT, "cuDNN's attention needs bf16");
-    if (shape->head_size % 8 != 0)
+    if (shape->head_size % 8 != 0 || shape->value_size % 8 != 0)
         return fail(ERROR_INPUT, "cuDNN's attention needs a head size that is a multiple of 8");
     if (shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0)
         return fail(ERROR_INPUT, "cuDNN's attention needs row strides that are multiples of 8");

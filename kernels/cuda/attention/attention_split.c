@@ -50,9 +50,15 @@ static bool has_kv_heads(AttentionTensor tensor) {
     return tensor == TENSOR_K || tensor == TENSOR_V || tensor == TENSOR_D_K || tensor == TENSOR_D_V;
 }
 
+static bool has_value_size(AttentionTensor tensor) {
+    return tensor == TENSOR_V || tensor == TENSOR_OUT || tensor == TENSOR_D_V ||
+           tensor == TENSOR_D_OUT;
+}
+
 TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor) {
     const AttentionShape *whole = &split->whole, *piece = &split->piece;
-    const int64_t length = whole->seq_len, size = whole->head_size;
+    const int64_t length = whole->seq_len;
+    const int64_t size = has_value_size(tensor) ? whole->value_size : whole->head_size;
     /* cuDNN wants these dense, and they are: a piece with fewer heads has only one sequence. */
     if (tensor == TENSOR_LOG_SUM_EXP)
         return (TensorLayout){.dtype = DTYPE_F32,
@@ -81,10 +87,11 @@ void split_bind(const AttentionSplit *split, AttentionPass pass, const Attention
 
     const int64_t query = token * whole->q_stride + head * size;
     const int64_t key = token * whole->kv_stride + kv_head * size;
-    const int64_t out = (token * whole->heads + head) * size;
+    const int64_t value = token * whole->kv_stride + kv_head * whole->value_size;
+    const int64_t out = (token * whole->heads + head) * whole->value_size;
     addresses[TENSOR_Q] = dtype_at(whole->dtype, op->q, query);
     addresses[TENSOR_K] = dtype_at(whole->dtype, op->k, key);
-    addresses[TENSOR_V] = dtype_at(whole->dtype, op->v, key);
+    addresses[TENSOR_V] = dtype_at(whole->dtype, op->v, value);
     addresses[TENSOR_OUT] = dtype_at(whole->dtype, op->out, out);
     addresses[TENSOR_LOG_SUM_EXP] =
         op->log_sum_exp + (sequence * whole->heads + head) * whole->seq_len;
@@ -95,5 +102,5 @@ void split_bind(const AttentionSplit *split, AttentionPass pass, const Attention
     addresses[TENSOR_D_OUT] = dtype_at(whole->dtype, op->d_out, out);
     addresses[TENSOR_D_Q] = dtype_at(whole->dtype, op->d_q, query);
     addresses[TENSOR_D_K] = dtype_at(whole->dtype, op->d_k, key);
-    addresses[TENSOR_D_V] = dtype_at(whole->dtype, op->d_v, key);
+    addresses[TENSOR_D_V] = dtype_at(whole->dtype, op->d_v, value);
 }

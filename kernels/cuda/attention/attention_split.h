@@ -36,14 +36,6 @@ typedef struct {
     int64_t sizes[4], strides[4];
 } TensorLayout;
 
-static inline bool shapes_equal(const AttentionShape *a, const AttentionShape *b) {
-    return a->dtype == b->dtype && a->batch == b->batch && a->seq_len == b->seq_len &&
-           a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_size == b->head_size &&
-           a->window == b->window && a->dropout == b->dropout &&
-           a->has_documents == b->has_documents && a->mask == b->mask && a->scale == b->scale &&
-           a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
-}
-
 /* Starts with the largest piece that cuDNN can index. False if there is none. */
 bool split_start(const AttentionShape *whole, AttentionSplit *split);
 /* Moves on to the next smaller piece. False, with no change, if there is none. */

@@ -109,19 +109,42 @@ Tensor hide_earlier_documents(Graph &graph, const Tensor &scores, const Tensor &
 }
 
 /* Documents are a modifier of the scores, and not ragged offsets, whose plans and workspace depend
- * on the number of documents. The frontend takes no mask beside a modifier, so this one ends with
- * the nodes that the causal mask and the window would have added. */
-auto document_modifier(Graph &graph, const AttentionSplit *split) {
+ * on the number of documents. */
+Tensor add_document_ends(Graph &graph, const AttentionSplit *split) {
     if (cudnnGetVersion() < 90900)
         throw std::runtime_error("--document-mask needs cuDNN 9.9 or later");
     fe::graph::Tensor_attributes attributes;
     lay_out(attributes, split, TENSOR_ENDS);
-    const Tensor ends = graph.tensor(attributes.set_data_type(fe::DataType_t::INT32));
-    return [ends, shape = split->whole](const std::shared_ptr<Graph> &inner, const Tensor &scores) {
-        return modifiers::sliding_window_mask(
-            inner, hide_earlier_documents(*inner, scores, ends), fe::DiagonalAlignment_t::TOP_LEFT,
-            left_bound_of(shape), 0, shape.seq_len, shape.seq_len, nullptr, nullptr);
-    };
+    return graph.tensor(attributes.set_data_type(fe::DataType_t::INT32));
+}
+
+/* The frontend takes no mask beside a modifier, so this one ends with the nodes that the causal
+ * mask and the window would have added. The cap's backward modifier reads what this one leaves in
+ * `cap`. */
+template <typename Options>
+void modify_scores(Options &options, Graph &graph, const AttentionSplit *split) {
+    const AttentionShape shape = split->whole;
+    const Tensor ends = shape.has_documents ? add_document_ends(graph, split) : nullptr;
+    const auto cap = std::make_shared<modifiers::Softcap>();
+    const Tensor limit = std::make_shared<fe::graph::Tensor_attributes>(shape.soft_cap);
+    options.set_score_mod([=](const std::shared_ptr<Graph> &inner, Tensor scores) {
+        if (shape.soft_cap > 0)
+            scores = cap->forward(inner, scores, limit);
+        if (ends)
+            scores = hide_earlier_documents(*inner, scores, ends);
+        return modifiers::sliding_window_mask(inner, scores, fe::DiagonalAlignment_t::TOP_LEFT,
+                                              left_bound_of(shape), 0, shape.seq_len, shape.seq_len,
+                                              nullptr, nullptr);
+    });
+    if constexpr (std::is_same_v<Options, fe::graph::SDPA_backward_attributes>)
+        if (shape.soft_cap > 0)
+            options.set_score_mod_bprop([=](const std::shared_ptr<Graph> &inner, const Tensor &d) {
+                return cap->backward(inner, d, limit);
+            });
+}
+
+bool has_modifier(const AttentionShape &shape) {
+    return shape.has_documents || shape.soft_cap > 0;
 }
 
 /* What the two passes share. */
@@ -130,8 +153,8 @@ Options options_for(Graph &graph, const AttentionSplit *split, int sm_version) {
     const AttentionShape &shape = split->whole;
     Options options;
     options.set_attn_scale((float)shape.scale);
-    if (shape.has_documents) {
-        options.set_score_mod(document_modifier(graph, split));
+    if (has_modifier(shape)) {
+        modify_scores(options, graph, split);
     } else {
         options.set_causal_mask(true);
         if (const auto bound = left_bound_of(shape))
@@ -180,7 +203,7 @@ void add_attention(Graph &graph, const AttentionSplit *split, AttentionPass pass
 int frontend_sm_version(int sm_version, const AttentionShape &shape, AttentionPass pass,
                         bool deterministic) {
     const bool avoids_own_choice = sm_version / 10 == 10 && pass == PASS_BACKWARD &&
-                                   deterministic && shape.has_documents && shape.dropout == 0;
+                                   deterministic && has_modifier(shape) && shape.dropout == 0;
     return avoids_own_choice ? 80 : sm_version;
 }
 

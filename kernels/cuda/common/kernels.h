@@ -51,6 +51,8 @@ void launch_plain_attention_forward(cudaStream_t stream, const Attention *op,
 void launch_plain_attention_backward(cudaStream_t stream, const Attention *op,
                                      const Variables *variables);
 void launch_cached_attention(cudaStream_t stream, const CachedAttention *op);
+void launch_sinks_forward(cudaStream_t stream, const AttentionSinks *op);
+void launch_sinks_backward(cudaStream_t stream, const AttentionSinks *op, void *scratch);
 
 void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op);
 void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op);

@@ -12,10 +12,10 @@
 template <typename T>
 struct Head {
     int64_t length, q_stride, kv_stride, out_stride;
-    int size;
-    float scale;
-    /* Offsets of position 0 in q, in k and v, in out and in log_sum_exp, and in their gradients. */
-    int64_t query, key, out, statistics;
+    int size, value_size;
+    float scale, cap;
+    /* Offsets of position 0 in q, k, v, out and log_sum_exp, and in their gradients. */
+    int64_t query, key, value, out, statistics;
     uint64_t mask_key;
 
     __device__ Head(const Attention &op, int64_t sequence, int64_t head)
@@ -24,11 +24,23 @@ struct Head {
     __device__ Head(const AttentionShape &shape, int64_t sequence, int64_t head,
                     uint64_t key_of_mask)
         : length(shape.seq_len), q_stride(shape.q_stride), kv_stride(shape.kv_stride),
-          out_stride(shape.heads * shape.head_size), size((int)shape.head_size),
-          scale((float)shape.scale), query(sequence * length * q_stride + head * size),
+          out_stride(shape.heads * shape.value_size), size((int)shape.head_size),
+          value_size((int)shape.value_size), scale((float)shape.scale), cap(shape.soft_cap),
+          query(sequence * length * q_stride + head * size),
           key(sequence * length * kv_stride + head / (shape.heads / shape.kv_heads) * size),
-          out(sequence * length * out_stride + head * size),
+          value(sequence * length * kv_stride + head / (shape.heads / shape.kv_heads) * value_size),
+          out(sequence * length * out_stride + head * value_size),
           statistics((sequence * shape.heads + head) * length), mask_key(key_of_mask) {}
+
+    /* From q·k: the score, and its derivative. */
+    __device__ __forceinline__ float score(float dot, float &slope) const {
+        slope = scale;
+        if (cap == 0)
+            return dot * scale;
+        const float tangent = tanhf(dot * scale / cap);
+        slope *= 1 - tangent * tangent;
+        return cap * tangent;
+    }
 
     template <int D>
     __device__ __forceinline__ void fill_queries(float *tile, const void *q, int64_t first) const {
@@ -36,11 +48,12 @@ struct Head {
                       size);
     }
 
-    /* From k or from v. */
     template <int D>
-    __device__ __forceinline__ void fill_keys(float *tile, const void *kv, int64_t first) const {
-        Tile<D>::fill(tile, (const T *)kv + key + first * kv_stride, kv_stride, length - first,
-                      size);
+    __device__ __forceinline__ void fill_keys(float *keys, float *values, const Attention &op,
+                                              int64_t first) const {
+        const int64_t row = first * kv_stride, rows = length - first;
+        Tile<D>::fill(keys, (const T *)op.k + key + row, kv_stride, rows, size);
+        Tile<D>::fill(values, (const T *)op.v + value + row, kv_stride, rows, value_size);
     }
 
     template <int D>
@@ -49,11 +62,13 @@ struct Head {
         Tile<D>::write((T *)d_q + query + first * q_stride, q_stride, length - first, size, sums);
     }
 
-    /* To d_k or to d_v. */
     template <int D>
-    __device__ __forceinline__ void write_keys(void *d_kv, int64_t first,
-                                               const typename Tile<D>::Sums &sums) const {
-        Tile<D>::write((T *)d_kv + key + first * kv_stride, kv_stride, length - first, size, sums);
+    __device__ __forceinline__ void write_keys(const Attention &op, int64_t first,
+                                               const typename Tile<D>::Sums &d_key,
+                                               const typename Tile<D>::Sums &d_value) const {
+        const int64_t row = first * kv_stride, rows = length - first;
+        Tile<D>::write((T *)op.d_k + key + row, kv_stride, rows, size, d_key);
+        Tile<D>::write((T *)op.d_v + value + row, kv_stride, rows, value_size, d_value);
     }
 };
 
@@ -114,10 +129,11 @@ static __device__ __forceinline__ int64_t first_visit(const Attention &op, const
 
 /* Turns scores into weights relative to each row's running maximum, and rescales what has been
  * summed so far to match. */
-template <int D>
+template <int D, typename T>
 static __device__ __forceinline__ void
-soften(typename Tile<D>::Scores &scores, const Meeting &meeting, const Reach<D> &reach, float scale,
-       float (&max)[Tile<D>::OWNED], float (&sum)[Tile<D>::OWNED], typename Tile<D>::Sums &out) {
+soften(typename Tile<D>::Scores &scores, const Meeting &meeting, const Reach<D> &reach,
+       const Head<T> &head, float (&max)[Tile<D>::OWNED], float (&sum)[Tile<D>::OWNED],
+       typename Tile<D>::Sums &out) {
     using Tiles = Tile<D>;
 #pragma unroll
     for (int r = 0; r < Tiles::OWNED; r++) {
@@ -125,7 +141,8 @@ soften(typename Tile<D>::Scores &scores, const Meeting &meeting, const Reach<D> 
 #pragma unroll
         for (int s = 0; s < Tiles::SEEN; s++) {
             const bool visible = meeting.sees(Tiles::owned(r), Tiles::seen(s), reach.rows[r]);
-            scores[r][s] = visible ? scores[r][s] * scale : -INFINITY;
+            float slope;
+            scores[r][s] = visible ? head.score(scores[r][s], slope) : -INFINITY;
             new_max = fmaxf(new_max, scores[r][s]);
         }
         new_max = lanes_reduce<TEAM>(new_max, Max());
@@ -145,7 +162,7 @@ template <int D>
 constexpr int FORWARD_FLOATS = 3 * Tile<D>::FLOATS + Tile<D>::SQUARE_FLOATS;
 
 template <typename T, int D>
-static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
+static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
     forward(Attention op, const Variables *variables, int64_t jobs) {
     restore_place(&op.place, variables);
     using Tiles = Tile<D>;
@@ -165,13 +182,12 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
             max[r] = -FLT_MAX;
         const Reach<D> reach(op, job, true);
         for (int64_t visit = first_visit<D>(op, job); visit <= first; visit += Tiles::ROWS) {
-            head.template fill_keys<D>(keys, op.k, visit);
-            head.template fill_keys<D>(values, op.v, visit);
+            head.template fill_keys<D>(keys, values, op, visit);
             __syncthreads();
             typename Tiles::Scores scores;
             Tiles::multiply(queries, keys, head.size, scores);
             const Meeting meeting(first, visit);
-            soften<D>(scores, meeting, reach, head.scale, max, sum, out);
+            soften<D>(scores, meeting, reach, head, max, sum, out);
             if (op.shape.dropout > 0) {
 #pragma unroll
                 for (int i = 0; i < Tiles::OWNED * Tiles::SEEN; i++) {
@@ -193,7 +209,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
                 op.log_sum_exp[head.statistics + position] = max[r] + logf(total);
         }
         Tiles::write((T *)op.out + head.out + first * head.out_stride, head.out_stride,
-                     head.length - first, head.size, out);
+                     head.length - first, head.value_size, out);
     }
 }
 
@@ -205,13 +221,6 @@ struct BackwardTiles {
     float squares[2][Tiles::SQUARE_FLOATS];
     float log_sum_exp[Tiles::ROWS], delta[Tiles::ROWS]; /* of each query; delta is d_out · out */
 
-    template <typename T>
-    __device__ __forceinline__ void fill_keys(const Attention &op, const Head<T> &head,
-                                              int64_t first) {
-        head.template fill_keys<D>(keys, op.k, first);
-        head.template fill_keys<D>(values, op.v, first);
-    }
-
     /* Positions past the end get zeros throughout, and so add nothing to any gradient. */
     template <typename T>
     __device__ __forceinline__ void fill_queries(const Attention &op, const Head<T> &head,
@@ -219,10 +228,10 @@ struct BackwardTiles {
         const T *out = (const T *)op.out + head.out, *d_out = (const T *)op.d_out + head.out;
         head.template fill_queries<D>(queries, op.q, first);
         Tiles::fill(d_outs, d_out + first * head.out_stride, head.out_stride, head.length - first,
-                    head.size);
+                    head.value_size);
         for (int r = 0; r < Tiles::OWNED; r++) {
             const int64_t position = first + Tiles::owned(r), row = position * head.out_stride;
-            const int size = position < head.length ? head.size : 0;
+            const int size = position < head.length ? head.value_size : 0;
             float sum = 0;
             for (int column = Tiles::seen(0) * PACK; column < size; column += TEAM * PACK) {
                 const Pack<T> a = load(out + row, column, size),
@@ -241,36 +250,35 @@ struct BackwardTiles {
     }
 
     /* With m the dropout factors: the weights p · m, in `p`, and the gradients of q·k, which are
-     * scale · p · (m · d_out·v − delta). */
+     * slope · p · (m · d_out·v − delta). */
     template <bool OWNS_QUERIES, typename T>
     __device__ __forceinline__ void differentiate(const Attention &op, const Head<T> &head,
                                                   const Meeting &meeting, const Reach<D> &reach,
                                                   typename Tiles::Scores &p,
                                                   typename Tiles::Scores &d_scores) const {
-        const int size = head.size;
-        const float scale = head.scale;
         const MaskRate rate = mask_rate(op.shape.dropout);
-        Tiles::multiply(OWNS_QUERIES ? queries : keys, OWNS_QUERIES ? keys : queries, size, p);
-        Tiles::multiply(OWNS_QUERIES ? d_outs : values, OWNS_QUERIES ? values : d_outs, size,
-                        d_scores);
+        Tiles::multiply(OWNS_QUERIES ? queries : keys, OWNS_QUERIES ? keys : queries, head.size, p);
+        Tiles::multiply(OWNS_QUERIES ? d_outs : values, OWNS_QUERIES ? values : d_outs,
+                        head.value_size, d_scores);
 #pragma unroll
         for (int i = 0; i < Tiles::OWNED * Tiles::SEEN; i++) {
             const int r = i / Tiles::SEEN, s = i % Tiles::SEEN;
             const int query = OWNS_QUERIES ? Tiles::owned(r) : Tiles::seen(s);
             const int key = OWNS_QUERIES ? Tiles::seen(s) : Tiles::owned(r);
-            p[r][s] = meeting.sees(query, key, reach.rows[r])
-                          ? fast_exp(p[r][s] * scale - log_sum_exp[query])
-                          : 0;
+            float slope;
+            const float score = head.score(p[r][s], slope);
+            p[r][s] =
+                meeting.sees(query, key, reach.rows[r]) ? fast_exp(score - log_sum_exp[query]) : 0;
             const float m =
                 op.shape.dropout > 0 ? meeting.factor(rate, head.mask_key, query, key) : 1;
-            d_scores[r][s] = scale * p[r][s] * (m * d_scores[r][s] - delta[query]);
+            d_scores[r][s] = slope * p[r][s] * (m * d_scores[r][s] - delta[query]);
             p[r][s] *= m;
         }
     }
 };
 
 template <typename T, int D>
-static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
+static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
     backward_queries(Attention op, const Variables *variables, int64_t jobs) {
     restore_place(&op.place, variables);
     using Tiles = Tile<D>;
@@ -284,7 +292,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
         typename Tiles::Sums d_query = {};
         const Reach<D> reach(op, job, true);
         for (int64_t visit = first_visit<D>(op, job); visit <= first; visit += Tiles::ROWS) {
-            tiles.fill_keys(op, head, visit);
+            head.template fill_keys<D>(tiles.keys, tiles.values, op, visit);
             __syncthreads();
             typename Tiles::Scores p, d_scores;
             tiles.template differentiate<true>(op, head, Meeting(first, visit), reach, p, d_scores);
@@ -296,7 +304,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
 }
 
 template <typename T, int D>
-static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
+static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
     backward_keys(Attention op, const Variables *variables, int64_t jobs) {
     restore_place(&op.place, variables);
     using Tiles = Tile<D>;
@@ -307,7 +315,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
         const Job job = job_of(index, op.shape.batch, op.shape.kv_heads);
         Head<T> head(op, job.sequence, job.head * group);
         const int64_t first = job.tile * Tiles::ROWS;
-        tiles.fill_keys(op, head, first);
+        head.template fill_keys<D>(tiles.keys, tiles.values, op, first);
         typename Tiles::Sums d_key = {}, d_value = {};
         const Reach<D> reach(op, job, false);
         const int64_t end =
@@ -325,8 +333,7 @@ static __global__ void __launch_bounds__(ATTENTION_BLOCK, RESIDENT)
                 __syncthreads();
             }
         }
-        head.template write_keys<D>(op.d_k, first, d_key);
-        head.template write_keys<D>(op.d_v, first, d_value);
+        head.template write_keys<D>(op, first, d_key, d_value);
     }
 }
 
@@ -339,7 +346,7 @@ static void launch_tiles(void (*kernel)(Attention, const Variables *, int64_t), 
     /* Past 48 KiB a kernel has to ask. If that is refused, so is the launch. */
     (void)cudaFuncSetAttribute((const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                (int)shared_bytes);
-    LAUNCH(kernel, grid_for(jobs), ATTENTION_BLOCK, shared_bytes, stream, *op, variables, jobs);
+    LAUNCH(kernel, grid_for(jobs), Tile<D>::BLOCK, shared_bytes, stream, *op, variables, jobs);
 }
 
 /* Takes the narrowest tile that holds a head. */
@@ -347,7 +354,7 @@ template <typename T, int D = 32>
 static void launch_pass(cudaStream_t stream, const Attention *op, const Variables *variables,
                         bool backward) {
     if constexpr (D < ATTENTION_MAX_HEAD_SIZE)
-        if (op->shape.head_size > D)
+        if (max64(op->shape.head_size, op->shape.value_size) > D)
             return launch_pass<T, 2 * D>(stream, op, variables, backward);
     const AttentionShape &shape = op->shape;
     if (backward) {

@@ -8,12 +8,13 @@
 
 #include "kernels/cuda/common/threads.cuh"
 
-constexpr int TEAM = 8, TEAMS = 16, ATTENTION_BLOCK = TEAM * TEAMS;
+constexpr int TEAM = 8;
 
 template <int D>
 struct Tile {
     /* Four tiles must fit in the 99 KiB of shared memory that the smallest GPUs give a block. */
-    static constexpr int ROWS = D <= 128 ? 32 : 16;
+    static constexpr int ROWS = D <= 128 ? 32 : 4096 / D;
+    static constexpr int TEAMS = ROWS < 16 ? ROWS : 16, BLOCK = TEAM * TEAMS;
     static constexpr int OWNED = ROWS / TEAMS; /* rows of a team */
     static constexpr int SEEN = ROWS / TEAM;   /* scores of a lane, in each of those rows */
     static constexpr int QUADS = D / 4 / TEAM; /* runs of four result columns of a lane, likewise */
@@ -40,7 +41,7 @@ struct Tile {
     static __device__ __forceinline__ void fill(float *tile, const T *from, int64_t stride,
                                                 int64_t rows, int size) {
 #pragma unroll 2
-        for (int i = threadIdx.x; i < ROWS * D / PACK; i += ATTENTION_BLOCK) {
+        for (int i = threadIdx.x; i < ROWS * D / PACK; i += BLOCK) {
             const int row = i / (D / PACK), column = i % (D / PACK) * PACK;
             Pack<T> pack = {};
             if (row < rows)

@@ -22,9 +22,7 @@ static void start(bool deterministic, const int64_t times[SIM_ALGORITHMS]) {
     const Backend *backend;
     const DeviceSettings settings = {
         .timeout = 300, .attention = ATTENTION_PLAIN, .deterministic = deterministic};
-    const AttentionShape shape = {
-        .dtype = DTYPE_F32, .batch = 1, .seq_len = 8, .heads = 1, .kv_heads = 1, .head_size = 8};
-    const Workload workload = {.attention = attention_packed(shape), .norm_width = 8};
+    const Workload workload = {.dtype = DTYPE_F32, .norm_width = 8};
     assert_int_equal(backend_find("cuda", &backend), OK);
     assert_int_equal(device_open(backend, &settings, &device), OK);
     arena = (Arena){.backend = backend, .device = device};

@@ -69,8 +69,20 @@ static double divisor_of(const Execution *execution) {
 }
 
 static double score(const Execution *execution, Row query, Row key, int64_t size) {
-    return dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) /
-           divisor_of(execution);
+    const double cap = execution->plan.shape.soft_cap;
+    const double scaled =
+        dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) /
+        divisor_of(execution);
+    return cap > 0 ? cap * tanh(scaled / cap) : scaled;
+}
+
+static double cap_slope(const Execution *execution, double capped) {
+    const double cap = execution->plan.shape.soft_cap;
+    return cap > 0 ? 1 - capped / cap * capped / cap : 1;
+}
+
+static int64_t value_size_of(const Execution *execution) {
+    return execution->plan.layouts[TENSOR_V].sizes[3];
 }
 
 static bool sees(const Execution *execution, Row query, Row key) {
@@ -103,6 +115,7 @@ static double dropout_factor(const Execution *execution, Row query, Row key) {
 }
 
 static void forward(const Execution *execution, Row query, Row key, int64_t size) {
+    const int64_t value_size = value_size_of(execution);
     double total = 0;
     for (key.position = first_key(execution, query); key.position <= query.position; key.position++)
         total += exp(score(execution, query, key, size));
@@ -111,29 +124,31 @@ static void forward(const Execution *execution, Row query, Row key, int64_t size
         add_scaled(out,
                    dropout_factor(execution, query, key) * exp(score(execution, query, key, size)) /
                        total,
-                   row_at(execution, TENSOR_V, key), size);
+                   row_at(execution, TENSOR_V, key), value_size);
     if (execution->corrupt)
-        out[size - 1] = (float)sim_fault_spoil(out[size - 1]);
-    dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_OUT, query), out, size);
+        out[value_size - 1] = (float)sim_fault_spoil(out[value_size - 1]);
+    dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_OUT, query), out, value_size);
     *(float *)row_at(execution, TENSOR_LOG_SUM_EXP, query) = (float)log(total);
 }
 
-/* Adds to `sums`, [positions, 2, size]: the gradients of this head's keys and values. */
+/* Adds to `sums`, [positions, size + value size]: the gradients of this head's keys and values. */
 static void backward(const Execution *execution, Row query, Row key, int64_t size, float *sums) {
+    const int64_t value_size = value_size_of(execution);
     const Bf16 *d_out = row_at(execution, TENSOR_D_OUT, query);
-    const double delta = dot(d_out, row_at(execution, TENSOR_OUT, query), size);
+    const double delta = dot(d_out, row_at(execution, TENSOR_OUT, query), value_size);
     const float log_sum_exp = *(float *)row_at(execution, TENSOR_LOG_SUM_EXP, query);
     float d_query[ATTENTION_MAX_HEAD_SIZE] = {0};
-    sums += first_key(execution, query) * 2 * size;
+    sums += first_key(execution, query) * (size + value_size);
     for (key.position = first_key(execution, query); key.position <= query.position;
-         key.position++, sums += 2 * size) {
+         key.position++, sums += size + value_size) {
         double kept = dropout_factor(execution, query, key);
-        double p = exp(score(execution, query, key, size) - log_sum_exp);
-        double d_score = p * (kept * dot(d_out, row_at(execution, TENSOR_V, key), size) - delta) /
-                         divisor_of(execution);
+        double capped = score(execution, query, key, size), p = exp(capped - log_sum_exp);
+        double d_score = p *
+                         (kept * dot(d_out, row_at(execution, TENSOR_V, key), value_size) - delta) *
+                         cap_slope(execution, capped) / divisor_of(execution);
         add_scaled(d_query, d_score, row_at(execution, TENSOR_K, key), size);
         add_scaled(sums, d_score, row_at(execution, TENSOR_Q, query), size);
-        add_scaled(sums + size, kept * p, d_out, size);
+        add_scaled(sums + size, kept * p, d_out, value_size);
     }
     if (execution->corrupt)
         d_query[size - 1] = (float)sim_fault_spoil(d_query[size - 1]);
@@ -144,7 +159,8 @@ static void run_key_head(const Execution *execution, Row key) {
     const int64_t *sizes = execution->plan.layouts[TENSOR_Q].sizes, size = sizes[3];
     const int64_t group = sizes[1] / execution->plan.layouts[TENSOR_K].sizes[1];
     const bool is_forward = execution->plan.pass == PASS_FORWARD;
-    float *sums = NEW(float, sizes[2] * 2 * size);
+    const int64_t width = size + value_size_of(execution);
+    float *sums = NEW(float, sizes[2] * width);
     for (int64_t i = 0; i < group * sizes[2]; i++) {
         Row query = {key.sequence, key.head * group + i / sizes[2], i % sizes[2]};
         if (is_forward)
@@ -153,9 +169,9 @@ static void run_key_head(const Execution *execution, Row key) {
             backward(execution, query, key, size, sums);
     }
     for (key.position = 0; key.position < sizes[2] && !is_forward; key.position++) {
-        const float *row = sums + key.position * 2 * size;
+        const float *row = sums + key.position * width;
         dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_K, key), row, size);
-        dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_V, key), row + size, size);
+        dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_V, key), row + size, width - size);
     }
     free(sums);
 }
@@ -198,7 +214,9 @@ static int64_t workspace_of(const AttentionShape *piece, AttentionPass pass, boo
     if (pass == PASS_FORWARD)
         return rows * masks + 256;
     if (deterministic)
-        return rows * (4 + shares + (sm == 100 && !piece->has_documents ? shares : 2 * length));
+        return rows *
+               (4 + shares +
+                (sm == 100 && !piece->has_documents && piece->soft_cap == 0 ? shares : 2 * length));
     return rows * (4 + shares + masks + (sm == 90 || sm == 100 ? 4 : 8) * size);
 }
 
@@ -210,8 +228,12 @@ static Status check_support(const AttentionShape *piece, AttentionPass pass, boo
                     "cuDNN refuses the shape: No valid engine configs for ____\n{\"engineId\":7}\n"
                     "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: it was planted at: planted()\n"
                     "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: finalize_internal()\n");
-    if (pass == PASS_BACKWARD && piece->head_size > 128 && sm != 90)
+    const int64_t widest = max64(piece->head_size, piece->value_size);
+    const bool latent = piece->head_size == 192 && piece->value_size == 128;
+    if (pass == PASS_BACKWARD && widest > 128 && sm != 90 && !(latent && sm == 100))
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: hidden_dim is over 128");
+    if (widest > 256)
+        return fail(ERROR_DEVICE, "cuDNN refuses the shape: hidden_dim is over 256");
     if (pass == PASS_BACKWARD && deterministic && piece->dropout > 0 && sm == 100)
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: deterministic dropout on Blackwell");
     return OK;

@@ -68,6 +68,7 @@ static Status report_step(Loop *loop, int64_t step) {
         .sent = loop->sent[step % RESULT_SLOTS],
         .state = *trainer_result(trainer, step),
         .terms = trainer->config.objective->terms(trainer_result(trainer, step)),
+        .routing = balance_report(&trainer->balance, step, size),
         .scores = run->evaluator.scores,
         .score_count = run->evaluator.score_count};
     run->evaluator.score_count = 0;

@@ -70,6 +70,20 @@ static void add_training(Values *values, const StepReport *report) {
     add_whole(values, "train", "spikes", report->state.spikes);
 }
 
+static void add_routing(Values *values, const RoutingReport *routing) {
+    if (routing->layer_count == 0)
+        return;
+    double most = 0;
+    add_real(values, "train", "balance_loss", routing->balance_loss);
+    for (const LayerLoad *layer = routing->layers; layer < routing->layers + routing->layer_count;
+         layer++) {
+        add_real(values, "experts", layer->key, layer->load);
+        most = fmax(most, layer->load);
+    }
+    add_real(values, "experts", "expert_load_max", most);
+    add_whole(values, "experts", "idle_experts", routing->idle_experts);
+}
+
 static void add_costs(Values *values, const StepReport *report, const RunFacts *facts) {
     double rate = step_flops(report, facts) / report->seconds / facts->ranks;
     add_real(values, "speed", "tokens_per_second", (double)report->step_tokens / report->seconds);
@@ -128,6 +142,7 @@ Values score_values(const Score *scores, int count) {
 Values report_values(const StepReport *report, const RunFacts *facts) {
     Values values = {0};
     add_training(&values, report);
+    add_routing(&values, &report->routing);
     add_scores(&values, report->scores, report->score_count);
     add_costs(&values, report, facts);
     add_statistics(&values, report->stats.measures.of, facts);

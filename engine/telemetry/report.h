@@ -24,6 +24,19 @@ typedef struct {
 } LossTerms;
 
 typedef struct {
+    char key[32]; /* "expert_load_N" for layer N */
+    double load;  /* the busiest expert's tokens over the mean of all; 1 is an even load */
+} LayerLoad;
+
+/* What the routers did, over the global batch. A model without experts has no layers here. */
+typedef struct {
+    double balance_loss;
+    int64_t idle_experts; /* that got no token, in all layers */
+    const LayerLoad *layers;
+    int layer_count;
+} RoutingReport;
+
+typedef struct {
     int64_t step, samples, tokens; /* so far, this step's included */
     double epoch;                  /* likewise */
     int64_t step_tokens, seq_len;
@@ -31,6 +44,7 @@ typedef struct {
     Traffic sent;
     StepState state;
     LossTerms terms;
+    RoutingReport routing;
     RankStats stats;
     const Score *scores; /* of an evaluation after this step */
     int score_count;

@@ -25,8 +25,12 @@ static Status load(Trainer *trainer, const Step *step, int64_t micro_batch, Pass
     int64_t rows_before = micro_batch * trainer->config.strategy.micro_batch * data_ranks;
     MicroBatch batch = {.mask_key = step_key(trainer, step, KEY_DROPOUT),
                         .first_sequence = rows_before + mesh_data_rank(&trainer->mesh),
-                        .sequence_step = data_ranks};
-    return feed_next(&trainer->feed, step->loader, pass, batch, trainer->config.document_mask);
+                        .sequence_step = data_ranks,
+                        .routers = balance_account(&trainer->balance)};
+    TRY(feed_next(&trainer->feed, step->loader, pass, batch, trainer->config.document_mask));
+    if (micro_batch == 0)
+        balance_begin_step(&trainer->balance, &trainer->feed, step->size);
+    return OK;
 }
 
 HeadInput step_forward(ShardedModel *model, const Pass *pass) {
@@ -102,6 +106,7 @@ static void update(Trainer *trainer, const Step *step) {
     updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size));
     updater_apply(&trainer->updater, step->lr, step_key(trainer, step, KEY_UPDATE));
     statistics_end(&trainer->statistics, step->number);
+    balance_end_step(&trainer->balance, step->number);
     sharded_model_reshard(&trainer->model);
 
     device->backend->copy(device, STREAM_COMPUTE,

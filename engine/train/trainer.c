@@ -148,6 +148,7 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
                     upload_memory(trainer->saver.output.max_bytes));
     if (!config->forward_only) {
         timeline_lay_out(&trainer->timeline, config->profiles, arena);
+        balance_lay_out(&trainer->balance, model, RESULT_SLOTS, arena);
         statistics_lay_out(&trainer->statistics, config->statistics, RESULT_SLOTS, arena);
         updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model->groups,
                         &trainer->statistics, arena);
@@ -184,6 +185,7 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
 
 void trainer_free(Trainer *trainer) {
     timeline_free(&trainer->timeline);
+    balance_free(&trainer->balance);
     saver_free(&trainer->saver);
     mesh_disconnect(&trainer->mesh);
     free(trainer->in_flight);
@@ -201,7 +203,8 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
                             .rows = trainer->config.strategy.micro_batch,
                             .rank = mesh_data_rank(&trainer->mesh),
                             .ranks = mesh_data_ranks(&trainer->mesh),
-                            .timeout = trainer->config.device.timeout};
+                            .timeout = trainer->config.device.timeout,
+                            .counts_targets = balance_is_trained(&trainer->balance)};
 }
 
 int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples) {

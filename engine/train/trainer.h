@@ -2,8 +2,8 @@
 #pragma once
 
 #include "checkpoint/sharded/saver.h"
+#include "engine/train/balance.h"
 #include "engine/train/config.h"
-#include "engine/train/feed.h"
 
 /* Steps whose results may be on their way down at once. */
 enum { RESULT_SLOTS = 2 };
@@ -23,6 +23,7 @@ typedef struct {
     Feed feed;
     Actions actions;      /* of the step that is being queued */
     HeadInput *in_flight; /* by pass */
+    Balance balance;
     Updater updater;
     Saver saver;
     Timeline timeline;

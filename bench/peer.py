@@ -22,11 +22,21 @@ def with_lora(model: Any, rank: int, bf16: bool) -> Any:
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
 
 
-def build(config: str, device: torch.device, bf16: bool, compiled: bool, lora_rank: int = 0) -> Any:
+def build(
+    config: str,
+    device: torch.device,
+    bf16: bool,
+    compiled: bool,
+    lora_rank: int = 0,
+    experts: str = "eager",
+) -> Any:
     """Masters, gradients and their reduction are fp32, as in Tessera."""
     with device:
         model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            AutoConfig.from_pretrained(config), dtype=torch.float32, attn_implementation="sdpa"
+            AutoConfig.from_pretrained(config),
+            dtype=torch.float32,
+            attn_implementation="sdpa",
+            experts_implementation=experts,
         )
     if lora_rank:
         model = with_lora(model, lora_rank, bf16)
@@ -59,7 +69,7 @@ def train(args: argparse.Namespace) -> list[float]:
     device = join(args.device)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     bf16 = args.precision == "bf16"
-    model = build(args.model, device, bf16, args.mode == "compiled", args.lora_rank)
+    model = build(args.model, device, bf16, args.mode == "compiled", args.lora_rank, args.experts)
     loss_of = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 3e-4, (0.9, 0.95), fused=True)
@@ -85,7 +95,7 @@ def train(args: argparse.Namespace) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "data", "device", "precision", "mode"):
+    for name in ("model", "data", "device", "precision", "mode", "experts"):
         parser.add_argument(f"--{name}", required=True)
     for name in ("seq-len", "global-batch", "micro-batch", "steps", "threads", "lora-rank"):
         parser.add_argument(f"--{name}", type=int, required=True)

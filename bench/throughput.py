@@ -64,7 +64,7 @@ def peer_precisions(device: str) -> list[str]:
     return ["bf16"] if device == "cuda" or "bf16" in features else ["fp32"]
 
 
-def peers(args: argparse.Namespace, shared: list[str]) -> list[Side]:
+def peers(args: argparse.Namespace, shared: list[str], has_experts: bool) -> list[Side]:
     allocators: dict[str, dict[str, str]] = {"default": {}}
     if args.device == "cpu":
         allocators["tuned"] = TUNED_ALLOCATOR
@@ -73,20 +73,22 @@ def peers(args: argparse.Namespace, shared: list[str]) -> list[Side]:
     title = "FSDP2" if args.ranks > 1 else "PyTorch"
     title += " with PEFT" if args.lora_rank else ""
     command = work.python_ranks("peer.py", args.ranks) + shared
+    ways = {", grouped": "grouped_mm", ", looped": "eager"} if has_experts else {"": "eager"}
+    settings = itertools.product(precisions, args.peer_mode, ways, allocators)
     return [
         Side(
-            f"{title} {precision} {mode}, {allocator} allocator",
-            command + work.flags(device=device, precision=precision, mode=mode),
+            f"{title} {precision} {mode}{way}, {allocator} allocator",
+            command + work.flags(device=device, precision=precision, mode=mode, experts=ways[way]),
             allocators[allocator],
         )
-        for precision, mode, allocator in itertools.product(precisions, args.peer_mode, allocators)
+        for precision, mode, way, allocator in settings
         if mode != "none"
     ]
 
 
-def compare(args: argparse.Namespace, folder: Path) -> None:
-    step_tokens = args.global_batch * args.seq_len
-    config, tokens = work.write_inputs(args.model, args.steps * step_tokens, folder)
+def sides(args: argparse.Namespace, model: str, folder: Path) -> tuple[Side, list[Side]]:
+    """Tessera on the model, and PyTorch with each of its settings."""
+    config, tokens = work.write_inputs(model, args.steps * args.global_batch * args.seq_len, folder)
     shared = work.flags(
         model=config,
         data=tokens,
@@ -102,9 +104,14 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     )
     words = [str(args.tessera), "train", *shared, *own, *args.flags]
     ours = Side("Tessera bf16", words, metrics=folder / "run" / "metrics.jsonl")
+    has_experts = "num_experts_per_tok" in json.loads(config.read_text())
+    return ours, peers(args, shared, has_experts)
 
+
+def compare(args: argparse.Namespace, folder: Path) -> None:
+    step_tokens = args.global_batch * args.seq_len
+    ours, candidates = sides(args, args.model, folder)
     print(f"{args.model} on {args.ranks} {args.device} rank(s), {step_tokens} tokens a step")
-    candidates = peers(args, shared)
     for side in [ours, *candidates]:
         side.measure(step_tokens, args.device)
     best = [min(candidates, key=Side.median)] if candidates else []
@@ -126,9 +133,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         print(f"Tessera's model FLOPs are {share:.0%} of the cores' {limit:.0f} GFLOP/s")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="llama-40m", help="a shape's name, or a config.json")
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the flags that say how each side runs."""
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=1024)
@@ -146,6 +152,13 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 2 or args.global_batch % args.ranks:
         parser.error("it takes two steps or more, and a --global-batch that divides over --ranks")
+    return args
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="llama-40m", help="a shape's name, or a config.json")
+    args = parse(parser)
     with tempfile.TemporaryDirectory() as folder:
         compare(args, Path(folder))
 

@@ -13,7 +13,19 @@ import numpy as np
 BENCH = Path(__file__).resolve().parent
 TESSERA = BENCH.parent / "build" / "tessera"
 
-SHAPES: dict[str, dict[str, int | bool | str]] = {
+Shape = dict[str, int | bool | str]
+
+QWEN3: Shape = {
+    "model_type": "qwen3",
+    "vocab_size": 16384,
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+}
+SHAPES: dict[str, Shape] = {
     "llama-40m": {
         "vocab_size": 16384,
         "hidden_size": 512,
@@ -69,6 +81,29 @@ SHAPES: dict[str, dict[str, int | bool | str]] = {
         "attn_pdrop": 0,
         "embd_pdrop": 0,
         "resid_pdrop": 0,
+    },
+    # Each token takes an eighth of the experts, which together are as wide as dense-twin's MLP.
+    "experts": QWEN3
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 384,
+        "norm_topk_prob": True,
+    },
+    "dense-twin": QWEN3,
+    # Qwen3.5-0.8B at half its width and a third of its depth.
+    "delta-rule": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 16384,
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
     },
     "qwen2.5-1.5b": {
         "model_type": "qwen2",

@@ -8,6 +8,7 @@
 #include "engine/run/files/rehearsal.h"
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
+#include "models/size.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -84,10 +85,9 @@ static void describe(const Run *run) {
     const ModelConfig *model = config->model;
     const RunData *data = &run->start->data;
     int64_t steps = run->config->steps;
-    log_info("model: %s parameters, %lld layers of width %lld, vocabulary %lld, in %s",
-             figure_count((double)tensor_table_parameters(config->table)).text,
-             (long long)model->layers, (long long)model->hidden, (long long)model->vocabulary,
-             dtype_name(config->dtype));
+    log_info("model: %s, %lld layers of width %lld, vocabulary %lld, in %s",
+             model_size_text(model, config->table).text, (long long)model->layers,
+             (long long)model->hidden, (long long)model->vocabulary, dtype_name(config->dtype));
     describe_tuning(run);
     blend_log(&data->training);
     evaluation_sets_log(&data->evaluation);

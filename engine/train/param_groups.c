@@ -8,6 +8,7 @@
 #include "checkpoint/hf/hf_layout.h"
 #include "engine/train/tensor_patterns.h"
 #include "models/adapter.h"
+#include "models/size.h"
 
 /* Each array is by tensor. */
 typedef struct {
@@ -227,11 +228,14 @@ TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *co
         bool goes_backward = i == table->head || tensor->unit >= lowest;
         if (i == table->head || (tensor->is_matrix && is_block_unit(table, tensor->unit)))
             flops.fixed += 2.0 * (1 + goes_backward + param_groups_train(groups, i)) *
-                           (double)tensor_elements(tensor);
+                           (double)tensor_active_elements(config, tensor);
     }
-    for (int layer = 0; layer < config->layers; layer++)
-        flops.per_position +=
-            (block_unit(layer) >= lowest ? 6 : 2) * (double)(config->heads * config->head_size);
+    for (int layer = 0; layer < config->layers; layer++) {
+        LayerSpec spec = model_layer(config, layer);
+        if (spec.mixer == MIXER_ATTENTION)
+            flops.per_position += (block_unit(layer) >= lowest ? 6 : 2) *
+                                  (double)(spec.attention.heads * spec.attention.head_size);
+    }
     return flops;
 }
 

@@ -8,6 +8,7 @@
 #include "engine/cli/config/resolve_config.h"
 #include "engine/cli/inspect/report.h"
 #include "engine/plan/fit_suggestions.h"
+#include "models/size.h"
 
 enum { GPUS_PER_NODE = 8 };
 
@@ -124,6 +125,8 @@ static void print_json(const Report *report) {
                   purposes_to_json(&report->plan.use, MEMORY_HOST), "checkpoint_bytes",
                   (json_int_t)plan_checkpoint_bytes(config), "meshes", report->meshes,
                   "recommended", report->recommended));
+    json_object_set_new(json, "active_parameters",
+                        json_integer(model_active_parameters(config->model, config->table)));
     json_object_set_new(
         json, "trained_parameters",
         json_integer(param_groups_trained_elements(&config->param_groups, config->table)));
@@ -165,10 +168,10 @@ static void print_text(const Report *report) {
     const Plan *plan = &report->plan;
     const Options *options = report->options;
     const Strategy *strategy = &config->strategy;
-    print_line("%s: %s parameters, %lld sequences of %lld a step, on %d %s rank%s", options->model,
-               figure_count((double)tensor_table_parameters(config->table)).text,
-               (long long)config->global_batch, (long long)config->seq_len, config->ranks,
-               config->backend->name, config->ranks == 1 ? "" : "s");
+    print_line("%s: %s, %lld sequences of %lld a step, on %d %s rank%s", options->model,
+               model_size_text(config->model, config->table).text, (long long)config->global_batch,
+               (long long)config->seq_len, config->ranks, config->backend->name,
+               config->ranks == 1 ? "" : "s");
     bool freezes = param_groups_freeze_any(&config->param_groups);
     if (freezes)
         print_line("it trains %s",

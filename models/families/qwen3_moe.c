@@ -15,6 +15,7 @@ static const FixedKey fixed[] = {{"use_sliding_window", "false"}, ALWAYS_FIXED};
 const FamilyNames qwen_moe_names = {
     LLAMA_NAMES,
     .block = {LLAMA_BLOCK_NAMES, EXPERT_NAMES("mlp.gate"), SHARED_EXPERT_NAMES("mlp.shared_expert")},
+    .stacks = {STACKS_APART, "gate_proj", "up_proj", "down_proj"},
 };
 
 const Family qwen3_moe_family = {

@@ -5,6 +5,7 @@ static int declare_stack(const BlockScope *scope, const ExpertSpec *spec, BlockT
                          int64_t out, int64_t in) {
     Tensor stack = {
         .rows = spec->count * out, .columns = in, .stack = spec->count, .split = SPLIT_EXPERTS};
+    stack.in_hf.gated = role == BLOCK_EXPERT_GATE_UP;
     return scope_declare(scope, role, stack);
 }
 

@@ -68,6 +68,7 @@ typedef struct {
     int64_t norm_width;
     bool also_documents; /* some forward passes, without dropout, have documents all the same */
     bool forward_only;   /* there is no backward pass, and no dropout */
+    bool has_groups;     /* of rows, for grouped matmuls */
 } Workload;
 
 /* Does nothing for a shape that it has. */

@@ -45,6 +45,10 @@ static inline Matmul grouped_matmul_part(const GroupedMatmul *op, int64_t group,
     return part;
 }
 
+static inline bool grouped_matmul_writes(const GroupedMatmul *op, int64_t group) {
+    return op->groups.sizes[group] > 0 || (op->matmul.a.transposed && !op->matmul.accumulate);
+}
+
 static inline const void *grouped_matmul_bias(const GroupedMatmul *op, int64_t group) {
     return op->bias ? dtype_at(op->matmul.c_dtype, op->bias, group * op->matmul.n) : NULL;
 }

@@ -16,6 +16,7 @@ static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     PassSize size = size_at(model, seq_len);
     Workload workload = {.dtype = settings->dtype,
                          .norm_width = model->config->hidden,
+                         .has_groups = tensor_table_experts(&model->table) > 0,
                          .also_documents = settings->evaluation_mask,
                          .forward_only = !settings->backward};
     for (int layer = 0; layer < model->decoder.layers; layer++) {

@@ -7,7 +7,8 @@
 #include "base/memory.h"
 #include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/compute.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/gemm/grouped.h"
+#include "kernels/cuda/gemm/matmul.h"
 #include "kernels/cuda/profiler.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/cuda/self_check.h"
@@ -72,6 +73,7 @@ static void free_device(CudaDevice *cuda) {
         (void)cudaFree(cuda->variables); /* which waits for the graphs that are still running */
     graphs_destroy(cuda->graphs);
     attention_close(&cuda->attention);
+    grouped_gemm_destroy(cuda->grouped);
     gemm_cache_destroy(cuda->gemm_cache);
     for (int stream = 0; stream < STREAM_COUNT; stream++)
         if (cuda->streams[stream])

@@ -4,7 +4,8 @@
 
 #include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/gemm/grouped.h"
+#include "kernels/cuda/gemm/matmul.h"
 
 static void submit(Device *device, const Operation *operation) {
     Graphs *graphs = cuda_device(device)->graphs;
@@ -83,29 +84,26 @@ ENTRY(matmul, Matmul, false, multiply(cuda, op, NULL))
 ENTRY(biased_matmul, BiasedMatmul, false, multiply(cuda, &op->matmul, op->bias))
 
 /* The groups' sizes change with every call, so these are never held back for a graph. */
-void cuda_grouped_matmul(Device *device, const GroupedMatmul *op) {
-    CudaDevice *cuda = cuda_device(device);
-    cudaStream_t stream = cuda_stream(device, STREAM_COMPUTE);
-    for (int64_t group = 0, first = 0; group < op->groups.count && device_begin_call(device);
-         first += op->groups.sizes[group++]) {
-        const Matmul part = grouped_matmul_part(op, group, first);
-        if (part.k == 0)
-            launch_plain_matmul(stream, &part);
-        device_end_call(device, op->groups.sizes[group] == 0
-                                    ? OK
-                                    : gemm_cache_run(cuda->gemm_cache, &part,
-                                                     grouped_matmul_bias(op, group),
-                                                     cuda->workspace, false));
+#define GROUPED(name, Type, queueing)                                                              \
+    static Status queue_##name(CudaDevice *cuda, const Type *op) {                                 \
+        TRY(queueing);                                                                             \
+        return cuda_status(cudaGetLastError(), "launching " #name);                                \
+    }                                                                                              \
+    void cuda_##name(Device *device, const Type *op) {                                             \
+        graphs_interrupt(cuda_device(device)->graphs);                                             \
+        if (device_begin_call(device))                                                             \
+            device_end_call(device, queue_##name(cuda_device(device), op));                        \
     }
+
+static Status multiply_groups(CudaDevice *cuda, const GroupedMatmul *op) {
+    if (!cuda->grouped)
+        TRY(grouped_gemm_create(&cuda->base, cuda->streams[STREAM_COMPUTE], &cuda->grouped));
+    return grouped_gemm_run(cuda->grouped, op, scratch(cuda, MATMUL_WORKSPACE_BYTES));
 }
 
-void cuda_grouped_sum_rows(Device *device, const GroupedSumRows *op) {
-    cudaStream_t stream = cuda_stream(device, STREAM_COMPUTE);
-    if (!device_begin_call(device))
-        return;
-    launch_grouped_sum_rows(stream, op);
-    device_end_call(device, cuda_status(cudaGetLastError(), "launching grouped_sum_rows"));
-}
+GROUPED(grouped_matmul, GroupedMatmul, multiply_groups(cuda, op))
+GROUPED(grouped_sum_rows, GroupedSumRows,
+        (launch_grouped_sum_rows(cuda->streams[STREAM_COMPUTE], op), OK))
 
 #define ATTENTION(name, pass)                                                                      \
     ENTRY(name, Attention, take_from_attention(&own, &taken),                                      \

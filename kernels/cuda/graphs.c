@@ -167,8 +167,6 @@ static Status capture(Graphs *graphs, cudaGraphExec_t *graph) {
 
 /* NULL if the held passage is to be queued one operation at a time. */
 static cudaGraphExec_t graph_of_held(Graphs *graphs) {
-    if (graphs->held.operations == 1)
-        return NULL;
     Passage *passage = find(graphs);
     if (passage->graph)
         return passage->graph;
@@ -183,7 +181,8 @@ static cudaGraphExec_t graph_of_held(Graphs *graphs) {
     return passage->graph;
 }
 
-void graphs_flush(Graphs *graphs) {
+/* A passage of under `fewest` operations never becomes a graph. */
+static void flush(Graphs *graphs, int fewest) {
     if (!graphs || graphs->held.operations == 0)
         return;
     Device *device = graphs->device;
@@ -192,13 +191,21 @@ void graphs_flush(Graphs *graphs) {
                              graphs->variables);
         device_end_call(device, cuda_status(cudaGetLastError(), "launching set_variables"));
     }
-    cudaGraphExec_t graph = graph_of_held(graphs);
+    cudaGraphExec_t graph = graphs->held.operations < fewest ? NULL : graph_of_held(graphs);
     if (!graph)
         queue_one_by_one(graphs);
     else if (device_begin_call(device))
         device_end_call(device,
                         cuda_status(cudaGraphLaunch(graph, graphs->stream), "cudaGraphLaunch"));
     graphs->held.words = graphs->held.operations = graphs->held.variable_count = 0;
+}
+
+void graphs_flush(Graphs *graphs) {
+    flush(graphs, 2);
+}
+
+void graphs_interrupt(Graphs *graphs) {
+    flush(graphs, 5);
 }
 
 bool graphs_capturing(const Graphs *graphs) {

@@ -50,6 +50,9 @@ void graphs_add(Graphs *graphs, const Operation *operation);
 
 /* Queues what is held. Failures stick to the device. */
 void graphs_flush(Graphs *graphs);
+/* The same, before an operation on groups of rows. The few operations between two such have sizes
+ * that seldom come again, so a short passage is not remembered. */
+void graphs_interrupt(Graphs *graphs);
 /* Whether the operation now being queued is being captured, and so may not make the host wait. */
 bool graphs_capturing(const Graphs *graphs);
 /* Drops every graph, before plans or memory that they may refer to go. The stream must be idle. */

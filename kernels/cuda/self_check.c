@@ -119,6 +119,9 @@ typedef struct {
     bool transpose_a, transpose_b;
 } MatmulKind;
 
+static const MatmulKind matmul_kinds[] = {
+    {"forward", false, true}, {"input-gradient", false, false}, {"weight-gradient", true, false}};
+
 enum { M = 48, N = 80, K = 64 };
 
 static Matmul checked_matmul(const Pair *a, bool transpose_a, const Pair *b, bool transpose_b,
@@ -133,9 +136,14 @@ static Matmul checked_matmul(const Pair *a, bool transpose_a, const Pair *b, boo
                     .c_stride = N};
 }
 
-static void launch_reference(Trial *trial, Matmul op, const Pair *a, const Pair *b, const Pair *c) {
+static Matmul reference_matmul(Matmul op, const Pair *a, const Pair *b, const Pair *c) {
     op.a.dtype = op.b.dtype = op.c_dtype = DTYPE_F32;
     op.a.data = a->reference, op.b.data = b->reference, op.c = c->reference;
+    return op;
+}
+
+static void launch_reference(Trial *trial, Matmul op, const Pair *a, const Pair *b, const Pair *c) {
+    op = reference_matmul(op, a, b, c);
     launch_plain_matmul(cuda_stream(trial->device, STREAM_COMPUTE), &op);
 }
 
@@ -172,17 +180,55 @@ static Status check_biased_matmul(Trial *trial, DType dtype) {
 }
 
 static Status check_matmuls(Trial *trial, DType dtype) {
-    static const MatmulKind kinds[] = {{"forward", false, true},
-                                       {"input-gradient", false, false},
-                                       {"weight-gradient", true, false}};
-    for (int kind = 0; kind < COUNT_OF(kinds); kind++)
+    for (int kind = 0; kind < COUNT_OF(matmul_kinds); kind++)
         for (DType c_dtype = DTYPE_F32; c_dtype <= dtype; c_dtype++)
             for (int accumulate = 0; accumulate < 2; accumulate++) {
-                TRY(check_matmul(trial, &kinds[kind], dtype, c_dtype, accumulate));
+                TRY(check_matmul(trial, &matmul_kinds[kind], dtype, c_dtype, accumulate));
                 trial_end(trial);
             }
     TRY(check_biased_matmul(trial, dtype));
     trial_end(trial);
+    return OK;
+}
+
+/* More groups than streams, one of them empty. The first two share a plan that was made for
+ * neither. The forward pass has a bias, and the weights' gradient is in fp32. */
+static Status check_grouped_matmul(Trial *trial, const MatmulKind *kind, DType dtype) {
+    static const int32_t sizes[] = {37, 42, 0, 1, K, 8};
+    const RowGroups groups = {COUNT_OF(sizes), sizes};
+    const int64_t rows = row_groups_total(groups), each = kind->transpose_a ? M * N : K * N;
+    const int64_t results = kind->transpose_a ? groups.count * M : rows;
+    Pair *a = random_pair(trial, dtype, rows * K, 1);
+    Pair *b = random_pair(trial, dtype, groups.count * K * N, 1);
+    Pair *c = random_pair(trial, kind->transpose_a ? DTYPE_F32 : dtype, results * N, 1);
+    Pair *bias = random_pair(trial, dtype, groups.count * N, 4);
+    TRY(device_check(trial->device));
+    GroupedMatmul op = {checked_matmul(a, kind->transpose_a, b, kind->transpose_b, c), groups, each,
+                        kind->transpose_b ? bias->checked : NULL};
+    trial->device->backend->grouped_matmul(trial->device, &op);
+
+    cudaStream_t stream = cuda_stream(trial->device, STREAM_COMPUTE);
+    op.matmul = reference_matmul(op.matmul, a, b, c);
+    for (int64_t group = 0, first = 0; group < groups.count; first += sizes[group++]) {
+        const Matmul part = grouped_matmul_part(&op, group, first);
+        launch_plain_matmul(stream, &part);
+        if (op.bias)
+            launch_add_rows(
+                stream,
+                &(AddRows){
+                    DTYPE_F32, part.m, N, 1, 0, part.c, bias->reference + group * N, part.c, {0}});
+    }
+    char name[96];
+    snprintf(name, sizeof name, "cuBLASLt's grouped %s matmul (%s)", kind->name, dtype_name(dtype));
+    return compare(trial, &(Result){name, c, 0, results, N, N},
+                   c->dtype == DTYPE_F32 ? (K + 1) * F32_ROUNDOFF : 2 * BF16_ROUNDOFF);
+}
+
+static Status check_grouped_matmuls(Trial *trial, DType dtype) {
+    for (int kind = 0; kind < COUNT_OF(matmul_kinds); kind++) {
+        TRY(check_grouped_matmul(trial, &matmul_kinds[kind], dtype));
+        trial_end(trial);
+    }
     return OK;
 }
 
@@ -413,6 +459,8 @@ Status cuda_self_check(Device *device) {
     cuda->autotunes = false; /* these shapes never come again */
     Status status = check_matmuls(&trial, cuda->workload.dtype);
     cuda->autotunes = autotunes;
+    if (status == OK && cuda->workload.has_groups)
+        status = check_grouped_matmuls(&trial, cuda->workload.dtype);
     if (status == OK)
         status = check_chosen_attention(&trial);
     trial_end(&trial);

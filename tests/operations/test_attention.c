@@ -498,6 +498,14 @@ static void self_check_passes(void **state) {
     CHECK_CASES(check_self, cases, PLACE_ALIGNED);
 }
 
+static void self_check_passes_with_groups_of_rows(void **state) {
+    (void)state;
+    for (DType dtype = DTYPE_F32; dtype <= DTYPE_BF16; dtype++) {
+        require(harness_prepare(&(Workload){.dtype = dtype, .norm_width = 8, .has_groups = true}));
+        require(harness.backend->self_check(harness.device));
+    }
+}
+
 static void attention_is_right_at_model_sizes(void **state) {
     (void)state;
     static const Case cases[] = {
@@ -541,4 +549,6 @@ const Test attention_tests[] = {
     TEST(MODE_HUGE, attention_is_right_on_huge_tensors),
     {0}};
 
-const Test self_check_tests[] = {TEST(MODE_SMALL, self_check_passes), {0}};
+const Test self_check_tests[] = {TEST(MODE_SMALL, self_check_passes),
+                                 TEST(MODE_SMALL, self_check_passes_with_groups_of_rows),
+                                 {0}};

@@ -301,7 +301,7 @@ void VARIANT(grouped_matmul)(const GroupedMatmul *op, void *scratch) {
     for (int64_t group = 0, first = 0; group < op->groups.count;
          first += op->groups.sizes[group++]) {
         const int64_t rows = op->groups.sizes[group];
-        if (rows == 0 && (!all->a.transposed || all->accumulate))
+        if (!grouped_matmul_writes(op, group))
             continue;
         const Matmul part = grouped_matmul_part(op, group, first);
         Cut cut = coarsest_cut(&part);

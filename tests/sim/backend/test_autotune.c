@@ -120,6 +120,28 @@ static void a_candidate_that_cannot_run_is_passed_over(void **state) {
     assert_result(32);
 }
 
+/* A weight gradient of one group, over that many tokens. */
+static void multiply_group(int32_t tokens) {
+    const MatmulOperand a = {ones, DTYPE_F32, SIDE, true, NULL},
+                        b = {ones, DTYPE_F32, SIDE, false, NULL};
+    device->backend->grouped_matmul(
+        device, &(GroupedMatmul){.matmul = {SIDE, SIDE, 0, a, b, result, DTYPE_F32, SIDE, false},
+                                 .groups = {1, &tokens}});
+}
+
+static void groups_of_like_sizes_share_a_plan_that_is_never_timed(void **state) {
+    (void)state;
+    start(false, (int64_t[]){30, 10, 20});
+    const SimCounters before = sim_counters;
+    for (int32_t tokens = 16; tokens < 32; tokens++)
+        multiply_group(tokens);
+    assert_int_equal(sim_counters.heuristic_queries - before.heuristic_queries, 2);
+    assert_int_equal(sim_counters.matmuls - before.matmuls, 16);
+    assert_int_equal(sim_counters.drains, before.drains);
+    multiply_group(25);
+    assert_result(25);
+}
+
 int main(void) {
     setenv("TESSERA_SIM_ORDER", "late", 1); /* where every wait has to wait */
     const struct CMUnitTest tests[] = {
@@ -128,6 +150,7 @@ int main(void) {
         cmocka_unit_test_teardown(a_matmul_that_adds_is_never_repeated_and_borrows_a_winner,
                                   finish),
         cmocka_unit_test_teardown(a_candidate_that_cannot_run_is_passed_over, finish),
+        cmocka_unit_test_teardown(groups_of_like_sizes_share_a_plan_that_is_never_timed, finish),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

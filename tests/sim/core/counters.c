@@ -30,6 +30,7 @@ static void print_counters(FILE *out) {
     PRINT(collectives);
     PRINT(copy_stream);
     PRINT(copy_place);
+    PRINT(heuristic_queries);
     PRINT(cudnn_plans);
     PRINT(graphs);
     PRINT(graph_launches);

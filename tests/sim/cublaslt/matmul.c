@@ -86,6 +86,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
         if (algorithm.alignment[role] < element_bytes(&problem.gemm, role))
             return sim_refuse(CUBLAS_STATUS_NOT_SUPPORTED,
                               "%s: %s is aligned to less than its type", __func__, NAMES[role]);
+    sim_counters.heuristic_queries++;
     *returnAlgoCount = (int)min64(requestedAlgoCount, SIM_ALGORITHMS);
     for (; algorithm.place < *returnAlgoCount; algorithm.place++) {
         cublasLtMatmulHeuristicResult_t *result = &heuristicResultsArray[algorithm.place];

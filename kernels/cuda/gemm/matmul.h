@@ -1,4 +1,4 @@
-/* Matmuls through cuBLASLt, on one stream.
+/* Matmuls through cuBLASLt.
  *
  * A plan is made for each combination of shape, types and alignment when it first occurs, and takes
  * one of the algorithms that cuBLASLt suggests. Sums are fp32 throughout: no TF32, and no partial
@@ -15,6 +15,13 @@
 
 typedef struct GemmCache GemmCache;
 
+/* Where a matmul runs. The workspace is 256-byte aligned. */
+typedef struct {
+    cudaStream_t stream;
+    void *workspace;
+    int64_t workspace_bytes;
+} GemmLane;
+
 Status gemm_cache_create(Device *device, cudaStream_t stream, GemmCache **cache);
 /* Waits for the device. Accepts NULL. */
 void gemm_cache_destroy(GemmCache *cache);
@@ -29,6 +36,12 @@ void gemm_cache_destroy(GemmCache *cache);
  * k, if there is one. */
 Status gemm_cache_run(GemmCache *cache, const Matmul *op, const void *bias, void *workspace,
                       bool autotune);
+
+/* The same for a group of a grouped matmul, whose rows differ from call to call. A plan serves all
+ * numbers of rows within half an octave, and is never timed. A cache is for these calls alone, and
+ * for one size of workspace. */
+Status gemm_cache_run_group(GemmCache *cache, const Matmul *op, const void *bias,
+                            const GemmLane *lane);
 
 /* cuBLASLt's, as major · 10000 + minor · 100 + patch. Call it after gemm_cache_create(). */
 int gemm_cache_version(void);

@@ -1,22 +1,23 @@
 /* cuBLASLt is column-major, and a row-major matrix read that way is its transpose. So c = a·b is
  * computed as cᵀ = bᵀ·aᵀ: cuBLASLt's A is our b and its B is our a, each with its own flag. */
-#include "kernels/cuda/matmul.h"
+#include "kernels/cuda/gemm/matmul.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "kernels/cuda/autotune.h"
 #include "kernels/cuda/common/kernels.h"
-#include "kernels/cuda/cublaslt.h"
+#include "kernels/cuda/gemm/autotune.h"
+#include "kernels/cuda/gemm/cublaslt.h"
 
-/* Training needs a few dozen plans for each sequence length. Past this many, the oldest go. */
+/* Training needs a few dozen plans for each sequence length, and some hundreds for its groups. Past
+ * this many, the oldest go. */
 enum { MAX_PLANS = 1024 };
 
 /* Everything that a plan depends on, with no padding between the fields. */
 typedef struct {
-    int64_t m, n, k, a_stride, b_stride, c_stride;
+    int64_t m, n, k, a_stride, b_stride, c_stride, shared;
     uint32_t dtype, c_dtype, transpose_a, transpose_b;
     uint32_t a_alignment, b_alignment, c_alignment;
     uint32_t bias_alignment; /* 0 without a bias */
@@ -41,7 +42,8 @@ typedef struct {
     GemmCache *cache;
     const Matmul *op;
     const void *bias;
-    void *workspace;
+    GemmLane lane;
+    bool shared; /* the plan is for a range of rows, at any addresses that suit vectors */
     Plan *plan;
     Candidates candidates; /* of a new plan */
 } Request;
@@ -63,9 +65,12 @@ static Status blas_status(cublasStatus_t status, const char *call) {
 
 #define TRY_BLAS(function, ...) TRY(blas_status(blas.function(__VA_ARGS__), #function))
 
-/* The largest power of two, up to the 256 that the heuristics assume, that divides the address. */
-static uint32_t alignment_of(const void *pointer) {
-    uintptr_t address = (uintptr_t)pointer | 256;
+/* What the heuristics assume, and what the widest access of any kernel needs. */
+enum { FULL_ALIGNMENT = 256, VECTOR_ALIGNMENT = 16 };
+
+/* The largest power of two, up to the request's limit, that divides the address. */
+static uint32_t alignment_of(const Request *request, const void *pointer) {
+    uintptr_t address = (uintptr_t)pointer | (request->shared ? VECTOR_ALIGNMENT : FULL_ALIGNMENT);
     return (uint32_t)(address & -address);
 }
 
@@ -77,14 +82,15 @@ static Key key_of(const Request *request) {
                  .a_stride = op->a.stride,
                  .b_stride = op->b.stride,
                  .c_stride = op->c_stride,
+                 .shared = request->shared,
                  .dtype = op->a.dtype,
                  .c_dtype = op->c_dtype,
                  .transpose_a = op->a.transposed,
                  .transpose_b = op->b.transposed,
-                 .a_alignment = alignment_of(op->a.data),
-                 .b_alignment = alignment_of(op->b.data),
-                 .c_alignment = alignment_of(op->c),
-                 .bias_alignment = request->bias ? alignment_of(request->bias) : 0};
+                 .a_alignment = alignment_of(request, op->a.data),
+                 .b_alignment = alignment_of(request, op->b.data),
+                 .c_alignment = alignment_of(request, op->c),
+                 .bias_alignment = request->bias ? alignment_of(request, request->bias) : 0};
 }
 
 /* Of a row-major matrix that is [rows, columns], or the other way round if `transposed`. */
@@ -142,7 +148,7 @@ static Status find_candidates(Request *request, cublasLtMatmulPreference_t prefe
     for (int i = 0; i < COUNT_OF(limits); i++)
         TRY_BLAS(cublasLtMatmulPreferenceSetAttribute, preference, limits[i].attribute,
                  &limits[i].value, sizeof limits[i].value);
-    const uint64_t workspace_bytes = MATMUL_WORKSPACE_BYTES;
+    const uint64_t workspace_bytes = (uint64_t)request->lane.workspace_bytes;
     TRY_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
              CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes);
 
@@ -166,8 +172,8 @@ static cublasStatus_t queue_matmul(const Request *request, const cublasLtMatmulA
     const float alpha = 1, beta = op->accumulate ? 1 : 0;
     return blas.cublasLtMatmul(request->cache->handle, plan->descriptor, &alpha, op->b.data,
                                plan->b, op->a.data, plan->a, &beta, op->c, plan->c, op->c, plan->c,
-                               algorithm, request->workspace, (size_t)MATMUL_WORKSPACE_BYTES,
-                               request->cache->stream);
+                               algorithm, request->lane.workspace,
+                               (size_t)request->lane.workspace_bytes, request->lane.stream);
 }
 
 static Status attempt_candidate(void *context, int candidate, bool *able) {
@@ -226,6 +232,7 @@ static Status plan_make(Request *request, bool autotune) {
     cublasLtMatmulPreference_t preference;
     TRY_BLAS(cublasLtMatmulPreferenceCreate, &preference);
     request->plan->key = key_of(request);
+    request->candidates.count = 0;
     Status status = describe_matmul(request);
     if (status == OK)
         status = find_candidates(request, preference);
@@ -253,15 +260,16 @@ static Status plan_find(Request *request, bool autotune) {
 static Status multiply(Request *request, bool autotune) {
     GemmCache *cache = request->cache;
     const Matmul *op = request->op;
+    const void *bias = request->bias;
     const bool tuned = matmul_is_tuned(op);
     if (tuned)
         TRY(plan_find(request, autotune));
     const bool supported = tuned && request->plan->supported;
-    if (!supported && request->bias) {
-        TRY(gemm_cache_run(cache, op, NULL, request->workspace, autotune));
-        launch_add_rows(
-            cache->stream,
-            &(AddRows){op->c_dtype, op->m, op->n, 1, 0, op->c, request->bias, op->c, {0}});
+    if (!supported && bias) {
+        request->bias = NULL;
+        TRY(multiply(request, autotune));
+        launch_add_rows(request->lane.stream,
+                        &(AddRows){op->c_dtype, op->m, op->n, 1, 0, op->c, bias, op->c, {0}});
         return OK;
     }
     if (!supported) {
@@ -271,19 +279,67 @@ static Status multiply(Request *request, bool autotune) {
                         "kernel. Sizes that are multiples of 8 avoid this",
                         dtype_name(op->a.dtype), op->m, op->n, op->k);
         cache->warned |= tuned;
-        launch_plain_matmul(cache->stream, op);
+        launch_plain_matmul(request->lane.stream, op);
         return OK;
     }
     TRY(point_to_bias(request));
     return blas_status(queue_matmul(request, &request->plan->algorithm), "cublasLtMatmul");
 }
 
+static Status name_matmul(Status status, const Matmul *op) {
+    return error_context(status, "%s matmul with m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64,
+                         dtype_name(op->a.dtype), op->m, op->n, op->k);
+}
+
 Status gemm_cache_run(GemmCache *cache, const Matmul *op, const void *bias, void *workspace,
                       bool autotune) {
-    Request request = {.cache = cache, .op = op, .bias = bias, .workspace = workspace};
-    return error_context(multiply(&request, autotune),
-                         "%s matmul with m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64,
-                         dtype_name(op->a.dtype), op->m, op->n, op->k);
+    Request request = {.cache = cache,
+                       .op = op,
+                       .bias = bias,
+                       .lane = {cache->stream, workspace, MATMUL_WORKSPACE_BYTES}};
+    return name_matmul(multiply(&request, autotune), op);
+}
+
+/* The largest number with the same two leading bits. An algorithm for it has workspace enough for
+ * the others and, as it is odd, does not count on rows in multiples of anything. */
+static int64_t planned_rows(int64_t rows) {
+    return rows < 4 ? rows : rows | ((INT64_C(1) << (62 - __builtin_clzll((uint64_t)rows))) - 1);
+}
+
+/* A group's rows are cuBLASLt's columns, in a and in one of b and c. */
+static Status set_rows(const Plan *plan, const Matmul *op) {
+    const uint64_t rows = (uint64_t)(op->a.transposed ? op->k : op->m);
+    const cublasLtMatrixLayout_t layouts[] = {plan->a, op->a.transposed ? plan->b : plan->c};
+    for (int i = 0; i < COUNT_OF(layouts); i++)
+        TRY_BLAS(cublasLtMatrixLayoutSetAttribute, layouts[i], CUBLASLT_MATRIX_LAYOUT_COLS, &rows,
+                 sizeof rows);
+    return OK;
+}
+
+/* A number of rows that the shared algorithm turns down gets a plan of its own. */
+static Status multiply_group(Request *request) {
+    const Matmul *op = request->op;
+    Matmul planned = *op;
+    int64_t *rows = op->a.transposed ? &planned.k : &planned.m;
+    *rows = planned_rows(*rows);
+    request->op = &planned;
+    TRY(plan_find(request, false));
+    request->op = op;
+    if (request->plan->supported) {
+        TRY(set_rows(request->plan, op));
+        TRY(point_to_bias(request));
+        cublasStatus_t status = queue_matmul(request, &request->plan->algorithm);
+        if (status != CUBLAS_STATUS_NOT_SUPPORTED)
+            return blas_status(status, "cublasLtMatmul");
+    }
+    request->shared = false;
+    return multiply(request, false);
+}
+
+Status gemm_cache_run_group(GemmCache *cache, const Matmul *op, const void *bias,
+                            const GemmLane *lane) {
+    Request request = {.cache = cache, .op = op, .bias = bias, .lane = *lane, .shared = true};
+    return name_matmul(multiply_group(&request), op);
 }
 
 Status gemm_cache_create(Device *device, cudaStream_t stream, GemmCache **cache) {

@@ -4,8 +4,8 @@
 
 #include "kernels/cuda/common/kernels.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/gemm/grouped.h"
-#include "kernels/cuda/gemm/matmul.h"
+#include "kernels/cuda/grouped_gemm.h"
+#include "kernels/cuda/matmul.h"
 
 static void submit(Device *device, const Operation *operation) {
     Graphs *graphs = cuda_device(device)->graphs;

@@ -15,7 +15,7 @@ typedef struct {
     cudaStream_t streams[STREAM_COUNT];
     struct GemmCache *gemm_cache; /* see matmul.h */
     bool autotunes;               /* now; see gemm_cache_run() */
-    struct GroupedGemm *grouped;  /* see grouped.h; NULL until it is first needed */
+    struct GroupedGemm *grouped;  /* see grouped_gemm.h; NULL until it is first needed */
     AttentionKernel attention;
     Graphs *graphs;  /* NULL unless the settings ask for them */
     void *variables; /* that the graphs read */

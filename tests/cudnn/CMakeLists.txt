@@ -3,7 +3,7 @@ if(NOT TESSERA_CUDA OR NOT CMOCKA_FOUND)
   return()
 endif()
 
-tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/gemm/cublaslt.c
+tessera_test(test_cublaslt SOURCES test_cublaslt.c ${PROJECT_SOURCE_DIR}/kernels/cuda/cublaslt.c
   LIBRARIES tessera_base CUDA::toolkit ${CMAKE_DL_LIBS})
 set_tests_properties(test_cublaslt PROPERTIES
   ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_append:$<TARGET_FILE_DIR:CUDA::cublasLt>)

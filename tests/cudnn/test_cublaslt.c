@@ -7,7 +7,7 @@
 #include <cmocka.h>
 #undef fail
 
-#include "kernels/cuda/gemm/cublaslt.h"
+#include "kernels/cuda/cublaslt.h"
 
 static void the_library_that_loads_is_of_the_headers_major_version(void **state) {
     (void)state;

@@ -1,4 +1,4 @@
-#include "kernels/cuda/gemm/cublaslt.h"
+#include "kernels/cuda/cublaslt.h"
 
 #include <dlfcn.h>
 

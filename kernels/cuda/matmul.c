@@ -1,15 +1,15 @@
 /* cuBLASLt is column-major, and a row-major matrix read that way is its transpose. So c = a·b is
  * computed as cᵀ = bᵀ·aᵀ: cuBLASLt's A is our b and its B is our a, each with its own flag. */
-#include "kernels/cuda/gemm/matmul.h"
+#include "kernels/cuda/matmul.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "kernels/cuda/autotune.h"
 #include "kernels/cuda/common/kernels.h"
-#include "kernels/cuda/gemm/autotune.h"
-#include "kernels/cuda/gemm/cublaslt.h"
+#include "kernels/cuda/cublaslt.h"
 
 /* Training needs a few dozen plans for each sequence length, and some hundreds for its groups. Past
  * this many, the oldest go. */

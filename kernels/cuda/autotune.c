@@ -1,4 +1,4 @@
-#include "kernels/cuda/gemm/autotune.h"
+#include "kernels/cuda/autotune.h"
 
 #include <math.h>
 

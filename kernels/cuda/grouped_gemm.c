@@ -1,11 +1,11 @@
-#include "kernels/cuda/gemm/grouped.h"
+#include "kernels/cuda/grouped_gemm.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "kernels/cuda/common/kernels.h"
-#include "kernels/cuda/gemm/matmul.h"
+#include "kernels/cuda/matmul.h"
 #include "kernels/cuda/status.h"
 
 /* A matmul of fewer rows than a tile has takes as long as a whole tile. */

@@ -73,7 +73,8 @@ static Tensor weight_shape(int64_t hidden, const LayerSpec *spec, BlockTensor wh
     case BLOCK_DOWN: return (Tensor){.rows = hidden, .columns = wide, .split = SPLIT_COLUMNS};
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return (Tensor){.rows = attention->head_size};
-    case BLOCK_SINKS: return (Tensor){.rows = attention->heads, .split = SPLIT_ROWS};
+    case BLOCK_SINKS:
+        return (Tensor){.rows = attention->heads, .split = SPLIT_ROWS, .in_hf.bare = true};
     default: return (Tensor){.rows = hidden};
     }
 }

@@ -59,25 +59,27 @@ typedef struct {
 
 static Place place_of(const Attention *op, AttentionTensor tensor) {
     const AttentionShape *shape = &op->shape;
-    const int64_t length = shape->seq_len, head = 2 * shape->head_size;
+    const int64_t length = shape->seq_len;
+    const bool of_keys =
+        tensor == TENSOR_Q || tensor == TENSOR_K || tensor == TENSOR_D_Q || tensor == TENSOR_D_K;
+    const int64_t size = of_keys ? shape->head_size : shape->value_size;
     if (tensor == TENSOR_LOG_SUM_EXP)
         return (Place){(char *)op->log_sum_exp,   shape->heads, 1, 4,
                        4 * shape->heads * length, 4 * length,   4};
     const struct {
         const void *first;
         int64_t heads, stride;
-    } tensors[TENSOR_COUNT] = {
-        [TENSOR_Q] = {op->q, shape->heads, shape->q_stride},
-        [TENSOR_K] = {op->k, shape->kv_heads, shape->kv_stride},
-        [TENSOR_V] = {op->v, shape->kv_heads, shape->kv_stride},
-        [TENSOR_OUT] = {op->out, shape->heads, shape->heads * shape->head_size},
-        [TENSOR_D_OUT] = {op->d_out, shape->heads, shape->heads * shape->head_size},
-        [TENSOR_D_Q] = {op->d_q, shape->heads, shape->q_stride},
-        [TENSOR_D_K] = {op->d_k, shape->kv_heads, shape->kv_stride},
-        [TENSOR_D_V] = {op->d_v, shape->kv_heads, shape->kv_stride}};
+    } tensors[TENSOR_COUNT] = {[TENSOR_Q] = {op->q, shape->heads, shape->q_stride},
+                               [TENSOR_K] = {op->k, shape->kv_heads, shape->kv_stride},
+                               [TENSOR_V] = {op->v, shape->kv_heads, shape->kv_stride},
+                               [TENSOR_OUT] = {op->out, shape->heads, shape->heads * size},
+                               [TENSOR_D_OUT] = {op->d_out, shape->heads, shape->heads * size},
+                               [TENSOR_D_Q] = {op->d_q, shape->heads, shape->q_stride},
+                               [TENSOR_D_K] = {op->d_k, shape->kv_heads, shape->kv_stride},
+                               [TENSOR_D_V] = {op->d_v, shape->kv_heads, shape->kv_stride}};
     const int64_t row = 2 * tensors[tensor].stride;
     return (Place){
-        tensors[tensor].first, tensors[tensor].heads, shape->head_size, 2, length * row, head, row};
+        tensors[tensor].first, tensors[tensor].heads, size, 2, length * row, 2 * size, row};
 }
 
 static int64_t extent_of(const BoundTensor *bound) {
@@ -147,7 +149,7 @@ static void audit_execution(const Execution *execution, void *context) {
     Audit *audit = context;
     const float scale = (float)audit->op.shape.scale;
     int64_t first_head = -1;
-    bool scaled = false, windowed = false, rescaled = false;
+    bool scaled = false, capped = false, windowed = false, rescaled = false;
     int random_words = 0;
     const BoundTensor *ends = NULL;
     audit->executions++;
@@ -155,6 +157,7 @@ static void audit_execution(const Execution *execution, void *context) {
          bound < execution->tensors + execution->count; bound++) {
         if (bound->by_value) {
             scaled |= *(const float *)bound->address == scale;
+            capped |= *(const float *)bound->address == audit->op.shape.soft_cap;
             rescaled |= fabs(*(const float *)bound->address * execution->kept - 1) < 1e-6;
             windowed |= holds(bound, audit->op.shape.window);
             continue;
@@ -186,6 +189,7 @@ static void audit_execution(const Execution *execution, void *context) {
     if (ends)
         audit_ends(audit, ends, first_head / audit->op.shape.heads);
     assert_true(scaled);
+    assert_true(capped || audit->op.shape.soft_cap == 0);
     assert_true(rescaled || execution->kept == 1);
     audit->kept = execution->kept;
     assert_true(windowed || audit->op.shape.window == 0);

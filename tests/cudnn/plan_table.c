@@ -19,6 +19,12 @@ typedef struct {
     SIZES(DTYPE_BF16, 1, length, 28, 4, 128, window, dropout, documents)
 #define GPT2(dropout, documents) SIZES(DTYPE_BF16, 1, 1024, 12, 12, 64, 0, dropout, documents)
 #define PYTHIA SIZES(DTYPE_BF16, 1, 2048, 8, 8, 256, 0, 0, true)
+#define HEADS(queries, keys, size, values, cap, documents)                                         \
+    {                                                                                              \
+        .dtype = DTYPE_BF16, .batch = 1, .seq_len = 4096, .heads = (queries), .kv_heads = (keys),  \
+        .head_size = (size), .value_size = (values), .has_documents = (documents),                 \
+        .soft_cap = (cap)                                                                          \
+    }
 
 static const Row ROWS[] = {
     {"Causal, with GQA", QWEN(4096, 0, 0, false), false, false},
@@ -37,6 +43,13 @@ static const Row ROWS[] = {
     {"GPT-2, documents and dropout", GPT2(0.1f, true), false, false},
     {"Pythia-1B (head size 256), documents", PYTHIA, false, false},
     {"The same in `tessera eval`", PYTHIA, false, true},
+    {"Gemma 2 27B (soft cap)", HEADS(32, 16, 128, 128, 50, false), false, false},
+    {"The same, deterministic, with documents", HEADS(32, 16, 128, 128, 50, true), true, false},
+    {"Gemma 2 9B (soft cap, head size 256)", HEADS(16, 8, 256, 256, 50, false), false, false},
+    {"Moonlight (keys of 192, values of 128)", HEADS(16, 16, 192, 128, 0, false), false, false},
+    {"The same, with documents", HEADS(16, 16, 192, 128, 0, true), false, false},
+    {"Gemma 4's global layers (head size 512)", HEADS(32, 4, 512, 512, 0, false), false, false},
+    {"The same in `tessera eval`", HEADS(32, 4, 512, 512, 0, false), false, true},
 };
 
 /* Gives the workspace of the pass that takes more. */

@@ -49,13 +49,15 @@ static AttentionShape with_features(AttentionShape shape, int features) {
 static const char *known_refusal(const AttentionShape *shape, bool deterministic) {
     const int64_t group = shape->heads / shape->kv_heads, length = round_up(shape->seq_len, 128);
     const int64_t scores = group * length * length;
-    if (shape->head_size > 128 && gpu->sm_version != 90)
-        return "hidden_dim";
     const bool is_sm_100 = gpu->sm_version == 100;
+    const bool is_latent = shape->head_size == 192 && shape->value_size == 128;
+    const int64_t widest = gpu->sm_version == 90 ? 256 : is_sm_100 && is_latent ? 192 : 128;
+    if (shape->head_size > widest)
+        return "hidden_dim";
     if (is_sm_100 && shape->dropout > 0 && deterministic)
         return "Deterministic algorithm is not supported";
     int64_t score_bytes = is_sm_100 && shape->dropout > 0 ? scores / 8 : 0;
-    if (deterministic && (!is_sm_100 || shape->has_documents))
+    if (deterministic && (!is_sm_100 || shape->has_documents || shape->soft_cap > 0))
         score_bytes = 2 * scores;
     return score_bytes >= FUSED_WORKSPACE_LIMIT ? "needs a workspace" : NULL;
 }
@@ -312,6 +314,25 @@ static void plans_take_separate_buffers_and_any_scale(void **state) {
     assert_non_null(strstr(error_message(), "row strides"));
 }
 
+/* The heads of Gemma 2 27B and 9B, DeepSeek-V3, and Gemma 4's global layers. */
+static void plans_take_a_soft_cap_and_values_of_another_size(void **state) {
+    (void)state;
+    static const AttentionShape shapes[] = {
+        {.heads = 32, .kv_heads = 16, .head_size = 128, .soft_cap = 50},
+        {.heads = 16, .kv_heads = 8, .head_size = 256, .soft_cap = 50},
+        {.heads = 16, .kv_heads = 16, .head_size = 192, .value_size = 128},
+        {.heads = 8, .kv_heads = 2, .head_size = 512}};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        AttentionShape shape = shapes[i];
+        shape.dtype = DTYPE_BF16, shape.batch = 2, shape.seq_len = 2048;
+        shape = attention_packed(shape);
+        check_features(shape, 0);
+        for (int features = 1; features < FEATURE_SETS; features++)
+            if (takes_one_in(FEATURE_SETS, __func__))
+                check_features(shape, features);
+    }
+}
+
 static void a_small_workspace_splits_heads_and_a_smaller_is_refused(void **state) {
     (void)state;
     const AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 3, 1001, 12, 3, 64, 0, 0, false);
@@ -428,6 +449,7 @@ int main(int argc, char **argv) {
         TEST(every_preset_has_a_forward_plan_for_evaluation),
         TEST(dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match),
         TEST(plans_take_separate_buffers_and_any_scale),
+        TEST(plans_take_a_soft_cap_and_values_of_another_size),
         TEST(a_small_workspace_splits_heads_and_a_smaller_is_refused),
         TEST(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),
         TEST(refusals_give_their_reason),

@@ -23,6 +23,9 @@ struct Tile {
     /* A square of weights: [owned position, visited position]. */
     static constexpr int SQUARE_PITCH = ROWS + 1, SQUARE_FLOATS = ROWS * SQUARE_PITCH;
 
+    /* The widest sums leave no registers for a second round of loads. */
+    static constexpr int UNROLLED = D < 512 ? 2 : 1;
+
     using Quad = Pack<float, 4>;
     using Scores = float[OWNED][SEEN];
     using Sums = float[OWNED][QUADS][4];
@@ -40,7 +43,7 @@ struct Tile {
     template <typename T>
     static __device__ __forceinline__ void fill(float *tile, const T *from, int64_t stride,
                                                 int64_t rows, int size) {
-#pragma unroll 2
+#pragma unroll UNROLLED
         for (int i = threadIdx.x; i < ROWS * D / PACK; i += BLOCK) {
             const int row = i / (D / PACK), column = i % (D / PACK) * PACK;
             Pack<T> pack = {};
@@ -60,7 +63,7 @@ struct Tile {
 #pragma unroll
         for (int i = 0; i < OWNED * SEEN; i++)
             scores[i / SEEN][i % SEEN] = 0;
-#pragma unroll 2
+#pragma unroll UNROLLED
         for (int column = 0; column < size; column += 4) {
             Quad left[OWNED];
 #pragma unroll
@@ -83,7 +86,7 @@ struct Tile {
         for (int i = 0; i < OWNED * SEEN; i++)
             square[owned(i / SEEN) * SQUARE_PITCH + seen(i % SEEN)] = weights[i / SEEN][i % SEEN];
         __syncwarp();
-#pragma unroll 2
+#pragma unroll UNROLLED
         for (int row = 0; row < ROWS; row++) {
             float weight[OWNED];
 #pragma unroll

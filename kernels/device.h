@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
+#include "kernels/routing.h"
 
 /* The CPU aligns a buffer of this size or more to it. */
 #define HUGE_PAGE (2 * MIB)
@@ -165,6 +166,14 @@ typedef struct {
     void (*swiglu_backward)(Device *device, const Swiglu *op);
     void (*gelu_forward)(Device *device, const Gelu *op);
     void (*gelu_backward)(Device *device, const Gelu *op);
+    void (*route_forward)(Device *device, const Route *op);
+    void (*route_backward)(Device *device, const Route *op);
+    void (*balance_tally)(Device *device, const Balance *op);
+    void (*balance_add)(Device *device, const Balance *op);
+    void (*sort_choices)(Device *device, const SortChoices *op);
+    void (*dispatch)(Device *device, const Dispatch *op);
+    void (*combine_forward)(Device *device, const Combine *op);
+    void (*combine_backward)(Device *device, const Combine *op);
     void (*logit_statistics)(Device *device, const CrossEntropy *op);
     void (*cross_entropy)(Device *device, const CrossEntropy *op);
     void (*score_targets)(Device *device, const CrossEntropy *op);

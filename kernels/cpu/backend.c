@@ -284,6 +284,14 @@ KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
 KERNEL(gelu_forward, Gelu, op)
 KERNEL(gelu_backward, Gelu, op)
+KERNEL(route_forward, Route, op)
+KERNEL(route_backward, Route, op)
+KERNEL(balance_tally, Balance, op)
+KERNEL(balance_add, Balance, op)
+KERNEL(sort_choices, SortChoices, op)
+KERNEL(dispatch, Dispatch, op)
+KERNEL(combine_forward, Combine, op)
+KERNEL(combine_backward, Combine, op)
 KERNEL(logit_statistics, CrossEntropy, op)
 KERNEL(cross_entropy, CrossEntropy, op)
 KERNEL(score_targets, CrossEntropy, op)
@@ -336,6 +344,14 @@ const Backend cpu_backend = {
     .swiglu_backward = swiglu_backward,
     .gelu_forward = gelu_forward,
     .gelu_backward = gelu_backward,
+    .route_forward = route_forward,
+    .route_backward = route_backward,
+    .balance_tally = balance_tally,
+    .balance_add = balance_add,
+    .sort_choices = sort_choices,
+    .dispatch = dispatch,
+    .combine_forward = combine_forward,
+    .combine_backward = combine_backward,
     .logit_statistics = logit_statistics,
     .cross_entropy = cross_entropy,
     .score_targets = score_targets,

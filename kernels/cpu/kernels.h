@@ -5,6 +5,7 @@
 
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
+#include "kernels/routing.h"
 
 typedef struct {
     int64_t (*matmul_scratch_bytes)(int threads);
@@ -38,6 +39,14 @@ typedef struct {
     void (*swiglu_backward)(const Swiglu *op);
     void (*gelu_forward)(const Gelu *op);
     void (*gelu_backward)(const Gelu *op);
+    void (*route_forward)(const Route *op);
+    void (*route_backward)(const Route *op);
+    void (*balance_tally)(const Balance *op);
+    void (*balance_add)(const Balance *op);
+    void (*sort_choices)(const SortChoices *op);
+    void (*dispatch)(const Dispatch *op);
+    void (*combine_forward)(const Combine *op);
+    void (*combine_backward)(const Combine *op);
     void (*logit_statistics)(const CrossEntropy *op);
     void (*cross_entropy)(const CrossEntropy *op);
     void (*score_targets)(const CrossEntropy *op);

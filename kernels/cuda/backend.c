@@ -15,7 +15,7 @@
 
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
-    own = max64(own, measure_scratch_bytes());
+    own = max64(own, max64(measure_scratch_bytes(), sort_choices_scratch_bytes()));
     int64_t attention = attention_workspace_bytes(settings, workload);
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }

@@ -17,6 +17,9 @@
     X(sinks_forward, AttentionSinks) X(sinks_backward, AttentionSinks) \
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
     X(gelu_forward, Gelu) X(gelu_backward, Gelu) \
+    X(route_forward, Route) X(route_backward, Route) \
+    X(balance_tally, Balance) X(balance_add, Balance) X(sort_choices, SortChoices) \
+    X(dispatch, Dispatch) X(combine_forward, Combine) X(combine_backward, Combine) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \
     X(score_targets, CrossEntropy) X(loss_sum, LossSum) \
     X(square_sum, SquareSum) X(measure, Measure) X(step_decide, StepDecide) X(adamw, AdamW)

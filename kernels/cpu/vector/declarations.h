@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
+#include "kernels/routing.h"
 #include "kernels/grouped_matmul.h"
 
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
@@ -25,6 +26,14 @@ void VARIANT(swiglu_forward)(const Swiglu *op);
 void VARIANT(swiglu_backward)(const Swiglu *op);
 void VARIANT(gelu_forward)(const Gelu *op);
 void VARIANT(gelu_backward)(const Gelu *op);
+void VARIANT(route_forward)(const Route *op);
+void VARIANT(route_backward)(const Route *op);
+void VARIANT(balance_tally)(const Balance *op);
+void VARIANT(balance_add)(const Balance *op);
+void VARIANT(sort_choices)(const SortChoices *op);
+void VARIANT(dispatch)(const Dispatch *op);
+void VARIANT(combine_forward)(const Combine *op);
+void VARIANT(combine_backward)(const Combine *op);
 void VARIANT(logit_statistics)(const CrossEntropy *op);
 void VARIANT(cross_entropy)(const CrossEntropy *op);
 void VARIANT(score_targets)(const CrossEntropy *op);

@@ -9,6 +9,7 @@
 #include "kernels/cuda/common/variables.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
+#include "kernels/routing.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -58,6 +59,16 @@ void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op);
 void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op);
 void launch_gelu_forward(cudaStream_t stream, const Gelu *op);
 void launch_gelu_backward(cudaStream_t stream, const Gelu *op);
+
+void launch_route_forward(cudaStream_t stream, const Route *op);
+void launch_route_backward(cudaStream_t stream, const Route *op);
+void launch_balance_tally(cudaStream_t stream, const Balance *op);
+void launch_balance_add(cudaStream_t stream, const Balance *op);
+int64_t sort_choices_scratch_bytes(void);
+void launch_sort_choices(cudaStream_t stream, const SortChoices *op, void *scratch);
+void launch_dispatch(cudaStream_t stream, const Dispatch *op);
+void launch_combine_forward(cudaStream_t stream, const Combine *op);
+void launch_combine_backward(cudaStream_t stream, const Combine *op);
 
 void launch_logit_statistics(cudaStream_t stream, const CrossEntropy *op);
 void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op, const Variables *variables);

@@ -168,8 +168,8 @@ typedef struct {
     void (*gelu_backward)(Device *device, const Gelu *op);
     void (*route_forward)(Device *device, const Route *op);
     void (*route_backward)(Device *device, const Route *op);
-    void (*balance_tally)(Device *device, const Balance *op);
-    void (*balance_add)(Device *device, const Balance *op);
+    void (*balance_tally)(Device *device, const BalanceTerms *op);
+    void (*balance_add)(Device *device, const BalanceTerms *op);
     void (*sort_choices)(Device *device, const SortChoices *op);
     void (*dispatch)(Device *device, const Dispatch *op);
     void (*combine_forward)(Device *device, const Combine *op);

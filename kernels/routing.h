@@ -81,7 +81,9 @@ HOST_DEVICE int64_t route_rank(float value, int64_t number) {
     int32_t bits;
     value += 0.0f; /* −0 becomes 0 */
     memcpy(&bits, &value, sizeof bits);
-    int64_t order = (bits & INT32_MAX) > 0x7F800000 ? INT32_MAX : bits < 0 ? bits ^ INT32_MAX : bits;
+    int64_t order = (bits & INT32_MAX) > 0x7F800000 ? INT32_MAX
+                    : bits < 0                      ? bits ^ INT32_MAX
+                                                    : bits;
     return (order - INT32_MIN + 1) * ROUTE_MAX_EXPERTS - 1 - number;
 }
 
@@ -131,7 +133,8 @@ HOST_DEVICE float route_weighted_gradient(const Route *op, int64_t t) {
 /* What choice j of all adds to the gradient of its own logit. `spread` is that sum over the
  * divisor where weights are rescaled, and otherwise 0. */
 HOST_DEVICE float route_choice_gradient(const Route *op, int64_t j, float score, float spread) {
-    return (op->weights[j] * op->d_weights[j] - score * spread) * (op->rule.sigmoid ? 1 - score : 1);
+    return (op->weights[j] * op->d_weights[j] - score * spread) *
+           (op->rule.sigmoid ? 1 - score : 1);
 }
 
 /* balance_tally writes the counts of these tokens alone, and `score_sums`.
@@ -143,7 +146,7 @@ typedef struct {
     float *score_sums;    /* [sequences, experts]: over a sequence's tokens */
     const int32_t *sizes; /* [experts] */
     double *totals;       /* [1 + experts] */
-} Balance;
+} BalanceTerms;
 
 /* A stable sort by expert, which leaves NOT_ROUTED out. */
 typedef struct {

@@ -43,20 +43,24 @@ void sharded_model_finish_gradients(ShardedModel *model) {
 }
 
 /* The embedding and the head exchange twice each. The last block is not recomputed, and those below
- * the lowest that trains only go forward. */
+ * the lowest that trains only go forward. Each router all-reduces its sequences' counts. */
 static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
     for (int layer = 0; layer < decoder->layers; layer++)
         exchanges += layer < sharded_model_lowest_layer(model)
-                         ? BLOCK_FORWARD_EXCHANGES
+                         ? block_forward_exchanges(&decoder->blocks[layer])
                          : block_exchanges(&decoder->blocks[layer], layer < decoder->layers - 1
                                                                         ? settings->recompute
                                                                         : RECOMPUTE_NONE);
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
     int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
-    return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics));
+    const ExpertSpec *experts = &model->config->experts;
+    int64_t counts = experts->balance_coefficient > 0 ? settings->rows * experts->count : 0;
+    int64_t balance = 2 * divide_up(counts, ranks) * (int64_t)sizeof(float);
+    return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics) +
+                          model_expert_layers(model->config) * balance);
 }
 
 Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches) {

@@ -129,10 +129,17 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                        .parallel = &model->parallel,
                        .scratch = &model->scratch,
                        .output = take_activations(arena, saved.bytes[SAVED_INPUT])};
+        pass->expert_rows =
+            arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS,
+                       decoder->layers * model->config->experts.count * (int64_t)sizeof(int32_t));
         activations_lay_out(&pass->saved, &saved,
                             pass == model->passes ? NULL : &model->passes->saved, arena);
     }
     lay_out_scratch(model, saved.bytes, arena);
+    if (model_expert_layers(model->config) > 0)
+        model->scratch.experts = experts_lay_out_scratch(
+            model->config, &size, divide_up(size.rows * size.seq_len, tensor_ranks),
+            settings->backward, arena);
 }
 
 static int lowest_trained_unit(const ShardedModel *model) {

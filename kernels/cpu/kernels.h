@@ -41,8 +41,8 @@ typedef struct {
     void (*gelu_backward)(const Gelu *op);
     void (*route_forward)(const Route *op);
     void (*route_backward)(const Route *op);
-    void (*balance_tally)(const Balance *op);
-    void (*balance_add)(const Balance *op);
+    void (*balance_tally)(const BalanceTerms *op);
+    void (*balance_add)(const BalanceTerms *op);
     void (*sort_choices)(const SortChoices *op);
     void (*dispatch)(const Dispatch *op);
     void (*combine_forward)(const Combine *op);

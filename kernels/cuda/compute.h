@@ -18,7 +18,7 @@
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
     X(gelu_forward, Gelu) X(gelu_backward, Gelu) \
     X(route_forward, Route) X(route_backward, Route) \
-    X(balance_tally, Balance) X(balance_add, Balance) X(sort_choices, SortChoices) \
+    X(balance_tally, BalanceTerms) X(balance_add, BalanceTerms) X(sort_choices, SortChoices) \
     X(dispatch, Dispatch) X(combine_forward, Combine) X(combine_backward, Combine) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \
     X(score_targets, CrossEntropy) X(loss_sum, LossSum) \

@@ -23,6 +23,19 @@ typedef enum {
     SAVED_MIDDLE_NORMED, /* [tokens, hidden] */
     SAVED_GATE_UP,       /* [tokens, 2 · feed-forward], or half of that with no gate */
     SAVED_GATED,         /* [tokens, feed-forward] */
+
+    /* Of a mixture of experts, whose shared expert uses those two for its own tokens. */
+    SAVED_ROUTE_SCORES,   /* [own, experts] of fp32 */
+    SAVED_ROUTE_WEIGHTS,  /* [own, chosen] of fp32 */
+    SAVED_ROUTE_CHOICES,  /* [own, chosen] of int32 */
+    SAVED_ROUTE_PLACES,   /* the same: each choice's row among those sorted by expert */
+    SAVED_ROUTE_COUNTS,   /* [batch, experts] of fp32: each whole sequence's choices */
+    SAVED_EXPERT_GATE_UP, /* [own · chosen, 2 · an expert's width] */
+    SAVED_EXPERT_GATED,   /* [own · chosen, an expert's width] */
+    SAVED_EXPERT_OUTPUT,  /* [own · chosen, hidden], before the weights */
+    SAVED_SHARED_OUTPUT,  /* [own, hidden], before its gate */
+    SAVED_SHARED_GATE,    /* [own]: that gate's logits */
+
     SAVED_COUNT,
 } Saved;
 
@@ -34,7 +47,7 @@ static inline void saved_need(int64_t bytes[SAVED_COUNT], Saved saved, int64_t n
 typedef enum {
     RECOMPUTE_NONE,
     RECOMPUTE_SELECTIVE, /* the norms and the activation, which have no matmul */
-    RECOMPUTE_FULL,      /* all but the block's input */
+    RECOMPUTE_FULL,      /* all but the block's input and its router's choices */
 } Recompute;
 
 const char *recompute_name(Recompute recompute);

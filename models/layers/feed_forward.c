@@ -6,24 +6,23 @@ void feed_forward_need_bytes(const FeedForward *mlp, DType dtype, int64_t tokens
     saved_need(bytes, SAVED_GATED, tokens * mlp->down.in_stride * dtype_size(dtype));
 }
 
-static void activate(const FeedForward *mlp, const Pass *pass, const BlockBuffers *saved,
-                     bool backward) {
+void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_t width, void *in,
+                    void *out, bool backward) {
     const Backend *backend = pass->device->backend;
-    int64_t width = mlp->down.in_stride;
-    void *in = saved->buffers[SAVED_GATE_UP], *out = saved->buffers[SAVED_GATED];
-    if (mlp->kind == FEED_FORWARD_SWIGLU) {
-        Swiglu op = {pass->dtype, pass->tokens, width, in, out, .d_out = out, .d_gate_up = in};
+    if (kind == FEED_FORWARD_SWIGLU) {
+        Swiglu op = {pass->dtype, rows, width, in, out, .d_out = out, .d_gate_up = in};
         (backward ? backend->swiglu_backward : backend->swiglu_forward)(pass->device, &op);
     } else {
-        Gelu op = {pass->dtype,
-                   pass->tokens * width,
-                   mlp->kind == FEED_FORWARD_GELU_TANH,
-                   in,
-                   out,
-                   .d_out = out,
-                   .d_in = in};
+        Gelu op = {pass->dtype,  rows * width, kind == FEED_FORWARD_GELU_TANH, in, out,
+                   .d_out = out, .d_in = in};
         (backward ? backend->gelu_backward : backend->gelu_forward)(pass->device, &op);
     }
+}
+
+static void activate(const FeedForward *mlp, const Pass *pass, const BlockBuffers *saved,
+                     bool backward) {
+    activation_run(mlp->kind, pass, pass->tokens, mlp->down.in_stride,
+                   saved->buffers[SAVED_GATE_UP], saved->buffers[SAVED_GATED], backward);
 }
 
 void feed_forward_forward(const FeedForward *mlp, const Params *params, const Pass *pass,

@@ -23,3 +23,8 @@ void feed_forward_recompute(const FeedForward *mlp, const Pass *pass, const Bloc
  * overwrite the saved values that they belong to. */
 const void *feed_forward_backward(const FeedForward *mlp, const Params *params, const Pass *pass,
                                   const void *d_down, const BlockBuffers *saved);
+
+/* The activation from `in` to `out`, [rows, width]; or from out's gradient to in's, each in the
+ * place of its values. */
+void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_t width, void *in,
+                    void *out, bool backward);

@@ -51,7 +51,7 @@ void linear_forward(const Linear *linear, const Params *params, const Pass *pass
                                     .a = activation_operand(pass, x, linear->in_stride, false),
                                     .b = matrix,
                                     .c = y,
-                                    .c_dtype = pass->dtype,
+                                    .c_dtype = linear_result_dtype(linear, pass),
                                     .c_stride = linear->out},
                           linear_bias(linear, params, pass));
     lora_forward(linear, params, pass, x, y);

@@ -41,9 +41,14 @@ typedef struct {
     LinearPart parts[MAX_LINEAR_PARTS];
     int part_count;
     int64_t in, out, in_stride;
+    bool gives_fp32; /* y, but not its gradient; such a layer has no bias */
     Lora lora;
     TokenRows token_rows;
 } Linear;
+
+static inline DType linear_result_dtype(const Linear *linear, const Pass *pass) {
+    return linear->gives_fp32 ? DTYPE_F32 : pass->dtype;
+}
 
 static inline MatmulOperand activation_operand(const Pass *pass, const void *data, int64_t stride,
                                                bool transposed) {

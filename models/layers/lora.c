@@ -98,6 +98,7 @@ static Dropout dropout_of(const Linear *linear, const Pass *pass, int pair) {
                      .width = linear->in,
                      .stride = linear->in_stride,
                      .seq_len = pass->batch.seq_len,
+                     .first = pass->first_token,
                      .first_column = lora->first_column,
                      .rate = pass_dropout(pass, lora->dropout),
                      .gain = 1,
@@ -134,6 +135,7 @@ static void project(const Linear *linear, const Params *params, const Pass *pass
 void lora_forward(const Linear *linear, const Params *params, const Pass *pass, const void *x,
                   void *y) {
     const Lora *lora = &linear->lora;
+    DType y_dtype = linear_result_dtype(linear, pass);
     if (lora->count == 0)
         return;
     for (int first = 0, end; first < lora->count; first = end) {
@@ -151,8 +153,8 @@ void lora_forward(const Linear *linear, const Params *params, const Pass *pass, 
                                     .a = activation_operand(pass, low, low_width(lora), false),
                                     .b = activation_operand(pass, params_weight(params, pair->b),
                                                             lora->rank, true),
-                                    .c = dtype_at(pass->dtype, y, pair->first),
-                                    .c_dtype = pass->dtype,
+                                    .c = dtype_at(y_dtype, y, pair->first),
+                                    .c_dtype = y_dtype,
                                     .c_stride = linear->out,
                                     .accumulate = true});
     }

@@ -36,12 +36,14 @@ void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidd
         hidden = (Hidden){.residual = kept.input};
     }
     normalise(norm, params, pass, hidden, kept);
-    pass_exchange(pass, EXCHANGE_GATHER, kept.normed, false);
+    if (!norm->own_only)
+        pass_exchange(pass, EXCHANGE_GATHER, kept.normed, false);
 }
 
 void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept) {
     normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept);
-    pass_exchange(pass, EXCHANGE_GATHER, kept.normed, true);
+    if (!norm->own_only)
+        pass_exchange(pass, EXCHANGE_GATHER, kept.normed, true);
 }
 
 /* From this rank's rows of d_normed into its rows of d_hidden. */
@@ -97,5 +99,13 @@ void normed_linear_backward(const NormedLinear *layers, const Pass *pass, const 
         pass_exchange(pass, EXCHANGE_GATHER, d_hidden, true);
     if (half < linear->out)
         linear_weight_gradient(linear, params, pass, tokens, x, d_y, half, linear->out);
+    tensor_parallel_finish(pass->parallel);
+}
+
+void own_norm_backward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                       void *d_hidden) {
+    norm_backward(&(NormedLinear){.norm = norm, .norm_params = params, .kept = kept}, pass,
+                  pass->scratch->exchange, d_hidden);
+    pass_exchange(pass, EXCHANGE_GATHER, d_hidden, true); /* norm_recompute()'s may be under way */
     tensor_parallel_finish(pass->parallel);
 }

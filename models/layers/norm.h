@@ -7,6 +7,7 @@
 typedef struct {
     int weight, bias; /* LayerNorm has a bias, and RMSNorm NO_TENSOR */
     float epsilon;
+    bool own_only; /* the next layer takes only this rank's tokens, so nothing is gathered */
 } Norm;
 
 /* What a norm's backward pass needs. */
@@ -40,3 +41,7 @@ typedef struct {
 /* Both backward passes, from the linear layer's d_y into this rank's rows of d_hidden. */
 void normed_linear_backward(const NormedLinear *layers, const Pass *pass, const void *d_y,
                             void *d_hidden);
+/* For a norm that is own_only, whose result's gradient is this rank's rows of the scratch's
+ * `exchange`: adds to d_hidden, and makes that whole on every tensor rank. */
+void own_norm_backward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                       void *d_hidden);

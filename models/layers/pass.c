@@ -14,6 +14,13 @@ void pass_begin(Pass *pass, const MicroBatch *batch) {
     assert(batch->first_position == 0 || pass->scratch->caches);
 }
 
+Pass pass_own_tokens(const Pass *pass) {
+    Pass own = *pass;
+    own.first_token = pass->own_first;
+    own.tokens = pass->own_count;
+    return own;
+}
+
 void *pass_rows(const Pass *pass, const void *buffer, int64_t token) {
     return dtype_at(pass->dtype, buffer, token * pass->hidden);
 }

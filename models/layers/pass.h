@@ -43,6 +43,16 @@ typedef struct {
     int64_t first_position;
 } MicroBatch;
 
+/* Of a layer of experts. The last four exist only where there is a backward pass. */
+typedef struct {
+    int32_t *sizes;    /* [experts]: the rows of each */
+    Event *counted;    /* those have reached the host */
+    float *score_sums; /* [rows, experts] */
+    void *rows;        /* [own · chosen, hidden]: the inputs, sorted by expert */
+    float *d_weights;  /* [own, chosen] */
+    void *d_logits;    /* [own, experts] */
+} ExpertScratch;
+
 typedef struct {
     int64_t positions; /* of the longest sequence */
     float *rope;       /* [positions, rotary size] */
@@ -50,6 +60,7 @@ typedef struct {
     void *exchange;    /* [tokens, hidden]: matmuls' results on their way to their owners */
     void *d_hidden;    /* [tokens, hidden] */
     void *d_attended, *d_qkv;
+    ExpertScratch experts;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */
     void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
     void *dropped;       /* [tokens, a layer's inputs], for LoRA's dropout */
@@ -75,13 +86,19 @@ typedef struct {
 
     MicroBatch batch;
     int64_t tokens;                      /* rows · seq_len */
+    int64_t first_token;                 /* 0, except in pass_own_tokens() */
     int64_t share, own_first, own_count; /* tokens a tensor rank at most, and this rank's */
     Activations saved;
-    void *output; /* [own, hidden]: the residual stream where no block's norm keeps it */
+    void *output;         /* [own, hidden]: the residual stream where no block's norm keeps it */
+    int32_t *expert_rows; /* [layers, experts] on the host: how many rows each was given */
 } Pass;
 
 /* Gives the pass its next micro-batch, which is no larger than it was laid out for. */
 void pass_begin(Pass *pass, const MicroBatch *batch);
+
+/* The pass as a linear layer sees it that no rank splits, and that takes only this rank's tokens.
+ */
+Pass pass_own_tokens(const Pass *pass);
 
 static inline const Mesh *pass_mesh(const Pass *pass) {
     return pass->parallel->mesh;

@@ -12,10 +12,14 @@ typedef struct {
     Norm attention_norm, feed_forward_norm;
     Mixer mixer;
     FeedForward feed_forward;
-    Experts experts;            /* in its place, if their count is not 0 */
+    Experts experts;            /* in its place, if block_has_experts() */
     int output_bias, down_bias; /* of the two branches, or NO_TENSOR */
     double residual_dropout;
 } Block;
+
+static inline bool block_has_experts(const Block *block) {
+    return block->experts.router.spec.count > 0;
+}
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);
 /* Raises the sizes of the saved activations to what it needs at that size. */
@@ -25,7 +29,7 @@ void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks
 void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs);
 /* How often training exchanges a micro-batch's hidden states among the tensor ranks in it. */
 int block_exchanges(const Block *block, Recompute recompute);
-enum { BLOCK_FORWARD_EXCHANGES = 4 }; /* of those */
+int block_forward_exchanges(const Block *block); /* of those */
 
 Hidden block_forward(const Block *block, const Params *params, const Pass *pass, Hidden hidden);
 /* Takes the gradient of its output, [tokens, hidden], and turns it into that of its input. First

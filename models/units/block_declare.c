@@ -118,8 +118,9 @@ static Linear declare_linear(const BlockScope *scope, const BlockTensors *tensor
 }
 
 static Norm norm_of(const BlockScope *scope, const BlockTensors *tensors, BlockTensor role) {
-    return (Norm){tensors->weights[role], tensors->biases[role],
-                  (float)scope->at->config->norm_epsilon};
+    return (Norm){.weight = tensors->weights[role],
+                  .bias = tensors->biases[role],
+                  .epsilon = (float)scope->at->config->norm_epsilon};
 }
 
 static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec spec,
@@ -169,6 +170,7 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
                    .down_bias = tensors.biases[BLOCK_DOWN],
                    .residual_dropout = spec->residual_dropout};
     block.mixer = declare_mixer(&scope, spec, &tensors);
+    block.feed_forward_norm.own_only = spec->experts.count > 0;
     if (spec->experts.count)
         block.experts = experts_declare(&scope, spec);
     else

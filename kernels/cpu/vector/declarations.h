@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
-#include "kernels/routing.h"
 #include "kernels/grouped_matmul.h"
+#include "kernels/routing.h"
 
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 
@@ -28,8 +28,8 @@ void VARIANT(gelu_forward)(const Gelu *op);
 void VARIANT(gelu_backward)(const Gelu *op);
 void VARIANT(route_forward)(const Route *op);
 void VARIANT(route_backward)(const Route *op);
-void VARIANT(balance_tally)(const Balance *op);
-void VARIANT(balance_add)(const Balance *op);
+void VARIANT(balance_tally)(const BalanceTerms *op);
+void VARIANT(balance_add)(const BalanceTerms *op);
 void VARIANT(sort_choices)(const SortChoices *op);
 void VARIANT(dispatch)(const Dispatch *op);
 void VARIANT(combine_forward)(const Combine *op);

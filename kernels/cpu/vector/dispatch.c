@@ -50,7 +50,8 @@ void VARIANT(combine_forward)(const Combine *op) {
 }
 
 /* Replaces a term of a token's sum with its gradient, and gives that of its weight. */
-static float term_gradient(DType dtype, int64_t width, const void *d_out, float weight, void *term) {
+static float term_gradient(DType dtype, int64_t width, const void *d_out, float weight,
+                           void *term) {
     Floats products = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         const Floats d = load_some(dtype, d_out, i, width - i);

@@ -135,7 +135,7 @@ void VARIANT(route_backward)(const Route *op) {
     }
 }
 
-void VARIANT(balance_tally)(const Balance *op) {
+void VARIANT(balance_tally)(const BalanceTerms *op) {
     const Routing *routing = &op->routing;
     const int64_t experts = routing->experts;
 #pragma omp parallel for if (routing->tokens * experts > PARALLEL_ELEMENTS)
@@ -144,7 +144,8 @@ void VARIANT(balance_tally)(const Balance *op) {
         float *sums = op->score_sums + sequence * experts;
         memset(counts, 0, (size_t)experts * sizeof(float));
         memset(sums, 0, (size_t)experts * sizeof(float));
-        for (int64_t t = routing_begin(routing, sequence); t < routing_end(routing, sequence); t++) {
+        for (int64_t t = routing_begin(routing, sequence); t < routing_end(routing, sequence);
+             t++) {
             for (int64_t j = t * routing->chosen; j < (t + 1) * routing->chosen; j++)
                 counts[routing->choices[j]]++;
 #pragma omp simd
@@ -154,7 +155,7 @@ void VARIANT(balance_tally)(const Balance *op) {
     }
 }
 
-void VARIANT(balance_add)(const Balance *op) {
+void VARIANT(balance_add)(const BalanceTerms *op) {
     const Routing *routing = &op->routing;
     for (int64_t i = 0; routing->counts && i < routing->sequences * routing->experts; i++)
         op->totals[0] += routing_balance_factor(routing, i / routing->experts) *

@@ -62,8 +62,8 @@ void launch_gelu_backward(cudaStream_t stream, const Gelu *op);
 
 void launch_route_forward(cudaStream_t stream, const Route *op);
 void launch_route_backward(cudaStream_t stream, const Route *op);
-void launch_balance_tally(cudaStream_t stream, const Balance *op);
-void launch_balance_add(cudaStream_t stream, const Balance *op);
+void launch_balance_tally(cudaStream_t stream, const BalanceTerms *op);
+void launch_balance_add(cudaStream_t stream, const BalanceTerms *op);
 int64_t sort_choices_scratch_bytes(void);
 void launch_sort_choices(cudaStream_t stream, const SortChoices *op, void *scratch);
 void launch_dispatch(cudaStream_t stream, const Dispatch *op);

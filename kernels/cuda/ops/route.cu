@@ -125,10 +125,11 @@ extern "C" void launch_route_backward(cudaStream_t stream, const Route *op) {
 constexpr int TALLIED_EXPERTS = 8, TALLY_SLICES = 32;
 
 /* A block takes a few experts of one sequence, whose tokens its threads share in slices. */
-static __global__ void balance_tally(Balance op) {
+static __global__ void balance_tally(BalanceTerms op) {
     __shared__ float counts[TALLY_SLICES][TALLIED_EXPERTS], sums[TALLY_SLICES][TALLIED_EXPERTS];
     const Routing &routing = op.routing;
-    const int64_t bands = divide_up(routing.experts, TALLIED_EXPERTS), sequence = blockIdx.x / bands;
+    const int64_t bands = divide_up(routing.experts, TALLIED_EXPERTS),
+                  sequence = blockIdx.x / bands;
     const int slice = threadIdx.x / TALLIED_EXPERTS, column = threadIdx.x % TALLIED_EXPERTS;
     const int64_t expert = blockIdx.x % bands * TALLIED_EXPERTS + column;
     const int64_t end = expert < routing.experts ? routing_end(&routing, sequence) : 0;
@@ -148,12 +149,12 @@ static __global__ void balance_tally(Balance op) {
     op.score_sums[sequence * routing.experts + expert] = sum;
 }
 
-extern "C" void launch_balance_tally(cudaStream_t stream, const Balance *op) {
+extern "C" void launch_balance_tally(cudaStream_t stream, const BalanceTerms *op) {
     const int64_t blocks = op->routing.sequences * divide_up(op->routing.experts, TALLIED_EXPERTS);
     LAUNCH(balance_tally, grid_for(blocks), TALLY_SLICES * TALLIED_EXPERTS, 0, stream, *op);
 }
 
-static __global__ void balance_add(Balance op) {
+static __global__ void balance_add(BalanceTerms op) {
     const Routing &routing = op.routing;
     double terms = 0;
     FOR_EACH_ITEM(i, routing.counts ? routing.sequences * routing.experts : 0) {
@@ -168,7 +169,7 @@ static __global__ void balance_add(Balance op) {
     }
 }
 
-extern "C" void launch_balance_add(cudaStream_t stream, const Balance *op) {
+extern "C" void launch_balance_add(cudaStream_t stream, const BalanceTerms *op) {
     const int64_t items = op->routing.sequences * op->routing.experts;
     LAUNCH(balance_add, 1, block_for(items, FLAT_BLOCK), 0, stream, *op);
 }

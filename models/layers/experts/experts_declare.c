@@ -1,21 +1,63 @@
-/* The tensors of a mixture of experts. */
+/* The tensors of a mixture of experts. Tensor parallelism splits none of them. */
 #include "models/layers/experts/experts.h"
 
-static int declare_stack(const BlockScope *scope, const ExpertSpec *spec, BlockTensor role,
-                         int64_t out, int64_t in) {
-    Tensor stack = {
-        .rows = spec->count * out, .columns = in, .stack = spec->count, .split = SPLIT_EXPERTS};
-    stack.in_hf.gated = role == BLOCK_EXPERT_GATE_UP;
-    return scope_declare(scope, role, stack);
+static Linear declare_linear(const BlockScope *scope, BlockTensor role, int64_t out, int64_t in) {
+    int weight = scope_declare(scope, role, (Tensor){.rows = out, .columns = in});
+    return scope_linear(scope, &weight, NULL, 1);
 }
 
-Experts experts_declare(const BlockScope *scope, const LayerSpec *layer) {
-    const ExpertSpec *spec = &layer->experts;
-    int64_t hidden = scope->at->config->hidden;
-    int router =
-        scope_declare(scope, BLOCK_ROUTER, (Tensor){.rows = spec->count, .columns = hidden});
-    Experts experts = {.spec = *spec, .router = scope_linear(scope, &router, NULL, 1)};
-    experts.gate_up = declare_stack(scope, spec, BLOCK_EXPERT_GATE_UP, 2 * spec->width, hidden);
-    experts.down = declare_stack(scope, spec, BLOCK_EXPERT_DOWN, hidden, spec->width);
+static Router declare_router(const BlockScope *scope, const ExpertSpec *spec) {
+    Router router = {
+        .layer = scope->layer,
+        .spec = *spec,
+        .logits = declare_linear(scope, BLOCK_ROUTER, spec->count, scope->at->config->hidden),
+        .bias = NO_TENSOR,
+        .selection_bias = NO_TENSOR};
+    router.logits.gives_fp32 = true;
+    Tensor bias = {.rows = spec->count, .is_bias = true};
+    if (spec->bias)
+        router.bias = scope_declare(scope, BLOCK_ROUTER, bias);
+    bias.in_hf = (HfLayout){.bare = true, .fp32 = true};
+    if (spec->selection_bias)
+        router.selection_bias = scope_declare(scope, BLOCK_ROUTER_SELECTION_BIAS, bias);
+    return router;
+}
+
+static ExpertLinear declare_stack(const BlockScope *scope, const ExpertSpec *spec, BlockTensor role,
+                                  int64_t out, int64_t in) {
+    Tensor stack = {.rows = spec->count * out,
+                    .columns = in,
+                    .stack = spec->count,
+                    .split = SPLIT_EXPERTS,
+                    .in_hf.gated = role == BLOCK_EXPERT_GATE_UP};
+    int weight = scope_declare(scope, role, stack);
+    int bias = spec->bias ? scope_declare(scope, role, bias_of(stack)) : NO_TENSOR;
+    return expert_linear_declare(scope->at, weight, bias);
+}
+
+static SharedExpert declare_shared(const BlockScope *scope, const LayerSpec *spec) {
+    int64_t hidden = scope->at->config->hidden, width = spec->experts.shared_width;
+    SharedExpert expert = {.mlp.kind = spec->feed_forward.kind, .gated = spec->experts.shared_gate};
+    int gate_up[2];
+    for (int i = 0; i < 2; i++)
+        gate_up[i] = scope_declare(scope, BLOCK_SHARED_GATE + i,
+                                   (Tensor){.rows = width, .columns = hidden, .follows = i > 0});
+    expert.mlp.gate_up = scope_linear(scope, gate_up, NULL, 2);
+    expert.mlp.down = declare_linear(scope, BLOCK_SHARED_DOWN, hidden, width);
+    if (expert.gated)
+        expert.gate = declare_linear(scope, BLOCK_SHARED_SCALE, 1, hidden);
+    return expert;
+}
+
+Experts experts_declare(const BlockScope *scope, const LayerSpec *spec) {
+    const ExpertSpec *routed = &spec->experts;
+    int64_t hidden = scope->at->config->hidden, width = routed->width;
+    Experts experts = {.router = declare_router(scope, routed),
+                       .mlp.kind = spec->feed_forward.kind,
+                       .has_shared = routed->shared_width > 0};
+    experts.mlp.gate_up = declare_stack(scope, routed, BLOCK_EXPERT_GATE_UP, 2 * width, hidden);
+    experts.mlp.down = declare_stack(scope, routed, BLOCK_EXPERT_DOWN, hidden, width);
+    if (experts.has_shared)
+        experts.shared = declare_shared(scope, spec);
     return experts;
 }

@@ -1,0 +1,135 @@
+#include "models/layers/experts/experts.h"
+
+void experts_need_bytes(const Experts *experts, const PassSize *size, int64_t own,
+                        int64_t bytes[SAVED_COUNT]) {
+    const ExpertMlp *mlp = &experts->mlp;
+    int64_t column = own * experts->router.spec.chosen * dtype_size(size->dtype);
+    router_need_bytes(&experts->router, size, own, bytes);
+    saved_need(bytes, SAVED_EXPERT_GATE_UP, mlp->gate_up.out * column);
+    saved_need(bytes, SAVED_EXPERT_GATED, mlp->down.in * column);
+    saved_need(bytes, SAVED_EXPERT_OUTPUT, mlp->down.out * column);
+    if (experts->has_shared)
+        shared_expert_need_bytes(&experts->shared, size->dtype, own, bytes);
+}
+
+void experts_need_scratch(const Experts *experts, const Params *params, LinearNeeds *needs) {
+    linear_need(&experts->router.logits, params, needs);
+    expert_mlp_need(&experts->mlp, params, experts->router.spec.chosen, needs);
+    if (experts->has_shared)
+        shared_expert_need_scratch(&experts->shared, params, needs);
+}
+
+static void *take(Arena *arena, int64_t count, int64_t size) {
+    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, count * size);
+}
+
+ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const PassSize *size, int64_t own,
+                                      bool backward, Arena *arena) {
+    const ExpertSpec *spec = &config->experts;
+    ExpertScratch scratch = {.sizes = take(arena, spec->count, sizeof(int32_t)),
+                             .counted = arena_event(arena, false)};
+    if (!backward)
+        return scratch;
+    scratch.score_sums = take(arena, size->rows * spec->count, sizeof(float));
+    scratch.rows = take(arena, own * spec->chosen * config->hidden, dtype_size(size->dtype));
+    scratch.d_weights = take(arena, own * spec->chosen, sizeof(float));
+    scratch.d_logits = take(arena, own * spec->count, dtype_size(size->dtype));
+    return scratch;
+}
+
+static void dispatch(const Experts *experts, const Pass *pass, const void *x,
+                     const BlockBuffers *saved, void *sorted) {
+    pass->device->backend->dispatch(pass->device,
+                                    &(Dispatch){.dtype = pass->dtype,
+                                                .tokens = pass->own_count,
+                                                .chosen = experts->router.spec.chosen,
+                                                .width = pass->hidden,
+                                                .places = saved->buffers[SAVED_ROUTE_PLACES],
+                                                .in = x,
+                                                .sorted = sorted});
+}
+
+/* The plain sum of each token's rows in SAVED_EXPERT_OUTPUT. */
+static Combine sum_of_rows(const Experts *experts, const Pass *pass, const BlockBuffers *saved) {
+    return (Combine){.dtype = pass->dtype,
+                     .tokens = pass->own_count,
+                     .chosen = experts->router.spec.chosen,
+                     .width = pass->hidden,
+                     .places = saved->buffers[SAVED_ROUTE_PLACES],
+                     .sorted = saved->buffers[SAVED_EXPERT_OUTPUT]};
+}
+
+static Combine mixture_of(const Experts *experts, const Pass *pass, const BlockBuffers *saved) {
+    Combine mixture = sum_of_rows(experts, pass, saved);
+    mixture.weights = saved->buffers[SAVED_ROUTE_WEIGHTS];
+    mixture.shared = experts->has_shared ? saved->buffers[SAVED_SHARED_OUTPUT] : NULL;
+    mixture.gate = experts->shared.gated ? saved->buffers[SAVED_SHARED_GATE] : NULL;
+    return mixture;
+}
+
+static ExpertRows rows_of(const Experts *experts, const Pass *pass) {
+    return (ExpertRows){.groups = router_groups(&experts->router, pass)};
+}
+
+static ExpertBuffers buffers_of(const BlockBuffers *saved, void *sorted) {
+    return (ExpertBuffers){sorted, saved->buffers[SAVED_EXPERT_GATE_UP],
+                           saved->buffers[SAVED_EXPERT_GATED], saved->buffers[SAVED_EXPERT_OUTPUT]};
+}
+
+/* Replaces the sorted inputs in SAVED_EXPERT_OUTPUT with the experts' outputs. */
+static void run_experts(const Experts *experts, const Params *params, const Pass *pass,
+                        const BlockBuffers *saved) {
+    ExpertBuffers buffers = buffers_of(saved, saved->buffers[SAVED_EXPERT_OUTPUT]);
+    expert_mlp_forward(&experts->mlp, params, pass, rows_of(experts, pass), &buffers);
+}
+
+/* Replaces the outputs' gradients there with the inputs'. The inputs are the scratch's rows. */
+static void run_experts_backward(const Experts *experts, const Params *params, const Pass *pass,
+                                 const BlockBuffers *saved) {
+    ExpertBuffers buffers = buffers_of(saved, pass->scratch->experts.rows);
+    expert_mlp_backward(&experts->mlp, params, pass, rows_of(experts, pass), &buffers);
+}
+
+void experts_forward(const Experts *experts, const Params *params, const Pass *pass, const void *x,
+                     const BlockBuffers *saved, bool again) {
+    (again ? router_recompute : router_forward)(&experts->router, params, pass, x, saved);
+    if (experts->has_shared)
+        shared_expert_forward(&experts->shared, params, pass, x, saved);
+    dispatch(experts, pass, x, saved, saved->buffers[SAVED_EXPERT_OUTPUT]);
+    if (!again)
+        router_await_groups(&experts->router, pass);
+    run_experts(experts, params, pass, saved);
+}
+
+const void *experts_combine(const Experts *experts, const Pass *pass, const BlockBuffers *saved) {
+    Combine mixture = mixture_of(experts, pass, saved);
+    mixture.out = pass_own_rows(pass, pass->scratch->exchange);
+    pass->device->backend->combine_forward(pass->device, &mixture);
+    return mixture.out;
+}
+
+void experts_recompute(const Experts *experts, const Pass *pass, const BlockBuffers *saved) {
+    ExpertBuffers buffers = buffers_of(saved, NULL);
+    expert_mlp_activate(&experts->mlp, pass, rows_of(experts, pass), &buffers);
+    if (experts->has_shared)
+        shared_expert_recompute(&experts->shared, pass, saved);
+}
+
+/* The sorted inputs are as large as the outputs, and are copied again rather than kept. */
+void experts_backward(const Experts *experts, const Params *params, const Pass *pass, const void *x,
+                      const void *d_branch, const BlockBuffers *saved, void *d_x) {
+    Combine mixture = mixture_of(experts, pass, saved);
+    mixture.d_out = d_branch;
+    mixture.d_weights = pass->scratch->experts.d_weights;
+    pass->device->backend->combine_backward(pass->device, &mixture);
+
+    dispatch(experts, pass, x, saved, pass->scratch->experts.rows);
+    run_experts_backward(experts, params, pass, saved);
+    router_backward(&experts->router, params, pass, x, saved, d_x);
+    if (experts->has_shared)
+        shared_expert_backward(&experts->shared, params, pass, x, saved, d_x);
+
+    Combine sum = sum_of_rows(experts, pass, saved);
+    sum.shared = sum.out = d_x;
+    pass->device->backend->combine_forward(pass->device, &sum);
+}

@@ -6,7 +6,8 @@
 #include "models/config/family.h"
 
 /* NAME.c defines NAME_family. */
-#define EACH_FAMILY(X) X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) X(qwen3_moe)
+#define EACH_FAMILY(X)                                                                             \
+    X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) X(qwen2_moe) X(qwen3_moe)
 
 #define DECLARE(name) extern const Family name##_family;
 #define ADDRESS(name) &name##_family,

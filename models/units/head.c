@@ -7,8 +7,9 @@ Head head_declare(const Declaration *at, const Embedding *embedding) {
     const ModelConfig *config = at->config;
     const FamilyNames *names = config->family->names;
     Tensor vector = {.rows = config->hidden};
-    Norm norm = {declare_tensor(at, names->prefix, names->final_norm, vector), NO_TENSOR,
-                 (float)config->norm_epsilon};
+    Norm norm = {.weight = declare_tensor(at, names->prefix, names->final_norm, vector),
+                 .bias = NO_TENSOR,
+                 .epsilon = (float)config->norm_epsilon};
     if (config->norm == MODEL_NORM_LAYER)
         norm.bias = declare_tensor(at, names->prefix, names->final_norm, bias_of(vector));
     int weight = config->tied ? embedding->words

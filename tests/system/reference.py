@@ -49,6 +49,7 @@ def make_tokens(path, vocabulary=SMALL["vocab_size"], count=20000, seed=0):
 
 def load(folder, **settings):
     """Fails on any tensor that is missing, unexpected or of the wrong shape."""
+    settings.setdefault("experts_implementation", "eager")  # the default takes no odd sizes
     model, found = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, local_files_only=True, **settings
     )
@@ -106,9 +107,10 @@ def stream_loss(options):
 def train(options, model=None, loss_at=None):
     """Takes train's flags, with --shuffle off. `loss_at(model, step)` stands in for the data."""
     model, loss_at = (model or load(options["model"])).train(), loss_at or stream_loss(options)
+    decays = {p: p.dim() >= 2 and not name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2]},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
+        {"params": [p for p in decays if decays[p]]},
+        {"params": [p for p in decays if not decays[p]], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(
         groups,

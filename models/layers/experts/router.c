@@ -72,10 +72,10 @@ static void account(const Router *router, const Pass *pass, const Routing *routi
     Device *device = pass->device;
     Collective *sharers = pass_mesh(pass)->groups[GROUP_TENSOR];
     BalanceTerms balance = {.routing = *routing,
-                       .score_sums = pass->scratch->experts.score_sums,
-                       .sizes = pass->scratch->experts.sizes,
-                       .totals =
-                           pass->batch.routers.totals + router->layer * (1 + routing->experts)};
+                            .score_sums = pass->scratch->experts.score_sums,
+                            .sizes = pass->scratch->experts.sizes,
+                            .totals = pass->batch.routers.totals +
+                                      router->layer * (1 + routing->experts)};
     if (routing->counts)
         device->backend->balance_tally(device, &balance);
     if (routing->counts && sharers)

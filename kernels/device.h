@@ -14,6 +14,8 @@
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
+#include "kernels/scaling.h"
+#include "kernels/wide_norm.h"
 
 /* The CPU aligns a buffer of this size or more to it. */
 #define HUGE_PAGE (2 * MIB)
@@ -153,6 +155,12 @@ typedef struct {
     void (*norm_backward)(Device *device, const NormBackward *op);
     void (*head_norm_forward)(Device *device, const HeadNorm *op);
     void (*head_norm_backward)(Device *device, const HeadNorm *op);
+    void (*scale)(Device *device, const Scale *op);
+    void (*clip_forward)(Device *device, const Clip *op);
+    void (*clip_backward)(Device *device, const Clip *op);
+    void (*wide_norm_sums)(Device *device, const WideNorm *op);
+    void (*wide_norm_forward)(Device *device, const WideNorm *op);
+    void (*wide_norm_backward)(Device *device, const WideNorm *op);
     void (*add_rows)(Device *device, const AddRows *op);
     void (*sum_rows)(Device *device, const SumRows *op);
     void (*dropout)(Device *device, const Dropout *op);

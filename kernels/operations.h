@@ -107,7 +107,7 @@ typedef struct {
  * Normalising a stored sum again, without a branch, gives the same bits.
  *
  * With `mean` it is LayerNorm: the row's mean is stored there and taken from x first, and `bias` is
- * added last. */
+ * added last. Here and in the next two, `plus_one` puts 1 + weight in the weight's place. */
 typedef struct {
     DType dtype;
     int64_t tokens, width;
@@ -119,6 +119,7 @@ typedef struct {
     float *inverse_rms;      /* [tokens] */
     float *mean;             /* [tokens], or NULL */
     const void *bias;        /* [width], with `mean` only */
+    bool plus_one;
 } NormForward;
 
 /* d_in = d_residual + the gradient through the norm; d_weight = or += the sum over tokens.
@@ -133,7 +134,7 @@ typedef struct {
     const void *d_residual;   /* [tokens, width]; NULL for zero */
     void *d_in;               /* [tokens, width]; may be d_residual */
     void *d_weight;           /* [width] of gradient_dtype */
-    bool accumulate;
+    bool accumulate, plus_one;
 } NormBackward;
 
 /* RMSNorm, in place, of each of the first `heads` heads of each row of x. The forward pass first
@@ -146,9 +147,9 @@ typedef struct {
     float epsilon;
     void *x;            /* [tokens, stride] */
     void *saved;        /* [tokens, heads · head_size] */
-    const void *weight; /* [head_size] */
-    void *d_weight;     /* [head_size] of gradient_dtype */
-    bool accumulate;
+    const void *weight; /* [head_size]; NULL for zeros */
+    void *d_weight;     /* [head_size] of gradient_dtype; NULL if the weight is */
+    bool accumulate, plus_one;
 } HeadNorm;
 
 /* out[t] = in[t] + rows[document_position(first + t)] in sequences of length `period`: a bias has a
@@ -226,7 +227,19 @@ typedef struct {
     const float *table; /* [seq_len, rotated]: h cosines, then h sines */
     bool inverse;
     Documents documents;
+    /* Unless it is NULL, this table serves the documents of more than `long_after` tokens. */
+    const float *long_table;
+    int64_t long_after;
 } Rope;
+
+HOST_DEVICE const float *rope_angles(const Rope *op, int64_t t) {
+    const Documents *documents = &op->documents;
+    bool is_long =
+        op->long_table &&
+        document_end(documents, t, op->seq_len) - document_start(documents, t) > op->long_after;
+    return (is_long ? op->long_table : op->table) +
+           document_position(documents, t, op->seq_len) * op->rotated;
+}
 
 /* Which keys a query may see. A window and documents narrow that further. */
 typedef enum {
@@ -382,8 +395,11 @@ HOST_DEVICE float log_add_exp(float a, float b) {
     return fmaxf(a, b) + log1pf(expf(-fabsf(a - b)));
 }
 
-/* out = silu(gate) · up. The forward pass writes `out`; the backward pass reads `d_out` and writes
- * `d_gate_up`. */
+/* What SwiGLU and its variants apply to the gate. Gelu, below, defines its two forms. */
+typedef enum { GATE_SILU, GATE_GELU_ERF, GATE_GELU_TANH } GateKind;
+
+/* out = silu(gate) · up, or the like. The forward pass writes `out`; the backward pass reads
+ * `d_out` and writes `d_gate_up`. */
 typedef struct {
     DType dtype;
     int64_t tokens, width;
@@ -391,6 +407,7 @@ typedef struct {
     void *out;           /* [tokens, width] */
     const void *d_out;   /* [tokens, width] */
     void *d_gate_up;     /* [tokens, 2 · width]; may be gate_up */
+    GateKind gate;
 } Swiglu;
 
 /* out = in · Φ(in), where Φ is the normal distribution function or, with tanh_form,
@@ -440,6 +457,9 @@ typedef struct {
     int64_t part;                /* which row of `statistics` is these columns' */
     float z_loss; /* cross_entropy multiplies the softmax by 1 + 2 · z_loss · log Σ exp(logit) */
     const float *weights; /* [tokens], or NULL for 1; for cross_entropy only */
+    /* Where the logits have been through a soft cap c, cross_entropy multiplies each gradient by
+     * its slope, max(1 − (logit / c)², 0). 0 for none. */
+    float soft_cap;
 } CrossEntropy;
 
 HOST_DEVICE float cross_entropy_row_scale(const CrossEntropy *op, int64_t token) {

@@ -48,19 +48,24 @@ static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
-    for (int layer = 0; layer < decoder->layers; layer++)
-        exchanges += layer < sharded_model_lowest_layer(model)
-                         ? block_forward_exchanges(&decoder->blocks[layer])
-                         : block_exchanges(&decoder->blocks[layer], layer < decoder->layers - 1
-                                                                        ? settings->recompute
-                                                                        : RECOMPUTE_NONE);
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
+    int64_t sums = 0;
+    for (int layer = 0; layer < decoder->layers; layer++) {
+        const Block *block = &decoder->blocks[layer];
+        bool backward = layer >= sharded_model_lowest_layer(model);
+        Recompute recompute =
+            backward && layer < decoder->layers - 1 ? settings->recompute : RECOMPUTE_NONE;
+        exchanges += backward ? block_exchanges(block, recompute) : block_forward_exchanges(block);
+        sums +=
+            (1 + backward + (recompute == RECOMPUTE_FULL)) * block_sum_bytes(block, tokens, ranks);
+    }
     int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
     const ExpertSpec *experts = &model->config->experts;
     int64_t counts = experts->balance_coefficient > 0 ? settings->rows * experts->count : 0;
     int64_t balance = 2 * divide_up(counts, ranks) * (int64_t)sizeof(float);
     return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics) +
-                          model_expert_layers(model->config) * balance);
+                          model_expert_layers(model->config) * balance) +
+           sums;
 }
 
 Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches) {

@@ -14,9 +14,11 @@ static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
     PassSize size = size_at(model, seq_len);
+    const ModelConfig *config = model->config;
+    int64_t queries = config->qk_norm == QK_NORM_WIDE ? config->heads * config->head_size : 0;
     Workload workload = {.dtype = settings->dtype,
-                         .norm_width = model->config->hidden,
                          .has_groups = tensor_table_experts(&model->table) > 0,
+                         .norm_width = max64(config->hidden, queries),
                          .also_documents = settings->evaluation_mask,
                          .forward_only = !settings->backward};
     for (int layer = 0; layer < model->decoder.layers; layer++) {
@@ -86,6 +88,19 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
     scratch->dropped = take_activations(arena, needs.dropped * column);
 }
 
+static void lay_out_rope_tables(const ModelConfig *config, Scratch *scratch, Arena *arena) {
+    int64_t column = scratch->positions * (int64_t)sizeof(float),
+            long_after = model_long_after(config);
+    scratch->rope =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, column * config->rotary_size);
+    if (config->sliding_rotary_size)
+        scratch->sliding_rope = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
+                                           column * config->sliding_rotary_size);
+    if (long_after && scratch->positions > long_after)
+        scratch->long_rope =
+            arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, column * config->rotary_size);
+}
+
 static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -97,9 +112,7 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
         model->discard = take_activations(arena, discard_bytes(model));
         scratch->d_qkv = take_activations(arena, saved[SAVED_QKV]);
     }
-    scratch->rope =
-        arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
-                   scratch->positions * model->config->rotary_size * (int64_t)sizeof(float));
+    lay_out_rope_tables(model->config, scratch, arena);
     if (!settings->cache_positions)
         return;
     scratch->caches = NEW(void *, decoder->layers);
@@ -204,17 +217,21 @@ Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
     return model->device->backend->prepare(model->device, &workload, model->workspace);
 }
 
-static Status fill_rope_table(ShardedModel *model) {
+typedef void (*RopeFill)(const RopeConfig *, int64_t, int64_t, int64_t, float *);
+
+static Status fill_rope_table(ShardedModel *model, RopeFill fill, const RopeConfig *rope,
+                              int64_t size, float *table) {
     Device *device = model->device;
     const Scratch *scratch = &model->scratch;
     float *staging = (float *)model->groups[0].state.settings.staging;
-    int64_t size = model->config->rotary_size, row_bytes = size * (int64_t)sizeof(float);
-    for (int64_t first = 0, count; first < scratch->positions; first += count) {
+    int64_t row_bytes = size * (int64_t)sizeof(float);
+    for (int64_t first = 0, count; table && size > 0 && first < scratch->positions;
+         first += count) {
         count = min64(STATE_CHUNK / row_bytes, scratch->positions - first);
-        rope_table_fill(&model->config->rope, size, first, count, staging);
+        fill(rope, size, first, count, staging);
         device->backend->copy(
             device, STREAM_COMPUTE,
-            &(Copy){COPY_TO_DEVICE, scratch->rope + first * size, staging, count * row_bytes});
+            &(Copy){COPY_TO_DEVICE, table + first * size, staging, count * row_bytes});
         TRY(device_wait_stream(device, STREAM_COMPUTE));
     }
     return OK;
@@ -224,5 +241,11 @@ Status sharded_model_prepare(ShardedModel *model) {
     TRY(model_check_length(model->config, model->scratch.positions));
     TRY(device_check(model->device));
     TRY(sharded_model_set_length(model, model->settings.seq_len));
-    return model->config->rotary_size > 0 ? fill_rope_table(model) : OK;
+    const ModelConfig *config = model->config;
+    const Scratch *scratch = &model->scratch;
+    TRY(fill_rope_table(model, rope_table_fill, &config->rope, config->rotary_size, scratch->rope));
+    TRY(fill_rope_table(model, rope_table_fill, &config->sliding_rope, config->sliding_rotary_size,
+                        scratch->sliding_rope));
+    return fill_rope_table(model, rope_table_fill_long, &config->rope, config->rotary_size,
+                           scratch->long_rope);
 }

@@ -31,7 +31,7 @@ static void add_source_keys(const ModelConfig *config, json_t *source, json_t **
     const char *key;
     json_object_foreach(source, key, value) {
         if (json_object_get(own, key) &&
-            (rope_config_key(key, config->family->rope) || strcmp(key, "architectures") == 0))
+            (rope_config_key(key, &config->family->rope) || strcmp(key, "architectures") == 0))
             continue;
         json_t *trial = json_copy(*json);
         json_object_set(trial, key, value);

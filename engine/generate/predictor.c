@@ -35,7 +35,8 @@ void predictor_close(Predictor *predictor) {
     arena_free(&predictor->arena);
 }
 
-static Status run_pass(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count) {
+static Status run_pass(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count,
+                       int64_t whole_length) {
     Pass *pass = predictor->model.passes;
     Device *device = pass->device;
     TRY(device_wait_stream(device, STREAM_COMPUTE)); /* for the staging buffer */
@@ -47,14 +48,21 @@ static Status run_pass(Predictor *predictor, const int32_t *tokens, int64_t firs
                                    .seq_len = count,
                                    .inputs = predictor->inputs,
                                    .forward_only = true,
-                                   .first_position = first});
+                                   .first_position = first,
+                                   .whole_length = whole_length});
     predictor->last = step_forward(&predictor->model, pass);
     return OK;
 }
 
+bool predictor_can_extend(const Predictor *predictor, int64_t length, int64_t new_length) {
+    int64_t long_after = model_long_after(predictor->model.config);
+    return (length > long_after) == (new_length > long_after);
+}
+
 Status predictor_feed(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count) {
     for (int64_t done = 0; done < count; done += PASS_TOKENS)
-        TRY(run_pass(predictor, tokens + done, first + done, min64(PASS_TOKENS, count - done)));
+        TRY(run_pass(predictor, tokens + done, first + done, min64(PASS_TOKENS, count - done),
+                     first + count));
     return OK;
 }
 

@@ -19,6 +19,9 @@ Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
                       const ParamGrouping *groups, DType dtype, int64_t window);
 void predictor_close(Predictor *predictor);
 
+/* Whether the caches of a sequence hold for a longer one. If not, it is fed again from its start.
+ */
+bool predictor_can_extend(const Predictor *predictor, int64_t length, int64_t new_length);
 /* Puts `count` tokens at the positions from `first` on, within the window. `first` is where the
  * last call ended, or 0 to start a new sequence: a recurrent layer cannot go back. */
 Status predictor_feed(Predictor *predictor, const int32_t *tokens, int64_t first, int64_t count);

@@ -128,7 +128,7 @@ static Status execute(Trainer *trainer, const Step *step, const Actions *actions
         TRY(load(trainer, step, micro_batch, pass));
         *input = step_forward(&trainer->model, pass);
         if (!actions_continue(actions, index + 1)) /* another pass will use the shared buffers */
-            input->hidden = hidden_add(pass, input->hidden);
+            input->hidden = hidden_add(pass, input->hidden, pass->output);
         break;
     case ACTION_BACKWARD: {
         Accumulation accumulation = {

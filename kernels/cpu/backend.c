@@ -273,6 +273,12 @@ KERNEL(norm_forward, NormForward, op)
 KERNEL(norm_backward, NormBackward, op, cpu_of(device)->workspace)
 KERNEL(head_norm_forward, HeadNorm, op)
 KERNEL(head_norm_backward, HeadNorm, op, cpu_of(device)->workspace)
+KERNEL(scale, Scale, op)
+KERNEL(clip_forward, Clip, op)
+KERNEL(clip_backward, Clip, op)
+KERNEL(wide_norm_sums, WideNorm, op)
+KERNEL(wide_norm_forward, WideNorm, op)
+KERNEL(wide_norm_backward, WideNorm, op, cpu_of(device)->workspace)
 KERNEL(add_rows, AddRows, op)
 KERNEL(sum_rows, SumRows, op)
 KERNEL(grouped_sum_rows, GroupedSumRows, op)
@@ -331,6 +337,12 @@ const Backend cpu_backend = {
     .norm_backward = norm_backward,
     .head_norm_forward = head_norm_forward,
     .head_norm_backward = head_norm_backward,
+    .scale = scale,
+    .clip_forward = clip_forward,
+    .clip_backward = clip_backward,
+    .wide_norm_sums = wide_norm_sums,
+    .wide_norm_forward = wide_norm_forward,
+    .wide_norm_backward = wide_norm_backward,
     .add_rows = add_rows,
     .sum_rows = sum_rows,
     .dropout = dropout,

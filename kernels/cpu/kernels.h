@@ -6,6 +6,8 @@
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
+#include "kernels/scaling.h"
+#include "kernels/wide_norm.h"
 
 typedef struct {
     int64_t (*matmul_scratch_bytes)(int threads);
@@ -27,6 +29,12 @@ typedef struct {
     void (*norm_backward)(const NormBackward *op, void *scratch);
     void (*head_norm_forward)(const HeadNorm *op);
     void (*head_norm_backward)(const HeadNorm *op, void *scratch);
+    void (*scale)(const Scale *op);
+    void (*clip_forward)(const Clip *op);
+    void (*clip_backward)(const Clip *op);
+    void (*wide_norm_sums)(const WideNorm *op);
+    void (*wide_norm_forward)(const WideNorm *op);
+    void (*wide_norm_backward)(const WideNorm *op, void *scratch);
     void (*add_rows)(const AddRows *op);
     void (*sum_rows)(const SumRows *op);
     void (*grouped_sum_rows)(const GroupedSumRows *op);

@@ -6,7 +6,13 @@
 #include "models/config/config_json.h"
 #include "models/config/family.h"
 
-enum { LINEAR = 1 << ROPE_LINEAR, LLAMA3 = 1 << ROPE_LLAMA3, YARN = 1 << ROPE_YARN };
+enum {
+    LINEAR = 1 << ROPE_LINEAR,
+    LLAMA3 = 1 << ROPE_LLAMA3,
+    YARN = 1 << ROPE_YARN,
+    LONG = 1 << ROPE_LONG,
+    PROPORTIONAL = 1 << ROPE_PROPORTIONAL,
+};
 
 /* The keys within rope_scaling, and the kinds of scaling that use each. */
 static const struct {
@@ -14,14 +20,16 @@ static const struct {
     int kinds;
 } scaling_keys[] = {
     {"rope_type", ~0},
-    {"factor", LINEAR | LLAMA3 | YARN},
+    {"factor", LINEAR | LLAMA3 | YARN | LONG | PROPORTIONAL},
     {"original_max_position_embeddings", LLAMA3 | YARN},
     {"low_freq_factor", LLAMA3},
     {"high_freq_factor", LLAMA3},
     {"beta_fast", YARN},
     {"beta_slow", YARN},
-    {"attention_factor", YARN},
+    {"attention_factor", YARN | LONG},
     {"truncate", YARN},
+    {"short_factor", LONG},
+    {"long_factor", LONG},
 };
 
 static bool is(const char *a, const char *b) {
@@ -33,15 +41,8 @@ static json_t *settable_keys(const Family *family) {
     json_t *keys = json_object();
     for (const FamilyKey *key = family->keys; key->name; key++)
         json_object_set_new(keys, key->name, json_null());
-    if (family->window != WINDOW_NEVER)
-        json_object_set_new(keys, "sliding_window", json_null());
-    if (family->window == WINDOW_BY_LAYER)
-        json_object_update_new(keys, json_pack("{sn sn sn}", "use_sliding_window",
-                                               "max_window_layers", "layer_types"));
-    if (family->rope != ROPE_SPELLING_NONE)
-        json_object_update_new(keys, json_pack("{sn sn}", "rope_theta", "rope_scaling"));
-    if (family->rope == ROPE_SPELLING_NEOX)
-        json_object_set_new(keys, "rotary_pct", json_null());
+    layer_config_keys(&family->layers, keys);
+    rope_config_keys(&family->rope, keys);
     json_object_update_new(keys,
                            json_pack("{sn sn sn}", "bos_token_id", "eos_token_id", "pad_token_id"));
     return keys;
@@ -49,7 +50,7 @@ static json_t *settable_keys(const Family *family) {
 
 static Status check_key(const Family *family, const char *name) {
     json_t *keys = settable_keys(family), *unused;
-    bool known = json_object_get(keys, name) || rope_config_key(name, family->rope);
+    bool known = json_object_get(keys, name) || rope_config_key(name, &family->rope);
     for (const FixedKey *fixed = family->fixed; fixed->name; fixed++)
         known |= is(fixed->name, name);
     Path list = {""};
@@ -69,9 +70,9 @@ static void uncover(json_t *json, const Family *family, const char *name) {
         for (const FamilyKey *other = key + 1; is(key->name, name) && other->name; other++)
             if (other->offset == key->offset)
                 json_object_del(json, other->name);
-    if (is(name, "use_sliding_window") || is(name, "max_window_layers") ||
-        is(name, "num_hidden_layers"))
-        json_object_del(json, "layer_types");
+    layer_config_uncover(&family->layers, name, json);
+    if (is(name, "rope_parameters") && rope_is_by_type(&family->rope))
+        json_object_del(json, "rope_scaling");
 }
 
 /* Takes Python's True, False and None too. */
@@ -104,11 +105,11 @@ static Status apply(json_t *json, const Family *family, const char *change) {
         return fail(ERROR_INPUT, "it must have the form KEY=VALUE");
     Path key = path_format("%.*s", (int)strcspn(change, ".="), change);
     TRY(check_key(family, key.text));
-    const char *rotary = rope_config_key(key.text, family->rope), *dot = change + strlen(key.text);
+    const char *rotary = rope_config_key(key.text, &family->rope), *dot = change + strlen(key.text);
     if (dot != equals && !(rotary && is(rotary, "rope_scaling")))
         return fail(ERROR_INPUT, "%s has no keys within it", key.text);
     if (rotary)
-        rope_config_respell(json, family->rope);
+        rope_config_respell(json, &family->rope);
     if (dot != equals)
         return set_scaling_key(json, path_format("%.*s", (int)(equals - dot - 1), dot + 1).text,
                                equals + 1);
@@ -128,10 +129,15 @@ static Status check_effect(const json_t *json, const ModelConfig *config, const 
         windowed |= model_window(config, layer) > 0;
     if (!windowed && ((starts(change, "sliding_window=") && json_present(json, "sliding_window")) ||
                       (starts(change, "max_window_layers=") && !config->window)))
-        return fail(ERROR_INPUT,
-                    "no layer would have a window; that needs use_sliding_window=true, "
-                    "a sliding_window, and fewer max_window_layers than layers");
-    if (!starts(change, "rope_scaling") && !starts(change, "rope_parameters"))
+        return fail(ERROR_INPUT, "no layer would have a window; that needs %s",
+                    config->family->layers.rule == LAYERS_SLIDE_FROM
+                        ? "use_sliding_window=true, a sliding_window, and fewer max_window_layers "
+                          "than layers"
+                    : config->family->layers.switched
+                        ? "use_sliding_window=true, a sliding_window, and a layer that slides"
+                        : SLIDING_ATTENTION " in layer_types");
+    if (!starts(change, "rope_scaling") &&
+        (!starts(change, "rope_parameters") || rope_is_by_type(&config->family->rope)))
         return OK;
     for (int i = 0; i < COUNT_OF(scaling_keys); i++) {
         const char *name = scaling_keys[i].name;

@@ -1,6 +1,7 @@
 #include "models/config/config.h"
 
 #include "base/numbers.h"
+#include "kernels/operations.h"
 
 bool model_has_experts(const ModelConfig *config, int layer) {
     return config->experts.count > 0 && layer >= config->first_sparse_layer &&
@@ -15,23 +16,38 @@ int model_expert_layers(const ModelConfig *config) {
     return count;
 }
 
+static AttentionSpec attention_of(const ModelConfig *config, int layer) {
+    bool own_rope = config->layer_types[layer] == LAYER_SLIDING && config->sliding_rotary_size;
+    int64_t rotary_size = own_rope ? config->sliding_rotary_size : config->rotary_size;
+    return (AttentionSpec){.heads = config->heads,
+                           .kv_heads = config->kv_heads,
+                           .head_size = config->head_size,
+                           .window = model_window(config, layer),
+                           .scale = config->score_size ? attention_scale(config->score_size)
+                                                       : config->score_factor,
+                           .soft_cap = config->score_cap,
+                           .rotary_size = config->unrotated[layer] ? 0 : rotary_size,
+                           .sliding_rope = own_rope,
+                           .long_after = model_long_after(config),
+                           .qk_norm = config->qk_norm,
+                           .clip = config->qkv_clip,
+                           .qkv_bias = config->qkv_bias,
+                           .output_bias = config->output_bias,
+                           .dropout = config->attention_dropout};
+}
+
 LayerSpec model_layer(const ModelConfig *config, int layer) {
-    return (LayerSpec){.attention = {.heads = config->heads,
-                                     .kv_heads = config->kv_heads,
-                                     .head_size = config->head_size,
-                                     .window = model_window(config, layer),
-                                     .rotary_size = config->rotary_size,
-                                     .qk_norm = config->qk_norm,
-                                     .qkv_bias = config->qkv_bias,
-                                     .output_bias = config->output_bias,
-                                     .dropout = config->attention_dropout},
+    return (LayerSpec){.attention = attention_of(config, layer),
                        .feed_forward = {.kind = config->feed_forward_kind,
                                         .width = config->feed_forward,
                                         .bias = config->feed_forward_bias},
                        .experts =
                            model_has_experts(config, layer) ? config->experts : (ExpertSpec){0},
                        .parallel_residual = config->parallel_residual,
-                       .residual_dropout = config->residual_dropout};
+                       .residual_dropout = config->residual_dropout,
+                       .no_pre_norms = config->no_pre_norms,
+                       .post_norms = config->post_norms,
+                       .branch_factor = config->branch_factor};
 }
 
 static bool same_experts(const ModelConfig *a, const ModelConfig *b) {

@@ -17,19 +17,36 @@ enum {
 };
 
 typedef enum {
-    MODEL_NORM_RMS,   /* x / rms(x) · weight */
-    MODEL_NORM_LAYER, /* (x − mean) / std · weight + bias */
+    MODEL_NORM_RMS,          /* x / rms(x) · weight */
+    MODEL_NORM_LAYER,        /* (x − mean) / std · weight + bias */
+    MODEL_NORM_RMS_PLUS_ONE, /* x / rms(x) · (1 + weight), whose weight starts at 0 */
 } ModelNorm;
+
+/* A norm of the queries and one of the keys, before the rotation. They take the model's epsilon,
+ * and the weights of the first kind multiply as those of the model's norms do. */
+typedef enum {
+    QK_NORM_NONE,
+    QK_NORM_HEAD, /* of each head by itself */
+    QK_NORM_WIDE, /* of all a token's heads together */
+} QkNorm;
+
+typedef enum { LAYER_FULL, LAYER_SLIDING } LayerType;
 
 typedef enum {
     FEED_FORWARD_SWIGLU,    /* down(silu(gate(x)) · up(x)) */
     FEED_FORWARD_GELU_ERF,  /* down(gelu(up(x))), with no gate */
     FEED_FORWARD_GELU_TANH, /* the same with GELU's tanh form */
+    FEED_FORWARD_GEGLU_ERF, /* down(gelu(gate(x)) · up(x)) */
+    FEED_FORWARD_GEGLU_TANH,
 } FeedForwardKind;
+
+static inline bool feed_forward_is_gated(FeedForwardKind kind) {
+    return kind != FEED_FORWARD_GELU_ERF && kind != FEED_FORWARD_GELU_TANH;
+}
 
 typedef struct Family Family;
 
-/* Attention is causal, and its scores are scaled by 1 / √head_size. */
+/* Attention is causal. */
 typedef struct {
     const Family *family;
     int64_t vocabulary, hidden, feed_forward, layers, heads, kv_heads, head_size;
@@ -44,18 +61,31 @@ typedef struct {
     bool qkv_bias, output_bias, feed_forward_bias;
     /* x + attention(norm₁(x)) + feed_forward(norm₂(x)), rather than one after the other. */
     bool parallel_residual;
-    /* An RMS norm of each query head and each key head, with norm_epsilon, before the rotation. */
-    bool qk_norm;
+    /* A branch is x + post(f(pre(x))). By default it has only the first of these two norms. */
+    bool no_pre_norms, post_norms;
+    QkNorm qk_norm;
+    double qkv_clip; /* after those norms, queries, keys and values stay within it; 0 for none */
+
+    /* Each of these is 0 where the model has none. */
+    double embedding_factor, branch_factor, logit_divisor;
+    bool embedding_by_root;      /* the factor is √hidden, rounded to the type of the weights */
+    double score_factor;         /* in place of 1 / √head_size */
+    int64_t score_size;          /* in place of the head's size under that root */
+    double score_cap, logit_cap; /* c, where x becomes c · tanh(x / c) */
 
     /* A row of a table is added to each token's embedding. Nothing is rotated then. */
     bool learned_positions;
     /* The leading dimensions of a head that are rotated, i with i + rotary_size / 2. Even. */
     int64_t rotary_size;
     RopeConfig rope;
+    /* The same for sliding layers, if they have settings of their own; otherwise 0. */
+    int64_t sliding_rotary_size;
+    RopeConfig sliding_rope;
+    bool unrotated[MODEL_MAX_LAYERS];
 
-    /* In a windowed layer, query i sees key j where 0 ≤ i − j < window. Use model_window(). */
+    uint8_t layer_types[MODEL_MAX_LAYERS]; /* each a LayerType */
+    /* In a sliding layer, query i sees key j where 0 ≤ i − j < window. Use model_window(). */
     int64_t window;
-    uint8_t windowed[MODEL_MAX_LAYERS / 8]; /* a bit for each layer */
 
     /* Use model_has_experts(): from the first sparse layer on, every sparse_step-th layer has them,
      * unless its bit in dense_layers is set. A step of 0 is 1. */
@@ -84,7 +114,11 @@ typedef struct {
     double soft_cap;    /* on the scaled scores, or 0 */
     bool sinks;         /* each head's softmax has one more score, a parameter */
     int64_t rotary_size;
-    bool qk_norm, qkv_bias, output_bias;
+    bool sliding_rope;  /* it takes the table of the sliding layers' own settings */
+    int64_t long_after; /* a document that is longer takes LongRoPE's other table; 0 for never */
+    QkNorm qk_norm;
+    double clip;
+    bool qkv_bias, output_bias;
     double dropout;
 } AttentionSpec;
 
@@ -107,19 +141,26 @@ typedef struct {
     ExpertSpec experts; /* if there are any, they take only its kind from feed_forward */
     bool parallel_residual;
     double residual_dropout;
+    bool no_pre_norms, post_norms;
+    double branch_factor; /* 0 for none */
 } LayerSpec;
 
 static inline bool model_is_gated(const ModelConfig *config) {
-    return config->feed_forward_kind == FEED_FORWARD_SWIGLU;
+    return feed_forward_is_gated(config->feed_forward_kind);
 }
 
 /* 0 where the layer sees all earlier keys. */
 static inline int64_t model_window(const ModelConfig *config, int layer) {
-    return config->windowed[layer / 8] >> (layer % 8) & 1 ? config->window : 0;
+    return config->layer_types[layer] == LAYER_SLIDING ? config->window : 0;
 }
 
 bool model_has_experts(const ModelConfig *config, int layer);
 int model_expert_layers(const ModelConfig *config);
+
+/* A sequence that is longer than this is rotated otherwise, all of it; 0 for never. */
+static inline int64_t model_long_after(const ModelConfig *config) {
+    return config->rope.kind == ROPE_LONG ? config->rope.original_positions : 0;
+}
 
 LayerSpec model_layer(const ModelConfig *config, int layer);
 

@@ -5,17 +5,23 @@
 
 #include "kernels/operations.h"
 #include "models/config/family.h"
-#include "models/config/window_config.h"
 
-/* The first name of a kind is the usual one. */
+#define ERF FEED_FORWARD_GELU_ERF, FEED_FORWARD_GEGLU_ERF
+#define TANH FEED_FORWARD_GELU_TANH, FEED_FORWARD_GEGLU_TANH
+
+/* What a name means without a gate and with one. The first name of a kind is the usual one. */
 static const struct {
     const char *name;
-    FeedForwardKind kind;
+    FeedForwardKind kind, gated;
 } activations[] = {
-    {"silu", FEED_FORWARD_SWIGLU},         {"swish", FEED_FORWARD_SWIGLU},
-    {"gelu", FEED_FORWARD_GELU_ERF},       {"gelu_python", FEED_FORWARD_GELU_ERF},
-    {"gelu_new", FEED_FORWARD_GELU_TANH},  {"gelu_pytorch_tanh", FEED_FORWARD_GELU_TANH},
-    {"gelu_fast", FEED_FORWARD_GELU_TANH}, {"gelu_accurate", FEED_FORWARD_GELU_TANH},
+    {"silu", FEED_FORWARD_SWIGLU, FEED_FORWARD_SWIGLU},
+    {"swish", FEED_FORWARD_SWIGLU, FEED_FORWARD_SWIGLU},
+    {"gelu", ERF},
+    {"gelu_python", ERF},
+    {"gelu_new", TANH},
+    {"gelu_pytorch_tanh", TANH},
+    {"gelu_fast", TANH},
+    {"gelu_accurate", TANH},
 };
 
 static Status check_fixed_keys(const json_t *json, const FixedKey *fixed) {
@@ -30,21 +36,24 @@ static Status check_fixed_keys(const json_t *json, const FixedKey *fixed) {
     return OK;
 }
 
-static Status read_activation(const json_t *json, const char *key, ModelConfig *config) {
+static Status read_activation(const json_t *json, const FamilyKey *key, ModelConfig *config) {
     const char *name = NULL;
-    bool gated = model_is_gated(config);
-    TRY(json_optional_string(json, key, &name));
+    bool gated = model_is_gated(config), any = key->type == KEY_GATE;
+    TRY(json_optional_string(json, key->name, &name));
     if (!name)
         return OK;
-    for (int i = 0; i < COUNT_OF(activations); i++)
-        if (strcmp(name, activations[i].name) == 0 &&
-            gated == (activations[i].kind == FEED_FORWARD_SWIGLU)) {
-            config->feed_forward_kind = activations[i].kind;
-            config->gelu_name = gated ? NULL : activations[i].name;
+    for (int i = 0; i < COUNT_OF(activations); i++) {
+        bool silu = activations[i].kind == FEED_FORWARD_SWIGLU;
+        if (strcmp(name, activations[i].name) == 0 && (any || gated == silu)) {
+            config->feed_forward_kind = gated ? activations[i].gated : activations[i].kind;
+            config->gelu_name = silu ? NULL : activations[i].name;
             return OK;
         }
-    return fail(ERROR_INPUT, "%s %.60s is not supported; it must be %s", key, name,
-                gated ? "silu" : "gelu or gelu_new");
+    }
+    return fail(ERROR_INPUT, "%s %.60s is not supported; it must be %s", key->name, name,
+                any     ? "silu, gelu or gelu_pytorch_tanh"
+                : gated ? "silu"
+                        : "gelu or gelu_new");
 }
 
 static Status read_layers(const json_t *list, const char *key, uint8_t *bits) {
@@ -79,9 +88,14 @@ static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *co
         return json_optional_integer(json, key->name, 1, key->max, field);
     case KEY_NUMBER: return json_optional_number(json, key->name, 0, 1e3, field);
     case KEY_RATE: return json_optional_number(json, key->name, 0, 0.999, field);
+    case KEY_FACTOR:
+    case KEY_LIMIT:
+        if (key->type == KEY_LIMIT && json_is_null(json_object_get(json, key->name)))
+            *(double *)field = 0;
+        return json_optional_number(json, key->name, 1e-9, 1e9, field);
     case KEY_SWITCH: return json_optional_boolean(json, key->name, field);
     case KEY_LAYERS: return read_layers(json_present(json, key->name), key->name, field);
-    default: return read_activation(json, key->name, config);
+    default: return read_activation(json, key, config);
     }
 }
 
@@ -98,11 +112,15 @@ static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
         return key->writing == WRITE_UNLESS_ZERO && *(const double *)field == 0
                    ? NULL
                    : json_real(*(const double *)field);
+    case KEY_FACTOR:
+    case KEY_LIMIT:
+        return *(const double *)field == 0 ? json_null() : json_real(*(const double *)field);
     case KEY_SWITCH: return json_boolean(*(const bool *)field);
     case KEY_LAYERS: return layers_value(field);
     default:
         for (int i = 0; i < COUNT_OF(activations); i++)
-            if (activations[i].kind == config->feed_forward_kind)
+            if (activations[i].kind == config->feed_forward_kind ||
+                activations[i].gated == config->feed_forward_kind)
                 return json_string(config->gelu_name ? config->gelu_name : activations[i].name);
         return NULL;
     }
@@ -136,14 +154,9 @@ static Status derive_sizes(ModelConfig *config) {
         return fail(ERROR_INPUT, "%s is %lld; it must be even and at most %d",
                     key_of(config, &config->head_size), (long long)config->head_size,
                     ATTENTION_MAX_HEAD_SIZE);
-    config->rotary_size = (int64_t)((double)config->head_size * config->rope.fraction);
-    if (config->rotary_size % 2 != 0)
-        return fail(ERROR_INPUT,
-                    "rotary_pct (partial_rotary_factor) %g rotates %lld of a head's %lld "
-                    "dimensions; it must be an even number",
-                    config->rope.fraction, (long long)config->rotary_size,
-                    (long long)config->head_size);
-    return OK;
+    if (rope_is_by_type(&config->family->rope))
+        TRY(rope_size(&config->sliding_rope, config->head_size, &config->sliding_rotary_size));
+    return rope_size(&config->rope, config->head_size, &config->rotary_size);
 }
 
 static Status check_at_most(const ModelConfig *config, const int64_t *value, const int64_t *limit) {
@@ -195,10 +208,11 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
     TRY(check_fixed_keys(json, family->fixed));
     for (const FamilyKey *key = family->keys; key->name; key++)
         TRY(read_key(json, key, config));
-    TRY(rope_config_read(json, family->rope, config->max_positions, &config->rope));
+    TRY(rope_config_read(json, &family->rope, config->max_positions, &config->rope,
+                         &config->sliding_rope));
     TRY(derive_sizes(config));
     TRY(derive_experts(config));
-    TRY(window_config_read(json, config));
+    TRY(layer_config_read(json, config));
     return read_special_tokens(json, config);
 }
 
@@ -211,8 +225,9 @@ json_t *model_config_to_json(const ModelConfig *config) {
         if (value)
             json_object_set_new(json, key->name, value);
     }
-    window_config_write(config, json);
-    rope_config_write(&config->rope, family->rope, json);
+    layer_config_write(config, json);
+    rope_config_write(&family->rope, config->max_positions, &config->rope, &config->sliding_rope,
+                      json);
     json_object_update_new(json, json_loads(config->special_tokens, 0, NULL));
     return json;
 }

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-#include "models/config/config.h"
+#include "models/config/layer_config.h"
 #include "shard/parallel/tensor_table.h"
 
 /* The roles of a block's modules. A bias has its weight's. */
@@ -18,7 +18,7 @@ typedef enum {
     BLOCK_GATE, /* if model_is_gated() */
     BLOCK_UP,
     BLOCK_DOWN,
-    BLOCK_QUERY_NORM, /* [head size], with qk_norm */
+    BLOCK_QUERY_NORM, /* with qk_norm */
     BLOCK_KEY_NORM,
     BLOCK_SINKS, /* [heads] */
 
@@ -29,7 +29,9 @@ typedef enum {
     BLOCK_SHARED_GATE, /* the expert that takes every token */
     BLOCK_SHARED_UP,
     BLOCK_SHARED_DOWN,
-    BLOCK_SHARED_SCALE, /* [1, hidden], with shared_gate */
+    BLOCK_SHARED_SCALE,        /* [1, hidden], with shared_gate */
+    BLOCK_ATTENTION_POST_NORM, /* with post_norms */
+    BLOCK_FEED_FORWARD_POST_NORM,
 
     BLOCK_TENSOR_COUNT,
 } BlockTensor;
@@ -41,9 +43,12 @@ typedef enum {
     KEY_DERIVED,    /* the same, but null, like a default of 0, derives it from other sizes */
     KEY_NUMBER,     /* from 0 */
     KEY_RATE,       /* from 0 to below 1 */
+    KEY_FACTOR,     /* above 0 */
+    KEY_LIMIT,      /* the same, or null for none, which is 0 */
     KEY_SWITCH,     /* true or false */
     KEY_LAYERS,     /* a list of layers, for a bit each */
-    KEY_ACTIVATION, /* sets a FeedForwardKind; whether there is a gate is the family's */
+    KEY_ACTIVATION, /* sets a FeedForwardKind: SwiGLU, or a GELU if the family has no gate */
+    KEY_GATE,       /* sets any FeedForwardKind that has a gate */
 } KeyType;
 
 typedef enum {
@@ -66,12 +71,6 @@ typedef struct {
     const char *name, *supported;
 } FixedKey;
 
-typedef enum {
-    WINDOW_NEVER,
-    WINDOW_ALL_LAYERS, /* sliding_window, where null means none */
-    WINDOW_BY_LAYER,   /* with use_sliding_window, and max_window_layers or layer_types */
-} WindowSpelling;
-
 /* How a file holds Q, K and V, and their biases. */
 typedef enum {
     QKV_APART,
@@ -88,6 +87,7 @@ typedef struct {
     const char *block[BLOCK_TENSOR_COUNT]; /* by role */
     const char *buffers[4];                /* ends of the names in a file that are not weights */
     QkvStorage qkv;
+    bool fused_gate; /* one matrix has all of the gate, and then all of up */
     bool transposed; /* a block's matrices are [in, out] */
     StackFiles stacks;
     Renaming renamed;
@@ -98,8 +98,8 @@ struct Family {
     const FamilyKey *keys; /* like `fixed`, it ends with a NULL name */
     const FixedKey *fixed;
     const FamilyNames *names;
-    RopeSpelling rope;
-    WindowSpelling window;
+    FamilyRope rope;
+    FamilyLayers layers;
     bool heads_divide_hidden; /* transformers insists on it, whatever the head size */
     /* The two matmuls that end a block's branches start √(2 · layers) times smaller. */
     bool scales_residual;

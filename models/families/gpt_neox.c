@@ -37,7 +37,7 @@ static const FamilyNames names = {
 const Family gpt_neox_family = {
     .name = "gpt_neox", .architecture = "GPTNeoXForCausalLM",
     .keys = keys, .fixed = fixed, .names = &names,
-    .rope = ROPE_SPELLING_NEOX, .heads_divide_hidden = true,
+    .rope = {ROPE_SPELLING_NEOX, .fraction = 0.25}, .heads_divide_hidden = true,
     .defaults = {.norm = MODEL_NORM_LAYER, .norm_epsilon = 1e-5, .std = 0.02,
                  .qkv_bias = true, .output_bias = true, .feed_forward_bias = true,
                  .max_positions = 2048, .parallel_residual = true,

@@ -4,7 +4,7 @@
 static const FamilyKey keys[] = {
     LLAMA_KEYS_BEFORE,
     ATTENTION_BIAS_KEY,
-    VALUE("mlp_bias", KEY_SWITCH, feed_forward_bias),
+    MLP_BIAS_KEY,
     LLAMA_KEYS_AFTER,
 };
 static const FixedKey fixed[] = {ALWAYS_FIXED};

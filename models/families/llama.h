@@ -5,13 +5,15 @@
 
 // clang-format off
 /* Llama and its descendants differ in the keys that go in the middle. */
-#define LLAMA_KEYS_BEFORE \
+#define DECODER_KEYS \
     SHAPE_KEYS, \
     DERIVED("num_key_value_heads", kv_heads, MODEL_MAX_HEADS), \
     DERIVED("head_dim", head_size, MODEL_MAX_WIDTH), \
     SIZE("max_position_embeddings", max_positions, MODEL_MAX_POSITIONS), \
-    VALUE("tie_word_embeddings", KEY_SWITCH, tied), \
-    VALUE("hidden_act", KEY_ACTIVATION, feed_forward_kind)
+    VALUE("tie_word_embeddings", KEY_SWITCH, tied)
+#define LLAMA_KEYS_BEFORE DECODER_KEYS, VALUE("hidden_act", KEY_ACTIVATION, feed_forward_kind)
+#define GATE_KEY(name) VALUE(name, KEY_GATE, feed_forward_kind)
+#define MLP_BIAS_KEY VALUE("mlp_bias", KEY_SWITCH, feed_forward_bias)
 #define LLAMA_KEYS_AFTER \
     VALUE("rms_norm_eps", KEY_NUMBER, norm_epsilon), \
     VALUE("initializer_range", KEY_NUMBER, std), \
@@ -25,6 +27,8 @@
 #define LLAMA_BLOCK_NAMES \
     [BLOCK_ATTENTION_NORM] = "input_layernorm", \
     [BLOCK_FEED_FORWARD_NORM] = "post_attention_layernorm", \
+    LLAMA_BRANCH_NAMES
+#define LLAMA_BRANCH_NAMES \
     [BLOCK_QUERY] = "self_attn.q_proj", \
     [BLOCK_KEY] = "self_attn.k_proj", \
     [BLOCK_VALUE] = "self_attn.v_proj", \

@@ -10,7 +10,7 @@ static const FamilyKey keys[] = {
     EXPERT_WIDTH_KEY, ROUTER_KEYS, RESCALE_KEY, SPARSE_LAYER_KEYS,
     LLAMA_KEYS_AFTER,
 };
-static const FixedKey fixed[] = {{"use_sliding_window", "false"}, ALWAYS_FIXED};
+static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const FamilyNames qwen_moe_names = {
     LLAMA_NAMES,
@@ -21,8 +21,9 @@ const FamilyNames qwen_moe_names = {
 const Family qwen3_moe_family = {
     .name = "qwen3_moe", .architecture = "Qwen3MoeForCausalLM",
     .keys = keys, .fixed = fixed, .names = &qwen_moe_names,
-    .defaults = {LLAMA_DEFAULTS, .max_positions = 32768, .kv_heads = 4, .qk_norm = true,
+    .layers = {LAYERS_ALL_SLIDE, .switched = true},
+    .defaults = {LLAMA_DEFAULTS, .max_positions = 32768, .kv_heads = 4, .qk_norm = QK_NORM_HEAD,
                  .experts = {EXPERT_DEFAULTS(128, 8), .width = 768, .balance_coefficient = 0.001},
-                 .sparse_step = 1},
+                 .sparse_step = 1, .window = 4096},
 };
 // clang-format on

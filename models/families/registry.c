@@ -6,8 +6,12 @@
 #include "models/config/family.h"
 
 /* NAME.c defines NAME_family. */
-#define EACH_FAMILY(X)                                                                             \
-    X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) X(qwen2_moe) X(qwen3_moe)
+// clang-format off
+#define EACH_FAMILY(X) \
+    X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) \
+    X(gemma2) X(gemma3_text) X(phi3) X(olmo2) X(olmo3) X(smollm3) X(granite) \
+    X(qwen2_moe) X(qwen3_moe)
+// clang-format on
 
 #define DECLARE(name) extern const Family name##_family;
 #define ADDRESS(name) &name##_family,

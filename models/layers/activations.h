@@ -15,6 +15,8 @@ typedef enum {
     SAVED_INPUT_SCALE,   /* [own] of fp32: 1 / RMS; for LayerNorm, then the means */
     SAVED_INPUT_NORMED,  /* [tokens, hidden] */
     SAVED_RAW_HEADS,     /* the queries, then the keys, before their own norm, if they have one */
+    SAVED_HEAD_SUMS,     /* [4, tokens] of fp32, where those norms span the heads */
+    SAVED_UNCLIPPED,     /* [tokens, qkv width], before they are clipped, if they are */
     SAVED_QKV,           /* [tokens, qkv width], rotated */
     SAVED_ATTENDED,      /* [tokens, heads · head size] */
     SAVED_LOG_SUM_EXP,   /* [batch, heads, seq_len] of fp32 */
@@ -36,6 +38,11 @@ typedef enum {
     SAVED_SHARED_OUTPUT,  /* [own, hidden], before its gate */
     SAVED_SHARED_GATE,    /* [own]: that gate's logits */
 
+    /* Where a norm ends each branch: its input, [own, hidden], and its 1 / RMS. */
+    SAVED_MIXER_BRANCH,
+    SAVED_MIXER_BRANCH_SCALE,
+    SAVED_FEED_FORWARD_BRANCH,
+    SAVED_FEED_FORWARD_BRANCH_SCALE,
     SAVED_COUNT,
 } Saved;
 

@@ -27,8 +27,8 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
 void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
                           int64_t bytes[SAVED_COUNT]) {
     int64_t tokens = shape->batch * shape->seq_len, column = tokens * dtype_size(shape->dtype);
-    int64_t normed_heads = attention->spec.qk_norm ? shape->heads + shape->kv_heads : 0;
-    saved_need(bytes, SAVED_RAW_HEADS, column * normed_heads * shape->head_size);
+    qk_norms_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
+    saved_need(bytes, SAVED_UNCLIPPED, attention->spec.clip > 0 ? column * attention->qkv.out : 0);
     saved_need(bytes, SAVED_QKV, column * attention->qkv.out);
     saved_need(bytes, SAVED_ATTENDED, column * attention->output.in);
     saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
@@ -39,48 +39,38 @@ int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64
     return positions * spec->kv_heads * (spec->head_size + value_size_of(spec)) * dtype_size(dtype);
 }
 
-/* `qkv` holds the values in a forward pass and their gradients in a backward pass, here and in
- * rotate(). */
-static void normalise_heads(const SelfAttention *attention, const Params *params, const Pass *pass,
-                            void *qkv, void *raw_heads, bool backward) {
-    const AttentionSpec *spec = &attention->spec;
+static void clip(const SelfAttention *attention, const Pass *pass, QkRows rows,
+                 const BlockBuffers *saved) {
     const Backend *backend = pass->device->backend;
-    for (int keys = 0; spec->qk_norm && keys < 2; keys++) {
-        int tensor = keys ? attention->key_norm : attention->query_norm;
-        int64_t column = keys * spec->heads * spec->head_size;
-        Gradient d_weight = backward ? params_vector_gradient(params, tensor) : (Gradient){0};
-        HeadNorm op = {.dtype = pass->dtype,
-                       .gradient_dtype = d_weight.dtype,
-                       .tokens = pass->tokens,
-                       .heads = keys ? spec->kv_heads : spec->heads,
-                       .stride = attention->qkv.out,
-                       .head_size = spec->head_size,
-                       .epsilon = attention->norm_epsilon,
-                       .x = dtype_at(pass->dtype, qkv, column),
-                       .saved = dtype_at(pass->dtype, raw_heads, pass->tokens * column),
-                       .weight = params_weight(params, tensor),
-                       .d_weight = d_weight.data,
-                       .accumulate = d_weight.accumulate};
-        (backward ? backend->head_norm_backward : backend->head_norm_forward)(pass->device, &op);
-    }
+    Clip op = {pass->dtype, pass->tokens * rows.stride, (float)attention->spec.clip, rows.data,
+               saved->buffers[SAVED_UNCLIPPED]};
+    if (op.limit > 0)
+        (rows.backward ? backend->clip_backward : backend->clip_forward)(pass->device, &op);
 }
 
-static void rotate(const SelfAttention *attention, const Pass *pass, void *qkv, bool backward) {
+static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows) {
     const AttentionSpec *spec = &attention->spec;
+    const MicroBatch *batch = &pass->batch;
+    const Scratch *scratch = pass->scratch;
     if (spec->rotary_size == 0)
         return;
-    const float *table = pass->scratch->rope + pass->batch.first_position * spec->rotary_size;
-    pass->device->backend->rope(pass->device, &(Rope){.dtype = pass->dtype,
-                                                      .tokens = pass->tokens,
-                                                      .seq_len = pass->batch.seq_len,
-                                                      .heads = spec->heads + spec->kv_heads,
-                                                      .head_size = spec->head_size,
-                                                      .stride = attention->qkv.out,
-                                                      .rotated = spec->rotary_size,
-                                                      .x = qkv,
-                                                      .table = table,
-                                                      .inverse = backward,
-                                                      .documents = pass->batch.documents});
+    const float *table = spec->sliding_rope ? scratch->sliding_rope : scratch->rope;
+    if (scratch->long_rope && batch->whole_length > spec->long_after)
+        table = scratch->long_rope;
+    pass->device->backend->rope(
+        pass->device, &(Rope){.dtype = pass->dtype,
+                              .tokens = pass->tokens,
+                              .seq_len = batch->seq_len,
+                              .heads = spec->heads + spec->kv_heads,
+                              .head_size = spec->head_size,
+                              .stride = rows.stride,
+                              .rotated = spec->rotary_size,
+                              .x = rows.data,
+                              .table = table + batch->first_position * spec->rotary_size,
+                              .inverse = rows.backward,
+                              .documents = batch->documents,
+                              .long_table = batch->whole_length ? NULL : scratch->long_rope,
+                              .long_after = spec->long_after});
 }
 
 static Attention operation_of(const SelfAttention *attention, const Pass *pass,
@@ -143,8 +133,10 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
                               const Pass *pass, const void *normed, const BlockBuffers *saved) {
     void *qkv = saved->buffers[SAVED_QKV];
     linear_forward(&attention->qkv, params, pass, pass->tokens, normed, qkv);
-    normalise_heads(attention, params, pass, qkv, saved->buffers[SAVED_RAW_HEADS], false);
-    rotate(attention, pass, qkv, false);
+    QkRows rows = {qkv, attention->qkv.out, false};
+    qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
+    clip(attention, pass, rows, saved);
+    rotate(attention, pass, rows);
     Attention op = operation_of(attention, pass, saved);
     attend(attention, pass, &op);
     run_sinks(attention, params, pass, &op);
@@ -159,7 +151,9 @@ const void *attention_backward(const SelfAttention *attention, const Params *par
     op.d_out = d_attended;
     pass->device->backend->attention_backward(pass->device, &op);
     run_sinks(attention, params, pass, &op);
-    rotate(attention, pass, d_qkv, true);
-    normalise_heads(attention, params, pass, d_qkv, saved->buffers[SAVED_RAW_HEADS], true);
+    QkRows rows = {d_qkv, attention->qkv.out, true};
+    rotate(attention, pass, rows);
+    clip(attention, pass, rows, saved);
+    qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
     return d_qkv;
 }

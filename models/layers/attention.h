@@ -2,14 +2,15 @@
  * block's, by Saved. */
 #pragma once
 
+#include "models/layers/qk_norm.h"
 #include "models/layers/residual.h"
 
 typedef struct {
     int layer;
-    AttentionSpec spec;              /* with this rank's counts of heads */
-    Linear qkv, output;              /* the output's bias belongs to its branch */
-    int query_norm, key_norm, sinks; /* or NO_TENSOR */
-    float norm_epsilon;
+    AttentionSpec spec; /* with this rank's counts of heads */
+    Linear qkv, output; /* the output's bias belongs to its branch */
+    QkNorms norms;
+    int sinks; /* or NO_TENSOR */
 } SelfAttention;
 
 /* Of a micro-batch with dropout and no documents. A window that hides none of `positions` is 0. */

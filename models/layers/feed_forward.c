@@ -8,9 +8,13 @@ void feed_forward_need_bytes(const FeedForward *mlp, DType dtype, int64_t tokens
 
 void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_t width, void *in,
                     void *out, bool backward) {
+    static const GateKind gates[] = {[FEED_FORWARD_SWIGLU] = GATE_SILU,
+                                     [FEED_FORWARD_GEGLU_ERF] = GATE_GELU_ERF,
+                                     [FEED_FORWARD_GEGLU_TANH] = GATE_GELU_TANH};
     const Backend *backend = pass->device->backend;
-    if (kind == FEED_FORWARD_SWIGLU) {
-        Swiglu op = {pass->dtype, rows, width, in, out, .d_out = out, .d_gate_up = in};
+    if (feed_forward_is_gated(kind)) {
+        Swiglu op = {pass->dtype, rows,         width,           in,
+                     out,         .d_out = out, .d_gate_up = in, .gate = gates[kind]};
         (backward ? backend->swiglu_backward : backend->swiglu_forward)(pass->device, &op);
     } else {
         Gelu op = {pass->dtype,  rows * width, kind == FEED_FORWARD_GELU_TANH, in, out,

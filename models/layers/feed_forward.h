@@ -10,6 +10,12 @@ typedef struct {
     Linear down;    /* its bias belongs to its branch */
 } FeedForward;
 
+/* The activation of `rows` rows, from `in`, which has the gates and then the ups or only the ups,
+ * to `out`, [rows, width]. Backward, `out` holds its gradient and `in` is overwritten with its own.
+ */
+void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_t width, void *in,
+                    void *out, bool backward);
+
 /* Raises the sizes of the buffers that it uses to what `tokens` need. */
 void feed_forward_need_bytes(const FeedForward *mlp, DType dtype, int64_t tokens,
                              int64_t bytes[SAVED_COUNT]);
@@ -23,8 +29,3 @@ void feed_forward_recompute(const FeedForward *mlp, const Pass *pass, const Bloc
  * overwrite the saved values that they belong to. */
 const void *feed_forward_backward(const FeedForward *mlp, const Params *params, const Pass *pass,
                                   const void *d_down, const BlockBuffers *saved);
-
-/* The activation from `in` to `out`, [rows, width]; or from out's gradient to in's, each in the
- * place of its values. */
-void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_t width, void *in,
-                    void *out, bool backward);

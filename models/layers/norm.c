@@ -8,8 +8,22 @@ static float *means_of(const Norm *norm, const Pass *pass, NormBuffers kept) {
     return norm->bias == NO_TENSOR ? NULL : kept.scale + pass->share;
 }
 
+static void copy_own_rows(const Pass *pass, void *to, const void *from) {
+    int64_t bytes = pass->own_count * pass->hidden * dtype_size(pass->dtype);
+    if (to != from)
+        pass->device->backend->copy(pass->device, STREAM_COMPUTE,
+                                    &(Copy){COPY_ON_DEVICE, to, from, bytes});
+}
+
+/* Into `out`, [own, hidden]. */
 static void normalise(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
-                      NormBuffers kept) {
+                      NormBuffers kept, void *out) {
+    if (norm->weight == NO_TENSOR) {
+        if (hidden.branch)
+            hidden_add(pass, hidden, kept.input);
+        copy_own_rows(pass, out, kept.input);
+        return;
+    }
     pass->device->backend->norm_forward(
         pass->device, &(NormForward){.dtype = pass->dtype,
                                      .tokens = pass->own_count,
@@ -19,40 +33,38 @@ static void normalise(const Norm *norm, const Params *params, const Pass *pass, 
                                      .branch = hidden.branch,
                                      .weight = params_weight(params, norm->weight),
                                      .sum = kept.input,
-                                     .out = pass_own_rows(pass, kept.normed),
+                                     .out = out,
                                      .inverse_rms = kept.scale,
                                      .mean = means_of(norm, pass, kept),
-                                     .bias = params_weight(params, norm->bias)});
+                                     .bias = params_weight(params, norm->bias),
+                                     .plus_one = params_plus_one(params, norm->weight)});
 }
 
 void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
                   NormBuffers kept) {
     if (!hidden.residual || !hidden.branch) {
-        const void *term = hidden.residual ? hidden.residual : hidden.branch;
-        int64_t bytes = pass->own_count * pass->hidden * dtype_size(pass->dtype);
-        if (term != kept.input)
-            pass->device->backend->copy(pass->device, STREAM_COMPUTE,
-                                        &(Copy){COPY_ON_DEVICE, kept.input, term, bytes});
+        copy_own_rows(pass, kept.input, hidden.residual ? hidden.residual : hidden.branch);
         hidden = (Hidden){.residual = kept.input};
     }
-    normalise(norm, params, pass, hidden, kept);
+    normalise(norm, params, pass, hidden, kept, pass_own_rows(pass, kept.normed));
     if (!norm->own_only)
         pass_exchange(pass, EXCHANGE_GATHER, kept.normed, false);
 }
 
 void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept) {
-    normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept);
+    normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept,
+              pass_own_rows(pass, kept.normed));
     if (!norm->own_only)
         pass_exchange(pass, EXCHANGE_GATHER, kept.normed, true);
 }
 
-/* From this rank's rows of d_normed into its rows of d_hidden. */
-static void norm_backward(const NormedLinear *layers, const Pass *pass, const void *d_normed,
-                          void *d_hidden) {
-    const Norm *norm = layers->norm;
-    const Params *params = layers->norm_params;
-    const void *d_out = pass_own_rows(pass, d_normed);
-    void *d_own = pass_own_rows(pass, d_hidden);
+/* d_in = or += the gradient through the norm. Both are of this rank's rows. */
+static void differentiate(const Norm *norm, const Params *params, const Pass *pass,
+                          NormBuffers kept, const void *d_out, void *d_in, bool adds) {
+    if (norm->weight == NO_TENSOR) {
+        hidden_add(pass, (Hidden){d_in, d_out}, d_in);
+        return;
+    }
     added_rows_gradient(
         norm->bias, params, pass,
         (SumRows){.tokens = pass->own_count, .width = pass->hidden, .period = 1, .x = d_out});
@@ -62,15 +74,40 @@ static void norm_backward(const NormedLinear *layers, const Pass *pass, const vo
                                       .gradient_dtype = d_weight.dtype,
                                       .tokens = pass->own_count,
                                       .width = pass->hidden,
-                                      .x = layers->kept.input,
+                                      .x = kept.input,
                                       .d_out = d_out,
                                       .weight = params_weight(params, norm->weight),
-                                      .inverse_rms = layers->kept.scale,
-                                      .mean = means_of(norm, pass, layers->kept),
-                                      .d_residual = layers->starts ? NULL : d_own,
-                                      .d_in = d_own,
+                                      .inverse_rms = kept.scale,
+                                      .mean = means_of(norm, pass, kept),
+                                      .d_residual = adds ? d_in : NULL,
+                                      .d_in = d_in,
                                       .d_weight = d_weight.data,
-                                      .accumulate = d_weight.accumulate});
+                                      .accumulate = d_weight.accumulate,
+                                      .plus_one = params_plus_one(params, norm->weight)});
+}
+
+void post_norm_forward(const Norm *norm, const Params *params, const Pass *pass, void *own,
+                       NormBuffers kept) {
+    copy_own_rows(pass, kept.input, own);
+    normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept, own);
+}
+
+/* The gather is one beside compute because those of norm_recompute() may be under way. */
+const void *post_norm_backward(const Norm *norm, const Params *params, const Pass *pass,
+                               const void *d_hidden, NormBuffers kept) {
+    void *d_in = pass->scratch->exchange;
+    differentiate(norm, params, pass, kept, pass_own_rows(pass, d_hidden),
+                  pass_own_rows(pass, d_in), false);
+    pass_exchange(pass, EXCHANGE_GATHER, d_in, true);
+    tensor_parallel_finish(pass->parallel);
+    return d_in;
+}
+
+/* From this rank's rows of d_normed into its rows of d_hidden. */
+static void norm_backward(const NormedLinear *layers, const Pass *pass, const void *d_normed,
+                          void *d_hidden) {
+    differentiate(layers->norm, layers->norm_params, pass, layers->kept,
+                  pass_own_rows(pass, d_normed), pass_own_rows(pass, d_hidden), !layers->starts);
 }
 
 /* Nothing waits for the weight's gradient, so with tensor parallelism it is what runs beside the

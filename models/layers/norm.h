@@ -5,7 +5,8 @@
 #include "models/layers/residual.h"
 
 typedef struct {
-    int weight, bias; /* LayerNorm has a bias, and RMSNorm NO_TENSOR */
+    int weight; /* with NO_TENSOR there is no norm, and the stream passes as it is */
+    int bias;   /* LayerNorm has one, and RMSNorm NO_TENSOR */
     float epsilon;
     bool own_only; /* the next layer takes only this rank's tokens, so nothing is gathered */
 } Norm;
@@ -25,6 +26,14 @@ void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidd
 /* The same from kept.input, for a backward pass: other ranks' tokens arrive by the next
  * normed_linear_backward(). */
 void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept);
+
+/* A norm that ends a branch, in place on this rank's rows of it. It uses no `normed`. */
+void post_norm_forward(const Norm *norm, const Params *params, const Pass *pass, void *own,
+                       NormBuffers kept);
+/* From this rank's rows of d_hidden, gives the gradient of the norm's input for all tokens, in the
+ * scratch's `exchange`. */
+const void *post_norm_backward(const Norm *norm, const Params *params, const Pass *pass,
+                               const void *d_hidden, NormBuffers kept);
 
 /* A norm, and the linear layer that takes its tokens from `first` to the last. The gradient of any
  * before those is already in the scratch's `exchange`. */

@@ -55,6 +55,10 @@ Tensor bias_of(Tensor weight) {
     return weight;
 }
 
+Tensor norm_weight(const ModelConfig *config, int64_t width) {
+    return (Tensor){.rows = width, .plus_one = config->norm == MODEL_NORM_RMS_PLUS_ONE};
+}
+
 Placement declared_part(const Declaration *at, int tensor) {
     return tensor_place(&at->table->tensors[tensor], at->mesh);
 }
@@ -63,7 +67,7 @@ static float first_value(const Tensor *tensor, uint64_t key, int64_t position) {
     if (tensor->kind == TENSOR_LORA_A)
         return (float)((2 * random_uniform(key, (uint64_t)position) - 1) /
                        sqrt((double)tensor->columns));
-    return tensor->is_matrix || tensor->is_bias ? 0 : 1;
+    return tensor->is_matrix || tensor->is_bias || tensor->plus_one ? 0 : 1;
 }
 
 void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values) {
@@ -88,6 +92,10 @@ const void *params_weight(const Params *params, int tensor) {
     const ParamGroup *group = &params->groups[index];
     return (const char *)params->weights[index] +
            state_weight_bytes(&group->state, group->layout.placements[tensor].offset);
+}
+
+bool params_plus_one(const Params *params, int tensor) {
+    return tensor == NO_TENSOR || params->table->tensors[tensor].plus_one;
 }
 
 const Nf4Cover *params_cover(const Params *params, int tensor) {

@@ -23,6 +23,8 @@ int declare_tensor(const Declaration *at, const char *prefix, const char *module
 int declare_adapter_tensor(const Declaration *at, int adapted, const char *name, Tensor tensor);
 /* The bias that goes with a matrix or a vector. */
 Tensor bias_of(Tensor weight);
+/* The weight of a norm of the model's kind. */
+Tensor norm_weight(const ModelConfig *config, int64_t width);
 /* This tensor rank's part of a declared tensor. */
 Placement declared_part(const Declaration *at, int tensor);
 
@@ -47,6 +49,8 @@ typedef struct {
 
 /* In the pass's type, unless it has a cover. NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
+/* Whether a norm multiplies by 1 + this weight, as it does for NO_TENSOR. */
+bool params_plus_one(const Params *params, int tensor);
 /* NULL unless the tensor is in NF4. */
 const Nf4Cover *params_cover(const Params *params, int tensor);
 /* A tensor that `follows` another lies directly after it only if they do. */

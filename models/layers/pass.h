@@ -41,6 +41,7 @@ typedef struct {
     /* With caches: the first token's position, which is where the last pass ended, or 0 to start
      * a new sequence. */
     int64_t first_position;
+    int64_t whole_length; /* with that, of the sequence once it has all been fed; otherwise 0 */
 } MicroBatch;
 
 /* Of a layer of experts. The last four exist only where there is a backward pass. */
@@ -54,11 +55,13 @@ typedef struct {
 } ExpertScratch;
 
 typedef struct {
-    int64_t positions; /* of the longest sequence */
-    float *rope;       /* [positions, rotary size] */
-    void **caches;     /* by layer, what its mixer carries from pass to pass; or NULL */
-    void *exchange;    /* [tokens, hidden]: matmuls' results on their way to their owners */
-    void *d_hidden;    /* [tokens, hidden] */
+    int64_t positions;   /* of the longest sequence */
+    float *rope;         /* [positions, rotary size] */
+    float *sliding_rope; /* the same where sliding layers have settings of their own, or NULL */
+    float *long_rope;    /* and for LongRoPE, where a sequence can be long enough */
+    void **caches;       /* by layer, what its mixer carries from pass to pass; or NULL */
+    void *exchange;      /* [tokens, hidden]: matmuls' results on their way to their owners */
+    void *d_hidden;      /* [tokens, hidden] */
     void *d_attended, *d_qkv;
     ExpertScratch experts;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */

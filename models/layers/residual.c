@@ -1,14 +1,14 @@
 #include "models/layers/residual.h"
 
-Hidden hidden_add(const Pass *pass, Hidden hidden) {
+Hidden hidden_add(const Pass *pass, Hidden hidden, void *sum) {
     pass->device->backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
                                                              .tokens = pass->own_count,
                                                              .width = pass->hidden,
                                                              .period = pass->own_count,
                                                              .in = hidden.residual,
                                                              .rows = hidden.branch,
-                                                             .out = pass->output});
-    return (Hidden){.residual = pass->output};
+                                                             .out = sum});
+    return (Hidden){.residual = sum};
 }
 
 /* Of `count` tokens from `first` on, between [tokens, hidden] buffers. */
@@ -27,8 +27,19 @@ static void drop(const Branch *branch, const Pass *pass, const void *in, void *o
                                                             .out = pass_rows(pass, out, first)});
 }
 
-const void *branch_forward(const Branch *branch, const Params *params, const Pass *pass,
-                           void *partial) {
+static void multiply(const Branch *branch, const Pass *pass, const void *in, void *out,
+                     int64_t count) {
+    pass->device->backend->scale(pass->device, &(Scale){.dtype = pass->dtype,
+                                                        .tokens = count,
+                                                        .width = pass->hidden,
+                                                        .in_stride = pass->hidden,
+                                                        .out_stride = pass->hidden,
+                                                        .factor = branch->factor,
+                                                        .in = in,
+                                                        .out = out});
+}
+
+void *branch_forward(const Branch *branch, const Params *params, const Pass *pass, void *partial) {
     void *own = pass_own_rows(pass, partial);
     pass_exchange(pass, EXCHANGE_SUM, partial, false);
     if (branch->addend != NO_TENSOR) {
@@ -44,14 +55,16 @@ const void *branch_forward(const Branch *branch, const Params *params, const Pas
                                                                  .out = own,
                                                                  .documents = branch->documents});
     }
+    if (branch->factor > 0)
+        multiply(branch, pass, own, own, pass->own_count);
     if (branch->dropout > 0)
         drop(branch, pass, partial, partial, pass->own_first, pass->own_count);
     return own;
 }
 
 /* Without tensor parallelism the matmul is already the whole sum, and can take the bias. */
-const void *linear_branch_forward(Linear linear, Branch branch, const Params *params,
-                                  const Pass *pass, const void *x) {
+void *linear_branch_forward(Linear linear, Branch branch, const Params *params, const Pass *pass,
+                            const void *x) {
     if (pass_mesh(pass)->size[AXIS_TENSOR] == 1)
         linear.parts[0].bias = branch.addend, branch.addend = NO_TENSOR;
     linear_forward(&linear, params, pass, pass->tokens, x, pass->scratch->exchange);
@@ -63,6 +76,10 @@ const void *branch_backward(const Branch *branch, const Params *params, const Pa
     const void *d_partial = d_hidden;
     if (branch->dropout > 0) {
         drop(branch, pass, d_hidden, pass->scratch->exchange, 0, pass->tokens);
+        d_partial = pass->scratch->exchange;
+    }
+    if (branch->factor > 0) {
+        multiply(branch, pass, d_partial, pass->scratch->exchange, pass->tokens);
         d_partial = pass->scratch->exchange;
     }
     added_rows_gradient(branch->addend, params, pass,

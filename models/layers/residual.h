@@ -5,30 +5,31 @@
 
 /* The hidden states of this rank's tokens, as a sum that is left for the next norm to make in the
  * same pass over memory. Either term may be NULL. They may lie in buffers that passes share, so a
- * Hidden lasts only until another pass runs, unless hidden_add() gave it. */
+ * Hidden lasts only until another pass runs, unless it lies in the pass's `output`. */
 typedef struct {
     const void *residual, *branch; /* [own, hidden] */
 } Hidden;
 
-/* Makes the sum of two terms now, in the pass's own buffer. */
-Hidden hidden_add(const Pass *pass, Hidden hidden);
+/* Makes the sum of two terms now, in `sum`, which may be the residual. */
+Hidden hidden_add(const Pass *pass, Hidden hidden, void *sum);
 
 /* What happens to a split matmul's result on its way into the residual stream: it is summed over
- * the tensor ranks, rows of a tensor are added as add_rows does, and dropout is applied. */
+ * the tensor ranks, rows of a tensor are added as add_rows does, and a factor and dropout are
+ * applied. */
 typedef struct {
     int addend; /* a bias, the learned positions, or NO_TENSOR */
     int64_t first_row, period;
     Documents documents; /* for the learned positions */
+    float factor;        /* 0 for none */
     float dropout;
     MaskPlace place;
 } Branch;
 
 /* Works in place on `partial`, [tokens, hidden], and gives this rank's rows of it. */
-const void *branch_forward(const Branch *branch, const Params *params, const Pass *pass,
-                           void *partial);
+void *branch_forward(const Branch *branch, const Params *params, const Pass *pass, void *partial);
 /* A linear layer on `x`, and then that. The addend is the layer's bias, or NO_TENSOR. */
-const void *linear_branch_forward(Linear linear, Branch branch, const Params *params,
-                                  const Pass *pass, const void *x);
+void *linear_branch_forward(Linear linear, Branch branch, const Params *params, const Pass *pass,
+                            const void *x);
 /* From the stream's gradient for all tokens, gives that of `partial`. It may be in the scratch's
  * `exchange`. */
 const void *branch_backward(const Branch *branch, const Params *params, const Pass *pass,

@@ -36,23 +36,29 @@ static float yarn_frequency(const RopeConfig *rope, int64_t size, int64_t pair, 
     return 1 / ((float)rope->factor * period) * (1 - kept) + 1 / period * kept;
 }
 
-static float frequency_of(const RopeConfig *rope, int64_t size, int64_t pair) {
+static float frequency_of(const RopeConfig *rope, const RopeDivisors *divisors, int64_t size,
+                          int64_t pair) {
     float exponent = (float)(2 * pair) / (float)size;
     float period = (float)pow((double)(float)rope->theta, (double)exponent), frequency = 1 / period;
     switch (rope->kind) {
     case ROPE_LINEAR: return frequency / (float)rope->factor;
     case ROPE_LLAMA3: return llama3_frequency(rope, frequency);
     case ROPE_YARN: return yarn_frequency(rope, size, pair, period);
+    case ROPE_LONG: return 1 / ((float)divisors->of_pair[pair] * period);
+    case ROPE_PROPORTIONAL:
+        return pair >= (int64_t)(rope->fraction * (double)size / 2)
+                   ? 0
+                   : frequency / (rope->factor > 0 ? (float)rope->factor : 1);
     default: return frequency;
     }
 }
 
-void rope_table_fill(const RopeConfig *rope, int64_t rotary_size, int64_t first, int64_t count,
-                     float *table) {
+static void fill(const RopeConfig *rope, const RopeDivisors *divisors, int64_t rotary_size,
+                 int64_t first, int64_t count, float *table) {
     int64_t half = rotary_size / 2;
     float frequencies[ATTENTION_MAX_HEAD_SIZE / 2] = {0};
     for (int64_t i = 0; i < half; i++)
-        frequencies[i] = frequency_of(rope, rotary_size, i);
+        frequencies[i] = frequency_of(rope, divisors, rotary_size, i);
     for (int64_t row = 0; row < count; row++, table += rotary_size)
         for (int64_t i = 0; i < half; i++) {
             float sine, cosine;
@@ -60,4 +66,14 @@ void rope_table_fill(const RopeConfig *rope, int64_t rotary_size, int64_t first,
             table[i] = cosine * (float)rope->attention_factor;
             table[half + i] = sine * (float)rope->attention_factor;
         }
+}
+
+void rope_table_fill(const RopeConfig *rope, int64_t rotary_size, int64_t first, int64_t count,
+                     float *table) {
+    fill(rope, &rope->short_divisors, rotary_size, first, count, table);
+}
+
+void rope_table_fill_long(const RopeConfig *rope, int64_t rotary_size, int64_t first, int64_t count,
+                          float *table) {
+    fill(rope, &rope->long_divisors, rotary_size, first, count, table);
 }

@@ -1,5 +1,5 @@
 /* A transformer block: x += mixer(norm(x)), then x += feed_forward(norm(x)). With a parallel
- * residual both norms take the block's input. */
+ * residual both norms take the block's input. Each branch may end in a norm too, or only in one. */
 #pragma once
 
 #include "models/layers/experts/experts.h"
@@ -10,6 +10,11 @@ typedef struct {
     int layer;
     bool parallel_residual;
     Norm attention_norm, feed_forward_norm;
+    /* With these only a rank's own rows of the stream's gradient are read, here and in the other
+     * blocks, and so only the first block gathers it. */
+    bool post_norms;
+    Norm mixer_post_norm, feed_forward_post_norm;
+    float branch_factor; /* 0 for none */
     Mixer mixer;
     FeedForward feed_forward;
     Experts experts;            /* in its place, if block_has_experts() */
@@ -30,6 +35,8 @@ void block_need_scratch(const Block *block, const Params *params, LinearNeeds *n
 /* How often training exchanges a micro-batch's hidden states among the tensor ranks in it. */
 int block_exchanges(const Block *block, Recompute recompute);
 int block_forward_exchanges(const Block *block); /* of those */
+/* What a tensor rank sends besides, in each pass over the block: forward, again or backward. */
+int64_t block_sum_bytes(const Block *block, int64_t tokens, int tensor_ranks);
 
 Hidden block_forward(const Block *block, const Params *params, const Pass *pass, Hidden hidden);
 /* Takes the gradient of its output, [tokens, hidden], and turns it into that of its input. First

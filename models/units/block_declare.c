@@ -8,20 +8,23 @@
  * declare their own, after these.
  *
  * Q, K and V lie side by side, as do gate and up, and so do their biases. The biases of those five
- * are split like their matrices' rows. Every tensor rank holds the whole of the other vectors, and
- * their gradients are summed over the tensor ranks. */
+ * are split like their matrices' rows. So are the weights of norms that span the heads. Every
+ * tensor rank holds the whole of the other vectors, and their gradients are summed over the tensor
+ * ranks. */
 typedef struct {
     int weights[BLOCK_TENSOR_COUNT], biases[BLOCK_TENSOR_COUNT];
 } BlockTensors;
 
 static bool is_gated(const LayerSpec *spec) {
-    return spec->feed_forward.kind == FEED_FORWARD_SWIGLU;
+    return feed_forward_is_gated(spec->feed_forward.kind);
 }
 
 static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     switch (role) {
     case BLOCK_ATTENTION_NORM:
-    case BLOCK_FEED_FORWARD_NORM: return true;
+    case BLOCK_FEED_FORWARD_NORM: return !spec->no_pre_norms;
+    case BLOCK_ATTENTION_POST_NORM:
+    case BLOCK_FEED_FORWARD_POST_NORM: return spec->post_norms;
     case BLOCK_QUERY:
     case BLOCK_KEY:
     case BLOCK_VALUE:
@@ -51,7 +54,8 @@ static bool has_bias(const ModelConfig *config, const LayerSpec *spec, BlockTens
     }
 }
 
-static Tensor weight_shape(int64_t hidden, const LayerSpec *spec, BlockTensor which) {
+static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, BlockTensor which) {
+    int64_t hidden = config->hidden;
     const AttentionSpec *attention = &spec->attention;
     int64_t wide = spec->feed_forward.width, queries = attention->heads * attention->head_size;
     switch (which) {
@@ -72,10 +76,16 @@ static Tensor weight_shape(int64_t hidden, const LayerSpec *spec, BlockTensor wh
                         .follows = which == BLOCK_UP && is_gated(spec)};
     case BLOCK_DOWN: return (Tensor){.rows = hidden, .columns = wide, .split = SPLIT_COLUMNS};
     case BLOCK_QUERY_NORM:
-    case BLOCK_KEY_NORM: return (Tensor){.rows = attention->head_size};
+    case BLOCK_KEY_NORM:
+        if (attention->qk_norm == QK_NORM_HEAD)
+            return norm_weight(config, attention->head_size);
+        return (Tensor){.rows = which == BLOCK_KEY_NORM ? attention->kv_heads * attention->head_size
+                                                        : queries,
+                        .split = SPLIT_ROWS,
+                        .by_kv_head = which == BLOCK_KEY_NORM};
     case BLOCK_SINKS:
         return (Tensor){.rows = attention->heads, .split = SPLIT_ROWS, .in_hf.bare = true};
-    default: return (Tensor){.rows = hidden};
+    default: return norm_weight(config, hidden);
     }
 }
 
@@ -84,12 +94,14 @@ static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor r
     const FamilyNames *names = config->family->names;
     if (!has_weight(spec, role) || (bias && !has_bias(config, spec, role)))
         return NO_TENSOR;
-    Tensor tensor = weight_shape(config->hidden, spec, role);
+    Tensor tensor = weight_shape(config, spec, role);
     if (names->qkv != QKV_APART && role >= BLOCK_QUERY && role <= BLOCK_VALUE)
         tensor.in_hf =
             (HfLayout){.parts = 3,
                        .part = (int)role - BLOCK_QUERY,
                        .run = names->qkv == QKV_FUSED ? tensor.rows : spec->attention.head_size};
+    if (names->fused_gate && (role == BLOCK_GATE || role == BLOCK_UP))
+        tensor.in_hf = (HfLayout){.parts = 2, .part = (int)role - BLOCK_GATE};
     int index = scope_declare(scope, role, bias ? bias_of(tensor) : tensor);
     Tensor *added = &scope->at->table->tensors[index];
     added->in_hf.transposed = names->transposed && added->is_matrix;
@@ -130,10 +142,10 @@ static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec sp
     spec.kv_heads = max64(spec.kv_heads / ranks, 1);
     SelfAttention attention = {.layer = scope->layer,
                                .spec = spec,
-                               .query_norm = tensors->weights[BLOCK_QUERY_NORM],
-                               .key_norm = tensors->weights[BLOCK_KEY_NORM],
-                               .sinks = tensors->weights[BLOCK_SINKS],
-                               .norm_epsilon = (float)scope->at->config->norm_epsilon};
+                               .norms = {tensors->weights[BLOCK_QUERY_NORM],
+                                         tensors->weights[BLOCK_KEY_NORM],
+                                         (float)scope->at->config->norm_epsilon},
+                               .sinks = tensors->weights[BLOCK_SINKS]};
     attention.qkv = declare_linear(scope, tensors, BLOCK_QUERY, 3);
     attention.output = declare_linear(scope, tensors, BLOCK_OUTPUT, 1);
     return attention;
@@ -166,6 +178,11 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
                    .parallel_residual = spec->parallel_residual,
                    .attention_norm = norm_of(&scope, &tensors, BLOCK_ATTENTION_NORM),
                    .feed_forward_norm = norm_of(&scope, &tensors, BLOCK_FEED_FORWARD_NORM),
+                   .mixer_post_norm = norm_of(&scope, &tensors, BLOCK_ATTENTION_POST_NORM),
+                   .feed_forward_post_norm =
+                       norm_of(&scope, &tensors, BLOCK_FEED_FORWARD_POST_NORM),
+                   .post_norms = spec->post_norms,
+                   .branch_factor = (float)spec->branch_factor,
                    .output_bias = tensors.biases[BLOCK_OUTPUT],
                    .down_bias = tensors.biases[BLOCK_DOWN],
                    .residual_dropout = spec->residual_dropout};

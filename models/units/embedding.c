@@ -24,6 +24,9 @@ Embedding embedding_declare(const Declaration *at) {
                                    ? declare_tensor(at, names->prefix, names->positions, positions)
                                    : NO_TENSOR,
                            .max_positions = config->max_positions,
+                           .factor = config->embedding_by_root ? sqrt((double)config->hidden)
+                                                               : config->embedding_factor,
+                           .rounds_factor = config->embedding_by_root,
                            .dropout = config->embedding_dropout,
                            .tied = config->tied};
     embedding.token_rows = token_rows_declare(at, words, config->lora.embedding_rows);
@@ -31,10 +34,14 @@ Embedding embedding_declare(const Declaration *at) {
 }
 
 static Branch branch_of(const Embedding *embedding, const Pass *pass) {
+    float factor = (float)embedding->factor;
+    if (embedding->rounds_factor && pass->dtype == DTYPE_BF16)
+        factor = bf16_to_float(bf16_from_float(factor));
     return (Branch){.addend = embedding->positions,
                     .first_row = pass->batch.first_position,
                     .period = pass->batch.seq_len,
                     .documents = pass->batch.documents,
+                    .factor = factor,
                     .dropout = pass_dropout(pass, embedding->dropout),
                     .place = pass_mask_place(pass, 0, MASK_EMBEDDING)};
 }

@@ -11,6 +11,8 @@ typedef struct {
     TokenRows token_rows;
     int positions; /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
     int64_t max_positions;
+    double factor;      /* 0 for none */
+    bool rounds_factor; /* to the type of the weights, as transformers does for Gemma */
     double dropout;
     bool tied; /* the head's backward pass writes the words' gradient first */
 } Embedding;

@@ -6,7 +6,7 @@
 Head head_declare(const Declaration *at, const Embedding *embedding) {
     const ModelConfig *config = at->config;
     const FamilyNames *names = config->family->names;
-    Tensor vector = {.rows = config->hidden};
+    Tensor vector = norm_weight(config, config->hidden);
     Norm norm = {.weight = declare_tensor(at, names->prefix, names->final_norm, vector),
                  .bias = NO_TENSOR,
                  .epsilon = (float)config->norm_epsilon};
@@ -20,6 +20,8 @@ Head head_declare(const Declaration *at, const Embedding *embedding) {
     return (Head){.norm = norm,
                   .logits = logits,
                   .tied = config->tied,
+                  .factor = config->logit_divisor > 0 ? (float)(1 / config->logit_divisor) : 1,
+                  .soft_cap = (float)config->logit_cap,
                   .words = declared_part(at, weight).box};
 }
 
@@ -58,19 +60,37 @@ static NormBuffers begin(const Head *head, const HeadParams *params, const Pass 
     return kept;
 }
 
+/* Of `count` tokens from `first` on. The soft cap is a pass of its own, so that each tanh is taken
+ * once, and not in each of the loss's sweeps. */
+static void make_logits(const Head *head, const Params *matrix, const Pass *pass, int64_t first,
+                        int64_t count) {
+    linear_forward(&head->logits, matrix, pass, count, pass_rows(pass, head->normed, first),
+                   head->chunk_logits);
+    if (head->factor != 1 || head->soft_cap > 0)
+        pass->device->backend->scale(pass->device, &(Scale){.dtype = pass->dtype,
+                                                            .tokens = count,
+                                                            .width = head->logits.out,
+                                                            .in_stride = head->logits.out,
+                                                            .out_stride = head->logits.out,
+                                                            .factor = head->factor,
+                                                            .soft_cap = head->soft_cap,
+                                                            .in = head->chunk_logits,
+                                                            .out = head->chunk_logits});
+}
+
 /* Makes a chunk's logits, and gives their loss operation with every tensor rank's statistics. */
 static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const Pass *pass,
                                   const Targets *targets, int64_t first) {
     int64_t count = min64(head->chunk, pass->tokens - first);
     Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
-    linear_forward(&head->logits, matrix, pass, count, pass_rows(pass, head->normed, first),
-                   head->chunk_logits);
+    make_logits(head, matrix, pass, first, count);
     CrossEntropy op = {.dtype = pass->dtype,
                        .tokens = count,
                        .first_id = head->words.row,
                        .classes = head->words.rows,
                        .stride = head->logits.out,
-                       .scale = targets->scale,
+                       .scale = targets->scale * head->factor,
+                       .soft_cap = head->soft_cap,
                        .z_loss = targets->z_loss,
                        .logits = head->chunk_logits,
                        .targets = targets->ids + first,
@@ -131,8 +151,7 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
 
 const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
                              Hidden hidden) {
-    NormBuffers kept = begin(head, params, pass, hidden);
-    linear_forward(&head->logits, matrix_of(head, params), pass, 1,
-                   pass_rows(pass, kept.normed, pass->tokens - 1), head->chunk_logits);
+    begin(head, params, pass, hidden);
+    make_logits(head, matrix_of(head, params), pass, pass->tokens - 1, 1);
     return head->chunk_logits;
 }

@@ -9,7 +9,8 @@ typedef struct {
     Norm norm;
     Linear logits; /* a tied head's weight is the embedding's: one storage, gradient and state */
     bool tied;
-    Box words; /* this tensor rank's */
+    float factor, soft_cap; /* of the logits: 1 and 0 for none */
+    Box words;              /* this tensor rank's */
 
     int64_t chunk;
     float *scale;                /* the norm's */

@@ -64,6 +64,7 @@ typedef struct {
     int64_t stack;                /* the experts whose tensors lie one below the other, or 0 */
     bool is_matrix;               /* matrices are decayed and start random */
     bool is_bias;                 /* starts at 0; other vectors start at 1 */
+    bool plus_one;                /* a norm's weight that is used as 1 + w, and starts at 0 too */
     double std;                   /* of a matrix's first values */
     int unit, group;              /* its unit, and its parameter group */
     bool follows;    /* lies directly after the tensor before it, so that one matmul covers both */

@@ -27,6 +27,8 @@ static Status write_text(const Options *options, Predictor *predictor, int64_t w
     for (int64_t added = 0; added < options->max_new_tokens; added++) {
         if (ids->count - start > window)
             fed = start = ids->count - divide_up(window, 2);
+        if (!predictor_can_extend(predictor, fed - start, ids->count - start))
+            fed = start;
         TRY_OR_DONE(predictor_feed(predictor, ids->items + fed, fed - start, ids->count - fed));
         fed = ids->count;
         TRY_OR_DONE(predictor_logits(predictor, logits, stream->classes));

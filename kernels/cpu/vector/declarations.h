@@ -4,6 +4,8 @@
 #include "kernels/cpu/vector/vector.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/routing.h"
+#include "kernels/scaling.h"
+#include "kernels/wide_norm.h"
 
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 
@@ -14,6 +16,12 @@ void VARIANT(norm_forward)(const NormForward *op);
 void VARIANT(norm_backward)(const NormBackward *op, void *scratch);
 void VARIANT(head_norm_forward)(const HeadNorm *op);
 void VARIANT(head_norm_backward)(const HeadNorm *op, void *scratch);
+void VARIANT(scale)(const Scale *op);
+void VARIANT(clip_forward)(const Clip *op);
+void VARIANT(clip_backward)(const Clip *op);
+void VARIANT(wide_norm_sums)(const WideNorm *op);
+void VARIANT(wide_norm_forward)(const WideNorm *op);
+void VARIANT(wide_norm_backward)(const WideNorm *op, void *scratch);
 void VARIANT(add_rows)(const AddRows *op);
 void VARIANT(sum_rows)(const SumRows *op);
 void VARIANT(grouped_sum_rows)(const GroupedSumRows *op);

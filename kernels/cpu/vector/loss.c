@@ -60,20 +60,28 @@ static float loss_of(LogitStatistics whole) {
     return logf(whole.sum) + (whole.max - whole.target_logit);
 }
 
+INLINE Floats cap_slope(Floats logits, float cap) {
+    Floats ratio = logits * (1 / cap);
+    return larger(1.0f - ratio * ratio, splat(0));
+}
+
 /* Returns the loss. */
 static float row_gradient(const CrossEntropy *op, int64_t t, void *row) {
     const DType dtype = op->dtype;
     const int64_t classes = op->classes, target = op->targets[t] - op->first_id;
     LogitStatistics whole = op->parts ? merge_parts(op, t) : row_statistics(op, t);
-    const float scale = cross_entropy_row_scale(op, t);
+    const float scale = cross_entropy_row_scale(op, t), cap = op->soft_cap;
     float factor = scale / whole.sum * (1 + 2 * op->z_loss * (whole.max + logf(whole.sum)));
     for (int64_t i = 0; i < classes; i += LANES) {
         Floats logits = load_logits(dtype, row, i, classes);
+        Floats gradient = power_of_two((logits - whole.max) * LOG2_E) * factor;
         store_some(dtype, row, i, classes - i,
-                   power_of_two((logits - whole.max) * LOG2_E) * factor);
+                   cap > 0 ? gradient * cap_slope(logits, cap) : gradient);
     }
+    float slope = cap > 0 ? cap_slope(splat(whole.target_logit), cap)[0] : 1;
     if (target >= 0 && target < classes)
-        store_one(dtype, row, target, expf(whole.target_logit - whole.max) * factor - scale);
+        store_one(dtype, row, target,
+                  (expf(whole.target_logit - whole.max) * factor - scale) * slope);
     return loss_of(whole);
 }
 

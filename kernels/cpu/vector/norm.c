@@ -37,12 +37,20 @@ INLINE Row measure(DType dtype, const void *x, int64_t width, float epsilon, con
     return row;
 }
 
-INLINE void normalise(Row row, const void *weight, const void *bias, void *out,
-                      const bool centred) {
+typedef struct {
+    const void *stored; /* NULL for zeros */
+    float offset;
+} Weight;
+
+INLINE Floats load_weight(Row row, Weight weight, int64_t i) {
+    return weight.stored ? load_some(row.dtype, weight.stored, i, row.width - i) + weight.offset
+                         : splat(weight.offset);
+}
+
+INLINE void normalise(Row row, Weight weight, const void *bias, void *out, const bool centred) {
     for (int64_t i = 0; i < row.width; i += LANES) {
         int64_t left = row.width - i;
-        Floats value =
-            deviations(row, i, centred) * row.inverse_rms * load_some(row.dtype, weight, i, left);
+        Floats value = deviations(row, i, centred) * row.inverse_rms * load_weight(row, weight, i);
         store_some(row.dtype, out, i, left,
                    centred ? value + load_some(row.dtype, bias, i, left) : value);
     }
@@ -64,7 +72,8 @@ INLINE void forward_row(const NormForward *op, int64_t t, const bool centred) {
     op->inverse_rms[t] = row.inverse_rms;
     if (centred)
         op->mean[t] = row.mean;
-    normalise(row, op->weight, op->bias, dtype_at(dtype, op->out, t * width), centred);
+    normalise(row, (Weight){op->weight, op->plus_one}, op->bias,
+              dtype_at(dtype, op->out, t * width), centred);
 }
 
 void VARIANT(norm_forward)(const NormForward *op) {
@@ -77,7 +86,8 @@ void VARIANT(norm_forward)(const NormForward *op) {
 }
 
 typedef struct {
-    const void *weight, *d_out, *d_residual;
+    Weight weight;
+    const void *d_out, *d_residual;
     void *d_in; /* may be d_out or d_residual */
     float *d_weight;
 } RowGradients;
@@ -90,7 +100,7 @@ INLINE void backward_row(Row row, RowGradients to, const bool centred) {
     Floats dot = {0}, total = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         Floats d_out = load_some(dtype, to.d_out, i, width - i);
-        Floats weight = load_some(dtype, to.weight, i, width - i);
+        Floats weight = load_weight(row, to.weight, i);
         Floats term = d_out * (deviations(row, i, centred) * row.inverse_rms);
         store(to.d_weight + i, load(to.d_weight + i) + term);
         dot += term * weight;
@@ -98,8 +108,7 @@ INLINE void backward_row(Row row, RowGradients to, const bool centred) {
     }
     float projection = lane_sum(dot) / (float)width, shift = lane_sum(total) / (float)width;
     for (int64_t i = 0; i < width; i += LANES) {
-        Floats g =
-            load_some(dtype, to.d_out, i, width - i) * load_some(dtype, to.weight, i, width - i);
+        Floats g = load_some(dtype, to.d_out, i, width - i) * load_weight(row, to.weight, i);
         if (centred)
             g -= shift;
         Floats d_in =
@@ -129,7 +138,7 @@ static void run_sweep(Sweep sweep, float *partial /* [parts, pitch] */) {
         for (int64_t t = sweep.tokens * part / parts; t < sweep.tokens * (part + 1) / parts; t++)
             sweep.run_token(sweep.op, t, partial + part * pitch);
     }
-    for (int64_t i = 0; i < width; i += LANES) {
+    for (int64_t i = 0; sweep.d_weight && i < width; i += LANES) {
         Floats sum = {0};
         for (int64_t part = 0; part < parts; part++)
             sum += load(partial + part * pitch + i);
@@ -145,9 +154,11 @@ static void backward_token(const void *arguments, int64_t t, float *d_weight) {
     const int64_t at = t * op->width;
     Row row = {dtype, op->width, dtype_at(dtype, op->x, at), op->mean ? op->mean[t] : 0,
                op->inverse_rms[t]};
-    RowGradients to = {op->weight, dtype_at(dtype, op->d_out, at),
+    RowGradients to = {{op->weight, op->plus_one},
+                       dtype_at(dtype, op->d_out, at),
                        op->d_residual ? dtype_at(dtype, op->d_residual, at) : NULL,
-                       dtype_at(dtype, op->d_in, at), d_weight};
+                       dtype_at(dtype, op->d_in, at),
+                       d_weight};
     if (op->mean)
         backward_row(row, to, true);
     else
@@ -173,7 +184,7 @@ void VARIANT(head_norm_forward)(const HeadNorm *op) {
         void *x = dtype_at(dtype, op->x, t * op->stride);
         memcpy(dtype_at(dtype, op->saved, t * width), x, (size_t)(width * dtype_size(dtype)));
         for (int64_t head = 0; head < op->heads; head++)
-            normalise(saved_head(op, t, head), op->weight, NULL,
+            normalise(saved_head(op, t, head), (Weight){op->weight, op->plus_one}, NULL,
                       dtype_at(dtype, x, head * op->head_size), false);
     }
 }
@@ -182,13 +193,64 @@ static void backward_heads(const void *arguments, int64_t t, float *d_weight) {
     const HeadNorm *op = arguments;
     for (int64_t head = 0; head < op->heads; head++) {
         void *d_x = dtype_at(op->dtype, op->x, t * op->stride + head * op->head_size);
-        backward_row(saved_head(op, t, head), (RowGradients){op->weight, d_x, NULL, d_x, d_weight},
-                     false);
+        backward_row(saved_head(op, t, head),
+                     (RowGradients){{op->weight, op->plus_one}, d_x, NULL, d_x, d_weight}, false);
     }
 }
 
 void VARIANT(head_norm_backward)(const HeadNorm *op, void *scratch) {
     run_sweep((Sweep){backward_heads, op, op->tokens, op->tokens * op->heads * op->head_size,
                       op->head_size, op->gradient_dtype, op->d_weight, op->accumulate},
+              scratch);
+}
+
+void VARIANT(wide_norm_sums)(const WideNorm *op) {
+    const DType dtype = op->dtype;
+    const int64_t width = op->width;
+#pragma omp parallel for if (op->tokens * width > PARALLEL_ELEMENTS)
+    for (int64_t t = 0; t < op->tokens; t++) {
+        Floats sum = {0};
+        for (int64_t i = 0; i < width; i += LANES) {
+            Floats x = load_some(dtype, op->x, t * op->stride + i, width - i);
+            sum += x * (op->dots ? load_some(dtype, op->weight, i, width - i) *
+                                       load_some(dtype, op->saved, t * width + i, width - i)
+                                 : x);
+        }
+        (op->dots ? op->dots : op->squares)[t] = lane_sum(sum);
+    }
+}
+
+void VARIANT(wide_norm_forward)(const WideNorm *op) {
+    const DType dtype = op->dtype;
+    const int64_t width = op->width;
+#pragma omp parallel for if (op->tokens * width > PARALLEL_ELEMENTS)
+    for (int64_t t = 0; t < op->tokens; t++) {
+        void *x = dtype_at(dtype, op->x, t * op->stride);
+        memcpy(dtype_at(dtype, op->saved, t * width), x, (size_t)(width * dtype_size(dtype)));
+        normalise((Row){dtype, width, x, 0, wide_norm_inverse_rms(op, t)}, (Weight){op->weight, 0},
+                  NULL, x, false);
+    }
+}
+
+static void backward_wide(const void *arguments, int64_t t, float *d_weight) {
+    const WideNorm *op = arguments;
+    const DType dtype = op->dtype;
+    const int64_t width = op->width;
+    const float r = wide_norm_inverse_rms(op, t),
+                projection = r * op->dots[t] / (float)op->whole_width;
+    void *d_x = dtype_at(dtype, op->x, t * op->stride);
+    for (int64_t i = 0; i < width; i += LANES) {
+        Floats d_out = load_some(dtype, d_x, i, width - i);
+        Floats normalised = load_some(dtype, op->saved, t * width + i, width - i) * r;
+        store(d_weight + i, load(d_weight + i) + d_out * normalised);
+        store_some(
+            dtype, d_x, i, width - i,
+            r * (d_out * load_some(dtype, op->weight, i, width - i) - normalised * projection));
+    }
+}
+
+void VARIANT(wide_norm_backward)(const WideNorm *op, void *scratch) {
+    run_sweep((Sweep){backward_wide, op, op->tokens, op->tokens * op->width, op->width,
+                      op->gradient_dtype, op->d_weight, op->accumulate},
               scratch);
 }

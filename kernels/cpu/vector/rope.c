@@ -6,8 +6,7 @@ void VARIANT(rope)(const Rope *op) {
     const float sign = op->inverse ? -1.0f : 1.0f;
 #pragma omp parallel for if (op->tokens * op->heads * half > PARALLEL_ELEMENTS)
     for (int64_t t = 0; t < op->tokens; t++) {
-        const float *angles =
-            op->table + document_position(&op->documents, t, op->seq_len) * op->rotated;
+        const float *angles = rope_angles(op, t);
         for (int64_t head = 0; head < op->heads; head++) {
             void *x = dtype_at(dtype, op->x, t * op->stride + head * op->head_size);
             for (int64_t i = 0; i < half; i += LANES) {

@@ -10,6 +10,8 @@
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
+#include "kernels/scaling.h"
+#include "kernels/wide_norm.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -34,6 +36,12 @@ void launch_norm_forward(cudaStream_t stream, const NormForward *op);
 void launch_norm_backward(cudaStream_t stream, const NormBackward *op, void *scratch);
 void launch_head_norm_forward(cudaStream_t stream, const HeadNorm *op);
 void launch_head_norm_backward(cudaStream_t stream, const HeadNorm *op, void *scratch);
+void launch_scale(cudaStream_t stream, const Scale *op);
+void launch_clip_forward(cudaStream_t stream, const Clip *op);
+void launch_clip_backward(cudaStream_t stream, const Clip *op);
+void launch_wide_norm_sums(cudaStream_t stream, const WideNorm *op);
+void launch_wide_norm_forward(cudaStream_t stream, const WideNorm *op);
+void launch_wide_norm_backward(cudaStream_t stream, const WideNorm *op, void *scratch);
 
 void launch_add_rows(cudaStream_t stream, const AddRows *op);
 void launch_sum_rows(cudaStream_t stream, const SumRows *op, void *scratch);

@@ -38,7 +38,8 @@ static __device__ __forceinline__ float inverse_rms_of(const HeadNorm &op, Pack<
 template <typename T, int LANES, int N>
 static __global__ void head_norm_forward(HeadNorm op) {
     const Team<LANES, N> team;
-    const Pack<T, N> weight = load<N>((const T *)op.weight, team.column, op.head_size);
+    const Pack<T, N> weight =
+        load<N>((const T *)op.weight, team.column, op.weight ? op.head_size : 0);
     for (int64_t round = 0; round < op.tokens * op.heads; round += team.count) {
         const HeadRow<T> row(op, round + team.number);
         const Pack<T, N> x = load<N>(row.x, team.column, row.size);
@@ -46,7 +47,7 @@ static __global__ void head_norm_forward(HeadNorm op) {
         float out[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            out[i] = x[i] * r * weight[i];
+            out[i] = x[i] * r * (weight[i] + op.plus_one);
         store(row.saved, team.column, row.size, x);
         store(row.x, team.column, row.size, out);
     }
@@ -56,7 +57,8 @@ static __global__ void head_norm_forward(HeadNorm op) {
 template <typename T, int LANES, int N>
 static __global__ void head_norm_backward(HeadNorm op, float *shares) {
     const Team<LANES, N> team;
-    const Pack<T, N> weight = load<N>((const T *)op.weight, team.column, op.head_size);
+    const Pack<T, N> weight =
+        load<N>((const T *)op.weight, team.column, op.weight ? op.head_size : 0);
     float d_weight[N] = {};
     for (int64_t round = 0; round < op.tokens * op.heads; round += team.count) {
         const HeadRow<T> row(op, round + team.number);
@@ -66,12 +68,12 @@ static __global__ void head_norm_backward(HeadNorm op, float *shares) {
         float projection = 0, d_in[N];
 #pragma unroll
         for (int i = 0; i < N; i++)
-            projection += d_out[i] * weight[i] * (x[i] * r);
+            projection += d_out[i] * (weight[i] + op.plus_one) * (x[i] * r);
         projection = lanes_reduce<LANES>(projection, Sum()) / (float)op.head_size;
 #pragma unroll
         for (int i = 0; i < N; i++) {
             d_weight[i] += d_out[i] * (x[i] * r);
-            d_in[i] = r * (d_out[i] * weight[i] - x[i] * r * projection);
+            d_in[i] = r * (d_out[i] * (weight[i] + op.plus_one) - x[i] * r * projection);
         }
         store(row.x, team.column, row.size, d_in);
     }
@@ -93,8 +95,9 @@ static void launch_pass(cudaStream_t stream, const HeadNorm *op, float *scratch)
     }
     const int64_t threads = min64(lanes, SHARING_THREADS * PACK / N);
     LAUNCH_FLAT((head_norm_backward<T, LANES, N>), threads, stream, *op, scratch);
-    launch_sum_shares(stream, {scratch, threads / LANES, op->head_size, op->gradient_dtype,
-                               op->d_weight, op->accumulate});
+    if (op->d_weight)
+        launch_sum_shares(stream, {scratch, threads / LANES, op->head_size, op->gradient_dtype,
+                                   op->d_weight, op->accumulate});
 }
 
 extern "C" void launch_head_norm_forward(cudaStream_t stream, const HeadNorm *op) {

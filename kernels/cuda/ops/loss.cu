@@ -100,6 +100,7 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
         target = -1; /* in a later part, not in this one's padding */
     const float scale = cross_entropy_row_scale(&op, token);
     const float factor = scale / whole.sum * (1 + 2 * op.z_loss * (whole.max + logf(whole.sum)));
+    const float inverse_cap = op.soft_cap > 0 ? 1 / op.soft_cap : 0;
     const int stretch = AHEAD<T> * PACK * blockDim.x;
     for (int64_t begin = round_up(op.stride, stretch) - stretch; begin >= 0; begin -= stretch) {
         Pack<T> packs[AHEAD<T>];
@@ -112,6 +113,13 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
 #pragma unroll
             for (int i = 0; i < PACK; i++)
                 gradient[i] = fast_exp(packs[j][i] - whole.max) * factor - (i == hot ? scale : 0);
+            if (op.soft_cap > 0) {
+#pragma unroll
+                for (int i = 0; i < PACK; i++) {
+                    const float ratio = packs[j][i] * inverse_cap;
+                    gradient[i] *= fmaxf(1 - ratio * ratio, 0);
+                }
+            }
             store(row, column, op.stride, gradient);
         }
     }

@@ -55,7 +55,7 @@ static __device__ __forceinline__ void write_output(const NormForward &op, int64
     float out[PACK];
 #pragma unroll
     for (int i = 0; i < PACK; i++)
-        out[i] = deviation<CENTRED>(x[i], scale) * scale.inverse_rms * weight[i];
+        out[i] = deviation<CENTRED>(x[i], scale) * scale.inverse_rms * (weight[i] + op.plus_one);
     if constexpr (CENTRED) {
         const Pack<T> bias = load((const T *)op.bias, column, op.width);
 #pragma unroll
@@ -105,6 +105,11 @@ extern "C" void launch_norm_forward(cudaStream_t stream, const NormForward *op) 
 template <typename T>
 struct BackwardPacks {
     Pack<T> x, d_out, weight;
+    float offset;
+
+    __device__ __forceinline__ float weighted(int i) const {
+        return d_out[i] * (weight[i] + offset);
+    }
 };
 
 template <typename T>
@@ -112,7 +117,7 @@ static __device__ __forceinline__ BackwardPacks<T> read_packs(const NormBackward
                                                               int64_t column) {
     return {load((const T *)op.x + row, column, op.width),
             load((const T *)op.d_out + row, column, op.width),
-            load((const T *)op.weight, column, op.width)};
+            load((const T *)op.weight, column, op.width), (float)op.plus_one};
 }
 
 /* With g = d_out · weight and x the deviations: the sums, and then the means, of g · x and of g. */
@@ -126,8 +131,8 @@ static __device__ __forceinline__ void add_moments(const BackwardPacks<T> &packs
     float projection = 0;
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
-        projection += packs.d_out[i] * packs.weight[i] * deviation<CENTRED>(packs.x[i], scale);
-        moments.shift += packs.d_out[i] * packs.weight[i];
+        projection += packs.weighted(i) * deviation<CENTRED>(packs.x[i], scale);
+        moments.shift += packs.weighted(i);
     }
     moments.projection += projection;
 }
@@ -146,7 +151,7 @@ write_gradient(const NormBackward &op, int64_t row, int64_t column, const Backwa
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
         const float normalised = deviation<CENTRED>(packs.x[i], scale) * r;
-        const float g = packs.d_out[i] * packs.weight[i];
+        const float g = packs.weighted(i);
         d_weight[i] += packs.d_out[i] * normalised;
         d_in[i] = residual[i] +
                   r * ((CENTRED ? g - means.shift : g) - normalised * (r * means.projection));

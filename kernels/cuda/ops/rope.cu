@@ -11,8 +11,7 @@ static __global__ void rope(Rope op) {
         const int64_t token = item / token_packs;
         const int within = (int)(item % token_packs), column = within % packs * PACK;
         T *head = (T *)op.x + token * op.stride + within / packs * op.head_size;
-        const float *angles =
-            op.table + document_position(&op.documents, token, op.seq_len) * op.rotated;
+        const float *angles = rope_angles(&op, token);
         const Pack<T> low = load(head, column, pairs), high = load(head + pairs, column, pairs);
         const Pack<float> cosines = load(angles, column, pairs);
         const Pack<float> sines = load(angles + pairs, column, pairs);

@@ -1,7 +1,32 @@
-/* SwiGLU. An item is one pack of a token's gates, with the matching pack of its ups. */
-#include "kernels/cuda/common/threads.cuh"
+/* SwiGLU and its variants. An item is one pack of a token's gates, with the matching pack of its
+ * ups. */
+#include "kernels/cuda/common/gelu.cuh"
 
-template <typename T>
+template <GateKind KIND>
+static __device__ __forceinline__ float activate(float gate, float up) {
+    return gate *
+           (KIND == GATE_SILU ? sigmoid(gate) : gate_of(gate, KIND == GATE_GELU_TANH).value) * up;
+}
+
+template <GateKind KIND>
+static __device__ __forceinline__ void differentiate(float gate, float up, float d_out,
+                                                     float &d_gate, float &d_up) {
+    if constexpr (KIND == GATE_SILU) {
+        const float s = sigmoid(gate);
+        d_gate = d_out * up * s * (1 + gate * (1 - s));
+        d_up = d_out * gate * s;
+    } else {
+        const Gate phi = gate_of(gate, KIND == GATE_GELU_TANH);
+        d_gate = d_out * up * (phi.value + gate * phi.slope);
+        d_up = d_out * gate * phi.value;
+    }
+}
+
+/* In GateKind's order. */
+#define VARIANTS(kernel, T)                                                                        \
+    { kernel<T, GATE_SILU>, kernel<T, GATE_GELU_ERF>, kernel<T, GATE_GELU_TANH> }
+
+template <typename T, GateKind KIND>
 static __global__ void swiglu_forward(Swiglu op) {
     const int64_t packs = divide_up(op.width, PACK);
     FOR_EACH_ITEM(item, op.tokens * packs) {
@@ -12,17 +37,19 @@ static __global__ void swiglu_forward(Swiglu op) {
         float out[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++)
-            out[i] = gate[i] * sigmoid(gate[i]) * up[i];
+            out[i] = activate<KIND>(gate[i], up[i]);
         store((T *)op.out + row, column, op.width, out);
     }
 }
 
 extern "C" void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? swiglu_forward<float> : swiglu_forward<Bf16>;
+    void (*const f32[])(Swiglu) = VARIANTS(swiglu_forward, float);
+    void (*const bf16[])(Swiglu) = VARIANTS(swiglu_forward, Bf16);
+    auto kernel = (op->dtype == DTYPE_F32 ? f32 : bf16)[op->gate];
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
-template <typename T>
+template <typename T, GateKind KIND>
 static __global__ void swiglu_backward(Swiglu op) {
     const int64_t packs = divide_up(op.width, PACK);
     FOR_EACH_ITEM(item, op.tokens * packs) {
@@ -33,11 +60,8 @@ static __global__ void swiglu_backward(Swiglu op) {
         const Pack<T> d_out = load((const T *)op.d_out + row, column, op.width);
         float d_gate[PACK], d_up[PACK];
 #pragma unroll
-        for (int i = 0; i < PACK; i++) {
-            const float s = sigmoid(gate[i]);
-            d_gate[i] = d_out[i] * up[i] * s * (1 + gate[i] * (1 - s));
-            d_up[i] = d_out[i] * gate[i] * s;
-        }
+        for (int i = 0; i < PACK; i++)
+            differentiate<KIND>(gate[i], up[i], d_out[i], d_gate[i], d_up[i]);
         T *d_gates = (T *)op.d_gate_up + 2 * row;
         store(d_gates, column, op.width, d_gate);
         store(d_gates + op.width, column, op.width, d_up);
@@ -45,6 +69,8 @@ static __global__ void swiglu_backward(Swiglu op) {
 }
 
 extern "C" void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? swiglu_backward<float> : swiglu_backward<Bf16>;
+    void (*const f32[])(Swiglu) = VARIANTS(swiglu_backward, float);
+    void (*const bf16[])(Swiglu) = VARIANTS(swiglu_backward, Bf16);
+    auto kernel = (op->dtype == DTYPE_F32 ? f32 : bf16)[op->gate];
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }

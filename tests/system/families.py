@@ -1,0 +1,105 @@
+"""One entry for each family that test_family_grid.py holds against transformers.
+
+An entry turns on every unusual setting, with values that show within 19 positions.
+"""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import reference
+from peft_reference import make_adapter, with_adapter
+from product import Run
+
+# pad_token_id would freeze a row of the embedding in transformers.
+COMMON = {"vocab_size": 131, "hidden_size": 64, "intermediate_size": 101, "num_hidden_layers": 3}
+COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+COMMON |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+FULL, SLIDING = "full_attention", "sliding_attention"
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 7, "sliding_window": 5, "attention_bias": True}
+GEMMA |= {"final_logit_softcapping": 3.0, "rms_norm_eps": 1e-3}
+
+
+@dataclass
+class Entry:
+    config: dict  # over COMMON; the entry's name is the model_type unless this has one
+    train: Callable = reference.train  # from train's flags and a model to a Trajectory
+    lora: dict = field(default_factory=dict)  # for PEFT's LoraConfig
+    most_tensor_ranks: int = 4
+
+
+GRID = {
+    "gemma2": Entry(GEMMA | {"attn_logit_softcapping": 2.0, "rope_theta": 50.0}),
+    "gemma3_text": Entry(
+        GEMMA
+        | {"sliding_window_pattern": 2, "hidden_activation": "gelu", "attn_logit_softcapping": 2.0}
+        | {"rope_theta": 300.0, "rope_local_base_freq": 20.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
+    ),
+    "phi3": Entry(
+        {"partial_rotary_factor": 0.5, "sliding_window": 7, "max_position_embeddings": 64}
+        | {"original_max_position_embeddings": 12, "rope_theta": 50.0}
+        | {
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1.0, 1.2, 1.5, 2.0],
+                "long_factor": [2.0, 3.0, 5.0, 8.0],
+            }
+        }
+    ),
+    "olmo2": Entry({"attention_bias": True, "head_dim": 24, "tie_word_embeddings": True}),
+    "olmo3": Entry(
+        {"layer_types": [SLIDING, FULL, SLIDING], "sliding_window": 5}
+        | {"rope_theta": 50.0, "rope_scaling": YARN, "max_position_embeddings": 32}
+    ),
+    "smollm3": Entry(
+        BIASES | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5}
+    ),
+    "granite": Entry(
+        BIASES
+        | {"embedding_multiplier": 5.0, "residual_multiplier": 0.4}
+        | {"attention_multiplier": 0.6, "logits_scaling": 1.7}
+    ),
+}
+
+
+def config_of(name):
+    return copy.deepcopy({"model_type": name} | COMMON | GRID[name].config)
+
+
+class Case:
+    """An entry's model with every tensor jittered, and what transformers makes of training it."""
+
+    def __init__(self, name, job, folder):
+        self.entry = GRID[name]
+        self.folders = (folder / str(number) for number in itertools.count())
+        self.model = reference.make_model(next(self.folders), base=config_of(name))
+        short = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4}
+        self.options = job | short | {"model": self.model}
+
+    def load(self, folder=None):
+        return reference.load(folder or self.model, attn_implementation="eager")
+
+    def run(self, **changes):
+        options = self.options | changes
+        if "tensor_parallel" in options:
+            options["tensor_parallel"] = min(
+                options["tensor_parallel"], self.entry.most_tensor_ranks
+            )
+        return Run(next(self.folders), **options)
+
+    @functools.cached_property
+    def wanted(self):
+        return self.entry.train(self.options, self.load())
+
+    @functools.cached_property
+    def adapter(self):
+        return make_adapter(next(self.folders), self.model, **self.entry.lora)
+
+    @functools.cached_property
+    def wanted_with_adapter(self):
+        return self.entry.train(self.options, with_adapter(self.load(), self.adapter, True))

@@ -1,0 +1,125 @@
+"""Every entry of families.py trains, resumes, tunes, evaluates and generates as in transformers."""
+
+import functools
+import json
+
+import pytest
+import torch
+from bounds import assert_losses_follow_in_bf16
+from families import COMMON, GRID, Case, config_of
+from model_files import build, drive, logits, write_json
+from peft_reference import assert_same_logits, with_adapter
+from product import assert_follows, assert_identical, report, tessera
+from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
+from tokenizers import Tokenizer, decoders, models
+
+EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
+SHARED_HEADS = {"nproc": 4, "tensor_parallel": 4, "recompute": "selective"}
+each = pytest.mark.parametrize("case", GRID, indirect=True)
+
+
+def some(*core):
+    """Runs for these entries and for one other."""
+    return lambda test: pytest.mark.sampled(1, core=lambda case: case in core)(each(test))
+
+
+@pytest.fixture(scope="module")
+def case_named(job, tmp_path_factory):
+    return functools.cache(lambda name: Case(name, job, tmp_path_factory.mktemp("family")))
+
+
+@pytest.fixture
+def case(case_named, request):
+    return case_named(request.param)
+
+
+def export(case, run, **flags):
+    folder = next(case.folders)
+    tessera("export", run.folder, out=folder, dtype="fp32", **flags)
+    return folder
+
+
+def assert_sends_what_was_planned(run):
+    planned = report("plan", **run.options)["bytes_sent"]
+    assert planned["tensor"] == run.metrics()[-1]["tensor_bytes"]
+
+
+@each
+def test_four_ranks_and_their_export_match_transformers(case):
+    run = case.run(**EVERY_AXIS).train()
+    assert_follows(run, case.wanted)
+    assert_same_logits(case.load(export(case, run)), case.wanted.model)
+    assert_sends_what_was_planned(run)
+
+
+@pytest.mark.parametrize("name", GRID)
+def test_the_configuration_keeps_its_meaning_in_every_spelling(name, tmp_path):
+    model = build(config_of(name))
+    spellings = [config_of(name), json.loads(model.config.to_json_string())]
+    first, second = drive([write_json(tmp_path / f"{i}.json", c) for i, c in enumerate(spellings)])
+    assert first == second
+    assert first["parameters"] == model.num_parameters()
+    assert torch.equal(logits(build(first["config"])), logits(model))
+    assert drive([write_json(tmp_path / "again.json", first["config"])]) == [first]
+
+
+@some("olmo2")
+def test_it_resumes_on_three_ranks_after_ranks_that_share_a_head(case):
+    run = case.run(**SHARED_HEADS).train(stop_after=2)
+    assert_sends_what_was_planned(run)
+    assert_follows(run.train(nproc=3, tensor_parallel=1, recompute="none"), case.wanted)
+
+
+@some("gemma2")
+def test_recomputing_and_offloading_change_no_bit(case):
+    kept = case.run(recompute="none").train()
+    for recompute in ("selective", "full"):
+        again = case.run(recompute=recompute, offload="all", offload_horizon=1).train()
+        assert_identical(again, kept)
+
+
+@some()
+def test_bf16_stays_close(case):
+    assert_losses_follow_in_bf16(case.run(precision="bf16").train(), case.wanted)
+
+
+@some("phi3")
+def test_lora_follows_peft_and_exports_both_ways(case):
+    run = case.run(adapter=case.adapter, **EVERY_AXIS).train()
+    wanted = case.wanted_with_adapter
+    assert_follows(run, wanted)
+    assert_same_logits(with_adapter(case.load(), export(case, run, format="adapter")), wanted.model)
+    assert_same_logits(case.load(export(case, run)), wanted.model)
+
+
+@some("phi3")
+def test_packed_documents_are_evaluated_as_if_each_were_alone(case, tmp_path):
+    corpus = Corpus(tmp_path, EXAMPLES, masked=True)
+    flags = {key: case.options[key] for key in ("model", "precision", "device", "threads")}
+    got = report("eval", data=corpus.path, seq_len=SEQ_LEN, nproc=2, tensor_parallel=2, **flags)
+    with torch.no_grad():
+        assert got["loss"] == pytest.approx(corpus.loss(case.load()).item(), rel=1e-5)
+
+
+@some("phi3", "granite")
+def test_generation_gives_the_text_of_transformers_without_a_cache(case, tmp_path):
+    """The text outgrows the windows, and LongRoPE's original positions."""
+    letters = [chr(0x100 + i) for i in range(COMMON["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model, ids = case.load(), torch.tensor([[3, 1, 4], [1, 5, 9], [2, 6, 5]])
+    with torch.no_grad():
+        for _ in range(20):
+            ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    flags = {"tokenizer": tmp_path / "tokenizer.json", "precision": "fp32", "device": "cpu"}
+    for wanted in ("".join(letters[i] for i in row) for row in ids):
+        got = tessera("generate", model=case.model, prompt=wanted[:3], max_new_tokens=20, **flags)
+        assert got.stdout == wanted + "\n"
+
+
+@pytest.mark.simulator
+@some("gemma3_text", "olmo3")
+def test_the_cuda_back_end_matches_transformers(case):
+    run = case.run(device="sim", nproc=2, tensor_parallel=2, recompute="selective")
+    assert_follows(run.train(), case.wanted)

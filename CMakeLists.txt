@@ -54,7 +54,7 @@ endfunction()
 
 tessera_library(base Threads::Threads OpenMP::OpenMP_C m PkgConfig::JANSSON
   PkgConfig::UTF8PROC PkgConfig::ICU PkgConfig::YAML PkgConfig::XXHASH)
-set_source_files_properties(base/normal.c checkpoint/hf/bnb.c PROPERTIES
+set_source_files_properties(base/normal.c checkpoint/safetensors/bnb.c PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 tessera_library(bucket tessera_base PkgConfig::CURL PkgConfig::CRYPTO PkgConfig::XML)
 tessera_library(kernels tessera_base)

@@ -226,12 +226,10 @@ static Status take_adapters_tokenizer(const char *folder, TokenizerFiles *files)
     TokenizerFiles own = {0};
     Status status = tokenizer_files_read(folder, &own);
     if (status == OK && tokenizer_files_have_vocabulary(&own)) {
-        if (own.data[FILE_GENERATION_CONFIG]) {
-            tokenizer_files_free(files);
-            *files = own;
-            return OK;
-        }
-        tokenizer_files_replace(files, &own);
+        if (own.data[FILE_GENERATION_CONFIG])
+            tokenizer_files_take(files, &own);
+        else
+            tokenizer_files_replace(files, &own);
     }
     tokenizer_files_free(&own);
     return status;

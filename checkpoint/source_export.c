@@ -96,6 +96,7 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
     TRY(open_weights(source, request->format));
     Path absolute;
     SavedTokenizer tokenizer;
+    SavedCarried carried = {0};
     ExportedModel model = {.name = source->where.text,
                            .base = base_name(source, &absolute),
                            .config = &source->config,
@@ -106,10 +107,13 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
                            .line = line_of(source),
                            .step = source_checkpoint(source)->step};
     Status status = source_tokenizer(source, &tokenizer);
+    if (status == OK && request->format == EXPORT_MODEL)
+        status = source_carried(source, &carried, &model.carried);
     if (status == OK)
         status = request->format == EXPORT_ADAPTER ? peft_export(&model, request)
                  : source->config.lora.rank        ? merge_export(&model, request)
                                                    : export_model(&model, request);
+    saved_carried_close(&carried);
     saved_tokenizer_free(&tokenizer);
     return status;
 }

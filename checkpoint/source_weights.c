@@ -185,6 +185,14 @@ Status source_read(void *context, int thread, int index, const char *slot, const
     return OK;
 }
 
+Status source_carried(ModelSource *source, SavedCarried *saved, const Carried **carried) {
+    const Checkpoint *top = top_checkpoint(source);
+    bool in_base = !top->manifest || checkpoint_base(top);
+    *carried = in_base && source->base.kind == SOURCE_HUGGING_FACE ? &source->base.import.carried
+                                                                   : &saved->carried;
+    return saved_carried_open(in_base ? &source->base.checkpoint : top, saved);
+}
+
 Status source_record_base(ModelSource *source, Readers readers) {
     return source->base_record ? OK
                                : base_model_record(&source->base, readers, &source->base_record);

@@ -1,6 +1,7 @@
 /* Reading a source's weights. */
 #pragma once
 
+#include "checkpoint/sharded/saved_carried.h"
 #include "checkpoint/source.h"
 
 /* Checks that all the weights are there, and readies the readers' threads. Under a checkpoint that
@@ -13,6 +14,10 @@ Status source_open_own_weights(ModelSource *source, int threads);
 /* A StateSource on a ModelSource. Only a checkpoint that it follows gives more than MASTER_SLOT. */
 Status source_read(void *context, int thread, int index, const char *slot, const Region *region,
                    float *values);
+
+/* Of weights that are open: the tensors that came with them and are only carried. If a checkpoint
+ * holds those they are `saved`'s, which the caller closes even if this fails. */
+Status source_carried(ModelSource *source, SavedCarried *saved, const Carried **carried);
 
 /* Of weights that are open: makes the record of the base, if there is none yet. */
 Status source_record_base(ModelSource *source, Readers readers);

@@ -5,31 +5,36 @@
 #include "base/log.h"
 #include "base/output/draft.h"
 #include "checkpoint/hf/foreign.h"
+#include "checkpoint/hf/hf_layout.h"
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/saved_tokenizer.h"
 #include "models/config/changes.h"
 #include "models/config/config_json.h"
 #include "models/config/presets.h"
+#include "models/config/wrapper.h"
 #include "models/units/decoder.h"
 
-#define QUANTIZATION_KEY "quantization_config"
-
-/* Releases `json`. */
-static Status configure(json_t *json, const Names *changes, const char *from, ModelConfig *config) {
+/* `source` is the config.json that the weights came with, or NULL. Releases `json`. */
+static Status configure(json_t *json, const json_t *source, const Names *changes, const char *from,
+                        ModelConfig *config) {
     Status status = model_config_with_changes(json, changes, config);
     json_decref(json);
-    return error_context(status, "%s", from);
+    return error_context(status == OK ? wrapper_check(source, config) : status, "%s", from);
 }
 
-/* What is read from a quantised folder is plain numbers, so nothing made from it has that key. */
+/* Fresh weights have no towers, so a wrapper's config.json alone stands for its text model. */
 static Status open_config(WholeModel *model, const char *path, const Names *changes,
-                          bool *quantized) {
+                          Quantization *quantization) {
+    json_t *text;
     TRY(json_read(path, &model->file_config));
-    const json_t *quantization = json_present(model->file_config, QUANTIZATION_KEY);
-    if ((*quantized = quantization))
-        TRY(error_context(bnb_check_config(quantization), "%s", path));
-    json_object_del(model->file_config, QUANTIZATION_KEY);
-    return configure(json_deep_copy(model->file_config), changes, path, &model->config);
+    TRY(error_context(quantization_take(model->file_config, quantization), "%s", path));
+    TRY(error_context(wrapper_text_config(model->file_config, &text), "%s", path));
+    if (model->kind == SOURCE_FRESH) {
+        json_decref(model->file_config);
+        model->file_config = json_deep_copy(text);
+    }
+    return configure(text, model->file_config, changes, path, &model->config);
 }
 
 /* A running job may delete the newest between the listing and the opening, for a newer one. */
@@ -55,7 +60,9 @@ Status checkpoint_open_newest(const char *folder, Checkpoint *checkpoint) {
 Status checkpoint_config_with_changes(const Checkpoint *checkpoint, const Names *changes,
                                       ModelConfig *config) {
     const char *folder = checkpoint->folder.text;
-    TRY(configure(model_config_to_json(&checkpoint->config), changes, folder, config));
+    TRY(configure(model_config_to_json(&checkpoint->config),
+                  json_object_get(checkpoint->manifest, SOURCE_CONFIG_KEY), changes, folder,
+                  config));
     if (!model_config_same_shape(config, &checkpoint->config))
         return fail(ERROR_INPUT,
                     "%s has weights, so --model-set cannot change its shape; for fresh weights "
@@ -64,13 +71,13 @@ Status checkpoint_config_with_changes(const Checkpoint *checkpoint, const Names 
     return OK;
 }
 
-static Status open_folder(WholeModel *model, const Names *changes, bool *quantized) {
+static Status open_folder(WholeModel *model, const Names *changes, Quantization *quantization) {
     Path folder = model->where, config = path_join(folder.text, "config.json");
     TRY(draft_check_whole(folder.text));
     if (!is_checkpoint(folder.text) && path_exists(config.text) &&
         !path_exists(path_join(folder.text, "metrics.jsonl").text)) {
         model->kind = SOURCE_HUGGING_FACE;
-        return open_config(model, config.text, changes, quantized);
+        return open_config(model, config.text, changes, quantization);
     }
     model->kind = SOURCE_CHECKPOINT;
     TRY(checkpoint_open_newest(folder.text, &model->checkpoint));
@@ -85,13 +92,14 @@ Status whole_model_locate(const char *name, Path *where) {
                : OK;
 }
 
-static Status find(const char *name, const Names *changes, WholeModel *model, bool *quantized) {
+static Status find(const char *name, const Names *changes, WholeModel *model,
+                   Quantization *quantization) {
     json_t *preset = model_preset(name);
     if (preset) {
         if (path_exists(name))
             log_warning("%s is taken as the preset; for the file or folder, write ./%s", name,
                         name);
-        return configure(preset, changes, name, &model->config);
+        return configure(preset, NULL, changes, name, &model->config);
     }
     TRY(whole_model_locate(name, &model->where));
     if (strcmp(name, model->where.text) != 0 && !path_is_url(model->where.text))
@@ -100,9 +108,9 @@ static Status find(const char *name, const Names *changes, WholeModel *model, bo
         return fail(ERROR_INPUT, "%s is not a file, a folder or a preset (%s)", name,
                     model_preset_names().text);
     if (path_is_folder(model->where.text))
-        return open_folder(model, changes, quantized);
+        return open_folder(model, changes, quantization);
     TRY(foreign_check_file(name));
-    return open_config(model, name, changes, quantized);
+    return open_config(model, name, changes, quantization);
 }
 
 /* The cache holds only the files that were asked for, so a model there is often incomplete. */
@@ -119,15 +127,31 @@ static void list_tensors(WholeModel *model) {
         model->table.tensors[i].storage = STORAGE_BASE;
 }
 
+/* Blocks of another size than ours would be rounded a second time. */
+static bool is_in_our_nf4(const StoredTensor *stored) {
+    const Quantized *quantized = stored->quantized;
+    return quantized && quantized->format == QUANTIZED_NF4 &&
+           quantized->nf4.block_size == NF4_BLOCK;
+}
+
+/* So would those of a stack's slices, unless each ends with a block. */
+static bool files_have_nf4(const Tensor *tensor, const StoredTensor *stored) {
+    if (!stored->slices)
+        return is_in_our_nf4(stored);
+    for (int slice = 0; slice < hf_slices(tensor); slice++)
+        if (!is_in_our_nf4(&stored->slices[slice]))
+            return false;
+    return tensor->in_hf.run * tensor->columns % NF4_BLOCK == 0;
+}
+
 /* The files may leave some matrices unquantised. A plan needs no files, and without them takes all
- * to be quantised. Blocks of another size than ours would be rounded a second time. */
+ * to be quantised. */
 static void mark_quantized(WholeModel *model) {
     bool listed = model->kind == SOURCE_HUGGING_FACE && whole_model_open_weights(model, 1) == OK;
     for (int i = 0; i < model->table.count; i++) {
         Tensor *tensor = &model->table.tensors[i];
-        const BnbTensor *stored = listed ? model->import.tensors[i].quantized : NULL;
         if (is_block_matrix(&model->table, tensor) && tensor_fits_nf4(tensor) &&
-            (!listed || (stored && stored->block_size == NF4_BLOCK)))
+            (!listed || files_have_nf4(tensor, &model->import.tensors[i])))
             tensor->storage = STORAGE_NF4;
     }
     import_close(&model->import);
@@ -135,11 +159,11 @@ static void mark_quantized(WholeModel *model) {
 
 Status whole_model_open(const char *name, const Names *changes, WholeModel *model) {
     *model = (WholeModel){.where = path_format("%s", name)};
-    bool quantized = false;
-    Status status = find(name, changes, model, &quantized);
+    Quantization quantization = {0};
+    Status status = find(name, changes, model, &quantization);
     TRY(model->kind == SOURCE_HUGGING_FACE ? status : suggest_download(model, status));
     list_tensors(model);
-    if (quantized)
+    if (quantization.format == QUANTIZED_NF4)
         mark_quantized(model);
     return OK;
 }

@@ -33,7 +33,10 @@ static Status write_and_publish(ExportContents write, const ExportedModel *model
     TRY_OR_DONE(export_writer_open(request->target, &writer));
     if (request->claim && request->claim->like)
         TRY_OR_DONE(export_writer_imitate(&writer, request->claim->like));
-    file_expect(&writer.file, export_max_bytes(model->table)); /* if it is an archive */
+    int64_t most = export_max_bytes(model->table);
+    for (int i = 0; model->carried && i < model->carried->count; i++)
+        most += model->carried->tensors[i].bytes;
+    file_expect(&writer.file, most); /* if it is an archive */
     TRY_OR_DONE(write(model, request, &writer));
     TRY_OR_DONE(export_writer_finish(&writer));
     status = export_target_publish(model, request, &writer);

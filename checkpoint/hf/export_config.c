@@ -4,6 +4,7 @@
 
 #include "models/config/config_json.h"
 #include "models/config/family.h"
+#include "models/config/wrapper.h"
 
 /* The key that an export adds. */
 #define VERSION_KEY "tessera_version"
@@ -51,14 +52,29 @@ static void add_context_length(const json_t *source, json_t *json) {
         json_object_set(json, "n_ctx", positions);
 }
 
+/* `json` is the text model's, and becomes the wrapper's. */
+static void wrap(const json_t *source, const char *dtype, json_t **json) {
+    json_object_set_new(*json, "dtype", json_string(dtype));
+    json_object_del(*json, "torch_dtype");
+    json_t *outer = wrapper_with_text_config(source, *json);
+    json_decref(*json);
+    *json = outer;
+}
+
 Status export_config(const ModelConfig *config, const SavedTokenizer *saved, DType dtype,
                      json_t **json) {
     const char *name = dtype == DTYPE_F32    ? "float32"
                        : dtype == DTYPE_BF16 ? "bfloat16"
                                              : "float16";
+    json_t *source;
     *json = model_config_to_json(config);
-    add_source_keys(config, saved->source_config, json);
-    add_context_length(saved->source_config, *json);
+    TRY(wrapper_text_config(saved->source_config, &source));
+    add_source_keys(config, source, json);
+    add_context_length(source, *json);
+    json_decref(source);
+    TRY(saved_tokenizer_token_ids(saved, *json));
+    if (wrapper_of(saved->source_config))
+        wrap(saved->source_config, name, json);
     for (int i = 0; i < COUNT_OF(dropped_keys); i++)
         json_object_del(*json, dropped_keys[i]);
     if (saved->from_data)
@@ -66,7 +82,7 @@ Status export_config(const ModelConfig *config, const SavedTokenizer *saved, DTy
     json_object_update_new(*json, json_pack("{s:s, s:s, s:s, s:s}", "dtype", name, "torch_dtype",
                                             name, "transformers_version", TRANSFORMERS_VERSION,
                                             VERSION_KEY, TESSERA_VERSION));
-    return saved_tokenizer_token_ids(saved, *json);
+    return OK;
 }
 
 /* transformers keeps our key when it saves a model of its own, but writes its own version and, from

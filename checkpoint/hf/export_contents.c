@@ -8,7 +8,7 @@
 #include "base/output/stamp.h"
 #include "checkpoint/hf/export_config.h"
 #include "checkpoint/hf/export_writer.h"
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 enum { MAX_CONFIG_BYTES = 1 << 22 };
 

@@ -1,6 +1,7 @@
 /* What is to be exported, and where to. */
 #pragma once
 
+#include "checkpoint/safetensors/carried.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 
 /* Its values are asked for on one thread, in MASTER_SLOT. */
@@ -10,6 +11,7 @@ typedef struct {
     const ModelConfig *config;
     const TensorTable *table;
     const SavedTokenizer *tokenizer;
+    const Carried *carried; /* NULL for an adapter */
     StateSource read;
     void *context;
     uint64_t line; /* the same for the steps of one line of training; 0 for no checkpoint */

@@ -4,7 +4,7 @@
 #include "base/output/stamp.h"
 #include "checkpoint/hf/export_config.h"
 #include "checkpoint/hf/export_contents.h"
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 /* The latest entry of `made` that is at the target; NULL for none. */
 static const json_t *find_made(const json_t *present, const json_t *made) {

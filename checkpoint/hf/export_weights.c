@@ -5,12 +5,14 @@
 
 #include "base/memory.h"
 #include "checkpoint/hf/hf_layout.h"
+#include "models/config/wrapper.h"
 
 _Static_assert(4 * MODEL_MAX_WIDTH <= EXPORT_STRIPE, "a stripe holds a row of any tensor");
 
 /* A tensor of the files. */
 typedef struct {
-    int tensor; /* its first part */
+    bool is_carried;
+    int tensor; /* its first part in the table, or its place among those that are carried */
     int slice;
     DType dtype;
     int64_t bytes;
@@ -20,6 +22,7 @@ typedef struct {
     const ExportedModel *model;
     const ExportRequest *request;
     ExportWriter *output;
+    HfWrapping wrapping;
     Entry *entries;
     int count;
     float *values;   /* [EXPORT_STRIPE] */
@@ -27,12 +30,16 @@ typedef struct {
     void *converted; /* [EXPORT_CHUNK] */
 } Writer;
 
+static Status check_cancelled(const ExportRequest *request) {
+    return request->cancelled && request->cancelled(request->context)
+               ? fail(ERROR_SYSTEM, "it was interrupted")
+               : OK;
+}
+
 static Status fetch(Writer *writer, const Entry *entry, int part, const Region *region,
                     float *values) {
-    const ExportRequest *request = writer->request;
     int index = entry->tensor + part;
-    if (request->cancelled && request->cancelled(request->context))
-        return fail(ERROR_SYSTEM, "it was interrupted");
+    TRY(check_cancelled(writer->request));
     TRY(writer->model->read(writer->model->context, 0, index, MASTER_SLOT, region, values));
     for (int64_t i = 0; entry->dtype == DTYPE_F16 && i < region->count; i++)
         if (isfinite(values[i]) && fabsf(values[i]) >= 65520)
@@ -116,7 +123,15 @@ static Status write_columns(Writer *writer, const Entry *entry) {
     return OK;
 }
 
+static Status pass_on(void *context, const void *data, int64_t bytes) {
+    Writer *writer = context;
+    TRY(check_cancelled(writer->request));
+    return export_writer_append(writer->output, data, bytes);
+}
+
 static Status write_entry(Writer *writer, const Entry *entry) {
+    if (entry->is_carried)
+        return carried_copy(writer->model->carried, entry->tensor, pass_on, writer);
     return writer->model->table->tensors[entry->tensor].in_hf.transposed
                ? write_columns(writer, entry)
                : write_rows(writer, entry);
@@ -124,8 +139,22 @@ static Status write_entry(Writer *writer, const Entry *entry) {
 
 static Path name_of(const Writer *writer, const Entry *entry) {
     const TensorTable *table = writer->model->table;
-    return hf_name_in_files(table,
-                            hf_slice_name(&table->tensors[entry->tensor], entry->slice).text);
+    if (entry->is_carried)
+        return path_format("%s", writer->model->carried->tensors[entry->tensor].name);
+    Path name = hf_slice_name(&table->tensors[entry->tensor], entry->slice);
+    return hf_name_wrapped(table, hf_name_in_files(table, name.text).text, writer->wrapping);
+}
+
+static void describe(const Writer *writer, const Entry *entry, SafetensorsHeader *header) {
+    const ExportedModel *model = writer->model;
+    Path name = name_of(writer, entry);
+    if (entry->is_carried)
+        safetensors_add_entry(header, name.text, model->carried->tensors[entry->tensor].entry,
+                              entry->bytes);
+    else
+        safetensors_add(header, name.text,
+                        hf_shape(&model->table->tensors[entry->tensor], entry->slice),
+                        entry->dtype);
 }
 
 /* Where the file that starts with entry `first` ends. */
@@ -141,18 +170,15 @@ static int file_end(const Writer *writer, int first) {
 
 static Status write_file(Writer *writer, const char *name, SafetensorsHeader header, int first,
                          int end) {
-    const Tensor *tensors = writer->model->table->tensors;
-    const Entry *entries = writer->entries;
-    for (const Entry *entry = entries + first; entry < entries + end; entry++)
-        safetensors_add(&header, name_of(writer, entry).text,
-                        hf_shape(&tensors[entry->tensor], entry->slice), entry->dtype);
+    for (int i = first; i < end; i++)
+        describe(writer, &writer->entries[i], &header);
     int64_t bytes;
     char *text = safetensors_finish(&header, &bytes);
     Status status;
     TRY_OR_DONE(export_writer_add(writer->output, name, bytes + header.data_bytes));
     TRY_OR_DONE(export_writer_append(writer->output, text, bytes));
     for (int i = first; i < end; i++)
-        TRY_OR_DONE(write_entry(writer, &entries[i]));
+        TRY_OR_DONE(write_entry(writer, &writer->entries[i]));
 done:
     free(text);
     return status;
@@ -171,8 +197,9 @@ static Status write_index(Writer *writer, json_t *weight_map) {
 static void add_entry(Writer *writer, int index, int slice) {
     const Tensor *tensor = &writer->model->table->tensors[index];
     DType dtype = tensor->in_hf.fp32 ? DTYPE_F32 : writer->request->dtype;
-    APPEND(writer->entries, writer->count) = (Entry){
-        index, slice, dtype, file_shape_elements(hf_shape(tensor, slice)) * dtype_size(dtype)};
+    APPEND(writer->entries, writer->count) =
+        (Entry){false, index, slice, dtype,
+                file_shape_elements(hf_shape(tensor, slice)) * dtype_size(dtype)};
 }
 
 static Writer writer_open(const ExportedModel *model, const ExportRequest *request,
@@ -190,6 +217,9 @@ static Writer writer_open(const ExportedModel *model, const ExportRequest *reque
                 add_entry(&writer, i, slice);
         else
             add_entry(&writer, i, HF_WHOLE);
+    for (int i = 0; model->carried && i < model->carried->count; i++)
+        APPEND(writer.entries, writer.count) =
+            (Entry){.is_carried = true, .tensor = i, .bytes = model->carried->tensors[i].bytes};
     return writer;
 }
 
@@ -200,10 +230,22 @@ static void writer_close(Writer *writer) {
     free(writer->converted);
 }
 
+/* The text model's names go with the towers', which are as the source had them. */
+static HfWrapping wrapping_of(const ExportedModel *model) {
+    const Wrapper *wrapper = wrapper_of(model->tokenizer->source_config);
+    const Carried *carried = model->carried;
+    const char *prefix = model->table->prefix;
+    if (!wrapper)
+        return HF_ALONE;
+    bool is_new = carried->count && strncmp(carried->tensors->name, prefix, strlen(prefix)) == 0;
+    return wrapper->old_names && !is_new ? HF_WRAPPED_OLD : HF_WRAPPED;
+}
+
 Status export_weights(const ExportedModel *model, const ExportRequest *request,
                       ExportWriter *output) {
     Status status = OK;
     Writer writer = writer_open(model, request, output);
+    writer.wrapping = wrapping_of(model);
     json_t *weight_map = json_object();
     int files = 0;
     for (int first = 0; first < writer.count; first = file_end(&writer, first))

@@ -2,7 +2,7 @@
 
 #include <fnmatch.h>
 
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 #define PICKLED                                                                                    \
     "pickled weights, which can run code and are not read; load the model in transformers and "    \

@@ -27,12 +27,22 @@ static Path replaced(const char *name, const char *old, const char *new) {
               : path_format("%s", name);
 }
 
+Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrapping) {
+    size_t prefix = strlen(table->prefix);
+    if (wrapping == HF_WRAPPED_OLD)
+        return path_format(TEXT_MODULE "%s", name);
+    return wrapping == HF_WRAPPED && strncmp(name, table->prefix, prefix) == 0
+               ? path_format("%s" TEXT_MODULE "%s", table->prefix, name + prefix)
+               : path_format("%s", name);
+}
+
 Path hf_name_in_files(const TensorTable *table, const char *name) {
     return replaced(name, table->renamed.in_memory, table->renamed.in_files);
 }
 
 Path hf_name_in_memory(const TensorTable *table, const char *name) {
-    return replaced(name, table->renamed.in_files, table->renamed.in_memory);
+    return replaced(replaced(name, table->wrappable ? TEXT_MODULE : NULL, "").text,
+                    table->renamed.in_files, table->renamed.in_memory);
 }
 
 /* The rows that the first `parts` parts have in one turn. */

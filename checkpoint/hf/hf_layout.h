@@ -4,7 +4,7 @@
  * stack may instead be kept apart, in slices: a tensor for each expert's gate, up or down. */
 #pragma once
 
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 #include "shard/parallel/tensor_table.h"
 
 /* The head's name inside transformers 5, whatever a family's files call it. */
@@ -25,8 +25,19 @@ bool hf_is_published_apart(const Tensor *tensor);
 /* As hf_name(), for a slice or HF_WHOLE. */
 Path hf_slice_name(const Tensor *tensor, int slice);
 
-/* A name in memory as the published files spell it, and the other way round. */
+/* A wrapper's name for the text model, and where it puts that. */
+#define TEXT_MODULE "language_model."
+typedef enum {
+    HF_ALONE,       /* model.norm, lm_head */
+    HF_WRAPPED,     /* model.language_model.norm, lm_head */
+    HF_WRAPPED_OLD, /* language_model.model.norm, language_model.lm_head */
+} HfWrapping;
+
+/* A name of the text model's within a wrapper. */
+Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrapping);
+/* A name in memory as the published files spell it. */
 Path hf_name_in_files(const TensorTable *table, const char *name);
+/* Undoes both. */
 Path hf_name_in_memory(const TensorTable *table, const char *name);
 
 /* The rows of one matrix, with all its parts, before any transposing. */

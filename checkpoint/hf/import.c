@@ -9,18 +9,11 @@
 
 enum { READ_ELEMENTS = 1 << 14 };
 
-/* A file's entries, and where their data starts. */
-typedef struct {
-    json_t *entries;
-    int64_t start;
-} Header;
-
-/* The parts of a quantised tensor may lie in several files, so all headers are read first. */
 typedef struct {
     Import *import;
-    Header *headers; /* by file */
-    int count;
-    BnbIndex bnb;
+    const json_t *names;
+    Quantization quantization;
+    bool is_wrapped; /* the files have a text model within a larger one */
 } Listing;
 
 /* Each name that a file may use, as import_open_some() takes them. A slice's number, from 1, is
@@ -51,37 +44,41 @@ static bool is_buffer(const FamilyNames *family, const char *name) {
     return false;
 }
 
-/* bitsandbytes has turned a transposed matrix back. */
-static Status locate_quantized(const Listing *listing, const char *name, const Tensor *tensor,
-                               int slice, StoredTensor *stored) {
-    BnbTensor found;
-    int64_t rows = hf_rows(tensor, slice);
-    if (tensor->in_hf.stack && slice == HF_WHOLE)
-        return fail(ERROR_INPUT, "a fused stack of experts cannot be read in NF4");
-    TRY(bnb_locate(&listing->bnb, listing->import->files, name, &found));
-    if (found.rows != rows || found.columns != tensor->columns)
-        return fail(ERROR_INPUT,
-                    "its shape is [%lld, %lld], and the configuration makes it [%lld, %lld]",
-                    (long long)found.rows, (long long)found.columns, (long long)rows,
-                    (long long)tensor->columns);
-    for (int part = 0; part < tensor->in_hf.parts; part++)
-        *(stored[part].quantized = NEW(BnbTensor, 1)) = found;
-    return OK;
+static bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
 }
 
-static Status add_tensor(const Listing *listing, const json_t *known, int file, const char *name) {
+/* Of a name that is not the model's. */
+static bool is_carried(const Listing *listing, const char *name) {
+    const FamilyNames *family = listing->import->config->family->names;
+    for (int i = 0; i < COUNT_OF(family->carried) && family->carried[i]; i++)
+        if (starts_with(name, family->carried[i]))
+            return true;
+    return listing->is_wrapped && !strstr(name, TEXT_MODULE) && !strstr(name, HEAD_MODULE);
+}
+
+static Status locate(const Listing *listing, const char *name, const Tensor *tensor, int slice,
+                     StoredTensor *stored) {
+    const WeightFiles *files = &listing->import->files;
+    FileEntry entry = weight_files_find(files, name, "");
+    FileShape shape = hf_shape(tensor, slice);
+    *stored = (StoredTensor){.found = true, .place = entry.place};
+    TRY(quantized_locate(files, &listing->quantization, name, &stored->quantized));
+    if (!stored->quantized)
+        return safetensors_check(entry.json, shape, &stored->dtype);
+    if (tensor->in_hf.transposed && tensor->is_matrix &&
+        quantized_is_turned_back(stored->quantized)) {
+        shape.sizes[shape.count - 2] = hf_rows(tensor, slice);
+        shape.sizes[shape.count - 1] = tensor->columns;
+    }
+    return file_shape_check(stored->quantized->shape, shape);
+}
+
+static Status add_known(const Listing *listing, const char *name, json_int_t number) {
     Import *import = listing->import;
-    if (!known)
-        return fail(ERROR_INPUT,
-                    "the %s that config.json describes has no such tensor; give the weights and "
-                    "the config.json of one language model, unquantised or in NF4",
-                    import->config->family->architecture);
-    json_int_t number = json_integer_value(known), count = import->table->count;
-    if (number == IMPORT_IGNORED)
-        return OK;
     bool is_copy = number == IMPORT_TIED_COPY;
-    int index = is_copy ? EMBEDDING_TENSOR : (int)(number % count),
-        slice = is_copy ? HF_WHOLE : (int)(number / count) - 1;
+    int index = is_copy ? EMBEDDING_TENSOR : (int)(number % import->table->count),
+        slice = is_copy ? HF_WHOLE : (int)(number / import->table->count) - 1;
     const Tensor *tensor = &import->table->tensors[index];
     StoredTensor *stored = is_copy ? &import->tied_copy : &import->tensors[index];
     if (stored->found && (slice == HF_WHOLE) == (stored->slices != NULL))
@@ -92,109 +89,85 @@ static Status add_tensor(const Listing *listing, const json_t *known, int file, 
         stored = &stored->slices[slice];
     }
     if (stored->found)
-        return fail(ERROR_INPUT, "it is also in %s", import->files[stored->file].path);
-    const Header *header = &listing->headers[file];
-    StoredTensor place = {.found = true, .file = file};
-    bool quantized = bnb_is_quantized(&listing->bnb, name);
-    if (!quantized)
-        TRY(safetensors_locate(json_object_get(header->entries, name), hf_shape(tensor, slice),
-                               &place.dtype, &place.offset));
-    place.offset += header->start;
+        return fail(ERROR_INPUT, "it is also in %s", import->files.files[stored->place.file].path);
     for (int part = 0; part < tensor->in_hf.parts; part++)
-        stored[part] = place;
-    return quantized ? locate_quantized(listing, name, tensor, slice, stored) : OK;
-}
-
-static Status add_tensors(const Listing *listing, const json_t *names) {
-    const Import *import = listing->import;
-    for (int file = 0; file < listing->count; file++) {
-        const char *name;
-        json_t *entry;
-        json_object_foreach(listing->headers[file].entries, name, entry) {
-            if (!is_buffer(import->config->family->names, name) &&
-                !bnb_is_companion(&listing->bnb, name))
-                TRY(error_context(
-                    add_tensor(listing,
-                               json_object_get(names, hf_name_in_memory(import->table, name).text),
-                               file, name),
-                    "%s: %.200s", import->files[file].path, name));
-        }
-    }
+        TRY(locate(listing, name, tensor, slice, &stored[part]));
     return OK;
 }
 
-static Status add_file(Listing *listing, const char *path) {
-    File file;
-    Header header;
-    TRY(file_open(path, &file));
-    APPEND(listing->import->files, listing->import->file_count) = file;
-    TRY(error_context(safetensors_read_header(&file, &header.entries, &header.start), "%s", path));
-    APPEND(listing->headers, listing->count) = header;
-    return error_context(
-        bnb_index_add(&listing->bnb, header.entries, listing->count - 1, header.start), "%s", path);
+static Status add_tensor(const Listing *listing, const char *name) {
+    Import *import = listing->import;
+    const Family *family = import->config->family;
+    if (quantized_is_companion(&import->files, &listing->quantization, name))
+        return OK;
+    Path plain = quantized_plain_name(&listing->quantization, name);
+    const json_t *known =
+        json_object_get(listing->names, hf_name_in_memory(import->table, plain.text).text);
+    if (known)
+        return json_integer_value(known) == IMPORT_IGNORED
+                   ? OK
+                   : add_known(listing, name, json_integer_value(known));
+    if (is_carried(listing, name))
+        return carried_add(&import->carried, &import->files, &listing->quantization, name);
+    return is_buffer(family->names, name)
+               ? OK
+               : fail(ERROR_INPUT,
+                      "the %s that config.json describes has no such tensor; give the weights and "
+                      "the config.json of one language model",
+                      family->architecture);
 }
 
-static Status add_indexed_files(Listing *listing, const char *folder) {
-    Path path = path_join(folder, SAFETENSORS_INDEX_NAME);
-    json_t *index, *entry;
-    TRY(json_read(path.text, &index));
-    json_t *map = json_object_get(index, "weight_map"), *seen = json_object();
-    const char *tensor;
-    Status status =
-        json_object_size(map) ? OK : fail(ERROR_INPUT, "%s has no weight_map", path.text);
-    json_object_foreach(map, tensor, entry) {
-        const char *name = json_string_value(entry);
-        if (!name || strchr(name, '/'))
-            TRY_OR_DONE(fail(ERROR_INPUT, "%s: the file of %.200s is not a name in this folder",
-                             path.text, tensor));
-        if (json_object_get(seen, name))
-            continue;
-        json_object_set_new(seen, name, json_true());
-        if (!path_exists(path_join(folder, name).text))
-            TRY_OR_DONE(fail(ERROR_INPUT, "%s lists %.200s, which is missing; download or copy it",
-                             path.text, name));
-        TRY_OR_DONE(add_file(listing, path_join(folder, name).text));
+static Status add_tensors(Listing *listing) {
+    Import *import = listing->import;
+    WeightFiles *files = &import->files;
+    const char *name;
+    json_t *entry;
+    json_object_foreach(files->tensors, name, entry) {
+        listing->is_wrapped |= import->table->wrappable && strstr(name, TEXT_MODULE);
     }
-done:
-    json_decref(seen);
-    json_decref(index);
-    return status;
-}
-
-static Status add_files(Listing *listing, const char *folder) {
-    if (path_exists(path_join(folder, SAFETENSORS_NAME).text))
-        return add_file(listing, path_join(folder, SAFETENSORS_NAME).text);
-    if (path_exists(path_join(folder, SAFETENSORS_INDEX_NAME).text))
-        return add_indexed_files(listing, folder);
-    TRY(foreign_check_folder(folder));
-    return fail(ERROR_INPUT,
-                "%s has no " SAFETENSORS_NAME "; for fresh weights give its config.json", folder);
-}
-
-/* `list` adds the files at `path`. */
-static Status open_listed(Status (*list)(Listing *, const char *), const char *path,
-                          const json_t *names, Import *import) {
-    import->tensors = NEW(StoredTensor, import->table->count);
-    Listing listing = {.import = import};
-    Status status = list(&listing, path);
-    if (status == OK)
-        status = add_tensors(&listing, names);
-    for (int i = 0; i < listing.count; i++)
-        json_decref(listing.headers[i].entries);
-    free(listing.headers);
-    bnb_index_free(&listing.bnb);
+    json_object_foreach(files->tensors, name, entry) {
+        Status status = add_tensor(listing, name);
+        if (status != OK)
+            return error_context(status, "%s: %.200s",
+                                 files->files[weight_files_find(files, name, "").place.file].path,
+                                 name);
+    }
+    weight_files_forget_names(files);
     /* Of two tied tensors, some writers keep the head. */
     if (!import->tensors[EMBEDDING_TENSOR].found) {
         import->tensors[EMBEDDING_TENSOR] = import->tied_copy;
         import->tied_copy = (StoredTensor){0};
     }
-    return status;
+    return OK;
+}
+
+static Status add_files(WeightFiles *files, const char *folder) {
+    if (path_exists(path_join(folder, SAFETENSORS_NAME).text))
+        return weight_files_add(files, path_join(folder, SAFETENSORS_NAME).text);
+    if (path_exists(path_join(folder, SAFETENSORS_INDEX_NAME).text))
+        return weight_files_add_indexed(files, folder);
+    TRY(foreign_check_folder(folder));
+    return fail(ERROR_INPUT,
+                "%s has no " SAFETENSORS_NAME "; for fresh weights give its config.json", folder);
+}
+
+static Status read_quantization(const char *folder, Quantization *quantization) {
+    Path path = path_join(folder, "config.json");
+    json_t *config;
+    if (!path_exists(path.text))
+        return OK;
+    TRY(json_read(path.text, &config));
+    Status status = quantization_take(config, quantization);
+    json_decref(config);
+    return error_context(status, "%s", path.text);
 }
 
 Status import_open_some(const char *path, const json_t *names, const ModelConfig *config,
                         const TensorTable *table, Import *import) {
-    *import = (Import){.config = config, .table = table};
-    return open_listed(add_file, path, names, import);
+    *import =
+        (Import){.config = config, .table = table, .tensors = NEW(StoredTensor, table->count)};
+    TRY(weight_files_add(&import->files, path));
+    return add_tensors(&(Listing){.import = import, .names = names});
 }
 
 static Status check_found(const Import *import, int index) {
@@ -215,9 +188,14 @@ static Status check_found(const Import *import, int index) {
 
 Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
                    Import *import) {
-    *import = (Import){.config = config, .table = table};
+    *import =
+        (Import){.config = config, .table = table, .tensors = NEW(StoredTensor, table->count)};
+    Listing listing = {.import = import};
+    TRY(add_files(&import->files, folder));
+    TRY(read_quantization(folder, &listing.quantization));
     json_t *names = names_of(config, table);
-    Status status = open_listed(add_files, folder, names, import);
+    listing.names = names;
+    Status status = add_tensors(&listing);
     json_decref(names);
     TRY(status);
     for (int i = 0; i < table->count; i++)
@@ -226,9 +204,8 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
 }
 
 void import_close(Import *import) {
-    for (int i = 0; i < import->file_count; i++)
-        file_close(&import->files[i]);
-    free(import->files);
+    carried_free(&import->carried);
+    weight_files_close(&import->files);
     for (int i = 0; import->tensors && i < import->table->count; i++) {
         StoredTensor *stored = &import->tensors[i];
         for (int slice = 0; stored->slices && slice < hf_slices(&import->table->tensors[i]);
@@ -246,11 +223,10 @@ void import_close(Import *import) {
 static Status read_values(const Import *import, const StoredTensor *stored, int64_t position,
                           int64_t count, float *values) {
     if (stored->quantized)
-        return bnb_read(import->files, stored->quantized, position, count, values);
+        return quantized_read(&import->files, stored->quantized, position, count, values);
     char raw[4 * READ_ELEMENTS];
     int64_t size = dtype_size(stored->dtype);
-    TRY(file_read(&import->files[stored->file], stored->offset + position * size, raw,
-                  count * size));
+    TRY(weight_files_read(&import->files, stored->place, position * size, raw, count * size));
     dtype_to_floats(values, stored->dtype, raw, count);
     return OK;
 }
@@ -264,7 +240,8 @@ static Status check_tied_copy(const Import *import, int64_t position, int64_t co
     return fail(ERROR_INPUT,
                 "%s: %s.weight differs from the embedding that it is tied to; set "
                 "tie_word_embeddings to false",
-                import->files[import->tied_copy.file].path, import->config->family->names->head);
+                import->files.files[import->tied_copy.place.file].path,
+                import->config->family->names->head);
 }
 
 /* Of a region within one slice, if the tensor is in slices. */
@@ -313,12 +290,12 @@ static Status read_columns(const Import *import, int index, const StoredTensor *
 
 static Status read_stored(const Import *import, int index, const StoredTensor *stored,
                           const Region *region, float *values) {
-    Status status = import->table->tensors[index].in_hf.transposed && !stored->quantized
+    Status status = import->table->tensors[index].in_hf.transposed &&
+                            !quantized_is_turned_back(stored->quantized)
                         ? read_columns(import, index, stored, region, values)
                         : read_rows(import, index, stored, region, values);
-    for (int file = 0; file < import->file_count; file++)
-        if (file == stored->file || stored->quantized) /* whose parts may be in any file */
-            TRY(file_check_unchanged(&import->files[file]));
+    TRY(stored->quantized ? quantized_check_unchanged(&import->files, stored->quantized)
+                          : file_check_unchanged(&import->files.files[stored->place.file]));
     return status;
 }
 

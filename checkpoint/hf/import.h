@@ -1,34 +1,34 @@
 /* A Hugging Face folder's weights: model.safetensors, or the files that its index lists. */
 #pragma once
 
-#include "checkpoint/hf/bnb.h"
+#include "checkpoint/safetensors/carried.h"
+#include "checkpoint/safetensors/quantized.h"
 #include "models/config/config.h"
 #include "shard/parallel/tensor_table.h"
 
 typedef struct StoredTensor {
     bool found;
-    int file;
+    FilePlace place;
     DType dtype;
-    int64_t offset;       /* of its data in the file */
-    BnbTensor *quantized; /* NULL unless bitsandbytes stored it, in place of the three above */
+    Quantized *quantized;        /* NULL if it is not, and otherwise in place of the two above */
     struct StoredTensor *slices; /* NULL unless it is a stack that is kept apart, in these */
 } StoredTensor;
 
 typedef struct {
     const ModelConfig *config;
     const TensorTable *table;
-    File *files;
-    int file_count;
+    WeightFiles files;
     StoredTensor *tensors;  /* by the table's index; the parts of a fused one are all the same */
     StoredTensor tied_copy; /* a tied head that was saved as well */
+    Carried carried;
 } Import;
 
-/* Every tensor of the table must be there with its shape, and nothing else may be but the family's
- * known buffers. Close it even if this fails. */
+/* Every tensor of the table must be there with its shape. Nothing else may be, but the family's
+ * known buffers and what is carried. Close it even if this fails. */
 Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
                    Import *import);
-/* The same for one file that has only some of the tensors, under other `names`: each has the index
- * of its tensor's first part, or one of these. */
+/* The same for one file that has only some of the tensors, under other `names`, as they are in
+ * memory: each has the index of its tensor's first part, or one of these. */
 enum { IMPORT_TIED_COPY = -1, IMPORT_IGNORED = -2 };
 Status import_open_some(const char *path, const json_t *names, const ModelConfig *config,
                         const TensorTable *table, Import *import);

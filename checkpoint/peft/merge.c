@@ -119,6 +119,7 @@ Status merge_export(const ExportedModel *adapted, const ExportRequest *request) 
                                                   .config = &config,
                                                   .table = &merge.table,
                                                   .tokenizer = adapted->tokenizer,
+                                                  .carried = adapted->carried,
                                                   .read = read_merged,
                                                   .context = &merge},
                                  request);

@@ -38,7 +38,8 @@ static bool take_manifest(Names *names) {
 }
 
 static bool is_saved_name(const char *name) {
-    return fnmatch("@(shard-+([0-9]).zst|" TOKENIZER_FOLDER "/*)", name, FNM_EXTMATCH) == 0;
+    return fnmatch("@(shard-+([0-9]).zst|" CARRIED_NAME "|" TOKENIZER_FOLDER "/*)", name,
+                   FNM_EXTMATCH) == 0;
 }
 
 static Status clear_unless_committed(const char *url) {
@@ -62,6 +63,8 @@ static Status settle(const char *url) {
     json_decref(marker);
     for (int rank = 0; is_ours && rank < ranks; rank++)
         upload_abort_abandoned(path_format("%s/" SHARD_NAME, url, rank).text);
+    if (is_ours && ranks > 0)
+        upload_abort_abandoned(path_join(url, CARRIED_NAME).text);
     return is_ours ? clear_unless_committed(url) : OK;
 }
 

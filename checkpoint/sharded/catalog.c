@@ -163,7 +163,8 @@ Status catalog_set_aside(const char *folder, int64_t step) {
 
 /* NFS gives such names to files that were deleted while they were open. */
 static bool is_saved_name(const char *name) {
-    return matches("@(" MANIFEST_NAME "|." MANIFEST_NAME ".partial|shard-+([0-9]).zst|.nfs*)",
+    return matches("@(" MANIFEST_NAME "|." MANIFEST_NAME ".partial|" CARRIED_NAME
+                   "|shard-+([0-9]).zst|.nfs*)",
                    name);
 }
 

@@ -9,6 +9,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endi
 #define CHECKPOINT_FORMAT "tessera-checkpoint"
 #define MANIFEST_NAME "manifest.json"
 #define SHARD_NAME "shard-%05d.zst"
+#define CARRIED_NAME "carried.safetensors"
 #define STEP_NAME "step-%08lld"
 #define FOOTER_MAGIC 0x184D2A54u /* one of zstd's skippable frames */
 

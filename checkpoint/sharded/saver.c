@@ -39,6 +39,7 @@ static Status commit(const Saver *saver, const char *partial, const ShardSummary
     TRY(request->permit(request->context));
     TRY(request->secure(request->context));
     TRY(saved_tokenizer_save(request->tokenizer, partial, request->description));
+    TRY(saved_carried_save(request->carried, partial, request->description));
     TRY(request->permit(request->context)); /* in a bucket, the manifest commits */
     TRY(manifest_write(partial, request->description, saver->output.groups, shards, count));
     TRY(folder_sync(partial));

@@ -11,6 +11,7 @@
 
 #include "base/json.h"
 #include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/saved_carried.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "checkpoint/sharded/shard_output.h"
 #include "shard/cluster/control.h"
@@ -20,6 +21,7 @@ typedef struct {
     int64_t step;
     json_t *description;             /* the manifest's other keys; the saver releases it */
     const SavedTokenizer *tokenizer; /* rank 0 writes it; it must outlive the save */
+    const SavedCarried *carried;     /* likewise */
     /* On rank 0's saving thread. The first may refuse the save, before it touches the folder and
      * before the commit. The second makes durable what must be if the checkpoint is. */
     Status (*permit)(void *context);

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 
 #define MAX_FILE_BYTES (128 * MIB)
+#define PROCESSOR_NAMES "*processor_config.json"
 
 static const char *const names[TOKENIZER_FILE_COUNT] = {
     [FILE_TOKENIZER] = "tokenizer.json",
@@ -34,6 +35,7 @@ static const char *const other_names[] = {
     "sentencepiece*.model",
     "vocab.txt",
     "tokenization_*.py",
+    PROCESSOR_NAMES,
 };
 
 const char *tokenizer_file_name(TokenizerFile file) {
@@ -195,9 +197,11 @@ void tokenizer_files_default_generation(TokenizerFiles *files, const json_t *con
     if (files->data[FILE_GENERATION_CONFIG] || !config)
         return;
     json_t *generation = json_object();
-    for (int i = 0; i < COUNT_OF(keys); i++)
-        if (json_present(config, keys[i]))
-            json_object_set(generation, keys[i], json_present(config, keys[i]));
+    const json_t *levels[] = {json_object_get(config, "text_config"), config};
+    for (int level = 0; level < COUNT_OF(levels); level++)
+        for (int i = 0; i < COUNT_OF(keys); i++)
+            if (json_present(levels[level], keys[i]))
+                json_object_set(generation, keys[i], json_present(levels[level], keys[i]));
     tokenizer_files_set_json(files, FILE_GENERATION_CONFIG, generation);
 }
 
@@ -208,11 +212,33 @@ void tokenizer_files_set_json(TokenizerFiles *files, TokenizerFile file, json_t 
     json_decref(object);
 }
 
+static bool is_processor(const NamedFile *file) {
+    return fnmatch(PROCESSOR_NAMES, file->name, FNM_PATHNAME) == 0;
+}
+
+void tokenizer_files_take(TokenizerFiles *files, TokenizerFiles *other) {
+    int kept = 0;
+    for (NamedFile *file = other->others; file < other->others + other->other_count; file++)
+        if (is_processor(file)) {
+            free(file->name);
+            free(file->data);
+        } else {
+            other->others[kept++] = *file;
+        }
+    other->other_count = kept;
+    for (NamedFile *file = files->others; file < files->others + files->other_count; file++)
+        if (is_processor(file)) {
+            tokenizer_files_put(other, file->name, file->data, file->bytes);
+            file->data = NULL;
+        }
+    tokenizer_files_free(files);
+    *files = *other;
+    *other = (TokenizerFiles){0};
+}
+
 void tokenizer_files_replace(TokenizerFiles *files, TokenizerFiles *other) {
     tokenizer_files_put(other, tokenizer_file_name(FILE_GENERATION_CONFIG),
                         files->data[FILE_GENERATION_CONFIG], files->bytes[FILE_GENERATION_CONFIG]);
     files->data[FILE_GENERATION_CONFIG] = NULL;
-    tokenizer_files_free(files);
-    *files = *other;
-    *other = (TokenizerFiles){0};
+    tokenizer_files_take(files, other);
 }

@@ -57,8 +57,10 @@ Status tokenizer_files_read(const char *folder, TokenizerFiles *files);
 Status tokenizer_files_load(const char *path, const char *name, TokenizerFiles *files);
 /* Makes `folder` if need be, and syncs it and the files. */
 Status tokenizer_files_write(const TokenizerFiles *files, const char *folder);
-/* Gives `files` what `other` has, and leaves that empty, but keeps their generation_config.json or
- * their lack of one. */
+/* Gives `files` what `other` has, and leaves that empty. They keep their processors' settings,
+ * which go with a model's towers for images and sound. */
+void tokenizer_files_take(TokenizerFiles *files, TokenizerFiles *other);
+/* The same, but they also keep their generation_config.json or their lack of one. */
 void tokenizer_files_replace(TokenizerFiles *files, TokenizerFiles *other);
 void tokenizer_files_free(TokenizerFiles *files);
 

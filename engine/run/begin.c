@@ -216,6 +216,8 @@ static Status take_over(Run *run) {
     TRY(mirror_open(&run->mirror, folder));
     int64_t shared = shared_history(run);
     bool is_idle = run_is_finished(run) && is_saved_here(run);
+    if (!is_idle)
+        TRY(run_keep_carried(run));
     TRY(align_checkpoints(run, shared));
     RunFacts facts = facts_of(run);
     MetricsStart start = metrics_start_of(run, shared);

@@ -100,6 +100,7 @@ Status run_finish(Run *run, int *exit_status) {
 void run_close(Run *run) {
     loader_stop(run->loader);
     trainer_free(&run->trainer);
+    saved_carried_close(&run->carried);
     exporter_close(&run->exporter);
     request_stop_when(NULL, NULL);
     retention_close(&run->retention);

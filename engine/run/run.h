@@ -7,6 +7,7 @@
 
 #include <stdatomic.h>
 
+#include "checkpoint/sharded/saved_carried.h"
 #include "engine/run/config.h"
 #include "engine/run/deadline.h"
 #include "engine/run/files/mirror.h"
@@ -31,7 +32,8 @@ typedef struct {
     Profile profile;
     Loader *loader;
     Exporter exporter;
-    Retention retention; /* these three are rank 0's, and the saving thread's during a save */
+    SavedCarried carried; /* rank 0's */
+    Retention retention;  /* these three are rank 0's, and the saving thread's during a save */
     Mirror mirror;
     File flushed;             /* a view of the metrics as they were when the save began */
     _Atomic int64_t reported; /* the last step whose result is known */
@@ -53,6 +55,9 @@ void run_close(Run *run);
 bool run_is_finished(const Run *run);
 
 bool run_saves(const Run *run);
+/* On rank 0, while the weights are open: makes the run's own copy of the tensors that it carries.
+ */
+Status run_keep_carried(Run *run);
 /* Starts to save the present step, on all ranks. No save may be in flight. While steps are being
  * skipped the weights may be at fault, so it then deletes nothing. */
 Status run_start_saving(Run *run);

@@ -11,6 +11,20 @@ bool run_saves(const Run *run) {
     return run->trainer.config.strategy.save_mode != SAVE_OFF;
 }
 
+Status run_keep_carried(Run *run) {
+    const char *checkpoints = run->start->folder.checkpoints.text;
+    if (!run_saves(run) || param_groups_need_base(&run->trainer.config.param_groups))
+        return OK;
+    SavedCarried saved;
+    const Carried *carried;
+    Status status = source_carried(&run->start->model, &saved, &carried);
+    if (status == OK && carried->count > 0)
+        status = saved.carried.count ? saved_carried_adopt(&saved, checkpoints, &run->carried)
+                                     : saved_carried_write(carried, checkpoints, &run->carried);
+    saved_carried_close(&saved);
+    return status;
+}
+
 static Status permit(void *context) {
     return run_folder_confirm(&((Run *)context)->start->folder);
 }
@@ -65,6 +79,7 @@ Status run_start_saving(Run *run) {
                            .description = progress_to_json(progress, &run->start->model.config,
                                                            run->settings, &run->trainer.mesh),
                            .tokenizer = &run->start->tokenizer,
+                           .carried = &run->carried,
                            .permit = permit,
                            .secure = secure_metrics,
                            .committed =

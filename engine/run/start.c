@@ -112,6 +112,8 @@ Status start_check_tokenizer(Start *start, Failure *damage) {
     Status status = first && resumed
                         ? saved_tokenizer_from_checkpoint(&start->resume.checkpoint, tokenizer)
                         : OK;
+    if (status == OK && first && resumed)
+        status = saved_carried_verify(&start->resume.checkpoint);
     if (status != OK && status != ERROR_INPUT)
         return status;
     TRY(agree_on_outcome(start->control, "the tokenizer", status, damage));

@@ -30,7 +30,7 @@ typedef struct {
 /* Every rank calls these. Close the start even if one fails. */
 Status start_open(const StartSettings *settings, Control *control, Start *start);
 /* Takes the tokenizer of the weights, or else that of the data, and refuses data from another.
- * `damage` is set, on all ranks, if the checkpoint's copy is not valid. */
+ * `damage` is set, on all ranks, if the checkpoint's copy, or what it carries, is not valid. */
 Status start_check_tokenizer(Start *start, Failure *damage);
 /* Opens the model's weights as far as the run needs them: one that is resumed needs only a base
  * that its checkpoint names. A fresh start gets their `origin`, on rank 0. */

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "models/config/config_json.h"
 #include "models/config/family.h"
+#include "models/config/wrapper.h"
 
 enum {
     LINEAR = 1 << ROPE_LINEAR,
@@ -149,17 +150,23 @@ static Status check_effect(const json_t *json, const ModelConfig *config, const 
     return OK;
 }
 
+/* The key of a text model may be named as it lies within a wrapper's config.json. */
+static const char *within_text(const Family *family, const char *change) {
+    bool is_nested = wrapper_around(family) && starts(change, TEXT_CONFIG_KEY ".");
+    return is_nested ? change + strlen(TEXT_CONFIG_KEY ".") : change;
+}
+
 Status model_config_with_changes(json_t *json, const Names *changes, ModelConfig *config) {
     if (!changes || changes->count == 0)
         return model_config_from_json(json, config);
     const Family *family;
     TRY(family_of(json, &family));
     for (int i = 0; i < changes->count; i++)
-        TRY(error_context(apply(json, family, changes->items[i]), "--model-set %.200s",
-                          changes->items[i]));
+        TRY(error_context(apply(json, family, within_text(family, changes->items[i])),
+                          "--model-set %.200s", changes->items[i]));
     TRY(error_context(model_config_from_json(json, config), "with --model-set"));
     for (int i = 0; i < changes->count; i++)
-        TRY(error_context(check_effect(json, config, changes->items[i]), "--model-set %.200s",
-                          changes->items[i]));
+        TRY(error_context(check_effect(json, config, within_text(family, changes->items[i])),
+                          "--model-set %.200s", changes->items[i]));
     return OK;
 }

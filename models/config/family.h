@@ -86,6 +86,7 @@ typedef struct {
     const char *blocks;                    /* before a block's number */
     const char *block[BLOCK_TENSOR_COUNT]; /* by role */
     const char *buffers[4];                /* ends of the names in a file that are not weights */
+    const char *carried[2]; /* starts of those that are not trained, and that an export keeps */
     QkvStorage qkv;
     bool fused_gate; /* one matrix has all of the gate, and then all of up */
     bool transposed; /* a block's matrices are [in, out] */

@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "base/path.h"
 #include "models/config/family.h"
+#include "models/config/wrapper.h"
 
 /* NAME.c defines NAME_family. */
 // clang-format off
@@ -28,6 +29,8 @@ Status family_of(const json_t *json, const Family **family) {
             return OK;
         }
         known = path_format("%s%s%s", known.text, i ? ", " : "", families[i]->name);
+        if (wrapper_around(families[i]))
+            known = path_format("%s, %s", known.text, wrapper_around(families[i])->name);
     }
     if (!name)
         return fail(ERROR_INPUT, "model_type is missing; it must be one of %s", known.text);

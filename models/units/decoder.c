@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "models/config/family.h"
+#include "models/config/wrapper.h"
 
 void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *mesh,
                      TensorTable *table) {
@@ -12,7 +13,8 @@ void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *me
     *table = (TensorTable){.units = block_unit(layers) + 1,
                            .head_module = names->head,
                            .prefix = names->prefix,
-                           .renamed = names->renamed};
+                           .renamed = names->renamed,
+                           .wrappable = wrapper_around(config->family) != NULL};
     Declaration at = {config, mesh, table, EMBEDDING_UNIT};
     *decoder = (Decoder){
         .embedding = embedding_declare(&at), .blocks = NEW(Block, layers), .layers = layers};

@@ -87,6 +87,7 @@ typedef struct {
     const char *head_module; /* what Hugging Face's files call it, even if it is tied */
     const char *prefix;      /* of all names but the head's; a file may leave it out */
     Renaming renamed;
+    bool wrappable; /* files may have it as the language_model of a larger one */
 } TensorTable;
 
 /* A rectangle of a logical tensor. */

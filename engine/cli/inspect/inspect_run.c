@@ -10,6 +10,7 @@
 #include "checkpoint/base_model.h"
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/sharded/reader.h"
+#include "checkpoint/sharded/saved_carried.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/run_summary.h"
@@ -80,6 +81,8 @@ static void add_checkpoint(const char *path, bool verify, json_t *list, json_t *
         status = checkpoint_verify(&checkpoint);
     if (status == OK && verify)
         status = saved_tokenizer_verify(&checkpoint);
+    if (status == OK && verify)
+        status = saved_carried_verify(&checkpoint);
     if (status == OK || path_exists(path)) {
         json_t *report = json_pack("{s:o, s:o, s:b}", "path", json_bytes(path), "damage",
                                    status == OK ? json_null() : json_text(error_message()),

@@ -112,10 +112,8 @@ static Status check_own(const Check *check, DataTokenizer *data, bool *keep) {
 }
 
 static void take_over(const Check *check, DataTokenizer *data) {
-    tokenizer_files_free(&check->saved->files);
-    check->saved->files = data->files;
+    tokenizer_files_take(&check->saved->files, &data->files);
     check->saved->from_data = true;
-    data->files = (TokenizerFiles){0};
     if (!data->tokenizer)
         log_warning("the folder '" TOKENIZER_FOLDER "' that prepare wrote is not beside the shards "
                     "of %s, so checkpoints and exports will have no tokenizer",

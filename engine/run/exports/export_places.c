@@ -6,7 +6,7 @@
 #include "base/output/place.h"
 #include "checkpoint/hf/export_config.h"
 #include "checkpoint/hf/export_target.h"
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/source_export.h"
 #include "data/formats/listing.h"
 #include "data/selection/corpus_files.h"

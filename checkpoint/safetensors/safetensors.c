@@ -1,4 +1,4 @@
-#include "checkpoint/hf/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -6,6 +6,7 @@
 #include "base/memory.h"
 
 #define MAX_HEADER_BYTES (100 * MIB)
+#define MAX_ELEMENTS ((int64_t)1 << 48)
 #define METADATA "__metadata__"
 #define SIGNATURE_KEY "tessera_version"
 #define CUT_SHORT "download or copy it again"
@@ -117,23 +118,48 @@ static Status check_shape(const json_t *given, FileShape shape) {
     return status;
 }
 
-Status safetensors_locate(const json_t *entry, FileShape shape, DType *dtype, int64_t *offset) {
+Status file_shape_check(FileShape shape, FileShape wanted) {
+    json_t *given = shape_to_json(shape);
+    Status status = check_shape(given, wanted);
+    json_decref(given);
+    return status;
+}
+
+Status safetensors_check_shape(const json_t *entry, FileShape shape) {
+    return check_shape(json_object_get(entry, "shape"), shape);
+}
+
+Status safetensors_shape(const json_t *entry, FileShape *shape) {
+    const json_t *sizes = json_object_get(entry, "shape");
+    int64_t room = MAX_ELEMENTS;
+    *shape = (FileShape){0};
+    while (shape->count < (int)json_array_size(sizes)) {
+        int64_t size = json_integer_value(json_array_get(sizes, (size_t)shape->count));
+        if (shape->count == COUNT_OF(shape->sizes) || size < 1 || size > room)
+            return fail(ERROR_INPUT, "its shape is not that of a weight");
+        room /= size;
+        shape->sizes[shape->count++] = size;
+    }
+    return OK;
+}
+
+Status safetensors_check(const json_t *entry, FileShape shape, DType *dtype) {
     const char *name = "missing";
     TRY(json_optional_string(entry, "dtype", &name));
     int type = 0;
     while (type < COUNT_OF(type_names) && strcmp(name, type_names[type]) != 0)
         type++;
     if (type == COUNT_OF(type_names))
-        return fail(ERROR_INPUT,
-                    "its dtype is %.20s; F32, BF16 and F16 are supported, and quantised weights "
-                    "are not: use the model that they were made from",
-                    name);
-    TRY(check_shape(json_object_get(entry, "shape"), shape));
+        return fail(
+            ERROR_INPUT,
+            "its dtype is %.20s; F32, BF16 and F16 are supported, and quantised weights "
+            "only as a quantization_config describes them: use the model that they were made from",
+            name);
+    TRY(safetensors_check_shape(entry, shape));
     Extent extent = extent_of(entry);
     if (extent.end - extent.first != bytes_of(shape, (DType)type))
         return fail(ERROR_INPUT, "its data_offsets do not match its shape");
     *dtype = (DType)type;
-    *offset = extent.first;
     return OK;
 }
 
@@ -148,14 +174,25 @@ bool safetensors_is_signed(const char *start) {
     return memcmp(start + 8, signature, sizeof signature - 1) == 0;
 }
 
-void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype) {
+json_t *safetensors_entry(FileShape shape, DType dtype) {
     assert(dtype <= DTYPE_F16);
+    return json_pack("{s:s, s:o}", "dtype", type_names[dtype], "shape", shape_to_json(shape));
+}
+
+void safetensors_add_entry(SafetensorsHeader *header, const char *name, const json_t *entry,
+                           int64_t bytes) {
     if (!header->entries)
         header->entries = json_pack("{s:{s:s}}", METADATA, "format", "pt");
-    json_int_t first = header->data_bytes, end = header->data_bytes += bytes_of(shape, dtype);
-    json_object_set_new(header->entries, name,
-                        json_pack("{s:s, s:o, s:[I, I]}", "dtype", type_names[dtype], "shape",
-                                  shape_to_json(shape), "data_offsets", first, end));
+    json_int_t first = header->data_bytes, end = header->data_bytes += bytes;
+    json_t *placed = json_deep_copy(entry);
+    json_object_set_new(placed, "data_offsets", json_pack("[I, I]", first, end));
+    json_object_set_new(header->entries, name, placed);
+}
+
+void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype) {
+    json_t *entry = safetensors_entry(shape, dtype);
+    safetensors_add_entry(header, name, entry, bytes_of(shape, dtype));
+    json_decref(entry);
 }
 
 char *safetensors_finish(SafetensorsHeader *header, int64_t *bytes) {

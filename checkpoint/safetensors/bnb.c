@@ -1,30 +1,24 @@
-#include "checkpoint/hf/bnb.h"
+#include "checkpoint/safetensors/bnb.h"
 
 #include <assert.h>
 #include <float.h>
 #include <math.h>
-#include <stdlib.h>
 
-#include "base/memory.h"
 #include "base/nf4.h"
+#include "base/numbers.h"
 
 #define NF4_STATE ".quant_state.bitsandbytes__nf4"
 #define FP4_STATE ".quant_state.bitsandbytes__fp4"
-#define USE_ANOTHER "only bitsandbytes' NF4 is supported: use the model that it was made from"
+#define USE_ANOTHER                                                                                \
+    "of bitsandbytes' formats only NF4 is supported: use the model that it was made from"
 
 enum { READ_ELEMENTS = 1 << 13, MAX_STATE_BYTES = 4096 };
 
 static const float levels[NF4_LEVEL_COUNT] = NF4_LEVELS;
 
 Status bnb_check_config(const json_t *quantization) {
-    /* Early files name no method, and transformers' default type is fp4. */
-    const char *method = NULL, *type = "fp4";
+    const char *type = "fp4"; /* transformers' default */
     bool four_bits = false, eight_bits = false;
-    if (!json_is_object(quantization))
-        return fail(ERROR_INPUT, "its quantization_config is not an object");
-    TRY(json_optional_string(quantization, "quant_method", &method));
-    if (method && strcmp(method, "bitsandbytes") != 0)
-        return fail(ERROR_INPUT, "it is quantised with %.40s, and " USE_ANOTHER, method);
     TRY(json_optional_boolean(quantization, "load_in_4bit", &four_bits));
     TRY(json_optional_boolean(quantization, "load_in_8bit", &eight_bits));
     if (eight_bits)
@@ -38,84 +32,40 @@ Status bnb_check_config(const json_t *quantization) {
     return OK;
 }
 
-Status bnb_index_add(BnbIndex *index, json_t *entries, int file, int64_t start) {
-    if (!index->tensors)
-        index->tensors = json_object();
-    const char *name;
-    json_t *entry;
-    json_object_foreach(entries, name, entry) {
-        if (json_object_get(index->tensors, name))
-            return fail(ERROR_INPUT, "%.200s: it is also in another file", name);
-        json_object_set_new(
-            index->tensors, name,
-            json_pack("{s:O, s:i, s:I}", "entry", entry, "file", file, "start", (json_int_t)start));
-    }
-    return OK;
+static bool has(const WeightFiles *files, const char *name, const char *suffix) {
+    return weight_files_find(files, name, suffix).json;
 }
 
-void bnb_index_free(BnbIndex *index) {
-    json_decref(index->tensors);
-    index->tensors = NULL;
+bool bnb_is_quantized(const WeightFiles *files, const char *name) {
+    return has(files, name, "") && (has(files, name, NF4_STATE) || has(files, name, FP4_STATE));
 }
 
-static const json_t *find(const BnbIndex *index, const char *name, const char *suffix) {
-    char *whole = memory_format("%s%s", name, suffix);
-    const json_t *found = json_object_get(index->tensors, whole);
-    free(whole);
-    return found;
-}
-
-bool bnb_is_quantized(const BnbIndex *index, const char *name) {
-    return find(index, name, "") && (find(index, name, NF4_STATE) || find(index, name, FP4_STATE));
-}
-
-bool bnb_is_companion(const BnbIndex *index, const char *name) {
+bool bnb_is_companion(const WeightFiles *files, const char *name) {
     static const char *const suffixes[] = {".absmax",           ".quant_map", ".nested_absmax",
                                            ".nested_quant_map", NF4_STATE,    FP4_STATE};
     for (int i = 0; i < COUNT_OF(suffixes); i++)
-        if (path_has_suffix(name, suffixes[i])) {
-            char *owner = memory_format("%s", name);
-            owner[strlen(name) - strlen(suffixes[i])] = '\0';
-            bool is_companion = bnb_is_quantized(index, owner);
-            free(owner);
-            return is_companion;
-        }
+        if (weight_files_have_stem(files, name, suffixes[i], ""))
+            return weight_files_have_stem(files, name, suffixes[i], NF4_STATE) ||
+                   weight_files_have_stem(files, name, suffixes[i], FP4_STATE);
     return false;
 }
 
 /* The tensor whose parts are being looked up. */
 typedef struct {
-    const BnbIndex *index;
-    const File *files;
+    const WeightFiles *files;
     const char *name;
 } Lookup;
 
-typedef struct {
-    BnbPlace place;
-    int64_t bytes;
-    const char *dtype;
-} Part;
-
-/* safetensors_read_header() has checked that each entry's bytes lie within its file. */
-static Status find_part(const Lookup *lookup, const char *suffix, Part *part) {
-    const json_t *found = find(lookup->index, lookup->name, suffix);
-    if (!found)
-        return fail(ERROR_INPUT, "the weights lack its %s", suffix + 1);
-    const json_t *entry = json_object_get(found, "entry");
-    const json_t *range = json_object_get(entry, "data_offsets");
-    int64_t first = json_integer_value(json_array_get(range, 0));
-    *part = (Part){.place = {(int)json_integer_value(json_object_get(found, "file")),
-                             json_integer_value(json_object_get(found, "start")) + first},
-                   .bytes = json_integer_value(json_array_get(range, 1)) - first,
-                   .dtype = "missing"};
-    return json_optional_string(entry, "dtype", &part->dtype);
+static Status find_part(const Lookup *lookup, const char *suffix, FileEntry *part) {
+    *part = weight_files_find(lookup->files, lookup->name, suffix);
+    return part->json ? OK : fail(ERROR_INPUT, "the weights lack its %s", suffix + 1);
 }
 
 /* A companion that is `count` floats, or else bytes. */
 static Status find_array(const Lookup *lookup, const char *suffix, bool floats, int64_t count,
-                         BnbPlace *place) {
+                         FilePlace *place) {
     const char *dtype = floats ? "F32" : "U8";
-    Part part;
+    FileEntry part;
     TRY(find_part(lookup, suffix, &part));
     if (strcmp(part.dtype, dtype) != 0 || part.bytes != count * (floats ? 4 : 1))
         return fail(ERROR_INPUT, "its %s is %lld bytes of %.20s, and should be %lld values of %s",
@@ -124,14 +74,10 @@ static Status find_array(const Lookup *lookup, const char *suffix, bool floats, 
     return OK;
 }
 
-static Status read_at(const File *files, BnbPlace place, int64_t skip, void *data, int64_t bytes) {
-    return file_read(&files[place.file], place.offset + skip, data, bytes);
-}
-
 static Status read_table(const Lookup *lookup, const char *suffix, int64_t count, float *table) {
-    BnbPlace place;
+    FilePlace place;
     TRY(find_array(lookup, suffix, true, count, &place));
-    return read_at(lookup->files, place, 0, table, count * 4);
+    return weight_files_read(lookup->files, place, 0, table, count * 4);
 }
 
 static Status parse_state(const json_t *state, bool nested, BnbTensor *tensor) {
@@ -161,17 +107,17 @@ static Status parse_state(const json_t *state, bool nested, BnbTensor *tensor) {
 }
 
 static Status read_state(const Lookup *lookup, BnbTensor *tensor) {
-    if (find(lookup->index, lookup->name, FP4_STATE))
+    if (has(lookup->files, lookup->name, FP4_STATE))
         return fail(ERROR_INPUT, "it is quantised to fp4, and " USE_ANOTHER);
-    Part part;
+    FileEntry part;
     TRY(find_part(lookup, NF4_STATE, &part));
     if (part.bytes > MAX_STATE_BYTES)
         return fail(ERROR_INPUT, "its quant_state is longer than %d bytes", MAX_STATE_BYTES);
     char text[MAX_STATE_BYTES + 1] = "";
-    TRY(read_at(lookup->files, part.place, 0, text, part.bytes));
+    TRY(weight_files_read(lookup->files, part.place, 0, text, part.bytes));
     json_t *state = NULL;
     Status status = json_parse(text, part.bytes, &state);
-    bool nested = find(lookup->index, lookup->name, ".nested_absmax") ||
+    bool nested = has(lookup->files, lookup->name, ".nested_absmax") ||
                   json_present(state, "nested_blocksize");
     if (status == OK)
         status = parse_state(state, nested, tensor);
@@ -180,12 +126,12 @@ static Status read_state(const Lookup *lookup, BnbTensor *tensor) {
 }
 
 /* The codes are padded to a whole element of bnb_4bit_quant_storage. */
-static Status find_codes(const Lookup *lookup, int64_t count, BnbPlace *place) {
+static Status find_codes(const Lookup *lookup, int64_t count, FilePlace *place) {
     static const struct {
         const char *name;
         int64_t size;
     } storages[] = {{"U8", 1}, {"I8", 1}, {"F16", 2}, {"BF16", 2}, {"F32", 4}, {"F64", 8}};
-    Part part;
+    FileEntry part;
     TRY(find_part(lookup, "", &part));
     *place = part.place;
     for (int i = 0; i < COUNT_OF(storages); i++)
@@ -196,9 +142,9 @@ static Status find_codes(const Lookup *lookup, int64_t count, BnbPlace *place) {
                 (long long)part.bytes, part.dtype, (long long)count);
 }
 
-Status bnb_locate(const BnbIndex *index, const File *files, const char *name, BnbTensor *tensor) {
-    assert(bnb_is_quantized(index, name));
-    const Lookup lookup = {index, files, name};
+Status bnb_locate(const WeightFiles *files, const char *name, BnbTensor *tensor) {
+    assert(bnb_is_quantized(files, name));
+    const Lookup lookup = {files, name};
     *tensor = (BnbTensor){0};
     TRY(read_state(&lookup, tensor));
     int64_t count = tensor->rows * tensor->columns;
@@ -220,16 +166,16 @@ Status bnb_locate(const BnbIndex *index, const File *files, const char *name, Bn
 }
 
 /* Those of `count` blocks, at most READ_ELEMENTS. */
-static Status read_scales(const File *files, const BnbTensor *tensor, int64_t first, int64_t count,
-                          float *scales) {
+static Status read_scales(const WeightFiles *files, const BnbTensor *tensor, int64_t first,
+                          int64_t count, float *scales) {
     const int64_t last = first + count - 1, shared = tensor->nested_block_size;
     if (!shared)
-        return read_at(files, tensor->scales, 4 * first, scales, 4 * count);
+        return weight_files_read(files, tensor->scales, 4 * first, scales, 4 * count);
     uint8_t bytes[READ_ELEMENTS];
     float nested[READ_ELEMENTS];
-    TRY(read_at(files, tensor->scales, first, bytes, count));
-    TRY(read_at(files, tensor->nested_scales, 4 * (first / shared), nested,
-                4 * (last / shared - first / shared + 1)));
+    TRY(weight_files_read(files, tensor->scales, first, bytes, count));
+    TRY(weight_files_read(files, tensor->nested_scales, 4 * (first / shared), nested,
+                          4 * (last / shared - first / shared + 1)));
     for (int64_t i = 0; i < count; i++)
         scales[i] =
             tensor->nested_levels[bytes[i]] * nested[(first + i) / shared - first / shared] +
@@ -238,19 +184,19 @@ static Status read_scales(const File *files, const BnbTensor *tensor, int64_t fi
 }
 
 /* At most READ_ELEMENTS. */
-static Status read_run(const File *files, const BnbTensor *tensor, int64_t first, int64_t end,
-                       float *values) {
+static Status read_run(const WeightFiles *files, const BnbTensor *tensor, int64_t first,
+                       int64_t end, float *values) {
     const int64_t size = tensor->block_size, first_block = first / size;
     const int64_t blocks = divide_up(end, size) - first_block;
     uint8_t codes[READ_ELEMENTS / 2 + 1];
     float scales[READ_ELEMENTS];
-    TRY(read_at(files, tensor->codes, first / 2, codes, divide_up(end, 2) - first / 2));
+    TRY(weight_files_read(files, tensor->codes, first / 2, codes, divide_up(end, 2) - first / 2));
     TRY(read_scales(files, tensor, first_block, blocks, scales));
     for (int64_t block = 0, i = first; block < blocks; block++) {
         const float scale = scales[block];
         if (!isfinite(scale))
             return fail(ERROR_INPUT, "%s: the absmax of a quantised weight is not finite",
-                        files[tensor->scales.file].path);
+                        files->files[tensor->scales.file].path);
         for (int64_t stop = min64(end, (first_block + block + 1) * size); i < stop; i++) {
             const uint8_t byte = codes[(i >> 1) - (first >> 1)];
             values[i - first] = levels[i & 1 ? byte & 15 : byte >> 4] * scale;
@@ -259,7 +205,7 @@ static Status read_run(const File *files, const BnbTensor *tensor, int64_t first
     return OK;
 }
 
-Status bnb_read(const File *files, const BnbTensor *tensor, int64_t first, int64_t count,
+Status bnb_read(const WeightFiles *files, const BnbTensor *tensor, int64_t first, int64_t count,
                 float *values) {
     assert(first >= 0 && first + count <= tensor->rows * tensor->columns);
     for (int64_t done = 0; done < count; done += READ_ELEMENTS)

@@ -19,12 +19,17 @@ typedef struct {
 } FileShape;
 
 int64_t file_shape_elements(FileShape shape);
+/* Refuses a shape that is not the one wanted, naming both. */
+Status file_shape_check(FileShape shape, FileShape wanted);
 
 /* Gives the entries by name, without the metadata, and where their data starts. It has checked that
  * they cover the rest of the file exactly. */
 Status safetensors_read_header(const File *file, json_t **entries, int64_t *start);
-/* Checks that an entry is of a floating type and of this shape. `offset` counts from the start. */
-Status safetensors_locate(const json_t *entry, FileShape shape, DType *dtype, int64_t *offset);
+/* An entry's shape, unless it has a size of 0 or is far beyond any real tensor's. */
+Status safetensors_shape(const json_t *entry, FileShape *shape);
+Status safetensors_check_shape(const json_t *entry, FileShape shape);
+/* Checks that an entry is of a floating type and of this shape. */
+Status safetensors_check(const json_t *entry, FileShape shape, DType *dtype);
 
 /* A header being made. Zeroed, it has no entries. */
 typedef struct {
@@ -38,6 +43,10 @@ void safetensors_sign(SafetensorsHeader *header);
 enum { SAFETENSORS_SIGNED_BYTES = 128 };
 bool safetensors_is_signed(const char *start);
 
+/* An entry's "dtype" and "shape". */
+json_t *safetensors_entry(FileShape shape, DType dtype);
+void safetensors_add_entry(SafetensorsHeader *header, const char *name, const json_t *entry,
+                           int64_t bytes);
 void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype);
 /* All that comes before the data, which it aligns. The caller frees it; the entries are released.
  */

@@ -26,7 +26,7 @@ typedef enum {
     STREAM_REDUCE,   /* reductions of gradients */
     STREAM_UPLOAD,   /* host to device */
     STREAM_DOWNLOAD, /* device to host */
-    STREAM_EXCHANGE, /* tensor parallelism's exchanges that run beside compute */
+    STREAM_EXCHANGE, /* tensor and expert parallelism's exchanges that run beside compute */
     STREAM_COUNT,
 } Stream;
 

@@ -42,8 +42,19 @@ void sharded_model_finish_gradients(ShardedModel *model) {
             reducer_finish(&model->groups[i].reducer);
 }
 
-/* The embedding and the head exchange twice each. The last block is not recomputed, and those below
- * the lowest that trains only go forward. Each router all-reduces its sequences' counts. */
+/* The last block's activations are still there. */
+static Recompute recompute_of(const ShardedModel *model, int layer) {
+    return layer < model->decoder.layers - 1 ? model->settings.recompute : RECOMPUTE_NONE;
+}
+
+/* Forward, perhaps forward again, and backward. Below what trains, only the first. */
+static int passes_over(const ShardedModel *model, int layer) {
+    if (layer < sharded_model_lowest_layer(model))
+        return 1;
+    return 2 + (recompute_of(model, layer) == RECOMPUTE_FULL);
+}
+
+/* The embedding and the head exchange twice each. Each router all-reduces its sequences' counts. */
 static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -52,12 +63,10 @@ static int64_t activation_bytes_sent(const ShardedModel *model) {
     int64_t sums = 0;
     for (int layer = 0; layer < decoder->layers; layer++) {
         const Block *block = &decoder->blocks[layer];
-        bool backward = layer >= sharded_model_lowest_layer(model);
-        Recompute recompute =
-            backward && layer < decoder->layers - 1 ? settings->recompute : RECOMPUTE_NONE;
-        exchanges += backward ? block_exchanges(block, recompute) : block_forward_exchanges(block);
-        sums +=
-            (1 + backward + (recompute == RECOMPUTE_FULL)) * block_sum_bytes(block, tokens, ranks);
+        int passes = passes_over(model, layer);
+        exchanges += passes > 1 ? block_exchanges(block, recompute_of(model, layer))
+                                : block_forward_exchanges(block);
+        sums += passes * block_sum_bytes(block, tokens, ranks);
     }
     int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
     const ExpertSpec *experts = &model->config->experts;
@@ -68,8 +77,26 @@ static int64_t activation_bytes_sent(const ShardedModel *model) {
            sums;
 }
 
+/* With balanced routing. Each pass sends rows out and back, and the first its counts too. */
+static int64_t routed_bytes_sent(const ShardedModel *model) {
+    const ModelSettings *settings = &model->settings;
+    const Mesh *mesh = model->parallel.mesh;
+    const ExpertSpec *experts = &model->config->experts;
+    int64_t passes = 0;
+    for (int layer = 0; layer < model->decoder.layers; layer++)
+        if (block_has_experts(&model->decoder.blocks[layer]))
+            passes += passes_over(model, layer);
+    int ranks = mesh_group_size(mesh, GROUP_EXPERT);
+    int64_t rows =
+        divide_up(settings->rows * settings->seq_len, mesh->size[AXIS_TENSOR]) * experts->chosen;
+    int64_t share = rows * model->config->hidden * dtype_size(settings->dtype) / ranks;
+    int64_t counts = model_expert_layers(model->config) * experts->count * (int64_t)sizeof(int32_t);
+    return (ranks - 1) * (2 * passes * share + counts);
+}
+
 Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches) {
-    Traffic traffic = {.bytes[AXIS_TENSOR] = micro_batches * activation_bytes_sent(model)};
+    Traffic traffic = {.bytes[AXIS_TENSOR] = micro_batches * activation_bytes_sent(model),
+                       .bytes[TRAFFIC_EXPERTS] = micro_batches * routed_bytes_sent(model)};
     for (int i = 0; i < model->group_count; i++)
         param_group_plan_traffic(&model->groups[i], micro_batches, &traffic);
     return traffic;

@@ -142,17 +142,18 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                        .parallel = &model->parallel,
                        .scratch = &model->scratch,
                        .output = take_activations(arena, saved.bytes[SAVED_INPUT])};
-        pass->expert_rows =
-            arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS,
-                       decoder->layers * model->config->experts.count * (int64_t)sizeof(int32_t));
+        pass->expert_rows = arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS,
+                                       decoder->layers * model->config->experts.count *
+                                           mesh_group_size(model->parallel.mesh, GROUP_EXPERT) *
+                                           (int64_t)sizeof(int32_t));
         activations_lay_out(&pass->saved, &saved,
                             pass == model->passes ? NULL : &model->passes->saved, arena);
     }
     lay_out_scratch(model, saved.bytes, arena);
     if (model_expert_layers(model->config) > 0)
         model->scratch.experts = experts_lay_out_scratch(
-            model->config, &size, divide_up(size.rows * size.seq_len, tensor_ranks),
-            settings->backward, arena);
+            model->config, model->parallel.mesh, &size,
+            divide_up(size.rows * size.seq_len, tensor_ranks), settings->backward, arena);
 }
 
 static int lowest_trained_unit(const ShardedModel *model) {
@@ -200,6 +201,7 @@ void sharded_model_free(ShardedModel *model) {
     for (int i = 0; i < model->settings.passes; i++)
         activations_free(&model->passes[i].saved);
     free(model->passes);
+    expert_parallel_free(&model->scratch.experts.rounds.parallel);
     free(model->scratch.caches);
     for (int i = 0; i < model->group_count; i++)
         param_group_free(&model->groups[i]);

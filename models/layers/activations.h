@@ -35,8 +35,11 @@ typedef enum {
     SAVED_EXPERT_GATE_UP, /* [own · chosen, 2 · an expert's width] */
     SAVED_EXPERT_GATED,   /* [own · chosen, an expert's width] */
     SAVED_EXPERT_OUTPUT,  /* [own · chosen, hidden], before the weights */
-    SAVED_SHARED_OUTPUT,  /* [own, hidden], before its gate */
-    SAVED_SHARED_GATE,    /* [own]: that gate's logits */
+    /* With expert parallelism: the inputs of the rounds that are kept, whose rows gate_up has too
+     */
+    SAVED_EXPERT_RECEIVED,
+    SAVED_SHARED_OUTPUT, /* [own, hidden], before its gate */
+    SAVED_SHARED_GATE,   /* [own]: that gate's logits */
 
     /* Where a norm ends each branch: its input, [own, hidden], and its 1 / RMS. */
     SAVED_MIXER_BRANCH,

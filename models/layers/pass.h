@@ -14,6 +14,7 @@
 #pragma once
 
 #include "models/layers/activations.h"
+#include "shard/parallel/expert_parallel.h"
 #include "shard/parallel/tensor_parallel.h"
 
 /* What training asks of the routers. Both are on the device. */
@@ -44,8 +45,16 @@ typedef struct {
     int64_t whole_length; /* with that, of the sequence once it has all been fed; otherwise 0 */
 } MicroBatch;
 
+/* Of expert parallelism, or zeros without it. Each buffer has the rows of one round. */
+typedef struct {
+    ExpertParallel parallel;
+    void *x[ROUNDS_IN_FLIGHT], *gate_up; /* of a round that is not kept */
+    void *gated, *y[ROUNDS_IN_FLIGHT];
+} RoundScratch;
+
 /* Of a layer of experts. The last four exist only where there is a backward pass. */
 typedef struct {
+    RoundScratch rounds;
     int32_t *sizes;    /* [experts]: the rows of each */
     Event *counted;    /* those have reached the host */
     float *score_sums; /* [rows, experts] */
@@ -93,7 +102,7 @@ typedef struct {
     int64_t share, own_first, own_count; /* tokens a tensor rank at most, and this rank's */
     Activations saved;
     void *output;         /* [own, hidden]: the residual stream where no block's norm keeps it */
-    int32_t *expert_rows; /* [layers, experts] on the host: how many rows each was given */
+    int32_t *expert_rows; /* [layers, expert ranks, experts] on the host: the rows routed to each */
 } Pass;
 
 /* Gives the pass its next micro-batch, which is no larger than it was laid out for. */

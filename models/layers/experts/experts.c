@@ -1,12 +1,23 @@
 #include "models/layers/experts/experts.h"
 
+#include "models/layers/experts/expert_rounds.h"
+
+/* Whether other ranks have some of them. */
+static bool are_divided(const Experts *experts) {
+    return experts->mlp.down.experts < experts->router.spec.count;
+}
+
 void experts_need_bytes(const Experts *experts, const PassSize *size, int64_t own,
                         int64_t bytes[SAVED_COUNT]) {
     const ExpertMlp *mlp = &experts->mlp;
     int64_t column = own * experts->router.spec.chosen * dtype_size(size->dtype);
     router_need_bytes(&experts->router, size, own, bytes);
-    saved_need(bytes, SAVED_EXPERT_GATE_UP, mlp->gate_up.out * column);
-    saved_need(bytes, SAVED_EXPERT_GATED, mlp->down.in * column);
+    if (are_divided(experts)) {
+        expert_rounds_need_bytes(mlp, size->dtype, own * experts->router.spec.chosen, bytes);
+    } else {
+        saved_need(bytes, SAVED_EXPERT_GATE_UP, mlp->gate_up.out * column);
+        saved_need(bytes, SAVED_EXPERT_GATED, mlp->down.in * column);
+    }
     saved_need(bytes, SAVED_EXPERT_OUTPUT, mlp->down.out * column);
     if (experts->has_shared)
         shared_expert_need_bytes(&experts->shared, size->dtype, own, bytes);
@@ -23,11 +34,15 @@ static void *take(Arena *arena, int64_t count, int64_t size) {
     return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, count * size);
 }
 
-ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const PassSize *size, int64_t own,
-                                      bool backward, Arena *arena) {
+ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const Mesh *mesh,
+                                      const PassSize *size, int64_t own, bool backward,
+                                      Arena *arena) {
     const ExpertSpec *spec = &config->experts;
     ExpertScratch scratch = {.sizes = take(arena, spec->count, sizeof(int32_t)),
                              .counted = arena_event(arena, false)};
+    if (mesh_group_size(mesh, GROUP_EXPERT) > 1)
+        expert_rounds_lay_out(&scratch.rounds, config, mesh, size->dtype, own * spec->chosen,
+                              backward, arena);
     if (!backward)
         return scratch;
     scratch.score_sums = take(arena, size->rows * spec->count, sizeof(float));
@@ -76,17 +91,38 @@ static ExpertBuffers buffers_of(const BlockBuffers *saved, void *sorted) {
                            saved->buffers[SAVED_EXPERT_GATED], saved->buffers[SAVED_EXPERT_OUTPUT]};
 }
 
+static ExpertRounds rounds_of(const Experts *experts, const Params *params, const Pass *pass,
+                              const BlockBuffers *saved) {
+    return (ExpertRounds){&experts->mlp, params, pass, router_counts(&experts->router, pass),
+                          saved};
+}
+
 /* Replaces the sorted inputs in SAVED_EXPERT_OUTPUT with the experts' outputs. */
 static void run_experts(const Experts *experts, const Params *params, const Pass *pass,
                         const BlockBuffers *saved) {
+    if (are_divided(experts)) {
+        ExpertRounds rounds = rounds_of(experts, params, pass, saved);
+        expert_rounds_forward(&rounds);
+        return;
+    }
     ExpertBuffers buffers = buffers_of(saved, saved->buffers[SAVED_EXPERT_OUTPUT]);
     expert_mlp_forward(&experts->mlp, params, pass, rows_of(experts, pass), &buffers);
 }
 
-/* Replaces the outputs' gradients there with the inputs'. The inputs are the scratch's rows. */
+/* Replaces the outputs' gradients there with the inputs'. The sorted inputs are as large as the
+ * outputs, and are copied again from x rather than kept. */
 static void run_experts_backward(const Experts *experts, const Params *params, const Pass *pass,
-                                 const BlockBuffers *saved) {
-    ExpertBuffers buffers = buffers_of(saved, pass->scratch->experts.rows);
+                                 const void *x, const BlockBuffers *saved) {
+    void *inputs = pass->scratch->experts.rows;
+    if (are_divided(experts)) {
+        ExpertRounds rounds = rounds_of(experts, params, pass, saved);
+        if (expert_rounds_overflow(&rounds))
+            dispatch(experts, pass, x, saved, inputs);
+        expert_rounds_backward(&rounds, inputs);
+        return;
+    }
+    dispatch(experts, pass, x, saved, inputs);
+    ExpertBuffers buffers = buffers_of(saved, inputs);
     expert_mlp_backward(&experts->mlp, params, pass, rows_of(experts, pass), &buffers);
 }
 
@@ -110,12 +146,12 @@ const void *experts_combine(const Experts *experts, const Pass *pass, const Bloc
 
 void experts_recompute(const Experts *experts, const Pass *pass, const BlockBuffers *saved) {
     ExpertBuffers buffers = buffers_of(saved, NULL);
-    expert_mlp_activate(&experts->mlp, pass, rows_of(experts, pass), &buffers);
+    if (!are_divided(experts)) /* or else each round's is computed as it comes */
+        expert_mlp_activate(&experts->mlp, pass, rows_of(experts, pass), &buffers);
     if (experts->has_shared)
         shared_expert_recompute(&experts->shared, pass, saved);
 }
 
-/* The sorted inputs are as large as the outputs, and are copied again rather than kept. */
 void experts_backward(const Experts *experts, const Params *params, const Pass *pass, const void *x,
                       const void *d_branch, const BlockBuffers *saved, void *d_x) {
     Combine mixture = mixture_of(experts, pass, saved);
@@ -123,8 +159,7 @@ void experts_backward(const Experts *experts, const Params *params, const Pass *
     mixture.d_weights = pass->scratch->experts.d_weights;
     pass->device->backend->combine_backward(pass->device, &mixture);
 
-    dispatch(experts, pass, x, saved, pass->scratch->experts.rows);
-    run_experts_backward(experts, params, pass, saved);
+    run_experts_backward(experts, params, pass, x, saved);
     router_backward(&experts->router, params, pass, x, saved, d_x);
     if (experts->has_shared)
         shared_expert_backward(&experts->shared, params, pass, x, saved, d_x);

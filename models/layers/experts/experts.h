@@ -5,7 +5,8 @@
  *
  * A token has a row for each expert that it chose. The rows are sorted by expert, with none dropped
  * and none added, so their total is known beforehand and every buffer has a fixed size. All of it
- * runs on this tensor rank's own tokens. Its buffers are a block's, by Saved. */
+ * runs on this tensor rank's own tokens, but that with expert parallelism the rows go to their
+ * experts' ranks for the MLP. Its buffers are a block's, by Saved. */
 #pragma once
 
 #include "models/layers/block_scope.h"
@@ -26,8 +27,9 @@ void experts_need_bytes(const Experts *experts, const PassSize *size, int64_t ow
                         int64_t bytes[SAVED_COUNT]);
 void experts_need_scratch(const Experts *experts, const Params *params, LinearNeeds *needs);
 /* The scratch that serves all of a model's layers. */
-ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const PassSize *size, int64_t own,
-                                      bool backward, Arena *arena);
+ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const Mesh *mesh,
+                                      const PassSize *size, int64_t own, bool backward,
+                                      Arena *arena);
 
 /* From the normed input, [own, hidden], to all that is saved. The host waits for the router here,
  * unless it is `again`: a recomputation, which takes the first pass's choices. */

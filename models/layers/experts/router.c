@@ -47,8 +47,12 @@ static void weigh(const Router *router, const Params *params, const Pass *pass, 
     pass->device->backend->route_forward(pass->device, route);
 }
 
+static int64_t counts_a_layer(const Router *router, const Pass *pass) {
+    return mesh_group_size(pass_mesh(pass), GROUP_EXPERT) * router->spec.count;
+}
+
 static int32_t *host_sizes(const Router *router, const Pass *pass) {
-    return pass->expert_rows + router->layer * router->spec.count;
+    return pass->expert_rows + router->layer * counts_a_layer(router, pass);
 }
 
 static void sort(const Router *router, const Pass *pass, const BlockBuffers *saved) {
@@ -60,6 +64,11 @@ static void sort(const Router *router, const Pass *pass, const BlockBuffers *sav
                                                  .choices = saved->buffers[SAVED_ROUTE_CHOICES],
                                                  .places = saved->buffers[SAVED_ROUTE_PLACES],
                                                  .sizes = scratch->sizes});
+    if (pass_mesh(pass)->groups[GROUP_EXPERT]) {
+        expert_parallel_share_counts(&scratch->rounds.parallel, scratch->sizes,
+                                     host_sizes(router, pass), scratch->counted);
+        return;
+    }
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_HOST, host_sizes(router, pass), scratch->sizes,
                                   router->spec.count * (int64_t)sizeof(int32_t)});
@@ -95,11 +104,15 @@ void router_forward(const Router *router, const Params *params, const Pass *pass
 
 void router_await_groups(const Router *router, const Pass *pass) {
     if (device_wait_event(pass->device, pass->scratch->experts.counted) != OK)
-        memset(host_sizes(router, pass), 0, (size_t)router->spec.count * sizeof(int32_t));
+        memset(host_sizes(router, pass), 0, (size_t)counts_a_layer(router, pass) * sizeof(int32_t));
 }
 
 RowGroups router_groups(const Router *router, const Pass *pass) {
     return (RowGroups){router->spec.count, host_sizes(router, pass)};
+}
+
+const int32_t *router_counts(const Router *router, const Pass *pass) {
+    return host_sizes(router, pass);
 }
 
 void router_recompute(const Router *router, const Params *params, const Pass *pass, const void *x,

@@ -50,7 +50,8 @@ static const char *known_refusal(const AttentionShape *shape, bool deterministic
     const int64_t group = shape->heads / shape->kv_heads, length = round_up(shape->seq_len, 128);
     const int64_t scores = group * length * length;
     const bool is_sm_100 = gpu->sm_version == 100;
-    const bool is_latent = shape->head_size == 192 && shape->value_size == 128;
+    const bool is_latent = shape->head_size == 192 && shape->value_size == 128 &&
+                           !(deterministic && shape->has_documents && shape->dropout == 0);
     const int64_t widest = gpu->sm_version == 90 ? 256 : is_sm_100 && is_latent ? 192 : 128;
     if (shape->head_size > widest)
         return "hidden_dim";

@@ -118,18 +118,45 @@ Tensor add_document_ends(Graph &graph, const AttentionSplit *split) {
     return graph.tensor(attributes.set_data_type(fe::DataType_t::INT32));
 }
 
+/* c · tanh(s / c), and its backward pass. The frontend's own ends in a node that sm_8x and sm_120
+ * do not take. */
+struct SoftCap {
+    float cap;
+    Tensor tangent; /* which forward() leaves for backward() */
+
+    static Tensor apply(Graph &graph, fe::PointwiseMode_t mode, const Tensor &a, const Tensor &b) {
+        return graph.pointwise(a, b, fe::graph::Pointwise_attributes().set_mode(mode));
+    }
+
+    static Tensor times(Graph &graph, const Tensor &x, float factor) {
+        return apply(graph, fe::PointwiseMode_t::MUL, x,
+                     std::make_shared<fe::graph::Tensor_attributes>(factor));
+    }
+
+    Tensor forward(Graph &graph, const Tensor &scores) {
+        tangent = graph.pointwise(
+            times(graph, scores, 1 / cap),
+            fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::TANH_FWD));
+        return times(graph, tangent, cap);
+    }
+
+    Tensor backward(Graph &graph, const Tensor &d_scores) const {
+        const Tensor once = apply(graph, fe::PointwiseMode_t::MUL, d_scores, tangent);
+        return apply(graph, fe::PointwiseMode_t::SUB, d_scores,
+                     apply(graph, fe::PointwiseMode_t::MUL, once, tangent));
+    }
+};
+
 /* The frontend takes no mask beside a modifier, so this one ends with the nodes that the causal
- * mask and the window would have added. The cap's backward modifier reads what this one leaves in
- * `cap`. */
+ * mask and the window would have added. */
 template <typename Options>
 void modify_scores(Options &options, Graph &graph, const AttentionSplit *split) {
     const AttentionShape shape = split->whole;
     const Tensor ends = shape.has_documents ? add_document_ends(graph, split) : nullptr;
-    const auto cap = std::make_shared<modifiers::Softcap>();
-    const Tensor limit = std::make_shared<fe::graph::Tensor_attributes>(shape.soft_cap);
+    const auto cap = std::make_shared<SoftCap>(SoftCap{shape.soft_cap, nullptr});
     options.set_score_mod([=](const std::shared_ptr<Graph> &inner, Tensor scores) {
         if (shape.soft_cap > 0)
-            scores = cap->forward(inner, scores, limit);
+            scores = cap->forward(*inner, scores);
         if (ends)
             scores = hide_earlier_documents(*inner, scores, ends);
         return modifiers::sliding_window_mask(inner, scores, fe::DiagonalAlignment_t::TOP_LEFT,
@@ -139,7 +166,7 @@ void modify_scores(Options &options, Graph &graph, const AttentionSplit *split) 
     if constexpr (std::is_same_v<Options, fe::graph::SDPA_backward_attributes>)
         if (shape.soft_cap > 0)
             options.set_score_mod_bprop([=](const std::shared_ptr<Graph> &inner, const Tensor &d) {
-                return cap->backward(inner, d, limit);
+                return cap->backward(*inner, d);
             });
 }
 

@@ -229,10 +229,11 @@ static Status check_support(const AttentionShape *piece, AttentionPass pass, boo
                     "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: it was planted at: planted()\n"
                     "Warning: CUDNN_STATUS_NOT_SUPPORTED; Reason: finalize_internal()\n");
     const int64_t widest = max64(piece->head_size, piece->value_size);
-    const bool latent = piece->head_size == 192 && piece->value_size == 128;
+    const bool latent = piece->head_size == 192 && piece->value_size == 128 &&
+                        !(deterministic && piece->has_documents);
     if (pass == PASS_BACKWARD && widest > 128 && sm != 90 && !(latent && sm == 100))
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: hidden_dim is over 128");
-    if (widest > 256)
+    if (pass == PASS_BACKWARD && widest > 256)
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: hidden_dim is over 256");
     if (pass == PASS_BACKWARD && deterministic && piece->dropout > 0 && sm == 100)
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: deterministic dropout on Blackwell");

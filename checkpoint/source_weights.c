@@ -17,7 +17,7 @@ static Status read_place(ModelSource *source, const TensorPlace *place, int thre
     switch (place->layer) {
     case PLACE_CHECKPOINT:
         return checkpoint_read(top_checkpoint(source), thread, place->index, slot, region, values);
-    case PLACE_PEFT: return import_read(&source->peft.import, place->index, region, values);
+    case PLACE_PEFT: return peft_read(&source->peft, place->index, region, values);
     default: return whole_model_read(&source->base, thread, place->index, region, values);
     }
 }

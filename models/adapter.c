@@ -1,5 +1,7 @@
 #include "models/adapter.h"
 
+#include "models/config/family.h"
+
 ModelConfig model_without_adapter(const ModelConfig *config) {
     ModelConfig plain = *config;
     plain.lora = (LoraConfig){0};
@@ -20,8 +22,31 @@ bool adapter_can_target(const TensorTable *table, const Tensor *tensor) {
     return is_block_matrix(table, tensor) && tensor->in_hf.part == 0;
 }
 
+bool adapter_target_is_parameter(const Tensor *tensor) {
+    return tensor->stack || tensor->role == BLOCK_ROUTER;
+}
+
+const Tensor *adapter_first_parameter(const LoraConfig *lora, const TensorTable *table) {
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
+        if (adapter_can_target(table, tensor) && adapter_target_is_parameter(tensor) &&
+            lora_adapts(lora, tensor))
+            return tensor;
+    return NULL;
+}
+
+bool adapter_follows_old_modules(const TensorTable *table) {
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
+        if (tensor->in_hf.stack)
+            return tensor->in_hf.stack->form == STACKS_APART;
+    return false;
+}
+
 void adapter_add_target(LoraConfig *lora, const Tensor *tensor) {
     lora->targets[tensor->unit - block_unit(0)] |= (uint64_t)1 << tensor->role;
+}
+
+void adapter_double_gate_up(LoraConfig *lora) {
+    lora->stacks[true] = (LoraSize){2 * lora->rank, 2 * lora->alpha};
 }
 
 int adapter_target_count(const LoraConfig *lora) {

@@ -16,7 +16,17 @@ bool module_is_named(const char *module, const char *name);
 /* Whether LoRA can be put on a tensor of a table without an adapter. Of a fused one, it is the
  * first part that stands for all. */
 bool adapter_can_target(const TensorTable *table, const Tensor *tensor);
+/* Whether transformers holds such a tensor outside any nn.Linear, so that PEFT adapts it as one of
+ * its `target_parameters`: a stack of experts, or a router. */
+bool adapter_target_is_parameter(const Tensor *tensor);
+/* The first of those that has LoRA, or NULL. */
+const Tensor *adapter_first_parameter(const LoraConfig *lora, const TensorTable *table);
+/* Whether PEFT takes the modules that these were under transformers 4 to mean them still. */
+bool adapter_follows_old_modules(const TensorTable *table);
 void adapter_add_target(LoraConfig *lora, const Tensor *tensor);
+/* Where gate and up were named as two modules, PEFT gives their one pair twice the rank and alpha.
+ */
+void adapter_double_gate_up(LoraConfig *lora);
 int adapter_target_count(const LoraConfig *lora);
 
 /* Gives a token the next row. Fails on a token that has one, and where they are too scattered. */

@@ -16,8 +16,7 @@ typedef struct {
     bool is_wrapped; /* the files have a text model within a larger one */
 } Listing;
 
-/* Each name that a file may use, as import_open_some() takes them. A slice's number, from 1, is
- * added in multiples of the table's size. */
+/* Each name that a file may use, as import_open_some() takes them. */
 static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
     const FamilyNames *family = config->family->names;
     size_t prefix = strlen(family->prefix);
@@ -25,7 +24,7 @@ static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
     for (int i = 0; i < table->count; i += table->tensors[i].in_hf.parts)
         for (int slice = HF_WHOLE; slice < hf_slices(&table->tensors[i]); slice++) {
             Path name = hf_slice_name(&table->tensors[i], slice);
-            json_t *number = json_integer(i + (slice + 1) * (json_int_t)table->count);
+            json_t *number = json_integer(import_slice_number(table, i, slice));
             json_object_set_new(names, name.text, number);
             if (strncmp(name.text, family->prefix, prefix) == 0)
                 json_object_set(names, name.text + prefix, number);

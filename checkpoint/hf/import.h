@@ -30,6 +30,10 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
 /* The same for one file that has only some of the tensors, under other `names`, as they are in
  * memory: each has the index of its tensor's first part, or one of these. */
 enum { IMPORT_TIED_COPY = -1, IMPORT_IGNORED = -2 };
+/* Or this, for a slice of a stack. */
+static inline int64_t import_slice_number(const TensorTable *table, int tensor, int slice) {
+    return tensor + (slice + 1) * (int64_t)table->count;
+}
 Status import_open_some(const char *path, const json_t *names, const ModelConfig *config,
                         const TensorTable *table, Import *import);
 void import_close(Import *import);

@@ -52,13 +52,18 @@ static int adapter_of(const TensorTable *table, int index, TensorKind kind) {
     return NO_TENSOR;
 }
 
-/* `a` points at the first of `count` columns, in rows that are `columns` long. */
-static void add_product(const Merge *merge, const float *b_row, const float *a, int64_t columns,
+/* For `count` elements of the tensor, within one of its rows. */
+static void add_product(const Merge *merge, const Tensor *tensor, const float *b, int64_t position,
                         int64_t count, float *values) {
     const LoraConfig *lora = &merge->adapted->config->lora;
-    float *restrict delta = merge->delta, scale = (float)lora_scale(lora);
+    int64_t rank = lora_size(lora, tensor).rank, columns = tensor->columns,
+            row = position / columns;
+    int64_t expert = tensor->stack ? row / (tensor->rows / tensor->stack) : 0;
+    const float *b_row = b + row * rank;
+    const float *a = merge->a.values + expert * rank * columns + position % columns;
+    float *restrict delta = merge->delta, scale = (float)lora_scale(lora, tensor);
     memset(delta, 0, (size_t)count * sizeof *delta);
-    for (int64_t k = 0; k < lora->rank; k++) {
+    for (int64_t k = 0; k < rank; k++) {
 #pragma omp simd
         for (int64_t i = 0; i < count; i++)
             delta[i] += b_row[k] * a[k * columns + i];
@@ -95,8 +100,7 @@ static Status read_merged(void *context, int thread, int plain, const char *slot
         int64_t row = stretch.position / columns, column = stretch.position % columns, own;
         count = min64(stretch.count, columns - column);
         if (a != NO_TENSOR)
-            add_product(merge, b->values + row * lora->rank, merge->a.values + column, columns,
-                        count, values + done);
+            add_product(merge, tensor, b->values, stretch.position, count, values + done);
         else if ((own = adapter_token_row(lora, row)) >= 0)
             memcpy(values + done, merge->rows.values + own * columns + column,
                    (size_t)count * sizeof *values);

@@ -19,6 +19,9 @@ static const char *const known_keys[] = {"peft_type",
                                          "lora_dropout",
                                          "use_rslora",
                                          "target_modules",
+                                         "target_parameters",
+                                         "rank_pattern",
+                                         "alpha_pattern",
                                          "exclude_modules",
                                          "layers_to_transform",
                                          "layers_pattern",
@@ -86,6 +89,66 @@ bool peft_config_lists(const json_t *json, const char *key, const char *module) 
             return true;
     }
     return false;
+}
+
+/* A pattern's key is a regular expression. This is the end of a name that it stands for, if it is
+ * no more than that. */
+static Path pattern_name(const char *key) {
+    Path name = {""};
+    key += strncmp(key, ".*\\.", 4) == 0 ? 4 : 0;
+    for (size_t length = 0; *key && length + 1 < sizeof name.text; key++)
+        if (key[0] != '\\' || key[1] != '.')
+            name.text[length++] = *key;
+    return name;
+}
+
+/* Which of the stacks' two sizes a key sets, or -1 unless it names all the matrices that have that
+ * size and no other. */
+static int pattern_stack(const char *key, const LoraConfig *lora, const TensorTable *plain) {
+    Path name = pattern_name(key);
+    int named[3] = {0}, all[3] = {0};
+    for (const Tensor *tensor = plain->tensors; tensor < plain->tensors + plain->count; tensor++) {
+        if (!adapter_can_target(plain, tensor) || !lora_adapts(lora, tensor))
+            continue;
+        int kind = tensor->stack ? tensor->in_hf.gated : 2;
+        all[kind]++;
+        named[kind] += module_is_named(tensor->name, name.text) ||
+                       module_is_named(tensor_module(tensor).text, name.text);
+    }
+    for (int kind = 0; kind < 2; kind++)
+        if (all[kind] > 0 && named[kind] == all[kind] && named[!kind] + named[2] == 0)
+            return kind;
+    return -1;
+}
+
+static Status read_pattern(const json_t *json, bool of_rank, const TensorTable *plain,
+                           LoraConfig *lora) {
+    const char *which = of_rank ? "rank_pattern" : "alpha_pattern", *key;
+    json_t *pattern = json_object_get(json, which), *value;
+    if (pattern && !json_is_object(pattern) && !is_unset(pattern))
+        return fail(ERROR_INPUT, "%s must be an object", which);
+    bool taken[2] = {false, false}; /* the first key that matches counts */
+    json_object_foreach(pattern, key, value) {
+        int kind = pattern_stack(key, lora, plain);
+        if (kind < 0)
+            return fail(ERROR_INPUT,
+                        "%s is not supported for '%.60s', but only for the routed experts' "
+                        "gate_up_proj or down_proj in all layers; " MERGE_IT,
+                        which, key);
+        if (taken[kind])
+            continue;
+        taken[kind] = true;
+        LoraSize *size = &lora->stacks[kind];
+        *size = size->rank ? *size : (LoraSize){lora->rank, lora->alpha};
+        TRY(of_rank ? json_need_integer(pattern, key, 1, 2 * LORA_MAX_RANK, &size->rank)
+                    : json_optional_number(pattern, key, 0, 2 * LORA_MAX_ALPHA, &size->alpha));
+    }
+    return OK;
+}
+
+Status peft_config_read_patterns(const json_t *json, const TensorTable *plain, LoraConfig *lora) {
+    TRY(read_pattern(json, true, plain, lora));
+    return read_pattern(json, false, plain, lora);
 }
 
 const json_t *peft_config_tokens(const json_t *json, const char *module, bool is_embedding) {

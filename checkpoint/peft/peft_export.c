@@ -7,6 +7,7 @@
 #include "checkpoint/hf/export.h"
 #include "checkpoint/hf/export_weights.h"
 #include "checkpoint/peft/peft_names.h"
+#include "checkpoint/peft/peft_stacks.h"
 #include "models/config/config_json.h"
 #include "models/config/family.h"
 
@@ -18,8 +19,10 @@ typedef struct {
     const ExportedModel *model;
     TensorTable table; /* under PEFT's names */
     int *sources;      /* by those: the index in the model's table */
-    json_t *targets, *saved_modules, *token_modules;
+    json_t *saved_modules, *token_modules;
     bool has_biases; /* of modules with LoRA */
+    int held;        /* the B of a stack that is being written, or NO_TENSOR */
+    float *values;   /* all of that */
 } Contents;
 
 /* Each module's bits, by its name. */
@@ -60,8 +63,15 @@ bool peft_export_needs_base(const TensorTable *table) {
     return needs;
 }
 
+/* PEFT saves a whole stack as it is in memory, and never apart. */
 static void add_tensor(Contents *contents, int index, const char *name) {
-    Tensor tensor = contents->model->table->tensors[index];
+    static const StackFiles fused = {.form = STACKS_FUSED};
+    const TensorTable *table = contents->model->table;
+    Tensor tensor = table->tensors[index];
+    if (tensor.stack && tensor.kind != TENSOR_PLAIN)
+        tensor = peft_stack_in_file(table, &tensor, false);
+    else if (hf_is_published_apart(&tensor))
+        tensor.in_hf.stack = &fused;
     snprintf(tensor.name, sizeof tensor.name, "%.*s", (int)sizeof tensor.name - 1, name);
     int count = contents->table.count;
     APPEND(contents->sources, count) = index;
@@ -76,19 +86,19 @@ static void list_contents(Contents *contents) {
         if (!is_written(modules, table, tensor))
             continue;
         json_int_t has = tensor->kind == TENSOR_PLAIN ? bits_of(modules, table, tensor) : 0;
-        const char *under = has & HAS_LORA         ? PEFT_UNDER_LORA
-                            : has & HAS_TOKEN_ROWS ? PEFT_UNDER_TOKENS
-                                                   : "";
-        add_tensor(contents, (int)(tensor - table->tensors), peft_name(table, tensor, under).text);
+        const char *under = has & HAS_LORA && !tensor->stack ? PEFT_UNDER_LORA
+                            : has & HAS_TOKEN_ROWS           ? PEFT_UNDER_TOKENS
+                                                             : "";
+        add_tensor(contents, (int)(tensor - table->tensors),
+                   peft_name(&model->config->lora, table, tensor, under).text);
         contents->has_biases |= tensor->is_bias && has & HAS_LORA;
     }
     const char *module;
     json_object_foreach(modules, module, bits) {
         json_int_t has = json_integer_value(bits);
-        if (has)
-            json_array_append_new(has & HAS_LORA         ? contents->targets
-                                  : has & HAS_TOKEN_ROWS ? contents->token_modules
-                                                         : contents->saved_modules,
+        if (has && !(has & HAS_LORA))
+            json_array_append_new(has & HAS_TOKEN_ROWS ? contents->token_modules
+                                                       : contents->saved_modules,
                                   json_string(module));
     }
     if (model->config->tied && bits_of(modules, table, table->tensors) == HAS_OWN) {
@@ -98,31 +108,78 @@ static void list_contents(Contents *contents) {
     json_decref(modules);
 }
 
-/* Where every block has LoRA on a module, the module's last name stands for all of them, which is
- * the form that inference servers read. */
-static json_t *shorten_targets(const json_t *targets, const TensorTable *table) {
-    json_t *wanted = json_object(), *whole = json_object(), *names = json_object(),
-           *list = json_array();
-    for (size_t i = 0; i < json_array_size(targets); i++)
-        json_object_set(wanted, json_string_value(json_array_get(targets, i)), json_true());
+/* What a target is listed by: a module's name, or a parameter's. */
+static Path target_name(const TensorTable *table, const Tensor *tensor, bool parameter) {
+    Path module = peft_module(table, tensor);
+    return parameter ? path_format("%s%s", module.text, strrchr(tensor->name, '.')) : module;
+}
+
+/* A module's last name, with the parameter's after it. */
+static const char *short_name(const char *name, bool parameter) {
+    const char *start = name + strlen(name);
+    for (int dots = parameter ? 2 : 1; start > name && dots > 0;)
+        dots -= *--start == '.';
+    return *start == '.' ? start + 1 : start;
+}
+
+/* The short names that would mean more than what has LoRA. For some families PEFT takes those that
+ * the experts' modules once had to mean the stacks too. */
+static json_t *ambiguous_names(const LoraConfig *lora, const TensorTable *table, bool parameters) {
+    json_t *names = json_object();
     for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
-        Path module = peft_module(table, tensor);
-        const char *dot = strrchr(module.text, '.');
-        if (dot && !json_object_get(wanted, module.text))
-            json_object_set(whole, dot + 1, json_true());
+        bool stands_for_module =
+            tensor->kind == TENSOR_PLAIN && !tensor->is_bias && !tensor->in_hf.part;
+        if (stands_for_module && !(adapter_can_target(table, tensor) && lora_adapts(lora, tensor)))
+            json_object_set(names,
+                            short_name(target_name(table, tensor, parameters).text, parameters),
+                            json_true());
+        const StackFiles *old = hf_is_published_apart(tensor) ? tensor->in_hf.stack : NULL;
+        for (int i = 0; old && i < 3; i++)
+            json_object_set(names, (const char *[]){old->gate, old->up, old->down}[i], json_true());
     }
-    for (size_t i = 0; i < json_array_size(targets); i++) {
-        const char *module = json_string_value(json_array_get(targets, i));
-        const char *last = strrchr(module, '.') + 1,
-                   *name = json_object_get(whole, last) ? module : last;
-        if (!json_object_get(names, name))
+    return names;
+}
+
+/* target_parameters, or target_modules. Where every block has LoRA on one, its short name stands
+ * for all of them, which is the form that inference servers read. */
+static json_t *list_targets(const LoraConfig *lora, const TensorTable *table, bool parameters) {
+    json_t *ambiguous = ambiguous_names(lora, table, parameters), *listed = json_object(),
+           *list = json_array();
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
+        if (!adapter_can_target(table, tensor) || !lora_adapts(lora, tensor) ||
+            adapter_target_is_parameter(tensor) != parameters)
+            continue;
+        Path whole = target_name(table, tensor, parameters);
+        const char *name = short_name(whole.text, parameters);
+        name = json_object_get(ambiguous, name) ? whole.text : name;
+        if (!json_object_get(listed, name))
             json_array_append_new(list, json_string(name));
-        json_object_set(names, name, json_true());
+        json_object_set(listed, name, json_true());
     }
-    json_decref(wanted);
-    json_decref(whole);
-    json_decref(names);
+    json_decref(ambiguous);
+    json_decref(listed);
     return list;
+}
+
+static json_t *plain_number(double value) {
+    return value == floor(value) ? json_integer((json_int_t)value) : json_real(value);
+}
+
+/* PEFT refuses dropout on these, which only an adapter that was read, and not trained, can have. */
+static void add_parameters(const LoraConfig *lora, const TensorTable *table, json_t *config) {
+    json_t *ranks = json_object(), *alphas = json_object();
+    for (const Tensor *stack = table->tensors; stack < table->tensors + table->count; stack++) {
+        if (!stack->stack || !adapter_can_target(table, stack) || !lora_adapts(lora, stack) ||
+            !lora->stacks[stack->in_hf.gated].rank)
+            continue;
+        const char *key = short_name(stack->name, true);
+        json_object_set_new(ranks, key, json_integer(lora_size(lora, stack).rank));
+        json_object_set_new(alphas, key, plain_number(lora_size(lora, stack).alpha));
+    }
+    json_object_set_new(config, "target_parameters", list_targets(lora, table, true));
+    json_object_set_new(config, "rank_pattern", ranks);
+    json_object_set_new(config, "alpha_pattern", alphas);
+    json_object_set_new(config, "lora_dropout", json_real(0));
 }
 
 static json_t *token_indices(const Contents *contents) {
@@ -151,13 +208,13 @@ static json_t *adapter_config(const Contents *contents) {
         "{s:s, s:s, s:o?, s:I, s:o, s:f, s:b, s:o, s:O?, s:s, s:b, s:b}", "peft_type", "LORA",
         "task_type", "CAUSAL_LM", "base_model_name_or_path",
         model->base ? json_text(model->base) : NULL, "r", (json_int_t)lora->rank, "lora_alpha",
-        lora->alpha == floor(lora->alpha) ? json_integer((json_int_t)lora->alpha)
-                                          : json_real(lora->alpha),
-        "lora_dropout", lora->dropout, "use_rslora", lora->rslora, "target_modules",
-        shorten_targets(contents->targets, model->table), "modules_to_save",
+        plain_number(lora->alpha), "lora_dropout", lora->dropout, "use_rslora", lora->rslora,
+        "target_modules", list_targets(lora, model->table, false), "modules_to_save",
         saves_modules ? contents->saved_modules : NULL, "bias",
         contents->has_biases ? "lora_only" : "none", "fan_in_fan_out",
         model->config->family->names->transposed, "inference_mode", true);
+    if (adapter_first_parameter(lora, model->table))
+        add_parameters(lora, model->table, config);
     if (json_array_size(contents->token_modules) > 0)
         json_object_set_new(config, "trainable_token_indices", token_indices(contents));
     if (model->config->tied && !lora->embedding_rows &&
@@ -168,16 +225,27 @@ static json_t *adapter_config(const Contents *contents) {
 
 static Status read_listed(void *context, int thread, int tensor, const char *slot,
                           const Region *region, float *values) {
-    const Contents *contents = context;
+    Contents *contents = context;
     const ExportedModel *model = contents->model;
-    return model->read(model->context, thread, contents->sources[tensor], slot, region, values);
+    int index = contents->sources[tensor];
+    const Tensor *own = &model->table->tensors[index];
+    if (own->kind != TENSOR_LORA_B || !own->stack)
+        return model->read(model->context, thread, index, slot, region, values);
+    if (contents->held != index) {
+        contents->values = memory_resize(contents->values, tensor_elements(own), sizeof(float));
+        TRY(model->read(model->context, thread, index, slot,
+                        &(Region){tensor_box(own), 0, tensor_elements(own)}, contents->values));
+        contents->held = index;
+    }
+    peft_stack_write_b(model->table, index, contents->values, region, values);
+    return OK;
 }
 
 static Status write_adapter(const ExportedModel *model, const ExportRequest *request,
                             ExportWriter *writer) {
     Status status;
     Contents contents = {.model = model,
-                         .targets = json_array(),
+                         .held = NO_TENSOR,
                          .saved_modules = json_array(),
                          .token_modules = json_array()};
     list_contents(&contents);
@@ -186,7 +254,7 @@ static Status write_adapter(const ExportedModel *model, const ExportRequest *req
     TRY_OR_DONE(export_writer_put_json(writer, ADAPTER_CONFIG_NAME, adapter_config(&contents)));
     status = export_tokenizer(model, writer);
 done:
-    json_decref(contents.targets);
+    free(contents.values);
     json_decref(contents.saved_modules);
     json_decref(contents.token_modules);
     free(contents.sources);

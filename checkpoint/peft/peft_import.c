@@ -1,8 +1,10 @@
 #include "checkpoint/peft/peft_import.h"
 
+#include "base/memory.h"
 #include "checkpoint/hf/foreign.h"
 #include "checkpoint/peft/peft_config.h"
 #include "checkpoint/peft/peft_names.h"
+#include "checkpoint/peft/peft_stacks.h"
 #include "models/units/decoder.h"
 
 /* Where a module's own tensors may be in the file, and where PEFT repeats some of them. */
@@ -28,11 +30,14 @@ Status peft_base_name(const char *folder, Path *name) {
     return name->text[0] ? OK : fail(ERROR_INPUT, ADAPTER_CONFIG_NAME " names none");
 }
 
-/* The entry of one of a module's tensors. The head has two names. */
+/* The entry of one of a module's tensors. The head has two names, and so has a module that
+ * transformers 5 renamed. */
 static const json_t *entry_of(const Listing *listing, const TensorTable *table, const char *module,
                               const char *under, const char *leaf) {
-    const json_t *entry = json_object_get(
-        listing->entries, path_format(PEFT_PREFIX "%s.%s%s", module, under, leaf).text);
+    Path name = path_format(PEFT_PREFIX "%s.%s%s", module, under, leaf);
+    const json_t *entry = json_object_get(listing->entries, name.text);
+    if (!entry)
+        entry = json_object_get(listing->entries, hf_name_in_files(table, name.text).text);
     if (entry || strcmp(module, HEAD_MODULE) != 0)
         return entry;
     return json_object_get(
@@ -45,19 +50,56 @@ static bool is_saved_whole(const Listing *listing, const TensorTable *table, con
             peft_config_lists(listing->config, "modules_to_save", table->head_module));
 }
 
-static Status read_targets(const Listing *listing, const TensorTable *plain, LoraConfig *lora) {
-    bool by_list = json_is_array(json_object_get(listing->config, "target_modules"));
-    for (const Tensor *tensor = plain->tensors; tensor < plain->tensors + plain->count; tensor++) {
-        Path module = peft_module(plain, tensor);
-        if (!adapter_can_target(plain, tensor) ||
-            !entry_of(listing, plain, module.text, "", "lora_A.weight"))
-            continue;
-        if (by_list && !peft_config_lists(listing->config, "target_modules", module.text))
-            return fail(ERROR_INPUT, "it has weights for %s, which target_modules leaves out",
-                        module.text);
-        adapter_add_target(lora, tensor);
-    }
+/* Whether each expert of a stack has pairs of its own, as under transformers 4. */
+static bool is_apart(const Listing *listing, const TensorTable *table, const Tensor *stack) {
+    for (int slice = 0; slice < hf_slices(stack); slice++)
+        if (entry_of(listing, table, peft_slice_module(stack, slice).text, "", "lora_A.weight"))
+            return true;
+    return false;
+}
+
+static Status read_stack_target(const Listing *listing, const TensorTable *plain,
+                                const Tensor *stack, LoraConfig *lora) {
+    bool apart = is_apart(listing, plain, stack);
+    if (apart || peft_config_lists(listing->config, "target_parameters", stack->name))
+        adapter_add_target(lora, stack);
+    if (!apart || !stack->in_hf.gated)
+        return OK;
+    adapter_double_gate_up(lora);
+    return lora->rslora ? fail(ERROR_INPUT,
+                               "use_rslora is not supported with a pair for each expert's gate and "
+                               "up, because PEFT scales those otherwise under transformers 5; "
+                               "merge the adapter under transformers 4")
+                        : OK;
+}
+
+static Status read_target(const Listing *listing, const TensorTable *plain, const Tensor *tensor,
+                          LoraConfig *lora) {
+    const json_t *config = listing->config;
+    Path module = peft_module(plain, tensor);
+    bool as_parameter = peft_config_lists(config, "target_parameters", hf_name(tensor).text);
+    if (as_parameter && !adapter_target_is_parameter(tensor))
+        return fail(ERROR_INPUT,
+                    "target_parameters is not supported for %s, but only for routed experts and "
+                    "routers; name its module in target_modules",
+                    hf_name(tensor).text);
+    if (!as_parameter && !entry_of(listing, plain, module.text, "", "lora_A.weight"))
+        return OK;
+    if (!as_parameter && json_is_array(json_object_get(config, "target_modules")) &&
+        !peft_config_lists(config, "target_modules", module.text) &&
+        !peft_config_lists(config, "target_modules", hf_name_in_files(plain, module.text).text))
+        return fail(ERROR_INPUT, "it has weights for %s, which target_modules leaves out",
+                    module.text);
+    adapter_add_target(lora, tensor);
     return OK;
+}
+
+static Status read_targets(const Listing *listing, const TensorTable *plain, LoraConfig *lora) {
+    for (const Tensor *tensor = plain->tensors; tensor < plain->tensors + plain->count; tensor++)
+        if (adapter_can_target(plain, tensor))
+            TRY((tensor->stack ? read_stack_target : read_target)(listing, plain, tensor, lora));
+    return error_context(peft_config_read_patterns(listing->config, plain, lora),
+                         ADAPTER_CONFIG_NAME);
 }
 
 static Status read_token_ids(const json_t *ids, ModelConfig *config) {
@@ -139,12 +181,45 @@ static void add_names(json_t *names, const char *module, const char *rest, bool 
                             json_integer(IMPORT_IGNORED));
 }
 
-static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
+static TensorTable table_in_file(const Listing *listing, const TensorTable *table) {
+    TensorTable in_file = *table;
+    in_file.tensors = NEW(Tensor, table->count);
+    for (int i = 0; i < table->count; i++) {
+        const Tensor *tensor = &table->tensors[i], *owner = peft_owner(table, tensor);
+        in_file.tensors[i] =
+            tensor != owner && owner->stack
+                ? peft_stack_in_file(table, tensor, is_apart(listing, table, owner))
+                : *tensor;
+    }
+    return in_file;
+}
+
+/* The slices of an adapter's tensor that the file has apart. */
+static int slices_of(const PeftAdapter *adapter, int index) {
+    const Tensor *stored = &adapter->in_file.tensors[index];
+    return stored->kind == TENSOR_PLAIN ? 0 : hf_slices(stored);
+}
+
+static Path slice_name(const TensorTable *table, const Tensor *tensor, int slice) {
+    return path_format(PEFT_PREFIX "%s.lora_%c.weight",
+                       peft_slice_module(peft_owner(table, tensor), slice).text,
+                       tensor->kind == TENSOR_LORA_A ? 'A' : 'B');
+}
+
+static json_t *names_of(const PeftAdapter *adapter) {
+    const ModelConfig *config = &adapter->config;
+    const TensorTable *table = &adapter->table;
     json_t *names = json_object();
     for (int i = 0; i < table->count; i += table->tensors[i].in_hf.parts) {
         const Tensor *tensor = &table->tensors[i], *owner = peft_owner(table, tensor);
-        Path name = hf_name(tensor);
-        const char *rest = name.text + tensor_module_length(owner) + 1;
+        for (int slice = 0; slice < slices_of(adapter, i); slice++)
+            json_object_set_new(names, slice_name(table, tensor, slice).text,
+                                json_integer(import_slice_number(table, i, slice)));
+        if (slices_of(adapter, i) > 0)
+            continue;
+        Path leaf = peft_leaf(&config->lora, table, tensor);
+        const char *rest = leaf.text;
+        leaf.text[strcspn(rest, "[")] = '\0';
         add_names(names, tensor_module(owner).text, rest, tensor == owner, i);
         add_names(names, peft_module(table, tensor).text, rest, tensor == owner, i);
     }
@@ -164,7 +239,14 @@ static Status mark_tensors(const Listing *listing, PeftAdapter *adapter) {
         Tensor *tensor = &table->tensors[i];
         bool found = adapter->import.tensors[i].found;
         if (!found && tensor->kind != TENSOR_PLAIN)
-            return fail(ERROR_INPUT, "it lacks %s", peft_name(table, tensor, "").text);
+            return fail(ERROR_INPUT, "it lacks %s",
+                        peft_name(&adapter->config.lora, table, tensor, "").text);
+        for (int slice = 0; slice < slices_of(adapter, i); slice++)
+            if (!adapter->import.tensors[i].slices[slice].found)
+                return fail(ERROR_INPUT,
+                            "it lacks %s; LoRA must be on all of a layer's experts, and on gate "
+                            "and up together",
+                            hf_name_in_files(table, slice_name(table, tensor, slice).text).text);
         tensor->storage = found ? STORAGE_OWN : STORAGE_BASE;
         bool saved = is_saved_whole(listing, table, peft_module(table, tensor).text) ||
                      (i == table->head && is_saved_whole(listing, table, HEAD_MODULE));
@@ -197,9 +279,10 @@ Status peft_open(const char *folder, const ModelConfig *base, PeftAdapter *adapt
     TRY_OR_DONE(list_folder(folder, weights.text, &listing));
     TRY_OR_DONE(configure(&listing, base, &adapter->config));
     model_tensors(&adapter->config, &adapter->table);
-    names = names_of(&adapter->config, &adapter->table);
-    TRY_OR_DONE(
-        import_open_some(weights.text, names, &adapter->config, &adapter->table, &adapter->import));
+    adapter->in_file = table_in_file(&listing, &adapter->table);
+    names = names_of(adapter);
+    TRY_OR_DONE(import_open_some(weights.text, names, &adapter->config, &adapter->in_file,
+                                 &adapter->import));
     status = mark_tensors(&listing, adapter);
 done:
     json_decref(names);
@@ -211,5 +294,13 @@ done:
 void peft_close(PeftAdapter *adapter) {
     import_close(&adapter->import);
     tensor_table_free(&adapter->table);
+    tensor_table_free(&adapter->in_file);
     *adapter = (PeftAdapter){0};
+}
+
+Status peft_read(const PeftAdapter *adapter, int index, const Region *region, float *values) {
+    const Tensor *tensor = &adapter->table.tensors[index];
+    return tensor->kind == TENSOR_LORA_B && tensor->stack
+               ? peft_stack_read_b(&adapter->import, &adapter->table, index, region, values)
+               : import_read(&adapter->import, index, region, values);
 }

@@ -10,6 +10,7 @@ typedef struct {
      * has the tensors that are in STORAGE_OWN. */
     ModelConfig config;
     TensorTable table;
+    TensorTable in_file; /* the same tensors, in the file's shapes */
     Import import;
 } PeftAdapter;
 
@@ -21,3 +22,6 @@ Status peft_base_name(const char *folder, Path *name);
 /* Close it even if this fails. */
 Status peft_open(const char *folder, const ModelConfig *base, PeftAdapter *adapter);
 void peft_close(PeftAdapter *adapter);
+
+/* As import_read(), for a tensor of `table`. */
+Status peft_read(const PeftAdapter *adapter, int tensor, const Region *region, float *values);

@@ -22,8 +22,33 @@ static inline Path peft_module(const TensorTable *table, const Tensor *tensor) {
     return strcmp(module.text, table->head_module) == 0 ? path_format(HEAD_MODULE) : module;
 }
 
-/* The name in the file, with `under` after the module. A part keeps its "[q]". */
-static inline Path peft_name(const TensorTable *table, const Tensor *tensor, const char *under) {
+/* PEFT wraps the experts' module once for each stack that it adapts, gate and up's first. This many
+ * wrappers lie around a tensor of that module, or around the one that an adapter's belongs to. */
+static inline int peft_wrappers(const LoraConfig *lora, const TensorTable *table,
+                                const Tensor *tensor) {
+    const Tensor *owner = peft_owner(table, tensor);
+    int count = 0;
+    for (const Tensor *stack = table->tensors; stack < table->tensors + table->count; stack++)
+        count += stack->unit == owner->unit && stack->stack && adapter_can_target(table, stack) &&
+                 lora_adapts(lora, stack) && (tensor == owner || stack > owner);
+    return count;
+}
+
+/* What follows the module in the file's name. A part keeps its "[q]". */
+static inline Path peft_leaf(const LoraConfig *lora, const TensorTable *table,
+                             const Tensor *tensor) {
+    const Tensor *owner = peft_owner(table, tensor);
+    const char *leaf = tensor->name + tensor_module_length(owner) + 1;
+    if (!owner->stack)
+        return path_format("%s", leaf);
+    return path_format("%.*s%s", peft_wrappers(lora, table, tensor) * (int)strlen(PEFT_UNDER_LORA),
+                       PEFT_UNDER_LORA PEFT_UNDER_LORA,
+                       tensor == owner ? leaf : strchr(leaf, '.') + 1);
+}
+
+/* The name in the file, with `under` after the module. */
+static inline Path peft_name(const LoraConfig *lora, const TensorTable *table, const Tensor *tensor,
+                             const char *under) {
     return path_format(PEFT_PREFIX "%s.%s%s", peft_module(table, tensor).text, under,
-                       tensor->name + tensor_module_length(peft_owner(table, tensor)) + 1);
+                       peft_leaf(lora, table, tensor).text);
 }

@@ -7,6 +7,8 @@
 
 #define GROWN_KEY "grown_from"
 
+static const char *const stack_keys[] = {"experts_down", "experts_gate_up"};
+
 static json_t *describe_adapter(const LoraConfig *lora, const TensorTable *table) {
     json_t *targets = json_array(), *whole = json_array(), *tokens = json_array();
     for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++) {
@@ -18,10 +20,17 @@ static json_t *describe_adapter(const LoraConfig *lora, const TensorTable *table
     for (int i = 0; i < lora->token_ranges; i++)
         json_array_append_new(tokens, json_pack("{s:i, s:i}", "first", lora->tokens[i].first,
                                                 "count", lora->tokens[i].count));
-    return json_pack("{s:I, s:f, s:f, s:b, s:o, s:o, s:o, s:b, s:b}", "rank",
-                     (json_int_t)lora->rank, "alpha", lora->alpha, "dropout", lora->dropout,
-                     "rslora", lora->rslora, "targets", targets, "whole", whole, "tokens", tokens,
-                     "embedding_rows", lora->embedding_rows, "head_rows", lora->head_rows);
+    json_t *adapter =
+        json_pack("{s:I, s:f, s:f, s:b, s:o, s:o, s:o, s:b, s:b}", "rank", (json_int_t)lora->rank,
+                  "alpha", lora->alpha, "dropout", lora->dropout, "rslora", lora->rslora, "targets",
+                  targets, "whole", whole, "tokens", tokens, "embedding_rows", lora->embedding_rows,
+                  "head_rows", lora->head_rows);
+    for (int i = 0; i < COUNT_OF(stack_keys); i++)
+        if (lora->stacks[i].rank)
+            json_object_set_new(adapter, stack_keys[i],
+                                json_pack("{s:I, s:f}", "rank", (json_int_t)lora->stacks[i].rank,
+                                          "alpha", lora->stacks[i].alpha));
+    return adapter;
 }
 
 void manifest_model_describe(const ModelConfig *config, const TensorTable *table,
@@ -63,6 +72,13 @@ static Status read_adapter(const json_t *adapter, const TensorTable *plain, Mode
     TRY(json_optional_number(adapter, "alpha", 0, LORA_MAX_ALPHA, &lora->alpha));
     TRY(json_optional_number(adapter, "dropout", 0, LORA_MAX_DROPOUT, &lora->dropout));
     TRY(json_optional_boolean(adapter, "rslora", &lora->rslora));
+    for (int i = 0; i < COUNT_OF(stack_keys); i++) {
+        const json_t *size = json_present(adapter, stack_keys[i]);
+        if (!size)
+            continue;
+        TRY(json_need_integer(size, "rank", 1, 2 * LORA_MAX_RANK, &lora->stacks[i].rank));
+        TRY(json_optional_number(size, "alpha", 0, 2 * LORA_MAX_ALPHA, &lora->stacks[i].alpha));
+    }
     const json_t *targets = json_object_get(adapter, "targets");
     for (int i = 0, index = 0; i < (int)json_array_size(targets); i++) {
         TRY(find_named(plain, json_array_get(targets, (size_t)i), &index));

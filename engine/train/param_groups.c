@@ -8,6 +8,7 @@
 #include "checkpoint/hf/hf_layout.h"
 #include "engine/train/tensor_patterns.h"
 #include "models/adapter.h"
+#include "models/config/family.h"
 #include "models/size.h"
 
 /* Each array is by tensor. */
@@ -95,7 +96,9 @@ static Status choose_storage(Choice *choice) {
         const Tensor *tensor = &table->tensors[i];
         Storage *storage = &choice->storage[i];
         *storage = choice->trains[i] ? STORAGE_OWN : tensor->storage;
-        if (rules->nf4 && *storage == STORAGE_BASE && is_block_matrix(table, tensor))
+        /* A router is small, and rounding it would send tokens elsewhere. */
+        if (rules->nf4 && *storage == STORAGE_BASE && is_block_matrix(table, tensor) &&
+            tensor->role != BLOCK_ROUTER)
             *storage = STORAGE_NF4;
         if (*storage == STORAGE_NF4 && !tensor_fits_nf4(tensor))
             return fail(ERROR_INPUT,

@@ -20,8 +20,7 @@ Linear scope_linear(const BlockScope *scope, const int *weights, const int *bias
     Linear linear = linear_of(at, weights, biases, count);
     bool targets[MAX_LINEAR_PARTS];
     for (int i = 0; i < count; i++)
-        targets[i] =
-            at->config->lora.targets[scope->layer] >> at->table->tensors[weights[i]].role & 1;
+        targets[i] = lora_adapts(&at->config->lora, &at->table->tensors[weights[i]]);
     lora_declare(at, targets, &linear);
     return linear;
 }

@@ -31,10 +31,11 @@ void lora_declare(const Declaration *at, const bool targets[MAX_LINEAR_PARTS], L
     const LoraConfig *config = &at->config->lora;
     const LinearPart *parts = linear->parts;
     Lora *lora = &linear->lora;
-    *lora = (Lora){.rank = config->rank,
-                   .first_column = declared_part(at, parts->weight).box.column,
-                   .scale = config->rank ? (float)lora_scale(config) : 0,
-                   .dropout = config->dropout};
+    *lora = (Lora){
+        .rank = config->rank,
+        .first_column = declared_part(at, parts->weight).box.column,
+        .scale = config->rank ? (float)lora_scale(config, &at->table->tensors[parts->weight]) : 0,
+        .dropout = config->dropout};
     for (int i = 0, end; i < linear->part_count; i = end) {
         end = i + at->table->tensors[parts[i].weight].in_hf.parts;
         if (!targets[i])
@@ -78,17 +79,21 @@ static void *low_of(const Lora *lora, const Pass *pass, void *buffer, int pair) 
     return dtype_at(pass->dtype, buffer, pair * lora->rank);
 }
 
-static void rescale(const Lora *lora, const Pass *pass, void *low) {
-    if (lora->scale == 1)
+void lora_rescale(const Pass *pass, float scale, int64_t rows, int64_t width, void *low) {
+    if (scale == 1 || rows == 0)
         return;
     pass->device->backend->dropout(pass->device, &(Dropout){.dtype = pass->dtype,
-                                                            .tokens = pass->tokens,
-                                                            .width = low_width(lora),
-                                                            .stride = low_width(lora),
+                                                            .tokens = rows,
+                                                            .width = width,
+                                                            .stride = width,
                                                             .seq_len = pass->batch.seq_len,
-                                                            .gain = lora->scale,
+                                                            .gain = scale,
                                                             .in = low,
                                                             .out = low});
+}
+
+static void rescale(const Lora *lora, const Pass *pass, void *low) {
+    lora_rescale(pass, lora->scale, pass->tokens, low_width(lora), low);
 }
 
 static Dropout dropout_of(const Linear *linear, const Pass *pass, int pair) {

@@ -14,6 +14,9 @@ void lora_declare(const Declaration *at, const bool targets[MAX_LINEAR_PARTS], L
 /* Raises the scratch's sizes to what the layer needs. */
 void lora_need(const Linear *linear, LinearNeeds *needs);
 
+/* Multiplies a [rows, width] buffer by the scale, in place. */
+void lora_rescale(const Pass *pass, float scale, int64_t rows, int64_t width, void *low);
+
 void lora_forward(const Linear *linear, const Params *params, const Pass *pass, const void *x,
                   void *y);
 

@@ -42,8 +42,8 @@ int declare_tensor(const Declaration *at, const char *prefix, const char *module
 
 int declare_adapter_tensor(const Declaration *at, int adapted, const char *name, Tensor tensor) {
     const Tensor *own = &at->table->tensors[adapted];
-    snprintf(tensor.name, sizeof tensor.name, "%.*s.%s", tensor_module_length(own), own->name,
-             name);
+    int length = own->stack ? (int)strlen(own->name) : tensor_module_length(own);
+    snprintf(tensor.name, sizeof tensor.name, "%.*s.%s", length, own->name, name);
     tensor.adapts = adapted;
     return append(at, tensor);
 }

@@ -19,7 +19,8 @@ typedef struct {
 /* Adds the weight or the bias of a module to the table, and gives its index. A vector has 0
  * columns. */
 int declare_tensor(const Declaration *at, const char *prefix, const char *module, Tensor tensor);
-/* Adds a matrix of an adapter, named `name` within the module of the tensor `adapted`. */
+/* Adds a matrix of an adapter, named `name` within the module of the tensor `adapted`. Two stacks
+ * share a module, so there it follows the stack's whole name. */
 int declare_adapter_tensor(const Declaration *at, int adapted, const char *name, Tensor tensor);
 /* The bias that goes with a matrix or a vector. */
 Tensor bias_of(Tensor weight);

@@ -3,12 +3,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "checkpoint/hf/hf_layout.h"
+#include "engine/cli/config/lora_targets.h"
 #include "engine/train/tensor_patterns.h"
 #include "models/adapter.h"
 #include "models/units/decoder.h"
-
-#define ALL_LINEAR "all-linear"
 
 /* The model without an adapter, and by tensor whether --train-also makes it train whole. */
 typedef struct {
@@ -40,57 +38,6 @@ static Plain plain_of(const ModelConfig *config, const Names *train_also) {
     return plain;
 }
 
-static Status refuse_target(const TensorTable *table, const char *name) {
-    const Tensor *tensors = table->tensors;
-    bool is_head = strcmp(name, HEAD_MODULE) == 0 || strcmp(name, table->head_module) == 0;
-    if (is_head || module_is_named(tensor_module(&tensors[EMBEDDING_TENSOR]).text, name))
-        return fail(ERROR_INPUT,
-                    "--lora-targets: LoRA goes only on the blocks' matrices; to train %s, give "
-                    "--train-also '*%s.weight'",
-                    name, name);
-    Path names = {""};
-    for (const Tensor *tensor = tensors; tensor->unit <= block_unit(0); tensor++)
-        if (adapter_can_target(table, tensor))
-            names = path_format("%s%s, ", names.text, strrchr(tensor_module(tensor).text, '.') + 1);
-    return fail(ERROR_INPUT,
-                "--lora-targets: '%.100s' is no linear layer; this model has %sor " ALL_LINEAR,
-                name, names.text);
-}
-
-/* As in PEFT, a module that trains whole gets no LoRA. */
-static Status add_target(const Plain *plain, const char *name, LoraConfig *lora) {
-    const TensorTable *table = &plain->table;
-    bool named = false, added = false;
-    for (int i = 0; i < table->count; i++) {
-        const Tensor *tensor = &table->tensors[i];
-        if (!adapter_can_target(table, tensor) ||
-            (strcmp(name, ALL_LINEAR) != 0 && !module_is_named(tensor_module(tensor).text, name)))
-            continue;
-        named = true;
-        if (plain->whole[i])
-            continue;
-        adapter_add_target(lora, tensor);
-        added = true;
-    }
-    if (!named)
-        return refuse_target(table, name);
-    return added ? OK
-                 : fail(ERROR_INPUT,
-                        "--lora-targets %s has no effect, because --train-also trains it whole",
-                        name);
-}
-
-static Status choose_targets(const Plain *plain, const char *list, LoraConfig *lora) {
-    memset(lora->targets, 0, sizeof lora->targets);
-    for (const char *at = list;; at++) {
-        at += strspn(at, " ");
-        int length = (int)strcspn(at, ",");
-        TRY(add_target(plain, path_format("%.*s", length, at).text, lora));
-        if (!*(at += length))
-            return OK;
-    }
-}
-
 static Status add_tokens(const NewTokens *tokens, LoraConfig *lora) {
     for (int i = 0; i < tokens->known_count; i++)
         if (tokens->known[i] < tokens->first)
@@ -110,7 +57,8 @@ static Status make_adapter(const Options *options, const Plain *plain, const New
     lora->head_rows = tokens->any && !config->tied && !plain->whole[plain->table.head];
     if (lora->embedding_rows || lora->head_rows)
         TRY(add_tokens(tokens, lora));
-    return choose_targets(plain, options->lora_targets ? options->lora_targets : ALL_LINEAR, lora);
+    return lora_targets_choose(options->lora_targets ? options->lora_targets : ALL_LINEAR,
+                               &plain->table, plain->whole, lora);
 }
 
 static Status check_agreement(const Options *options, const Plain *plain, const LoraConfig *lora) {
@@ -124,7 +72,7 @@ static Status check_agreement(const Options *options, const Plain *plain, const 
         return fail(ERROR_INPUT, "it was made without --rslora");
     LoraConfig asked = *lora;
     if (options->lora_targets)
-        TRY(choose_targets(plain, options->lora_targets, &asked));
+        TRY(lora_targets_choose(options->lora_targets, &plain->table, plain->whole, &asked));
     if (memcmp(asked.targets, lora->targets, sizeof asked.targets) != 0)
         return fail(ERROR_INPUT, "it is on other matrices than --lora-targets %s",
                     options->lora_targets);
@@ -177,6 +125,18 @@ static NewTokens grow(const RunVocabulary *vocabulary, ModelConfig *config) {
                        vocabulary->known_count};
 }
 
+/* PEFT adds B·A to such a matrix itself, which leaves no input to drop. */
+static Status check_dropout(const Options *options, const Plain *plain, const LoraConfig *lora) {
+    const Tensor *parameter = adapter_first_parameter(lora, &plain->table);
+    double rate = options->lora_dropout == AUTO ? lora->dropout : options->lora_dropout;
+    return parameter && rate > 0
+               ? fail(ERROR_INPUT,
+                      "LoRA on routed experts and routers, such as %s, has no dropout, as in PEFT; "
+                      "give --lora-dropout 0, or leave them out of --lora-targets",
+                      parameter->name)
+               : OK;
+}
+
 Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *model,
                                Options *options) {
     ModelConfig config = model->config;
@@ -185,6 +145,8 @@ Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *mod
         return fail(ERROR_INPUT, "the tokenizer has over %d ids", MODEL_MAX_VOCABULARY);
     Plain plain = plain_of(&config, &options->train_also);
     Status status = resolve(options, model, &plain, &tokens, &config);
+    if (status == OK)
+        status = check_dropout(options, &plain, &config.lora);
     free(plain.whole);
     tensor_table_free(&plain.table);
     TRY(status);

@@ -5,10 +5,18 @@
 #include "models/layers/params.h"
 #include "models/layers/pass.h"
 
+/* A tensor of one [out, in] matrix for each expert. */
+typedef struct {
+    int tensor;
+    int64_t out, in;
+} Stack;
+
 typedef struct {
     int weight, bias; /* [experts · out, in] and [experts · out]; the bias may be NO_TENSOR */
     int64_t experts;  /* on this rank */
     int64_t in, out;  /* of one expert */
+    Stack a, b;       /* LoRA's, which has no dropout here; zeros without it */
+    float scale;
 } ExpertLinear;
 
 /* The rows of one call, which are dense, and sorted by expert. They may be none at all. */

@@ -24,6 +24,18 @@ MODELS = {
     # No row is whole NF4 blocks, and the feed-forward's matrices end within one.
     "odd": GATED | {"model_type": "llama", "hidden_size": 40},
 }
+EXPERTS = GATED | {"hidden_size": 40, "num_hidden_layers": 2, "num_experts_per_tok": 2}
+NARROW = EXPERTS | {"intermediate_size": 21}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 21}
+MODELS |= {
+    "mixtral": NARROW | {"model_type": "mixtral", "num_local_experts": 4},
+    "gpt_oss": NARROW | {"model_type": "gpt_oss", "num_local_experts": 4, "head_dim": 8},
+    "qwen3_moe": QWEN_EXPERTS | {"model_type": "qwen3_moe"},
+    # A dense layer, a shared expert and routed ones all have a down_proj.
+    "qwen2_moe": QWEN_EXPERTS
+    | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 27}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+}
 SHORT = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 2e-3, "min_lr": 2e-4}
 
 
@@ -63,6 +75,9 @@ def round_to_nf4(model, only=lambda name: True):
         if is_linear and module is not model.get_output_embeddings() and only(name):
             weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
             weight.copy_(dequantize_4bit(*quantize_4bit(weight.contiguous(), quant_type="nf4")))
+    for name, stack in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")) and only(name):
+            stack.data.copy_(dequantize_4bit(*quantize_4bit(stack.data, quant_type="nf4")))
     return model
 
 

@@ -92,6 +92,13 @@ Status whole_model_locate(const char *name, Path *where) {
                : OK;
 }
 
+static Status refuse_unknown(const char *name) {
+    Path like = model_presets_like(name);
+    return fail(ERROR_INPUT, "%.2000s is not a file, a folder or a preset (%s%s)", name,
+                like.text[0] ? "such as " : "",
+                like.text[0] ? like.text : model_preset_names().text);
+}
+
 static Status find(const char *name, const Names *changes, WholeModel *model,
                    Quantization *quantization) {
     json_t *preset = model_preset(name);
@@ -105,8 +112,7 @@ static Status find(const char *name, const Names *changes, WholeModel *model,
     if (strcmp(name, model->where.text) != 0 && !path_is_url(model->where.text))
         snprintf(model->hub_name, sizeof model->hub_name, "%s", name);
     if (!path_exists(model->where.text))
-        return fail(ERROR_INPUT, "%s is not a file, a folder or a preset (%s)", name,
-                    model_preset_names().text);
+        return refuse_unknown(name);
     if (path_is_folder(model->where.text))
         return open_folder(model, changes, quantization);
     TRY(foreign_check_file(name));

@@ -1,6 +1,7 @@
 #include "models/config/presets.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <string.h>
 
 #include "base/numbers.h"
@@ -25,11 +26,43 @@
     "'n_embd': " #hidden ", 'n_layer': " #layers ", 'n_head': " #heads ENDS(50256, 50256)
 #define PYTHIA ENDS(0, 0)
 
+#define HEAD(size) ", 'head_dim': " #size
+#define WINDOW(size) ", 'sliding_window': " #size
+#define THETA(base) ", 'rope_theta': " #base
+#define NO_PAD ", 'pad_token_id': null" /* transformers' default may be outside the vocabulary */
+#define FOUR(text) text ", " text ", " text ", " text
+
+#define GEMMA(head, scalar) HEAD(head) ", 'query_pre_attn_scalar': " #scalar ENDS(2, 1)
+#define GEMMA3_LONG WINDOW(1024) ", 'rope_scaling': {'rope_type': 'linear', 'factor': 8}"
+#define PHI4_MINI_ROPE \
+    ", 'partial_rotary_factor': 0.75, 'rope_scaling': {'rope_type': 'longrope'," \
+    "'short_factor': [" FOUR(FOUR("1, 1, 1")) "], 'long_factor': [" \
+    "1, 1.118320672, 1.250641126, 1.398617824, 1.564103225, 1.74916897, 1.956131817, 2.187582649," \
+    "2.446418898, 2.735880826, 3.059592084, 3.421605075, 3.826451687, 4.279200023, 4.785517845," \
+    "5.351743533, 5.984965424, 6.693110555, 7.485043894, 8.370679318, 9.36110372, 10.4687158," \
+    "11.70738129, 13.09260651, 14.64173252, 16.37415215, 18.31155283, 20.47818807, 22.90118105," \
+    "25.61086418, 28.64115884, 32.03, 32.1, 32.13, 32.23, 32.6, 32.61, 32.64, 32.66, 32.7, 32.71," \
+    "32.93, 32.97, 33.28, 33.49, 33.5, 44.16, 47.77" "]}"
+#define OLMO2 ", 'rms_norm_eps': 1e-6" THETA(500000) ENDS(null, 100257) NO_PAD
+#define OLMO3 \
+    OLMO2 ", 'rope_scaling': {'rope_type': 'yarn', 'factor': 8," \
+    "'original_max_position_embeddings': 8192}"
+#define GRANITE(attention, logits) \
+    KV(8) THETA(10000000) TIED ENDS(0, 0) ", 'rms_norm_eps': 1e-5, 'embedding_multiplier': 12," \
+    "'residual_multiplier': 0.22, 'attention_multiplier': " #attention ", 'logits_scaling': " #logits
+
+#define CHOOSE(chosen, count) ", 'num_experts_per_tok': " #chosen ", 'num_experts': " #count
+#define EXPERTS(chosen, count, wide) CHOOSE(chosen, count) ", 'moe_intermediate_size': " #wide
+#define SHARED(wide) ", 'shared_expert_intermediate_size': " #wide
+#define RESCALED ", 'norm_topk_prob': true"
+#define QWEN3_MOE KV(4) HEAD(128) RESCALED QWEN
+
 /* Each body is that of a config.json, with ' for ". */
 static const struct {
     const char *name, *family, *body;
 } presets[] = {
     {"tiny", "llama", SHAPE(257, 128, 384, 4, 4, 2048) KV(2) ENDS(null, 256)},
+    {"tiny-moe", "qwen3_moe", SHAPE(257, 128, 384, 4, 4, 2048) KV(2) EXPERTS(2, 8, 192) RESCALED ENDS(null, 256)},
     {"llama-40m", "llama", SHAPE(16384, 512, 1408, 8, 8, 2048) KV(4)},
     {"llama2-7b", "llama", SHAPE(32000, 4096, 11008, 32, 32, 4096) LLAMA2},
     {"llama2-13b", "llama", SHAPE(32000, 5120, 13824, 40, 40, 4096) LLAMA2},
@@ -43,6 +76,9 @@ static const struct {
     {"llama3.1-405b", "llama", SHAPE(128256, 16384, 53248, 126, 128, 131072) LLAMA3 LONG(8)},
 
     {"mistral-7b", "mistral", SHAPE(32000, 4096, 14336, 32, 32, 32768) KV(8) LLAMA2},
+
+    {"qwen1.5-moe-a2.7b", "qwen2_moe", SHAPE(151936, 2048, 5632, 24, 16, 32768) EXPERTS(4, 60, 1408) SHARED(5632) QWEN},
+    {"qwen2-57b-a14b", "qwen2_moe", SHAPE(151936, 3584, 18944, 28, 28, 131072) KV(4) EXPERTS(8, 64, 2560) SHARED(20480) QWEN},
 
     {"qwen2.5-0.5b", "qwen2", SHAPE(151936, 896, 4864, 24, 14, 32768) KV(2) QWEN TIED},
     {"qwen2.5-1.5b", "qwen2", SHAPE(151936, 1536, 8960, 28, 12, 131072) KV(2) QWEN TIED},
@@ -58,6 +94,30 @@ static const struct {
     {"qwen3-8b", "qwen3", SHAPE(151936, 4096, 12288, 36, 32, 32768) QWEN3},
     {"qwen3-14b", "qwen3", SHAPE(151936, 5120, 17408, 40, 40, 32768) QWEN3},
     {"qwen3-32b", "qwen3", SHAPE(151936, 5120, 25600, 64, 64, 32768) QWEN3},
+    {"qwen3-30b-a3b", "qwen3_moe", SHAPE(151936, 2048, 6144, 48, 32, 40960) EXPERTS(8, 128, 768) QWEN3_MOE},
+    {"qwen3-235b-a22b", "qwen3_moe", SHAPE(151936, 4096, 12288, 94, 64, 40960) EXPERTS(8, 128, 1536) QWEN3_MOE},
+
+    {"gemma2-2b", "gemma2", SHAPE(256000, 2304, 9216, 26, 8, 8192) KV(4) GEMMA(256, 256)},
+    {"gemma2-9b", "gemma2", SHAPE(256000, 3584, 14336, 42, 16, 8192) KV(8) GEMMA(256, 256)},
+    {"gemma2-27b", "gemma2", SHAPE(256000, 4608, 36864, 46, 32, 8192) KV(16) GEMMA(128, 144)},
+    {"gemma3-270m", "gemma3_text", SHAPE(262144, 640, 2048, 18, 4, 32768) KV(1) GEMMA(256, 256) WINDOW(512)},
+    {"gemma3-1b", "gemma3_text", SHAPE(262144, 1152, 6912, 26, 4, 32768) KV(1) GEMMA(256, 256) WINDOW(512)},
+    {"gemma3-4b", "gemma3_text", SHAPE(262208, 2560, 10240, 34, 8, 131072) KV(4) GEMMA(256, 256) GEMMA3_LONG},
+    {"gemma3-12b", "gemma3_text", SHAPE(262208, 3840, 15360, 48, 16, 131072) KV(8) GEMMA(256, 256) GEMMA3_LONG},
+    {"gemma3-27b", "gemma3_text", SHAPE(262208, 5376, 21504, 62, 32, 131072) KV(16) GEMMA(128, 168) GEMMA3_LONG},
+
+    {"phi-3-mini", "phi3", SHAPE(32064, 3072, 8192, 32, 32, 4096) WINDOW(2047) ENDS(1, 32000) NO_PAD},
+    {"phi-4-mini", "phi3", SHAPE(200064, 3072, 8192, 32, 24, 131072) KV(8) PHI4_MINI_ROPE TIED ENDS(199999, 199999) NO_PAD},
+    {"phi-4", "phi3", SHAPE(100352, 5120, 17920, 40, 40, 16384) KV(10) THETA(250000) ENDS(100257, 100265) NO_PAD},
+
+    {"olmo2-7b", "olmo2", SHAPE(100352, 4096, 11008, 32, 32, 4096) OLMO2},
+    {"olmo2-13b", "olmo2", SHAPE(100352, 5120, 13824, 40, 40, 4096) OLMO2},
+    {"olmo3-7b", "olmo3", SHAPE(100278, 4096, 11008, 32, 32, 65536) OLMO3},
+    {"olmo3-32b", "olmo3", SHAPE(100278, 5120, 27648, 64, 40, 65536) KV(8) OLMO3},
+
+    {"smollm3-3b", "smollm3", SHAPE(128256, 2048, 11008, 36, 16, 65536) KV(4) THETA(5000000) ENDS(null, 128001) NO_PAD},
+    {"granite3.3-2b", "granite", SHAPE(49159, 2048, 8192, 40, 32, 131072) GRANITE(0.015625, 8)},
+    {"granite3.3-8b", "granite", SHAPE(49159, 4096, 12800, 40, 32, 131072) GRANITE(0.0078125, 16)},
 
     {"gpt2-124m", "gpt2", GPT2(768, 12, 12)},
     {"gpt2-355m", "gpt2", GPT2(1024, 24, 16)},
@@ -90,9 +150,27 @@ json_t *model_preset(const char *name) {
     return NULL;
 }
 
-Path model_preset_names(void) {
+static const char *next_alphanumeric(const char *text) {
+    while (*text && !isalnum((unsigned char)*text))
+        text++;
+    return text;
+}
+
+static bool starts_like(const char *name, const char *start) {
+    for (; *(start = next_alphanumeric(start)); start++, name++)
+        if (*(name = next_alphanumeric(name)) != tolower((unsigned char)*start))
+            return false;
+    return true;
+}
+
+Path model_presets_like(const char *start) {
     Path names = {""};
     for (int i = 0; i < COUNT_OF(presets); i++)
-        names = path_format("%s%s%s", names.text, i ? ", " : "", presets[i].name);
+        if (starts_like(presets[i].name, start))
+            names = path_format("%s%s%s", names.text, names.text[0] ? ", " : "", presets[i].name);
     return names;
+}
+
+Path model_preset_names(void) {
+    return model_presets_like("");
 }

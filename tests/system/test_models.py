@@ -26,6 +26,28 @@ PUBLISHED = {
     "gpt2-1.5b": 1_557_611_200,
     "pythia-160m": 162_322_944,
     "pythia-12b": 11_846_072_320,
+    "qwen1.5-moe-a2.7b": 14_315_784_192,
+    "qwen2-57b-a14b": 57_408_658_944,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "gemma2-2b": 2_614_341_888,
+    "gemma2-9b": 9_241_705_984,
+    "gemma2-27b": 27_227_128_320,
+    "gemma3-270m": 268_098_176,
+    "gemma3-1b": 999_885_952,
+    "gemma3-4b": 3_880_263_168,
+    "gemma3-12b": 11_766_034_176,
+    "gemma3-27b": 27_009_346_304,
+    "phi-3-mini": 3_821_079_552,
+    "phi-4-mini": 3_836_021_760,
+    "phi-4": 14_659_507_200,
+    "olmo2-7b": 7_298_617_344,
+    "olmo2-13b": 13_716_198_400,
+    "olmo3-7b": 7_298_011_136,
+    "olmo3-32b": 32_233_522_176,
+    "smollm3-3b": 3_075_098_624,
+    "granite3.3-2b": 2_533_539_840,
+    "granite3.3-8b": 8_170_864_640,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LAST, FIRST = ["full_attention", "sliding_attention"], ["sliding_attention", "full_attention"]
@@ -88,13 +110,21 @@ def test_presets_have_the_parameters_that_transformers_counts(sample):
     presets = dict(zip(names, drive(names), strict=True))
     assert {name: presets[name]["parameters"] for name in PUBLISHED} == PUBLISHED
     always = ["gpt2-124m", "qwen2.5-1.5b", "qwen2.5-7b", "qwen3-0.6b", "mistral-7b", "pythia-70m"]
-    for name in {*always, *sample(names, 5)}:
+    by_size = sorted(names, key=lambda name: -presets[name]["parameters"])
+    smallest = {presets[name]["config"]["model_type"]: name for name in by_size}
+    for name in {*always, *smallest.values(), *sample(names, 5)}:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(**presets[name]["config"])
             )
         assert presets[name]["parameters"] == model.num_parameters(), name
         assert presets[name]["config"]["architectures"] == [type(model).__name__]
+
+
+def test_a_misspelt_preset_is_answered_with_those_that_are_like_it():
+    assert refusal("plan", model="Gemma-3-27B").endswith("(such as gemma3-27b)")
+    assert refusal("plan", model="qwen3-3").endswith("(such as qwen3-32b, qwen3-30b-a3b)")
+    assert refusal("plan", model="x" * 3500).endswith(", gpt-neox-20b)")
 
 
 def test_a_configuration_is_written_with_the_meaning_that_it_was_read_with(tmp_path):

@@ -112,7 +112,8 @@ static Status add_tensor(const Listing *listing, const char *name) {
                ? OK
                : fail(ERROR_INPUT,
                       "the %s that config.json describes has no such tensor; give the weights and "
-                      "the config.json of one language model",
+                      "the config.json of one language model, with its quantization_config if it "
+                      "has one",
                       family->architecture);
 }
 

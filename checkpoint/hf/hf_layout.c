@@ -28,12 +28,15 @@ static Path replaced(const char *name, const char *old, const char *new) {
 }
 
 Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrapping) {
-    size_t prefix = strlen(table->prefix);
     if (wrapping == HF_WRAPPED_OLD)
         return path_format(TEXT_MODULE "%s", name);
-    return wrapping == HF_WRAPPED && strncmp(name, table->prefix, prefix) == 0
-               ? path_format("%s" TEXT_MODULE "%s", table->prefix, name + prefix)
-               : path_format("%s", name);
+    if (wrapping == HF_ALONE || strncmp(name, table->prefix, strlen(table->prefix)) != 0)
+        return path_format("%s", name);
+    return path_format("%s" TEXT_MODULE "%s", table->prefix, name + strlen(table->prefix));
+}
+
+Path hf_name_unwrapped(const TensorTable *table, const char *name) {
+    return replaced(name, table->wrappable ? TEXT_MODULE : NULL, "");
 }
 
 Path hf_name_in_files(const TensorTable *table, const char *name) {
@@ -41,8 +44,8 @@ Path hf_name_in_files(const TensorTable *table, const char *name) {
 }
 
 Path hf_name_in_memory(const TensorTable *table, const char *name) {
-    return replaced(replaced(name, table->wrappable ? TEXT_MODULE : NULL, "").text,
-                    table->renamed.in_files, table->renamed.in_memory);
+    return replaced(hf_name_unwrapped(table, name).text, table->renamed.in_files,
+                    table->renamed.in_memory);
 }
 
 /* The rows that the first `parts` parts have in one turn. */

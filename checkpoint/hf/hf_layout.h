@@ -33,11 +33,12 @@ typedef enum {
     HF_WRAPPED_OLD, /* language_model.model.norm, language_model.lm_head */
 } HfWrapping;
 
-/* A name of the text model's within a wrapper. */
+/* A name of the text model's within a wrapper, and the other way round. */
 Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrapping);
+Path hf_name_unwrapped(const TensorTable *table, const char *name);
 /* A name in memory as the published files spell it. */
 Path hf_name_in_files(const TensorTable *table, const char *name);
-/* Undoes both. */
+/* Undoes that and any wrapping. */
 Path hf_name_in_memory(const TensorTable *table, const char *name);
 
 /* The rows of one matrix, with all its parts, before any transposing. */

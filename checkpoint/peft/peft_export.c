@@ -8,8 +8,10 @@
 #include "checkpoint/hf/export_weights.h"
 #include "checkpoint/peft/peft_names.h"
 #include "checkpoint/peft/peft_stacks.h"
+#include "checkpoint/peft/peft_wrapping.h"
 #include "models/config/config_json.h"
 #include "models/config/family.h"
+#include "models/config/wrapper.h"
 
 /* What a module has, as bits. */
 enum { HAS_LORA = 1, HAS_TOKEN_ROWS = 2, HAS_OWN = 4 };
@@ -72,10 +74,25 @@ static void add_tensor(Contents *contents, int index, const char *name) {
         tensor = peft_stack_in_file(table, &tensor, false);
     else if (hf_is_published_apart(&tensor))
         tensor.in_hf.stack = &fused;
-    snprintf(tensor.name, sizeof tensor.name, "%.*s", (int)sizeof tensor.name - 1, name);
+    HfWrapping wrapping =
+        wrapper_of(contents->model->tokenizer->source_config) ? HF_WRAPPED : HF_ALONE;
+    snprintf(tensor.name, sizeof tensor.name, PEFT_PREFIX "%.*s",
+             (int)(sizeof tensor.name - sizeof PEFT_PREFIX),
+             hf_name_wrapped(table, name + strlen(PEFT_PREFIX), wrapping).text);
     int count = contents->table.count;
     APPEND(contents->sources, count) = index;
     APPEND(contents->table.tensors, contents->table.count) = tensor;
+}
+
+/* PEFT would save those too. It loads such a module's own parameters without its being listed. */
+static bool has_inner_modules(json_t *modules, const char *module) {
+    const char *other;
+    json_t *bits;
+    json_object_foreach(modules, other, bits) {
+        if (strncmp(other, module, strlen(module)) == 0 && other[strlen(module)] == '.')
+            return true;
+    }
+    return false;
 }
 
 static void list_contents(Contents *contents) {
@@ -96,7 +113,7 @@ static void list_contents(Contents *contents) {
     const char *module;
     json_object_foreach(modules, module, bits) {
         json_int_t has = json_integer_value(bits);
-        if (has && !(has & HAS_LORA))
+        if (has && !(has & HAS_LORA) && !has_inner_modules(modules, module))
             json_array_append_new(has & HAS_TOKEN_ROWS ? contents->token_modules
                                                        : contents->saved_modules,
                                   json_string(module));
@@ -220,6 +237,8 @@ static json_t *adapter_config(const Contents *contents) {
     if (model->config->tied && !lora->embedding_rows &&
         model->table->tensors[EMBEDDING_TENSOR].storage == STORAGE_OWN)
         json_object_set_new(config, "ensure_weight_tying", json_true());
+    if (wrapper_of(model->tokenizer->source_config))
+        peft_wrap_config(model->table, config);
     return config;
 }
 
@@ -265,8 +284,11 @@ done:
 /* A PEFT folder has no place for the model's configuration. */
 static void warn_of_changes(const ExportedModel *model) {
     ModelConfig base;
-    const json_t *source = model->tokenizer->source_config;
-    if (!source || model_config_from_json(source, &base) != OK)
+    json_t *source = NULL;
+    bool known = wrapper_text_config(model->tokenizer->source_config, &source) == OK &&
+                 model_config_from_json(source, &base) == OK;
+    json_decref(source);
+    if (!known)
         return;
     base.vocabulary = model->config->vocabulary;
     base.tied = model->config->tied;

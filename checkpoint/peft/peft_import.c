@@ -5,6 +5,7 @@
 #include "checkpoint/peft/peft_config.h"
 #include "checkpoint/peft/peft_names.h"
 #include "checkpoint/peft/peft_stacks.h"
+#include "checkpoint/peft/peft_wrapping.h"
 #include "models/units/decoder.h"
 
 /* Where a module's own tensors may be in the file, and where PEFT repeats some of them. */
@@ -148,10 +149,11 @@ static Status read_vocabulary(const Listing *listing, const TensorTable *plain,
                          "trainable_token_indices");
 }
 
-static Status configure(const Listing *listing, const ModelConfig *base, ModelConfig *config) {
+static Status configure(Listing *listing, const ModelConfig *base, ModelConfig *config) {
     Status status;
     TensorTable plain;
     model_tensors(base, &plain);
+    peft_unwrap(&plain, listing->config, &listing->entries);
     Path embedding = tensor_module(&plain.tensors[EMBEDDING_TENSOR]);
     *config = *base;
     TRY_OR_DONE(
@@ -283,6 +285,7 @@ Status peft_open(const char *folder, const ModelConfig *base, PeftAdapter *adapt
     names = names_of(adapter);
     TRY_OR_DONE(import_open_some(weights.text, names, &adapter->config, &adapter->in_file,
                                  &adapter->import));
+    TRY_OR_DONE(peft_check_towers(&adapter->import.carried));
     status = mark_tensors(&listing, adapter);
 done:
     json_decref(names);

@@ -11,6 +11,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
@@ -68,6 +69,7 @@ typedef struct {
     DType dtype;
     AttentionShape attention[MAX_ATTENTION_SHAPES]; /* the layers' distinct shapes, if any */
     int attention_count;
+    DeltaShape delta; /* of the gated delta layers; zeroed if there are none */
     int64_t norm_width;
     bool also_documents; /* some forward passes, without dropout, have documents all the same */
     bool forward_only;   /* there is no backward pass, and no dropout */
@@ -172,6 +174,12 @@ typedef struct {
     void (*sinks_backward)(Device *device, const AttentionSinks *op);
     void (*swiglu_forward)(Device *device, const Swiglu *op);
     void (*swiglu_backward)(Device *device, const Swiglu *op);
+    void (*convolution_forward)(Device *device, const Convolution *op);
+    void (*convolution_backward)(Device *device, const Convolution *op);
+    void (*delta_rule_forward)(Device *device, const DeltaRule *op);
+    void (*delta_rule_backward)(Device *device, const DeltaRule *op);
+    void (*output_gate_forward)(Device *device, const OutputGate *op);
+    void (*output_gate_backward)(Device *device, const OutputGate *op);
     void (*gelu_forward)(Device *device, const Gelu *op);
     void (*gelu_backward)(Device *device, const Gelu *op);
     void (*route_forward)(Device *device, const Route *op);

@@ -34,6 +34,13 @@ HOST_DEVICE int64_t document_position(const Documents *documents, int64_t token,
     return token % length - document_start(documents, token);
 }
 
+/* Where a weight's gradient goes. With NULL data it is not wanted. */
+typedef struct {
+    void *data;
+    DType dtype;
+    bool accumulate; /* add to what is there, rather than overwrite it */
+} Gradient;
+
 /* A matrix whose values are its stored elements times *scale. */
 typedef struct {
     const void *data;

@@ -81,6 +81,15 @@ static int64_t allocation_bytes(MemoryKind kind, int64_t bytes) {
     return round_up(bytes, 256);
 }
 
+static int64_t delta_bytes(const InstructionSet *set, const Workload *workload, int threads) {
+    const DeltaShape *shape = &workload->delta;
+    if (shape->key_heads == 0)
+        return 0;
+    return max64(
+        set->kernels->convolution_scratch_bytes(shape, threads),
+        gemms_for(set, shape->dtype)->delta_scratch_bytes(shape, !workload->forward_only, threads));
+}
+
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     InstructionSet set;
     (void)choose_instructions(&set); /* open() reports a bad name */
@@ -92,7 +101,8 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
             attention, gemms_for(&set, workload->dtype)
                            ->attention_scratch_bytes(&workload->attention[i], settings->threads));
     int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
-    return max64(matmul, max64(attention, norm));
+    int64_t delta = delta_bytes(&set, workload, settings->threads);
+    return max64(max64(matmul, delta), max64(attention, norm));
 }
 
 static Status count(int *devices) {
@@ -255,6 +265,18 @@ static void cached_attention(Device *device, const CachedAttention *op) {
         cpu_of(device)->instructions.kernels->cached_attention(op);
 }
 
+static void delta_rule_forward(Device *device, const DeltaRule *op) {
+    CpuDevice *cpu = cpu_of(device);
+    if (!device_failed(device))
+        gemms_for(&cpu->instructions, op->shape.dtype)->delta_rule_forward(op, cpu->workspace);
+}
+
+static void delta_rule_backward(Device *device, const DeltaRule *op) {
+    CpuDevice *cpu = cpu_of(device);
+    if (!device_failed(device))
+        gemms_for(&cpu->instructions, op->shape.dtype)->delta_rule_backward(op, cpu->workspace);
+}
+
 static void step_decide(Device *device, const StepDecide *op) {
     if (!device_failed(device))
         step_state_advance(op);
@@ -288,6 +310,10 @@ KERNEL(sinks_forward, AttentionSinks, op)
 KERNEL(sinks_backward, AttentionSinks, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
+KERNEL(convolution_forward, Convolution, op, cpu_of(device)->workspace)
+KERNEL(convolution_backward, Convolution, op, cpu_of(device)->workspace)
+KERNEL(output_gate_forward, OutputGate, op)
+KERNEL(output_gate_backward, OutputGate, op)
 KERNEL(gelu_forward, Gelu, op)
 KERNEL(gelu_backward, Gelu, op)
 KERNEL(route_forward, Route, op)
@@ -354,6 +380,12 @@ const Backend cpu_backend = {
     .sinks_backward = sinks_backward,
     .swiglu_forward = swiglu_forward,
     .swiglu_backward = swiglu_backward,
+    .convolution_forward = convolution_forward,
+    .convolution_backward = convolution_backward,
+    .delta_rule_forward = delta_rule_forward,
+    .delta_rule_backward = delta_rule_backward,
+    .output_gate_forward = output_gate_forward,
+    .output_gate_backward = output_gate_backward,
     .gelu_forward = gelu_forward,
     .gelu_backward = gelu_backward,
     .route_forward = route_forward,

@@ -3,6 +3,7 @@
  * they ask for. */
 #pragma once
 
+#include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
@@ -12,14 +13,18 @@
 typedef struct {
     int64_t (*matmul_scratch_bytes)(int threads);
     int64_t (*attention_scratch_bytes)(const AttentionShape *shape, int threads);
+    int64_t (*delta_scratch_bytes)(const DeltaShape *shape, bool backward, int threads);
 
     void (*matmul)(const Matmul *op, void *scratch);
     void (*grouped_matmul)(const GroupedMatmul *op, void *scratch);
     void (*attention_forward)(const Attention *op, void *scratch);
     void (*attention_backward)(const Attention *op, void *scratch);
+    void (*delta_rule_forward)(const DeltaRule *op, void *scratch);
+    void (*delta_rule_backward)(const DeltaRule *op, void *scratch);
 } CpuGemms;
 
 typedef struct {
+    int64_t (*convolution_scratch_bytes)(const DeltaShape *shape, int threads);
     int64_t (*norm_scratch_bytes)(int64_t width, int threads);
 
     void (*cached_attention)(const CachedAttention *op);
@@ -45,6 +50,10 @@ typedef struct {
     void (*rope)(const Rope *op);
     void (*swiglu_forward)(const Swiglu *op);
     void (*swiglu_backward)(const Swiglu *op);
+    void (*convolution_forward)(const Convolution *op, void *scratch);
+    void (*convolution_backward)(const Convolution *op, void *scratch);
+    void (*output_gate_forward)(const OutputGate *op);
+    void (*output_gate_backward)(const OutputGate *op);
     void (*gelu_forward)(const Gelu *op);
     void (*gelu_backward)(const Gelu *op);
     void (*route_forward)(const Route *op);

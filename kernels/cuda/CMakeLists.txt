@@ -6,7 +6,7 @@ if(TESSERA_CUDNN)
 endif()
 # nvcc takes longer over CUDA's headers than over most kernels, so it compiles those as one file,
 # and names must differ among them. The largest stay apart, and compile side by side.
-set(large_kernels ops/attention_plain.cu ops/attention_cached.cu ops/loss.cu)
+set(large_kernels ops/attention_plain.cu ops/attention_cached.cu ops/loss.cu delta/delta_rule.cu)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cu)
 list(REMOVE_ITEM kernels ${large_kernels})
 list(TRANSFORM kernels REPLACE ".+" "#include \"kernels/cuda/\\0\"\n")

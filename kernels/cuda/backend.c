@@ -16,6 +16,9 @@
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
     own = max64(own, max64(measure_scratch_bytes(), sort_choices_scratch_bytes()));
+    if (workload->delta.key_heads > 0)
+        own = max64(own, max64(convolution_scratch_bytes(&workload->delta),
+                               delta_scratch_bytes(&workload->delta, !workload->forward_only)));
     int64_t attention = attention_workspace_bytes(settings, workload);
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }

@@ -18,6 +18,9 @@
     X(cached_attention, CachedAttention) \
     X(sinks_forward, AttentionSinks) X(sinks_backward, AttentionSinks) \
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
+    X(convolution_forward, Convolution) X(convolution_backward, Convolution) \
+    X(delta_rule_forward, DeltaRule) X(delta_rule_backward, DeltaRule) \
+    X(output_gate_forward, OutputGate) X(output_gate_backward, OutputGate) \
     X(gelu_forward, Gelu) X(gelu_backward, Gelu) \
     X(route_forward, Route) X(route_backward, Route) \
     X(balance_tally, BalanceTerms) X(balance_add, BalanceTerms) X(sort_choices, SortChoices) \

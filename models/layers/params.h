@@ -42,12 +42,6 @@ typedef struct {
     float *discard; /* as long as any vector, if a group is frozen */
 } Params;
 
-typedef struct {
-    void *data;
-    DType dtype;
-    bool accumulate; /* add to what is there, rather than overwrite it */
-} Gradient;
-
 /* In the pass's type, unless it has a cover. NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
 /* Whether a norm multiplies by 1 + this weight, as it does for NO_TENSOR. */

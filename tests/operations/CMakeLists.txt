@@ -43,7 +43,7 @@ if(TARGET tessera_vector_paired)
   tessera_vector_kernels(emulated_paired paired 16 -march=native -fno-inline-functions)
   target_include_directories(emulated_paired BEFORE PRIVATE emulated)
   operations_program(test_operations_paired emulated_paired $<TARGET_NAME_IF_EXISTS:tessera_cuda>)
-  foreach(family matmul attention)
+  foreach(family matmul attention delta_rule)
     add_test(NAME test_operations_paired_${family}
       COMMAND test_operations_paired cpu --only ${family} --sample 2)
     set_tests_properties(test_operations_paired_${family} PROPERTIES

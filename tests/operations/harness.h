@@ -86,6 +86,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
 extern const Test grouped_matmul_tests[];
 extern const Test sinks_tests[];
+extern const Test delta_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 
@@ -214,6 +215,12 @@ DEFINE_QUEUE(sinks_forward)
 DEFINE_QUEUE(sinks_backward)
 DEFINE_QUEUE(swiglu_forward)
 DEFINE_QUEUE(swiglu_backward)
+DEFINE_QUEUE(convolution_forward)
+DEFINE_QUEUE(convolution_backward)
+DEFINE_QUEUE(delta_rule_forward)
+DEFINE_QUEUE(delta_rule_backward)
+DEFINE_QUEUE(output_gate_forward)
+DEFINE_QUEUE(output_gate_backward)
 DEFINE_QUEUE(gelu_forward)
 DEFINE_QUEUE(gelu_backward)
 DEFINE_QUEUE(logit_statistics)

@@ -9,6 +9,9 @@ const CpuGemms VARIANT(gemms) = {
     .grouped_matmul = VARIANT(grouped_matmul),
     .attention_forward = VARIANT(attention_forward),
     .attention_backward = VARIANT(attention_backward),
+    .delta_scratch_bytes = VARIANT(delta_scratch_bytes),
+    .delta_rule_forward = VARIANT(delta_rule_forward),
+    .delta_rule_backward = VARIANT(delta_rule_backward),
 };
 
 #if PAIRED

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
+#include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/routing.h"
 #include "kernels/scaling.h"
 #include "kernels/wide_norm.h"
 
+int64_t VARIANT(convolution_scratch_bytes)(const DeltaShape *shape, int threads);
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 
 void VARIANT(cached_attention)(const CachedAttention *op);
@@ -32,6 +34,10 @@ void VARIANT(embedding_backward)(const EmbeddingBackward *op);
 void VARIANT(rope)(const Rope *op);
 void VARIANT(swiglu_forward)(const Swiglu *op);
 void VARIANT(swiglu_backward)(const Swiglu *op);
+void VARIANT(convolution_forward)(const Convolution *op, void *scratch);
+void VARIANT(convolution_backward)(const Convolution *op, void *scratch);
+void VARIANT(output_gate_forward)(const OutputGate *op);
+void VARIANT(output_gate_backward)(const OutputGate *op);
 void VARIANT(gelu_forward)(const Gelu *op);
 void VARIANT(gelu_backward)(const Gelu *op);
 void VARIANT(route_forward)(const Route *op);

@@ -224,6 +224,13 @@ INLINE void store_one(DType dtype, void *array, int64_t index, float value) {
         ((Bf16 *)array)[index] = bf16_from_float(value);
 }
 
+/* Writes, or adds to, one element of a gradient that is wanted. */
+INLINE void gradient_set(Gradient to, int64_t index, float value) {
+    if (to.data)
+        store_one(to.dtype, to.data, index,
+                  to.accumulate ? value + load_one(to.dtype, to.data, index) : value);
+}
+
 /* 2^x for x up to 127, within two units in the last place; NaN stays NaN. Below 2^−100 it gives 0,
  * which keeps slow subnormal numbers out of the products that follow. */
 INLINE Floats power_of_two(Floats x) {

@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/common/variables.h"
+#include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
@@ -77,6 +78,15 @@ void launch_sort_choices(cudaStream_t stream, const SortChoices *op, void *scrat
 void launch_dispatch(cudaStream_t stream, const Dispatch *op);
 void launch_combine_forward(cudaStream_t stream, const Combine *op);
 void launch_combine_backward(cudaStream_t stream, const Combine *op);
+
+int64_t convolution_scratch_bytes(const DeltaShape *shape);
+void launch_convolution_forward(cudaStream_t stream, const Convolution *op);
+void launch_convolution_backward(cudaStream_t stream, const Convolution *op, void *scratch);
+int64_t delta_scratch_bytes(const DeltaShape *shape, bool backward);
+void launch_delta_rule_forward(cudaStream_t stream, const DeltaRule *op, void *scratch);
+void launch_delta_rule_backward(cudaStream_t stream, const DeltaRule *op, void *scratch);
+void launch_output_gate_forward(cudaStream_t stream, const OutputGate *op);
+void launch_output_gate_backward(cudaStream_t stream, const OutputGate *op);
 
 void launch_logit_statistics(cudaStream_t stream, const CrossEntropy *op);
 void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op, const Variables *variables);

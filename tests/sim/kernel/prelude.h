@@ -20,6 +20,7 @@
 #include "tests/sim/kernel/grid.h"
 #include "tests/sim/kernel/intrinsics.h"
 #include "tests/sim/kernel/warp.h"
+#include "tests/sim/kernel/wmma.h"
 
 #define LAUNCH(kernel, grid, block, shared_bytes, stream, ...)                                     \
     sim::configure(kernel, grid, block, shared_bytes, stream)(__VA_ARGS__)

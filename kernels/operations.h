@@ -333,16 +333,22 @@ typedef struct {
     Documents documents;
 } Attention;
 
-/* Points q, k and v into packed rows, and their gradients too unless `d_qkv` is NULL. */
-static inline void attention_point_into(Attention *op, const void *qkv, void *d_qkv) {
+/* Points q, k and v into rows whose keys begin at column k, with the values after them, and their
+ * gradients too unless `d_qkv` is NULL. */
+static inline void attention_point_apart(Attention *op, const void *qkv, void *d_qkv, int64_t k) {
     const AttentionShape *shape = &op->shape;
-    const int64_t k = shape->heads * shape->head_size, v = k + shape->kv_heads * shape->head_size;
+    const int64_t v = k + shape->kv_heads * shape->head_size;
     op->q = qkv;
     op->k = dtype_at(shape->dtype, qkv, k);
     op->v = dtype_at(shape->dtype, qkv, v);
     op->d_q = d_qkv;
     op->d_k = d_qkv ? dtype_at(shape->dtype, d_qkv, k) : NULL;
     op->d_v = d_qkv ? dtype_at(shape->dtype, d_qkv, v) : NULL;
+}
+
+/* The same for packed rows. */
+static inline void attention_point_into(Attention *op, const void *qkv, void *d_qkv) {
+    attention_point_apart(op, qkv, d_qkv, op->shape.heads * op->shape.head_size);
 }
 
 /* The first key that a query sees. It never falls as the position rises. */

@@ -22,8 +22,11 @@ static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
                          .also_documents = settings->evaluation_mask,
                          .forward_only = !settings->backward};
     for (int layer = 0; layer < model->decoder.layers; layer++) {
+        const Mixer *mixer = &model->decoder.blocks[layer].mixer;
+        if (mixer->kind == MIXER_DELTA)
+            workload.delta = gated_delta_shape(&mixer->delta, size.dtype, size.rows, seq_len);
         AttentionShape shape;
-        if (!mixer_attention_shape(&model->decoder.blocks[layer].mixer, &size, &shape))
+        if (!mixer_attention_shape(mixer, &size, &shape))
             continue;
         shape.dropout = settings->backward ? shape.dropout : 0;
         shape.has_documents = settings->document_mask;

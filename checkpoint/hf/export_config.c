@@ -70,6 +70,7 @@ Status export_config(const ModelConfig *config, const SavedTokenizer *saved, DTy
     *json = model_config_to_json(config);
     TRY(wrapper_text_config(saved->source_config, &source));
     add_source_keys(config, source, json);
+    rope_config_carry(&config->family->rope, source, *json);
     add_context_length(source, *json);
     json_decref(source);
     TRY(saved_tokenizer_token_ids(saved, *json));

@@ -12,10 +12,15 @@ static Status refuse_tensor_degree(const ModelConfig *config, int tensor) {
     for (int degree = 2; degree <= config->heads; degree++)
         if (model_splits_over(config, degree))
             valid = path_format("%s, %d", valid.text, degree);
+    Path also = {""};
+    if (model_has_delta_layers(config))
+        also = path_format(" and linear attention's %lld key heads",
+                           (long long)config->delta.key_heads);
     return fail(ERROR_INPUT,
-                "--tensor-parallel %d must divide the %lld heads, and divide or be a multiple of "
+                "--tensor-parallel %d must divide the %lld heads%s, and divide or be a multiple of "
                 "the %lld key/value heads; valid values: %s",
-                tensor, (long long)config->heads, (long long)config->kv_heads, valid.text);
+                tensor, (long long)config->heads, also.text, (long long)config->kv_heads,
+                valid.text);
 }
 
 static bool divides_experts(const TrainerConfig *config, int64_t ranks) {

@@ -1,7 +1,13 @@
 #include "models/config/config.h"
 
+#include <string.h>
+
 #include "base/numbers.h"
 #include "kernels/operations.h"
+
+bool model_has_delta_layers(const ModelConfig *config) {
+    return memchr(config->layer_types, LAYER_LINEAR, (size_t)config->layers) != NULL;
+}
 
 bool model_has_experts(const ModelConfig *config, int layer) {
     return config->experts.count > 0 && layer >= config->first_sparse_layer &&
@@ -31,13 +37,17 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
                            .long_after = model_long_after(config),
                            .qk_norm = config->qk_norm,
                            .clip = config->qkv_clip,
+                           .gated = config->gated_attention,
                            .qkv_bias = config->qkv_bias,
                            .output_bias = config->output_bias,
                            .dropout = config->attention_dropout};
 }
 
 LayerSpec model_layer(const ModelConfig *config, int layer) {
-    return (LayerSpec){.attention = attention_of(config, layer),
+    bool linear = config->layer_types[layer] == LAYER_LINEAR;
+    return (LayerSpec){.mixer = linear ? MIXER_DELTA : MIXER_ATTENTION,
+                       .attention = attention_of(config, layer),
+                       .delta = config->delta,
                        .feed_forward = {.kind = config->feed_forward_kind,
                                         .width = config->feed_forward,
                                         .bias = config->feed_forward_bias},
@@ -58,12 +68,20 @@ static bool same_experts(const ModelConfig *a, const ModelConfig *b) {
     return same;
 }
 
+static bool same_delta_layers(const ModelConfig *a, const ModelConfig *b) {
+    bool same = memcmp(&a->delta, &b->delta, sizeof a->delta) == 0;
+    for (int layer = 0; layer < a->layers; layer++)
+        same &= (a->layer_types[layer] == LAYER_LINEAR) == (b->layer_types[layer] == LAYER_LINEAR);
+    return same;
+}
+
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
     return a->family == b->family && a->vocabulary == b->vocabulary && a->hidden == b->hidden &&
            a->feed_forward == b->feed_forward && a->layers == b->layers && a->heads == b->heads &&
            a->kv_heads == b->kv_heads && a->head_size == b->head_size && a->tied == b->tied &&
            a->qkv_bias == b->qkv_bias && a->output_bias == b->output_bias &&
            a->feed_forward_bias == b->feed_forward_bias && same_experts(a, b) &&
+           same_delta_layers(a, b) &&
            (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
@@ -78,6 +96,8 @@ bool model_splits_over(const ModelConfig *config, int ranks) {
     bool every_rank_is_wide =
         model_expert_layers(config) == config->layers ||
         (ranks - 1) * divide_up(config->feed_forward, ranks) < config->feed_forward;
+    if (model_has_delta_layers(config) && config->delta.key_heads % ranks != 0)
+        return false;
     return config->heads % ranks == 0 && every_rank_is_wide &&
            (config->kv_heads % ranks == 0 || ranks % config->kv_heads == 0);
 }

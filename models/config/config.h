@@ -30,7 +30,14 @@ typedef enum {
     QK_NORM_WIDE, /* of all a token's heads together */
 } QkNorm;
 
-typedef enum { LAYER_FULL, LAYER_SLIDING } LayerType;
+/* A linear layer has the gated delta rule in attention's place. */
+typedef enum { LAYER_FULL, LAYER_SLIDING, LAYER_LINEAR } LayerType;
+
+typedef struct {
+    int64_t key_heads, value_heads; /* the second is a multiple of the first */
+    int64_t key_size, value_size;
+    int64_t taps; /* of the convolution */
+} DeltaSpec;
 
 typedef enum {
     FEED_FORWARD_SWIGLU,    /* down(silu(gate(x)) · up(x)) */
@@ -64,6 +71,7 @@ typedef struct {
     /* A branch is x + post(f(pre(x))). By default it has only the first of these two norms. */
     bool no_pre_norms, post_norms;
     QkNorm qk_norm;
+    bool gated_attention; /* its result is multiplied by the sigmoid of a second query */
     double qkv_clip; /* after those norms, queries, keys and values stay within it; 0 for none */
 
     /* Each of these is 0 where the model has none. */
@@ -86,6 +94,7 @@ typedef struct {
     uint8_t layer_types[MODEL_MAX_LAYERS]; /* each a LayerType */
     /* In a sliding layer, query i sees key j where 0 ≤ i − j < window. Use model_window(). */
     int64_t window;
+    DeltaSpec delta; /* of the linear layers */
 
     /* Use model_has_experts(): from the first sparse layer on, every sparse_step-th layer has them,
      * unless its bit in dense_layers is set. A step of 0 is 1. */
@@ -118,9 +127,15 @@ typedef struct {
     int64_t long_after; /* a document that is longer takes LongRoPE's other table; 0 for never */
     QkNorm qk_norm;
     double clip;
+    bool gated; /* a gate for each query lies between the queries and the keys */
     bool qkv_bias, output_bias;
     double dropout;
 } AttentionSpec;
+
+/* Where the keys begin in a row of the QKV matmul's result. */
+static inline int64_t attention_key_column(const AttentionSpec *spec) {
+    return (spec->gated ? 2 : 1) * spec->heads * spec->head_size;
+}
 
 typedef struct {
     FeedForwardKind kind;
@@ -131,12 +146,14 @@ typedef struct {
 /* What a block's first branch is. */
 typedef enum {
     MIXER_ATTENTION,
+    MIXER_DELTA,
 } MixerKind;
 
 /* What one block is made of. A block knows its spec, and assumes nothing of the others'. */
 typedef struct {
     MixerKind mixer;
     AttentionSpec attention;
+    DeltaSpec delta;
     FeedForwardSpec feed_forward;
     ExpertSpec experts; /* if there are any, they take only its kind from feed_forward */
     bool parallel_residual;
@@ -154,6 +171,7 @@ static inline int64_t model_window(const ModelConfig *config, int layer) {
     return config->layer_types[layer] == LAYER_SLIDING ? config->window : 0;
 }
 
+bool model_has_delta_layers(const ModelConfig *config);
 bool model_has_experts(const ModelConfig *config, int layer);
 int model_expert_layers(const ModelConfig *config);
 

@@ -150,6 +150,8 @@ static Status derive_sizes(ModelConfig *config) {
     if (config->feed_forward == 0)
         config->feed_forward = 4 * config->hidden;
     TRY(check_multiple(config, &config->heads, &config->kv_heads));
+    if (config->delta.key_heads > 0)
+        TRY(check_multiple(config, &config->delta.value_heads, &config->delta.key_heads));
     if (config->head_size % 2 != 0 || config->head_size > ATTENTION_MAX_HEAD_SIZE)
         return fail(ERROR_INPUT, "%s is %lld; it must be even and at most %d",
                     key_of(config, &config->head_size), (long long)config->head_size,

@@ -12,6 +12,7 @@ typedef enum {
     BLOCK_ATTENTION_NORM,
     BLOCK_FEED_FORWARD_NORM,
     BLOCK_QUERY,
+    BLOCK_QUERY_GATE, /* with gated_attention: each head's follows its query in files */
     BLOCK_KEY,
     BLOCK_VALUE,
     BLOCK_OUTPUT,
@@ -21,6 +22,16 @@ typedef enum {
     BLOCK_QUERY_NORM, /* with qk_norm */
     BLOCK_KEY_NORM,
     BLOCK_SINKS, /* [heads] */
+
+    BLOCK_DELTA_QKV, /* of a gated delta layer */
+    BLOCK_DELTA_Z,
+    BLOCK_DELTA_B,
+    BLOCK_DELTA_A,
+    BLOCK_DELTA_OUTPUT,
+    BLOCK_DELTA_CONV,
+    BLOCK_DELTA_DT_BIAS,
+    BLOCK_DELTA_A_LOG,
+    BLOCK_DELTA_NORM,
 
     BLOCK_ROUTER,
     BLOCK_ROUTER_SELECTION_BIAS,

@@ -11,8 +11,9 @@
 #define BOUND "max_window_layers"
 #define ROTATES "no_rope_layers" /* in spite of its name, 1 is a layer that rotates */
 
-static const char *const type_names[] = {
-    [LAYER_FULL] = FULL_ATTENTION, [LAYER_SLIDING] = SLIDING_ATTENTION};
+static const char *const type_names[] = {[LAYER_FULL] = FULL_ATTENTION,
+                                         [LAYER_SLIDING] = SLIDING_ATTENTION,
+                                         [LAYER_LINEAR] = "linear_attention"};
 
 /* What transformers takes for a missing max_window_layers. */
 enum { DEFAULT_BOUND = 28 };

@@ -200,6 +200,19 @@ void rope_config_write(const FamilyRope *family, int64_t max_positions, const Ro
     json_object_set_new(json, PARAMETERS, parameters);
 }
 
+void rope_config_carry(const FamilyRope *family, const json_t *source, json_t *json) {
+    static const char *const keys[] = {"mrope_section", "mrope_interleaved"};
+    json_t *settings = flat_settings(source, family);
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        json_t *value = json_present(settings, keys[i]);
+        if (value)
+            json_object_set(json_present(json, PARAMETERS), keys[i], value);
+        if (value && has_scaling(json))
+            json_object_set(json_present(json, SCALING), keys[i], value);
+    }
+    json_decref(settings);
+}
+
 static void move_key(json_t *from, const char *name, json_t *to, const char *new_name) {
     if (json_present(from, name))
         json_object_set(to, new_name, json_present(from, name));

@@ -39,6 +39,10 @@ Status rope_config_read(const json_t *json, const FamilyRope *family, int64_t ma
 void rope_config_write(const FamilyRope *family, int64_t max_positions, const RopeConfig *rope,
                        const RopeConfig *sliding, json_t *json);
 
+/* Copies to a written config.json the source's keys that lay positions over an image's grid
+ * (mrope). They have no effect on text. */
+void rope_config_carry(const FamilyRope *family, const json_t *source, json_t *json);
+
 /* Respells a config.json as transformers 4 has it, where no key hides another. */
 void rope_config_respell(json_t *json, const FamilyRope *family);
 /* The name in that spelling of a top-level key, or NULL if it is not a rotary setting. */

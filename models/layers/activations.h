@@ -26,6 +26,11 @@ typedef enum {
     SAVED_GATE_UP,       /* [tokens, 2 · feed-forward], or half of that with no gate */
     SAVED_GATED,         /* [tokens, feed-forward] */
 
+    /* A gated delta layer also uses SAVED_QKV for all that its input layer gives, and
+     * SAVED_RAW_HEADS for the rule's result. */
+    SAVED_CONVOLVED, /* [tokens, the width of its q, k and v] */
+    SAVED_UNGATED,   /* like SAVED_ATTENDED, before its gate or gated attention's */
+
     /* Of a mixture of experts, whose shared expert uses those two for its own tokens. */
     SAVED_ROUTE_SCORES,   /* [own, experts] of fp32 */
     SAVED_ROUTE_WEIGHTS,  /* [own, chosen] of fp32 */

@@ -30,6 +30,7 @@ void attention_need_bytes(const SelfAttention *attention, const AttentionShape *
     qk_norms_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
     saved_need(bytes, SAVED_UNCLIPPED, attention->spec.clip > 0 ? column * attention->qkv.out : 0);
     saved_need(bytes, SAVED_QKV, column * attention->qkv.out);
+    saved_need(bytes, SAVED_UNGATED, attention->spec.gated ? column * attention->output.in : 0);
     saved_need(bytes, SAVED_ATTENDED, column * attention->output.in);
     saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
 }
@@ -57,20 +58,25 @@ static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows
     const float *table = spec->sliding_rope ? scratch->sliding_rope : scratch->rope;
     if (scratch->long_rope && batch->whole_length > spec->long_after)
         table = scratch->long_rope;
-    pass->device->backend->rope(
-        pass->device, &(Rope){.dtype = pass->dtype,
-                              .tokens = pass->tokens,
-                              .seq_len = batch->seq_len,
-                              .heads = spec->heads + spec->kv_heads,
-                              .head_size = spec->head_size,
-                              .stride = rows.stride,
-                              .rotated = spec->rotary_size,
-                              .x = rows.data,
-                              .table = table + batch->first_position * spec->rotary_size,
-                              .inverse = rows.backward,
-                              .documents = batch->documents,
-                              .long_table = batch->whole_length ? NULL : scratch->long_rope,
-                              .long_after = spec->long_after});
+    Rope op = {.dtype = pass->dtype,
+               .tokens = pass->tokens,
+               .seq_len = batch->seq_len,
+               .heads = spec->gated ? spec->heads : spec->heads + spec->kv_heads,
+               .head_size = spec->head_size,
+               .stride = rows.stride,
+               .rotated = spec->rotary_size,
+               .x = rows.data,
+               .table = table + batch->first_position * spec->rotary_size,
+               .inverse = rows.backward,
+               .documents = batch->documents,
+               .long_table = batch->whole_length ? NULL : scratch->long_rope,
+               .long_after = spec->long_after};
+    pass->device->backend->rope(pass->device, &op);
+    if (!spec->gated)
+        return;
+    op.heads = spec->kv_heads;
+    op.x = dtype_at(pass->dtype, rows.data, attention_key_column(spec));
+    pass->device->backend->rope(pass->device, &op);
 }
 
 static Attention operation_of(const SelfAttention *attention, const Pass *pass,
@@ -78,12 +84,12 @@ static Attention operation_of(const SelfAttention *attention, const Pass *pass,
     const MicroBatch *batch = &pass->batch;
     Attention op = {.shape = attention_shape(attention, pass->dtype, batch->rows, batch->seq_len,
                                              pass->scratch->positions),
-
-                    .out = saved->buffers[SAVED_ATTENDED],
+                    .out = saved->buffers[attention->spec.gated ? SAVED_UNGATED : SAVED_ATTENDED],
                     .log_sum_exp = saved->buffers[SAVED_LOG_SUM_EXP],
                     .place = pass_mask_place(pass, attention->layer, MASK_PROBABILITIES),
                     .documents = batch->documents};
-    attention_point_into(&op, saved->buffers[SAVED_QKV], pass->scratch->d_qkv);
+    attention_point_apart(&op, saved->buffers[SAVED_QKV], pass->scratch->d_qkv,
+                          attention_key_column(&attention->spec));
     op.shape.dropout = pass_dropout(pass, attention->spec.dropout);
     op.shape.has_documents = batch->documents.starts != NULL;
     op.place.first_head = pass_mesh(pass)->place[AXIS_TENSOR] * attention->spec.heads;
@@ -129,6 +135,26 @@ static void run_sinks(const SelfAttention *attention, const Params *params, cons
     (backward ? backend->sinks_backward : backend->sinks_forward)(pass->device, &op);
 }
 
+/* It is a backward pass if there is a d_attended, which becomes the gradient before the gate. */
+static void run_gate(const SelfAttention *attention, const Pass *pass, const BlockBuffers *saved,
+                     void *d_attended) {
+    const Backend *backend = pass->device->backend;
+    int64_t width = attention->output.in;
+    if (!attention->spec.gated)
+        return;
+    OutputGate op = {.dtype = pass->dtype,
+                     .tokens = pass->tokens,
+                     .width = width,
+                     .gate_stride = attention->qkv.out,
+                     .x = saved->buffers[SAVED_UNGATED],
+                     .gate = dtype_at(pass->dtype, saved->buffers[SAVED_QKV], width),
+                     .out = saved->buffers[SAVED_ATTENDED],
+                     .d_x = d_attended,
+                     .d_gate =
+                         d_attended ? dtype_at(pass->dtype, pass->scratch->d_qkv, width) : NULL};
+    (d_attended ? backend->output_gate_backward : backend->output_gate_forward)(pass->device, &op);
+}
+
 const void *attention_forward(const SelfAttention *attention, const Params *params,
                               const Pass *pass, const void *normed, const BlockBuffers *saved) {
     void *qkv = saved->buffers[SAVED_QKV];
@@ -140,14 +166,15 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
     Attention op = operation_of(attention, pass, saved);
     attend(attention, pass, &op);
     run_sinks(attention, params, pass, &op);
-    return op.out;
+    run_gate(attention, pass, saved, NULL);
+    return saved->buffers[SAVED_ATTENDED];
 }
 
 const void *attention_backward(const SelfAttention *attention, const Params *params,
-                               const Pass *pass, const void *d_attended,
-                               const BlockBuffers *saved) {
+                               const Pass *pass, void *d_attended, const BlockBuffers *saved) {
     void *d_qkv = pass->scratch->d_qkv;
     Attention op = operation_of(attention, pass, saved);
+    run_gate(attention, pass, saved, d_attended);
     op.d_out = d_attended;
     pass->device->backend->attention_backward(pass->device, &op);
     run_sinks(attention, params, pass, &op);

@@ -25,6 +25,7 @@ int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64
 /* From the normed input, [tokens, hidden], up to the output's matmul; gives that one's input. */
 const void *attention_forward(const SelfAttention *attention, const Params *params,
                               const Pass *pass, const void *normed, const BlockBuffers *saved);
-/* From that result's gradient to the gradient of the QKV matmul's, which it gives. */
+/* From that result's gradient, which it spoils, to the gradient of the QKV matmul's, which it
+ * gives. */
 const void *attention_backward(const SelfAttention *attention, const Params *params,
-                               const Pass *pass, const void *d_attended, const BlockBuffers *saved);
+                               const Pass *pass, void *d_attended, const BlockBuffers *saved);

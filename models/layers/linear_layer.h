@@ -4,7 +4,7 @@
 #include "models/layers/params.h"
 #include "models/layers/pass.h"
 
-enum { MAX_LINEAR_PARTS = 3 };
+enum { MAX_LINEAR_PARTS = 6 };
 
 /* One of the tensors that lie side by side in a layer, as Q, K and V do. */
 typedef struct {

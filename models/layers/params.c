@@ -67,6 +67,8 @@ static float first_value(const Tensor *tensor, uint64_t key, int64_t position) {
     if (tensor->kind == TENSOR_LORA_A)
         return (float)((2 * random_uniform(key, (uint64_t)position) - 1) /
                        sqrt((double)tensor->columns));
+    if (tensor->is_log_rate)
+        return (float)log(0.01 + (16 - 0.01) * random_uniform(key, (uint64_t)position));
     return tensor->is_matrix || tensor->is_bias || tensor->plus_one ? 0 : 1;
 }
 

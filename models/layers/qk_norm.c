@@ -22,22 +22,22 @@ int64_t qk_norms_bytes_sent(const AttentionSpec *spec, int64_t tokens, int tenso
 static HeadNorm head_norm_of(const QkNorms *norms, const AttentionSpec *spec, const Params *params,
                              const Pass *pass, QkRows rows, const BlockBuffers *saved, bool keys) {
     int tensor = keys ? norms->key : norms->query;
-    int64_t column = keys ? spec->heads * spec->head_size : 0;
+    int64_t column = keys ? attention_key_column(spec) : 0;
+    int64_t saved_before = keys ? pass->tokens * spec->heads * spec->head_size : 0;
     Gradient d_weight = rows.backward ? params_vector_gradient(params, tensor) : (Gradient){0};
-    return (HeadNorm){
-        .dtype = pass->dtype,
-        .gradient_dtype = d_weight.dtype,
-        .tokens = pass->tokens,
-        .heads = keys ? spec->kv_heads : spec->heads,
-        .stride = rows.stride,
-        .head_size = spec->head_size,
-        .epsilon = norms->epsilon,
-        .x = dtype_at(pass->dtype, rows.data, column),
-        .saved = dtype_at(pass->dtype, saved->buffers[SAVED_RAW_HEADS], pass->tokens * column),
-        .weight = params_weight(params, tensor),
-        .d_weight = d_weight.data,
-        .accumulate = d_weight.accumulate,
-        .plus_one = params_plus_one(params, tensor)};
+    return (HeadNorm){.dtype = pass->dtype,
+                      .gradient_dtype = d_weight.dtype,
+                      .tokens = pass->tokens,
+                      .heads = keys ? spec->kv_heads : spec->heads,
+                      .stride = rows.stride,
+                      .head_size = spec->head_size,
+                      .epsilon = norms->epsilon,
+                      .x = dtype_at(pass->dtype, rows.data, column),
+                      .saved = dtype_at(pass->dtype, saved->buffers[SAVED_RAW_HEADS], saved_before),
+                      .weight = params_weight(params, tensor),
+                      .d_weight = d_weight.data,
+                      .accumulate = d_weight.accumulate,
+                      .plus_one = params_plus_one(params, tensor)};
 }
 
 /* Ranks that share a GQA head each count its columns, in the sums and in the whole width alike. The

@@ -15,7 +15,7 @@ void qk_norms_need_bytes(const AttentionSpec *spec, DType dtype, int64_t tokens,
 /* What a tensor rank sends in one pass, forward or backward. */
 int64_t qk_norms_bytes_sent(const AttentionSpec *spec, int64_t tokens, int tensor_ranks);
 
-/* Rows that begin with all queries and then all keys: values in a forward pass, and their gradients
+/* Rows of the QKV matmul's result: values in a forward pass, and their gradients
  * in a backward pass. */
 typedef struct {
     void *data;

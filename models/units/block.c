@@ -156,6 +156,7 @@ static void recompute_saved(const Block *block, const Params *params, const Pass
     } else if (recompute == RECOMPUTE_SELECTIVE) {
         norm_recompute(&block->attention_norm, params, pass, first_norm(saved));
         norm_recompute(&block->feed_forward_norm, params, pass, second_norm(block, saved));
+        mixer_recompute(&block->mixer, params, pass, saved);
         if (block_has_experts(block))
             experts_recompute(&block->experts, pass, saved);
         else
@@ -164,9 +165,8 @@ static void recompute_saved(const Block *block, const Params *params, const Pass
 }
 
 /* Gives the gradient of attention's result. */
-static const void *attention_branch_backward(const Block *block, const Params *params,
-                                             const Pass *pass, const void *d_hidden,
-                                             const BlockBuffers *saved) {
+static void *attention_branch_backward(const Block *block, const Params *params, const Pass *pass,
+                                       const void *d_hidden, const BlockBuffers *saved) {
     const void *d_output =
         end_branch_backward(block, params, pass, d_hidden, saved, MASK_ATTENTION);
     linear_backward(mixer_output(&block->mixer), params, pass, pass->tokens,
@@ -205,7 +205,7 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
     const BlockBuffers *saved = activations_begin_backward(&pass->saved, block->layer);
     recompute_saved(block, params, pass, recompute, saved);
 
-    const void *d_attended;
+    void *d_attended;
     if (block->parallel_residual) { /* both branches take the output's gradient as it came */
         d_attended = attention_branch_backward(block, params, pass, d_hidden, saved);
         feed_forward_branch_backward(block, params, pass, d_hidden, saved);

@@ -29,6 +29,7 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_KEY:
     case BLOCK_VALUE:
     case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION;
+    case BLOCK_QUERY_GATE: return spec->mixer == MIXER_ATTENTION && spec->attention.gated;
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
     case BLOCK_SINKS: return spec->mixer == MIXER_ATTENTION && spec->attention.sinks;
@@ -44,6 +45,7 @@ static bool has_bias(const ModelConfig *config, const LayerSpec *spec, BlockTens
     case BLOCK_ATTENTION_NORM:
     case BLOCK_FEED_FORWARD_NORM: return config->norm == MODEL_NORM_LAYER;
     case BLOCK_QUERY:
+    case BLOCK_QUERY_GATE:
     case BLOCK_KEY:
     case BLOCK_VALUE: return spec->attention.qkv_bias;
     case BLOCK_OUTPUT: return spec->attention.output_bias;
@@ -59,7 +61,12 @@ static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, Blo
     const AttentionSpec *attention = &spec->attention;
     int64_t wide = spec->feed_forward.width, queries = attention->heads * attention->head_size;
     switch (which) {
-    case BLOCK_QUERY: return (Tensor){.rows = queries, .columns = hidden, .split = SPLIT_ROWS};
+    case BLOCK_QUERY:
+    case BLOCK_QUERY_GATE:
+        return (Tensor){.rows = queries,
+                        .columns = hidden,
+                        .split = SPLIT_ROWS,
+                        .follows = which == BLOCK_QUERY_GATE};
     case BLOCK_KEY:
     case BLOCK_VALUE:
         return (Tensor){.rows = attention->kv_heads * attention->head_size,
@@ -98,8 +105,15 @@ static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor r
     if (names->qkv != QKV_APART && role >= BLOCK_QUERY && role <= BLOCK_VALUE)
         tensor.in_hf =
             (HfLayout){.parts = 3,
-                       .part = (int)role - BLOCK_QUERY,
+                       .part = role == BLOCK_QUERY ? 0
+                               : role == BLOCK_KEY ? 1
+                                                   : 2,
                        .run = names->qkv == QKV_FUSED ? tensor.rows : spec->attention.head_size};
+    if (spec->attention.gated && (role == BLOCK_QUERY || role == BLOCK_QUERY_GATE))
+        tensor.in_hf = (HfLayout){.parts = 2,
+                                  .part = role == BLOCK_QUERY_GATE,
+                                  .run = spec->attention.head_size,
+                                  .label = role == BLOCK_QUERY ? "q" : "gate"};
     if (names->fused_gate && (role == BLOCK_GATE || role == BLOCK_UP))
         tensor.in_hf = (HfLayout){.parts = 2, .part = (int)role - BLOCK_GATE};
     int index = scope_declare(scope, role, bias ? bias_of(tensor) : tensor);
@@ -120,13 +134,18 @@ static BlockTensors declare_tensors(const BlockScope *scope, const LayerSpec *sp
     return tensors;
 }
 
-/* The layer of `count` neighbours in BlockTensor. A branch adds the bias of the layer that ends
- * it. */
+/* The layer of those tensors that the block has among `count` neighbours in BlockTensor. A branch
+ * adds the bias of the layer that ends it. */
 static Linear declare_linear(const BlockScope *scope, const BlockTensors *tensors,
                              BlockTensor first, int count) {
+    int weights[MAX_LINEAR_PARTS], biases[MAX_LINEAR_PARTS], parts = 0;
+    for (BlockTensor role = first; role < first + count; role++)
+        if (tensors->weights[role] != NO_TENSOR) {
+            weights[parts] = tensors->weights[role];
+            biases[parts++] = tensors->biases[role];
+        }
     bool ends_branch = first == BLOCK_OUTPUT || first == BLOCK_DOWN;
-    return scope_linear(scope, tensors->weights + first,
-                        ends_branch ? NULL : tensors->biases + first, count);
+    return scope_linear(scope, weights, ends_branch ? NULL : biases, parts);
 }
 
 static Norm norm_of(const BlockScope *scope, const BlockTensors *tensors, BlockTensor role) {
@@ -146,7 +165,7 @@ static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec sp
                                          tensors->weights[BLOCK_KEY_NORM],
                                          (float)scope->at->config->norm_epsilon},
                                .sinks = tensors->weights[BLOCK_SINKS]};
-    attention.qkv = declare_linear(scope, tensors, BLOCK_QUERY, 3);
+    attention.qkv = declare_linear(scope, tensors, BLOCK_QUERY, BLOCK_OUTPUT - BLOCK_QUERY);
     attention.output = declare_linear(scope, tensors, BLOCK_OUTPUT, 1);
     return attention;
 }
@@ -158,6 +177,7 @@ static Mixer declare_mixer(const BlockScope *scope, const LayerSpec *spec,
     case MIXER_ATTENTION:
         mixer.attention = declare_attention(scope, spec->attention, tensors);
         break;
+    case MIXER_DELTA: mixer.delta = gated_delta_declare(scope, spec->delta); break;
     }
     return mixer;
 }
@@ -165,8 +185,7 @@ static Mixer declare_mixer(const BlockScope *scope, const LayerSpec *spec,
 static FeedForward declare_feed_forward(const BlockScope *scope, const LayerSpec *spec,
                                         const BlockTensors *tensors) {
     FeedForward mlp = {.kind = spec->feed_forward.kind};
-    mlp.gate_up = is_gated(spec) ? declare_linear(scope, tensors, BLOCK_GATE, 2)
-                                 : declare_linear(scope, tensors, BLOCK_UP, 1);
+    mlp.gate_up = declare_linear(scope, tensors, BLOCK_GATE, 2);
     mlp.down = declare_linear(scope, tensors, BLOCK_DOWN, 1);
     return mlp;
 }

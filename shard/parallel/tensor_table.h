@@ -65,12 +65,13 @@ typedef struct {
     bool is_matrix;               /* matrices are decayed and start random */
     bool is_bias;                 /* starts at 0; other vectors start at 1 */
     bool plus_one;                /* a norm's weight that is used as 1 + w, and starts at 0 too */
-    double std;                   /* of a matrix's first values */
-    int unit, group;              /* its unit, and its parameter group */
-    bool follows;    /* lies directly after the tensor before it, so that one matmul covers both */
-    Split split;     /* every tensor rank holds all of one that is not split */
-    bool by_kv_head; /* ranks that share a GQA head hold the same part */
-    int64_t granule; /* a part's rows or columns are stored padded to a multiple of this */
+    bool is_log_rate; /* starts as the logarithm of a number that is uniform from 0.01 to 16 */
+    double std;       /* of a matrix's first values */
+    int unit, group;  /* its unit, and its parameter group */
+    bool follows;     /* lies directly after the tensor before it, so that one matmul covers both */
+    Split split;      /* every tensor rank holds all of one that is not split */
+    bool by_kv_head;  /* ranks that share a GQA head hold the same part */
+    int64_t granule;  /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
     int role; /* of a block's, its BlockTensor */
 

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import expert_reference
 import reference
 from peft_reference import make_adapter, with_adapter
 from product import Run
@@ -22,6 +23,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 BIASES = {"attention_bias": True, "mlp_bias": True}
 GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 7, "sliding_window": 5, "attention_bias": True}
 GEMMA |= {"final_logit_softcapping": 3.0, "rms_norm_eps": 1e-3}
+QWEN3_5 = {"head_dim": 24, "attention_bias": True, "rms_norm_eps": 1e-3}
+QWEN3_5 |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 3}
+QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7}
 
 
 @dataclass
@@ -33,6 +37,19 @@ class Entry:
 
 
 GRID = {
+    "qwen3_5_text": Entry(
+        QWEN3_5
+        | {"full_attention_interval": 2, "max_position_embeddings": 32}
+        | {"rope_parameters": YARN | {"rope_theta": 50.0, "mrope_section": [1, 1, 1]}}
+    ),
+    "qwen3_5_moe_text": Entry(
+        QWEN3_5
+        | {"layer_types": [FULL, "linear_attention", "linear_attention"]}
+        | {"partial_rotary_factor": 0.5, "tie_word_embeddings": True}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+        | {"moe_intermediate_size": 12, "shared_expert_intermediate_size": 22},
+        expert_reference.train,
+    ),
     "gemma2": Entry(GEMMA | {"attn_logit_softcapping": 2.0, "rope_theta": 50.0}),
     "gemma3_text": Entry(
         GEMMA

@@ -151,7 +151,8 @@ struct DeltaShared : Multiplier<T> {
 #pragma unroll
                 for (int i = 0; i < PACK; i++) {
                     const float known = __shfl_sync(0xFFFFFFFFu, x.packs[p][i], lane, SQUARE_LANES);
-                    x = x + -known * this->result.get((p * SQUARE_LANES + lane) * PACK + i);
+                    if (known != 0)
+                        x = x + -known * this->result.get((p * SQUARE_LANES + lane) * PACK + i);
                 }
         return x;
     }

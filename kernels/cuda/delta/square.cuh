@@ -138,7 +138,9 @@ struct Multiplier<float> {
         Square sums = {};
 #pragma unroll 2
         for (int k = 0; k < SIDE; k++)
-            sums = sums + left.at[Square::row()][k] * right.get(k);
+            if (const float x = left.at[Square::row()][k];
+                x != 0) /* as in a triangle, or padding */
+                sums = sums + x * right.get(k);
         __syncthreads();
         return sums;
     }

@@ -5,6 +5,7 @@
 const Linear *mixer_input(const Mixer *mixer) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return &mixer->attention.qkv;
+    case MIXER_DELTA: return &mixer->delta.input;
     }
     abort();
 }
@@ -12,6 +13,7 @@ const Linear *mixer_input(const Mixer *mixer) {
 const Linear *mixer_output(const Mixer *mixer) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return &mixer->attention.output;
+    case MIXER_DELTA: return &mixer->delta.output;
     }
     abort();
 }
@@ -22,6 +24,7 @@ bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, AttentionSh
         *shape = attention_shape(&mixer->attention, size->dtype, size->rows, size->seq_len,
                                  size->positions);
         return true;
+    case MIXER_DELTA: return false;
     }
     abort();
 }
@@ -31,6 +34,7 @@ void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SA
     mixer_attention_shape(mixer, size, &shape);
     switch (mixer->kind) {
     case MIXER_ATTENTION: attention_need_bytes(&mixer->attention, &shape, bytes); break;
+    case MIXER_DELTA: gated_delta_need_bytes(&mixer->delta, size, bytes); break;
     }
 }
 
@@ -42,6 +46,7 @@ void mixer_need_scratch(const Mixer *mixer, const Params *params, LinearNeeds *n
 int64_t mixer_cache_bytes(const Mixer *mixer, DType dtype, int64_t positions) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return attention_cache_bytes(&mixer->attention, dtype, positions);
+    case MIXER_DELTA: return gated_delta_cache_bytes(&mixer->delta, dtype);
     }
     abort();
 }
@@ -50,15 +55,23 @@ const void *mixer_forward(const Mixer *mixer, const Params *params, const Pass *
                           const void *normed, const BlockBuffers *saved) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return attention_forward(&mixer->attention, params, pass, normed, saved);
+    case MIXER_DELTA: return gated_delta_forward(&mixer->delta, params, pass, normed, saved);
     }
     abort();
 }
 
+void mixer_recompute(const Mixer *mixer, const Params *params, const Pass *pass,
+                     const BlockBuffers *saved) {
+    if (mixer->kind == MIXER_DELTA)
+        gated_delta_recompute(&mixer->delta, params, pass, saved);
+}
+
 const void *mixer_backward(const Mixer *mixer, const Params *params, const Pass *pass,
-                           const void *d_attended, const BlockBuffers *saved) {
+                           void *d_attended, const BlockBuffers *saved) {
     switch (mixer->kind) {
     case MIXER_ATTENTION:
         return attention_backward(&mixer->attention, params, pass, d_attended, saved);
+    case MIXER_DELTA: return gated_delta_backward(&mixer->delta, params, pass, d_attended, saved);
     }
     abort();
 }

@@ -4,11 +4,13 @@
 #pragma once
 
 #include "models/layers/attention.h"
+#include "models/layers/mixers/gated_delta.h"
 
 typedef struct {
     MixerKind kind;
     union {
         SelfAttention attention;
+        GatedDelta delta;
     };
 } Mixer;
 
@@ -26,6 +28,10 @@ int64_t mixer_cache_bytes(const Mixer *mixer, DType dtype, int64_t positions);
 /* From the normed input, [tokens, hidden], to the output layer's input, in SAVED_ATTENDED. */
 const void *mixer_forward(const Mixer *mixer, const Params *params, const Pass *pass,
                           const void *normed, const BlockBuffers *saved);
-/* From that one's gradient to the gradient of the input layer's result, which it gives. */
+/* Computes again what RECOMPUTE_SELECTIVE did not keep. */
+void mixer_recompute(const Mixer *mixer, const Params *params, const Pass *pass,
+                     const BlockBuffers *saved);
+/* From the gradient of SAVED_ATTENDED, which it spoils, to the gradient of the input layer's
+ * result, which it gives. */
 const void *mixer_backward(const Mixer *mixer, const Params *params, const Pass *pass,
-                           const void *d_attended, const BlockBuffers *saved);
+                           void *d_attended, const BlockBuffers *saved);

@@ -93,10 +93,10 @@ static void a_pipeline_does_not_deadlock(Rank *rank) {
     }
 }
 
-typedef int64_t Routing[MOST_RANKS][MOST_RANKS]; /* rows, [from, to] */
+typedef int64_t RowCounts[MOST_RANKS][MOST_RANKS]; /* rows, [from, to] */
 
 /* With no routing, every run is one row. */
-static void all_to_all(Rank *rank, int label, int64_t row_bytes, const Routing *routing) {
+static void all_to_all(Rank *rank, int label, int64_t row_bytes, const RowCounts *routing) {
     int64_t sent_rows[MOST_RANKS], received_rows[MOST_RANKS], leaving = 0;
     const char *sent = rank->memory + rank->used;
     for (int peer = 0; peer < rank->size; peer++) {
@@ -120,7 +120,7 @@ static void all_to_all_takes_equal_parts(Rank *rank) {
 }
 
 static void all_to_all_takes_uneven_and_empty_parts(Rank *rank) {
-    static const Routing ROUTINGS[] = {
+    static const RowCounts ROUTINGS[] = {
         {{3, 300, 7}, {1, 0, 0}, {20, 2, 5}}, /* uneven */
         {{0, 9, 0}, {0, 8, 0}, {0, 7, 0}},    /* one rank gets all */
         {{0, 0, 0}, {0, 1, 2}, {0, 3, 4}},    /* one rank has no part */

@@ -87,6 +87,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
 extern const Test grouped_matmul_tests[];
 extern const Test sinks_tests[];
 extern const Test delta_tests[];
+extern const Test route_tests[], dispatch_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 

@@ -408,8 +408,12 @@ HOST_DEVICE float log_add_exp(float a, float b) {
     return fmaxf(a, b) + log1pf(expf(-fabsf(a - b)));
 }
 
-/* What SwiGLU and its variants apply to the gate. Gelu, below, defines its two forms. */
-typedef enum { GATE_SILU, GATE_GELU_ERF, GATE_GELU_TANH } GateKind;
+/* What SwiGLU and its variants apply to the gate. Gelu, below, defines its two forms.
+ * GATE_CLAMPED is gpt-oss's: g · σ(slope · g) · (u + 1), where g is the gate cut off above the
+ * limit and u is up clamped to ±limit. The limit itself passes the gradient, and NaN stays NaN. */
+typedef enum { GATE_SILU, GATE_GELU_ERF, GATE_GELU_TANH, GATE_CLAMPED } GateKind;
+#define CLAMPED_GATE_LIMIT 7.0f
+#define CLAMPED_GATE_SLOPE 1.702f
 
 /* out = silu(gate) · up, or the like. The forward pass writes `out`; the backward pass reads
  * `d_out` and writes `d_gate_up`. */

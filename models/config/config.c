@@ -32,6 +32,7 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
                            .scale = config->score_size ? attention_scale(config->score_size)
                                                        : config->score_factor,
                            .soft_cap = config->score_cap,
+                           .sinks = config->sinks,
                            .rotary_size = config->unrotated[layer] ? 0 : rotary_size,
                            .sliding_rope = own_rope,
                            .long_after = model_long_after(config),

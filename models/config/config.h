@@ -45,6 +45,7 @@ typedef enum {
     FEED_FORWARD_GELU_TANH, /* the same with GELU's tanh form */
     FEED_FORWARD_GEGLU_ERF, /* down(gelu(gate(x)) · up(x)) */
     FEED_FORWARD_GEGLU_TANH,
+    FEED_FORWARD_CLAMPED, /* gated, by GATE_CLAMPED */
 } FeedForwardKind;
 
 static inline bool feed_forward_is_gated(FeedForwardKind kind) {
@@ -70,6 +71,7 @@ typedef struct {
     bool parallel_residual;
     /* A branch is x + post(f(pre(x))). By default it has only the first of these two norms. */
     bool no_pre_norms, post_norms;
+    bool sinks; /* as AttentionSpec has it */
     QkNorm qk_norm;
     bool gated_attention; /* its result is multiplied by the sigmoid of a second query */
     double qkv_clip; /* after those norms, queries, keys and values stay within it; 0 for none */

@@ -28,7 +28,9 @@ static Status check_fixed_keys(const json_t *json, const FixedKey *fixed) {
     for (; fixed->name; fixed++) {
         const json_t *given = json_present(json, fixed->name);
         json_t *supported = json_loads(fixed->supported, JSON_DECODE_ANY, NULL);
-        bool same = !given || json_equal(given, supported);
+        bool same = !given || json_equal(given, supported) ||
+                    (json_is_number(given) && json_is_number(supported) &&
+                     json_number_value(given) == json_number_value(supported));
         json_decref(supported);
         if (!same)
             return fail(ERROR_INPUT, "%s is supported only as %s", fixed->name, fixed->supported);

@@ -14,7 +14,8 @@ static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const FamilyNames qwen_moe_names = {
     LLAMA_NAMES,
-    .block = {LLAMA_BLOCK_NAMES, EXPERT_NAMES("mlp.gate"), SHARED_EXPERT_NAMES("mlp.shared_expert")},
+    .block = {LLAMA_BLOCK_NAMES, EXPERT_NAMES("mlp.gate"),
+              SHARED_EXPERT_NAMES("mlp.shared_expert")},
     .stacks = {STACKS_APART, "gate_proj", "up_proj", "down_proj"},
 };
 

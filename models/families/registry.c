@@ -12,7 +12,7 @@
     X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) \
     X(gemma2) X(gemma3_text) X(phi3) X(olmo2) X(olmo3) X(smollm3) X(granite) \
     X(qwen3_5_text) X(qwen3_5_moe_text) \
-    X(qwen2_moe) X(qwen3_moe)
+    X(mixtral) X(qwen2_moe) X(qwen3_moe) X(olmoe) X(gpt_oss)
 // clang-format on
 
 #define DECLARE(name) extern const Family name##_family;

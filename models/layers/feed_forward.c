@@ -10,7 +10,8 @@ void activation_run(FeedForwardKind kind, const Pass *pass, int64_t rows, int64_
                     void *out, bool backward) {
     static const GateKind gates[] = {[FEED_FORWARD_SWIGLU] = GATE_SILU,
                                      [FEED_FORWARD_GEGLU_ERF] = GATE_GELU_ERF,
-                                     [FEED_FORWARD_GEGLU_TANH] = GATE_GELU_TANH};
+                                     [FEED_FORWARD_GEGLU_TANH] = GATE_GELU_TANH,
+                                     [FEED_FORWARD_CLAMPED] = GATE_CLAMPED};
     const Backend *backend = pass->device->backend;
     if (feed_forward_is_gated(kind)) {
         Swiglu op = {pass->dtype, rows,         width,           in,

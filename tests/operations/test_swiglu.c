@@ -52,6 +52,37 @@ static void swiglu_is_right_and_never_overflows(void **state) {
     CHECK_CASES(check_swiglu, whole_vectors, PLACE_EACH);
 }
 
+static void check_clamped(const void *parameters, DType dtype) {
+    const int64_t width = ((const Case *)parameters)->width;
+    Operands o = make_operands(parameters, dtype);
+    o.op.gate = GATE_CLAMPED;
+    buffer_set(o.gate_up, 0, 7), buffer_set(o.gate_up, width, -7);
+    for (int backward = 0; backward < 2; backward++) {
+        for (int64_t i = 0; i < o.out->count; i++) {
+            int64_t at = i + i / width * width;
+            double gate = o.gate_up->values[at], up = o.gate_up->values[at + width];
+            double g = fmin(gate, 7), u = fmax(fmin(up, 7), -7) + 1, x = 1.702 * g;
+            double sigmoid = 1 / (1 + exp(-x)), error = exp_error(x) * sigmoid;
+            double d_g = gate <= 7 ? o.d_out->values[i] * u : 0;
+            double d_u = fabs(up) <= 7 ? o.d_out->values[i] * g : 0;
+            if (!backward) {
+                expect(o.out, i, g * sigmoid * u, error * fabs(g * u));
+                continue;
+            }
+            expect(o.d_gate_up, at, d_g * sigmoid * (1 + x * (1 - sigmoid)),
+                   error * fabs(d_g) * (1 + fabs(x)));
+            expect(o.d_gate_up, at + width, d_u * sigmoid, error * fabs(d_u));
+        }
+        run(backward ? queue_swiglu_backward : queue_swiglu_forward, &o.op);
+    }
+}
+
+static void swiglu_clamps_as_gpt_oss_does(void **state) {
+    (void)state;
+    static const Case cases[] = {{7, 45, 10, true}, {3, 16, 200, false}};
+    CHECK_CASES(check_clamped, cases, PLACE_BOTH);
+}
+
 static void swiglu_backward_matches_finite_differences(void **state) {
     (void)state;
     Operands o = make_operands(&(Case){2, 9, 3, false}, DTYPE_F32);
@@ -74,6 +105,7 @@ static void swiglu_is_right_on_huge_tensors(void **state) {
 }
 
 const Test swiglu_tests[] = {TEST(MODE_SMALL, swiglu_is_right_and_never_overflows),
+                             TEST(MODE_SMALL, swiglu_clamps_as_gpt_oss_does),
                              TEST(MODE_SMALL, swiglu_backward_matches_finite_differences),
                              TEST(MODE_LARGE, swiglu_is_right_at_model_sizes),
                              TEST(MODE_HUGE, swiglu_is_right_on_huge_tensors),

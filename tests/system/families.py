@@ -26,6 +26,10 @@ GEMMA |= {"final_logit_softcapping": 3.0, "rms_norm_eps": 1e-3}
 QWEN3_5 = {"head_dim": 24, "attention_bias": True, "rms_norm_eps": 1e-3}
 QWEN3_5 |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 3}
 QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 7}
+# The coefficient is large enough for the balance loss to show in the gradient's norm.
+ROUTED = {"num_experts_per_tok": 3, "router_aux_loss_coef": 0.7, "intermediate_size": 37}
+QWEN_MOE = ROUTED | {"num_experts": 12, "moe_intermediate_size": 21}
+QWEN_MOE |= {"use_sliding_window": True, "sliding_window": 5}
 
 
 @dataclass
@@ -80,6 +84,30 @@ GRID = {
         BIASES
         | {"embedding_multiplier": 5.0, "residual_multiplier": 0.4}
         | {"attention_multiplier": 0.6, "logits_scaling": 1.7}
+    ),
+    "mixtral": Entry(
+        ROUTED | {"num_local_experts": 5, "sliding_window": 7, "head_dim": 24},
+        expert_reference.train,
+    ),
+    "qwen2_moe": Entry(
+        QWEN_MOE
+        | {"shared_expert_intermediate_size": 27, "max_window_layers": 2}
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2},
+        expert_reference.train,
+    ),
+    "qwen3_moe": Entry(
+        QWEN_MOE
+        | {"norm_topk_prob": True, "mlp_only_layers": [1], "attention_bias": True, "head_dim": 24},
+        expert_reference.train,
+    ),
+    "olmoe": Entry(
+        ROUTED | {"num_experts": 35, "clip_qkv": 1.5, "attention_bias": True},
+        expert_reference.train,
+    ),
+    "gpt_oss": Entry(  # weights this large reach the activation's limits
+        ROUTED
+        | {"num_local_experts": 6, "sliding_window": 5, "head_dim": 16, "initializer_range": 0.4},
+        expert_reference.train,
     ),
 }
 

@@ -30,7 +30,8 @@ def settings(family, **changes):
 def build(config):
     """Equal shapes get equal weights, none of them a constant."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config))).eval()
+    config = AutoConfig.for_model(**copy.deepcopy(config))
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.3)

@@ -9,7 +9,17 @@ INLINE Gate gelu_gate(GateKind kind, Floats gate) {
     return kind == GATE_GELU_TANH ? tanh_gate(gate) : normal_gate(gate);
 }
 
+INLINE Floats cut_off(Floats x) {
+    return choose(x > CLAMPED_GATE_LIMIT, splat(CLAMPED_GATE_LIMIT), x);
+}
+
+INLINE Floats clamp(Floats x) {
+    return larger(splat(-CLAMPED_GATE_LIMIT), cut_off(x));
+}
+
 INLINE Floats activate(GateKind kind, Floats gate, Floats up) {
+    if (kind == GATE_CLAMPED)
+        return cut_off(gate) * sigmoid(CLAMPED_GATE_SLOPE * cut_off(gate)) * (clamp(up) + 1.0f);
     return gate * (kind == GATE_SILU ? sigmoid(gate) : gelu_gate(kind, gate).value) * up;
 }
 
@@ -17,6 +27,12 @@ INLINE Gradients differentiate(GateKind kind, Floats gate, Floats up, Floats d_o
     if (kind == GATE_SILU) {
         Floats s = sigmoid(gate), scaled = d_out * s;
         return (Gradients){scaled * up * (1.0f + gate * (1.0f - s)), scaled * gate};
+    }
+    if (kind == GATE_CLAMPED) {
+        Floats g = cut_off(gate), u = clamp(up), s = sigmoid(CLAMPED_GATE_SLOPE * g);
+        Floats d_gate = d_out * s * (u + 1.0f) * (1.0f + CLAMPED_GATE_SLOPE * g * (1.0f - s));
+        return (Gradients){choose(g == gate, d_gate, splat(0)),
+                           choose(u == up, d_out * s * g, splat(0))};
     }
     Gate phi = gelu_gate(kind, gate);
     return (Gradients){d_out * up * (phi.value + gate * phi.slope), d_out * gate * phi.value};

@@ -2,8 +2,20 @@
  * ups. */
 #include "kernels/cuda/common/gelu.cuh"
 
+static __device__ __forceinline__ float gate_cut_off(float x) {
+    return x > CLAMPED_GATE_LIMIT ? CLAMPED_GATE_LIMIT : x;
+}
+
+static __device__ __forceinline__ float up_clamped(float x) {
+    return x < -CLAMPED_GATE_LIMIT ? -CLAMPED_GATE_LIMIT : gate_cut_off(x);
+}
+
 template <GateKind KIND>
 static __device__ __forceinline__ float activate(float gate, float up) {
+    if (KIND == GATE_CLAMPED) {
+        const float g = gate_cut_off(gate);
+        return g * sigmoid(CLAMPED_GATE_SLOPE * g) * (up_clamped(up) + 1);
+    }
     return gate *
            (KIND == GATE_SILU ? sigmoid(gate) : gate_of(gate, KIND == GATE_GELU_TANH).value) * up;
 }
@@ -15,6 +27,10 @@ static __device__ __forceinline__ void differentiate(float gate, float up, float
         const float s = sigmoid(gate);
         d_gate = d_out * up * s * (1 + gate * (1 - s));
         d_up = d_out * gate * s;
+    } else if constexpr (KIND == GATE_CLAMPED) {
+        const float g = gate_cut_off(gate), u = up_clamped(up), s = sigmoid(CLAMPED_GATE_SLOPE * g);
+        d_gate = g == gate ? d_out * s * (u + 1) * (1 + CLAMPED_GATE_SLOPE * g * (1 - s)) : 0;
+        d_up = u == up ? d_out * s * g : 0;
     } else {
         const Gate phi = gate_of(gate, KIND == GATE_GELU_TANH);
         d_gate = d_out * up * (phi.value + gate * phi.slope);
@@ -24,7 +40,10 @@ static __device__ __forceinline__ void differentiate(float gate, float up, float
 
 /* In GateKind's order. */
 #define VARIANTS(kernel, T)                                                                        \
-    { kernel<T, GATE_SILU>, kernel<T, GATE_GELU_ERF>, kernel<T, GATE_GELU_TANH> }
+    {                                                                                              \
+        kernel<T, GATE_SILU>, kernel<T, GATE_GELU_ERF>, kernel<T, GATE_GELU_TANH>,                 \
+            kernel<T, GATE_CLAMPED>                                                                \
+    }
 
 template <typename T, GateKind KIND>
 static __global__ void swiglu_forward(Swiglu op) {

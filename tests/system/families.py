@@ -104,9 +104,8 @@ GRID = {
         ROUTED | {"num_experts": 35, "clip_qkv": 1.5, "attention_bias": True},
         expert_reference.train,
     ),
-    "gpt_oss": Entry(  # weights this large reach the activation's limits
-        ROUTED
-        | {"num_local_experts": 6, "sliding_window": 5, "head_dim": 16, "initializer_range": 0.4},
+    "gpt_oss": Entry(
+        ROUTED | {"num_local_experts": 6, "sliding_window": 5, "head_dim": 24},
         expert_reference.train,
     ),
 }

@@ -14,7 +14,7 @@ import torch
 from expert_reference import assert_routes_alike
 from families import Case, config_of
 from model_files import write_json
-from product import assert_identical, refusal, report
+from product import assert_follows, assert_identical, refusal, report
 from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
 
 EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
@@ -77,6 +77,25 @@ def test_an_expert_may_get_every_token_or_none(case, tmp_path):
     assert run.column("expert_load_0") == pytest.approx([12 / 3] * 4)
 
 
+@each(["gpt_oss"])
+def test_gpt_oss_clamps_its_activation(case, tmp_path):
+    """The biases put a gate or an up on either side of each limit."""
+    model = case.load()
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.mlp.experts.gate_up_proj_bias[:, :6] += torch.tensor([7, 1, 2, 7, 2, -7])
+    model.save_pretrained(tmp_path / "model")
+    run = case.run(model=tmp_path / "model").train()
+    assert_routes_alike(run, expert_reference.train(case.options, model))
+
+
+@each(["qwen2_moe"])
+def test_an_adapter_drops_the_same_inputs_of_the_shared_expert_on_tensor_ranks(case):
+    flags = {"lora_rank": 4, "lora_dropout": 0.3, "lora_targets": "shared_expert_gate,q_proj"}
+    one, two = (case.run(nproc=n, tensor_parallel=n, **flags).train() for n in (1, 2))
+    assert_follows(two, one)
+
+
 def examples(path, lengths):
     """Each has a prompt, which is routed but not trained on."""
     generator = np.random.default_rng(0)
@@ -103,14 +122,12 @@ def test_padding_counts_for_nothing_whatever_the_micro_batch(case, tmp_path):
 @each(["qwen3_moe"])
 def test_a_row_of_packed_documents_is_one_sequence(case, tmp_path):
     corpus = Corpus(tmp_path, EXAMPLES, masked=True)
-    pieces = {tuple(inputs.tolist()): (inputs, targets) for inputs, targets in corpus.pieces}
     rows = []
     for sample in report("inspect", corpus.path, seq_len=SEQ_LEN, samples=5)["samples"]:
-        inputs, row = sample["inputs"], []
-        while inputs:
-            row.append(next(pieces[key] for key in pieces if tuple(inputs[: len(key)]) == key))
-            inputs = inputs[len(row[-1][0]) :]
-        rows.append(row)
+        starts = [document["start"] for document in sample["documents"]][1:]
+        targets = [-100 if target is None else target for target in sample["targets"]]
+        columns = (torch.tensor(ids).tensor_split(starts) for ids in (sample["inputs"], targets))
+        rows.append(list(zip(*columns, strict=True)))
     run = case.run(data=corpus.path, seq_len=SEQ_LEN, micro_batch=2).train()
     assert_routes_alike(run, expert_reference.train(case.options, rows_at=lambda _: rows))
 

@@ -184,6 +184,8 @@ typedef struct {
     void (*gelu_backward)(Device *device, const Gelu *op);
     void (*route_forward)(Device *device, const Route *op);
     void (*route_backward)(Device *device, const Route *op);
+    void (*route_scales_forward)(Device *device, const RouteScales *op);
+    void (*route_scales_backward)(Device *device, const RouteScales *op);
     void (*balance_tally)(Device *device, const BalanceTerms *op);
     void (*balance_add)(Device *device, const BalanceTerms *op);
     void (*sort_choices)(Device *device, const SortChoices *op);

@@ -137,6 +137,25 @@ HOST_DEVICE float route_choice_gradient(const Route *op, int64_t j, float score,
            (op->rule.sigmoid ? 1 - score : 1);
 }
 
+/* A factor for each expert. The forward pass follows route_forward, and multiplies each weight by
+ * that of its expert; route_backward holds for those weights as it is. The backward pass gives
+ * d_scales = or += the sum, over an expert's rows, of d_weight · the weight before that. */
+typedef struct {
+    Route route;
+    DType gradient_dtype; /* the route's dtype or F32 */
+    const void *scales;   /* [experts] */
+    void *d_scales;       /* [experts] of gradient_dtype */
+    bool accumulate;
+} RouteScales;
+
+/* What choice j of all adds to the gradient of its expert's factor. */
+HOST_DEVICE float route_scale_gradient(const Route *op, int64_t j) {
+    const Routing *routing = &op->routing;
+    const int64_t t = j / routing->chosen;
+    return op->d_weights[j] * routing->scores[t * routing->experts + routing->choices[j]] /
+           route_divisor(op, t) * (float)op->rule.scale;
+}
+
 /* balance_tally writes the counts of these tokens alone, and `score_sums`.
  *
  * balance_add takes the counts of whole sequences. It adds these tokens' part of all the balance

@@ -60,7 +60,13 @@ static int64_t activation_bytes_sent(const ShardedModel *model) {
     const Decoder *decoder = &model->decoder;
     int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
-    int64_t sums = 0;
+    int64_t sums = 0, inputs = decoder->embedding.layer_inputs.projection.out;
+    if (inputs) { /* their table's rows go each way, and the stream's gradient once more */
+        bool backward = model->lowest_trained == EMBEDDING_UNIT;
+        exchanges += backward;
+        sums = (1 + backward) * inputs * (ranks - 1) * divide_up(tokens, ranks) *
+               dtype_size(settings->dtype);
+    }
     for (int layer = 0; layer < decoder->layers; layer++) {
         const Block *block = &decoder->blocks[layer];
         int passes = passes_over(model, layer);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "models/layers/kv_origin.h"
 #include "models/layers/rope_table.h"
 #include "models/sharded_model.h"
 
@@ -125,6 +126,28 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
                                                       settings->dtype, settings->cache_positions));
 }
 
+/* What layers take from other units than the one before them. */
+static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    const Decoder *decoder = &model->decoder;
+    const LayerInputs *inputs = &decoder->embedding.layer_inputs;
+    int64_t tokens = settings->rows * settings->seq_len, own = divide_up(tokens, tensor_ranks);
+    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
+        const AttentionSpec *spec = &block->mixer.attention.spec;
+        if (block->mixer.kind != MIXER_ATTENTION || !spec->kv.lends)
+            continue;
+        int64_t bytes = kv_loan_bytes(spec, settings->dtype, tokens);
+        for (int i = 0; i < settings->passes; i++)
+            model->passes[i].loans[spec->kv.loan] = take_activations(arena, bytes);
+        model->scratch.d_loans[spec->kv.loan] =
+            take_activations(arena, settings->backward ? bytes : 0);
+    }
+    for (int i = 0; i < settings->passes; i++)
+        layer_inputs_lay_out_pass(inputs, own, &model->passes[i], arena);
+    layer_inputs_lay_out_scratch(inputs, own, tensor_ranks, settings->dtype, settings->backward,
+                                 &model->scratch, arena);
+}
+
 static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -194,6 +217,7 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
 
     tensor_parallel_lay_out(&model->parallel, mesh, arena);
     lay_out_passes(model, tensor_ranks, arena);
+    lay_out_side_inputs(model, tensor_ranks, arena);
     lay_out_linear_scratch(model, arena);
     head_lay_out(&model->decoder.head, settings->dtype, settings->rows * settings->seq_len,
                  tensor_ranks, settings->logit_bytes, arena);

@@ -16,6 +16,19 @@ typedef struct {
     bool is_wrapped; /* the files have a text model within a larger one */
 } Listing;
 
+/* Published files have keys and values even for the layers that borrow theirs. */
+static void ignore_unused_projections(const ModelConfig *config, json_t *names) {
+    static const BlockTensor roles[] = {BLOCK_KEY, BLOCK_VALUE, BLOCK_KEY_NORM};
+    const FamilyNames *family = config->family->names;
+    for (int layer = 0; layer < config->layers; layer++)
+        for (int i = 0; i < 2 * COUNT_OF(roles) && model_borrows_kv(config, layer); i++)
+            json_object_set_new(names,
+                                path_format("%s%s.%d.%s.%s", family->prefix, family->blocks, layer,
+                                            family->block[roles[i / 2]], i % 2 ? "bias" : "weight")
+                                    .text,
+                                json_integer(IMPORT_IGNORED));
+}
+
 /* Each name that a file may use, as import_open_some() takes them. */
 static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
     const FamilyNames *family = config->family->names;
@@ -29,6 +42,7 @@ static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
             if (strncmp(name.text, family->prefix, prefix) == 0)
                 json_object_set(names, name.text + prefix, number);
         }
+    ignore_unused_projections(config, names);
     const char *heads[] = {HEAD_MODULE, family->head};
     for (int i = 0; i < COUNT_OF(heads); i++)
         json_object_set_new(names, path_format("%s.weight", heads[i]).text,

@@ -12,14 +12,16 @@ static Status refuse_tensor_degree(const ModelConfig *config, int tensor) {
     for (int degree = 2; degree <= config->heads; degree++)
         if (model_splits_over(config, degree))
             valid = path_format("%s, %d", valid.text, degree);
-    Path also = {""};
+    Path also = {""}, full = {""};
     if (model_has_delta_layers(config))
         also = path_format(" and linear attention's %lld key heads",
                            (long long)config->delta.key_heads);
+    if (config->full_kv_heads)
+        full = path_format(" and the full layers' %lld", (long long)config->full_kv_heads);
     return fail(ERROR_INPUT,
                 "--tensor-parallel %d must divide the %lld heads%s, and divide or be a multiple of "
-                "the %lld key/value heads; valid values: %s",
-                tensor, (long long)config->heads, also.text, (long long)config->kv_heads,
+                "the %lld key/value heads%s; valid values: %s",
+                tensor, (long long)config->heads, also.text, (long long)config->kv_heads, full.text,
                 valid.text);
 }
 

@@ -28,9 +28,10 @@ static Status switch_tensors(Choice *choice, const char *flag, const Names *patt
     for (int p = 0; p < patterns->count; p++) {
         TRY_OR_DONE(
             tensor_pattern_select(flag, patterns->items[p], choice->table, choice->matched));
-        bool changes = false;
+        bool any = false, changes = false;
         for (int i = 0; i < count; i++)
-            if (choice->matched[i]) {
+            if (choice->matched[i] && !choice->table->tensors[i].is_buffer) {
+                any = true;
                 changes |=
                     before[i] != trains || (trains && choice->table->tensors[i].with_adapter);
                 choice->trains[i] = trains;
@@ -38,8 +39,9 @@ static Status switch_tensors(Choice *choice, const char *flag, const Names *patt
         if (!changes)
             TRY_OR_DONE(fail(ERROR_INPUT, "--%s '%s' has no effect, because all that it matches %s",
                              flag, patterns->items[p],
-                             trains ? "trains already; it goes with --lora-rank or --freeze"
-                                    : "is frozen already under the adapter"));
+                             !any     ? "is a buffer, which never trains"
+                             : trains ? "trains already; it goes with --lora-rank or --freeze"
+                                      : "is frozen already under the adapter"));
     }
 done:
     free(before);
@@ -76,8 +78,9 @@ static Status choose_trained(Choice *choice) {
     const GroupingRules *rules = choice->rules;
     const TensorTable *table = choice->table;
     for (int i = 0; i < table->count; i++)
-        choice->trains[i] = !rules->has_adapter || table->tensors[i].kind != TENSOR_PLAIN ||
-                            table->tensors[i].with_adapter;
+        choice->trains[i] = !table->tensors[i].is_buffer &&
+                            (!rules->has_adapter || table->tensors[i].kind != TENSOR_PLAIN ||
+                             table->tensors[i].with_adapter);
     TRY(switch_tensors(choice, "freeze", &rules->freeze, false));
     TRY(switch_tensors(choice, "train-also", &rules->train_also, true));
     TRY(check_still_frozen(choice));

@@ -318,6 +318,8 @@ KERNEL(gelu_forward, Gelu, op)
 KERNEL(gelu_backward, Gelu, op)
 KERNEL(route_forward, Route, op)
 KERNEL(route_backward, Route, op)
+KERNEL(route_scales_forward, RouteScales, op)
+KERNEL(route_scales_backward, RouteScales, op)
 KERNEL(balance_tally, BalanceTerms, op)
 KERNEL(balance_add, BalanceTerms, op)
 KERNEL(sort_choices, SortChoices, op)
@@ -390,6 +392,8 @@ const Backend cpu_backend = {
     .gelu_backward = gelu_backward,
     .route_forward = route_forward,
     .route_backward = route_backward,
+    .route_scales_forward = route_scales_forward,
+    .route_scales_backward = route_scales_backward,
     .balance_tally = balance_tally,
     .balance_add = balance_add,
     .sort_choices = sort_choices,

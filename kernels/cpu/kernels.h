@@ -58,6 +58,8 @@ typedef struct {
     void (*gelu_backward)(const Gelu *op);
     void (*route_forward)(const Route *op);
     void (*route_backward)(const Route *op);
+    void (*route_scales_forward)(const RouteScales *op);
+    void (*route_scales_backward)(const RouteScales *op);
     void (*balance_tally)(const BalanceTerms *op);
     void (*balance_add)(const BalanceTerms *op);
     void (*sort_choices)(const SortChoices *op);

@@ -13,6 +13,7 @@
     X(head_norm_forward, HeadNorm) X(head_norm_backward, HeadNorm) \
     X(scale, Scale) X(clip_forward, Clip) X(clip_backward, Clip) \
     X(wide_norm_sums, WideNorm) X(wide_norm_forward, WideNorm) X(wide_norm_backward, WideNorm) \
+    X(route_scales_forward, RouteScales) X(route_scales_backward, RouteScales) \
     X(add_rows, AddRows) X(sum_rows, SumRows) X(dropout, Dropout) X(rope, Rope) \
     X(attention_forward, Attention) X(attention_backward, Attention) \
     X(cached_attention, CachedAttention) \

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "models/config/config_json.h"
 #include "models/config/family.h"
+#include "models/config/full_heads.h"
 #include "models/config/wrapper.h"
 
 enum {
@@ -43,6 +44,7 @@ static json_t *settable_keys(const Family *family) {
     for (const FamilyKey *key = family->keys; key->name; key++)
         json_object_set_new(keys, key->name, json_null());
     layer_config_keys(&family->layers, keys);
+    full_heads_keys(family, keys);
     rope_config_keys(&family->rope, keys);
     json_object_update_new(keys,
                            json_pack("{sn sn sn}", "bos_token_id", "eos_token_id", "pad_token_id"));
@@ -71,6 +73,7 @@ static void uncover(json_t *json, const Family *family, const char *name) {
         for (const FamilyKey *other = key + 1; is(key->name, name) && other->name; other++)
             if (other->offset == key->offset)
                 json_object_del(json, other->name);
+    full_heads_uncover(family, name, json);
     layer_config_uncover(&family->layers, name, json);
     if (is(name, "rope_parameters") && rope_is_by_type(&family->rope))
         json_object_del(json, "rope_scaling");
@@ -137,6 +140,8 @@ static Status check_effect(const json_t *json, const ModelConfig *config, const 
                     : config->family->layers.switched
                         ? "use_sliding_window=true, a sliding_window, and a layer that slides"
                         : SLIDING_ATTENTION " in layer_types");
+    if (starts(change, "num_global_key_value_heads=") && !config->values_from_keys)
+        return fail(ERROR_INPUT, "it has no effect without attention_k_eq_v=true");
     if (!starts(change, "rope_scaling") &&
         (!starts(change, "rope_parameters") || rope_is_by_type(&config->family->rope)))
         return OK;

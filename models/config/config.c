@@ -22,12 +22,28 @@ int model_expert_layers(const ModelConfig *config) {
     return count;
 }
 
+static KvSpec kv_of(const ModelConfig *config, int layer) {
+    int type = config->layer_types[layer], next = layer + 1;
+    while (config->kv_borrowers && next < config->layers && config->layer_types[next] != type)
+        next++;
+    bool borrows = model_borrows_kv(config, layer), is_last = next == config->layers;
+    return (KvSpec){.origin = borrows                                          ? KV_BORROWED
+                              : config->values_from_keys && type == LAYER_FULL ? KV_VALUES_FROM_KEYS
+                                                                               : KV_PROJECTED,
+                    .value_norm = config->value_norm && !borrows,
+                    .lends = !borrows && !is_last && model_borrows_kv(config, next),
+                    .borrows_last = borrows && is_last,
+                    .loan = type == LAYER_SLIDING};
+}
+
 static AttentionSpec attention_of(const ModelConfig *config, int layer) {
+    bool own_heads = config->layer_types[layer] == LAYER_FULL && config->full_head_size;
     bool own_rope = config->layer_types[layer] == LAYER_SLIDING && config->sliding_rotary_size;
     int64_t rotary_size = own_rope ? config->sliding_rotary_size : config->rotary_size;
     return (AttentionSpec){.heads = config->heads,
-                           .kv_heads = config->kv_heads,
-                           .head_size = config->head_size,
+                           .kv_heads = own_heads ? config->full_kv_heads : config->kv_heads,
+                           .head_size = own_heads ? config->full_head_size : config->head_size,
+                           .kv = kv_of(config, layer),
                            .window = model_window(config, layer),
                            .scale = config->score_size ? attention_scale(config->score_size)
                                                        : config->score_factor,
@@ -45,12 +61,13 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
 }
 
 LayerSpec model_layer(const ModelConfig *config, int layer) {
+    bool is_wide = config->wide_borrowers && model_borrows_kv(config, layer);
     bool linear = config->layer_types[layer] == LAYER_LINEAR;
     return (LayerSpec){.mixer = linear ? MIXER_DELTA : MIXER_ATTENTION,
                        .attention = attention_of(config, layer),
                        .delta = config->delta,
                        .feed_forward = {.kind = config->feed_forward_kind,
-                                        .width = config->feed_forward,
+                                        .width = (is_wide ? 2 : 1) * config->feed_forward,
                                         .bias = config->feed_forward_bias},
                        .experts =
                            model_has_experts(config, layer) ? config->experts : (ExpertSpec){0},
@@ -58,7 +75,9 @@ LayerSpec model_layer(const ModelConfig *config, int layer) {
                        .residual_dropout = config->residual_dropout,
                        .no_pre_norms = config->no_pre_norms,
                        .post_norms = config->post_norms,
-                       .branch_factor = config->branch_factor};
+                       .branch_factor = config->branch_factor,
+                       .input_size = config->layer_input_size,
+                       .scalar = config->layer_scalars};
 }
 
 static bool same_experts(const ModelConfig *a, const ModelConfig *b) {
@@ -69,10 +88,17 @@ static bool same_experts(const ModelConfig *a, const ModelConfig *b) {
     return same;
 }
 
-static bool same_delta_layers(const ModelConfig *a, const ModelConfig *b) {
-    bool same = memcmp(&a->delta, &b->delta, sizeof a->delta) == 0;
-    for (int layer = 0; layer < a->layers; layer++)
-        same &= (a->layer_types[layer] == LAYER_LINEAR) == (b->layer_types[layer] == LAYER_LINEAR);
+static bool same_layers(const ModelConfig *a, const ModelConfig *b) {
+    bool same = memcmp(&a->delta, &b->delta, sizeof a->delta) == 0 &&
+                a->layer_input_size == b->layer_input_size &&
+                (!a->layer_input_size || a->layer_input_vocabulary == b->layer_input_vocabulary);
+    for (int layer = 0; same && layer < a->layers; layer++) {
+        LayerSpec one = model_layer(a, layer), other = model_layer(b, layer);
+        same = one.mixer == other.mixer && one.attention.head_size == other.attention.head_size &&
+               one.attention.kv_heads == other.attention.kv_heads &&
+               one.attention.kv.origin == other.attention.kv.origin &&
+               one.feed_forward.width == other.feed_forward.width;
+    }
     return same;
 }
 
@@ -82,8 +108,7 @@ bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
            a->kv_heads == b->kv_heads && a->head_size == b->head_size && a->tied == b->tied &&
            a->qkv_bias == b->qkv_bias && a->output_bias == b->output_bias &&
            a->feed_forward_bias == b->feed_forward_bias && same_experts(a, b) &&
-           same_delta_layers(a, b) &&
-           (!a->learned_positions || a->max_positions == b->max_positions);
+           same_layers(a, b) && (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
 Status model_check_length(const ModelConfig *config, int64_t seq_len) {
@@ -93,16 +118,29 @@ Status model_check_length(const ModelConfig *config, int64_t seq_len) {
     return OK;
 }
 
+/* The mesh has one size of group for the ranks that share a GQA head, so where two counts of them
+ * differ, one must need none: its ranks each have their own heads, or all have the only one. */
+static bool needs_group(int64_t kv_heads, int ranks) {
+    return kv_heads > 1 && kv_heads < ranks;
+}
+
+static bool splits_kv(int64_t kv_heads, int ranks) {
+    return kv_heads % ranks == 0 || ranks % kv_heads == 0;
+}
+
 bool model_splits_over(const ModelConfig *config, int ranks) {
+    int64_t usual = config->kv_heads, full = config->full_kv_heads ? config->full_kv_heads : usual;
     bool every_rank_is_wide =
-        model_expert_layers(config) == config->layers ||
+        (model_expert_layers(config) == config->layers && !config->experts.beside_mlp) ||
         (ranks - 1) * divide_up(config->feed_forward, ranks) < config->feed_forward;
     if (model_has_delta_layers(config) && config->delta.key_heads % ranks != 0)
         return false;
-    return config->heads % ranks == 0 && every_rank_is_wide &&
-           (config->kv_heads % ranks == 0 || ranks % config->kv_heads == 0);
+    return config->heads % ranks == 0 && every_rank_is_wide && splits_kv(usual, ranks) &&
+           splits_kv(full, ranks) &&
+           (usual == full || !needs_group(usual, ranks) || !needs_group(full, ranks));
 }
 
 int model_kv_replicas(const ModelConfig *config, int ranks) {
-    return (int)max64(1, ranks / config->kv_heads);
+    bool full = needs_group(config->full_kv_heads, ranks);
+    return (int)max64(1, ranks / (full ? config->full_kv_heads : config->kv_heads));
 }

@@ -83,6 +83,20 @@ typedef struct {
     int64_t score_size;          /* in place of the head's size under that root */
     double score_cap, logit_cap; /* c, where x becomes c · tanh(x / c) */
 
+    /* The size of a head and the count of GQA heads in full layers, where that is their own; or 0.
+     */
+    int64_t full_head_size, full_kv_heads;
+    bool values_from_keys; /* in full layers, one matmul gives both */
+    bool value_norm;       /* an RMSNorm of each value head, with no weight */
+    /* So many layers, the last, take their keys and values from the last earlier one of their type.
+     */
+    int64_t kv_borrowers;
+    bool wide_borrowers; /* their MLPs are twice as wide */
+    /* Each layer has an input of this size for each token, or 0, and a third branch that takes it.
+     * The table that those come from has a vocabulary of its own, which is no smaller. */
+    int64_t layer_input_size, layer_input_vocabulary;
+    bool layer_scalars; /* a block's output is multiplied by a number that never trains */
+
     /* A row of a table is added to each token's embedding. Nothing is rotated then. */
     bool learned_positions;
     /* The leading dimensions of a head that are rotated, i with i + rotary_size / 2. Even. */
@@ -117,8 +131,20 @@ typedef struct {
     LoraConfig lora;
 } ModelConfig;
 
+/* Where a layer's keys and values come from. */
+typedef struct {
+    enum { KV_PROJECTED, KV_VALUES_FROM_KEYS, KV_BORROWED } origin;
+    bool value_norm;
+    /* The layer that lends its own, and the last of those that borrow them, on this loan. */
+    bool lends, borrows_last;
+    int loan;
+} KvSpec;
+
+enum { KV_LOANS = 2 }; /* one for full layers and one for sliding ones */
+
 typedef struct {
     int64_t heads, kv_heads, head_size;
+    KvSpec kv;
     int64_t value_size; /* 0 for the head size */
     int64_t window;     /* 0 to see all earlier keys */
     double scale;       /* of the scores; 0 for 1 / √head_size */
@@ -162,6 +188,8 @@ typedef struct {
     double residual_dropout;
     bool no_pre_norms, post_norms;
     double branch_factor; /* 0 for none */
+    int64_t input_size;   /* of its third branch, or 0 */
+    bool scalar;
 } LayerSpec;
 
 static inline bool model_is_gated(const ModelConfig *config) {
@@ -180,6 +208,10 @@ int model_expert_layers(const ModelConfig *config);
 /* A sequence that is longer than this is rotated otherwise, all of it; 0 for never. */
 static inline int64_t model_long_after(const ModelConfig *config) {
     return config->rope.kind == ROPE_LONG ? config->rope.original_positions : 0;
+}
+
+static inline bool model_borrows_kv(const ModelConfig *config, int layer) {
+    return layer >= config->layers - config->kv_borrowers;
 }
 
 LayerSpec model_layer(const ModelConfig *config, int layer);

@@ -5,6 +5,7 @@
 
 #include "kernels/operations.h"
 #include "models/config/family.h"
+#include "models/config/full_heads.h"
 
 #define ERF FEED_FORWARD_GELU_ERF, FEED_FORWARD_GEGLU_ERF
 #define TANH FEED_FORWARD_GELU_TANH, FEED_FORWARD_GEGLU_TANH
@@ -88,6 +89,7 @@ static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *co
         if (json_is_null(json_object_get(json, key->name)))
             *(int64_t *)field = 0;
         return json_optional_integer(json, key->name, 1, key->max, field);
+    case KEY_COUNT: return json_optional_integer(json, key->name, 0, key->max, field);
     case KEY_NUMBER: return json_optional_number(json, key->name, 0, 1e3, field);
     case KEY_RATE: return json_optional_number(json, key->name, 0, 0.999, field);
     case KEY_FACTOR:
@@ -108,7 +110,9 @@ static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
         return NULL;
     switch (key->type) {
     case KEY_SIZE:
-    case KEY_DERIVED: return json_integer(*(const int64_t *)field);
+    case KEY_COUNT: return json_integer(*(const int64_t *)field);
+    case KEY_DERIVED:
+        return *(const int64_t *)field ? json_integer(*(const int64_t *)field) : json_null();
     case KEY_NUMBER:
     case KEY_RATE:
         return key->writing == WRITE_UNLESS_ZERO && *(const double *)field == 0
@@ -151,16 +155,29 @@ static Status derive_sizes(ModelConfig *config) {
         config->kv_heads = config->heads;
     if (config->feed_forward == 0)
         config->feed_forward = 4 * config->hidden;
-    TRY(check_multiple(config, &config->heads, &config->kv_heads));
     if (config->delta.key_heads > 0)
         TRY(check_multiple(config, &config->delta.value_heads, &config->delta.key_heads));
-    if (config->head_size % 2 != 0 || config->head_size > ATTENTION_MAX_HEAD_SIZE)
-        return fail(ERROR_INPUT, "%s is %lld; it must be even and at most %d",
-                    key_of(config, &config->head_size), (long long)config->head_size,
-                    ATTENTION_MAX_HEAD_SIZE);
+    return check_multiple(config, &config->heads, &config->kv_heads);
+}
+
+static Status check_head_size(const char *key, int64_t size) {
+    if (size % 2 == 0 && size <= ATTENTION_MAX_HEAD_SIZE)
+        return OK;
+    return fail(ERROR_INPUT, "%s is %lld; it must be even and at most %d", key, (long long)size,
+                ATTENTION_MAX_HEAD_SIZE);
+}
+
+static Status derive_heads(ModelConfig *config) {
+    TRY(check_head_size(key_of(config, &config->head_size), config->head_size));
+    TRY(check_head_size("the full layers' head_dim (global_head_dim)", config->full_head_size));
+    if (config->full_kv_heads && config->heads % config->full_kv_heads != 0)
+        return fail(ERROR_INPUT, "num_global_key_value_heads %lld does not divide the %lld heads",
+                    (long long)config->full_kv_heads, (long long)config->heads);
     if (rope_is_by_type(&config->family->rope))
         TRY(rope_size(&config->sliding_rope, config->head_size, &config->sliding_rotary_size));
-    return rope_size(&config->rope, config->head_size, &config->rotary_size);
+    return rope_size(&config->rope,
+                     config->full_head_size ? config->full_head_size : config->head_size,
+                     &config->rotary_size);
 }
 
 static Status check_at_most(const ModelConfig *config, const int64_t *value, const int64_t *limit) {
@@ -173,6 +190,11 @@ static Status check_at_most(const ModelConfig *config, const int64_t *value, con
 static Status derive_experts(ModelConfig *config) {
     ExpertSpec *experts = &config->experts;
     const RouteRule *route = &experts->route;
+    if (config->family->switched_experts && !experts->beside_mlp)
+        *experts = (ExpertSpec){0};
+    if (experts->beside_mlp && (!experts->count || !experts->chosen || !experts->width))
+        return fail(ERROR_INPUT, "the experts need %s, %s and %s", key_of(config, &experts->count),
+                    key_of(config, &experts->chosen), key_of(config, &experts->width));
     if (experts->count == 0)
         return OK;
     if (experts->width == 0)
@@ -190,6 +212,24 @@ static Status derive_experts(ModelConfig *config) {
                     key_of(config, &route->groups), (long long)route->groups, (long long)members,
                     key_of(config, &route->kept_groups), key_of(config, &experts->chosen));
     return OK;
+}
+
+static Status check_borrowers(const ModelConfig *config) {
+    size_t owners = (size_t)max64(config->layers - config->kv_borrowers, 0);
+    for (size_t layer = owners; layer < (size_t)config->layers; layer++)
+        if (!memchr(config->layer_types, config->layer_types[layer], owners))
+            return fail(ERROR_INPUT,
+                        "%s %lld leaves layer %zu no earlier one of its type to take its keys and "
+                        "values from",
+                        key_of(config, &config->kv_borrowers), (long long)config->kv_borrowers,
+                        layer);
+    return OK;
+}
+
+static Status check_layer_inputs(const ModelConfig *config) {
+    return config->layer_input_size
+               ? check_at_most(config, &config->vocabulary, &config->layer_input_vocabulary)
+               : OK;
 }
 
 static Status read_special_tokens(const json_t *json, ModelConfig *config) {
@@ -217,6 +257,10 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
     TRY(derive_sizes(config));
     TRY(derive_experts(config));
     TRY(layer_config_read(json, config));
+    TRY(full_heads_read(json, config));
+    TRY(derive_heads(config));
+    TRY(check_borrowers(config));
+    TRY(check_layer_inputs(config));
     return read_special_tokens(json, config);
 }
 
@@ -230,6 +274,7 @@ json_t *model_config_to_json(const ModelConfig *config) {
             json_object_set_new(json, key->name, value);
     }
     layer_config_write(config, json);
+    full_heads_write(config, json);
     rope_config_write(&family->rope, config->max_positions, &config->rope, &config->sliding_rope,
                       json);
     json_object_update_new(json, json_loads(config->special_tokens, 0, NULL));

@@ -1,4 +1,4 @@
-/* A mixture of experts, which takes the place of a block's MLP. */
+/* A mixture of experts, which takes the place of a block's MLP or runs beside it. */
 #pragma once
 
 #include "kernels/routing.h"
@@ -12,5 +12,8 @@ typedef struct {
     bool bias;             /* of the router, and of the routed experts' matmuls */
     bool selection_bias;   /* a vector that never trains is added to the scores, only to choose */
     RouteRule route;
+    /* They run beside the MLP. The router then has a norm of its own, and a factor for each
+     * expert's weight; beside_mlp.h has the formula. */
+    bool beside_mlp;
     double balance_coefficient;
 } ExpertSpec;

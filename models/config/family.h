@@ -44,6 +44,16 @@ typedef enum {
     BLOCK_ATTENTION_POST_NORM, /* with post_norms */
     BLOCK_FEED_FORWARD_POST_NORM,
 
+    BLOCK_EXPERTS_NORM, /* these five where the experts run beside the MLP */
+    BLOCK_EXPERTS_POST_NORM,
+    BLOCK_MLP_POST_NORM,
+    BLOCK_ROUTER_NORM,
+    BLOCK_EXPERT_SCALES,
+    BLOCK_INPUT_GATE, /* the branch that takes a layer's own inputs */
+    BLOCK_INPUT_PROJECTION,
+    BLOCK_INPUT_POST_NORM,
+    BLOCK_SCALAR,
+
     BLOCK_TENSOR_COUNT,
 } BlockTensor;
 
@@ -52,6 +62,7 @@ _Static_assert(BLOCK_TENSOR_COUNT <= 64, "LoraConfig has a bit for each");
 typedef enum {
     KEY_SIZE,       /* a whole number from 1; required where the family's default is 0 */
     KEY_DERIVED,    /* the same, but null, like a default of 0, derives it from other sizes */
+    KEY_COUNT,      /* a whole number from 0 */
     KEY_NUMBER,     /* from 0 */
     KEY_RATE,       /* from 0 to below 1 */
     KEY_FACTOR,     /* above 0 */
@@ -94,9 +105,10 @@ typedef enum {
 typedef struct {
     const char *prefix; /* which a file may leave out */
     const char *embedding, *positions, *final_norm, *head;
-    const char *blocks;                    /* before a block's number */
-    const char *block[BLOCK_TENSOR_COUNT]; /* by role */
-    const char *buffers[4];                /* ends of the names in a file that are not weights */
+    const char *layer_table, *layer_projection, *layer_norm; /* that give the layers' own inputs */
+    const char *blocks;                                      /* before a block's number */
+    const char *block[BLOCK_TENSOR_COUNT];                   /* by role */
+    const char *buffers[4]; /* ends of the names in a file that are not weights */
     const char *carried[2]; /* starts of those that are not trained, and that an export keeps */
     QkvStorage qkv;
     bool fused_gate; /* one matrix has all of the gate, and then all of up */
@@ -112,6 +124,7 @@ struct Family {
     const FamilyNames *names;
     FamilyRope rope;
     FamilyLayers layers;
+    bool switched_experts;    /* it has none unless they are beside the MLP */
     bool heads_divide_hidden; /* transformers insists on it, whatever the head size */
     /* The two matmuls that end a block's branches start √(2 · layers) times smaller. */
     bool scales_residual;

@@ -120,6 +120,8 @@ Status layer_config_read(const json_t *json, ModelConfig *config) {
     if (layers->rule == LAYERS_UNROTATED_SLIDE)
         TRY(read_unrotated(json_present(json, ROTATES), period, config));
     TRY(types ? read_types(types, config) : follow_rule(json, period, config));
+    if (layers->ends_full)
+        config->layer_types[config->layers - 1] = LAYER_FULL;
     bool slides = first_of_type(config, LAYER_SLIDING) < config->layers;
     if (slides && config->window == 0)
         return fail(ERROR_INPUT, TYPES " has " SLIDING_ATTENTION ", which needs %sa " WINDOW,

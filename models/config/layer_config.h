@@ -20,6 +20,7 @@ typedef struct {
     int64_t period;
     const char *period_key; /* NULL if the period is fixed */
     bool switched;          /* there is a window only with use_sliding_window */
+    bool ends_full;         /* the last layer has full attention, whatever the list says */
     LayerType other;        /* of those layers; left out, they slide */
 } FamilyLayers;
 

@@ -17,6 +17,13 @@
     LLAMA_DEFAULTS, .hidden = 2304, .feed_forward = 9216, .heads = 8, .kv_heads = 4, \
     .head_size = 256, .tied = true, .feed_forward_kind = FEED_FORWARD_GEGLU_TANH, \
     .gelu_name = "gelu_pytorch_tanh", .post_norms = true, .embedding_by_root = true
+
+#define GEMMA_BLOCK_NAMES \
+    LLAMA_BRANCH_NAMES, \
+    [BLOCK_ATTENTION_NORM] = "input_layernorm", \
+    [BLOCK_ATTENTION_POST_NORM] = "post_attention_layernorm", \
+    [BLOCK_FEED_FORWARD_NORM] = "pre_feedforward_layernorm", \
+    [BLOCK_FEED_FORWARD_POST_NORM] = "post_feedforward_layernorm"
 // clang-format on
 
 extern const FamilyNames gemma_names;

@@ -10,14 +10,7 @@ static const FamilyKey keys[] = {
 };
 static const FixedKey fixed[] = {{"use_bidirectional_attention", "false"}, ALWAYS_FIXED};
 
-const FamilyNames gemma_names = {
-    LLAMA_NAMES,
-    .block = {LLAMA_BRANCH_NAMES,
-              [BLOCK_ATTENTION_NORM] = "input_layernorm",
-              [BLOCK_ATTENTION_POST_NORM] = "post_attention_layernorm",
-              [BLOCK_FEED_FORWARD_NORM] = "pre_feedforward_layernorm",
-              [BLOCK_FEED_FORWARD_POST_NORM] = "post_feedforward_layernorm"},
-};
+const FamilyNames gemma_names = {LLAMA_NAMES, .block = {GEMMA_BLOCK_NAMES}};
 
 const Family gemma2_family = {
     .name = "gemma2", .architecture = "Gemma2ForCausalLM",

@@ -7,6 +7,7 @@
 #define KEY(name, type, writing, field, max) {name, type, writing, offsetof(ModelConfig, field), max}
 #define SIZE(name, field, max) KEY(name, KEY_SIZE, WRITE_ALWAYS, field, max)
 #define DERIVED(name, field, max) KEY(name, KEY_DERIVED, WRITE_ALWAYS, field, max)
+#define COUNT(name, field, max) KEY(name, KEY_COUNT, WRITE_ALWAYS, field, max)
 #define ALIAS(name, field, max) KEY(name, KEY_SIZE, WRITE_NEVER, field, max)
 #define VALUE(name, type, field) KEY(name, type, WRITE_ALWAYS, field, 0)
 

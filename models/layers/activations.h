@@ -17,6 +17,8 @@ typedef enum {
     SAVED_RAW_HEADS,     /* the queries, then the keys, before their own norm, if they have one */
     SAVED_HEAD_SUMS,     /* [4, tokens] of fp32, where those norms span the heads */
     SAVED_UNCLIPPED,     /* [tokens, qkv width], before they are clipped, if they are */
+    SAVED_RAW_VALUES,    /* before their own norm, if they have one */
+    SAVED_PROJECTED,     /* the first matmul's result where that is narrower than QKV; never kept */
     SAVED_QKV,           /* [tokens, qkv width], rotated */
     SAVED_ATTENDED,      /* [tokens, heads · head size] */
     SAVED_LOG_SUM_EXP,   /* [batch, heads, seq_len] of fp32 */
@@ -51,6 +53,20 @@ typedef enum {
     SAVED_MIXER_BRANCH_SCALE,
     SAVED_FEED_FORWARD_BRANCH,
     SAVED_FEED_FORWARD_BRANCH_SCALE,
+
+    /* Where experts run beside the MLP: [own, hidden] each, and then the 1 / RMS of four norms. */
+    SAVED_ROUTER_INPUT,
+    SAVED_EXPERTS_INPUT,
+    SAVED_MIXTURE,
+    SAVED_MLP_OUTPUT,
+    SAVED_BESIDE_SCALES,
+
+    /* Of the branch that takes a layer's own inputs. */
+    SAVED_LATE,         /* [own, hidden]: the stream before it */
+    SAVED_LATE_GATE_UP, /* [own, 2 · their size] */
+    SAVED_LATE_GATED,   /* [own, their size] */
+    SAVED_LATE_BRANCH,  /* [own, hidden], before its norm */
+    SAVED_LATE_BRANCH_SCALE,
     SAVED_COUNT,
 } Saved;
 

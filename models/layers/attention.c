@@ -1,5 +1,11 @@
 #include "models/layers/attention.h"
 
+#include "models/layers/kv_origin.h"
+
+static int64_t row_width(const SelfAttention *attention) {
+    return attention->qkv.out + kv_missing_columns(&attention->spec);
+}
+
 static int64_t value_size_of(const AttentionSpec *spec) {
     return spec->value_size ? spec->value_size : spec->head_size;
 }
@@ -20,16 +26,17 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
                             .scale =
                                 spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
                             .soft_cap = (float)spec->soft_cap,
-                            .q_stride = attention->qkv.out,
-                            .kv_stride = attention->qkv.out};
+                            .q_stride = row_width(attention),
+                            .kv_stride = row_width(attention)};
 }
 
 void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
                           int64_t bytes[SAVED_COUNT]) {
     int64_t tokens = shape->batch * shape->seq_len, column = tokens * dtype_size(shape->dtype);
+    kv_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
     qk_norms_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
     saved_need(bytes, SAVED_UNCLIPPED, attention->spec.clip > 0 ? column * attention->qkv.out : 0);
-    saved_need(bytes, SAVED_QKV, column * attention->qkv.out);
+    saved_need(bytes, SAVED_QKV, column * row_width(attention));
     saved_need(bytes, SAVED_UNGATED, attention->spec.gated ? column * attention->output.in : 0);
     saved_need(bytes, SAVED_ATTENDED, column * attention->output.in);
     saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
@@ -61,7 +68,9 @@ static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows
     Rope op = {.dtype = pass->dtype,
                .tokens = pass->tokens,
                .seq_len = batch->seq_len,
-               .heads = spec->gated ? spec->heads : spec->heads + spec->kv_heads,
+               .heads = spec->gated || spec->kv.origin == KV_BORROWED
+                            ? spec->heads
+                            : spec->heads + spec->kv_heads,
                .head_size = spec->head_size,
                .stride = rows.stride,
                .rotated = spec->rotary_size,
@@ -157,12 +166,14 @@ static void run_gate(const SelfAttention *attention, const Pass *pass, const Blo
 
 const void *attention_forward(const SelfAttention *attention, const Params *params,
                               const Pass *pass, const void *normed, const BlockBuffers *saved) {
-    void *qkv = saved->buffers[SAVED_QKV];
-    linear_forward(&attention->qkv, params, pass, pass->tokens, normed, qkv);
-    QkRows rows = {qkv, attention->qkv.out, false};
+    QkRows rows = {saved->buffers[SAVED_QKV], row_width(attention), false};
+    linear_forward(&attention->qkv, params, pass, pass->tokens, normed,
+                   kv_projected(&attention->spec, rows, saved));
+    kv_complete(&attention->spec, attention->norms.epsilon, pass, rows, saved);
     qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
     clip(attention, pass, rows, saved);
     rotate(attention, pass, rows);
+    kv_share(&attention->spec, pass, rows);
     Attention op = operation_of(attention, pass, saved);
     attend(attention, pass, &op);
     run_sinks(attention, params, pass, &op);
@@ -172,15 +183,16 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
 
 const void *attention_backward(const SelfAttention *attention, const Params *params,
                                const Pass *pass, void *d_attended, const BlockBuffers *saved) {
-    void *d_qkv = pass->scratch->d_qkv;
     Attention op = operation_of(attention, pass, saved);
     run_gate(attention, pass, saved, d_attended);
     op.d_out = d_attended;
     pass->device->backend->attention_backward(pass->device, &op);
     run_sinks(attention, params, pass, &op);
-    QkRows rows = {d_qkv, attention->qkv.out, true};
+    QkRows rows = {pass->scratch->d_qkv, row_width(attention), true};
+    kv_share(&attention->spec, pass, rows);
     rotate(attention, pass, rows);
     clip(attention, pass, rows, saved);
     qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
-    return d_qkv;
+    kv_complete(&attention->spec, attention->norms.epsilon, pass, rows, saved);
+    return kv_projected(&attention->spec, rows, saved);
 }

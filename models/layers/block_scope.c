@@ -24,3 +24,17 @@ Linear scope_linear(const BlockScope *scope, const int *weights, const int *bias
     lora_declare(at, targets, &linear);
     return linear;
 }
+
+Linear scope_whole_linear(const BlockScope *scope, BlockTensor role, int64_t out, int64_t in) {
+    int weight = scope_declare(scope, role, (Tensor){.rows = out, .columns = in});
+    return scope_linear(scope, &weight, NULL, 1);
+}
+
+Norm scope_norm(const BlockScope *scope, BlockTensor role) {
+    const ModelConfig *config = scope->at->config;
+    Tensor weight = norm_weight(config, config->hidden);
+    weight.in_hf.bare = role == BLOCK_ROUTER_NORM;
+    return (Norm){.weight = scope_declare(scope, role, weight),
+                  .bias = NO_TENSOR,
+                  .epsilon = (float)config->norm_epsilon};
+}

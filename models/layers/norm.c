@@ -58,9 +58,13 @@ void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, No
         pass_exchange(pass, EXCHANGE_GATHER, kept.normed, true);
 }
 
-/* d_in = or += the gradient through the norm. Both are of this rank's rows. */
-static void differentiate(const Norm *norm, const Params *params, const Pass *pass,
-                          NormBuffers kept, const void *d_out, void *d_in, bool adds) {
+void norm_rows_forward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                       void *out) {
+    normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept, out);
+}
+
+void norm_rows_backward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                        const void *d_out, void *d_in, bool adds) {
     if (norm->weight == NO_TENSOR) {
         hidden_add(pass, (Hidden){d_in, d_out}, d_in);
         return;
@@ -89,15 +93,14 @@ static void differentiate(const Norm *norm, const Params *params, const Pass *pa
 void post_norm_forward(const Norm *norm, const Params *params, const Pass *pass, void *own,
                        NormBuffers kept) {
     copy_own_rows(pass, kept.input, own);
-    normalise(norm, params, pass, (Hidden){.residual = kept.input}, kept, own);
+    norm_rows_forward(norm, params, pass, kept, own);
 }
 
 /* The gather is one beside compute because those of norm_recompute() may be under way. */
 const void *post_norm_backward(const Norm *norm, const Params *params, const Pass *pass,
-                               const void *d_hidden, NormBuffers kept) {
+                               const void *d_own, NormBuffers kept) {
     void *d_in = pass->scratch->exchange;
-    differentiate(norm, params, pass, kept, pass_own_rows(pass, d_hidden),
-                  pass_own_rows(pass, d_in), false);
+    norm_rows_backward(norm, params, pass, kept, d_own, pass_own_rows(pass, d_in), false);
     pass_exchange(pass, EXCHANGE_GATHER, d_in, true);
     tensor_parallel_finish(pass->parallel);
     return d_in;
@@ -106,8 +109,9 @@ const void *post_norm_backward(const Norm *norm, const Params *params, const Pas
 /* From this rank's rows of d_normed into its rows of d_hidden. */
 static void norm_backward(const NormedLinear *layers, const Pass *pass, const void *d_normed,
                           void *d_hidden) {
-    differentiate(layers->norm, layers->norm_params, pass, layers->kept,
-                  pass_own_rows(pass, d_normed), pass_own_rows(pass, d_hidden), !layers->starts);
+    norm_rows_backward(layers->norm, layers->norm_params, pass, layers->kept,
+                       pass_own_rows(pass, d_normed), pass_own_rows(pass, d_hidden),
+                       !layers->starts);
 }
 
 /* Nothing waits for the weight's gradient, so with tensor parallelism it is what runs beside the

@@ -27,13 +27,20 @@ void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidd
  * normed_linear_backward(). */
 void norm_recompute(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept);
 
+/* The norm alone, on [own, hidden] buffers, with nothing exchanged and no `normed`: from kept.input
+ * to `out`; and d_in = or += the gradient through it. */
+void norm_rows_forward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                       void *out);
+void norm_rows_backward(const Norm *norm, const Params *params, const Pass *pass, NormBuffers kept,
+                        const void *d_out, void *d_in, bool adds);
+
 /* A norm that ends a branch, in place on this rank's rows of it. It uses no `normed`. */
 void post_norm_forward(const Norm *norm, const Params *params, const Pass *pass, void *own,
                        NormBuffers kept);
-/* From this rank's rows of d_hidden, gives the gradient of the norm's input for all tokens, in the
- * scratch's `exchange`. */
+/* From this rank's rows of its result's gradient, gives the gradient of the norm's input for all
+ * tokens, in the scratch's `exchange`. */
 const void *post_norm_backward(const Norm *norm, const Params *params, const Pass *pass,
-                               const void *d_hidden, NormBuffers kept);
+                               const void *d_own, NormBuffers kept);
 
 /* A norm, and the linear layer that takes its tokens from `first` to the last. The gradient of any
  * before those is already in the scratch's `exchange`. */

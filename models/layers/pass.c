@@ -29,6 +29,19 @@ void *pass_own_rows(const Pass *pass, const void *buffer) {
     return pass_rows(pass, buffer, pass->own_first);
 }
 
+float pass_rounded(const Pass *pass, double factor) {
+    return pass->dtype == DTYPE_BF16 ? bf16_to_float(bf16_from_float((float)factor))
+                                     : (float)factor;
+}
+
+void pass_scale(const Pass *pass, Scale op) {
+    op.dtype = pass->dtype;
+    op.factor = op.factor == 0 ? 1 : op.factor;
+    op.in_stride = op.in_stride ? op.in_stride : op.width;
+    op.out_stride = op.out_stride ? op.out_stride : op.width;
+    pass->device->backend->scale(pass->device, &op);
+}
+
 /* Rows past the last token fill the last rank's share. They travel, and nothing reads them. */
 void pass_exchange(const Pass *pass, ExchangeKind kind, void *buffer, bool beside) {
     tensor_parallel_exchange(

@@ -13,6 +13,7 @@
  */
 #pragma once
 
+#include "models/config/config.h"
 #include "models/layers/activations.h"
 #include "shard/parallel/expert_parallel.h"
 #include "shard/parallel/tensor_parallel.h"
@@ -72,6 +73,9 @@ typedef struct {
     void *exchange;      /* [tokens, hidden]: matmuls' results on their way to their owners */
     void *d_hidden;      /* [tokens, hidden] */
     void *d_attended, *d_qkv;
+    void *d_loans[KV_LOANS]; /* like a pass's loans */
+    void *layer_exchange;    /* [tokens, layers · a layer's inputs] */
+    void *d_layer_inputs;    /* like a pass's layer_inputs */
     ExpertScratch experts;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */
     void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
@@ -101,7 +105,11 @@ typedef struct {
     int64_t first_token;                 /* 0, except in pass_own_tokens() */
     int64_t share, own_first, own_count; /* tokens a tensor rank at most, and this rank's */
     Activations saved;
-    void *output;         /* [own, hidden]: the residual stream where no block's norm keeps it */
+    void *output;          /* [own, hidden]: the residual stream where no block's norm keeps it */
+    void *loans[KV_LOANS]; /* [tokens, keys and values] that a layer lends to later ones */
+    /* [own, layers · size]: the layers' own inputs, and their projected term before its norm. */
+    void *layer_inputs, *layer_projected;
+    void *embedded;       /* [own, hidden]: what that was projected from */
     int32_t *expert_rows; /* [layers, expert ranks, experts] on the host: the rows routed to each */
 } Pass;
 
@@ -119,7 +127,11 @@ static inline const Mesh *pass_mesh(const Pass *pass) {
 /* A [tokens, hidden] buffer from a token on, and from this rank's first. */
 void *pass_rows(const Pass *pass, const void *buffer, int64_t token);
 void *pass_own_rows(const Pass *pass, const void *buffer);
-/* Exchanges such a buffer among the tensor ranks. */
+/* A factor as transformers has it where it takes the type of the weights. */
+float pass_rounded(const Pass *pass, double factor);
+/* Queues a Scale in the pass's type, with a factor of 1 and dense rows where those are left 0. */
+void pass_scale(const Pass *pass, Scale op);
+/* Exchanges a [tokens, hidden] buffer among the tensor ranks. */
 void pass_exchange(const Pass *pass, ExchangeKind kind, void *buffer, bool beside);
 
 /* The places in a layer that have dropout masks of their own. The embedding counts as layer 0's. */

@@ -87,7 +87,7 @@ void qk_norms_run(const QkNorms *norms, const AttentionSpec *spec, const Params 
     if (spec->qk_norm == QK_NORM_WIDE)
         run_wide(parts, pass, rows.backward, saved->buffers[SAVED_HEAD_SUMS]);
     else
-        for (int i = 0; i < PARTS; i++)
+        for (int i = 0; i < PARTS && parts[i].weight; i++) /* borrowed keys have had their norm */
             (rows.backward ? backend->head_norm_backward : backend->head_norm_forward)(pass->device,
                                                                                        &parts[i]);
 }

@@ -29,14 +29,11 @@ static void drop(const Branch *branch, const Pass *pass, const void *in, void *o
 
 static void multiply(const Branch *branch, const Pass *pass, const void *in, void *out,
                      int64_t count) {
-    pass->device->backend->scale(pass->device, &(Scale){.dtype = pass->dtype,
-                                                        .tokens = count,
-                                                        .width = pass->hidden,
-                                                        .in_stride = pass->hidden,
-                                                        .out_stride = pass->hidden,
-                                                        .factor = branch->factor,
-                                                        .in = in,
-                                                        .out = out});
+    pass_scale(pass, (Scale){.tokens = count,
+                             .width = pass->hidden,
+                             .factor = branch->factor,
+                             .in = in,
+                             .out = out});
 }
 
 void *branch_forward(const Branch *branch, const Params *params, const Pass *pass, void *partial) {

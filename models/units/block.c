@@ -20,22 +20,26 @@ void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks
     }
     if (block_has_experts(block))
         experts_need_bytes(&block->experts, size, own, bytes);
-    else
+    if (block_has_experts(block) && block_has_mlp(block))
+        beside_mlp_need_bytes(&block->beside, own, own_bytes, bytes);
+    input_branch_need_bytes(&block->input_branch, size->dtype, own, bytes);
+    if (block_has_mlp(block))
         feed_forward_need_bytes(&block->feed_forward, size->dtype, tokens, bytes);
 }
 
 void block_need_scratch(const Block *block, const Params *params, LinearNeeds *needs) {
     mixer_need_scratch(&block->mixer, params, needs);
-    if (block_has_experts(block)) {
+    input_branch_need_scratch(&block->input_branch, params, needs);
+    if (block_has_experts(block))
         experts_need_scratch(&block->experts, params, needs);
+    if (!block_has_mlp(block))
         return;
-    }
     linear_need(&block->feed_forward.gate_up, params, needs);
     linear_need(&block->feed_forward.down, params, needs);
 }
 
 int block_forward_exchanges(const Block *block) {
-    return block_has_experts(block) ? 2 : 4;
+    return block_has_mlp(block) ? 4 : 2;
 }
 
 /* Four each way. Recomputing gathers twice more and, in full, scatters once. A parallel residual
@@ -46,7 +50,7 @@ int block_exchanges(const Block *block, Recompute recompute) {
     int serial = !block->parallel_residual;
     int again = recompute == RECOMPUTE_FULL ? 2 + serial : recompute == RECOMPUTE_SELECTIVE ? 2 : 0;
     int post = block->post_norms ? (block->layer == 0) + (recompute == RECOMPUTE_FULL) : 0;
-    return block_has_experts(block) ? 5 + again - (again > 0) : 7 + serial + again + post;
+    return block_has_mlp(block) ? 7 + serial + again + post : 5 + again - (again > 0);
 }
 
 int64_t block_sum_bytes(const Block *block, int64_t tokens, int tensor_ranks) {
@@ -76,90 +80,109 @@ static Branch branch_at(const Block *block, const Pass *pass, MaskSite site) {
                     .place = pass_mask_place(pass, block->layer, site)};
 }
 
-static const Norm *post_norm_at(const Block *block, MaskSite site) {
-    return site == MASK_ATTENTION ? &block->mixer_post_norm : &block->feed_forward_post_norm;
+static NormBuffers first_post_norm(const BlockBuffers *saved) {
+    return (NormBuffers){saved->buffers[SAVED_MIXER_BRANCH],
+                         saved->buffers[SAVED_MIXER_BRANCH_SCALE], NULL};
 }
 
-static NormBuffers post_norm_buffers(const BlockBuffers *saved, MaskSite site) {
-    void *const *buffers = saved->buffers;
-    return site == MASK_ATTENTION
-               ? (NormBuffers){buffers[SAVED_MIXER_BRANCH], buffers[SAVED_MIXER_BRANCH_SCALE], NULL}
-               : (NormBuffers){buffers[SAVED_FEED_FORWARD_BRANCH],
-                               buffers[SAVED_FEED_FORWARD_BRANCH_SCALE], NULL};
+static NormBuffers second_post_norm(const BlockBuffers *saved) {
+    return (NormBuffers){saved->buffers[SAVED_FEED_FORWARD_BRANCH],
+                         saved->buffers[SAVED_FEED_FORWARD_BRANCH_SCALE], NULL};
 }
 
-/* From the input of a branch's last matmul to this rank's rows of what it adds to the stream. */
-static const void *end_branch(const Block *block, const Params *params, const Pass *pass,
-                              const BlockBuffers *saved, MaskSite site) {
-    bool mixes = site == MASK_ATTENTION;
+static const void *attention_branch(const Block *block, const Params *params, const Pass *pass,
+                                    const BlockBuffers *saved) {
     void *own =
-        linear_branch_forward(mixes ? *mixer_output(&block->mixer) : block->feed_forward.down,
-                              branch_at(block, pass, site), params, pass,
-                              saved->buffers[mixes ? SAVED_ATTENDED : SAVED_GATED]);
+        linear_branch_forward(*mixer_output(&block->mixer), branch_at(block, pass, MASK_ATTENTION),
+                              params, pass, saved->buffers[SAVED_ATTENDED]);
     if (block->post_norms)
-        post_norm_forward(post_norm_at(block, site), params, pass, own,
-                          post_norm_buffers(saved, site));
+        post_norm_forward(&block->mixer_post_norm, params, pass, own, first_post_norm(saved));
     return own;
 }
 
-/* Gives the gradient of that matmul's result. */
-static const void *end_branch_backward(const Block *block, const Params *params, const Pass *pass,
-                                       const void *d_hidden, const BlockBuffers *saved,
-                                       MaskSite site) {
-    Branch branch = branch_at(block, pass, site);
-    if (block->post_norms)
-        d_hidden = post_norm_backward(post_norm_at(block, site), params, pass, d_hidden,
-                                      post_norm_buffers(saved, site));
-    return branch_backward(&branch, params, pass, d_hidden);
-}
-
-/* All that the backward pass needs, for the first time or `again`. Gives the second branch if that
- * takes all of it, or NULL. */
-static const void *fill_saved(const Block *block, const Params *params, const Pass *pass,
-                              Hidden hidden, const BlockBuffers *saved, bool again) {
+/* The block up to its last matmul, for the first time or `again`. Without post_norms, that is all
+ * that the backward pass needs. */
+static void begin(const Block *block, const Params *params, const Pass *pass, Hidden hidden,
+                  const BlockBuffers *saved, bool again) {
     NormBuffers first = first_norm(saved), second = second_norm(block, saved);
     norm_forward(&block->attention_norm, params, pass, hidden, first);
     mixer_forward(&block->mixer, params, pass, first.normed, saved);
     hidden = (Hidden){.residual = first.input};
     if (!block->parallel_residual)
-        hidden.branch = end_branch(block, params, pass, saved, MASK_ATTENTION);
+        hidden.branch = attention_branch(block, params, pass, saved);
     norm_forward(&block->feed_forward_norm, params, pass, hidden, second);
-    if (block_has_experts(block))
+    if (block_has_mlp(block))
+        feed_forward_forward(&block->feed_forward, params, pass, second.normed, saved);
+    else
         experts_forward(&block->experts, params, pass, pass_own_rows(pass, second.normed), saved,
                         again);
-    else
-        feed_forward_forward(&block->feed_forward, params, pass, second.normed, saved);
-    return block->post_norms ? end_branch(block, params, pass, saved, MASK_FEED_FORWARD) : NULL;
+}
+
+/* The rest of its branches. */
+static Hidden finish(const Block *block, const Params *params, const Pass *pass,
+                     const BlockBuffers *saved, bool again) {
+    Hidden hidden = {.residual = second_norm(block, saved).input};
+    if (block->parallel_residual) {
+        hidden.branch = attention_branch(block, params, pass, saved);
+        hidden = hidden_add(pass, hidden, pass->output);
+    }
+    if (!block_has_mlp(block))
+        return (Hidden){hidden.residual, experts_combine(&block->experts, pass, saved)};
+    void *own =
+        linear_branch_forward(block->feed_forward.down, branch_at(block, pass, MASK_FEED_FORWARD),
+                              params, pass, saved->buffers[SAVED_GATED]);
+    if (block_has_experts(block))
+        beside_mlp_forward(&(BesideMlpPass){&block->beside, &block->experts, params, pass, saved},
+                           again);
+    if (block->post_norms)
+        post_norm_forward(&block->feed_forward_post_norm, params, pass, own,
+                          second_post_norm(saved));
+    hidden.branch = own;
+    return block->input_branch.size
+               ? input_branch_forward(&block->input_branch, params, pass, hidden, saved)
+               : hidden;
+}
+
+/* Of this rank's rows. */
+static void *apply_scalar(const Block *block, const Params *params, const Pass *pass,
+                          const void *in, void *out) {
+    pass_scale(pass, (Scale){.tokens = pass->own_count,
+                             .width = pass->hidden,
+                             .weight = params_weight(params, block->scalar),
+                             .in = in,
+                             .out = out});
+    return out;
 }
 
 Hidden block_forward(const Block *block, const Params *params, const Pass *pass, Hidden hidden) {
     bool keeps = !pass->batch.forward_only;
     const BlockBuffers *saved = activations_begin_forward(&pass->saved, block->layer, keeps);
-    const void *branch = fill_saved(block, params, pass, hidden, saved, false);
-    activations_end_forward(&pass->saved, block->layer, keeps);
-
-    hidden = (Hidden){.residual = second_norm(block, saved).input};
-    if (block->parallel_residual) {
-        hidden.branch = end_branch(block, params, pass, saved, MASK_ATTENTION);
-        hidden = hidden_add(pass, hidden, pass->output);
-    }
-    if (block_has_experts(block))
-        return (Hidden){hidden.residual, experts_combine(&block->experts, pass, saved)};
-    hidden.branch = branch ? branch : end_branch(block, params, pass, saved, MASK_FEED_FORWARD);
-    return hidden;
+    begin(block, params, pass, hidden, saved, false);
+    if (!block->post_norms)
+        activations_end_forward(&pass->saved, block->layer, keeps);
+    hidden = finish(block, params, pass, saved, false);
+    if (block->post_norms)
+        activations_end_forward(&pass->saved, block->layer, keeps);
+    if (block->scalar == NO_TENSOR)
+        return hidden;
+    return (Hidden){apply_scalar(block, params, pass, hidden.residual, pass->output),
+                    apply_scalar(block, params, pass, hidden.branch,
+                                 pass_own_rows(pass, pass->scratch->exchange))};
 }
 
 static void recompute_saved(const Block *block, const Params *params, const Pass *pass,
                             Recompute recompute, const BlockBuffers *saved) {
     if (recompute == RECOMPUTE_FULL) {
-        fill_saved(block, params, pass, (Hidden){.residual = first_norm(saved).input}, saved, true);
+        begin(block, params, pass, (Hidden){.residual = first_norm(saved).input}, saved, true);
+        if (block->post_norms)
+            finish(block, params, pass, saved, true);
     } else if (recompute == RECOMPUTE_SELECTIVE) {
         norm_recompute(&block->attention_norm, params, pass, first_norm(saved));
         norm_recompute(&block->feed_forward_norm, params, pass, second_norm(block, saved));
         mixer_recompute(&block->mixer, params, pass, saved);
         if (block_has_experts(block))
             experts_recompute(&block->experts, pass, saved);
-        else
+        if (block_has_mlp(block))
             feed_forward_recompute(&block->feed_forward, pass, saved);
     }
 }
@@ -167,8 +190,11 @@ static void recompute_saved(const Block *block, const Params *params, const Pass
 /* Gives the gradient of attention's result. */
 static void *attention_branch_backward(const Block *block, const Params *params, const Pass *pass,
                                        const void *d_hidden, const BlockBuffers *saved) {
-    const void *d_output =
-        end_branch_backward(block, params, pass, d_hidden, saved, MASK_ATTENTION);
+    Branch branch = branch_at(block, pass, MASK_ATTENTION);
+    if (block->post_norms)
+        d_hidden = post_norm_backward(&block->mixer_post_norm, params, pass,
+                                      pass_own_rows(pass, d_hidden), first_post_norm(saved));
+    const void *d_output = branch_backward(&branch, params, pass, d_hidden);
     linear_backward(mixer_output(&block->mixer), params, pass, pass->tokens,
                     saved->buffers[SAVED_ATTENDED], d_output, pass->scratch->d_attended);
     return pass->scratch->d_attended;
@@ -183,11 +209,31 @@ static void experts_branch_backward(const Block *block, const Params *params, co
     own_norm_backward(&block->feed_forward_norm, params, pass, kept, d_hidden);
 }
 
+/* Of all that follows the MLP in a block with post_norms. Gives the gradient of the MLP's result.
+ */
+static const void *after_mlp_backward(const Block *block, const Params *params, const Pass *pass,
+                                      void *d_own, const BlockBuffers *saved) {
+    const Norm *norm = &block->feed_forward_post_norm;
+    if (block->scalar != NO_TENSOR)
+        apply_scalar(block, params, pass, d_own, d_own);
+    if (block->input_branch.size)
+        input_branch_backward(&block->input_branch, params, pass, d_own, saved);
+    if (!block_has_experts(block))
+        return post_norm_backward(norm, params, pass, d_own, second_post_norm(saved));
+    norm_rows_backward(norm, params, pass, second_post_norm(saved), d_own, pass->output, false);
+    return beside_mlp_backward(
+        &(BesideMlpPass){&block->beside, &block->experts, params, pass, saved}, d_own);
+}
+
 /* Adds the whole branch's part to d_hidden. */
 static void feed_forward_branch_backward(const Block *block, const Params *params, const Pass *pass,
                                          void *d_hidden, const BlockBuffers *saved) {
-    const void *d_down =
-        end_branch_backward(block, params, pass, d_hidden, saved, MASK_FEED_FORWARD);
+    Branch branch = branch_at(block, pass, MASK_FEED_FORWARD);
+    const void *d_branch =
+        block->post_norms
+            ? after_mlp_backward(block, params, pass, pass_own_rows(pass, d_hidden), saved)
+            : d_hidden;
+    const void *d_down = branch_backward(&branch, params, pass, d_branch);
     const void *d_gate_up =
         feed_forward_backward(&block->feed_forward, params, pass, d_down, saved);
     normed_linear_backward(
@@ -210,8 +256,8 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
         d_attended = attention_branch_backward(block, params, pass, d_hidden, saved);
         feed_forward_branch_backward(block, params, pass, d_hidden, saved);
     } else {
-        (block_has_experts(block) ? experts_branch_backward : feed_forward_branch_backward)(
-            block, params, pass, d_hidden, saved);
+        (block_has_mlp(block) ? feed_forward_branch_backward
+                              : experts_branch_backward)(block, params, pass, d_hidden, saved);
         d_attended = attention_branch_backward(block, params, pass, d_hidden, saved);
     }
     const void *d_qkv = mixer_backward(&block->mixer, params, pass, d_attended, saved);

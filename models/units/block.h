@@ -2,9 +2,9 @@
  * residual both norms take the block's input. Each branch may end in a norm too, or only in one. */
 #pragma once
 
-#include "models/layers/experts/experts.h"
+#include "models/layers/experts/beside_mlp.h"
 #include "models/layers/mixers/mixer.h"
-#include "models/layers/norm.h"
+#include "models/layers/per_layer/input_branch.h"
 
 typedef struct {
     int layer;
@@ -17,13 +17,21 @@ typedef struct {
     float branch_factor; /* 0 for none */
     Mixer mixer;
     FeedForward feed_forward;
-    Experts experts;            /* in its place, if block_has_experts() */
+    Experts experts;            /* in its place or beside it, if block_has_experts() */
     int output_bias, down_bias; /* of the two branches, or NO_TENSOR */
     double residual_dropout;
+    /* These three come only with post_norms. */
+    BesideMlp beside; /* if it has both an MLP and experts */
+    InputBranch input_branch;
+    int scalar; /* that multiplies its output, or NO_TENSOR */
 } Block;
 
 static inline bool block_has_experts(const Block *block) {
     return block->experts.router.spec.count > 0;
+}
+
+static inline bool block_has_mlp(const Block *block) {
+    return block->feed_forward.gate_up.part_count > 0;
 }
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);

@@ -19,7 +19,16 @@ static bool is_gated(const LayerSpec *spec) {
     return feed_forward_is_gated(spec->feed_forward.kind);
 }
 
+static bool has_mlp(const LayerSpec *spec) {
+    return !spec->experts.count || spec->experts.beside_mlp;
+}
+
 static bool has_weight(const LayerSpec *spec, BlockTensor role) {
+    const KvSpec *kv = &spec->attention.kv;
+    if (role == BLOCK_VALUE
+            ? kv->origin != KV_PROJECTED
+            : (role == BLOCK_KEY || role == BLOCK_KEY_NORM) && kv->origin == KV_BORROWED)
+        return false;
     switch (role) {
     case BLOCK_ATTENTION_NORM:
     case BLOCK_FEED_FORWARD_NORM: return !spec->no_pre_norms;
@@ -33,9 +42,10 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
     case BLOCK_SINKS: return spec->mixer == MIXER_ATTENTION && spec->attention.sinks;
-    case BLOCK_GATE: return !spec->experts.count && is_gated(spec);
+    case BLOCK_GATE: return has_mlp(spec) && is_gated(spec);
     case BLOCK_UP:
-    case BLOCK_DOWN: return !spec->experts.count;
+    case BLOCK_DOWN: return has_mlp(spec);
+    case BLOCK_SCALAR: return spec->scalar;
     default: return false;
     }
 }
@@ -92,8 +102,18 @@ static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, Blo
                         .by_kv_head = which == BLOCK_KEY_NORM};
     case BLOCK_SINKS:
         return (Tensor){.rows = attention->heads, .split = SPLIT_ROWS, .in_hf.bare = true};
+    case BLOCK_SCALAR: return (Tensor){.rows = 1, .is_buffer = true, .in_hf.bare = true};
     default: return norm_weight(config, hidden);
     }
+}
+
+/* The mesh's groups of ranks that share a GQA head are for one count of such heads. In a layer with
+ * another, either no ranks share one, or all hold the only one. */
+static void fit_kv_heads(const Mesh *mesh, int64_t kv_heads, Tensor *tensor) {
+    if (!tensor->by_kv_head || max64(mesh->size[AXIS_TENSOR] / kv_heads, 1) == mesh->kv_replicas)
+        return;
+    tensor->by_kv_head = false;
+    tensor->split = kv_heads == 1 ? SPLIT_NONE : tensor->split;
 }
 
 static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor role, bool bias) {
@@ -102,6 +122,7 @@ static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor r
     if (!has_weight(spec, role) || (bias && !has_bias(config, spec, role)))
         return NO_TENSOR;
     Tensor tensor = weight_shape(config, spec, role);
+    fit_kv_heads(scope->at->mesh, spec->attention.kv_heads, &tensor);
     if (names->qkv != QKV_APART && role >= BLOCK_QUERY && role <= BLOCK_VALUE)
         tensor.in_hf =
             (HfLayout){.parts = 3,
@@ -204,12 +225,16 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
                    .branch_factor = (float)spec->branch_factor,
                    .output_bias = tensors.biases[BLOCK_OUTPUT],
                    .down_bias = tensors.biases[BLOCK_DOWN],
-                   .residual_dropout = spec->residual_dropout};
+                   .residual_dropout = spec->residual_dropout,
+                   .scalar = tensors.weights[BLOCK_SCALAR]};
     block.mixer = declare_mixer(&scope, spec, &tensors);
-    block.feed_forward_norm.own_only = spec->experts.count > 0;
+    block.feed_forward_norm.own_only = !has_mlp(spec);
     if (spec->experts.count)
         block.experts = experts_declare(&scope, spec);
-    else
+    if (has_mlp(spec))
         block.feed_forward = declare_feed_forward(&scope, spec, &tensors);
+    if (spec->experts.beside_mlp)
+        block.beside = beside_mlp_declare(&scope);
+    block.input_branch = input_branch_declare(&scope, spec);
     return block;
 }

@@ -29,19 +29,18 @@ Embedding embedding_declare(const Declaration *at) {
                            .rounds_factor = config->embedding_by_root,
                            .dropout = config->embedding_dropout,
                            .tied = config->tied};
+    embedding.layer_inputs = layer_inputs_declare(at);
     embedding.token_rows = token_rows_declare(at, words, config->lora.embedding_rows);
     return embedding;
 }
 
 static Branch branch_of(const Embedding *embedding, const Pass *pass) {
-    float factor = (float)embedding->factor;
-    if (embedding->rounds_factor && pass->dtype == DTYPE_BF16)
-        factor = bf16_to_float(bf16_from_float(factor));
     return (Branch){.addend = embedding->positions,
                     .first_row = pass->batch.first_position,
                     .period = pass->batch.seq_len,
                     .documents = pass->batch.documents,
-                    .factor = factor,
+                    .factor = embedding->rounds_factor ? pass_rounded(pass, embedding->factor)
+                                                       : (float)embedding->factor,
                     .dropout = pass_dropout(pass, embedding->dropout),
                     .place = pass_mask_place(pass, 0, MASK_EMBEDDING)};
 }
@@ -59,15 +58,19 @@ Hidden embedding_forward(const Embedding *embedding, const Params *params, const
                                           .table = params_weight(params, embedding->words),
                                           .out = partial});
     Branch branch = branch_of(embedding, pass);
-    return (Hidden){.branch = branch_forward(&branch, params, pass, partial)};
+    const void *embedded = branch_forward(&branch, params, pass, partial);
+    if (embedding->layer_inputs.size)
+        layer_inputs_forward(&embedding->layer_inputs, params, pass, embedded);
+    return (Hidden){.branch = embedded};
 }
 
 /* The rows that no token writes must not keep an earlier step's gradient. */
-static void zero_rows(const Pass *pass, Gradient gradient, int64_t first, int64_t end) {
+static void zero_rows(const Pass *pass, Gradient gradient, int64_t width, int64_t first,
+                      int64_t end) {
     if (gradient.data && !gradient.accumulate && first < end)
         pass->device->backend->zero(pass->device, STREAM_COMPUTE,
-                                    dtype_at(gradient.dtype, gradient.data, first * pass->hidden),
-                                    (end - first) * pass->hidden * dtype_size(gradient.dtype));
+                                    dtype_at(gradient.dtype, gradient.data, first * width),
+                                    (end - first) * width * dtype_size(gradient.dtype));
 }
 
 /* Adds to the gradient of `count` rows, the first of which is that of `first_id`. */
@@ -102,12 +105,18 @@ static void token_rows_backward(const Embedding *embedding, Params params, const
 }
 
 void embedding_backward(const Embedding *embedding, const Params *params, const Pass *pass,
-                        const void *d_hidden) {
+                        void *d_hidden) {
+    const LayerInputs *inputs = &embedding->layer_inputs;
+    if (inputs->size) {
+        zero_rows(pass, params_gradient(params, inputs->table), inputs->projection.out, 0,
+                  inputs->part.share);
+        layer_inputs_backward(inputs, params, pass, d_hidden);
+    }
     Gradient d_words = params_gradient(params, embedding->words);
     if (!embedding->tied)
-        zero_rows(pass, d_words, 0, embedding->part.share);
-    zero_rows(pass, params_gradient(params, embedding->positions), pass->batch.seq_len,
-              embedding->max_positions);
+        zero_rows(pass, d_words, pass->hidden, 0, embedding->part.share);
+    zero_rows(pass, params_gradient(params, embedding->positions), pass->hidden,
+              pass->batch.seq_len, embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
     const void *d_out = branch_backward(&branch, params, pass, d_hidden);
     if (d_words.data)

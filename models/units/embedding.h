@@ -2,6 +2,7 @@
  * for the rest, so its result is summed like any split matmul's. */
 #pragma once
 
+#include "models/layers/per_layer/layer_inputs.h"
 #include "models/layers/residual.h"
 #include "models/layers/token_rows.h"
 
@@ -9,6 +10,7 @@ typedef struct {
     int words;
     Placement part; /* of the words */
     TokenRows token_rows;
+    LayerInputs layer_inputs;
     int positions; /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
     int64_t max_positions;
     double factor;      /* 0 for none */
@@ -24,4 +26,4 @@ Embedding embedding_declare(const Declaration *at);
 Hidden embedding_forward(const Embedding *embedding, const Params *params, const Pass *pass);
 /* `d_hidden` is [tokens, hidden]. */
 void embedding_backward(const Embedding *embedding, const Params *params, const Pass *pass,
-                        const void *d_hidden);
+                        void *d_hidden);

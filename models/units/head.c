@@ -67,15 +67,12 @@ static void make_logits(const Head *head, const Params *matrix, const Pass *pass
     linear_forward(&head->logits, matrix, pass, count, pass_rows(pass, head->normed, first),
                    head->chunk_logits);
     if (head->factor != 1 || head->soft_cap > 0)
-        pass->device->backend->scale(pass->device, &(Scale){.dtype = pass->dtype,
-                                                            .tokens = count,
-                                                            .width = head->logits.out,
-                                                            .in_stride = head->logits.out,
-                                                            .out_stride = head->logits.out,
-                                                            .factor = head->factor,
-                                                            .soft_cap = head->soft_cap,
-                                                            .in = head->chunk_logits,
-                                                            .out = head->chunk_logits});
+        pass_scale(pass, (Scale){.tokens = count,
+                                 .width = head->logits.out,
+                                 .factor = head->factor,
+                                 .soft_cap = head->soft_cap,
+                                 .in = head->chunk_logits,
+                                 .out = head->chunk_logits});
 }
 
 /* Makes a chunk's logits, and gives their loss operation with every tensor rank's statistics. */

@@ -26,7 +26,7 @@ int tensor_table_find(const TensorTable *table, const char *name, int hint) {
 int64_t tensor_table_parameters(const TensorTable *table) {
     int64_t total = 0;
     for (int i = 0; i < table->count; i++)
-        if (table->tensors[i].kind == TENSOR_PLAIN)
+        if (table->tensors[i].kind == TENSOR_PLAIN && !table->tensors[i].is_buffer)
             total += tensor_elements(&table->tensors[i]);
     return total;
 }

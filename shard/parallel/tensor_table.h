@@ -79,6 +79,7 @@ typedef struct {
     int adapts; /* the tensor, or its first part, that an adapter's belongs to */
     Storage storage;
     bool with_adapter; /* it came whole with an adapter, and trains when that does */
+    bool is_buffer;    /* no parameter, though the files have it: it never trains */
 } Tensor;
 
 typedef struct {
@@ -157,7 +158,7 @@ static inline bool tensor_fits_nf4(const Tensor *tensor) {
 
 /* The tensor of that name, or NO_TENSOR. The search begins at `hint`, and goes round. */
 int tensor_table_find(const TensorTable *table, const char *name, int hint);
-/* Without an adapter's. */
+/* Without an adapter's, or buffers. */
 int64_t tensor_table_parameters(const TensorTable *table);
 /* How many experts a layer has, or 0 in a model that has none. */
 int64_t tensor_table_experts(const TensorTable *table);

@@ -85,6 +85,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
 extern const Test grouped_matmul_tests[];
+extern const Test scaling_tests[], wide_norm_tests[], route_scales_tests[];
 extern const Test sinks_tests[];
 extern const Test delta_tests[];
 extern const Test route_tests[], dispatch_tests[];
@@ -199,6 +200,8 @@ DEFINE_QUEUE(norm_forward)
 DEFINE_QUEUE(norm_backward)
 DEFINE_QUEUE(head_norm_forward)
 DEFINE_QUEUE(head_norm_backward)
+DEFINE_QUEUE(route_scales_forward)
+DEFINE_QUEUE(route_scales_backward)
 DEFINE_QUEUE(scale)
 DEFINE_QUEUE(clip_forward)
 DEFINE_QUEUE(clip_backward)

@@ -26,7 +26,8 @@ static Operands make_operands(const Case *size, DType dtype) {
     o.forward = o.backward = (HeadNorm){dtype,          gradient_dtype, size->tokens * repeats,
                                         size->heads,    size->stride,   size->head_size,
                                         EPSILON,        o.x->data,      o.saved->data,
-                                        o.weight->data, NULL,           size->accumulate};
+                                        o.weight->data, NULL,           size->accumulate,
+                                        false};
     o.backward.x = o.d_x->data;
     o.backward.d_weight = o.d_weight->data;
     return o;
@@ -39,12 +40,16 @@ static double inverse_rms_of(const double *x, int64_t size) {
     return 1 / sqrt(squares / (double)size + EPSILON);
 }
 
-static void check_head_norm(const void *parameters, DType dtype) {
-    const Case *shape = parameters;
+static void check_weighted(const Case *shape, DType dtype, bool plus_one, bool has_weight) {
     const int64_t size = shape->head_size, rows = shape->tokens * shape->heads;
     const double error = sum_slack(size, 1) + 4 * F32_ROUNDOFF;
     Operands o = make_operands(shape, dtype);
-    const double *weight = o.weight->values;
+    double *weight = case_doubles(size);
+    for (int64_t i = 0; i < size; i++)
+        weight[i] = (has_weight ? o.weight->values[i] : 0) + plus_one;
+    o.forward.plus_one = o.backward.plus_one = plus_one;
+    if (!has_weight)
+        o.forward.weight = o.backward.weight = o.backward.d_weight = NULL;
     for (int64_t row = 0; row < rows; row++) {
         int64_t at = row / shape->heads * shape->stride + row % shape->heads * size;
         const double *x = o.x->values + at, r = inverse_rms_of(x, size);
@@ -72,13 +77,32 @@ static void check_head_norm(const void *parameters, DType dtype) {
                    error * (fabs(direct) + 4 * fabs(factor) * magnitude));
         }
     }
-    for (int64_t i = 0; i < size; i++) {
+    for (int64_t i = 0; has_weight && i < size; i++) {
         double old = shape->accumulate ? o.d_weight->values[i] : 0, repeats = (double)o.x->repeats;
         expect(o.d_weight, i, old + sums[i] * repeats,
                repeated_sum_slack(rows, o.x->repeats, fabs(old) + magnitudes[i]) +
                    error * magnitudes[i] * repeats);
     }
     run(queue_head_norm_backward, &o.backward);
+}
+
+static void check_head_norm(const void *parameters, DType dtype) {
+    check_weighted(parameters, dtype, false, true);
+}
+
+static void check_plus_one(const void *parameters, DType dtype) {
+    check_weighted(parameters, dtype, true, true);
+}
+
+static void check_weightless(const void *parameters, DType dtype) {
+    check_weighted(parameters, dtype, true, false);
+}
+
+static void head_norm_adds_one_to_its_weight_or_has_none(void **state) {
+    (void)state;
+    static const Case cases[] = {{7, 3, 5, 25, true, false}, {3, 2, 512, 1032, false, true}};
+    CHECK_CASES(check_plus_one, cases, PLACE_BOTH);
+    CHECK_CASES(check_weightless, cases, PLACE_BOTH);
 }
 
 static void head_norm_changes_only_the_named_heads(void **state) {
@@ -132,7 +156,8 @@ static void head_norm_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_head_norm, cases, PLACE_ALIGNED);
 }
 
-const Test head_norm_tests[] = {TEST(MODE_SMALL, head_norm_changes_only_the_named_heads),
+const Test head_norm_tests[] = {TEST(MODE_SMALL, head_norm_adds_one_to_its_weight_or_has_none),
+                                TEST(MODE_SMALL, head_norm_changes_only_the_named_heads),
                                 TEST(MODE_SMALL, head_norm_backward_matches_finite_differences),
                                 TEST(MODE_LARGE, head_norm_is_right_at_model_sizes),
                                 TEST(MODE_HUGE, head_norm_is_right_on_huge_tensors),

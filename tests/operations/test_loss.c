@@ -18,7 +18,8 @@ typedef struct {
     int64_t vocabulary, repeats;
     Buffer *targets, *losses, *hits, *statistics, *logits[MAX_PARTS];
     Buffer *weights; /* or NULL */
-    double *whole;   /* [tokens, vocabulary]: the logits before the operation */
+    float soft_cap;
+    double *whole; /* [tokens, vocabulary]: the logits before the operation */
 } Operands;
 
 static int64_t part_count(const Case *size) {
@@ -75,7 +76,8 @@ static CrossEntropy make_op(const Operands *o, int64_t part) {
                        .hits = o->hits->data,
                        .part = part,
                        .z_loss = z_loss_of(o),
-                       .weights = o->weights ? o->weights->data : NULL};
+                       .weights = o->weights ? o->weights->data : NULL,
+                       .soft_cap = o->soft_cap};
     for (int64_t earlier = 0; earlier < part; earlier++)
         op.first_id += o->size->classes[earlier];
     return op;
@@ -133,8 +135,11 @@ static void expect_row(const Operands *o, const CrossEntropy *op, Buffer *gradie
         double shifted = logits[op->first_id + i] - softmax.max, p = exp(shifted) / softmax.sum;
         p *= 1 + 2 * op->z_loss * (softmax.max + log(softmax.sum));
         double one_hot = op->first_id + i == target;
-        expect(gradient, t * op->stride + i, (p - one_hot) * scale,
-               (p * (softmax.error + exp_error(shifted)) + sum_slack(2, one_hot)) * fabs(scale));
+        double ratio = op->soft_cap > 0 ? logits[op->first_id + i] / op->soft_cap : 0;
+        expect(gradient, t * op->stride + i, (p - one_hot) * scale * fmax(1 - ratio * ratio, 0),
+               (p * (softmax.error + exp_error(shifted)) + sum_slack(2, one_hot) +
+                sum_slack(2, fabs(p - one_hot) * ratio * ratio)) *
+                   fabs(scale));
     }
     if (isnan(loss))
         expect_anything(gradient, t * op->stride, op->stride);
@@ -332,7 +337,21 @@ static void cross_entropy_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_cross_entropy, cases, PLACE_ALIGNED);
 }
 
-const Test loss_tests[] = {TEST(MODE_SMALL, cross_entropy_is_right_on_a_whole_vocabulary),
+static void check_capped(const void *parameters, DType dtype) {
+    Operands o = make_operands(parameters, dtype);
+    o.soft_cap = 2.9f;
+    check_gradients(&o);
+}
+
+static void the_gradient_goes_back_through_a_soft_cap(void **state) {
+    (void)state;
+    static const Case cases[] = {{7, 0, {1003}, 5, 3, 0, false},
+                                 {6, 3, {5, 0, 20}, 3, 3, 0, false}};
+    CHECK_CASES(check_capped, cases, PLACE_BOTH);
+}
+
+const Test loss_tests[] = {TEST(MODE_SMALL, the_gradient_goes_back_through_a_soft_cap),
+                           TEST(MODE_SMALL, cross_entropy_is_right_on_a_whole_vocabulary),
                            TEST(MODE_SMALL, cross_entropy_is_right_on_a_split_vocabulary),
                            TEST(MODE_SMALL, a_weight_multiplies_its_rows_gradient_and_not_its_loss),
                            TEST(MODE_SMALL, cross_entropy_of_a_nan_logit_is_nan),

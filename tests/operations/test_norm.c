@@ -14,6 +14,7 @@ typedef struct {
 
 /* Whether the running cases are LayerNorm's. Their rows are then far off centre. */
 static bool centred;
+static bool plus_one;
 
 #define CHECK_BOTH_NORMS(check, cases, placements)                                                 \
     for (int kind = 0; kind < 2; kind++)                                                           \
@@ -71,7 +72,7 @@ static void check_forward(const void *parameters, DType dtype) {
         if (centred)
             expect(means, t, mean, mean_slack);
         for (int64_t i = 0; i < width; i++) {
-            double factor = scale * weight->values[i], value = (x[i] - mean) * factor;
+            double factor = scale * (weight->values[i] + plus_one), value = (x[i] - mean) * factor;
             double shift = centred ? bias->values[i] : 0;
             expect(out, t * width + i, value + shift,
                    error * fabs(value) + mean_slack * fabs(factor) + F32_ROUNDOFF * fabs(shift));
@@ -88,7 +89,8 @@ static void check_forward(const void *parameters, DType dtype) {
                       .out = out->data,
                       .inverse_rms = inverse_rms->data,
                       .mean = centred ? means->data : NULL,
-                      .bias = centred ? bias->data : NULL};
+                      .bias = centred ? bias->data : NULL,
+                      .plus_one = plus_one};
     run(queue_norm_forward, &op);
 
     /* With nothing expected, normalising the stored sum again must leave every bit as it is. */
@@ -132,7 +134,8 @@ static Backward make_backward(const Case *size, DType dtype) {
                           .d_residual = b.d_residual ? b.d_residual->data : NULL,
                           .d_in = b.d_in->data,
                           .d_weight = b.d_weight->data,
-                          .accumulate = size->accumulate};
+                          .accumulate = size->accumulate,
+                          .plus_one = plus_one};
     return b;
 }
 
@@ -144,7 +147,8 @@ static void expect_input_gradient(const Backward *b, int64_t t) {
     double r = b->inverse_rms->values[t], mean = 0, mean_magnitude = 0;
     double centre = b->mean->values[t], shift = 0, shift_magnitude = 0;
     for (int64_t i = 0; i < width; i++) {
-        double g = d_out[i] * b->weight->values[i] / (double)width, term = g * (x[i] - centre);
+        double g = d_out[i] * (b->weight->values[i] + plus_one) / (double)width,
+               term = g * (x[i] - centre);
         shift += centred ? r * g : 0;
         shift_magnitude += centred ? fabs(r * g) : 0;
         mean += term;
@@ -152,7 +156,8 @@ static void expect_input_gradient(const Backward *b, int64_t t) {
     }
     for (int64_t i = 0; i < width; i++) {
         double residual = b->d_residual ? b->d_residual->values[t * width + i] : 0;
-        double direct = r * d_out[i] * b->weight->values[i], factor = (x[i] - centre) * r * r * r;
+        double direct = r * d_out[i] * (b->weight->values[i] + plus_one),
+               factor = (x[i] - centre) * r * r * r;
         double slack = sum_slack(3, fabs(residual) + fabs(direct) + fabs(factor * mean)) +
                        fabs(factor) * sum_slack(width, mean_magnitude) +
                        sum_slack(width, shift_magnitude);
@@ -251,7 +256,18 @@ static void norm_is_right_on_huge_tensors(void **state) {
     CHECK_BOTH_NORMS(check_backward, cases, PLACE_ALIGNED);
 }
 
-const Test norm_tests[] = {TEST(MODE_SMALL, norm_forward_is_right_and_can_be_recomputed),
+static void norm_adds_one_to_its_weight_in_fp32(void **state) {
+    (void)state;
+    static const Case cases[] = {{3, 7, RESIDUAL_APART, true, false},
+                                 {2, 8200, NO_RESIDUAL, false, true}};
+    centred = false, plus_one = true;
+    CHECK_CASES(check_forward, cases, PLACE_BOTH);
+    CHECK_CASES(check_backward, cases, PLACE_BOTH);
+    plus_one = false;
+}
+
+const Test norm_tests[] = {TEST(MODE_SMALL, norm_adds_one_to_its_weight_in_fp32),
+                           TEST(MODE_SMALL, norm_forward_is_right_and_can_be_recomputed),
                            TEST(MODE_SMALL, norm_backward_is_right),
                            TEST(MODE_SMALL, norm_backward_matches_finite_differences),
                            TEST(MODE_LARGE, norm_is_right_at_model_sizes),

@@ -17,28 +17,38 @@ static Buffer *make_table(const Case *size) {
 }
 
 static Rope make_op(const Case *size, const Buffer *x, const Buffer *table, bool inverse) {
-    return (Rope){x->dtype,
-                  size->tokens * x->repeats,
-                  size->seq_len,
-                  size->heads,
-                  size->head_size,
-                  size->stride,
-                  size->rotated,
-                  x->data,
-                  table->data,
-                  inverse,
-                  {0}};
+    return (Rope){.dtype = x->dtype,
+                  .tokens = size->tokens * x->repeats,
+                  .seq_len = size->seq_len,
+                  .heads = size->heads,
+                  .head_size = size->head_size,
+                  .stride = size->stride,
+                  .rotated = size->rotated,
+                  .x = x->data,
+                  .table = table->data,
+                  .inverse = inverse};
 }
 
-static void check_rotation(const Case *size, DType dtype, Lengths lengths) {
+static int64_t document_length(const Case *size, const CaseDocuments *documents, int64_t t) {
+    int64_t end = t + 1;
+    while (end < round_up(size->tokens, size->seq_len) && documents->positions[end] > 0)
+        end++;
+    return (int64_t)documents->positions[end - 1] + 1;
+}
+
+/* With a `long_after` of 0 there is one table. */
+static void check_rotation(const Case *size, DType dtype, Lengths lengths, int64_t long_after) {
     const int64_t half = size->rotated / 2, count = size->tokens * size->stride;
     Buffer *x = buffer_random("x", dtype, count, huge_repeats(count), 1);
-    Buffer *table = make_table(size);
+    Buffer *table = make_table(size), *long_table = long_after ? make_table(size) : table;
     CaseDocuments documents =
         case_documents(divide_up(size->tokens, size->seq_len), size->seq_len, lengths);
     for (int inverse = 0; inverse < 2; inverse++) {
         for (int64_t t = 0; t < size->tokens; t++) {
-            const double *angles = table->values + (int64_t)documents.positions[t] * size->rotated;
+            const Buffer *own = long_after && document_length(size, &documents, t) > long_after
+                                    ? long_table
+                                    : table;
+            const double *angles = own->values + (int64_t)documents.positions[t] * size->rotated;
             for (int64_t pair = 0; pair < size->heads * half; pair++) {
                 int64_t i = pair % half, at = t * size->stride + pair / half * size->head_size + i;
                 double c = angles[i], s = inverse ? -angles[half + i] : angles[half + i];
@@ -49,16 +59,33 @@ static void check_rotation(const Case *size, DType dtype, Lengths lengths) {
         }
         Rope op = make_op(size, x, table, inverse);
         op.documents = documents.device;
+        op.long_table = long_after ? long_table->data : NULL;
+        op.long_after = long_after;
         run(queue_rope, &op);
     }
 }
 
 static void check_rope(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){0});
+    check_rotation(parameters, dtype, (Lengths){0}, 0);
 }
 
 static void check_documents(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){1, 9});
+    check_rotation(parameters, dtype, (Lengths){1, 9}, 0);
+}
+
+static void check_long_documents(const void *parameters, DType dtype) {
+    check_rotation(parameters, dtype, (Lengths){3, 6}, 4);
+}
+
+static void check_long_rows(const void *parameters, DType dtype) {
+    check_rotation(parameters, dtype, (Lengths){0}, 20);
+}
+
+static void rope_takes_its_other_table_for_all_of_a_long_document(void **state) {
+    (void)state;
+    static const Case cases[] = {{63, 21, 3, 6, 25, 6}, {40, 20, 2, 64, 192, 16}};
+    CHECK_CASES(check_long_documents, cases, PLACE_ALIGNED);
+    CHECK_CASES(check_long_rows, cases, PLACE_ALIGNED);
 }
 
 static void rope_counts_positions_from_each_documents_start(void **state) {
@@ -118,7 +145,8 @@ static void rope_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_rope, cases, PLACE_ALIGNED);
 }
 
-const Test rope_tests[] = {TEST(MODE_SMALL, rope_rotates_only_the_named_heads),
+const Test rope_tests[] = {TEST(MODE_SMALL, rope_takes_its_other_table_for_all_of_a_long_document),
+                           TEST(MODE_SMALL, rope_rotates_only_the_named_heads),
                            TEST(MODE_SMALL, rope_counts_positions_from_each_documents_start),
                            TEST(MODE_SMALL, rope_inverse_matches_finite_differences),
                            TEST(MODE_LARGE, rope_is_right_at_model_sizes),

@@ -43,6 +43,48 @@ static void check_swiglu(const void *parameters, DType dtype) {
     }
 }
 
+/* Φ's errors are those of test_gelu.c. */
+static void check_gelu_gate(const Case *size, DType dtype, GateKind kind) {
+    const double root = sqrt(2 / M_PI), error = 10 * F32_ROUNDOFF;
+    Operands o = make_operands(size, dtype);
+    o.op.gate = kind;
+    for (int backward = 0; backward < 2; backward++) {
+        for (int64_t i = 0; i < o.out->count; i++) {
+            int64_t at = i + i / size->width * size->width;
+            double x = o.gate_up->values[at], up = o.gate_up->values[at + size->width],
+                   d_out = o.d_out->values[i];
+            double t = tanh(root * (x + 0.044715 * x * x * x)),
+                   inner = root * (1 + 3 * 0.044715 * x * x);
+            double phi = kind == GATE_GELU_TANH ? (1 + t) / 2 : erfc(-x / M_SQRT2) / 2;
+            double slope =
+                kind == GATE_GELU_TANH ? (1 - t * t) / 2 * inner : root / 2 * exp(-x * x / 2);
+            if (!backward) {
+                expect(o.out, i, x * phi * up, error * fabs(x * up));
+                continue;
+            }
+            expect(o.d_gate_up, at, d_out * up * (phi + x * slope),
+                   error * fabs(d_out * up) * (1 + fmin(fabs(x) * inner, 32)));
+            expect(o.d_gate_up, at + size->width, d_out * x * phi, error * fabs(d_out * x));
+        }
+        run(backward ? queue_swiglu_backward : queue_swiglu_forward, &o.op);
+    }
+}
+
+static void check_erf_gate(const void *parameters, DType dtype) {
+    check_gelu_gate(parameters, dtype, GATE_GELU_ERF);
+}
+
+static void check_tanh_gate(const void *parameters, DType dtype) {
+    check_gelu_gate(parameters, dtype, GATE_GELU_TANH);
+}
+
+static void swiglu_takes_either_gelu_for_its_gate(void **state) {
+    (void)state;
+    static const Case cases[] = {{7, 13, 4, true}, {3, 4104, 6, false}, {5, 96, 200, false}};
+    CHECK_CASES(check_erf_gate, cases, PLACE_BOTH);
+    CHECK_CASES(check_tanh_gate, cases, PLACE_BOTH);
+}
+
 static void swiglu_is_right_and_never_overflows(void **state) {
     (void)state;
     static const Case cases[] = {{1, 1, 4, false},   {7, 13, 4, true},    {33, 100, 8, false},
@@ -106,6 +148,7 @@ static void swiglu_is_right_on_huge_tensors(void **state) {
 
 const Test swiglu_tests[] = {TEST(MODE_SMALL, swiglu_is_right_and_never_overflows),
                              TEST(MODE_SMALL, swiglu_clamps_as_gpt_oss_does),
+                             TEST(MODE_SMALL, swiglu_takes_either_gelu_for_its_gate),
                              TEST(MODE_SMALL, swiglu_backward_matches_finite_differences),
                              TEST(MODE_LARGE, swiglu_is_right_at_model_sizes),
                              TEST(MODE_HUGE, swiglu_is_right_on_huge_tensors),

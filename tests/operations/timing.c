@@ -192,10 +192,17 @@ static void time_attention(const Timer *timer) {
                     .log_sum_exp = random_array(DTYPE_F32, tokens * shape->heads),
                     .d_out = bf16_array(out_count)};
     attention_point_into(&op, bf16_array(tokens * width), bf16_array(tokens * width));
-    Rope rope = {DTYPE_BF16, tokens, shape->seq_len,
-                 rotated,    size,   width,
-                 size,       op.d_q, zero_array(DTYPE_F32, shape->seq_len * size),
-                 false,      {0}};
+    Rope rope = {DTYPE_BF16,
+                 tokens,
+                 shape->seq_len,
+                 rotated,
+                 size,
+                 width,
+                 size,
+                 op.d_q,
+                 zero_array(DTYPE_F32, shape->seq_len * size),
+                 false,
+                 .documents = {0}};
     buffers_upload();
     report(timer, "rope", queue_rope, &rope, 4 * tokens * rotated * size, 0);
     /* Two matmuls forward and five backward, each over the causal half of the scores. */
@@ -207,8 +214,8 @@ static void time_attention(const Timer *timer) {
 
 static void time_swiglu(const Timer *timer) {
     int64_t count = timer->tokens * timer->shape->mlp;
-    Swiglu op = {DTYPE_BF16,        timer->tokens,     timer->shape->mlp,    bf16_array(2 * count),
-                 bf16_array(count), bf16_array(count), bf16_array(2 * count)};
+    Swiglu op = {DTYPE_BF16,        timer->tokens,     timer->shape->mlp,     bf16_array(2 * count),
+                 bf16_array(count), bf16_array(count), bf16_array(2 * count), GATE_SILU};
     buffers_upload();
     report(timer, "swiglu forward", queue_swiglu_forward, &op, 6 * count, 0);
     report(timer, "swiglu backward", queue_swiglu_backward, &op, 10 * count, 0);

@@ -31,6 +31,9 @@ def make_model(folder, base=SMALL, **changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.03)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer += torch.randn_like(buffer) * 0.2
     model.save_pretrained(folder)
     return folder
 

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 
 EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
 SHARED_HEADS = {"nproc": 4, "tensor_parallel": 4, "recompute": "selective"}
+WITHOUT_EXPERTS = [name for name in GRID if not any("experts" in key for key in GRID[name].config)]
 each = pytest.mark.parametrize("case", GRID, indirect=True)
 
 
@@ -78,8 +79,10 @@ def test_recomputing_and_offloading_change_no_bit(case):
         assert_identical(again, kept)
 
 
-@some()
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("case", WITHOUT_EXPERTS, indirect=True)
 def test_bf16_stays_close(case):
+    """Rounding also changes a router's choices, which the bound does not allow for."""
     assert_losses_follow_in_bf16(case.run(precision="bf16").train(), case.wanted)
 
 

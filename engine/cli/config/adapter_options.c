@@ -143,6 +143,12 @@ Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *mod
     NewTokens tokens = model->resumed ? (NewTokens){0} : grow(vocabulary, &config);
     if (config.vocabulary > MODEL_MAX_VOCABULARY)
         return fail(ERROR_INPUT, "the tokenizer has over %d ids", MODEL_MAX_VOCABULARY);
+    if (config.layer_input_size && config.vocabulary > config.layer_input_vocabulary)
+        return fail(ERROR_INPUT,
+                    "the tokenizer has %lld ids, and the model's per-layer embeddings cannot grow "
+                    "past their %lld; "
+                    "rename tokens that it leaves unused instead of adding new ones",
+                    (long long)config.vocabulary, (long long)config.layer_input_vocabulary);
     Plain plain = plain_of(&config, &options->train_also);
     Status status = resolve(options, model, &plain, &tokens, &config);
     if (status == OK)

@@ -42,6 +42,8 @@ void VARIANT(gelu_forward)(const Gelu *op);
 void VARIANT(gelu_backward)(const Gelu *op);
 void VARIANT(route_forward)(const Route *op);
 void VARIANT(route_backward)(const Route *op);
+void VARIANT(route_scales_forward)(const RouteScales *op);
+void VARIANT(route_scales_backward)(const RouteScales *op);
 void VARIANT(balance_tally)(const BalanceTerms *op);
 void VARIANT(balance_add)(const BalanceTerms *op);
 void VARIANT(sort_choices)(const SortChoices *op);

@@ -71,6 +71,8 @@ void launch_gelu_backward(cudaStream_t stream, const Gelu *op);
 
 void launch_route_forward(cudaStream_t stream, const Route *op);
 void launch_route_backward(cudaStream_t stream, const Route *op);
+void launch_route_scales_forward(cudaStream_t stream, const RouteScales *op);
+void launch_route_scales_backward(cudaStream_t stream, const RouteScales *op);
 void launch_balance_tally(cudaStream_t stream, const BalanceTerms *op);
 void launch_balance_add(cudaStream_t stream, const BalanceTerms *op);
 int64_t sort_choices_scratch_bytes(void);

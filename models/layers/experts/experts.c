@@ -126,9 +126,16 @@ static void run_experts_backward(const Experts *experts, const Params *params, c
     expert_mlp_backward(&experts->mlp, params, pass, rows_of(experts, pass), &buffers);
 }
 
+/* NULL where the router takes the experts' input. */
+static void *own_router_input(const Experts *experts, const BlockBuffers *saved) {
+    return experts->router.spec.beside_mlp ? saved->buffers[SAVED_ROUTER_INPUT] : NULL;
+}
+
 void experts_forward(const Experts *experts, const Params *params, const Pass *pass, const void *x,
                      const BlockBuffers *saved, bool again) {
-    (again ? router_recompute : router_forward)(&experts->router, params, pass, x, saved);
+    const void *routed = own_router_input(experts, saved);
+    (again ? router_recompute : router_forward)(&experts->router, params, pass, routed ? routed : x,
+                                                saved);
     if (experts->has_shared)
         shared_expert_forward(&experts->shared, params, pass, x, saved);
     dispatch(experts, pass, x, saved, saved->buffers[SAVED_EXPERT_OUTPUT]);
@@ -160,11 +167,14 @@ void experts_backward(const Experts *experts, const Params *params, const Pass *
     pass->device->backend->combine_backward(pass->device, &mixture);
 
     run_experts_backward(experts, params, pass, x, saved);
-    router_backward(&experts->router, params, pass, x, saved, d_x);
+    void *routed = own_router_input(experts, saved);
+    router_backward(&experts->router, params, pass, routed ? routed : x, saved,
+                    routed ? routed : d_x);
     if (experts->has_shared)
         shared_expert_backward(&experts->shared, params, pass, x, saved, d_x);
 
     Combine sum = sum_of_rows(experts, pass, saved);
-    sum.shared = sum.out = d_x;
+    sum.shared = routed ? NULL : d_x;
+    sum.out = d_x;
     pass->device->backend->combine_forward(pass->device, &sum);
 }

@@ -6,7 +6,8 @@
  * A token has a row for each expert that it chose. The rows are sorted by expert, with none dropped
  * and none added, so their total is known beforehand and every buffer has a fixed size. All of it
  * runs on this tensor rank's own tokens, but that with expert parallelism the rows go to their
- * experts' ranks for the MLP. Its buffers are a block's, by Saved. */
+ * experts' ranks for the MLP. Its buffers are a block's, by Saved. Beside an MLP, the router has an
+ * input of its own, in SAVED_ROUTER_INPUT, which its gradient replaces. */
 #pragma once
 
 #include "models/layers/block_scope.h"

@@ -1,18 +1,14 @@
 /* The tensors of a mixture of experts. Tensor parallelism splits none of them. */
 #include "models/layers/experts/experts.h"
 
-static Linear declare_linear(const BlockScope *scope, BlockTensor role, int64_t out, int64_t in) {
-    int weight = scope_declare(scope, role, (Tensor){.rows = out, .columns = in});
-    return scope_linear(scope, &weight, NULL, 1);
-}
-
 static Router declare_router(const BlockScope *scope, const ExpertSpec *spec) {
     Router router = {
         .layer = scope->layer,
         .spec = *spec,
-        .logits = declare_linear(scope, BLOCK_ROUTER, spec->count, scope->at->config->hidden),
+        .logits = scope_whole_linear(scope, BLOCK_ROUTER, spec->count, scope->at->config->hidden),
         .bias = NO_TENSOR,
-        .selection_bias = NO_TENSOR};
+        .selection_bias = NO_TENSOR,
+        .scales = NO_TENSOR};
     router.logits.gives_fp32 = true;
     Tensor bias = {.rows = spec->count, .is_bias = true};
     if (spec->bias)
@@ -20,6 +16,9 @@ static Router declare_router(const BlockScope *scope, const ExpertSpec *spec) {
     bias.in_hf = (HfLayout){.bare = true, .fp32 = true};
     if (spec->selection_bias)
         router.selection_bias = scope_declare(scope, BLOCK_ROUTER_SELECTION_BIAS, bias);
+    if (spec->beside_mlp)
+        router.scales = scope_declare(scope, BLOCK_EXPERT_SCALES,
+                                      (Tensor){.rows = spec->count, .in_hf.bare = true});
     return router;
 }
 
@@ -43,9 +42,9 @@ static SharedExpert declare_shared(const BlockScope *scope, const LayerSpec *spe
         gate_up[i] = scope_declare(scope, BLOCK_SHARED_GATE + i,
                                    (Tensor){.rows = width, .columns = hidden, .follows = i > 0});
     expert.mlp.gate_up = scope_linear(scope, gate_up, NULL, 2);
-    expert.mlp.down = declare_linear(scope, BLOCK_SHARED_DOWN, hidden, width);
+    expert.mlp.down = scope_whole_linear(scope, BLOCK_SHARED_DOWN, hidden, width);
     if (expert.gated)
-        expert.gate = declare_linear(scope, BLOCK_SHARED_SCALE, 1, hidden);
+        expert.gate = scope_whole_linear(scope, BLOCK_SHARED_SCALE, 1, hidden);
     return expert;
 }
 

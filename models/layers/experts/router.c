@@ -45,6 +45,10 @@ static void weigh(const Router *router, const Params *params, const Pass *pass, 
     Pass own = pass_own_tokens(pass);
     linear_forward(&router->logits, params, &own, own.tokens, x, route->routing.scores);
     pass->device->backend->route_forward(pass->device, route);
+    if (router->scales != NO_TENSOR)
+        pass->device->backend->route_scales_forward(
+            pass->device,
+            &(RouteScales){.route = *route, .scales = params_weight(params, router->scales)});
 }
 
 static int64_t counts_a_layer(const Router *router, const Pass *pass) {
@@ -127,6 +131,13 @@ void router_backward(const Router *router, const Params *params, const Pass *pas
     Pass own = pass_own_tokens(pass);
     Route route = route_of(router, params, pass, saved);
     pass->device->backend->route_backward(pass->device, &route);
+    Gradient d_scales = params_gradient(params, router->scales);
+    if (d_scales.data)
+        pass->device->backend->route_scales_backward(
+            pass->device, &(RouteScales){.route = route,
+                                         .gradient_dtype = d_scales.dtype,
+                                         .d_scales = d_scales.data,
+                                         .accumulate = d_scales.accumulate});
     added_rows_gradient(
         router->bias, params, pass,
         (SumRows){

@@ -12,6 +12,7 @@ typedef struct {
     ExpertSpec spec;
     Linear logits;            /* without its bias, which is added in fp32 */
     int bias, selection_bias; /* or NO_TENSOR */
+    int scales;               /* of each expert's weights, likewise */
 } Router;
 
 /* Raises the sizes of the buffers that it uses, for `own` tokens of a micro-batch of that size. */

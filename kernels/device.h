@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
+#include "kernels/latent.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
 #include "kernels/scaling.h"
@@ -172,6 +173,8 @@ typedef struct {
     void (*cached_attention)(Device *device, const CachedAttention *op);
     void (*sinks_forward)(Device *device, const AttentionSinks *op);
     void (*sinks_backward)(Device *device, const AttentionSinks *op);
+    void (*latent_heads_forward)(Device *device, const LatentHeads *op);
+    void (*latent_heads_backward)(Device *device, const LatentHeads *op);
     void (*swiglu_forward)(Device *device, const Swiglu *op);
     void (*swiglu_backward)(Device *device, const Swiglu *op);
     void (*convolution_forward)(Device *device, const Convolution *op);

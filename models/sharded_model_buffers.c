@@ -17,9 +17,10 @@ static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     PassSize size = size_at(model, seq_len);
     const ModelConfig *config = model->config;
     int64_t queries = config->qk_norm == QK_NORM_WIDE ? config->heads * config->head_size : 0;
+    int64_t latents = max64(config->latent.query_rank, config->latent.kv_rank);
     Workload workload = {.dtype = settings->dtype,
                          .has_groups = tensor_table_experts(&model->table) > 0,
-                         .norm_width = max64(config->hidden, queries),
+                         .norm_width = max64(config->hidden, max64(queries, latents)),
                          .also_documents = settings->evaluation_mask,
                          .forward_only = !settings->backward};
     for (int layer = 0; layer < model->decoder.layers; layer++) {

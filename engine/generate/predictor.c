@@ -18,9 +18,11 @@ Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
                               .passes = 1,
                               .cache_positions = window};
     for (int i = 0; i < groups->count; i++)
-        settings.groups[i] = (ParamGroupSpec){
-            .state = {.dtype = dtype, .storage = groups->storage[i], .threads = threads},
-            .sharding = DATA_PARALLEL_SHARDING};
+        settings.groups[i] =
+            (ParamGroupSpec){.state = {.dtype = param_group_dtype(groups, i, dtype),
+                                       .storage = groups->storage[i],
+                                       .threads = threads},
+                             .sharding = DATA_PARALLEL_SHARDING};
     sharded_model_lay_out(&predictor->model, &source->config, &predictor->mesh, &settings,
                           &device->settings, arena);
     predictor->inputs = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, PASS_TOKENS * 4);

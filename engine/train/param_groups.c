@@ -122,28 +122,33 @@ static Status choose_storage(Choice *choice) {
 
 enum { TRAINED = -1 };
 
+static TensorSort sort_of(const Tensor *tensor) {
+    if (tensor->is_buffer)
+        return tensor->in_hf.fp32 ? SORT_FP32_BUFFERS : SORT_BUFFERS;
+    return tensor->split == SPLIT_EXPERTS ? SORT_EXPERTS : SORT_USUAL;
+}
+
 /* Adds a group for the tensors that train or have that storage, if there are any. */
-static void add_group(const Choice *choice, int kind, bool of_experts, ParamGrouping *groups) {
+static void add_group(const Choice *choice, int kind, TensorSort sort, ParamGrouping *groups) {
     bool used = false;
     for (int i = 0; i < choice->table->count; i++)
         if ((choice->trains[i] ? TRAINED : (int)choice->storage[i]) == kind &&
-            (choice->table->tensors[i].split == SPLIT_EXPERTS) == of_experts) {
+            sort_of(&choice->table->tensors[i]) == sort) {
             groups->group_of[i] = groups->count;
             used = true;
         }
     if (!used)
         return;
-    groups->of_experts[groups->count] = of_experts;
+    groups->sorts[groups->count] = sort;
     groups->optimizers[groups->count] = kind == TRAINED ? choice->rules->optimizer : NULL;
     groups->storage[groups->count++] = kind == TRAINED ? STORAGE_OWN : (Storage)kind;
 }
 
 /* What trains comes first, and then each kind of storage. */
 static void fill_groups(const Choice *choice, ParamGrouping *groups) {
-    for (int kind = TRAINED; kind <= STORAGE_NF4; kind++) {
-        add_group(choice, kind, false, groups);
-        add_group(choice, kind, true, groups);
-    }
+    for (int kind = TRAINED; kind <= STORAGE_NF4; kind++)
+        for (TensorSort sort = 0; sort < SORT_COUNT; sort++)
+            add_group(choice, kind, sort, groups);
 }
 
 static Status apply(const Choice *choice, const char *flag, const char *text, bool is_decay,
@@ -207,7 +212,10 @@ void param_groups_free(ParamGrouping *groups) {
 }
 
 bool param_groups_freeze_any(const ParamGrouping *groups) {
-    return !groups->optimizers[groups->count - 1];
+    for (int group = 0; group < groups->count; group++)
+        if (!groups->optimizers[group] && !param_group_has_buffers(groups, group))
+            return true;
+    return false;
 }
 
 bool param_groups_need_base(const ParamGrouping *groups) {
@@ -238,9 +246,10 @@ TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *co
     }
     for (int layer = 0; layer < config->layers; layer++) {
         LayerSpec spec = model_layer(config, layer);
-        if (spec.mixer == MIXER_ATTENTION)
-            flops.per_position += (block_unit(layer) >= lowest ? 6 : 2) *
-                                  (double)(spec.attention.heads * spec.attention.head_size);
+        int64_t sizes = spec.attention.head_size + attention_value_size(&spec.attention);
+        if (spec.mixer == MIXER_ATTENTION || spec.mixer == MIXER_LATENT)
+            flops.per_position +=
+                (block_unit(layer) >= lowest ? 3 : 1) * (double)(spec.attention.heads * sizes);
     }
     return flops;
 }

@@ -12,13 +12,22 @@ typedef struct {
     double weight_decay, lr_factor;
 } ParamOptions;
 
+/* What keeps tensors in groups apart that are trained and stored alike. */
+typedef enum {
+    SORT_USUAL,
+    SORT_EXPERTS, /* which are sharded over other ranks than the rest */
+    SORT_BUFFERS,
+    SORT_FP32_BUFFERS, /* whatever the precision */
+    SORT_COUNT,
+} TensorSort;
+
 typedef struct {
     int count;
     const Optimizer *optimizers[MAX_PARAM_GROUPS]; /* NULL for a group that is frozen */
     Storage storage[MAX_PARAM_GROUPS];
-    bool of_experts[MAX_PARAM_GROUPS]; /* which are sharded over other ranks than the rest */
-    int *group_of;                     /* by tensor */
-    ParamOptions *options;             /* by tensor */
+    TensorSort sorts[MAX_PARAM_GROUPS];
+    int *group_of;         /* by tensor */
+    ParamOptions *options; /* by tensor */
 } ParamGrouping;
 
 /* Patterns are as tensor_patterns.h has them, and one that has no effect is refused.
@@ -49,6 +58,16 @@ static inline Storage param_groups_storage(const ParamGrouping *groups, int tens
     return groups->storage[groups->group_of[tensor]];
 }
 
+static inline bool param_group_has_buffers(const ParamGrouping *groups, int group) {
+    return groups->sorts[group] >= SORT_BUFFERS;
+}
+
+/* That a group's weights have in a run of that precision. */
+static inline DType param_group_dtype(const ParamGrouping *groups, int group, DType precision) {
+    return groups->sorts[group] == SORT_FP32_BUFFERS ? DTYPE_F32 : precision;
+}
+
+/* Buffers do not count. */
 bool param_groups_freeze_any(const ParamGrouping *groups);
 /* Whether checkpoints leave some tensors to the base model. */
 bool param_groups_need_base(const ParamGrouping *groups);

@@ -71,18 +71,19 @@ static ParamGroupSpec group_spec(const TrainerConfig *config, const Mesh *mesh, 
     const Optimizer *optimizer = config->param_groups.optimizers[group];
     bool whole = config->strategy.frozen == FROZEN_GATHERED;
     bool reshards = config->strategy.reshard_after_forward && !(whole && config->model->lora.rank);
-    ParamGroupSpec spec = {.state = {.trainable = optimizer != NULL,
-                                     .dtype = config->dtype,
-                                     .storage = config->param_groups.storage[group],
-                                     .state_dtype = config->state_dtype,
-                                     .gradient_dtype = config->gradient_dtype,
-                                     .offload_optimizer = config->strategy.offload_optimizer,
-                                     .threads = trainer_file_threads(&config->device)},
-                           .sharding = config->param_groups.of_experts[group]
-                                           ? expert_sharding(mesh)
-                                           : DATA_PARALLEL_SHARDING,
-                           .gather.reshard = reshards};
-    spec.sharding.stays_gathered = whole && !optimizer;
+    ParamGroupSpec spec = {
+        .state = {.trainable = optimizer != NULL,
+                  .dtype = param_group_dtype(&config->param_groups, group, config->dtype),
+                  .storage = config->param_groups.storage[group],
+                  .state_dtype = config->state_dtype,
+                  .gradient_dtype = config->gradient_dtype,
+                  .offload_optimizer = config->strategy.offload_optimizer,
+                  .threads = trainer_file_threads(&config->device)},
+        .sharding = config->param_groups.sorts[group] == SORT_EXPERTS ? expert_sharding(mesh)
+                                                                      : DATA_PARALLEL_SHARDING,
+        .gather.reshard = reshards};
+    spec.sharding.stays_gathered =
+        (whole && !optimizer) || param_group_has_buffers(&config->param_groups, group);
     if (optimizer)
         memcpy(spec.state.optimizer_slots, optimizer->slots, sizeof optimizer->slots);
     return spec;

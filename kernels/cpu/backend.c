@@ -308,6 +308,8 @@ KERNEL(dropout, Dropout, op)
 KERNEL(rope, Rope, op)
 KERNEL(sinks_forward, AttentionSinks, op)
 KERNEL(sinks_backward, AttentionSinks, op)
+KERNEL(latent_heads_forward, LatentHeads, op)
+KERNEL(latent_heads_backward, LatentHeads, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
 KERNEL(convolution_forward, Convolution, op, cpu_of(device)->workspace)
@@ -380,6 +382,8 @@ const Backend cpu_backend = {
     .cached_attention = cached_attention,
     .sinks_forward = sinks_forward,
     .sinks_backward = sinks_backward,
+    .latent_heads_forward = latent_heads_forward,
+    .latent_heads_backward = latent_heads_backward,
     .swiglu_forward = swiglu_forward,
     .swiglu_backward = swiglu_backward,
     .convolution_forward = convolution_forward,

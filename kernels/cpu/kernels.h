@@ -5,6 +5,7 @@
 
 #include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
+#include "kernels/latent.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
 #include "kernels/scaling.h"
@@ -30,6 +31,8 @@ typedef struct {
     void (*cached_attention)(const CachedAttention *op);
     void (*sinks_forward)(const AttentionSinks *op);
     void (*sinks_backward)(const AttentionSinks *op);
+    void (*latent_heads_forward)(const LatentHeads *op);
+    void (*latent_heads_backward)(const LatentHeads *op);
     void (*norm_forward)(const NormForward *op);
     void (*norm_backward)(const NormBackward *op, void *scratch);
     void (*head_norm_forward)(const HeadNorm *op);

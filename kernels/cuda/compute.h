@@ -18,6 +18,7 @@
     X(attention_forward, Attention) X(attention_backward, Attention) \
     X(cached_attention, CachedAttention) \
     X(sinks_forward, AttentionSinks) X(sinks_backward, AttentionSinks) \
+    X(latent_heads_forward, LatentHeads) X(latent_heads_backward, LatentHeads) \
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
     X(convolution_forward, Convolution) X(convolution_backward, Convolution) \
     X(delta_rule_forward, DeltaRule) X(delta_rule_backward, DeltaRule) \

@@ -36,6 +36,12 @@ static KvSpec kv_of(const ModelConfig *config, int layer) {
                     .loan = type == LAYER_SLIDING};
 }
 
+static double scale_of(const ModelConfig *config) {
+    if (config->latent.kv_rank)
+        return latent_scale(&config->latent, &config->rope);
+    return config->score_size ? attention_scale(config->score_size) : config->score_factor;
+}
+
 static AttentionSpec attention_of(const ModelConfig *config, int layer) {
     bool own_heads = config->layer_types[layer] == LAYER_FULL && config->full_head_size;
     bool own_rope = config->layer_types[layer] == LAYER_SLIDING && config->sliding_rotary_size;
@@ -45,8 +51,8 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
                            .head_size = own_heads ? config->full_head_size : config->head_size,
                            .kv = kv_of(config, layer),
                            .window = model_window(config, layer),
-                           .scale = config->score_size ? attention_scale(config->score_size)
-                                                       : config->score_factor,
+                           .scale = scale_of(config),
+                           .value_size = config->latent.value_size,
                            .soft_cap = config->score_cap,
                            .sinks = config->sinks,
                            .rotary_size = config->unrotated[layer] ? 0 : rotary_size,
@@ -63,9 +69,12 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
 LayerSpec model_layer(const ModelConfig *config, int layer) {
     bool is_wide = config->wide_borrowers && model_borrows_kv(config, layer);
     bool linear = config->layer_types[layer] == LAYER_LINEAR;
-    return (LayerSpec){.mixer = linear ? MIXER_DELTA : MIXER_ATTENTION,
+    return (LayerSpec){.mixer = linear                   ? MIXER_DELTA
+                                : config->latent.kv_rank ? MIXER_LATENT
+                                                         : MIXER_ATTENTION,
                        .attention = attention_of(config, layer),
                        .delta = config->delta,
+                       .latent = config->latent,
                        .feed_forward = {.kind = config->feed_forward_kind,
                                         .width = (is_wide ? 2 : 1) * config->feed_forward,
                                         .bias = config->feed_forward_bias},
@@ -102,13 +111,19 @@ static bool same_layers(const ModelConfig *a, const ModelConfig *b) {
     return same;
 }
 
+static bool same_latents(const LatentSpec *a, const LatentSpec *b) {
+    return a->query_rank == b->query_rank && a->kv_rank == b->kv_rank &&
+           a->rotary_size == b->rotary_size && a->value_size == b->value_size;
+}
+
 bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
     return a->family == b->family && a->vocabulary == b->vocabulary && a->hidden == b->hidden &&
            a->feed_forward == b->feed_forward && a->layers == b->layers && a->heads == b->heads &&
            a->kv_heads == b->kv_heads && a->head_size == b->head_size && a->tied == b->tied &&
            a->qkv_bias == b->qkv_bias && a->output_bias == b->output_bias &&
            a->feed_forward_bias == b->feed_forward_bias && same_experts(a, b) &&
-           same_layers(a, b) && (!a->learned_positions || a->max_positions == b->max_positions);
+           same_latents(&a->latent, &b->latent) && same_layers(a, b) &&
+           (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
 Status model_check_length(const ModelConfig *config, int64_t seq_len) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "models/config/expert_config.h"
+#include "models/config/latent_config.h"
 #include "models/config/lora_config.h"
 #include "models/config/rope_config.h"
 
@@ -71,7 +72,8 @@ typedef struct {
     bool parallel_residual;
     /* A branch is x + post(f(pre(x))). By default it has only the first of these two norms. */
     bool no_pre_norms, post_norms;
-    bool sinks; /* as AttentionSpec has it */
+    bool sinks;        /* as AttentionSpec has it */
+    LatentSpec latent; /* of every layer, whose head size is then a whole key's */
     QkNorm qk_norm;
     bool gated_attention; /* its result is multiplied by the sigmoid of a second query */
     double qkv_clip; /* after those norms, queries, keys and values stay within it; 0 for none */
@@ -165,6 +167,10 @@ static inline int64_t attention_key_column(const AttentionSpec *spec) {
     return (spec->gated ? 2 : 1) * spec->heads * spec->head_size;
 }
 
+static inline int64_t attention_value_size(const AttentionSpec *spec) {
+    return spec->value_size ? spec->value_size : spec->head_size;
+}
+
 typedef struct {
     FeedForwardKind kind;
     int64_t width;
@@ -175,6 +181,7 @@ typedef struct {
 typedef enum {
     MIXER_ATTENTION,
     MIXER_DELTA,
+    MIXER_LATENT, /* attention whose heads come from latents */
 } MixerKind;
 
 /* What one block is made of. A block knows its spec, and assumes nothing of the others'. */
@@ -182,6 +189,7 @@ typedef struct {
     MixerKind mixer;
     AttentionSpec attention;
     DeltaSpec delta;
+    LatentSpec latent;
     FeedForwardSpec feed_forward;
     ExpertSpec experts; /* if there are any, they take only its kind from feed_forward */
     bool parallel_residual;

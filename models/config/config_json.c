@@ -97,7 +97,11 @@ static Status read_key(const json_t *json, const FamilyKey *key, ModelConfig *co
         if (key->type == KEY_LIMIT && json_is_null(json_object_get(json, key->name)))
             *(double *)field = 0;
         return json_optional_number(json, key->name, 1e-9, 1e9, field);
-    case KEY_SWITCH: return json_optional_boolean(json, key->name, field);
+    case KEY_SWITCH:
+    case KEY_FLAG:
+        if (key->type == KEY_FLAG && json_is_null(json_object_get(json, key->name)))
+            *(bool *)field = false;
+        return json_optional_boolean(json, key->name, field);
     case KEY_LAYERS: return read_layers(json_present(json, key->name), key->name, field);
     default: return read_activation(json, key, config);
     }
@@ -121,7 +125,8 @@ static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
     case KEY_FACTOR:
     case KEY_LIMIT:
         return *(const double *)field == 0 ? json_null() : json_real(*(const double *)field);
-    case KEY_SWITCH: return json_boolean(*(const bool *)field);
+    case KEY_SWITCH:
+    case KEY_FLAG: return json_boolean(*(const bool *)field);
     case KEY_LAYERS: return layers_value(field);
     default:
         for (int i = 0; i < COUNT_OF(activations); i++)
@@ -146,7 +151,28 @@ static Status check_multiple(const ModelConfig *config, const int64_t *whole, co
                 (long long)*whole, key_of(config, part), (long long)*part);
 }
 
+static Status check_equal_if_given(const ModelConfig *config, const int64_t *value,
+                                   const int64_t *wanted) {
+    if (*value == 0 || *value == *wanted)
+        return OK;
+    return fail(ERROR_INPUT, "%s is %lld; with latent attention it must equal %s, which is %lld",
+                key_of(config, value), (long long)*value, key_of(config, wanted),
+                (long long)*wanted);
+}
+
+/* transformers means the rotary part by the head size. */
+static Status derive_latent_sizes(ModelConfig *config) {
+    TRY(check_equal_if_given(config, &config->kv_heads, &config->heads));
+    TRY(check_equal_if_given(config, &config->head_size, &config->latent.rotary_size));
+    config->kv_heads = config->heads;
+    config->head_size = config->latent.plain_size + config->latent.rotary_size;
+    config->rotary_size = config->latent.rotary_size;
+    return latent_check(&config->latent);
+}
+
 static Status derive_sizes(ModelConfig *config) {
+    if (config->latent.kv_rank)
+        return derive_latent_sizes(config);
     if (config->family->heads_divide_hidden || config->head_size == 0)
         TRY(check_multiple(config, &config->hidden, &config->heads));
     if (config->head_size == 0)
@@ -199,6 +225,8 @@ static Status derive_experts(ModelConfig *config) {
         return OK;
     if (experts->width == 0)
         experts->width = config->feed_forward;
+    if (experts->shared_count)
+        experts->shared_width = experts->shared_count * experts->width;
     TRY(check_at_most(config, &experts->chosen, &experts->count));
     if (route->groups == 0)
         return OK;

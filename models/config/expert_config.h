@@ -8,6 +8,7 @@ typedef struct {
     int64_t count, chosen; /* of the routed experts: all, and those that a token takes */
     int64_t width;         /* of each of them */
     int64_t shared_width;  /* of an expert that takes every token; 0 for none */
+    int64_t shared_count;  /* that width in routed experts, for a family that gives it so */
     bool shared_gate;      /* its output is multiplied by σ(w · x) */
     bool bias;             /* of the router, and of the routed experts' matmuls */
     bool selection_bias;   /* a vector that never trains is added to the scores, only to choose */

@@ -33,6 +33,13 @@ typedef enum {
     BLOCK_DELTA_A_LOG,
     BLOCK_DELTA_NORM,
 
+    BLOCK_QUERY_DOWN, /* latent attention's, which also has the output and may have the query */
+    BLOCK_QUERY_LATENT_NORM,
+    BLOCK_QUERY_UP,
+    BLOCK_KV_DOWN,
+    BLOCK_KV_LATENT_NORM,
+    BLOCK_KV_UP,
+
     BLOCK_ROUTER,
     BLOCK_ROUTER_SELECTION_BIAS,
     BLOCK_EXPERT_GATE_UP, /* the stacks of the routed experts */
@@ -61,13 +68,14 @@ _Static_assert(BLOCK_TENSOR_COUNT <= 64, "LoraConfig has a bit for each");
 
 typedef enum {
     KEY_SIZE,       /* a whole number from 1; required where the family's default is 0 */
-    KEY_DERIVED,    /* the same, but null, like a default of 0, derives it from other sizes */
+    KEY_DERIVED,    /* the same, but null, like a default of 0, derives it or leaves it out */
     KEY_COUNT,      /* a whole number from 0 */
     KEY_NUMBER,     /* from 0 */
     KEY_RATE,       /* from 0 to below 1 */
     KEY_FACTOR,     /* above 0 */
     KEY_LIMIT,      /* the same, or null for none, which is 0 */
     KEY_SWITCH,     /* true or false */
+    KEY_FLAG,       /* the same, but null is false */
     KEY_LAYERS,     /* a list of layers, for a bit each */
     KEY_ACTIVATION, /* sets a FeedForwardKind: SwiGLU, or a GELU if the family has no gate */
     KEY_GATE,       /* sets any FeedForwardKind that has a gate */

@@ -115,6 +115,8 @@ static Status read_settings(const json_t *json, json_t *settings, const FamilyRo
     else
         TRY_OR_DONE(error_context(rope_scaling_read(settings, kinds, max_positions, rope), "%s",
                                   has_scaling(json) ? SCALING : PARAMETERS));
+    if (!family->scales_scores)
+        rope->mscale = rope->mscale_all_dim = 0;
     if (family->fraction == 0 && rope->fraction != 1 && rope->kind != ROPE_PROPORTIONAL)
         status = fail(ERROR_INPUT, ROPE_FRACTION " is supported only as 1");
 done:

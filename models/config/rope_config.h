@@ -25,6 +25,7 @@ typedef struct {
     const char *sliding_theta_key; /* in transformers 4, or NULL */
     double fraction;               /* 0 if the family always rotates the whole head */
     const char *parameters;        /* rope_parameters as JSON, or NULL */
+    bool scales_scores; /* by mscale_all_dim, which elsewhere only enters the attention factor */
 } FamilyRope;
 
 static inline bool rope_is_by_type(const FamilyRope *family) {

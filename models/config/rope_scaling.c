@@ -10,26 +10,28 @@ static const char *const kind_names[] = {"default", "linear",   "llama3",
                                          "yarn",    "longrope", "proportional"};
 static const double YARN_BETA_FAST = 32, YARN_BETA_SLOW = 1;
 
-static double yarn_magnitude(double factor, double weight) {
+double yarn_magnitude(double factor, double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
 }
 
+static double yarn_attention_factor(const RopeConfig *rope) {
+    if (rope->mscale == 0 || rope->mscale_all_dim == 0)
+        return yarn_magnitude(rope->factor, 1);
+    return yarn_magnitude(rope->factor, rope->mscale) /
+           yarn_magnitude(rope->factor, rope->mscale_all_dim);
+}
+
 static Status read_yarn(const json_t *json, RopeConfig *rope) {
-    double weight = 0, all_weight = 0;
     rope->beta_fast = YARN_BETA_FAST;
     rope->beta_slow = YARN_BETA_SLOW;
     rope->truncate = !json_is_null(json_object_get(json, "truncate"));
     TRY(json_optional_number(json, "beta_fast", 1e-6, 1e9, &rope->beta_fast));
     TRY(json_optional_number(json, "beta_slow", 1e-6, 1e9, &rope->beta_slow));
     TRY(json_optional_boolean(json, "truncate", &rope->truncate));
-    TRY(json_optional_number(json, "mscale", 0, 100, &weight));
-    TRY(json_optional_number(json, "mscale_all_dim", 0, 100, &all_weight));
+    TRY(json_optional_number(json, "mscale", 0, 100, &rope->mscale));
     if (rope->theta <= 1)
         return fail(ERROR_INPUT, "yarn needs a " ROPE_THETA " above 1");
-    rope->attention_factor =
-        weight > 0 && all_weight > 0
-            ? yarn_magnitude(rope->factor, weight) / yarn_magnitude(rope->factor, all_weight)
-            : yarn_magnitude(rope->factor, 1);
+    rope->attention_factor = yarn_attention_factor(rope);
     return json_optional_number(json, "attention_factor", 1e-3, 1e3, &rope->attention_factor);
 }
 
@@ -110,6 +112,7 @@ Status rope_scaling_read(const json_t *json, unsigned kinds, int64_t max_positio
     if (rope->kind == ROPE_DEFAULT)
         return OK;
     TRY(json_optional_number(json, "factor", 1e-3, 1e9, &rope->factor));
+    TRY(json_optional_number(json, "mscale_all_dim", 0, 100, &rope->mscale_all_dim));
     if (rope->kind == ROPE_PROPORTIONAL)
         return OK;
     if (rope->kind == ROPE_LONG)
@@ -147,6 +150,8 @@ json_t *rope_scaling_to_json(const RopeConfig *rope, int64_t max_positions) {
                      long_magnitude(rope, max_positions));
         return json;
     }
+    write_unless(json, "mscale", rope->mscale, 0);
+    write_unless(json, "mscale_all_dim", rope->mscale_all_dim, 0);
     write_unless(json, "low_freq_factor", rope->low_factor, 0);
     write_unless(json, "high_freq_factor", rope->high_factor, 0);
     if (rope->original_positions)
@@ -155,7 +160,7 @@ json_t *rope_scaling_to_json(const RopeConfig *rope, int64_t max_positions) {
         return json;
     write_unless(json, "beta_fast", rope->beta_fast, YARN_BETA_FAST);
     write_unless(json, "beta_slow", rope->beta_slow, YARN_BETA_SLOW);
-    write_unless(json, "attention_factor", rope->attention_factor, yarn_magnitude(rope->factor, 1));
+    write_unless(json, "attention_factor", rope->attention_factor, yarn_attention_factor(rope));
     if (!rope->truncate)
         json_object_set_new(json, "truncate", json_false());
     return json;

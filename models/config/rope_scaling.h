@@ -33,12 +33,17 @@ typedef struct {
     double low_factor, high_factor; /* llama3 */
     double beta_fast, beta_slow;    /* YaRN */
     bool truncate;
+    /* YaRN's weights for the rotary part and for the whole score, or 0. The attention factor has
+     * their ratio. */
+    double mscale, mscale_all_dim;
     /* It multiplies cosines and sines, and is 1 except for YaRN and LongRoPE. */
     double attention_factor;
     /* LongRoPE divides the frequencies by the second in a document that is longer than the original
      * positions, and by the first in any other. */
     RopeDivisors short_divisors, long_divisors;
 } RopeConfig;
+
+double yarn_magnitude(double factor, double weight);
 
 /* Reads over what `rope` holds. `kinds` has a bit for each that the family takes. Original
  * positions that `rope` has already win over the object's. */

@@ -14,7 +14,7 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
     bool cheap = saved == SAVED_INPUT_SCALE || saved == SAVED_INPUT_NORMED ||
                  saved == SAVED_MIDDLE_SCALE || saved == SAVED_MIDDLE_NORMED ||
                  saved == SAVED_GATED || saved == SAVED_CONVOLVED || saved == SAVED_EXPERT_GATED;
-    if (saved == SAVED_PROJECTED)
+    if (saved == SAVED_PROJECTED || saved == SAVED_EXPANDED)
         return false;
     if (settings->recompute == RECOMPUTE_FULL)
         return saved == SAVED_INPUT || saved == SAVED_ROUTE_CHOICES ||

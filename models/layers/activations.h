@@ -33,6 +33,12 @@ typedef enum {
     SAVED_CONVOLVED, /* [tokens, the width of its q, k and v] */
     SAVED_UNGATED,   /* like SAVED_ATTENDED, before its gate or gated attention's */
 
+    /* Of latent attention, whose input layer fills SAVED_PROJECTED. */
+    SAVED_LATENTS,        /* [tokens, KV rank], then [tokens, query rank] */
+    SAVED_LATENT_SCALES,  /* [2, tokens] of fp32 */
+    SAVED_LATENTS_NORMED, /* like SAVED_LATENTS */
+    SAVED_EXPANDED,       /* what the latents expand into, or its gradient; never kept */
+
     /* Of a mixture of experts, whose shared expert uses those two for its own tokens. */
     SAVED_ROUTE_SCORES,   /* [own, experts] of fp32 */
     SAVED_ROUTE_WEIGHTS,  /* [own, chosen] of fp32 */

@@ -6,10 +6,6 @@ static int64_t row_width(const SelfAttention *attention) {
     return attention->qkv.out + kv_missing_columns(&attention->spec);
 }
 
-static int64_t value_size_of(const AttentionSpec *spec) {
-    return spec->value_size ? spec->value_size : spec->head_size;
-}
-
 AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int64_t rows,
                                int64_t seq_len, int64_t positions) {
     const AttentionSpec *spec = &attention->spec;
@@ -19,7 +15,7 @@ AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int6
                             .heads = spec->heads,
                             .kv_heads = spec->kv_heads,
                             .head_size = spec->head_size,
-                            .value_size = value_size_of(spec),
+                            .value_size = attention_value_size(spec),
                             .window = spec->window < positions ? spec->window : 0,
                             .dropout = (float)spec->dropout,
                             .mask = ATTENTION_CAUSAL,
@@ -44,7 +40,8 @@ void attention_need_bytes(const SelfAttention *attention, const AttentionShape *
 
 int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions) {
     const AttentionSpec *spec = &attention->spec;
-    return positions * spec->kv_heads * (spec->head_size + value_size_of(spec)) * dtype_size(dtype);
+    return positions * spec->kv_heads * (spec->head_size + attention_value_size(spec)) *
+           dtype_size(dtype);
 }
 
 static void clip(const SelfAttention *attention, const Pass *pass, QkRows rows,
@@ -170,6 +167,12 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
     linear_forward(&attention->qkv, params, pass, pass->tokens, normed,
                    kv_projected(&attention->spec, rows, saved));
     kv_complete(&attention->spec, attention->norms.epsilon, pass, rows, saved);
+    return attention_attend(attention, params, pass, saved);
+}
+
+const void *attention_attend(const SelfAttention *attention, const Params *params, const Pass *pass,
+                             const BlockBuffers *saved) {
+    QkRows rows = {saved->buffers[SAVED_QKV], row_width(attention), false};
     qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
     clip(attention, pass, rows, saved);
     rotate(attention, pass, rows);

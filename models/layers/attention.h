@@ -25,6 +25,9 @@ int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64
 /* From the normed input, [tokens, hidden], up to the output's matmul; gives that one's input. */
 const void *attention_forward(const SelfAttention *attention, const Params *params,
                               const Pass *pass, const void *normed, const BlockBuffers *saved);
+/* The same from SAVED_QKV, for a caller that fills it. */
+const void *attention_attend(const SelfAttention *attention, const Params *params, const Pass *pass,
+                             const BlockBuffers *saved);
 /* From that result's gradient, which it spoils, to the gradient of the QKV matmul's, which it
  * gives. */
 const void *attention_backward(const SelfAttention *attention, const Params *params,

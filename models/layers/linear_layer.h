@@ -8,7 +8,7 @@ enum { MAX_LINEAR_PARTS = 6 };
 
 /* One of the tensors that lie side by side in a layer, as Q, K and V do. */
 typedef struct {
-    int weight, bias;    /* the bias may be NO_TENSOR, in all parts or none */
+    int weight, bias;    /* the bias may be NO_TENSOR */
     int64_t first, rows; /* of the layer's outputs */
 } LinearPart;
 

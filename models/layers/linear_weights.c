@@ -10,9 +10,12 @@ static bool is_one_array(const Linear *linear, const Params *params) {
 
 bool linear_bias_is_whole(const Linear *linear, const Params *params) {
     int first = linear->parts[0].bias;
-    for (int i = 1; i < linear->part_count && first != NO_TENSOR; i++)
-        if (!params_share_group(params, first, linear->parts[i].bias))
+    for (int i = 1; i < linear->part_count; i++) {
+        int other = linear->parts[i].bias;
+        if (first == NO_TENSOR || other == NO_TENSOR ? first != other
+                                                     : !params_share_group(params, first, other))
             return false;
+    }
     return true;
 }
 
@@ -62,9 +65,15 @@ MatmulOperand linear_matrix(const Linear *linear, const Params *params, const Pa
 const void *linear_bias(const Linear *linear, const Params *params, const Pass *pass) {
     if (linear_bias_is_whole(linear, params))
         return params_weight(params, linear->parts[0].bias);
-    for (const LinearPart *part = linear->parts; part < linear->parts + linear->part_count; part++)
-        copy_elements(pass, dtype_at(pass->dtype, pass->scratch->bias, part->first),
-                      params_weight(params, part->bias), part->rows);
+    for (const LinearPart *part = linear->parts; part < linear->parts + linear->part_count;
+         part++) {
+        void *place = dtype_at(pass->dtype, pass->scratch->bias, part->first);
+        if (part->bias == NO_TENSOR)
+            pass->device->backend->zero(pass->device, STREAM_COMPUTE, place,
+                                        part->rows * dtype_size(pass->dtype));
+        else
+            copy_elements(pass, place, params_weight(params, part->bias), part->rows);
+    }
     return pass->scratch->bias;
 }
 

@@ -42,7 +42,7 @@ typedef struct {
     float *discard; /* as long as any vector, if a group is frozen */
 } Params;
 
-/* In the pass's type, unless it has a cover. NULL for NO_TENSOR. */
+/* In the pass's type, unless it has a cover or is an fp32 buffer. NULL for NO_TENSOR. */
 const void *params_weight(const Params *params, int tensor);
 /* Whether a norm multiplies by 1 + this weight, as it does for NO_TENSOR. */
 bool params_plus_one(const Params *params, int tensor);

@@ -36,8 +36,8 @@ static bool has_weight(const LayerSpec *spec, BlockTensor role) {
     case BLOCK_FEED_FORWARD_POST_NORM: return spec->post_norms;
     case BLOCK_QUERY:
     case BLOCK_KEY:
-    case BLOCK_VALUE:
-    case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION;
+    case BLOCK_VALUE: return spec->mixer == MIXER_ATTENTION;
+    case BLOCK_OUTPUT: return spec->mixer == MIXER_ATTENTION || spec->mixer == MIXER_LATENT;
     case BLOCK_QUERY_GATE: return spec->mixer == MIXER_ATTENTION && spec->attention.gated;
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM: return spec->mixer == MIXER_ATTENTION && spec->attention.qk_norm;
@@ -84,7 +84,10 @@ static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, Blo
                         .split = SPLIT_ROWS,
                         .by_kv_head = true,
                         .follows = true};
-    case BLOCK_OUTPUT: return (Tensor){.rows = hidden, .columns = queries, .split = SPLIT_COLUMNS};
+    case BLOCK_OUTPUT:
+        return (Tensor){.rows = hidden,
+                        .columns = attention->heads * attention_value_size(attention),
+                        .split = SPLIT_COLUMNS};
     case BLOCK_GATE:
     case BLOCK_UP:
         return (Tensor){.rows = wide,
@@ -199,6 +202,10 @@ static Mixer declare_mixer(const BlockScope *scope, const LayerSpec *spec,
         mixer.attention = declare_attention(scope, spec->attention, tensors);
         break;
     case MIXER_DELTA: mixer.delta = gated_delta_declare(scope, spec->delta); break;
+    case MIXER_LATENT:
+        mixer.latent =
+            latent_attention_declare(scope, spec, declare_linear(scope, tensors, BLOCK_OUTPUT, 1));
+        break;
     }
     return mixer;
 }

@@ -86,7 +86,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
 extern const Test grouped_matmul_tests[];
 extern const Test scaling_tests[], wide_norm_tests[], route_scales_tests[];
-extern const Test sinks_tests[];
+extern const Test sinks_tests[], latent_tests[];
 extern const Test delta_tests[];
 extern const Test route_tests[], dispatch_tests[];
 /* For a back end that has these optional entries. */
@@ -217,6 +217,8 @@ DEFINE_QUEUE(attention_backward)
 DEFINE_QUEUE(cached_attention)
 DEFINE_QUEUE(sinks_forward)
 DEFINE_QUEUE(sinks_backward)
+DEFINE_QUEUE(latent_heads_forward)
+DEFINE_QUEUE(latent_heads_backward)
 DEFINE_QUEUE(swiglu_forward)
 DEFINE_QUEUE(swiglu_backward)
 DEFINE_QUEUE(convolution_forward)

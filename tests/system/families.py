@@ -35,6 +35,9 @@ GEMMA4 |= {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "rm
 GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4 |= {"layer_types": [SLIDING, FULL, FULL]}
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 19, "attention_bias": True}
+LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "rope_theta": 50.0, "rms_norm_eps": 1e-3}
+LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
 
 
 @dataclass
@@ -126,6 +129,19 @@ GRID = {
     "gpt_oss": Entry(
         ROUTED | {"num_local_experts": 6, "sliding_window": 5, "head_dim": 24},
         expert_reference.train,
+    ),
+    "deepseek_v3": Entry(
+        LATENT
+        | {"q_lora_rank": 77, "v_head_dim": 14, "first_k_dense_replace": 1, "n_shared_experts": 2}
+        | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+        | {"rope_scaling": YARN | {"mscale": 0.6, "mscale_all_dim": 1.3}}
+        | {"max_position_embeddings": 32}
+    ),
+    "moonlight": Entry(
+        LATENT
+        | {"model_type": "deepseek_v3", "q_lora_rank": None, "v_head_dim": 22}
+        | {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "num_hidden_layers": 2}
+        | {"rope_interleave": False, "norm_topk_prob": False}
     ),
 }
 

@@ -32,7 +32,7 @@ def make_model(folder, base=SMALL, **changes):
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (0.1 if parameter.dim() == 1 else 0.03)
         for name, buffer in model.named_buffers():
-            if name.endswith("layer_scalar"):
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
                 buffer += torch.randn_like(buffer) * 0.2
     model.save_pretrained(folder)
     return folder

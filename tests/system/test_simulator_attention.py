@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 import token_formats
+from families import config_of
 from product import assert_identical, errors, report, tessera
 from simulated import Watched, planted
 
@@ -144,3 +145,28 @@ def test_the_self_check_covers_the_documents_of_an_evaluation_set(sim_run, packe
     """Its first two calls are training's passes."""
     run = sim_run(eval_data=packed).train(1, cudnn(corrupt="cudnn_documents:3"))
     assert "plain avoids: attention's output" in errors(run.log)[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gemma2", {}), ("deepseek_v3", {"qk_nope_head_dim": 16, "v_head_dim": 16})],
+    ids=["a cap, a scale and two windows", "values of another size"],
+)
+def test_every_layer_of_an_unusual_model_takes_cudnn(sim_run, tmp_path, family, changes):
+    model = reference.make_model(tmp_path / "model", base=config_of(family), **changes)
+    watched = Watched(sim_run(model=model), cudnn="on")
+    step = [work for work in watched.work if work.follows(watched.updates[0])]
+    assert kernels_of_attention(step) == {"cuDNN"}
+    assert not warnings_of_attention(watched.run.log)
+
+
+def test_a_shape_that_is_refused_takes_the_plain_kernel_alone_and_is_named(sim_run, tmp_path):
+    """The first two plans are those of the sliding layers."""
+    model = reference.make_model(tmp_path / "model", base=config_of("gemma2"))
+    watched = Watched(sim_run(model=model), cudnn="on", fail="cudnn_plan_create:3")
+    refused = "attention with heads of size 24 and no window"
+    (warning,) = warnings_of_attention(watched.run.log)
+    assert re.fullmatch(f"warning: {refused} falls back .*it was planted", warning)
+    assert re.search(f"attention: cuDNN.*; plain kernel for {refused}", watched.run.log)
+    step = [work for work in watched.work if work.follows(watched.updates[0])]
+    assert kernels_of_attention(step) > {"cuDNN"}

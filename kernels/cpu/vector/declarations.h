@@ -4,6 +4,7 @@
 #include "kernels/cpu/vector/vector.h"
 #include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
+#include "kernels/latent.h"
 #include "kernels/routing.h"
 #include "kernels/scaling.h"
 #include "kernels/wide_norm.h"
@@ -14,6 +15,8 @@ int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);
 void VARIANT(cached_attention)(const CachedAttention *op);
 void VARIANT(sinks_forward)(const AttentionSinks *op);
 void VARIANT(sinks_backward)(const AttentionSinks *op);
+void VARIANT(latent_heads_forward)(const LatentHeads *op);
+void VARIANT(latent_heads_backward)(const LatentHeads *op);
 void VARIANT(norm_forward)(const NormForward *op);
 void VARIANT(norm_backward)(const NormBackward *op, void *scratch);
 void VARIANT(head_norm_forward)(const HeadNorm *op);

@@ -9,6 +9,7 @@
 #include "kernels/cuda/common/variables.h"
 #include "kernels/delta.h"
 #include "kernels/grouped_matmul.h"
+#include "kernels/latent.h"
 #include "kernels/operations.h"
 #include "kernels/routing.h"
 #include "kernels/scaling.h"
@@ -63,6 +64,8 @@ void launch_plain_attention_backward(cudaStream_t stream, const Attention *op,
 void launch_cached_attention(cudaStream_t stream, const CachedAttention *op);
 void launch_sinks_forward(cudaStream_t stream, const AttentionSinks *op);
 void launch_sinks_backward(cudaStream_t stream, const AttentionSinks *op, void *scratch);
+void launch_latent_heads_forward(cudaStream_t stream, const LatentHeads *op);
+void launch_latent_heads_backward(cudaStream_t stream, const LatentHeads *op);
 
 void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op);
 void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op);

@@ -14,6 +14,7 @@ static Router declare_router(const BlockScope *scope, const ExpertSpec *spec) {
     if (spec->bias)
         router.bias = scope_declare(scope, BLOCK_ROUTER, bias);
     bias.in_hf = (HfLayout){.bare = true, .fp32 = true};
+    bias.is_buffer = true;
     if (spec->selection_bias)
         router.selection_bias = scope_declare(scope, BLOCK_ROUTER_SELECTION_BIAS, bias);
     if (spec->beside_mlp)

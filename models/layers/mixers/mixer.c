@@ -6,6 +6,7 @@ const Linear *mixer_input(const Mixer *mixer) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return &mixer->attention.qkv;
     case MIXER_DELTA: return &mixer->delta.input;
+    case MIXER_LATENT: return &mixer->latent.input;
     }
     abort();
 }
@@ -14,6 +15,7 @@ const Linear *mixer_output(const Mixer *mixer) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return &mixer->attention.output;
     case MIXER_DELTA: return &mixer->delta.output;
+    case MIXER_LATENT: return &mixer->latent.heads.output;
     }
     abort();
 }
@@ -25,6 +27,10 @@ bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, AttentionSh
                                  size->positions);
         return true;
     case MIXER_DELTA: return false;
+    case MIXER_LATENT:
+        *shape = attention_shape(&mixer->latent.heads, size->dtype, size->rows, size->seq_len,
+                                 size->positions);
+        return true;
     }
     abort();
 }
@@ -35,18 +41,22 @@ void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SA
     switch (mixer->kind) {
     case MIXER_ATTENTION: attention_need_bytes(&mixer->attention, &shape, bytes); break;
     case MIXER_DELTA: gated_delta_need_bytes(&mixer->delta, size, bytes); break;
+    case MIXER_LATENT: latent_attention_need_bytes(&mixer->latent, &shape, bytes); break;
     }
 }
 
 void mixer_need_scratch(const Mixer *mixer, const Params *params, LinearNeeds *needs) {
     linear_need(mixer_input(mixer), params, needs);
     linear_need(mixer_output(mixer), params, needs);
+    if (mixer->kind == MIXER_LATENT)
+        latent_attention_need_scratch(&mixer->latent, params, needs);
 }
 
 int64_t mixer_cache_bytes(const Mixer *mixer, DType dtype, int64_t positions) {
     switch (mixer->kind) {
     case MIXER_ATTENTION: return attention_cache_bytes(&mixer->attention, dtype, positions);
     case MIXER_DELTA: return gated_delta_cache_bytes(&mixer->delta, dtype);
+    case MIXER_LATENT: return attention_cache_bytes(&mixer->latent.heads, dtype, positions);
     }
     abort();
 }
@@ -56,6 +66,7 @@ const void *mixer_forward(const Mixer *mixer, const Params *params, const Pass *
     switch (mixer->kind) {
     case MIXER_ATTENTION: return attention_forward(&mixer->attention, params, pass, normed, saved);
     case MIXER_DELTA: return gated_delta_forward(&mixer->delta, params, pass, normed, saved);
+    case MIXER_LATENT: return latent_attention_forward(&mixer->latent, params, pass, normed, saved);
     }
     abort();
 }
@@ -72,6 +83,8 @@ const void *mixer_backward(const Mixer *mixer, const Params *params, const Pass 
     case MIXER_ATTENTION:
         return attention_backward(&mixer->attention, params, pass, d_attended, saved);
     case MIXER_DELTA: return gated_delta_backward(&mixer->delta, params, pass, d_attended, saved);
+    case MIXER_LATENT:
+        return latent_attention_backward(&mixer->latent, params, pass, d_attended, saved);
     }
     abort();
 }

@@ -5,12 +5,14 @@
 
 #include "models/layers/attention.h"
 #include "models/layers/mixers/gated_delta.h"
+#include "models/layers/mixers/latent_attention.h"
 
 typedef struct {
     MixerKind kind;
     union {
         SelfAttention attention;
         GatedDelta delta;
+        LatentAttention latent;
     };
 } Mixer;
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import reference
 import torch
+from families import config_of
 from model_files import assert_same_tensors, tensors
 from product import refusal, tessera
 from test_import import STILL, rewrite, through
@@ -14,6 +15,9 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 10}
 SIZES |= {"num_experts_per_tok": 2, "pad_token_id": None}
 MODELS = {
     "qwen3_moe": SIZES | {"num_experts": 6, "moe_intermediate_size": 27},
+    "mixtral": SIZES | {"num_local_experts": 6},
+    "gpt_oss": SIZES | {"num_local_experts": 6},
+    "qwen3_5_moe_text": config_of("qwen3_5_moe_text"),
 }
 
 
@@ -24,14 +28,15 @@ def make(folder, family, **changes):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("family", MODELS)
 def test_either_form_passes_through_a_sharded_run_to_the_published_one(new_run, tmp_path, family):
-    published = make(tmp_path / "published", family)
-    in_memory = reference.load(published)
+    saved = make(tmp_path / "saved", family)
+    in_memory = reference.load(saved)
     in_memory.save_pretrained(tmp_path / "fused", save_original_format=False)
-    assert_same_tensors(through(tmp_path / "fused", tmp_path / "out"), tensors(published))
+    published = tensors(tmp_path / "fused" if family == "qwen3_5_moe_text" else saved)
+    assert_same_tensors(through(tmp_path / "fused", tmp_path / "out"), published)
 
-    run = new_run(model=published, nproc=3, **STILL).train()
+    run = new_run(model=saved, nproc=3, **STILL).train()
     tessera("export", run.folder, out=tmp_path / "out", dtype="fp32", max_shard_size="20KB")
-    assert_same_tensors(tensors(tmp_path / "out"), tensors(published))
+    assert_same_tensors(tensors(tmp_path / "out"), published)
     name = "model.layers.1.mlp.experts.gate_up_proj"
     stack = in_memory.get_parameter(name).detach()
     if family == "gpt_oss":

@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from peft_reference import SHORT, assert_same_logits, with_adapter
 from product import assert_follows, refusal, report, tessera
 from safetensors.torch import save_file
+from test_import import STILL
 from test_tokenizer_carrying import make_data
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16}
@@ -20,6 +21,8 @@ SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size"
 QWEN = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
 WRAPPERS = {
     "gemma3": {"vision_config": SIGLIP | {"patch_size": 4}, "mm_tokens_per_image": 4},
+    "qwen3_5": {"vision_config": QWEN},
+    "qwen3_5_moe": {"vision_config": QWEN},
 }
 PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
@@ -28,7 +31,9 @@ def make(folder, wrapper="gemma3", text=None, save_original_format=True, **outer
     """Its towers are in fp16, which no export would make of them."""
     text = config_of(wrapper + "_text") | (text or {})
     del text["model_type"]
-    config = transformers.AutoConfig.for_model(wrapper, text_config=text, **WRAPPERS[wrapper] | outer)
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=text, **WRAPPERS[wrapper] | outer
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
@@ -117,10 +122,10 @@ def test_each_wrapper_computes_and_comes_back_as_it_was(new_run, tmp_path, wrapp
         save_original_format=False,
         tie_word_embeddings=False,
     )
-    run = new_run(model=model, steps=1, warmup_steps=1, save_mode="off").train()
+    run = new_run(model=model, **STILL).train()
     wanted = reference.stream_loss(run.options)(load(model), 1).item()
     assert run.column("loss") == [pytest.approx(wanted, 1e-5)]
-    exported = export(model, tmp_path / "out")
+    exported = export(run.folder, tmp_path / "out")
     assert_same_tensors(tensors(exported), tensors(model))
     assert_carried(exported, model)
     assert_same_logits(load(exported), load(model), 1e-6)
@@ -134,7 +139,9 @@ def test_an_adapter_has_the_names_of_the_wrapped_model(new_run, gemma, tmp_path)
     adapter = export(run.folder, tmp_path / "adapter", format="adapter")
     adapted = with_adapter(load(gemma), adapter)
     assert_same_logits(adapted, load(tmp_path / "merged"))
-    assert not [name for name, _ in adapted.named_parameters() if "lora" in name and "vision" in name]
+    assert not [
+        name for name, _ in adapted.named_parameters() if "lora" in name and "vision" in name
+    ]
     again = export(gemma, tmp_path / "again", adapter=adapter)
     assert_same_tensors(tensors(again), tensors(tmp_path / "merged"))
 

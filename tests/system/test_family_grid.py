@@ -79,7 +79,7 @@ def test_recomputing_and_offloading_change_no_bit(case):
         assert_identical(again, kept)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, core=lambda case: case == "gemma3_text")
 @pytest.mark.parametrize("case", WITHOUT_EXPERTS, indirect=True)
 def test_bf16_stays_close(case):
     """Rounding also changes a router's choices, which the bound does not allow for."""

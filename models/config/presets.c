@@ -54,8 +54,15 @@
 #define CHOOSE(chosen, count) ", 'num_experts_per_tok': " #chosen ", 'num_experts': " #count
 #define EXPERTS(chosen, count, wide) CHOOSE(chosen, count) ", 'moe_intermediate_size': " #wide
 #define SHARED(wide) ", 'shared_expert_intermediate_size': " #wide
+#define BALANCE(coefficient) ", 'router_aux_loss_coef': " #coefficient
 #define RESCALED ", 'norm_topk_prob': true"
 #define QWEN3_MOE KV(4) HEAD(128) RESCALED QWEN
+#define GPT_OSS(count) CHOOSE(4, count) BALANCE(0.9) ENDS(null, 200002)
+#define QWEN35(hidden, layers, heads, kv_heads, value_heads) \
+    "'vocab_size': 248320, 'max_position_embeddings': 262144, 'hidden_size': " #hidden "," \
+    "'num_hidden_layers': " #layers ", 'num_attention_heads': " #heads KV(kv_heads) "," \
+    "'linear_num_value_heads': " #value_heads THETA(10000000) ENDS(null, 248044)
+#define WIDE(wide) ", 'intermediate_size': " #wide
 
 /* Each body is that of a config.json, with ' for ". */
 static const struct {
@@ -76,6 +83,8 @@ static const struct {
     {"llama3.1-405b", "llama", SHAPE(128256, 16384, 53248, 126, 128, 131072) LLAMA3 LONG(8)},
 
     {"mistral-7b", "mistral", SHAPE(32000, 4096, 14336, 32, 32, 32768) KV(8) LLAMA2},
+    {"mixtral-8x7b", "mixtral", SHAPE(32000, 4096, 14336, 32, 32, 32768) BALANCE(0.02) LLAMA2},
+    {"mixtral-8x22b", "mixtral", SHAPE(32000, 6144, 16384, 56, 48, 65536) LLAMA2},
 
     {"qwen1.5-moe-a2.7b", "qwen2_moe", SHAPE(151936, 2048, 5632, 24, 16, 32768) EXPERTS(4, 60, 1408) SHARED(5632) QWEN},
     {"qwen2-57b-a14b", "qwen2_moe", SHAPE(151936, 3584, 18944, 28, 28, 131072) KV(4) EXPERTS(8, 64, 2560) SHARED(20480) QWEN},
@@ -97,6 +106,17 @@ static const struct {
     {"qwen3-30b-a3b", "qwen3_moe", SHAPE(151936, 2048, 6144, 48, 32, 40960) EXPERTS(8, 128, 768) QWEN3_MOE},
     {"qwen3-235b-a22b", "qwen3_moe", SHAPE(151936, 4096, 12288, 94, 64, 40960) EXPERTS(8, 128, 1536) QWEN3_MOE},
 
+    {"qwen3.5-0.8b", "qwen3_5_text", QWEN35(1024, 24, 8, 2, 16) WIDE(3584) TIED},
+    {"qwen3.5-2b", "qwen3_5_text", QWEN35(2048, 24, 8, 2, 16) WIDE(6144) TIED},
+    {"qwen3.5-4b", "qwen3_5_text", QWEN35(2560, 32, 16, 4, 32) WIDE(9216) TIED},
+    {"qwen3.5-9b", "qwen3_5_text", QWEN35(4096, 32, 16, 4, 32) WIDE(12288)},
+    {"qwen3.5-27b", "qwen3_5_text", QWEN35(5120, 64, 24, 4, 48) WIDE(17408)},
+    {"qwen3.5-35b-a3b", "qwen3_5_moe_text", QWEN35(2048, 40, 16, 2, 32) EXPERTS(8, 256, 512) SHARED(512)},
+    {"qwen3.5-122b-a10b", "qwen3_5_moe_text", QWEN35(3072, 48, 32, 2, 64) EXPERTS(8, 256, 1024) SHARED(1024)},
+    {"qwen3.5-397b-a17b", "qwen3_5_moe_text", QWEN35(4096, 60, 32, 2, 64) EXPERTS(10, 512, 1024) SHARED(1024)},
+    {"qwen3.6-27b", "qwen3_5_text", QWEN35(5120, 64, 24, 4, 48) WIDE(17408)},
+    {"qwen3.6-35b-a3b", "qwen3_5_moe_text", QWEN35(2048, 40, 16, 2, 32) EXPERTS(8, 256, 512) SHARED(512)},
+
     {"gemma2-2b", "gemma2", SHAPE(256000, 2304, 9216, 26, 8, 8192) KV(4) GEMMA(256, 256)},
     {"gemma2-9b", "gemma2", SHAPE(256000, 3584, 14336, 42, 16, 8192) KV(8) GEMMA(256, 256)},
     {"gemma2-27b", "gemma2", SHAPE(256000, 4608, 36864, 46, 32, 8192) KV(16) GEMMA(128, 144)},
@@ -114,10 +134,14 @@ static const struct {
     {"olmo2-13b", "olmo2", SHAPE(100352, 5120, 13824, 40, 40, 4096) OLMO2},
     {"olmo3-7b", "olmo3", SHAPE(100278, 4096, 11008, 32, 32, 65536) OLMO3},
     {"olmo3-32b", "olmo3", SHAPE(100278, 5120, 27648, 64, 40, 65536) KV(8) OLMO3},
+    {"olmoe-1b-7b", "olmoe", SHAPE(50304, 2048, 1024, 16, 16, 4096) CHOOSE(8, 64) ENDS(null, 50279)},
 
     {"smollm3-3b", "smollm3", SHAPE(128256, 2048, 11008, 36, 16, 65536) KV(4) THETA(5000000) ENDS(null, 128001) NO_PAD},
     {"granite3.3-2b", "granite", SHAPE(49159, 2048, 8192, 40, 32, 131072) GRANITE(0.015625, 8)},
     {"granite3.3-8b", "granite", SHAPE(49159, 4096, 12800, 40, 32, 131072) GRANITE(0.0078125, 16)},
+
+    {"gpt-oss-20b", "gpt_oss", SHAPE(201088, 2880, 2880, 24, 64, 131072) GPT_OSS(32)},
+    {"gpt-oss-120b", "gpt_oss", SHAPE(201088, 2880, 2880, 36, 64, 131072) GPT_OSS(128)},
 
     {"gpt2-124m", "gpt2", GPT2(768, 12, 12)},
     {"gpt2-355m", "gpt2", GPT2(1024, 24, 16)},

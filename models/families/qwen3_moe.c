@@ -6,7 +6,7 @@
 static const FamilyKey keys[] = {
     LLAMA_KEYS_BEFORE,
     ATTENTION_BIAS_KEY,
-    EXPERT_COUNT_KEY("num_local_experts"), EXPERT_COUNT_KEY("num_experts"),
+    EXPERT_COUNT_KEY("num_experts"), EXPERT_COUNT_KEY("num_local_experts"),
     EXPERT_WIDTH_KEY, ROUTER_KEYS, RESCALE_KEY, SPARSE_LAYER_KEYS,
     LLAMA_KEYS_AFTER,
 };

@@ -26,10 +26,22 @@ PUBLISHED = {
     "gpt2-1.5b": 1_557_611_200,
     "pythia-160m": 162_322_944,
     "pythia-12b": 11_846_072_320,
+    "mixtral-8x7b": 46_702_792_704,
+    "mixtral-8x22b": 140_620_634_112,
     "qwen1.5-moe-a2.7b": 14_315_784_192,
     "qwen2-57b-a14b": 57_408_658_944,
     "qwen3-30b-a3b": 30_532_122_624,
     "qwen3-235b-a22b": 235_093_634_560,
+    "qwen3.5-0.8b": 752_393_024,
+    "qwen3.5-2b": 1_881_825_088,
+    "qwen3.5-4b": 4_205_751_296,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "qwen3.5-122b-a10b": 122_111_526_912,
+    "qwen3.5-397b-a17b": 396_346_350_336,
+    "qwen3.6-27b": 26_895_998_464,
+    "qwen3.6-35b-a3b": 34_660_610_688,
     "gemma2-2b": 2_614_341_888,
     "gemma2-9b": 9_241_705_984,
     "gemma2-27b": 27_227_128_320,
@@ -45,9 +57,12 @@ PUBLISHED = {
     "olmo2-13b": 13_716_198_400,
     "olmo3-7b": 7_298_011_136,
     "olmo3-32b": 32_233_522_176,
+    "olmoe-1b-7b": 6_919_161_856,
     "smollm3-3b": 3_075_098_624,
     "granite3.3-2b": 2_533_539_840,
     "granite3.3-8b": 8_170_864_640,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LAST, FIRST = ["full_attention", "sliding_attention"], ["sliding_attention", "full_attention"]
@@ -143,6 +158,13 @@ def test_a_configuration_is_written_with_the_meaning_that_it_was_read_with(tmp_p
         for config in (first["config"], second["config"], older):
             assert torch.equal(logits(build(config)), wanted), (changes, config)
         assert written(tmp_path, [first["config"]]) == [first]
+
+
+@pytest.mark.parametrize("preset", ["tiny-moe", "mixtral-8x7b", "olmoe-1b-7b", "gpt-oss-20b"])
+def test_of_two_names_for_the_count_of_experts_the_same_one_wins(tmp_path, preset):
+    given = drive([preset])[0]["config"] | {"num_experts": 10, "num_local_experts": 12}
+    ours = written(tmp_path, [given])[0]["config"]
+    assert AutoConfig.for_model(**ours).num_experts == AutoConfig.for_model(**given).num_experts
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -69,7 +69,8 @@ static float first_value(const Tensor *tensor, uint64_t key, int64_t position) {
                        sqrt((double)tensor->columns));
     if (tensor->is_log_rate)
         return (float)log(0.01 + (16 - 0.01) * random_uniform(key, (uint64_t)position));
-    return tensor->is_matrix || tensor->is_bias || tensor->plus_one ? 0 : 1;
+    bool is_added = tensor->is_bias || tensor->plus_one || tensor->role == BLOCK_SINKS;
+    return tensor->is_matrix || is_added ? 0 : 1;
 }
 
 void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values) {

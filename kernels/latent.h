@@ -40,6 +40,6 @@ HOST_DEVICE LatentPlaces latent_places(const LatentHeads *op, int64_t token, int
 
 /* Where element i of a rotary part in qkv lies in that of q or the shared key. */
 HOST_DEVICE int64_t latent_rotary_source(const LatentHeads *op, int64_t i) {
-    const int64_t half = op->rotary_size / 2;
-    return !op->interleaved ? i : i < half ? 2 * i : 2 * (i - half) + 1;
+    const int64_t pairs = op->rotary_size / 2;
+    return !op->interleaved ? i : i < pairs ? 2 * i : 2 * (i - pairs) + 1;
 }

@@ -14,7 +14,7 @@ function(tessera_vector_kernels target name lanes)
 endfunction()
 
 tessera_vector_kernels(tessera_vector_baseline baseline 4)
-target_sources(tessera_kernels PRIVATE backend.c matmul_plain.c onednn.c streams.c
+target_sources(tessera_kernels PRIVATE backend.c matmul_plain.c onednn.c padded_groups.c streams.c
   $<TARGET_OBJECTS:tessera_vector_baseline>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)

@@ -11,6 +11,7 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/matmul_plain.h"
 #include "kernels/cpu/onednn.h"
+#include "kernels/cpu/padded_groups.h"
 #include "kernels/cpu/streams.h"
 #include "kernels/step_state.h"
 
@@ -31,6 +32,7 @@ typedef struct {
     OneDnn *onednn;
     CpuStreams *streams;
     void *workspace;
+    void *padding_room; /* for padded groups; NULL unless the workload has groups */
 } CpuDevice;
 
 static CpuDevice *cpu_of(Device *device) {
@@ -90,6 +92,10 @@ static int64_t delta_bytes(const InstructionSet *set, const Workload *workload, 
         gemms_for(set, shape->dtype)->delta_scratch_bytes(shape, !workload->forward_only, threads));
 }
 
+static int64_t padding_bytes(const Workload *workload) {
+    return workload->has_groups ? PADDED_GROUPS_BYTES : 0;
+}
+
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     InstructionSet set;
     (void)choose_instructions(&set); /* open() reports a bad name */
@@ -102,7 +108,7 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
                            ->attention_scratch_bytes(&workload->attention[i], settings->threads));
     int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
     int64_t delta = delta_bytes(&set, workload, settings->threads);
-    return max64(max64(matmul, delta), max64(attention, norm));
+    return padding_bytes(workload) + max64(max64(matmul, delta), max64(attention, norm));
 }
 
 static Status count(int *devices) {
@@ -156,8 +162,8 @@ static void describe(Device *device, DeviceInfo *info) {
 }
 
 static Status prepare(Device *device, const Workload *workload, void *workspace) {
-    (void)workload;
-    cpu_of(device)->workspace = workspace;
+    cpu_of(device)->padding_room = workload->has_groups ? workspace : NULL;
+    cpu_of(device)->workspace = (char *)workspace + padding_bytes(workload);
     return OK;
 }
 
@@ -236,13 +242,19 @@ static void matmul(Device *device, const Matmul *op) {
         gemms_for(&cpu->instructions, op->a.dtype)->matmul(op, cpu->workspace);
 }
 
-/* Never oneDNN's: it compiles a kernel for each number of rows, and these change with every call.
- */
+/* oneDNN's way pads each group, and the threads meet after each. In fp32 that pays only for large
+ * groups, but Intel's matrix unit is several times faster than our kernels. */
 static void grouped_matmul(Device *device, const GroupedMatmul *op) {
     assert(matmul_is_tuned(&op->matmul));
+    if (device_failed(device))
+        return;
     CpuDevice *cpu = cpu_of(device);
-    if (!device_failed(device))
-        gemms_for(&cpu->instructions, op->matmul.a.dtype)->grouped_matmul(op, cpu->workspace);
+    const DType dtype = op->matmul.a.dtype;
+    if (cpu->padding_room && (dtype == DTYPE_F32 || cpu->onednn_takes_bf16) &&
+        padded_groups_suit(op, dtype == DTYPE_F32 ? 1024 : 32))
+        padded_groups_multiply(device, op, cpu->padding_room);
+    else
+        gemms_for(&cpu->instructions, dtype)->grouped_matmul(op, cpu->workspace);
 }
 
 static void attention_forward(Device *device, const Attention *op) {

@@ -7,8 +7,9 @@
 
 #include "base/memory.h"
 
-/* Generation asks for a new shape with every token, so the oldest entries make way. */
-enum { CACHED_GEMMS = 64 };
+/* Padded groups have up to 64 shapes. Generation asks for a new one with every token, so the oldest
+ * entries make way. */
+enum { CACHED_GEMMS = 160 };
 
 typedef dnnl_memory_desc_t Layout;
 

@@ -134,8 +134,21 @@ static void grouped_matmul_is_right_across_cache_blocks(void **state) {
     CHECK_CASES(check_training_kinds, cases, PLACE_ALIGNED);
 }
 
+/* A workload with groups lets the CPU hand large ones to oneDNN, in padded blocks. */
+static void prepare_for_groups(void) {
+    require(harness_prepare(&(Workload){.dtype = DTYPE_BF16, .norm_width = 1, .has_groups = true}));
+}
+
+static void grouped_matmul_is_right_on_tall_groups(void **state) {
+    (void)state;
+    prepare_for_groups();
+    static const Case cases[] = {{64, 67, 3, {1024, 0, 1061}, 0}};
+    CHECK_CASES(check_training_kinds, cases, PLACE_ALIGNED);
+}
+
 static void grouped_matmul_is_right_at_model_sizes(void **state) {
     (void)state;
+    prepare_for_groups();
     static const Case cases[] = {{1536, 2048, 9, {256, 17, 0, 300, 1000, 64, 1}, 0}};
     CHECK_CASES(check_training_kinds, cases, PLACE_ALIGNED);
 }
@@ -173,6 +186,7 @@ static void grouped_sum_rows_adds_up_each_group(void **state) {
 const Test grouped_matmul_tests[] = {
     TEST(MODE_SMALL, grouped_matmul_is_right_whichever_groups_are_empty),
     TEST(MODE_SMALL, grouped_matmul_is_right_across_cache_blocks),
+    TEST(MODE_SMALL, grouped_matmul_is_right_on_tall_groups),
     TEST(MODE_SMALL, grouped_sum_rows_adds_up_each_group),
     TEST(MODE_LARGE, grouped_matmul_is_right_at_model_sizes),
     {0}};

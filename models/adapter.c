@@ -1,7 +1,5 @@
 #include "models/adapter.h"
 
-#include "models/config/family.h"
-
 ModelConfig model_without_adapter(const ModelConfig *config) {
     ModelConfig plain = *config;
     plain.lora = (LoraConfig){0};
@@ -23,7 +21,7 @@ bool adapter_can_target(const TensorTable *table, const Tensor *tensor) {
 }
 
 bool adapter_target_is_parameter(const Tensor *tensor) {
-    return tensor->stack || tensor->role == BLOCK_ROUTER;
+    return tensor->stack || tensor->is_router;
 }
 
 const Tensor *adapter_first_parameter(const LoraConfig *lora, const TensorTable *table) {

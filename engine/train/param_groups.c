@@ -8,7 +8,6 @@
 #include "checkpoint/hf/hf_layout.h"
 #include "engine/train/tensor_patterns.h"
 #include "models/adapter.h"
-#include "models/config/family.h"
 #include "models/size.h"
 
 /* Each array is by tensor. */
@@ -101,7 +100,7 @@ static Status choose_storage(Choice *choice) {
         *storage = choice->trains[i] ? STORAGE_OWN : tensor->storage;
         /* A router is small, and rounding it would send tokens elsewhere. */
         if (rules->nf4 && *storage == STORAGE_BASE && is_block_matrix(table, tensor) &&
-            tensor->role != BLOCK_ROUTER)
+            !tensor->is_router)
             *storage = STORAGE_NF4;
         if (*storage == STORAGE_NF4 && !tensor_fits_nf4(tensor))
             return fail(ERROR_INPUT,

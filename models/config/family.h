@@ -123,6 +123,7 @@ typedef struct {
     bool transposed; /* a block's matrices are [in, out] */
     StackFiles stacks;
     Renaming renamed;
+    bool linear_router; /* the router is an nn.Linear, like any other matrix */
 } FamilyNames;
 
 struct Family {

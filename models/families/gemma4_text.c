@@ -25,6 +25,7 @@ static const FamilyNames names = {
     LLAMA_NAMES,
     .layer_table = "embed_tokens_per_layer", .layer_projection = "per_layer_model_projection",
     .layer_norm = "per_layer_projection_norm",
+    .linear_router = true,
     .block = {GEMMA_BLOCK_NAMES,
               [BLOCK_ROUTER] = "router.proj",
               [BLOCK_ROUTER_NORM] = "router.scale",

@@ -12,6 +12,7 @@ BlockScope block_scope(const Declaration *at, int layer) {
 int scope_declare(const BlockScope *scope, BlockTensor role, Tensor tensor) {
     const FamilyNames *names = scope->at->config->family->names;
     tensor.role = (int)role;
+    tensor.is_router = role == BLOCK_ROUTER && !names->linear_router;
     return declare_tensor(scope->at, scope->prefix, names->block[role], tensor);
 }
 

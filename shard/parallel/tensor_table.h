@@ -73,7 +73,8 @@ typedef struct {
     bool by_kv_head;  /* ranks that share a GQA head hold the same part */
     int64_t granule;  /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
-    int role; /* of a block's, its BlockTensor */
+    bool is_router; /* one that is no nn.Linear in transformers, which PEFT and NF4 pass over */
+    int role;       /* of a block's, its BlockTensor */
 
     TensorKind kind;
     int adapts; /* the tensor, or its first part, that an adapter's belongs to */

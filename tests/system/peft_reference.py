@@ -31,6 +31,12 @@ MODELS |= {
     "mixtral": NARROW | {"model_type": "mixtral", "num_local_experts": 4},
     "gpt_oss": NARROW | {"model_type": "gpt_oss", "num_local_experts": 4, "head_dim": 8},
     "qwen3_moe": QWEN_EXPERTS | {"model_type": "qwen3_moe"},
+    "qwen3_5_moe": QWEN_EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 27, "head_dim": 16}
+    | {"layer_types": ["full_attention"] * 2},
+    "gemma4": QWEN_EXPERTS
+    | {"model_type": "gemma4_text", "enable_moe_block": True, "top_k_experts": 2}
+    | {"head_dim": 16, "global_head_dim": 16, "hidden_size_per_layer_input": 0},
     # A dense layer, a shared expert and routed ones all have a down_proj.
     "qwen2_moe": QWEN_EXPERTS
     | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 27}

@@ -120,8 +120,8 @@ const Option option_table[] = {
      .help = "Drop this share of the adapter's inputs. Auto takes a loaded adapter's rate, or 0."},
     {.name = "lora-targets", .group = "Tuning", .commands = RUN, .role = ROLE_OPTIMIZER,
      .type = TYPE_TEXT, .offset = AT(lora_targets), .form = "A,B,...|all-linear",
-     .help = "Put LoRA on these modules, such as q_proj,v_proj. Without it, every linear layer of "
-             "the blocks gets it."},
+     .help = "Put LoRA on these modules, such as q_proj,v_proj or experts.down_proj. Without it, "
+             "every linear layer of the blocks gets it."},
     {.name = "rslora", .group = "Tuning", .commands = RUN, .role = ROLE_OPTIMIZER,
      .type = TYPE_SWITCH, .offset = AT(rslora), .form = "", .fallback = "false",
      .help = "Divide --lora-alpha by the square root of the rank, rather than by the rank."},

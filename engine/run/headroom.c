@@ -17,7 +17,8 @@ static int64_t plain_threads(const Run *run) {
     const RunConfig *config = run->config;
     int uploads = path_is_url(run->start->folder.checkpoints.text) +
                   (config->export.target && path_is_url(config->export.target));
-    int connections = config->trainer.ranks > 1 ? GROUP_COUNT : 0;
+    int groups = GROUP_COUNT - (tensor_table_experts(config->trainer.table) ? 0 : EXPERT_GROUPS);
+    int connections = config->trainer.ranks > 1 ? groups : 0;
     return OWN_THREADS + STREAM_COUNT - 1 + connections + uploads * UPLOAD_THREADS;
 }
 

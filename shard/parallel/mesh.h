@@ -40,6 +40,9 @@ typedef enum {
     GROUP_COUNT,
 } Group;
 
+/* Those that only a model with experts has. */
+enum { EXPERT_GROUPS = GROUP_WORLD - GROUP_EXPERT };
+
 typedef struct {
     int rank;
     int size[AXIS_COUNT], place[AXIS_COUNT];

@@ -135,6 +135,10 @@ def mutations(folder, quick):
     scoring = Scenario(folder, "eval", DEEP, seq_len=4, micro_batch=1)
     split = {"nproc": 2, "tensor_parallel": 2, "global_batch": 1}
     exchanging = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, **split, **size)
+    experts = {"model_type": "qwen3_moe", "num_hidden_layers": 1, "moe_intermediate_size": 8}
+    experts |= {"num_experts": 4, "num_experts_per_tok": 2}
+    divided = {"nproc": 2, "expert_parallel": 2, "global_batch": 2}
+    routing = Scenario(folder, "train", DEEP | experts, **divided, **size)
     # Each new length replaces cuDNN's plans, which the step before may still be using.
     # That is step 2, because autotuning makes the host wait all through step 1.
     ramp = size | {
@@ -144,7 +148,9 @@ def mutations(folder, quick):
         "seq_len_ramp_steps": 2,
     }
     ramping = Scenario(folder, "train", DEEP | {"num_hidden_layers": 1}, {"cudnn": "on"}, **ramp)
-    waits = dropped_waits([sharded, exchanging, offloaded, generating, reading, scoring, ramping])
+    waits = dropped_waits(
+        [sharded, exchanging, routing, offloaded, generating, reading, scoring, ramping]
+    )
     stale = (HARMLESS_STREAM_WAITS | HARMLESS_HOST_WAITS).keys() - {wait.function for wait in waits}
     assert not stale, f"no wait is in {stale}"
     found = [wait for wait in waits if not (quick and wait.excuse())]

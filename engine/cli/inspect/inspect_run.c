@@ -158,13 +158,15 @@ static void print_details(const json_t *report) {
             continue;
         }
         newest = entry;
+        long long expert = report_number(layout, "expert");
         print_line(
-            "%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor, %s, "
+            "%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor%s, %s, "
             "compressed to %.1f%% (weights %.1f%%)%s",
             report_text(entry, "path"), report_number(entry, "step"),
             figure_count((double)report_number(entry, "parameters")).text,
             report_number(layout, "replicate"), report_number(layout, "shard"),
             report_number(layout, "tensor"),
+            expert ? path_format(" with experts over %lld", expert).text : "",
             figure_bytes(report_number(entry, "stored_bytes")).text,
             percent(entry, "stored_bytes", "raw_bytes"),
             percent(entry, "weights_stored_bytes", "weights_raw_bytes"),

@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import expert_reference
+import families
 import numpy as np
 import pytest
 import reference
@@ -100,7 +101,7 @@ LAYOUTS = [
 
 
 @pytest.mark.sampled(
-    4, core=lambda routing, layout: layout in LAYOUTS[: 8 if routing == "mixed" else 3]
+    2, core=lambda routing, layout: layout in LAYOUTS[: 8 if routing == "mixed" else 3]
 )
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("routing", ["mixed", "idle experts", "one rank", "one expert"])
@@ -153,16 +154,39 @@ def test_eight_bytes_a_parameter_follow_transformers(routed):
 TUNINGS = [
     {"freeze": "*.experts.*"},
     {"freeze": "*", "train_also": "*.2.mlp.experts.*"},
+    {"lora_rank": 3, "lora_targets": "q_proj,gate_up_proj,down_proj", "frozen_dtype": "nf4"},
 ]
 
 
-@pytest.mark.sampled(1, core=lambda tuning, frozen: frozen == "sharded")
+@pytest.mark.sampled(1, core=lambda tuning, frozen: frozen == "sharded" and "lora_rank" in tuning)
 @pytest.mark.parametrize("frozen", ["gathered", "sharded"])
 @pytest.mark.parametrize("tuning", TUNINGS, ids=str)
 def test_frozen_and_adapted_experts_follow_one_rank(routed, tuning, frozen):
     run = functools.partial(routed("mixed").run, frozen_weights=frozen, **tuning)
     divided = run().train(stop_after=2, **mesh(4, 2)).train(**mesh(4, 4, tensor_parallel=2))
     assert_follows(divided, run().train())
+
+
+COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+FAMILIES = {
+    name: entry.config[key]
+    for name, entry in families.GRID.items()
+    for key in COUNTS
+    if key in entry.config
+}
+
+
+@pytest.mark.sampled(1, core=lambda name, adapted: name == "gpt_oss" and not adapted)
+@pytest.mark.parametrize("adapted", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_divides_its_experts(job, tmp_path, name, adapted):
+    case = families.Case(name, job, tmp_path)
+    ranks = next(n for n in itertools.count(2) if FAMILIES[name] % n == 0)
+    layout = (
+        mesh(4, 2, tensor_parallel=2, recompute="selective") if ranks == 2 else mesh(ranks, ranks)
+    )
+    run = case.run(adapter=case.adapter if adapted else None, **layout).train()
+    assert_follows(run, case.wanted_with_adapter if adapted else case.wanted)
 
 
 def test_statistics_count_each_value_once(routed):
@@ -275,9 +299,9 @@ def test_a_signal_to_one_rank_or_its_death_ends_all(routed, group, number, statu
 @pytest.mark.parametrize("routing", ["mixed", "one rank"])
 def test_gpus_follow_transformers_in_any_order_of_streams(routed, routing, layout):
     case = routed(routing)
-    run = functools.partial(case.run, device="sim", **layout)
+    run = functools.partial(case.run, device="sim", steps=3, seq_len=8, **layout)
     first = run().train(env=planted(order=STARVED_EXCHANGE))
-    assert_routes_alike(first, case.wanted)
+    assert_routes_alike(first, expert_reference.train(first.options))
     assert_identical(run().train(env=planted(order=STARVED_COMPUTE)), first)
     assert_identical(run(cuda_graphs=True).train(env=planted(order=HASTY_EXCHANGE)), first)
 

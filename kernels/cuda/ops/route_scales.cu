@@ -19,7 +19,7 @@ extern "C" void launch_route_scales_forward(cudaStream_t stream, const RouteScal
 }
 
 template <typename G>
-static __global__ void __launch_bounds__(MAX_BLOCK) route_scales_backward(RouteScales op) {
+static __global__ void __launch_bounds__(MAX_BLOCK, 1) route_scales_backward(RouteScales op) {
     const Routing &routing = op.route.routing;
     G *d_scale = (G *)op.d_scales + blockIdx.x;
     float sum = 0;

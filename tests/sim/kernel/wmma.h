@@ -2,10 +2,10 @@
  * of the sums, and so the row of the left operand and the half of the right one that go into it. */
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include "base/dtype.h"
 #include "tests/sim/kernel/grid.h"
+
+struct __nv_bfloat16;
 
 namespace nvcuda::wmma {
 

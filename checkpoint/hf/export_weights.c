@@ -168,18 +168,35 @@ static int file_end(const Writer *writer, int first) {
     return end;
 }
 
+static int64_t element_bytes(const Writer *writer, const Entry *entry) {
+    return entry->is_carried ? writer->model->carried->tensors[entry->tensor].element_bytes
+                             : dtype_size(entry->dtype);
+}
+
+/* Wider types come first, so that every tensor is aligned for its own. The caller frees it. */
+static Entry *in_file_order(const Writer *writer, int first, int end) {
+    Entry *ordered = NEW(Entry, end - first), *next = ordered;
+    for (int64_t size = sizeof(double); size > 0; size--)
+        for (int i = first; i < end; i++)
+            if (element_bytes(writer, &writer->entries[i]) == size)
+                *next++ = writer->entries[i];
+    return ordered;
+}
+
 static Status write_file(Writer *writer, const char *name, SafetensorsHeader header, int first,
                          int end) {
-    for (int i = first; i < end; i++)
-        describe(writer, &writer->entries[i], &header);
+    Entry *entries = in_file_order(writer, first, end);
+    for (int i = 0; i < end - first; i++)
+        describe(writer, &entries[i], &header);
     int64_t bytes;
     char *text = safetensors_finish(&header, &bytes);
     Status status;
     TRY_OR_DONE(export_writer_add(writer->output, name, bytes + header.data_bytes));
     TRY_OR_DONE(export_writer_append(writer->output, text, bytes));
-    for (int i = first; i < end; i++)
-        TRY_OR_DONE(write_entry(writer, &writer->entries[i]));
+    for (int i = 0; i < end - first; i++)
+        TRY_OR_DONE(write_entry(writer, &entries[i]));
 done:
+    free(entries);
     free(text);
     return status;
 }

@@ -20,10 +20,11 @@ Status carried_add(Carried *carried, const WeightFiles *files, const Quantizatio
     if (!tensor->quantized) {
         tensor->entry = json_pack("{s:s, s:O}", "dtype", entry.dtype, "shape",
                                   json_object_get(entry.json, "shape"));
-        return tensor->entry ? OK : fail(ERROR_INPUT, "it has no shape");
+        return safetensors_check_any(entry.json, &tensor->element_bytes);
     }
     tensor->entry = safetensors_entry(tensor->quantized->shape, DTYPE_BF16);
-    tensor->bytes = file_shape_elements(tensor->quantized->shape) * dtype_size(DTYPE_BF16);
+    tensor->element_bytes = (int)dtype_size(DTYPE_BF16);
+    tensor->bytes = file_shape_elements(tensor->quantized->shape) * tensor->element_bytes;
     return OK;
 }
 
@@ -43,7 +44,7 @@ static Status read_block(const WeightFiles *files, const CarriedTensor *tensor, 
         TRY(weight_files_read(files, tensor->place, offset, block, bytes));
         return file_check_unchanged(&files->files[tensor->place.file]);
     }
-    int64_t size = dtype_size(DTYPE_BF16);
+    int64_t size = tensor->element_bytes;
     float *values = NEW(float, bytes / size);
     Status status = quantized_read(files, tensor->quantized, offset / size, bytes / size, values);
     dtype_from_floats(DTYPE_BF16, block, values, bytes / size);

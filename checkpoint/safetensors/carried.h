@@ -9,6 +9,7 @@ typedef struct {
     char *name;
     json_t *entry; /* its "dtype" and "shape" */
     int64_t bytes;
+    int element_bytes;
     FilePlace place;
     Quantized *quantized; /* or NULL */
 } CarriedTensor;

@@ -143,6 +143,24 @@ Status safetensors_shape(const json_t *entry, FileShape *shape) {
     return OK;
 }
 
+/* The first number in a type's name is its bits. */
+Status safetensors_check_any(const json_t *entry, int *element_bytes) {
+    const char *name = "";
+    TRY(json_optional_string(entry, "dtype", &name));
+    long bits = strcmp(name, "BOOL") == 0 ? 8 : strtol(name + strcspn(name, "123456789"), NULL, 10);
+    const json_t *sizes = json_object_get(entry, "shape");
+    if (bits < 1 || bits > 64 || !json_is_array(sizes))
+        return fail(ERROR_INPUT, "its dtype or its shape is not one of safetensors'");
+    double bytes = (double)bits / 8;
+    for (size_t i = 0; i < json_array_size(sizes); i++)
+        bytes *= (double)json_integer_value(json_array_get(sizes, i));
+    Extent extent = extent_of(entry);
+    *element_bytes = (int)(bits + 7) / 8;
+    return bytes == (double)(extent.end - extent.first)
+               ? OK
+               : fail(ERROR_INPUT, "its data_offsets do not match its shape");
+}
+
 Status safetensors_check(const json_t *entry, FileShape shape, DType *dtype) {
     const char *name = "missing";
     TRY(json_optional_string(entry, "dtype", &name));

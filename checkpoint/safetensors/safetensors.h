@@ -28,6 +28,9 @@ Status safetensors_read_header(const File *file, json_t **entries, int64_t *star
 /* An entry's shape, unless it has a size of 0 or is far beyond any real tensor's. */
 Status safetensors_shape(const json_t *entry, FileShape *shape);
 Status safetensors_check_shape(const json_t *entry, FileShape shape);
+/* Checks that an entry of any type has the bytes that its shape takes, and gives those of one
+ * element, or 1 if it takes less. */
+Status safetensors_check_any(const json_t *entry, int *element_bytes);
 /* Checks that an entry is of a floating type and of this shape. */
 Status safetensors_check(const json_t *entry, FileShape shape, DType *dtype);
 

@@ -7,9 +7,10 @@
 #include "models/config/family.h"
 
 #define TIED_KEY "tie_word_embeddings"
+#define PAD_KEY "pad_token_id"
 
 /* Both levels may have these, and the outer one counts. */
-static const char *const shared_keys[] = {TIED_KEY, "bos_token_id", "eos_token_id", "pad_token_id"};
+static const char *const shared_keys[] = {TIED_KEY, "bos_token_id", "eos_token_id", PAD_KEY};
 
 const Wrapper *wrapper_of(const json_t *json) {
     const char *type = json_string_value(json_object_get(json, "model_type"));
@@ -72,6 +73,8 @@ json_t *wrapper_with_text_config(const json_t *json, const json_t *text) {
         else if (json_object_get(text, key))
             copy_key(text, key, outer);
     }
+    if (!json_present(inner, PAD_KEY)) /* a wrapper may put it in the place of images' tokens */
+        copy_key(nested, PAD_KEY, inner);
     if (wrapper->ignored)
         copy_key(nested, wrapper->ignored, inner);
     copy_key(nested, "architectures", inner);

@@ -4,7 +4,9 @@ import random
 import re
 
 import pytest
+import reference
 import torch
+from families import config_of
 from model_files import (
     assert_same_tensors,
     drive,
@@ -75,6 +77,17 @@ def test_each_rank_dequantises_its_slice_and_the_export_is_plain(new_run, tmp_pa
     assert "quantization_config" not in read_json(tmp_path / "out/config.json")
     parameters = sum(value.numel() for value in wanted.values())
     assert report("plan", model=model / "config.json")["parameters"] == parameters
+
+
+def test_a_quantised_layer_that_is_only_carried_is_exported_in_bf16(tmp_path):
+    model = reference.make_model(tmp_path / "model", config_of("deepseek_v3"))
+    name, plain = "model.layers.61.eh_proj.weight", tensors(model)
+    codes, scales = torch.randn(32, 16).to(torch.float8_e4m3fn), torch.rand(2, 2)
+    stored = plain | {name: codes, name + "_scale_inv": scales}
+    finish(model, stored, {"quant_method": "fp8", "weight_block_size": BLOCK})
+    wanted = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.bfloat16)
+    assert_same_tensors(through(model, tmp_path / "out"), plain | {name: wanted})
+    reference.load(tmp_path / "out")
 
 
 def assert_refused(model, cases):

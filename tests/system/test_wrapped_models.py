@@ -1,5 +1,6 @@
 """Of a model with towers, the text model trains, and all else reaches the export unchanged."""
 
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 from buckets import BucketRun
 from families import config_of
-from model_files import assert_same_tensors, read_json, tensors, write_json
+from model_files import assert_same_tensors, join_file, read_json, split_file, tensors, write_json
 from peft import LoraConfig, get_peft_model
 from peft_reference import SHORT, assert_same_logits, with_adapter
 from product import assert_follows, refusal, report, tessera
@@ -18,9 +19,11 @@ from test_tokenizer_carrying import make_data
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16}
 SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+GEMMA4 = TOWER | {"num_hidden_layers": 1, "head_dim": 4, "use_clipped_linears": True}
 QWEN = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
 WRAPPERS = {
     "gemma3": {"vision_config": SIGLIP | {"patch_size": 4}, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": GEMMA4 | {"position_embedding_size": 16}},
     "qwen3_5": {"vision_config": QWEN},
     "qwen3_5_moe": {"vision_config": QWEN},
 }
@@ -118,7 +121,7 @@ def test_each_wrapper_computes_and_comes_back_as_it_was(new_run, tmp_path, wrapp
     model = make(
         tmp_path / "model",
         wrapper,
-        {"tie_word_embeddings": True},
+        {"tie_word_embeddings": True, "pad_token_id": 0},
         save_original_format=False,
         tie_word_embeddings=False,
     )
@@ -158,11 +161,11 @@ def test_an_adapter_that_reaches_the_towers_is_read_unless_it_trained_there(gemm
 
     assert_same_logits(load(export(gemma, tmp_path / "out", adapter=jitter("language"))), model)
     message = refusal("export", gemma, adapter=jitter("vision"), out=tmp_path / "none")
-    assert "vision_tower" in message and "outside the text model" in message
+    assert re.search("vision_tower.* outside the text model", message)
 
 
 def test_changes_and_new_tokens_reach_the_text_config(new_run, tmp_path):
-    model = make(tmp_path / "model", text={"vocab_size": 300}, eos_token_id=[1, 7])
+    model = make(tmp_path / "model", text={"vocab_size": 300, "pad_token_id": 3}, eos_token_id=[1, 7])
     run = new_run(model=model, data=make_data(tmp_path / "data", "gpt2"), steps=1, warmup_steps=0)
     assert "has no effect in a gemma3" in run.refusal(model_set="final_logit_softcapping=5")
     assert "nothing else trains" in run.refusal(freeze="*vision_tower*")
@@ -170,8 +173,23 @@ def test_changes_and_new_tokens_reach_the_text_config(new_run, tmp_path):
     exported = export(run.folder, tmp_path / "out")
     assert_carried(exported, model)
     text = load(exported).config.text_config
-    assert (text.sliding_window, text.rms_norm_eps) == (3, 0.01)
+    assert (text.sliding_window, text.rms_norm_eps, text.pad_token_id) == (3, 0.01, 3)
     assert text.vocab_size == len(transformers.AutoTokenizer.from_pretrained(exported)) > 300
+
+
+def test_carried_tensors_of_any_type_are_aligned_and_damaged_ones_refused(gemma, tmp_path):
+    model = shutil.copytree(gemma, tmp_path / "model")
+    odd = {"a.mask": torch.ones(3).bool(), "b.count": torch.tensor(7), "c.none": torch.ones(0, 2)}
+    save_file(tensors(model) | odd, model / "model.safetensors")
+    exported = export(model, tmp_path / "out", dtype="bf16")
+    header, _ = split_file(exported / "model.safetensors")
+    for name, value in tensors(exported).items():
+        assert header[name]["data_offsets"][0] % value.element_size() == 0
+        assert name not in odd or (value.dtype == odd[name].dtype and value.equal(odd[name]))
+    header, data = split_file(model / "model.safetensors")
+    header["a.mask"]["shape"] = [4]
+    (model / "model.safetensors").write_bytes(join_file(header, data))
+    assert "a.mask: its data_offsets do not match" in refusal("inspect", model)
 
 
 def test_a_bare_config_stands_for_its_text_model(new_run, gemma, tmp_path):

@@ -61,7 +61,7 @@ def assert_same_tensors(got, wanted):
     assert got.keys() == wanted.keys()
     for name, value in wanted.items():
         assert (got[name].dtype, got[name].shape) == (value.dtype, value.shape), name
-        assert torch.equal(got[name].view(torch.uint8), value.view(torch.uint8)), name
+        assert torch.equal(*(x.flatten().view(torch.uint8) for x in (got[name], value))), name
 
 
 def write_json(path, value):

@@ -149,6 +149,14 @@ def test_an_adapter_has_the_names_of_the_wrapped_model(new_run, gemma, tmp_path)
     assert_same_tensors(tensors(again), tensors(tmp_path / "merged"))
 
 
+def test_an_adapter_holds_a_parameter_that_lies_beside_modules_with_lora(new_run, tmp_path):
+    model = make(tmp_path / "model", "qwen3_5")
+    run = new_run(model=model, **SHORT | {"lr": 5e-2}, lora_rank=4, train_also="*A_log").train()
+    adapter = export(run.folder, tmp_path / "adapter", format="adapter")
+    merged = load(export(run.folder, tmp_path / "merged"))
+    assert_same_logits(with_adapter(load(model), adapter), merged)
+
+
 def test_an_adapter_that_reaches_the_towers_is_read_unless_it_trained_there(gemma, tmp_path):
     model = get_peft_model(load(gemma), LoraConfig(target_modules=["q_proj", "down_proj"]))
 
@@ -165,7 +173,9 @@ def test_an_adapter_that_reaches_the_towers_is_read_unless_it_trained_there(gemm
 
 
 def test_changes_and_new_tokens_reach_the_text_config(new_run, tmp_path):
-    model = make(tmp_path / "model", text={"vocab_size": 300, "pad_token_id": 3}, eos_token_id=[1, 7])
+    model = make(
+        tmp_path / "model", text={"vocab_size": 300, "pad_token_id": 3}, eos_token_id=[1, 7]
+    )
     run = new_run(model=model, data=make_data(tmp_path / "data", "gpt2"), steps=1, warmup_steps=0)
     assert "has no effect in a gemma3" in run.refusal(model_set="final_logit_softcapping=5")
     assert "nothing else trains" in run.refusal(freeze="*vision_tower*")

@@ -63,13 +63,13 @@ HOST_DEVICE double routing_balance_factor(const Routing *routing, int64_t sequen
  *
  * The backward pass reads all that, and writes the logits' gradient, which is zero for padding. */
 typedef struct {
-    DType dtype, selection_dtype;
+    DType dtype;
     Routing routing;
     RouteRule rule;
-    const void *bias;           /* [experts], or NULL */
-    const void *selection_bias; /* [experts] of selection_dtype, or NULL */
-    bool has_chosen;            /* the choices are read rather than written */
-    float *weights;             /* [tokens, chosen] */
+    const void *bias;            /* [experts], or NULL */
+    const float *selection_bias; /* [experts], or NULL */
+    bool has_chosen;             /* the choices are read rather than written */
+    float *weights;              /* [tokens, chosen] */
     const float *d_weights;
     const double *d_balance; /* the gradient of each sequence's balance term, if there are counts */
     void *d_logits;          /* [tokens, experts] */
@@ -93,11 +93,7 @@ HOST_DEVICE int32_t route_ranked_number(int64_t rank) {
 
 /* What an expert ranks by, from a token's logits under a softmax, and otherwise its scores. */
 HOST_DEVICE float route_merit(const Route *op, const float *row, int64_t expert) {
-    if (!op->selection_bias)
-        return row[expert];
-    return row[expert] + (op->selection_dtype == DTYPE_F32
-                              ? ((const float *)op->selection_bias)[expert]
-                              : bf16_to_float(((const Bf16 *)op->selection_bias)[expert]));
+    return op->selection_bias ? row[expert] + op->selection_bias[expert] : row[expert];
 }
 
 HOST_DEVICE int64_t route_group_rank(const Route *op, const float *row, int64_t group) {

@@ -25,7 +25,7 @@ static Operands make_operands(const Case *size, DType dtype) {
     Operands o = {.scores = buffer_random("scores", DTYPE_F32, count, 1, size->spread),
                   .choices = buffer_integers("choices", size->tokens * size->chosen, 1),
                   .weights = buffer_new("weights", DTYPE_F32, size->tokens * size->chosen, 1),
-                  .selection_bias = buffer_random("selection_bias", dtype, experts, 1, 0.5),
+                  .selection_bias = buffer_random("selection_bias", DTYPE_F32, experts, 1, 0.5),
                   .lengths = buffer_integers("lengths", sequences, 1),
                   .logits = case_doubles(count)};
     Buffer *bias = buffer_random("bias", dtype, experts, 1, 1);
@@ -35,7 +35,6 @@ static Operands make_operands(const Case *size, DType dtype) {
         ((int32_t *)o.lengths->host)[sequence] =
             (int32_t)(size->padded ? size->seq_len * (2 - sequence % 3) / 2 : size->seq_len);
     o.op = (Route){.dtype = dtype,
-                   .selection_dtype = dtype,
                    .routing = {size->tokens, experts, size->chosen, size->first, sequences,
                                size->seq_len, size->padded ? o.lengths->data : NULL, o.scores->data,
                                o.choices->data, NULL},

@@ -20,7 +20,6 @@ static Route route_of(const Router *router, const Params *params, const Pass *pa
     const MicroBatch *batch = &pass->batch;
     bool has_term = balances(router) && batch->routers.totals;
     return (Route){.dtype = pass->dtype,
-                   .selection_dtype = DTYPE_F32,
                    .routing = {.tokens = pass->own_count,
                                .experts = router->spec.count,
                                .chosen = router->spec.chosen,

@@ -37,8 +37,9 @@ static KvSpec kv_of(const ModelConfig *config, int layer) {
 }
 
 static double scale_of(const ModelConfig *config) {
-    if (config->latent.kv_rank)
-        return latent_scale(&config->latent, &config->rope);
+    double magnitude = yarn_magnitude(config->rope.factor, config->rope.mscale_all_dim);
+    if (config->rope.mscale_all_dim > 0)
+        return attention_scale(config->head_size) * magnitude * magnitude;
     return config->score_size ? attention_scale(config->score_size) : config->score_factor;
 }
 

@@ -151,28 +151,9 @@ static Status check_multiple(const ModelConfig *config, const int64_t *whole, co
                 (long long)*whole, key_of(config, part), (long long)*part);
 }
 
-static Status check_equal_if_given(const ModelConfig *config, const int64_t *value,
-                                   const int64_t *wanted) {
-    if (*value == 0 || *value == *wanted)
-        return OK;
-    return fail(ERROR_INPUT, "%s is %lld; with latent attention it must equal %s, which is %lld",
-                key_of(config, value), (long long)*value, key_of(config, wanted),
-                (long long)*wanted);
-}
-
-/* transformers means the rotary part by the head size. */
-static Status derive_latent_sizes(ModelConfig *config) {
-    TRY(check_equal_if_given(config, &config->kv_heads, &config->heads));
-    TRY(check_equal_if_given(config, &config->head_size, &config->latent.rotary_size));
-    config->kv_heads = config->heads;
-    config->head_size = config->latent.plain_size + config->latent.rotary_size;
-    config->rotary_size = config->latent.rotary_size;
-    return latent_check(&config->latent);
-}
-
 static Status derive_sizes(ModelConfig *config) {
     if (config->latent.kv_rank)
-        return derive_latent_sizes(config);
+        return OK; /* its sizes have nothing to do with the hidden size */
     if (config->family->heads_divide_hidden || config->head_size == 0)
         TRY(check_multiple(config, &config->hidden, &config->heads));
     if (config->head_size == 0)
@@ -193,7 +174,30 @@ static Status check_head_size(const char *key, int64_t size) {
                 ATTENTION_MAX_HEAD_SIZE);
 }
 
+static Status check_equal_if_given(const ModelConfig *config, const int64_t *value,
+                                   const int64_t *wanted) {
+    if (*value == 0 || *value == *wanted)
+        return OK;
+    return fail(ERROR_INPUT, "%s is %lld; with latent attention it must equal %s, which is %lld",
+                key_of(config, value), (long long)*value, key_of(config, wanted),
+                (long long)*wanted);
+}
+
+/* transformers means the rotary part by the head size. */
+static Status derive_latent_heads(ModelConfig *config) {
+    TRY(check_equal_if_given(config, &config->kv_heads, &config->heads));
+    TRY(check_equal_if_given(config, &config->head_size, &config->latent.rotary_size));
+    config->kv_heads = config->heads;
+    config->head_size = config->latent.plain_size + config->latent.rotary_size;
+    config->rotary_size = config->latent.rotary_size;
+    TRY(check_head_size("qk_rope_head_dim", config->rotary_size));
+    TRY(check_head_size("qk_nope_head_dim + qk_rope_head_dim", config->head_size));
+    return check_head_size("v_head_dim", config->latent.value_size);
+}
+
 static Status derive_heads(ModelConfig *config) {
+    if (config->latent.kv_rank)
+        return derive_latent_heads(config);
     TRY(check_head_size(key_of(config, &config->head_size), config->head_size));
     TRY(check_head_size("the full layers' head_dim (global_head_dim)", config->full_head_size));
     if (config->full_kv_heads && config->heads % config->full_kv_heads != 0)

@@ -1,7 +1,8 @@
 /* Multi-head latent attention, which takes the place of a block's Q, K and V. */
 #pragma once
 
-#include "models/config/rope_scaling.h"
+#include <stdbool.h>
+#include <stdint.h>
 
 /* With a kv_rank of 0 there is none. A query or a key has a plain part and a rotary one. */
 typedef struct {
@@ -10,8 +11,3 @@ typedef struct {
     int64_t plain_size, rotary_size, value_size;
     bool interleaved; /* element 2i is rotated with 2i + 1 */
 } LatentSpec;
-
-/* Refuses sizes that attention does not take. */
-Status latent_check(const LatentSpec *latent);
-/* Of the scores, which mscale_all_dim raises. */
-double latent_scale(const LatentSpec *latent, const RopeConfig *rope);

@@ -101,23 +101,15 @@ static LatentBuffers buffers_of(const LatentAttention *attention, const Latent *
         .scale = (float *)buffers[SAVED_LATENT_SCALES] + before};
 }
 
-static void copy_columns(const Pass *pass, int64_t width, void *to, int64_t to_stride,
-                         const void *from, int64_t from_stride) {
-    pass->device->backend->scale(pass->device, &(Scale){.dtype = pass->dtype,
-                                                        .tokens = pass->tokens,
-                                                        .width = width,
-                                                        .in_stride = from_stride,
-                                                        .out_stride = to_stride,
-                                                        .factor = 1,
-                                                        .in = from,
-                                                        .out = to});
-}
-
 static void expand(const LatentAttention *attention, const Latent *latent, const Params *params,
                    const Pass *pass, const BlockBuffers *saved) {
     LatentBuffers own = buffers_of(attention, latent, pass, saved);
     int64_t rank = latent->up.in;
-    copy_columns(pass, rank, own.raw, rank, own.projected, attention->input.out);
+    pass_scale(pass, (Scale){.tokens = pass->tokens,
+                             .width = rank,
+                             .in_stride = attention->input.out,
+                             .in = own.projected,
+                             .out = own.raw});
     pass->device->backend->norm_forward(
         pass->device, &(NormForward){.dtype = pass->dtype,
                                      .tokens = pass->tokens,
@@ -149,7 +141,11 @@ static void expand_backward(const LatentAttention *attention, const Latent *late
                                       .d_in = own.expanded,
                                       .d_weight = d_weight.data,
                                       .accumulate = d_weight.accumulate});
-    copy_columns(pass, rank, own.projected, attention->input.out, own.expanded, rank);
+    pass_scale(pass, (Scale){.tokens = pass->tokens,
+                             .width = rank,
+                             .out_stride = attention->input.out,
+                             .in = own.expanded,
+                             .out = own.projected});
 }
 
 static LatentHeads packing_of(const LatentAttention *attention, const Pass *pass,

@@ -91,7 +91,7 @@ static __device__ __forceinline__ float loss_of(LogitStatistics whole) {
     return (whole.max - whole.target_logit) + logf(whole.sum);
 }
 
-template <typename T>
+template <typename T, bool CAPPED>
 static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, int64_t token,
                                                       LogitStatistics whole) {
     T *row = (T *)op.logits + token * op.stride;
@@ -100,7 +100,6 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
         target = -1; /* in a later part, not in this one's padding */
     const float scale = cross_entropy_row_scale(&op, token);
     const float factor = scale / whole.sum * (1 + 2 * op.z_loss * (whole.max + logf(whole.sum)));
-    const float inverse_cap = op.soft_cap > 0 ? 1 / op.soft_cap : 0;
     const int stretch = AHEAD<T> * PACK * blockDim.x;
     for (int64_t begin = round_up(op.stride, stretch) - stretch; begin >= 0; begin -= stretch) {
         Pack<T> packs[AHEAD<T>];
@@ -113,10 +112,10 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
 #pragma unroll
             for (int i = 0; i < PACK; i++)
                 gradient[i] = fast_exp(packs[j][i] - whole.max) * factor - (i == hot ? scale : 0);
-            if (op.soft_cap > 0) {
+            if constexpr (CAPPED) {
 #pragma unroll
                 for (int i = 0; i < PACK; i++) {
-                    const float ratio = packs[j][i] * inverse_cap;
+                    const float ratio = __fdividef(packs[j][i], op.soft_cap);
                     gradient[i] *= fmaxf(1 - ratio * ratio, 0);
                 }
             }
@@ -125,7 +124,7 @@ static __device__ __forceinline__ void write_gradient(const CrossEntropy &op, in
     }
 }
 
-template <typename T>
+template <typename T, bool CAPPED>
 static __global__ void __launch_bounds__(MAX_BLOCK)
     cross_entropy(CrossEntropy op, const Variables *variables) {
     restore_cross_entropy(&op, variables);
@@ -138,7 +137,7 @@ static __global__ void __launch_bounds__(MAX_BLOCK)
         } else {
             const LogitStatistics whole = whole_row<T>(op, token);
             loss = loss_of(whole);
-            write_gradient<T>(op, token, whole);
+            write_gradient<T, CAPPED>(op, token, whole);
         }
         if (threadIdx.x == 0)
             op.losses[token] = loss;
@@ -148,7 +147,9 @@ static __global__ void __launch_bounds__(MAX_BLOCK)
 extern "C" void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op,
                                      const Variables *variables) {
     const bool f32 = op->dtype == DTYPE_F32;
-    auto kernel = f32 ? cross_entropy<float> : cross_entropy<Bf16>;
+    auto plain = f32 ? cross_entropy<float, false> : cross_entropy<Bf16, false>;
+    auto capped = f32 ? cross_entropy<float, true> : cross_entropy<Bf16, true>;
+    auto kernel = op->soft_cap > 0 ? capped : plain;
     LAUNCH(kernel, grid_for(op->tokens), f32 ? row_block<float>(op) : row_block<Bf16>(op), 0,
            stream, *op, variables);
 }

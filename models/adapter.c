@@ -40,7 +40,7 @@ bool adapter_follows_old_modules(const TensorTable *table) {
 }
 
 void adapter_add_target(LoraConfig *lora, const Tensor *tensor) {
-    lora->targets[tensor->unit - block_unit(0)] |= (uint64_t)1 << tensor->role;
+    lora->targets[tensor->unit] |= (uint64_t)1 << tensor->role;
 }
 
 void adapter_double_gate_up(LoraConfig *lora) {
@@ -49,8 +49,8 @@ void adapter_double_gate_up(LoraConfig *lora) {
 
 int adapter_target_count(const LoraConfig *lora) {
     int count = 0;
-    for (int layer = 0; layer < LORA_MAX_LAYERS; layer++)
-        count += __builtin_popcountll(lora->targets[layer]);
+    for (int unit = 0; unit <= LORA_MAX_LAYERS; unit++)
+        count += __builtin_popcountll(lora->targets[unit]);
     return count;
 }
 

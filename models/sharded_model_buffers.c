@@ -81,6 +81,8 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
     LinearNeeds needs = {0};
     for (int layer = 0; layer < model->decoder.layers; layer++)
         block_need_scratch(&model->decoder.blocks[layer], &params, &needs);
+    if (model->decoder.embedding.layer_inputs.size)
+        linear_need(&model->decoder.embedding.layer_inputs.projection, &params, &needs);
     int64_t size = dtype_size(settings->dtype), column = settings->rows * settings->seq_len * size;
     Scratch *scratch = &model->scratch;
     scratch->matrix = arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.matrix * size);

@@ -68,13 +68,13 @@ static Status check_key(const Family *family, const char *name) {
 }
 
 /* Removes the keys that would win over `name`. */
-static void uncover(json_t *json, const Family *family, const char *name) {
+static void uncover(json_t *json, const Family *family, const char *name, const json_t *value) {
     for (const FamilyKey *key = family->keys; key->name; key++)
         for (const FamilyKey *other = key + 1; is(key->name, name) && other->name; other++)
             if (other->offset == key->offset)
                 json_object_del(json, other->name);
     full_heads_uncover(family, name, json);
-    layer_config_uncover(&family->layers, name, json);
+    layer_config_uncover(&family->layers, name, value, json);
     if (is(name, "rope_parameters") && rope_is_by_type(&family->rope))
         json_object_del(json, "rope_scaling");
 }
@@ -117,8 +117,9 @@ static Status apply(json_t *json, const Family *family, const char *change) {
     if (dot != equals)
         return set_scaling_key(json, path_format("%.*s", (int)(equals - dot - 1), dot + 1).text,
                                equals + 1);
-    uncover(json, family, key.text);
-    json_object_set_new(json, rotary ? rotary : key.text, value_of(equals + 1));
+    json_t *value = value_of(equals + 1);
+    uncover(json, family, key.text, value);
+    json_object_set_new(json, rotary ? rotary : key.text, value);
     return OK;
 }
 

@@ -288,7 +288,7 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
                          &config->sliding_rope));
     TRY(derive_sizes(config));
     TRY(derive_experts(config));
-    TRY(layer_config_read(json, config));
+    TRY(layer_config_read(&family->layers, json, config));
     TRY(full_heads_read(json, config));
     TRY(derive_heads(config));
     TRY(check_borrowers(config));
@@ -305,7 +305,7 @@ json_t *model_config_to_json(const ModelConfig *config) {
         if (value)
             json_object_set_new(json, key->name, value);
     }
-    layer_config_write(config, json);
+    layer_config_write(&family->layers, config, json);
     full_heads_write(config, json);
     rope_config_write(&family->rope, config->max_positions, &config->rope, &config->sliding_rope,
                       json);

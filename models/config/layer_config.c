@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/numbers.h"
-#include "models/config/family.h"
 
 #define TYPES "layer_types"
 #define WINDOW "sliding_window"
@@ -38,8 +37,7 @@ static bool ends_period(int64_t layer, int64_t period) {
     return (layer + 1) % period == 0;
 }
 
-static Status read_window(const json_t *json, ModelConfig *config) {
-    const FamilyLayers *layers = &config->family->layers;
+static Status read_window(const FamilyLayers *layers, const json_t *json, ModelConfig *config) {
     bool used = has_window(layers) && !layers->switched;
     if (layers->switched)
         TRY(json_optional_boolean(json, SWITCH, &used));
@@ -63,8 +61,8 @@ static Status read_unrotated(const json_t *list, int64_t period, ModelConfig *co
     return OK;
 }
 
-static Status read_types(const json_t *types, ModelConfig *config) {
-    LayerType other = other_type(&config->family->layers);
+static Status read_types(const FamilyLayers *layers, const json_t *types, ModelConfig *config) {
+    LayerType other = other_type(layers);
     if ((int64_t)json_array_size(types) != config->layers)
         return fail(ERROR_INPUT, TYPES " must list the type of each of the %lld layers",
                     (long long)config->layers);
@@ -79,9 +77,10 @@ static Status read_types(const json_t *types, ModelConfig *config) {
     return OK;
 }
 
-static bool is_other(const ModelConfig *config, int layer, int64_t period, int64_t bound) {
+static bool is_other(const FamilyLayers *layers, const ModelConfig *config, int layer,
+                     int64_t period, int64_t bound) {
     bool slides = config->window > 0;
-    switch (config->family->layers.rule) {
+    switch (layers->rule) {
     case LAYERS_ALL_SLIDE: return slides;
     case LAYERS_SLIDE_FROM: return slides && layer >= bound;
     case LAYERS_PERIODIC: return !ends_period(layer, period);
@@ -91,13 +90,13 @@ static bool is_other(const ModelConfig *config, int layer, int64_t period, int64
     }
 }
 
-static Status follow_rule(const json_t *json, int64_t period, ModelConfig *config) {
-    const FamilyLayers *layers = &config->family->layers;
+static Status follow_rule(const FamilyLayers *layers, const json_t *json, int64_t period,
+                          ModelConfig *config) {
     int64_t bound = DEFAULT_BOUND;
     if (has_bound(layers))
         TRY(json_optional_integer(json, BOUND, 0, INT32_MAX, &bound));
     for (int layer = 0; layer < config->layers; layer++)
-        if (is_other(config, layer, period, bound))
+        if (is_other(layers, config, layer, period, bound))
             config->layer_types[layer] = (uint8_t)other_type(layers);
     return OK;
 }
@@ -110,16 +109,15 @@ static int first_of_type(const ModelConfig *config, LayerType type) {
     return layer;
 }
 
-Status layer_config_read(const json_t *json, ModelConfig *config) {
-    const FamilyLayers *layers = &config->family->layers;
+Status layer_config_read(const FamilyLayers *layers, const json_t *json, ModelConfig *config) {
     const json_t *types = has_list(layers) ? json_present(json, TYPES) : NULL;
     int64_t period = layers->period;
-    TRY(read_window(json, config));
+    TRY(read_window(layers, json, config));
     if (layers->period_key)
         TRY(json_optional_integer(json, layers->period_key, 1, INT32_MAX, &period));
     if (layers->rule == LAYERS_UNROTATED_SLIDE)
         TRY(read_unrotated(json_present(json, ROTATES), period, config));
-    TRY(types ? read_types(types, config) : follow_rule(json, period, config));
+    TRY(types ? read_types(layers, types, config) : follow_rule(layers, json, period, config));
     if (layers->ends_full)
         config->layer_types[config->layers - 1] = LAYER_FULL;
     bool slides = first_of_type(config, LAYER_SLIDING) < config->layers;
@@ -133,8 +131,7 @@ Status layer_config_read(const json_t *json, ModelConfig *config) {
 
 /* Writes the number of the family's rule that comes nearest to the layers' types, for readers that
  * know no list. Says whether the list is needed as well. */
-static bool write_rule(const ModelConfig *config, json_t *json) {
-    const FamilyLayers *layers = &config->family->layers;
+static bool write_rule(const FamilyLayers *layers, const ModelConfig *config, json_t *json) {
     if (layers->rule == LAYERS_PERIODIC && layers->period_key) {
         int64_t first = first_of_type(config, LAYER_FULL);
         int64_t period = first < config->layers ? first + 1 : max64(layers->period, first + 1);
@@ -147,14 +144,13 @@ static bool write_rule(const ModelConfig *config, json_t *json) {
     return memchr(config->layer_types + first, LAYER_FULL, (size_t)(config->layers - first));
 }
 
-void layer_config_write(const ModelConfig *config, json_t *json) {
-    const FamilyLayers *layers = &config->family->layers;
+void layer_config_write(const FamilyLayers *layers, const ModelConfig *config, json_t *json) {
     if (has_window(layers))
         json_object_set_new(json, WINDOW,
                             config->window ? json_integer(config->window) : json_null());
     if (layers->switched)
         json_object_set_new(json, SWITCH, json_boolean(config->window));
-    if (!write_rule(config, json))
+    if (!write_rule(layers, config, json))
         return;
     json_t *types = json_array(), *rotates = json_array();
     for (int layer = 0; layer < config->layers; layer++) {
@@ -181,11 +177,28 @@ void layer_config_keys(const FamilyLayers *layers, json_t *keys) {
     add_key(keys, ROTATES, layers->rule == LAYERS_UNROTATED_SLIDE);
 }
 
-void layer_config_uncover(const FamilyLayers *layers, const char *name, json_t *json) {
-    bool all = strcmp(name, "num_hidden_layers") == 0 ||
-               (layers->period_key && strcmp(name, layers->period_key) == 0);
-    if (all)
+/* Cuts a list to fewer layers, and removes one that is too short. */
+static void shorten(json_t *json, const char *key, const json_t *count) {
+    json_t *list = json_deep_copy(json_object_get(json, key));
+    size_t wanted = (size_t)json_integer_value(count);
+    while (json_array_size(list) > wanted)
+        json_array_remove(list, json_array_size(list) - 1);
+    json_object_del(json, key);
+    if (json_is_array(list) && json_array_size(list) == wanted)
+        json_object_set(json, key, list);
+    json_decref(list);
+}
+
+void layer_config_uncover(const FamilyLayers *layers, const char *name, const json_t *value,
+                          json_t *json) {
+    bool is_period = layers->period_key && strcmp(name, layers->period_key) == 0;
+    if (strcmp(name, "num_hidden_layers") == 0) {
+        shorten(json, TYPES, value);
+        shorten(json, ROTATES, value);
+    }
+    if (is_period)
         json_object_del(json, ROTATES);
-    if (all || strcmp(name, SWITCH) == 0 || strcmp(name, BOUND) == 0)
+    if (is_period || strcmp(name, SWITCH) == 0 || strcmp(name, BOUND) == 0 ||
+        strcmp(name, ROTATES) == 0)
         json_object_del(json, TYPES);
 }

@@ -24,11 +24,13 @@ typedef struct {
     LayerType other;        /* of those layers; left out, they slide */
 } FamilyLayers;
 
-/* The configuration's family and layers must be set, and its window is the default. */
-Status layer_config_read(const json_t *json, ModelConfig *config);
-void layer_config_write(const ModelConfig *config, json_t *json);
+/* The configuration's count of layers must be set, and its window is the default. */
+Status layer_config_read(const FamilyLayers *layers, const json_t *json, ModelConfig *config);
+void layer_config_write(const FamilyLayers *layers, const ModelConfig *config, json_t *json);
 
 /* Adds the names of the keys that those read to an object. */
 void layer_config_keys(const FamilyLayers *layers, json_t *keys);
-/* Removes the lists of layers that would win over a new value of the key `name`. */
-void layer_config_uncover(const FamilyLayers *layers, const char *name, json_t *json);
+/* Removes the lists of layers that would win over a new value of the key `name`, or cuts them to
+ * it. */
+void layer_config_uncover(const FamilyLayers *layers, const char *name, const json_t *value,
+                          json_t *json);

@@ -26,8 +26,9 @@ typedef struct {
     int64_t rank;
     double alpha, dropout;
     bool rslora;
-    /* For each layer, a bit for each BlockTensor that is adapted. A fused QKV has the query's. */
-    uint64_t targets[LORA_MAX_LAYERS];
+    /* For each unit below the head, a bit for each BlockTensor that is adapted. A fused QKV has the
+     * query's. */
+    uint64_t targets[1 + LORA_MAX_LAYERS];
     /* Each routed expert has a pair of its own. These are its size for down and for gate and up,
      * which share one; or zeros for the adapter's. */
     LoraSize stacks[2];
@@ -38,9 +39,9 @@ typedef struct {
     bool embedding_rows, head_rows;
 } LoraConfig;
 
-/* Of one of a block's matrices. */
+/* Of a matrix that is_block_matrix(). */
 static inline bool lora_adapts(const LoraConfig *lora, const Tensor *matrix) {
-    return lora->targets[matrix->unit - block_unit(0)] >> matrix->role & 1;
+    return lora->targets[matrix->unit] >> matrix->role & 1;
 }
 
 static inline LoraSize lora_size(const LoraConfig *lora, const Tensor *matrix) {

@@ -73,8 +73,9 @@ typedef struct {
     bool by_kv_head;  /* ranks that share a GQA head hold the same part */
     int64_t granule;  /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
-    bool is_router; /* one that is no nn.Linear in transformers, which PEFT and NF4 pass over */
-    int role;       /* of a block's, its BlockTensor */
+    bool is_router;    /* one that is no nn.Linear in transformers, which PEFT and NF4 pass over */
+    bool feeds_blocks; /* a linear layer's matrix beside the embedding, which counts as a block's */
+    int role;          /* of a block's, its BlockTensor */
 
     TensorKind kind;
     int adapts; /* the tensor, or its first part, that an adapter's belongs to */
@@ -144,7 +145,7 @@ static inline int tensor_module_length(const Tensor *tensor) {
 /* A matrix of a block's linear layer, which LoRA adapts and NF4 stores. */
 static inline bool is_block_matrix(const TensorTable *table, const Tensor *tensor) {
     return tensor->kind == TENSOR_PLAIN && tensor->is_matrix && !tensor->in_hf.depthwise &&
-           is_block_unit(table, tensor->unit);
+           (is_block_unit(table, tensor->unit) || tensor->feeds_blocks);
 }
 
 /* NF4's blocks run over the tensor as a file holds it, and none may cross from one part of a fused

@@ -34,7 +34,6 @@ GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 24, "s
 GEMMA4 |= {"final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0, "rms_norm_eps": 1e-3}
 GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4 |= {"layer_types": [SLIDING, FULL, FULL]}
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 19, "attention_bias": True}
 LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "rope_theta": 50.0, "rms_norm_eps": 1e-3}
 LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
@@ -74,14 +73,12 @@ GRID = {
         GEMMA4
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
         | {"moe_intermediate_size": 24},
-        lora={"target_modules": PROJECTIONS},
     ),
     "gemma4_text with layer inputs": Entry(
         GEMMA4
         | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 137}
         | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
         | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "attention_k_eq_v": False},
-        lora={"target_modules": [*PROJECTIONS, "per_layer_input_gate", "per_layer_projection"]},
     ),
     "phi3": Entry(
         {"partial_rotary_factor": 0.5, "sliding_window": 7, "max_position_embeddings": 64}

@@ -1,6 +1,7 @@
 #include "models/layers/per_layer/layer_inputs.h"
 
 #include "models/config/family.h"
+#include "models/layers/lora.h"
 
 static int64_t width_of(const LayerInputs *inputs) {
     return inputs->layers * inputs->size;
@@ -19,9 +20,12 @@ LayerInputs layer_inputs_declare(const Declaration *at) {
         .rows = config->layer_input_vocabulary, .columns = width_of(&inputs), .split = SPLIT_ROWS};
     inputs.table = declare_tensor(at, names->prefix, names->layer_table, table);
     inputs.part = declared_part(at, inputs.table);
-    int weight = declare_tensor(at, names->prefix, names->layer_projection,
-                                (Tensor){.rows = width_of(&inputs), .columns = config->hidden});
+    int weight = declare_tensor(
+        at, names->prefix, names->layer_projection,
+        (Tensor){.rows = width_of(&inputs), .columns = config->hidden, .feeds_blocks = true});
     inputs.projection = linear_of(at, &weight, NULL, 1);
+    bool targets[MAX_LINEAR_PARTS] = {lora_adapts(&config->lora, &at->table->tensors[weight])};
+    lora_declare(at, targets, &inputs.projection);
     inputs.norm =
         declare_tensor(at, names->prefix, names->layer_norm, norm_weight(config, inputs.size));
     return inputs;
@@ -85,8 +89,8 @@ void layer_inputs_forward(const LayerInputs *inputs, const Params *params, const
                              .width = pass->hidden,
                              .in = embedded,
                              .out = pass->embedded});
-    linear_forward(&inputs->projection, params, pass, pass->own_count, embedded,
-                   pass->layer_inputs);
+    Pass own = pass_own_tokens(pass);
+    linear_forward(&inputs->projection, params, &own, own.tokens, embedded, pass->layer_inputs);
     HeadNorm norm = norm_of(inputs, params, pass, pass->layer_inputs);
     backend->head_norm_forward(pass->device, &norm);
 
@@ -128,7 +132,8 @@ void layer_inputs_backward(const LayerInputs *inputs, const Params *params, cons
     norm.gradient_dtype = d_norm.dtype, norm.d_weight = d_norm.data,
     norm.accumulate = d_norm.accumulate;
     backend->head_norm_backward(pass->device, &norm);
-    linear_backward(&inputs->projection, params, pass, pass->own_count, pass->embedded, d_inputs,
+    Pass own = pass_own_tokens(pass);
+    linear_backward(&inputs->projection, params, &own, own.tokens, pass->embedded, d_inputs,
                     pass->embedded);
     pass_scale(pass, (Scale){.tokens = pass->own_count,
                              .width = pass->hidden,

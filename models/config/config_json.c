@@ -137,7 +137,7 @@ static json_t *key_value(const FamilyKey *key, const ModelConfig *config) {
     }
 }
 
-static const char *key_of(const ModelConfig *config, const int64_t *field) {
+static const char *key_of(const ModelConfig *config, const void *field) {
     const FamilyKey *key = config->family->keys;
     while (key->name && (const char *)config + key->offset != (const char *)field)
         key++;
@@ -223,8 +223,9 @@ static Status derive_experts(ModelConfig *config) {
     if (config->family->switched_experts && !experts->beside_mlp)
         *experts = (ExpertSpec){0};
     if (experts->beside_mlp && (!experts->count || !experts->chosen || !experts->width))
-        return fail(ERROR_INPUT, "the experts need %s, %s and %s", key_of(config, &experts->count),
-                    key_of(config, &experts->chosen), key_of(config, &experts->width));
+        return fail(ERROR_INPUT, "%s needs %s, %s and %s", key_of(config, &experts->beside_mlp),
+                    key_of(config, &experts->count), key_of(config, &experts->chosen),
+                    key_of(config, &experts->width));
     if (experts->count == 0)
         return OK;
     if (experts->width == 0)

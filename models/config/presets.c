@@ -34,6 +34,16 @@
 
 #define GEMMA(head, scalar) HEAD(head) ", 'query_pre_attn_scalar': " #scalar ENDS(2, 1)
 #define GEMMA3_LONG WINDOW(1024) ", 'rope_scaling': {'rope_type': 'linear', 'factor': 8}"
+#define GEMMA4 ", 'final_logit_softcapping': 30" ENDS(2, 1)
+#define GEMMA4_EDGE(shared) GEMMA4 ", 'num_kv_shared_layers': " #shared
+#define GEMMA4_LARGE(global_kv) \
+    GEMMA4 WINDOW(1024) ", 'attention_k_eq_v': true, 'num_global_key_value_heads': " #global_kv
+#define NO_LAYER_INPUT ", 'hidden_size_per_layer_input': 0"
+#define GEMMA4_EXPERTS \
+    ", 'enable_moe_block': true, 'top_k_experts': 8, 'num_experts': 128, 'moe_intermediate_size': 704"
+#define ONE_IN_FIVE FOUR("'sliding_attention'") ", 'full_attention'"
+#define GEMMA4_E2B_LAYERS \
+    ", 'layer_types': [" FOUR(ONE_IN_FIVE) ", " ONE_IN_FIVE ", " ONE_IN_FIVE ", " ONE_IN_FIVE "]"
 #define PHI4_MINI_ROPE \
     ", 'partial_rotary_factor': 0.75, 'rope_scaling': {'rope_type': 'longrope'," \
     "'short_factor': [" FOUR(FOUR("1, 1, 1")) "], 'long_factor': [" \
@@ -63,6 +73,14 @@
     "'num_hidden_layers': " #layers ", 'num_attention_heads': " #heads KV(kv_heads) "," \
     "'linear_num_value_heads': " #value_heads THETA(10000000) ENDS(null, 248044)
 #define WIDE(wide) ", 'intermediate_size': " #wide
+#define DEEPSEEK_V3 \
+    ", 'rope_scaling': {'rope_type': 'yarn', 'factor': 40, 'mscale': 1, 'mscale_all_dim': 1," \
+    "'original_max_position_embeddings': 4096}" ENDS(0, 1)
+#define MOONLIGHT \
+    ", 'q_lora_rank': null, 'first_k_dense_replace': 1, 'n_routed_experts': 64," \
+    "'num_experts_per_tok': 6, 'moe_intermediate_size': 1408, 'n_shared_experts': 2, 'n_group': 1," \
+    "'topk_group': 1, 'routed_scaling_factor': 2.446, 'rms_norm_eps': 1e-5" THETA(50000) \
+    ENDS(163584, 163586)
 
 /* Each body is that of a config.json, with ' for ". */
 static const struct {
@@ -125,6 +143,11 @@ static const struct {
     {"gemma3-4b", "gemma3_text", SHAPE(262208, 2560, 10240, 34, 8, 131072) KV(4) GEMMA(256, 256) GEMMA3_LONG},
     {"gemma3-12b", "gemma3_text", SHAPE(262208, 3840, 15360, 48, 16, 131072) KV(8) GEMMA(256, 256) GEMMA3_LONG},
     {"gemma3-27b", "gemma3_text", SHAPE(262208, 5376, 21504, 62, 32, 131072) KV(16) GEMMA(128, 168) GEMMA3_LONG},
+    {"gemma4-e2b", "gemma4_text", SHAPE(262144, 1536, 6144, 35, 8, 131072) KV(1) GEMMA4_EDGE(20) GEMMA4_E2B_LAYERS ", 'use_double_wide_mlp': true"},
+    {"gemma4-e4b", "gemma4_text", SHAPE(262144, 2560, 10240, 42, 8, 131072) KV(2) GEMMA4_EDGE(18)},
+    {"gemma4-12b", "gemma4_unified_text", SHAPE(262144, 3840, 15360, 48, 16, 262144) KV(8) GEMMA4_LARGE(1)},
+    {"gemma4-26b-a4b", "gemma4_text", SHAPE(262144, 2816, 2112, 30, 16, 262144) KV(8) GEMMA4_LARGE(2) NO_LAYER_INPUT GEMMA4_EXPERTS},
+    {"gemma4-31b", "gemma4_text", SHAPE(262144, 5376, 21504, 60, 32, 262144) KV(16) GEMMA4_LARGE(4) NO_LAYER_INPUT},
 
     {"phi-3-mini", "phi3", SHAPE(32064, 3072, 8192, 32, 32, 4096) WINDOW(2047) ENDS(1, 32000) NO_PAD},
     {"phi-4-mini", "phi3", SHAPE(200064, 3072, 8192, 32, 24, 131072) KV(8) PHI4_MINI_ROPE TIED ENDS(199999, 199999) NO_PAD},
@@ -139,6 +162,9 @@ static const struct {
     {"smollm3-3b", "smollm3", SHAPE(128256, 2048, 11008, 36, 16, 65536) KV(4) THETA(5000000) ENDS(null, 128001) NO_PAD},
     {"granite3.3-2b", "granite", SHAPE(49159, 2048, 8192, 40, 32, 131072) GRANITE(0.015625, 8)},
     {"granite3.3-8b", "granite", SHAPE(49159, 4096, 12800, 40, 32, 131072) GRANITE(0.0078125, 16)},
+
+    {"deepseek-v3", "deepseek_v3", SHAPE(129280, 7168, 18432, 61, 128, 163840) DEEPSEEK_V3},
+    {"moonlight-16b-a3b", "deepseek_v3", SHAPE(163840, 2048, 11264, 27, 16, 8192) KV(16) MOONLIGHT},
 
     {"gpt-oss-20b", "gpt_oss", SHAPE(201088, 2880, 2880, 24, 64, 131072) GPT_OSS(32)},
     {"gpt-oss-120b", "gpt_oss", SHAPE(201088, 2880, 2880, 36, 64, 131072) GPT_OSS(128)},

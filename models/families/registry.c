@@ -10,7 +10,8 @@
 // clang-format off
 #define EACH_FAMILY(X) \
     X(llama) X(mistral) X(qwen2) X(qwen3) X(gpt2) X(gpt_neox) \
-    X(gemma2) X(gemma3_text) X(gemma4_text) X(phi3) X(olmo2) X(olmo3) X(smollm3) X(granite) \
+    X(gemma2) X(gemma3_text) X(gemma4_text) X(gemma4_unified_text) \
+    X(phi3) X(olmo2) X(olmo3) X(smollm3) X(granite) \
     X(qwen3_5_text) X(qwen3_5_moe_text) \
     X(mixtral) X(qwen2_moe) X(qwen3_moe) X(olmoe) X(gpt_oss) X(deepseek_v3)
 // clang-format on

@@ -80,6 +80,11 @@ GRID = {
         | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
         | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "attention_k_eq_v": False},
     ),
+    "gemma4_unified_text": Entry(
+        GEMMA4
+        | {"model_type": "gemma4_unified_text", "attention_bias": True, "rope_theta": 50.0}
+        | {"num_kv_shared_layers": 1, "use_double_wide_mlp": True}
+    ),
     "phi3": Entry(
         {"partial_rotary_factor": 0.5, "sliding_window": 7, "max_position_embeddings": 64}
         | {"original_max_position_embeddings": 12, "rope_theta": 50.0}

@@ -9,6 +9,8 @@ TRANSFORMERS_4 = ["rope_theta", "rope_scaling", "partial_rotary_factor"]
 QWEN3_5 = {"attn_output_gate": True, "mlp_only_layers": [], "mtp_num_hidden_layers": 1}
 QWEN3_5["rope_parameters"] = {"rope_type": "default", "rope_theta": 10**7}
 QWEN3_5["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+GEMMA3_DEFAULTS = ["vocab_size", "max_position_embeddings", "tie_word_embeddings", "rms_norm_eps"]
+GEMMA3_DEFAULTS += ["rope_theta", "rope_local_base_freq", "layer_types", "sliding_window_pattern"]
 NO_WINDOW = {"use_sliding_window": False, "max_window_layers": 21}
 
 # For a preset: the keys that its published file lacks, those that it has besides, and its wrapper.
@@ -31,12 +33,18 @@ QUIRKS = {
         {"hidden_act": "gelu_pytorch_tanh", "sliding_window_size": 4096},
         None,
     ),
-    "gemma3-27b": (
-        [*TRANSFORMERS_5, "vocab_size", "max_position_embeddings", "tie_word_embeddings"]
-        + ["rope_theta", "rope_local_base_freq", "layer_types", "sliding_window_pattern"]
-        + ["hidden_activation", "rms_norm_eps"],
-        {},
-        "gemma3",
+    "gemma3-27b": ([*TRANSFORMERS_5, *GEMMA3_DEFAULTS], {}, "gemma3"),
+    "gemma4-31b": (
+        [],
+        {"use_bidirectional_attention": "vision", "expert_intermediate_size": None},
+        "gemma4",
+    ),
+    "gemma4-12b": (["max_position_embeddings", "sliding_window"], {}, "gemma4_unified"),
+    "deepseek-v3": (
+        [*TRANSFORMERS_5, "rope_interleave"],
+        {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
+        | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+        None,
     ),
     "phi-4": (
         [*TRANSFORMERS_5, "head_dim", "partial_rotary_factor"],

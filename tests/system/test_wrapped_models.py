@@ -20,10 +20,12 @@ from test_tokenizer_carrying import make_data
 TOWER = {"hidden_size": 16, "intermediate_size": 16}
 SIGLIP = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 GEMMA4 = TOWER | {"num_hidden_layers": 1, "head_dim": 4, "use_clipped_linears": True}
+UNIFIED = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8}
 QWEN = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "num_position_embeddings": 16}
 WRAPPERS = {
     "gemma3": {"vision_config": SIGLIP | {"patch_size": 4}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": GEMMA4 | {"position_embedding_size": 16}},
+    "gemma4_unified": {"vision_config": UNIFIED | {"output_proj_dims": 16}},
     "qwen3_5": {"vision_config": QWEN},
     "qwen3_5_moe": {"vision_config": QWEN},
 }

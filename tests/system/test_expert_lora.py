@@ -93,7 +93,8 @@ def old_adapter(bases, name, **config):
         module = key.removesuffix(".weight")
         if ".experts." in key or module.endswith(".gate"):
             a, b = 0.1 * torch.randn(3, weight.shape[1]), 0.1 * torch.randn(weight.shape[0], 3)
-            pairs |= {f"base_model.model.{module}.lora_{x}.weight": y for x, y in zip("AB", (a, b))}
+            pairs[f"base_model.model.{module}.lora_A.weight"] = a
+            pairs[f"base_model.model.{module}.lora_B.weight"] = b
             weight += 2 * b @ a
     folder.mkdir()
     save_file(pairs, folder / "adapter_model.safetensors")

@@ -6,7 +6,7 @@
 #include "kernels/cpu/gemm/small_matrix.h"
 
 /* A decay below this counts as 0, which keeps slow subnormal numbers out of the matmuls. */
-#define NEGLIGIBLE 0x1p-40f
+#define NEGLIGIBLE 0x1p-48f
 
 typedef struct {
     const DeltaRule *op;

@@ -130,7 +130,8 @@ def test_fresh_values_are_drawn_as_transformers_draws_them(case, tmp_path):
     config = write_json(tmp_path / "config.json", CONFIG | {"linear_num_value_heads": 400})
     run = case.run(model=config, steps=1, seq_len=2, freeze=["*linear_attn*"]).train()
     fresh = {
-        name.partition("linear_attn.")[2]: value for name, value in tensors(case.export(run)).items()
+        name.partition("linear_attn.")[2]: value
+        for name, value in tensors(case.export(run)).items()
     }
     rates = fresh["A_log"].exp()
     assert 0.01 <= rates.min() < 1 and 15 < rates.max() <= 16

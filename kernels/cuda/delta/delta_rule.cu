@@ -143,7 +143,8 @@ struct DeltaShared : Multiplier<T> {
         this->result.set_transposed(a);
         __syncthreads();
         Square x;
-        EACH_OWNED(i) x[i] = Square::column(i) == Square::row();
+        EACH_OWNED (i)
+            x[i] = Square::column(i) == Square::row();
 #pragma unroll
         for (int p = 0; p < Square::PACKS; p++)
 #pragma unroll 1
@@ -218,7 +219,8 @@ DELTA_KERNEL(delta_states) {
         op.state ? op.state + head * shape.key_size * shape.value_size : nullptr, shape.value_size,
         op.state ? (int)shape.key_size : 0, (int)shape.value_size};
     Square state[MAX_KEY_SQUARES] = {};
-    EACH_KEY_SQUARE(d) state[d] = carried.get(d, e);
+    EACH_KEY_SQUARE (d)
+        state[d] = carried.get(d, e);
     for (int64_t c = 0; c < s.chunks; c++) {
         const Chunk<T> chunk(op, s, head * s.chunks + c);
         const RowFactors f = chunk.factors();
@@ -226,17 +228,18 @@ DELTA_KERNEL(delta_states) {
         const Squares<T> keys = chunk.keys(op.qkv);
         const Square inverse = chunk.own(s.inverse).get(0, 0);
         Square y = chunk.values(op.qkv).get(0, e);
-        EACH_KEY_SQUARE(d) {
+        EACH_KEY_SQUARE (d) {
             chunk.own_state(s.states).set(d, e, state[d]);
             y = y + -f.in * block.multiply(f.k * keys.get(0, d), state[d]);
         }
         const Square u = block.template multiply<LEFT_TRANSPOSED>(inverse, f.beta * y);
         chunk.own_values(s.u).set(0, e, u);
-        EACH_KEY_SQUARE(d)
-        state[d] = gamma * state[d] +
-                   block.template multiply<LEFT_TRANSPOSED>(f.k * keys.get(0, d), f.out * u);
+        EACH_KEY_SQUARE (d)
+            state[d] = gamma * state[d] +
+                       block.template multiply<LEFT_TRANSPOSED>(f.k * keys.get(0, d), f.out * u);
     }
-    EACH_KEY_SQUARE(d) carried.set(d, e, state[d]);
+    EACH_KEY_SQUARE (d)
+        carried.set(d, e, state[d]);
 }
 
 DELTA_KERNEL(delta_results) {
@@ -266,14 +269,14 @@ DELTA_KERNEL(delta_state_gradients) {
         const Squares<T> queries = chunk.queries(op.qkv), keys = chunk.keys(op.qkv);
         const Square d_o = chunk.results(op.d_out).get(0, e);
         Square d_u = block.template multiply<LEFT_TRANSPOSED>(chunk.own(s.p).get(0, 0), d_o);
-        EACH_KEY_SQUARE(d) {
+        EACH_KEY_SQUARE (d) {
             chunk.own_state(s.d_states).set(d, e, d_state[d]);
             d_u = d_u + f.out * block.multiply(f.k * keys.get(0, d), d_state[d]);
         }
         const Square d_y = block.multiply(chunk.own(s.inverse).get(0, 0), d_u);
         chunk.own_values(s.d_y).set(0, e, d_y);
         chunk.values(op.d_qkv).set(0, e, f.beta * d_y);
-        EACH_KEY_SQUARE(d) {
+        EACH_KEY_SQUARE (d) {
             d_state[d] = gamma * d_state[d] + block.template multiply<LEFT_TRANSPOSED>(
                                                   f.q * queries.get(0, d), f.in * d_o);
             d_state[d] = d_state[d] + block.template multiply<LEFT_TRANSPOSED>(
@@ -299,7 +302,7 @@ static __device__ __forceinline__ float d_log_alpha(DeltaShared<T> &block, const
         block.result.at[i][j] = below += block.result.at[i][j];
     __syncthreads();
     Square terms = block.result.get();
-    EACH_OWNED(i) {
+    EACH_OWNED (i) {
         const int j = Square::column(i);
         terms[i] = j < Square::row() ? terms[i] + block.rows[1][j] : block.rows[0][j];
     }
@@ -377,7 +380,7 @@ DELTA_KERNEL(delta_key_gradients) {
     const Squares<T> raw = chunk.queries(op.qkv, keys);
     Square sums[MAX_KEY_SQUARES] = {};
     float along = 0;
-    EACH_KEY_SQUARE(d) {
+    EACH_KEY_SQUARE (d) {
         Squares<float> parts = chunk.template own<float>(keys ? s.d_k : s.d_q, 1, s.key_squares);
         for (int64_t member = 0; member < group; member++) {
             sums[d] = sums[d] + parts.get(0, d);
@@ -386,8 +389,8 @@ DELTA_KERNEL(delta_key_gradients) {
         along += row_sum(factor * raw.get(0, d) * sums[d]);
     }
     along *= factor * (keys ? 1 : (float)op.shape.key_size);
-    EACH_KEY_SQUARE(d)
-    chunk.queries(op.d_qkv, keys).set(0, d, factor * (sums[d] + -along * raw.get(0, d)));
+    EACH_KEY_SQUARE (d)
+        chunk.queries(op.d_qkv, keys).set(0, d, factor * (sums[d] + -along * raw.get(0, d)));
 }
 
 template <typename T>

@@ -27,31 +27,36 @@ struct Square {
 #define EACH_OWNED(i) _Pragma("unroll") for (int i = 0; i < Square::OWNED; i++)
 
 static __device__ __forceinline__ Square operator+(Square a, const Square &b) {
-    EACH_OWNED(i) a[i] += b[i];
+    EACH_OWNED (i)
+        a[i] += b[i];
     return a;
 }
 
 /* Element by element. */
 static __device__ __forceinline__ Square operator*(Square a, const Square &b) {
-    EACH_OWNED(i) a[i] *= b[i];
+    EACH_OWNED (i)
+        a[i] *= b[i];
     return a;
 }
 
 /* Each thread brings its row's factor. */
 static __device__ __forceinline__ Square operator*(float factor, Square a) {
-    EACH_OWNED(i) a[i] *= factor;
+    EACH_OWNED (i)
+        a[i] *= factor;
     return a;
 }
 
 static __device__ __forceinline__ Square below_diagonal(Square a) {
-    EACH_OWNED(i) a[i] = Square::column(i) < Square::row() ? a[i] : 0;
+    EACH_OWNED (i)
+        a[i] = Square::column(i) < Square::row() ? a[i] : 0;
     return a;
 }
 
 /* Of the thread's row. */
 static __device__ __forceinline__ float row_sum(const Square &a) {
     float sum = 0;
-    EACH_OWNED(i) sum += a[i];
+    EACH_OWNED (i)
+        sum += a[i];
     return lanes_reduce<SQUARE_LANES>(sum, Sum());
 }
 
@@ -101,7 +106,8 @@ struct alignas(16) Staged {
     }
 
     __device__ __forceinline__ void set_transposed(const Square &square) {
-        EACH_OWNED(i) set_rounded(&at[Square::column(i)][Square::row()], square[i]);
+        EACH_OWNED (i)
+            set_rounded(&at[Square::column(i)][Square::row()], square[i]);
     }
 
     /* The thread's columns of any row. */

@@ -123,7 +123,8 @@ def test_generation_carries_the_state_and_starts_afresh_when_the_window_moves(
     wanted = "".join(letters[i] for i in ids)
     flags = {"tokenizer": tmp_path / "tokenizer.json", "precision": "fp32", "device": device}
     got = tessera("generate", model=case.model, prompt=wanted[:257], max_new_tokens=30, **flags)
-    assert start > 0 and got.stdout == wanted + "\n"
+    assert start > 0
+    assert got.stdout == wanted + "\n"
 
 
 def test_fresh_values_are_drawn_as_transformers_draws_them(case, tmp_path):
@@ -134,9 +135,11 @@ def test_fresh_values_are_drawn_as_transformers_draws_them(case, tmp_path):
         for name, value in tensors(case.export(run)).items()
     }
     rates = fresh["A_log"].exp()
-    assert 0.01 <= rates.min() < 1 and 15 < rates.max() <= 16
+    assert 0.01 <= rates.min() < 1
+    assert 15 < rates.max() <= 16
     assert rates.mean() == pytest.approx(8, abs=5 * 16 / math.sqrt(12 * 400))
-    assert (fresh["dt_bias"] == 1).all() and (fresh["norm.weight"] == 1).all()
+    assert (fresh["dt_bias"] == 1).all()
+    assert (fresh["norm.weight"] == 1).all()
     assert fresh["conv1d.weight"].std() == pytest.approx(CONFIG["initializer_range"], rel=0.05)
 
 

@@ -114,7 +114,8 @@ def test_dropout_on_sm_100_is_the_nearest_sixteenth_and_says_so(sim_run):
 
 
 def kernels_of_attention(work):
-    return {each.kernel for each in work if "attention" in each.kernel or each.kernel == "cuDNN"}
+    plain = {"forward", "backward_keys", "backward_queries"}
+    return {each.kernel for each in work} & (plain | {"cuDNN"})
 
 
 @pytest.mark.parametrize("changes", [{}, {"model_set": "attention_dropout=0.25"}], ids=str)

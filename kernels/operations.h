@@ -114,7 +114,8 @@ typedef struct {
  * Normalising a stored sum again, without a branch, gives the same bits.
  *
  * With `mean` it is LayerNorm: the row's mean is stored there and taken from x first, and `bias` is
- * added last. Here and in the next two, `plus_one` puts 1 + weight in the weight's place. */
+ * added last. For RMSNorm, here and in the next two, `plus_one` puts 1 + weight in the weight's
+ * place. */
 typedef struct {
     DType dtype;
     int64_t tokens, width;
@@ -154,7 +155,7 @@ typedef struct {
     float epsilon;
     void *x;            /* [tokens, stride] */
     void *saved;        /* [tokens, heads · head_size] */
-    const void *weight; /* [head_size]; NULL for zeros */
+    const void *weight; /* [head_size]; with plus_one, NULL for zeros */
     void *d_weight;     /* [head_size] of gradient_dtype; NULL if the weight is */
     bool accumulate, plus_one;
 } HeadNorm;

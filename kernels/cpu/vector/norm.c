@@ -1,5 +1,4 @@
-/* The norms. RMSNorm is LayerNorm without its centring, which `centred`, a constant, compiles out.
- */
+/* The norms. They share their loops, from which `form`, a constant, compiles out what one lacks. */
 #include <omp.h>
 
 #include "kernels/cpu/vector/declarations.h"
@@ -7,6 +6,8 @@
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads) {
     return threads * round_up(max64(width, ATTENTION_MAX_HEAD_SIZE), 16) * (int64_t)sizeof(float);
 }
+
+typedef enum { RMS, PLUS_ONE, CENTRED } Form;
 
 typedef struct {
     DType dtype;
@@ -16,47 +17,45 @@ typedef struct {
 } Row;
 
 /* Lanes past the row's end are 0. */
-INLINE Floats deviations(Row row, int64_t i, const bool centred) {
+INLINE Floats deviations(Row row, int64_t i, const Form form) {
     Floats x = load_some(row.dtype, row.x, i, row.width - i);
-    if (!centred)
+    if (form != CENTRED)
         return x;
     return choose(lane_numbers() < (int32_t)min64(row.width - i, LANES), x - row.mean, splat(0));
 }
 
-INLINE Row measure(DType dtype, const void *x, int64_t width, float epsilon, const bool centred) {
+INLINE Row measure(DType dtype, const void *x, int64_t width, float epsilon, const Form form) {
     Row row = {.dtype = dtype, .width = width, .x = x};
     Floats sum = {0}, squares = {0};
-    for (int64_t i = 0; centred && i < width; i += LANES)
+    for (int64_t i = 0; form == CENTRED && i < width; i += LANES)
         sum += load_some(dtype, x, i, width - i);
     row.mean = lane_sum(sum) / (float)width;
     for (int64_t i = 0; i < width; i += LANES) {
-        Floats value = deviations(row, i, centred);
+        Floats value = deviations(row, i, form);
         squares += value * value;
     }
     row.inverse_rms = 1 / sqrtf(lane_sum(squares) / (float)width + epsilon);
     return row;
 }
 
-typedef struct {
-    const void *stored; /* NULL for zeros */
-    float offset;
-} Weight;
-
-INLINE Floats load_weight(Row row, Weight weight, int64_t i) {
-    return weight.stored ? load_some(row.dtype, weight.stored, i, row.width - i) + weight.offset
-                         : splat(weight.offset);
+/* Lanes past the row's end hold anything finite. */
+INLINE Floats load_weight(Row row, const void *weight, int64_t i, const Form form) {
+    if (form != PLUS_ONE)
+        return load_some(row.dtype, weight, i, row.width - i);
+    return weight ? load_some(row.dtype, weight, i, row.width - i) + 1.0f : splat(1);
 }
 
-INLINE void normalise(Row row, Weight weight, const void *bias, void *out, const bool centred) {
+INLINE void normalise(Row row, const void *weight, const void *bias, void *out, const Form form) {
     for (int64_t i = 0; i < row.width; i += LANES) {
         int64_t left = row.width - i;
-        Floats value = deviations(row, i, centred) * row.inverse_rms * load_weight(row, weight, i);
+        Floats value =
+            deviations(row, i, form) * row.inverse_rms * load_weight(row, weight, i, form);
         store_some(row.dtype, out, i, left,
-                   centred ? value + load_some(row.dtype, bias, i, left) : value);
+                   form == CENTRED ? value + load_some(row.dtype, bias, i, left) : value);
     }
 }
 
-INLINE void forward_row(const NormForward *op, int64_t t, const bool centred) {
+INLINE void forward_row(const NormForward *op, int64_t t, const Form form) {
     const DType dtype = op->dtype;
     const int64_t width = op->width;
     const void *x = dtype_at(dtype, op->in, t * width);
@@ -68,51 +67,51 @@ INLINE void forward_row(const NormForward *op, int64_t t, const bool centred) {
                        load_some(dtype, x, i, width - i) + load_some(dtype, branch, i, width - i));
         x = sum;
     }
-    Row row = measure(dtype, x, width, op->epsilon, centred);
+    Row row = measure(dtype, x, width, op->epsilon, form);
     op->inverse_rms[t] = row.inverse_rms;
-    if (centred)
+    if (form == CENTRED)
         op->mean[t] = row.mean;
-    normalise(row, (Weight){op->weight, op->plus_one}, op->bias,
-              dtype_at(dtype, op->out, t * width), centred);
+    normalise(row, op->weight, op->bias, dtype_at(dtype, op->out, t * width), form);
 }
 
 void VARIANT(norm_forward)(const NormForward *op) {
 #pragma omp parallel for if (op->tokens * op->width > PARALLEL_ELEMENTS)
     for (int64_t t = 0; t < op->tokens; t++)
         if (op->mean)
-            forward_row(op, t, true);
+            forward_row(op, t, CENTRED);
+        else if (op->plus_one)
+            forward_row(op, t, PLUS_ONE);
         else
-            forward_row(op, t, false);
+            forward_row(op, t, RMS);
 }
 
 typedef struct {
-    Weight weight;
-    const void *d_out, *d_residual;
+    const void *weight, *d_out, *d_residual;
     void *d_in; /* may be d_out or d_residual */
     float *d_weight;
 } RowGradients;
 
 /* With n the normalised row and g = d_out · weight: d_in = (g − n · mean(g·n)) · inverse_rms, where
  * centring also takes mean(g) from g. */
-INLINE void backward_row(Row row, RowGradients to, const bool centred) {
+INLINE void backward_row(Row row, RowGradients to, const Form form) {
     const DType dtype = row.dtype;
     const int64_t width = row.width;
     Floats dot = {0}, total = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         Floats d_out = load_some(dtype, to.d_out, i, width - i);
-        Floats weight = load_weight(row, to.weight, i);
-        Floats term = d_out * (deviations(row, i, centred) * row.inverse_rms);
+        Floats weight = load_weight(row, to.weight, i, form);
+        Floats term = d_out * (deviations(row, i, form) * row.inverse_rms);
         store(to.d_weight + i, load(to.d_weight + i) + term);
         dot += term * weight;
         total += d_out * weight;
     }
     float projection = lane_sum(dot) / (float)width, shift = lane_sum(total) / (float)width;
     for (int64_t i = 0; i < width; i += LANES) {
-        Floats g = load_some(dtype, to.d_out, i, width - i) * load_weight(row, to.weight, i);
-        if (centred)
+        Floats g = load_some(dtype, to.d_out, i, width - i) * load_weight(row, to.weight, i, form);
+        if (form == CENTRED)
             g -= shift;
         Floats d_in =
-            (g - deviations(row, i, centred) * row.inverse_rms * projection) * row.inverse_rms;
+            (g - deviations(row, i, form) * row.inverse_rms * projection) * row.inverse_rms;
         if (to.d_residual)
             d_in += load_some(dtype, to.d_residual, i, width - i);
         store_some(dtype, to.d_in, i, width - i, d_in);
@@ -154,15 +153,15 @@ static void backward_token(const void *arguments, int64_t t, float *d_weight) {
     const int64_t at = t * op->width;
     Row row = {dtype, op->width, dtype_at(dtype, op->x, at), op->mean ? op->mean[t] : 0,
                op->inverse_rms[t]};
-    RowGradients to = {{op->weight, op->plus_one},
-                       dtype_at(dtype, op->d_out, at),
+    RowGradients to = {op->weight, dtype_at(dtype, op->d_out, at),
                        op->d_residual ? dtype_at(dtype, op->d_residual, at) : NULL,
-                       dtype_at(dtype, op->d_in, at),
-                       d_weight};
+                       dtype_at(dtype, op->d_in, at), d_weight};
     if (op->mean)
-        backward_row(row, to, true);
+        backward_row(row, to, CENTRED);
+    else if (op->plus_one)
+        backward_row(row, to, PLUS_ONE);
     else
-        backward_row(row, to, false);
+        backward_row(row, to, RMS);
 }
 
 void VARIANT(norm_backward)(const NormBackward *op, void *scratch) {
@@ -173,7 +172,7 @@ void VARIANT(norm_backward)(const NormBackward *op, void *scratch) {
 
 INLINE Row saved_head(const HeadNorm *op, int64_t t, int64_t head) {
     const void *x = dtype_at(op->dtype, op->saved, (t * op->heads + head) * op->head_size);
-    return measure(op->dtype, x, op->head_size, op->epsilon, false);
+    return measure(op->dtype, x, op->head_size, op->epsilon, RMS);
 }
 
 void VARIANT(head_norm_forward)(const HeadNorm *op) {
@@ -184,8 +183,12 @@ void VARIANT(head_norm_forward)(const HeadNorm *op) {
         void *x = dtype_at(dtype, op->x, t * op->stride);
         memcpy(dtype_at(dtype, op->saved, t * width), x, (size_t)(width * dtype_size(dtype)));
         for (int64_t head = 0; head < op->heads; head++)
-            normalise(saved_head(op, t, head), (Weight){op->weight, op->plus_one}, NULL,
-                      dtype_at(dtype, x, head * op->head_size), false);
+            if (op->plus_one)
+                normalise(saved_head(op, t, head), op->weight, NULL,
+                          dtype_at(dtype, x, head * op->head_size), PLUS_ONE);
+            else
+                normalise(saved_head(op, t, head), op->weight, NULL,
+                          dtype_at(dtype, x, head * op->head_size), RMS);
     }
 }
 
@@ -193,8 +196,11 @@ static void backward_heads(const void *arguments, int64_t t, float *d_weight) {
     const HeadNorm *op = arguments;
     for (int64_t head = 0; head < op->heads; head++) {
         void *d_x = dtype_at(op->dtype, op->x, t * op->stride + head * op->head_size);
-        backward_row(saved_head(op, t, head),
-                     (RowGradients){{op->weight, op->plus_one}, d_x, NULL, d_x, d_weight}, false);
+        RowGradients to = {op->weight, d_x, NULL, d_x, d_weight};
+        if (op->plus_one)
+            backward_row(saved_head(op, t, head), to, PLUS_ONE);
+        else
+            backward_row(saved_head(op, t, head), to, RMS);
     }
 }
 
@@ -227,8 +233,8 @@ void VARIANT(wide_norm_forward)(const WideNorm *op) {
     for (int64_t t = 0; t < op->tokens; t++) {
         void *x = dtype_at(dtype, op->x, t * op->stride);
         memcpy(dtype_at(dtype, op->saved, t * width), x, (size_t)(width * dtype_size(dtype)));
-        normalise((Row){dtype, width, x, 0, wide_norm_inverse_rms(op, t)}, (Weight){op->weight, 0},
-                  NULL, x, false);
+        normalise((Row){dtype, width, x, 0, wide_norm_inverse_rms(op, t)}, op->weight, NULL, x,
+                  RMS);
     }
 }
 

@@ -115,10 +115,16 @@ static Path find_suggestions(PlanRequest request) {
     for (int i = 0, named = 0; i < COUNT_OF(suggestions) && named < MAX_NAMED; i++)
         if (try_suggestion(request, suggestions[i], &text))
             found = path_format("%s%s%s", found.text, named++ ? ", or " : "", text.text);
-    while ((request.config.ranks *= 2) <= MAX_RANKS)
+    const char *joint = found.text[0] ? ", or " : "";
+    while ((request.config.ranks *= 2) <= MAX_RANKS) {
         if (would_fit(&request))
-            return path_format("%s%s%d ranks", found.text, found.text[0] ? ", or " : "",
-                               request.config.ranks);
+            return path_format("%s%s%d ranks", found.text, joint, request.config.ranks);
+        /* More ranks alone do not shrink a layer's gathered experts. */
+        if (tensor_table_experts(request.config.table) > 0 &&
+            try_suggestion(request, (Change[MAX_CHANGES]){DIVIDE_EXPERTS}, &text))
+            return path_format("%s%s%d ranks and %s", found.text, joint, request.config.ranks,
+                               text.text);
+    }
     return found;
 }
 

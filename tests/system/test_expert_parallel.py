@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import shutil
 import signal
 
@@ -314,3 +315,11 @@ def test_only_the_first_rows_out_and_the_last_back_have_no_matmul_beside_them(ro
     transfers = [work for work in step if work.stream == EXCHANGE and work.name == "ncclGroupEnd"]
     hidden = [any(map(work.runs_beside, matmuls)) for work in transfers]
     assert hidden == [False, True, True, True, True, False] * 2 * SPARSE_LAYERS
+
+
+def test_where_more_ranks_alone_would_not_do_the_remedy_divides_the_experts_too():
+    flags = {"model": "deepseek-v3", "device": "cpu", "precision": "bf16", "device_memory": "80GiB"}
+    flags["model_set"] = "num_hidden_layers=8"
+    message = refusal("plan", ranks=8, **flags)
+    ranks, degree = re.search(r"fit with (\d+) ranks and --expert-parallel (\d+)", message).groups()
+    assert report("plan", ranks=ranks, expert_parallel=degree, **flags)["fits"]

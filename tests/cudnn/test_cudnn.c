@@ -189,6 +189,9 @@ static void for_each_preset(void (*check)(AttentionShape shape), int64_t longest
          name = strtok_r(NULL, ", ", &rest)) {
         AttentionShape shape = preset_shape(name);
         shape.seq_len = min64(shape.seq_len, longest);
+        /* cuDNN cannot address a longer one, which is left to the plain kernel. */
+        while (shape.seq_len * (shape.heads + 2 * shape.kv_heads) * shape.head_size > INT32_MAX)
+            shape.seq_len /= 2;
         bool repeated = false;
         for (int i = 0; i < count; i++)
             repeated |= shapes_equal(&seen[i], &shape);

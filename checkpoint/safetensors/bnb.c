@@ -58,7 +58,9 @@ typedef struct {
 
 static Status find_part(const Lookup *lookup, const char *suffix, FileEntry *part) {
     *part = weight_files_find(lookup->files, lookup->name, suffix);
-    return part->json ? OK : fail(ERROR_INPUT, "the weights lack its %s", suffix + 1);
+    return part->json
+               ? OK
+               : fail(ERROR_INPUT, "the weights lack its %s", *suffix ? suffix + 1 : "codes");
 }
 
 /* A companion that is `count` floats, or else bytes. */

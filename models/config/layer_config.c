@@ -118,7 +118,7 @@ Status layer_config_read(const FamilyLayers *layers, const json_t *json, ModelCo
     if (layers->rule == LAYERS_UNROTATED_SLIDE)
         TRY(read_unrotated(json_present(json, ROTATES), period, config));
     TRY(types ? read_types(layers, types, config) : follow_rule(layers, json, period, config));
-    if (layers->ends_full)
+    if (layers->ends_full && config->layers > 0)
         config->layer_types[config->layers - 1] = LAYER_FULL;
     bool slides = first_of_type(config, LAYER_SLIDING) < config->layers;
     if (slides && config->window == 0)

@@ -15,6 +15,7 @@ Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
   6  --cuda-graphs: the same bits, and tokens/s without and with them
   7  cuDNN's attention on small shapes, with windows, dropout and documents
   8  cuDNN's attention on models' shapes and past 2^31 elements
+  9  experts, expert parallelism, the delta rule, capped scores and sinks against PyTorch
 Options:
   --build DIR    where tessera, test_operations and test_collectives are (build)
   --log FILE     where all output goes (gpu-check.log)
@@ -33,7 +34,7 @@ rehearse=
 stages=()
 while (($#)); do
     case $1 in
-    [1-8]) stages+=("$1") ;;
+    [1-9]) stages+=("$1") ;;
     --build) build=${2:?--build takes a folder} && shift ;;
     --log) log=${2:?--log takes a file} && shift ;;
     --patience) patience=${2:-} && shift ;;
@@ -44,7 +45,7 @@ while (($#)); do
     shift
 done
 [[ $patience =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
-((${#stages[@]})) || stages=(1 2 3 4 5 6 7 8)
+((${#stages[@]})) || stages=(1 2 3 4 5 6 7 8 9)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -190,6 +191,10 @@ stage_8() {
     check "cuDNN's attention, past 2^31 elements" 120 "${fused[@]}" "$huge" --only attention
 }
 
+stage_9() {
+    check_with_pytest "experts and other kinds of layer" 480 test_layers.py
+}
+
 for stage in "${stages[@]}"; do
     case $stage in
     1) stage_1 ;;
@@ -200,6 +205,7 @@ for stage in "${stages[@]}"; do
     6) stage_6 ;;
     7) stage_7 ;;
     8) stage_8 ;;
+    9) stage_9 ;;
     esac
 done
 

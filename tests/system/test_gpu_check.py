@@ -45,10 +45,10 @@ def table(output):
     return re.findall(r"^(\d) {5}.{42}(\S+)", output, re.MULTILINE)
 
 
-# A stage's number for each of its checks. Stages 2, 3, 4 and 6 each start PyTorch anew, and 1
+# A stage's number for each of its checks. Stages 2, 3, 4, 6 and 9 each start PyTorch anew, and 1
 # repeats what ctest runs.
 @pytest.mark.sampled(1, core=lambda checks: checks.startswith("5"))
-@pytest.mark.parametrize("checks", ["57788", "11111222", "33", "4", "666"])
+@pytest.mark.parametrize("checks", ["57788", "11111222", "33", "4", "666", "9"])
 def test_every_stage_passes(gpu_check, checks):
     output = gpu_check(*dict.fromkeys(checks))
     assert table(output) == [(stage, "passed") for stage in checks]
@@ -67,7 +67,7 @@ def test_every_stage_passes(gpu_check, checks):
 
 def test_with_no_stage_named_it_runs_them_all(gpu_check, tmp_path):
     output = gpu_check(env=on_path(tmp_path, timeout="true"))
-    assert [stage for stage, _ in table(output)] == list("1111122233456667788")
+    assert [stage for stage, _ in table(output)] == list("11111222334566677889")
 
 
 def test_it_goes_on_after_a_failure_and_shows_the_cause(gpu_check):
@@ -89,7 +89,7 @@ def on_path(folder, **programs):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("stage", range(1, 9))
+@pytest.mark.parametrize("stage", range(1, 10))
 def test_each_stage_is_stopped_within_nine_minutes(gpu_check, tmp_path, stage):
     calls = tmp_path / "calls"
     gpu_check(stage, env=on_path(tmp_path, timeout=f'echo "$@" >>{calls}'), patience=1)

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "models/layers/kv_origin.h"
-#include "models/layers/rope_table.h"
+#include "models/layers/mixers/kv_origin.h"
+#include "models/layers/mixers/rope_table.h"
 #include "models/sharded_model.h"
 
 static PassSize size_at(const ShardedModel *model, int64_t seq_len) {

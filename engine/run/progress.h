@@ -3,7 +3,7 @@
 
 #include "data/sampling/sampler.h"
 #include "engine/run/data/reading_record.h"
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 #include "models/config/config.h"
 #include "shard/parallel/mesh.h"
 

@@ -13,7 +13,7 @@
 #include "kernels/cpu/onednn.h"
 #include "kernels/cpu/padded_groups.h"
 #include "kernels/cpu/streams.h"
-#include "kernels/step_state.h"
+#include "kernels/operations/step_state.h"
 
 #define PAGE 4096
 

@@ -3,13 +3,13 @@
  * they ask for. */
 #pragma once
 
-#include "kernels/delta.h"
-#include "kernels/grouped_matmul.h"
-#include "kernels/latent.h"
-#include "kernels/operations.h"
-#include "kernels/routing.h"
-#include "kernels/scaling.h"
-#include "kernels/wide_norm.h"
+#include "kernels/operations/delta.h"
+#include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/latent.h"
+#include "kernels/operations/operations.h"
+#include "kernels/operations/routing.h"
+#include "kernels/operations/scaling.h"
+#include "kernels/operations/wide_norm.h"
 
 typedef struct {
     int64_t (*matmul_scratch_bytes)(int threads);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 typedef struct OneDnn OneDnn;
 

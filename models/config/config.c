@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 bool model_has_delta_layers(const ModelConfig *config) {
     return memchr(config->layer_types, LAYER_LINEAR, (size_t)config->layers) != NULL;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 #include "models/config/family.h"
 #include "models/config/full_heads.h"
 

@@ -1,7 +1,7 @@
 /* A mixture of experts, which takes the place of a block's MLP or runs beside it. */
 #pragma once
 
-#include "kernels/routing.h"
+#include "kernels/operations/routing.h"
 
 /* With a count of 0 there is none. Every expert is a gated MLP. */
 typedef struct {

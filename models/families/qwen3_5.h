@@ -1,7 +1,7 @@
 /* What Qwen3.5's text model shares with the one that has experts. Qwen3.6 has the same types. */
 #pragma once
 
-#include "kernels/delta.h"
+#include "kernels/operations/delta.h"
 #include "models/families/llama.h"
 
 // clang-format off

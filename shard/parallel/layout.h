@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 #include "shard/parallel/mesh.h"
 #include "shard/parallel/tensor_table.h"
 

@@ -1,5 +1,5 @@
-/* Checks what a plan's executions would touch against the layouts in kernels/operations.h. A
- * mismatch fails the running cmocka test. */
+/* Checks what a plan's executions would touch against the layouts in
+ * kernels/operations/operations.h. A mismatch fails the running cmocka test. */
 #pragma once
 
 #include "kernels/cuda/attention/attention_fused.h"

@@ -1,7 +1,7 @@
 /* Attention's shapes as the tables of these programs list them. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* An initialiser that leaves the scale and the strides to attention_packed(). */
 #define SIZES(type, sequences, length, query_heads, key_heads, size, keys, rate, documents)        \

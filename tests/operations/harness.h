@@ -1,4 +1,5 @@
-/* Checks any back end against references written from the comments in kernels/operations.h.
+/* Checks any back end against references written from the comments in
+ * kernels/operations/operations.h.
  *
  * A case makes buffers, says what it expects of each element that the operation should write, and
  * calls run(). Every other byte, inputs, gaps between rows and guards included, must stay as it

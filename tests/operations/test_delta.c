@@ -1,4 +1,4 @@
-/* The operations of kernels/delta.h, against loops over tokens. */
+/* The operations of kernels/operations/delta.h, against loops over tokens. */
 #include <string.h>
 
 #include "tests/operations/documents.h"

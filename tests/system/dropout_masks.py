@@ -1,4 +1,4 @@
-"""Dropout's masks as kernels/mask.h defines them, for the references to use."""
+"""Dropout's masks as kernels/operations/mask.h defines them, for the references to use."""
 
 import functools
 

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 #include "models/config/config_json.h"
-#include "models/layers/rope_table.h"
+#include "models/layers/mixers/rope_table.h"
 
 int main(int count, char **arguments) {
     json_t *json = NULL;

@@ -44,7 +44,7 @@ SEED = 5
 
 
 class Masks:
-    """Takes the place of torch's dropout, with the masks that kernels/mask.h defines."""
+    """Takes the place of torch's dropout, with the masks that kernels/operations/mask.h defines."""
 
     def __init__(self):
         self.step = self.layer = self.site = 0

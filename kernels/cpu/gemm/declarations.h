@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
-#include "kernels/delta.h"
-#include "kernels/grouped_matmul.h"
+#include "kernels/operations/delta.h"
+#include "kernels/operations/grouped_matmul.h"
 
 int64_t VARIANT(matmul_scratch_bytes)(int threads);
 int64_t VARIANT(attention_scratch_bytes)(const AttentionShape *shape, int threads);

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
-#include "kernels/delta.h"
-#include "kernels/grouped_matmul.h"
-#include "kernels/latent.h"
-#include "kernels/routing.h"
-#include "kernels/scaling.h"
-#include "kernels/wide_norm.h"
+#include "kernels/operations/delta.h"
+#include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/latent.h"
+#include "kernels/operations/routing.h"
+#include "kernels/operations/scaling.h"
+#include "kernels/operations/wide_norm.h"
 
 int64_t VARIANT(convolution_scratch_bytes)(const DeltaShape *shape, int threads);
 int64_t VARIANT(norm_scratch_bytes)(int64_t width, int threads);

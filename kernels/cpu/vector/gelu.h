@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
-#include "kernels/gelu.h"
+#include "kernels/operations/gelu.h"
 
 /* Φ(x) and its derivative. */
 typedef struct {

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 #if defined(__AVX512BW__) && LANES == 16
 #define AVX512 1

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 typedef enum { PASS_FORWARD, PASS_BACKWARD, PASS_COUNT } AttentionPass;
 

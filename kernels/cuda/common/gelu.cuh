@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/common/threads.cuh"
-#include "kernels/gelu.h"
+#include "kernels/operations/gelu.h"
 
 /* Φ(x) and its derivative. */
 struct Gate {

@@ -1,19 +1,19 @@
-/* The launchers of the project's own kernels. Each queues one operation of kernels/operations.h on
- * `stream` and returns at once; the caller learns of a failed launch from cudaGetLastError().
- * `scratch` is 256-byte aligned device memory whose contents need not outlast the operation.
- * `variables` is device memory or NULL, as variables.h says. */
+/* The launchers of the project's own kernels. Each queues one operation of
+ * kernels/operations/operations.h on `stream` and returns at once; the caller learns of a failed
+ * launch from cudaGetLastError(). `scratch` is 256-byte aligned device memory whose contents need
+ * not outlast the operation. `variables` is device memory or NULL, as variables.h says. */
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/common/variables.h"
-#include "kernels/delta.h"
-#include "kernels/grouped_matmul.h"
-#include "kernels/latent.h"
-#include "kernels/operations.h"
-#include "kernels/routing.h"
-#include "kernels/scaling.h"
-#include "kernels/wide_norm.h"
+#include "kernels/operations/delta.h"
+#include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/latent.h"
+#include "kernels/operations/operations.h"
+#include "kernels/operations/routing.h"
+#include "kernels/operations/scaling.h"
+#include "kernels/operations/wide_norm.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 typedef struct {
     uint64_t key; /* of dropout, or of stochastic rounding */

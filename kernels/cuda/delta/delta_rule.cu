@@ -1,6 +1,6 @@
-/* The gated delta rule, in the letters of kernels/delta.h. A block takes one chunk of one value
- * head, except in the two kernels that carry the state and its gradient from chunk to chunk: there
- * it takes 64 of a head's value columns, with its part of the state in registers. */
+/* The gated delta rule, in the letters of kernels/operations/delta.h. A block takes one chunk of
+ * one value head, except in the two kernels that carry the state and its gradient from chunk to
+ * chunk: there it takes 64 of a head's value columns, with its part of the state in registers. */
 #include <type_traits>
 
 #include "kernels/cuda/common/shares.cuh"

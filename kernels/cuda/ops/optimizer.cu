@@ -1,6 +1,6 @@
 /* From gradients to new weights: accumulation, the norm, the step's scalars and AdamW. */
 #include "kernels/cuda/common/threads.cuh"
-#include "kernels/step_state.h"
+#include "kernels/operations/step_state.h"
 
 /* Elements in 16 bytes. */
 template <typename T>

@@ -1,6 +1,7 @@
 /* Qwen3.5's linear attention, on this tensor rank's heads. One matmul gives q, k, v and the gates
- * z, b and a. The first three pass a short convolution, and the gated delta rule (kernels/delta.h)
- * turns them into a result, which has a norm on each head and is multiplied by silu(z). */
+ * z, b and a. The first three pass a short convolution, and the gated delta rule
+ * (kernels/operations/delta.h) turns them into a result, which has a norm on each head and is
+ * multiplied by silu(z). */
 #pragma once
 
 #include "models/layers/block_scope.h"

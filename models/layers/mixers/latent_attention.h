@@ -8,8 +8,8 @@
  * are those of the tensors that make them, and so sum over the ranks as any others do. */
 #pragma once
 
-#include "models/layers/attention.h"
 #include "models/layers/block_scope.h"
+#include "models/layers/mixers/attention.h"
 
 typedef struct {
     int64_t column; /* in the input layer's result */

@@ -3,7 +3,7 @@
  * input layer's backward pass. A new kind is a member of the union and a case in each function. */
 #pragma once
 
-#include "models/layers/attention.h"
+#include "models/layers/mixers/attention.h"
 #include "models/layers/mixers/gated_delta.h"
 #include "models/layers/mixers/latent_attention.h"
 

@@ -2,7 +2,7 @@
  * gated delta rule, and the gate on its result, which gated attention has too. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 enum { DELTA_MAX_HEAD_SIZE = 256, CONVOLUTION_MAX_TAPS = 8 };
 

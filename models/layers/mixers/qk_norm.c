@@ -1,4 +1,4 @@
-#include "models/layers/qk_norm.h"
+#include "models/layers/mixers/qk_norm.h"
 
 /* A norm that spans the heads adds up a number for each token's queries and one for its keys, over
  * the tensor ranks: the squares, which it keeps, and after them the backward pass's dots. */

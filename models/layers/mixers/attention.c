@@ -1,6 +1,6 @@
-#include "models/layers/attention.h"
+#include "models/layers/mixers/attention.h"
 
-#include "models/layers/kv_origin.h"
+#include "models/layers/mixers/kv_origin.h"
 
 static int64_t row_width(const SelfAttention *attention) {
     return attention->qkv.out + kv_missing_columns(&attention->spec);

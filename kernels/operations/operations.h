@@ -13,7 +13,7 @@
 
 #include "base/dtype.h"
 #include "base/nf4.h"
-#include "kernels/mask.h"
+#include "kernels/operations/mask.h"
 
 /* The documents that tile each sequence of a batch. A token's own takes the positions from its
  * `starts` entry to below its `ends` entry. With NULLs, each sequence is one document. */

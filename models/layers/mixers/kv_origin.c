@@ -1,4 +1,4 @@
-#include "models/layers/kv_origin.h"
+#include "models/layers/mixers/kv_origin.h"
 
 static int64_t query_columns(const AttentionSpec *spec) {
     return spec->heads * spec->head_size;

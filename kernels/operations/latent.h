@@ -1,7 +1,7 @@
 /* The operation that latent attention adds to attention's. operations.h's rules hold. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* Puts each head's query, key and value together, as attention's packed rows. In those a query or a
  * key begins with its rotary part, in the order that the rope operation turns, which leaves q·k as

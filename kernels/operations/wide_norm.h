@@ -1,7 +1,7 @@
 /* RMSNorm of rows whose columns are divided among ranks. operations.h has the conventions. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* Each pass is wide_norm_sums, which the caller adds up over the ranks, and then the pass itself.
  * With r = 1 / sqrt(squares / whole_width + epsilon):

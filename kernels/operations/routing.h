@@ -2,7 +2,7 @@
  * hold. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 enum { ROUTE_MAX_EXPERTS = 1024, ROUTE_MAX_GROUPS = 32 };
 /* Every choice and place of a token that is padding. */

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* Group g has the sizes[g] rows after those of the groups before it. */
 typedef struct {

@@ -2,7 +2,7 @@
  * block's, by Saved. */
 #pragma once
 
-#include "models/layers/qk_norm.h"
+#include "models/layers/mixers/qk_norm.h"
 #include "models/layers/residual.h"
 
 typedef struct {

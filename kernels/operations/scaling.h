@@ -1,7 +1,7 @@
 /* Operations that scale or bound each element by itself. operations.h has the conventions. */
 #pragma once
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* With y = in · factor · weight, out = or += y or, with a soft cap c, c · tanh(y / c). With a
  * factor of 1 it copies or adds columns. What lies between the rows is left alone. */

@@ -3,7 +3,7 @@
  * rows, of all queries, all keys and all values. */
 #pragma once
 
-#include "models/layers/qk_norm.h"
+#include "models/layers/mixers/qk_norm.h"
 
 /* Of a packed row, those that the matmul leaves out. */
 int64_t kv_missing_columns(const AttentionSpec *spec);

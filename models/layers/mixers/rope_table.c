@@ -1,8 +1,8 @@
-#include "models/layers/rope_table.h"
+#include "models/layers/mixers/rope_table.h"
 
 #include <math.h>
 
-#include "kernels/operations.h"
+#include "kernels/operations/operations.h"
 
 /* PyTorch divides a number by a tensor as number · (1 / tensor), and the rounding shows. */
 static float llama3_frequency(const RopeConfig *rope, float frequency) {

@@ -74,6 +74,10 @@ def test_every_key_of_trl_is_ours_or_has_a_hint_that_names_real_flags(tmp_path):
     [
         ({"learning_rate": 1e-4}, "use --lr"),
         ({"use_peft": True}, "use --lora-rank"),
+        ({"expert_model_parallel_size": 8}, "use --expert-parallel"),
+        ({"moe_aux_loss_coeff": 0.01}, "use --model-set router_aux_loss_coef=X, where"),
+        ({"router_aux_loss_coef": 0.01}, "use --model-set router_aux_loss_coef=X"),
+        ({"lora_target_parameters": "mlp.experts.down_proj"}, "use --lora-targets"),
         ({"adapter": "lora"}, "use --lora-rank"),
         ({"warmup_steps": 0.03}, "use --warmup-fraction"),
         ({"chat_template": "qwen3"}, "the model's own"),

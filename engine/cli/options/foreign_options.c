@@ -44,6 +44,7 @@ static const struct {
     {"use_peft", "use --lora-rank N"},
     {"lora_target_modules", "use --lora-targets A,B"},
     {"lora_target_linear", "use --lora-targets all-linear"},
+    {"lora_target_parameters", "use --lora-targets, which also takes experts.gate_up_proj,experts.down_proj"},
     {"lora_modules_to_save", "use --train-also PATTERN"},
     {"peft_use_rslora use_rslora", "use --rslora"},
     {"lora_model_dir", "use --adapter DIR"},
@@ -69,6 +70,10 @@ static const struct {
     {"adam_beta2", "use --beta2"},
     {"adam_epsilon", "use --eps"},
     {"max_grad_norm", "use --grad-clip"},
+    {"router_aux_loss_coef", "use --model-set router_aux_loss_coef=X"},
+    {"moe_aux_loss_coeff",
+     "use --model-set router_aux_loss_coef=X, where X is this times the layers with experts, over "
+     "the experts that a token takes"},
 
     {"bf16 bfloat16 fp16 float16 dtype torch_dtype", "use --precision fp32|bf16; bf16 is the default"},
     {"gradient_checkpointing* activation_checkpointing", "use --recompute, which is chosen to fit by default"},
@@ -76,8 +81,8 @@ static const struct {
     {"attn_implementation flash_attention sdp_attention xformers_attention",
      "--attention takes the fastest kernel by default"},
     {"fsdp fsdp_config fsdp_version deepspeed", "ranks shard by default; see --nproc, --shard and --offload"},
-    {"tensor_parallel_size", "use --tensor-parallel"},
-    {"expert_parallel_size", "use --expert-parallel"},
+    {"tensor_parallel_size tensor_model_parallel_size", "use --tensor-parallel"},
+    {"expert_parallel_size expert_model_parallel_size expert_parallel_degree", "use --expert-parallel"},
     {"gpu_memory_limit max_memory", "use --device-memory"},
     {"use_cpu", "use --device cpu"},
     {"full_determinism", "use --deterministic"},
@@ -97,8 +102,8 @@ static const struct {
     {"profiler_steps", "use --profile A:B"},
 
     {"use_dora peft_use_dora peft_layers_* peft_layer_replication peft_init_lora_weights "
-     "lora_target_parameters relora* neftune_noise_alpha label_smoothing_factor gptq qat rl "
-     "group_by_length save_only_model use_bnb_nested_quant loss_type router_aux_loss_coef", NOT_SUPPORTED},
+     "relora* neftune_noise_alpha label_smoothing_factor gptq qat rl "
+     "group_by_length save_only_model use_bnb_nested_quant loss_type", NOT_SUPPORTED},
     {"model_type tokenizer_type tokenizer_use_fast trust_remote_code strict plugins tf32 pad_token "
      "pad_to_sequence_len pad_to_multiple_of padding_free packing_strategy sample_packing_* "
      "dataset_prepared_path dataset_streaming dataloader_* remove_unused_columns lora_task_type "

@@ -1,5 +1,5 @@
-/* What axolotl and TRL call our options. Their keys are never obeyed, because few mean exactly the
- * same: each has a hint that says what to write instead. */
+/* What other trainers, chiefly axolotl and TRL, call our options. Their keys are never obeyed,
+ * because few mean exactly the same: each has a hint that says what to write instead. */
 #pragma once
 
 /* For a name, with '-' or '_', that is not ours. NULL if it is not theirs either. */

@@ -1,5 +1,6 @@
 """A small model, tokens that it can learn, and runs of the two."""
 
+import functools
 import gc
 import itertools
 import os
@@ -95,6 +96,14 @@ def bases(job, tmp_path_factory):
     from peft_reference import Bases
 
     return Bases(job, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def grid_case(job, tmp_path_factory):
+    """From the name of an entry in families.py to its Case, which no test may change."""
+    from families import Case
+
+    return functools.cache(lambda name: Case(name, job, tmp_path_factory.mktemp("grid")))
 
 
 @pytest.fixture(scope="session")

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 import expert_reference
 import reference
 from peft_reference import make_adapter, with_adapter
-from product import Run
+from product import Run, tessera
+from tokenizers import Tokenizer, decoders, models
 
 # pad_token_id would freeze a row of the embedding in transformers.
 COMMON = {"vocab_size": 131, "hidden_size": 64, "intermediate_size": 101, "num_hidden_layers": 3}
 COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
 COMMON |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -44,7 +46,6 @@ class Entry:
     config: dict  # over COMMON; the entry's name is the model_type unless this has one
     train: Callable = reference.train  # from train's flags and a model to a Trajectory
     lora: dict = field(default_factory=dict)  # for PEFT's LoraConfig
-    most_tensor_ranks: int = 4
 
 
 GRID = {
@@ -152,13 +153,23 @@ def config_of(name):
     return copy.deepcopy({"model_type": name} | COMMON | GRID[name].config)
 
 
-class Case:
-    """An entry's model with every tensor jittered, and what transformers makes of training it."""
+def write_letters(path):
+    """A tokenizer with a letter for each id. Gives the letters."""
+    letters = [chr(0x100 + i) for i in range(COMMON["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(path))
+    return letters
 
-    def __init__(self, name, job, folder):
+
+class Case:
+    """An entry's model with every tensor jittered, and what transformers makes of training it.
+    A `config` takes the place of the entry's."""
+
+    def __init__(self, name, job, folder, config=None):
         self.entry = GRID[name]
         self.folders = (folder / str(number) for number in itertools.count())
-        self.model = reference.make_model(next(self.folders), base=config_of(name))
+        self.model = reference.make_model(next(self.folders), base=config or config_of(name))
         short = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4}
         self.options = job | short | {"model": self.model}
 
@@ -166,12 +177,12 @@ class Case:
         return reference.load(folder or self.model, attn_implementation="eager")
 
     def run(self, **changes):
-        options = self.options | changes
-        if "tensor_parallel" in options:
-            options["tensor_parallel"] = min(
-                options["tensor_parallel"], self.entry.most_tensor_ranks
-            )
-        return Run(next(self.folders), **options)
+        return Run(next(self.folders), **self.options | changes)
+
+    def export(self, run, **flags):
+        folder = next(self.folders)
+        tessera("export", run.folder, out=folder, dtype="fp32", **flags)
+        return folder
 
     @functools.cached_property
     def wanted(self):

@@ -10,17 +10,13 @@ from safetensors.torch import load_file, save_file
 BIAS = "e_score_correction_bias"
 
 
-@pytest.fixture(scope="module")
-def case(job, tmp_path_factory):
-    return Case("deepseek_v3", job, tmp_path_factory.mktemp("deepseek"))
-
-
 def biases_in(folder):
     weights = load_file(folder / "model.safetensors")
     return {name: tensor for name, tensor in weights.items() if name.endswith(BIAS)}
 
 
-def test_it_follows_transformers_with_expert_parallelism(case):
+def test_it_follows_transformers_with_expert_parallelism(grid_case):
+    case = grid_case("deepseek_v3")
     run = case.run(nproc=4, tensor_parallel=2, expert_parallel=4).train()
     assert_follows(run, case.wanted)
 

@@ -8,7 +8,7 @@ import model_files
 import pytest
 import reference
 import torch
-from families import FULL, GRID, SLIDING, YARN, Case, config_of
+from families import FULL, GRID, SLIDING, YARN, config_of
 from model_files import build, logits, tensors, write_json
 from peft_reference import round_to_nf4, with_adapter
 from product import assert_follows, refusal, report
@@ -144,8 +144,8 @@ def test_fresh_vectors_are_those_of_transformers(new_run, tmp_path, name):
 
 
 @pytest.fixture(scope="module")
-def gemma4(job, tmp_path_factory):
-    return Case(INPUTS, job, tmp_path_factory.mktemp("gemma4"))
+def gemma4(grid_case):
+    return grid_case(INPUTS)
 
 
 def test_layers_borrow_keys_and_inputs_from_below_the_lowest_that_trains(gemma4):

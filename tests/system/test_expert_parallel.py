@@ -15,7 +15,6 @@ import torch
 from bounds import assert_losses_follow_in_bf16
 from expert_reference import assert_routes_alike
 from product import (
-    Run,
     assert_follows,
     assert_identical,
     errors,
@@ -62,29 +61,18 @@ def steer(folder, leanings):
     model.save_pretrained(folder)
 
 
-class Case:
-    """A model, the flags that train it, and what transformers makes of them."""
-
-    def __init__(self, routing, job, folder):
-        changes, leanings = ROUTINGS[routing]
-        model = reference.make_model(folder / "model", MODEL, **changes)
-        if leanings:
-            steer(model, leanings)
-        short = {"steps": 4, "warmup_steps": 1, "seq_len": 20, "lr": 1e-3, "min_lr": 1e-4}
-        self.options = job | short | {"model": model}
-        self.folders = (folder / f"run-{number}" for number in itertools.count())
-
-    def run(self, **changes):
-        return Run(next(self.folders), **self.options | changes)
-
-    @functools.cached_property
-    def wanted(self):
-        return expert_reference.train(self.options)
-
-
 @pytest.fixture(scope="module")
 def routed(job, tmp_path_factory):
-    return functools.cache(lambda routing: Case(routing, job, tmp_path_factory.mktemp("divided")))
+    @functools.cache
+    def case_of(routing):
+        changes, leanings = ROUTINGS[routing]
+        case = families.Case("qwen2_moe", job, tmp_path_factory.mktemp("divided"), MODEL | changes)
+        case.options["seq_len"] = 20
+        if leanings:
+            steer(case.model, leanings)
+        return case
+
+    return case_of
 
 
 LAYOUTS = [
@@ -180,8 +168,8 @@ FAMILIES = {
 @pytest.mark.sampled(1, core=lambda name, adapted: name == "gpt_oss" and not adapted)
 @pytest.mark.parametrize("adapted", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_divides_its_experts(job, tmp_path, name, adapted):
-    case = families.Case(name, job, tmp_path)
+def test_every_family_divides_its_experts(grid_case, name, adapted):
+    case = grid_case(name)
     ranks = next(n for n in itertools.count(2) if FAMILIES[name] % n == 0)
     layout = (
         mesh(4, 2, tensor_parallel=2, recompute="selective") if ranks == 2 else mesh(ranks, ranks)

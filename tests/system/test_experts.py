@@ -3,8 +3,6 @@
 test_family_grid.py has what their families share with all others.
 """
 
-import functools
-
 import expert_reference
 import numpy as np
 import pytest
@@ -12,22 +10,15 @@ import reference
 import token_formats as write
 import torch
 from expert_reference import assert_routes_alike
-from families import Case, config_of
+from families import EVERY_AXIS, config_of
 from model_files import write_json
 from product import assert_follows, assert_identical, refusal, report
 from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
 
-EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
-
-
-@pytest.fixture(scope="module")
-def case_named(job, tmp_path_factory):
-    return functools.cache(lambda name: Case(name, job, tmp_path_factory.mktemp("experts")))
-
 
 @pytest.fixture
-def case(case_named, request):
-    return case_named(request.param)
+def case(grid_case, request):
+    return grid_case(request.param)
 
 
 def each(names):

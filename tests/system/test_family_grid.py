@@ -1,19 +1,16 @@
 """Every entry of families.py trains, resumes, tunes, evaluates and generates as in transformers."""
 
-import functools
 import json
 
 import pytest
 import torch
 from bounds import assert_losses_follow_in_bf16
-from families import COMMON, GRID, Case, config_of
+from families import EVERY_AXIS, GRID, config_of, write_letters
 from model_files import build, drive, logits, write_json
 from peft_reference import assert_same_logits, with_adapter
 from product import assert_follows, assert_identical, report, tessera
 from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
-from tokenizers import Tokenizer, decoders, models
 
-EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
 SHARED_HEADS = {"nproc": 4, "tensor_parallel": 4, "recompute": "selective"}
 WITHOUT_EXPERTS = [name for name in GRID if not any("experts" in key for key in GRID[name].config)]
 each = pytest.mark.parametrize("case", GRID, indirect=True)
@@ -24,20 +21,9 @@ def some(*core):
     return lambda test: pytest.mark.sampled(1, core=lambda case: case in core)(each(test))
 
 
-@pytest.fixture(scope="module")
-def case_named(job, tmp_path_factory):
-    return functools.cache(lambda name: Case(name, job, tmp_path_factory.mktemp("family")))
-
-
 @pytest.fixture
-def case(case_named, request):
-    return case_named(request.param)
-
-
-def export(case, run, **flags):
-    folder = next(case.folders)
-    tessera("export", run.folder, out=folder, dtype="fp32", **flags)
-    return folder
+def case(grid_case, request):
+    return grid_case(request.param)
 
 
 def assert_sends_what_was_planned(run):
@@ -49,7 +35,7 @@ def assert_sends_what_was_planned(run):
 def test_four_ranks_and_their_export_match_transformers(case):
     run = case.run(**EVERY_AXIS).train()
     assert_follows(run, case.wanted)
-    assert_same_logits(case.load(export(case, run)), case.wanted.model)
+    assert_same_logits(case.load(case.export(run)), case.wanted.model)
     assert_sends_what_was_planned(run)
 
 
@@ -91,8 +77,8 @@ def test_lora_follows_peft_and_exports_both_ways(case):
     run = case.run(adapter=case.adapter, **EVERY_AXIS).train()
     wanted = case.wanted_with_adapter
     assert_follows(run, wanted)
-    assert_same_logits(with_adapter(case.load(), export(case, run, format="adapter")), wanted.model)
-    assert_same_logits(case.load(export(case, run)), wanted.model)
+    assert_same_logits(with_adapter(case.load(), case.export(run, format="adapter")), wanted.model)
+    assert_same_logits(case.load(case.export(run)), wanted.model)
 
 
 @some("phi3")
@@ -107,10 +93,7 @@ def test_packed_documents_are_evaluated_as_if_each_were_alone(case, tmp_path):
 @some("phi3", "granite")
 def test_generation_gives_the_text_of_transformers_without_a_cache(case, tmp_path):
     """The text outgrows the windows, and LongRoPE's original positions."""
-    letters = [chr(0x100 + i) for i in range(COMMON["vocab_size"])]
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    letters = write_letters(tmp_path / "tokenizer.json")
     model, ids = case.load(), torch.tensor([[3, 1, 4], [1, 5, 9], [2, 6, 5]])
     with torch.no_grad():
         for _ in range(20):

@@ -1,19 +1,18 @@
 """Qwen3.5's gated delta layers, in what test_family_grid.py's short sequences cannot show."""
 
-import itertools
 import math
 
+import families
 import numpy as np
 import pytest
 import reference
 import torch
 from bounds import assert_follows_in_bf16
-from families import COMMON, config_of
+from families import config_of, write_letters
 from model_files import read_json, tensors, write_json
 from peft_reference import make_adapter, round_to_nf4, with_adapter
-from product import Run, assert_follows, assert_identical, refusal, tessera
+from product import assert_follows, assert_identical, refusal, tessera
 from test_document_mask import Corpus
-from tokenizers import Tokenizer, decoders, models
 
 CONFIG = config_of("qwen3_5_text") | {"num_hidden_layers": 2, "max_position_embeddings": 280}
 CONFIG |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4}
@@ -25,30 +24,17 @@ EXAMPLES = [151, 70, 2, 65, 2, 12, 98, 50]
 SPLIT = {"nproc": 2, "tensor_parallel": 2, "recompute": "selective"}
 
 
-class Case:
+class Case(families.Case):
     """A model whose heads forget at every pace, from within a token to hardly within a row."""
 
     def __init__(self, job, folder, **changes):
-        self.folders = (folder / str(number) for number in itertools.count())
-        self.model = reference.make_model(next(self.folders), base=CONFIG, **changes)
+        super().__init__("qwen3_5_text", job, folder, CONFIG | changes)
         model = self.load()
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):
                 parameter.data = torch.tensor([-6.0, 2.5, -4.0, -1.0])
         model.save_pretrained(self.model)
-        short = {"steps": 3, "warmup_steps": 1, "lr": 1e-3, "min_lr": 1e-4, "global_batch": 3}
-        self.options = job | short | {"model": self.model, "seq_len": SEQ_LEN}
-
-    def load(self):
-        return reference.load(self.model, attn_implementation="eager")
-
-    def run(self, **changes):
-        return Run(next(self.folders), **self.options | changes)
-
-    def export(self, run):
-        folder = next(self.folders)
-        tessera("export", run.folder, out=folder, dtype="fp32")
-        return folder
+        self.options |= {"steps": 3, "global_batch": 3, "seq_len": SEQ_LEN}
 
 
 @pytest.fixture(scope="module")
@@ -110,10 +96,7 @@ def test_generation_carries_the_state_and_starts_afresh_when_the_window_moves(
     case, device, tmp_path
 ):
     """The prompt takes a whole pass and one token more, and the text then outgrows the window."""
-    letters = [chr(0x100 + i) for i in range(COMMON["vocab_size"])]
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    letters = write_letters(tmp_path / "tokenizer.json")
     model, window, start = case.load(), CONFIG["max_position_embeddings"], 0
     ids = np.random.default_rng(0).integers(len(letters), size=257).tolist()
     with torch.no_grad():

@@ -72,6 +72,10 @@ bool path_is_same(const char *one, const char *other) {
     return strcmp(path_absolute(one).text, path_absolute(other).text) == 0;
 }
 
+bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
 bool path_has_suffix(const char *path, const char *suffix) {
     size_t length = strlen(path), tail = strlen(suffix);
     return length >= tail && strcasecmp(path + length - tail, suffix) == 0;

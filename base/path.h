@@ -22,7 +22,8 @@ Path path_absolute(const char *path);
 /* Whether an absolute path has no parent: / or s3://BUCKET. */
 bool path_is_root(const char *path);
 bool path_is_same(const char *one, const char *other);
-/* Ignores case. */
+/* Of any text. It heeds case, which the next ignores. */
+bool starts_with(const char *text, const char *start);
 bool path_has_suffix(const char *path, const char *suffix);
 /* As one word for a shell. */
 Path shell_quoted(const char *text);

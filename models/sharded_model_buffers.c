@@ -62,10 +62,6 @@ static void lay_out_workspace(ShardedModel *model, const DeviceSettings *device,
     model->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, bytes);
 }
 
-static void *take_activations(Arena *arena, int64_t bytes) {
-    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes);
-}
-
 static int64_t discard_bytes(const ShardedModel *model) {
     int64_t longest = 0;
     for (const Tensor *tensor = model->table.tensors;
@@ -88,11 +84,11 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
     scratch->matrix = arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.matrix * size);
     scratch->bias =
         arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.bias * (int64_t)sizeof(float));
-    scratch->low = take_activations(arena, needs.low * column);
+    scratch->low = activations_take(arena, needs.low * column);
     if (!settings->backward)
         return;
-    scratch->d_low = take_activations(arena, needs.low * column);
-    scratch->dropped = take_activations(arena, needs.dropped * column);
+    scratch->d_low = activations_take(arena, needs.low * column);
+    scratch->dropped = activations_take(arena, needs.dropped * column);
 }
 
 static void lay_out_rope_tables(const ModelConfig *config, Scratch *scratch, Arena *arena) {
@@ -112,12 +108,12 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     Scratch *scratch = &model->scratch;
-    scratch->exchange = take_activations(arena, saved[SAVED_INPUT_NORMED]);
+    scratch->exchange = activations_take(arena, saved[SAVED_INPUT_NORMED]);
     if (settings->backward) {
-        scratch->d_hidden = take_activations(arena, saved[SAVED_INPUT_NORMED]);
-        scratch->d_attended = take_activations(arena, saved[SAVED_ATTENDED]);
-        model->discard = take_activations(arena, discard_bytes(model));
-        scratch->d_qkv = take_activations(arena, saved[SAVED_QKV]);
+        scratch->d_hidden = activations_take(arena, saved[SAVED_INPUT_NORMED]);
+        scratch->d_attended = activations_take(arena, saved[SAVED_ATTENDED]);
+        model->discard = activations_take(arena, discard_bytes(model));
+        scratch->d_qkv = activations_take(arena, saved[SAVED_QKV]);
     }
     lay_out_rope_tables(model->config, scratch, arena);
     if (!settings->cache_positions)
@@ -125,7 +121,7 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     scratch->caches = NEW(void *, decoder->layers);
     for (int layer = 0; layer < decoder->layers; layer++)
         scratch->caches[layer] =
-            take_activations(arena, mixer_cache_bytes(&decoder->blocks[layer].mixer,
+            activations_take(arena, mixer_cache_bytes(&decoder->blocks[layer].mixer,
                                                       settings->dtype, settings->cache_positions));
 }
 
@@ -141,9 +137,9 @@ static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *ar
             continue;
         int64_t bytes = kv_loan_bytes(spec, settings->dtype, tokens);
         for (int i = 0; i < settings->passes; i++)
-            model->passes[i].loans[spec->kv.loan] = take_activations(arena, bytes);
+            model->passes[i].loans[spec->kv.loan] = activations_take(arena, bytes);
         model->scratch.d_loans[spec->kv.loan] =
-            take_activations(arena, settings->backward ? bytes : 0);
+            activations_take(arena, settings->backward ? bytes : 0);
     }
     for (int i = 0; i < settings->passes; i++)
         layer_inputs_lay_out_pass(inputs, own, &model->passes[i], arena);
@@ -170,7 +166,7 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                        .hidden = model->config->hidden,
                        .parallel = &model->parallel,
                        .scratch = &model->scratch,
-                       .output = take_activations(arena, saved.bytes[SAVED_INPUT])};
+                       .output = activations_take(arena, saved.bytes[SAVED_INPUT])};
         pass->expert_rows = arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS,
                                        decoder->layers * model->config->experts.count *
                                            mesh_group_size(model->parallel.mesh, GROUP_EXPERT) *

@@ -254,7 +254,7 @@ static HfWrapping wrapping_of(const ExportedModel *model) {
     const char *prefix = model->table->prefix;
     if (!wrapper)
         return HF_ALONE;
-    bool is_new = carried->count && strncmp(carried->tensors->name, prefix, strlen(prefix)) == 0;
+    bool is_new = carried->count && starts_with(carried->tensors->name, prefix);
     return wrapper->old_names && !is_new ? HF_WRAPPED_OLD : HF_WRAPPED;
 }
 

@@ -30,7 +30,7 @@ static Path replaced(const char *name, const char *old, const char *new) {
 Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrapping) {
     if (wrapping == HF_WRAPPED_OLD)
         return path_format(TEXT_MODULE "%s", name);
-    if (wrapping == HF_ALONE || strncmp(name, table->prefix, strlen(table->prefix)) != 0)
+    if (wrapping == HF_ALONE || !starts_with(name, table->prefix))
         return path_format("%s", name);
     return path_format("%s" TEXT_MODULE "%s", table->prefix, name + strlen(table->prefix));
 }

@@ -37,7 +37,7 @@ static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
             Path name = hf_slice_name(&table->tensors[i], slice);
             json_t *number = json_integer(import_slice_number(table, i, slice));
             json_object_set_new(names, name.text, number);
-            if (strncmp(name.text, family->prefix, prefix) == 0)
+            if (starts_with(name.text, family->prefix))
                 json_object_set(names, name.text + prefix, number);
         }
     ignore_unused_projections(config, names);
@@ -53,10 +53,6 @@ static bool is_buffer(const FamilyNames *family, const char *name) {
         if (path_has_suffix(name, family->buffers[i]))
             return true;
     return false;
-}
-
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
 }
 
 /* Of a name that is not the model's. */

@@ -89,7 +89,7 @@ static bool has_inner_modules(json_t *modules, const char *module) {
     const char *other;
     json_t *bits;
     json_object_foreach(modules, other, bits) {
-        if (strncmp(other, module, strlen(module)) == 0 && other[strlen(module)] == '.')
+        if (starts_with(other, module) && other[strlen(module)] == '.')
             return true;
     }
     return false;

@@ -81,7 +81,7 @@ static QuantizedFormat format_of(const WeightFiles *files, const Quantization *q
         return QUANTIZED_MXFP4;
     if (quantization->format == QUANTIZED_FP8 &&
         (weight_files_find(files, name, FP8_SCALES).json ||
-         strncmp(weight_files_find(files, name, "").dtype, "F8", 2) == 0))
+         starts_with(weight_files_find(files, name, "").dtype, "F8")))
         return QUANTIZED_FP8;
     return bnb_is_quantized(files, name) ? QUANTIZED_NF4 : QUANTIZED_NOT;
 }

@@ -34,7 +34,7 @@ static bool spelling_matches(const Search *search, const char *name) {
     switch (search->kind) {
     case NAME_FULL: return glob_matches(search, name);
     case NAME_WITHOUT_PREFIX:
-        return strncmp(name, table->prefix, prefix) == 0 && glob_matches(search, name + prefix);
+        return starts_with(name, table->prefix) && glob_matches(search, name + prefix);
     case NAME_WRAPPED:
     case NAME_WRAPPED_OLD:
         return table->wrappable &&

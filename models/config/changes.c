@@ -123,17 +123,14 @@ static Status apply(json_t *json, const Family *family, const char *change) {
     return OK;
 }
 
-static bool starts(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
 /* Some keys count only together with others. */
 static Status check_effect(const json_t *json, const ModelConfig *config, const char *change) {
     bool windowed = false;
     for (int layer = 0; layer < config->layers; layer++)
         windowed |= model_window(config, layer) > 0;
-    if (!windowed && ((starts(change, "sliding_window=") && json_present(json, "sliding_window")) ||
-                      (starts(change, "max_window_layers=") && !config->window)))
+    if (!windowed &&
+        ((starts_with(change, "sliding_window=") && json_present(json, "sliding_window")) ||
+         (starts_with(change, "max_window_layers=") && !config->window)))
         return fail(ERROR_INPUT, "no layer would have a window; that needs %s",
                     config->family->layers.rule == LAYERS_SLIDE_FROM
                         ? "use_sliding_window=true, a sliding_window, and fewer max_window_layers "
@@ -141,10 +138,10 @@ static Status check_effect(const json_t *json, const ModelConfig *config, const 
                     : config->family->layers.switched
                         ? "use_sliding_window=true, a sliding_window, and a layer that slides"
                         : SLIDING_ATTENTION " in layer_types");
-    if (starts(change, "num_global_key_value_heads=") && !config->values_from_keys)
+    if (starts_with(change, "num_global_key_value_heads=") && !config->values_from_keys)
         return fail(ERROR_INPUT, "it has no effect without attention_k_eq_v=true");
-    if (!starts(change, "rope_scaling") &&
-        (!starts(change, "rope_parameters") || rope_is_by_type(&config->family->rope)))
+    if (!starts_with(change, "rope_scaling") &&
+        (!starts_with(change, "rope_parameters") || rope_is_by_type(&config->family->rope)))
         return OK;
     for (int i = 0; i < COUNT_OF(scaling_keys); i++) {
         const char *name = scaling_keys[i].name;
@@ -158,7 +155,7 @@ static Status check_effect(const json_t *json, const ModelConfig *config, const 
 
 /* The key of a text model may be named as it lies within a wrapper's config.json. */
 static const char *within_text(const Family *family, const char *change) {
-    bool is_nested = wrapper_around(family) && starts(change, TEXT_CONFIG_KEY ".");
+    bool is_nested = wrapper_around(family) && starts_with(change, TEXT_CONFIG_KEY ".");
     return is_nested ? change + strlen(TEXT_CONFIG_KEY ".") : change;
 }
 

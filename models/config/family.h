@@ -47,7 +47,8 @@ typedef enum {
     BLOCK_SHARED_GATE, /* the expert that takes every token */
     BLOCK_SHARED_UP,
     BLOCK_SHARED_DOWN,
-    BLOCK_SHARED_SCALE,        /* [1, hidden], with shared_gate */
+    BLOCK_SHARED_SCALE, /* [1, hidden], with shared_gate */
+
     BLOCK_ATTENTION_POST_NORM, /* with post_norms */
     BLOCK_FEED_FORWARD_POST_NORM,
 
@@ -56,6 +57,7 @@ typedef enum {
     BLOCK_MLP_POST_NORM,
     BLOCK_ROUTER_NORM,
     BLOCK_EXPERT_SCALES,
+
     BLOCK_INPUT_GATE, /* the branch that takes a layer's own inputs */
     BLOCK_INPUT_PROJECTION,
     BLOCK_INPUT_POST_NORM,

@@ -39,7 +39,7 @@ void activations_lay_out(Activations *activations, const ActivationSettings *set
         for (int slot = 0; slot < slots; slot++)
             activations->slots[slot].block.buffers[saved] =
                 &activations->slots[slot] == first || is_kept(settings, saved)
-                    ? arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes)
+                    ? activations_take(arena, bytes)
                     : first->block.buffers[saved];
         for (int layer = 0; layer < activations->offloaded && is_kept(settings, saved); layer++)
             activations->on_host[layer].buffers[saved] =

@@ -39,7 +39,7 @@ typedef enum {
     SAVED_LATENTS_NORMED, /* like SAVED_LATENTS */
     SAVED_EXPANDED,       /* what the latents expand into, or its gradient; never kept */
 
-    /* Of a mixture of experts, whose shared expert uses those two for its own tokens. */
+    /* Of a mixture of experts, whose shared expert uses SAVED_GATE_UP and SAVED_GATED. */
     SAVED_ROUTE_SCORES,   /* [own, experts] of fp32 */
     SAVED_ROUTE_WEIGHTS,  /* [own, chosen] of fp32 */
     SAVED_ROUTE_CHOICES,  /* [own, chosen] of int32 */
@@ -48,8 +48,7 @@ typedef enum {
     SAVED_EXPERT_GATE_UP, /* [own · chosen, 2 · an expert's width] */
     SAVED_EXPERT_GATED,   /* [own · chosen, an expert's width] */
     SAVED_EXPERT_OUTPUT,  /* [own · chosen, hidden], before the weights */
-    /* With expert parallelism: the inputs of the rounds that are kept, whose rows gate_up has too
-     */
+    /* With expert parallelism: the inputs of the kept rounds, whose rows gate_up has too. */
     SAVED_EXPERT_RECEIVED,
     SAVED_SHARED_OUTPUT, /* [own, hidden], before its gate */
     SAVED_SHARED_GATE,   /* [own]: that gate's logits */
@@ -79,6 +78,11 @@ typedef enum {
 /* Blocks take turns in the same buffers, so each is as large as any block needs it. */
 static inline void saved_need(int64_t bytes[SAVED_COUNT], Saved saved, int64_t needed) {
     bytes[saved] = max64(bytes[saved], needed);
+}
+
+/* A buffer on the device that the plan counts among the activations, saved or not. */
+static inline void *activations_take(Arena *arena, int64_t bytes) {
+    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes);
 }
 
 typedef enum {

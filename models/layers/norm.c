@@ -8,20 +8,13 @@ static float *means_of(const Norm *norm, const Pass *pass, NormBuffers kept) {
     return norm->bias == NO_TENSOR ? NULL : kept.scale + pass->share;
 }
 
-static void copy_own_rows(const Pass *pass, void *to, const void *from) {
-    int64_t bytes = pass->own_count * pass->hidden * dtype_size(pass->dtype);
-    if (to != from)
-        pass->device->backend->copy(pass->device, STREAM_COMPUTE,
-                                    &(Copy){COPY_ON_DEVICE, to, from, bytes});
-}
-
 /* Into `out`, [own, hidden]. */
 static void normalise(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
                       NormBuffers kept, void *out) {
     if (norm->weight == NO_TENSOR) {
         if (hidden.branch)
             hidden_add(pass, hidden, kept.input);
-        copy_own_rows(pass, out, kept.input);
+        pass_copy_own_rows(pass, out, kept.input);
         return;
     }
     pass->device->backend->norm_forward(
@@ -43,7 +36,7 @@ static void normalise(const Norm *norm, const Params *params, const Pass *pass, 
 void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
                   NormBuffers kept) {
     if (!hidden.residual || !hidden.branch) {
-        copy_own_rows(pass, kept.input, hidden.residual ? hidden.residual : hidden.branch);
+        pass_copy_own_rows(pass, kept.input, hidden.residual ? hidden.residual : hidden.branch);
         hidden = (Hidden){.residual = kept.input};
     }
     normalise(norm, params, pass, hidden, kept, pass_own_rows(pass, kept.normed));
@@ -92,7 +85,7 @@ void norm_rows_backward(const Norm *norm, const Params *params, const Pass *pass
 
 void post_norm_forward(const Norm *norm, const Params *params, const Pass *pass, void *own,
                        NormBuffers kept) {
-    copy_own_rows(pass, kept.input, own);
+    pass_copy_own_rows(pass, kept.input, own);
     norm_rows_forward(norm, params, pass, kept, own);
 }
 

@@ -29,6 +29,13 @@ void *pass_own_rows(const Pass *pass, const void *buffer) {
     return pass_rows(pass, buffer, pass->own_first);
 }
 
+void pass_copy_own_rows(const Pass *pass, void *to, const void *from) {
+    int64_t bytes = pass->own_count * pass->hidden * dtype_size(pass->dtype);
+    if (to != from)
+        pass->device->backend->copy(pass->device, STREAM_COMPUTE,
+                                    &(Copy){COPY_ON_DEVICE, to, from, bytes});
+}
+
 float pass_rounded(const Pass *pass, double factor) {
     return pass->dtype == DTYPE_BF16 ? bf16_to_float(bf16_from_float((float)factor))
                                      : (float)factor;

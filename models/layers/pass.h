@@ -116,8 +116,7 @@ typedef struct {
 /* Gives the pass its next micro-batch, which is no larger than it was laid out for. */
 void pass_begin(Pass *pass, const MicroBatch *batch);
 
-/* The pass as a linear layer sees it that no rank splits, and that takes only this rank's tokens.
- */
+/* The pass for a linear layer that no rank splits, and that takes only this rank's tokens. */
 Pass pass_own_tokens(const Pass *pass);
 
 static inline const Mesh *pass_mesh(const Pass *pass) {
@@ -127,6 +126,8 @@ static inline const Mesh *pass_mesh(const Pass *pass) {
 /* A [tokens, hidden] buffer from a token on, and from this rank's first. */
 void *pass_rows(const Pass *pass, const void *buffer, int64_t token);
 void *pass_own_rows(const Pass *pass, const void *buffer);
+/* Between [own, hidden] buffers, which may be the same. */
+void pass_copy_own_rows(const Pass *pass, void *to, const void *from);
 /* A factor as transformers has it where it takes the type of the weights. */
 float pass_rounded(const Pass *pass, double factor);
 /* Queues a Scale in the pass's type, with a factor of 1 and dense rows where those are left 0. */

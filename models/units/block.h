@@ -1,5 +1,6 @@
 /* A transformer block: x += mixer(norm(x)), then x += feed_forward(norm(x)). With a parallel
- * residual both norms take the block's input. Each branch may end in a norm too, or only in one. */
+ * residual both norms take the block's input. Each branch may end in a norm too, or only in one.
+ * block_declare.c has its tensors, block_sizes.c what the plan asks, and block.c the passes. */
 #pragma once
 
 #include "models/layers/experts/beside_mlp.h"

@@ -38,10 +38,9 @@ void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int
         head->statistics =
             arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS,
                        tensor_ranks * head->chunk * (int64_t)sizeof(LogitStatistics));
-    head->normed = arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS,
-                              tensor_ranks * own * head->logits.in * dtype_size(dtype));
-    head->scale =
-        arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, norm_scale_bytes(&head->norm, own));
+    head->normed =
+        activations_take(arena, tensor_ranks * own * head->logits.in * dtype_size(dtype));
+    head->scale = activations_take(arena, norm_scale_bytes(&head->norm, own));
 }
 
 static const Params *matrix_of(const Head *head, const HeadParams *params) {

@@ -1,5 +1,4 @@
-/* Checks any back end against references written from the comments in
- * kernels/operations/operations.h.
+/* Checks any back end against references written from the comments in kernels/operations/.
  *
  * A case makes buffers, says what it expects of each element that the operation should write, and
  * calls run(). Every other byte, inputs, gaps between rows and guards included, must stay as it
@@ -84,12 +83,9 @@ typedef struct {
 
 extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[], rope_tests[],
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
-    dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[];
-extern const Test grouped_matmul_tests[];
-extern const Test scaling_tests[], wide_norm_tests[], route_scales_tests[];
-extern const Test sinks_tests[], latent_tests[];
-extern const Test delta_tests[];
-extern const Test route_tests[], dispatch_tests[];
+    dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[], grouped_matmul_tests[],
+    scaling_tests[], wide_norm_tests[], route_scales_tests[], sinks_tests[], latent_tests[],
+    delta_tests[], route_tests[], dispatch_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 

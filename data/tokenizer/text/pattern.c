@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "base/path.h"
 #include "base/unicode.h"
 #include "data/tokenizer/text/json_python.h"
 #include "data/tokenizer/text/versions.h"
@@ -28,10 +29,6 @@ struct Matcher {
     uint32_t options;
     Text copy; /* of a text that needs stand-ins */
 };
-
-static bool starts_with(const char *text, const char *start) {
-    return strncmp(text, start, strlen(start)) == 0;
-}
 
 /* These give the length of the construct at `at`, or 0 if it is not one that both read alike. */
 static size_t escape_length(const char *at) {

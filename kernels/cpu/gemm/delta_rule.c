@@ -1,6 +1,5 @@
-/* The gated delta rule, a chunk at a time, in the letters of kernels/operations/delta.h. A task is
- * one key head of one sequence with its value heads, which share KKᵀ and QKᵀ and add up dQ and dK.
- */
+/* The gated delta rule, a chunk at a time, in the letters of operations/delta.h. A task is one key
+ * head of one sequence with its value heads, which share KKᵀ and QKᵀ and add up dQ and dK. */
 #include <omp.h>
 
 #include "kernels/cpu/gemm/declarations.h"

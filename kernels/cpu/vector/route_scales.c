@@ -16,8 +16,7 @@ void VARIANT(route_scales_backward)(const RouteScales *op) {
     for (int64_t j = 0; j < routing->tokens * routing->chosen; j++)
         if (routing->choices[j] != NOT_ROUTED)
             sums[routing->choices[j]] += route_scale_gradient(&op->route, j);
-    for (int64_t expert = 0; expert < routing->experts; expert++) {
-        float old = op->accumulate ? load_one(op->gradient_dtype, op->d_scales, expert) : 0;
-        store_one(op->gradient_dtype, op->d_scales, expert, old + sums[expert]);
-    }
+    for (int64_t expert = 0; expert < routing->experts; expert++)
+        gradient_set((Gradient){op->d_scales, op->gradient_dtype, op->accumulate}, expert,
+                     sums[expert]);
 }

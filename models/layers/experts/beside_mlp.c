@@ -45,10 +45,7 @@ void beside_mlp_forward(const BesideMlpPass *at, bool again) {
     const Pass *pass = at->pass;
     void *const *buffers = at->saved->buffers;
     void *branch = pass_own_rows(pass, pass->scratch->exchange);
-    pass_scale(pass, (Scale){.tokens = pass->own_count,
-                             .width = pass->hidden,
-                             .in = branch,
-                             .out = buffers[SAVED_MLP_OUTPUT]});
+    pass_copy_own_rows(pass, buffers[SAVED_MLP_OUTPUT], branch);
     norm_rows_forward(&norms->mlp_post_norm, params, pass, kept(at, MLP), pass->output);
 
     norm_rows_forward(&norms->router_norm, params, pass, kept(at, ROUTER),

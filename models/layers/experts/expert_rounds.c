@@ -28,13 +28,11 @@ void expert_rounds_lay_out(RoundScratch *scratch, const ModelConfig *config, con
     expert_parallel_lay_out(&scratch->parallel, mesh, spec->count, round_rows(rows),
                             config->hidden * dtype_size(dtype), arena);
     for (int i = 0; i < ROUNDS_IN_FLIGHT; i++) {
-        scratch->y[i] = arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes);
-        scratch->x[i] =
-            backward ? arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, bytes) : scratch->y[i];
+        scratch->y[i] = activations_take(arena, bytes);
+        scratch->x[i] = backward ? activations_take(arena, bytes) : scratch->y[i];
     }
-    scratch->gate_up =
-        arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, 2 * spec->width * column);
-    scratch->gated = arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, spec->width * column);
+    scratch->gate_up = activations_take(arena, 2 * spec->width * column);
+    scratch->gated = activations_take(arena, spec->width * column);
 }
 
 static const ExpertParallel *parallel_of(const ExpertRounds *work) {

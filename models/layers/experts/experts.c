@@ -30,25 +30,23 @@ void experts_need_scratch(const Experts *experts, const Params *params, LinearNe
         shared_expert_need_scratch(&experts->shared, params, needs);
 }
 
-static void *take(Arena *arena, int64_t count, int64_t size) {
-    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, count * size);
-}
-
 ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const Mesh *mesh,
                                       const PassSize *size, int64_t own, bool backward,
                                       Arena *arena) {
     const ExpertSpec *spec = &config->experts;
-    ExpertScratch scratch = {.sizes = take(arena, spec->count, sizeof(int32_t)),
+    ExpertScratch scratch = {.sizes =
+                                 activations_take(arena, spec->count * (int64_t)sizeof(int32_t)),
                              .counted = arena_event(arena, false)};
     if (mesh_group_size(mesh, GROUP_EXPERT) > 1)
         expert_rounds_lay_out(&scratch.rounds, config, mesh, size->dtype, own * spec->chosen,
                               backward, arena);
     if (!backward)
         return scratch;
-    scratch.score_sums = take(arena, size->rows * spec->count, sizeof(float));
-    scratch.rows = take(arena, own * spec->chosen * config->hidden, dtype_size(size->dtype));
-    scratch.d_weights = take(arena, own * spec->chosen, sizeof(float));
-    scratch.d_logits = take(arena, own * spec->count, dtype_size(size->dtype));
+    int64_t number = sizeof(float), element = dtype_size(size->dtype);
+    scratch.score_sums = activations_take(arena, size->rows * spec->count * number);
+    scratch.rows = activations_take(arena, own * spec->chosen * config->hidden * element);
+    scratch.d_weights = activations_take(arena, own * spec->chosen * number);
+    scratch.d_logits = activations_take(arena, own * spec->count * element);
     return scratch;
 }
 

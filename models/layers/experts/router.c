@@ -54,7 +54,7 @@ static int64_t counts_a_layer(const Router *router, const Pass *pass) {
     return mesh_group_size(pass_mesh(pass), GROUP_EXPERT) * router->spec.count;
 }
 
-static int32_t *host_sizes(const Router *router, const Pass *pass) {
+int32_t *router_counts(const Router *router, const Pass *pass) {
     return pass->expert_rows + router->layer * counts_a_layer(router, pass);
 }
 
@@ -69,11 +69,11 @@ static void sort(const Router *router, const Pass *pass, const BlockBuffers *sav
                                                  .sizes = scratch->sizes});
     if (pass_mesh(pass)->groups[GROUP_EXPERT]) {
         expert_parallel_share_counts(&scratch->rounds.parallel, scratch->sizes,
-                                     host_sizes(router, pass), scratch->counted);
+                                     router_counts(router, pass), scratch->counted);
         return;
     }
     device->backend->copy(device, STREAM_COMPUTE,
-                          &(Copy){COPY_TO_HOST, host_sizes(router, pass), scratch->sizes,
+                          &(Copy){COPY_TO_HOST, router_counts(router, pass), scratch->sizes,
                                   router->spec.count * (int64_t)sizeof(int32_t)});
     device->backend->record(device, STREAM_COMPUTE, scratch->counted);
 }
@@ -107,15 +107,12 @@ void router_forward(const Router *router, const Params *params, const Pass *pass
 
 void router_await_groups(const Router *router, const Pass *pass) {
     if (device_wait_event(pass->device, pass->scratch->experts.counted) != OK)
-        memset(host_sizes(router, pass), 0, (size_t)counts_a_layer(router, pass) * sizeof(int32_t));
+        memset(router_counts(router, pass), 0,
+               (size_t)counts_a_layer(router, pass) * sizeof(int32_t));
 }
 
 RowGroups router_groups(const Router *router, const Pass *pass) {
-    return (RowGroups){router->spec.count, host_sizes(router, pass)};
-}
-
-const int32_t *router_counts(const Router *router, const Pass *pass) {
-    return host_sizes(router, pass);
+    return (RowGroups){router->spec.count, router_counts(router, pass)};
 }
 
 void router_recompute(const Router *router, const Params *params, const Pass *pass, const void *x,

@@ -29,7 +29,7 @@ void router_await_groups(const Router *router, const Pass *pass);
 /* Those rows, from then until the pass's next micro-batch. */
 RowGroups router_groups(const Router *router, const Pass *pass);
 /* With expert parallelism, those of every rank of the group, [ranks, experts]. */
-const int32_t *router_counts(const Router *router, const Pass *pass);
+int32_t *router_counts(const Router *router, const Pass *pass);
 
 /* The weights again, for the choices that were made. */
 void router_recompute(const Router *router, const Params *params, const Pass *pass, const void *x,

@@ -36,13 +36,7 @@ void shared_expert_recompute(const SharedExpert *expert, const Pass *pass,
 static void add_input_gradient(const Linear *linear, const Params *params, const Pass *own,
                                const void *x, const void *d_y, void *spare, void *d_x) {
     linear_backward(linear, params, own, own->tokens, x, d_y, spare);
-    own->device->backend->add_rows(own->device, &(AddRows){.dtype = own->dtype,
-                                                           .tokens = own->tokens,
-                                                           .width = own->hidden,
-                                                           .period = own->tokens,
-                                                           .in = d_x,
-                                                           .rows = spare,
-                                                           .out = d_x});
+    hidden_add(own, (Hidden){d_x, spare}, d_x);
 }
 
 void shared_expert_backward(const SharedExpert *expert, const Params *params, const Pass *pass,

@@ -31,20 +31,18 @@ LayerInputs layer_inputs_declare(const Declaration *at) {
     return inputs;
 }
 
-static void *take(Arena *arena, DType dtype, int64_t count) {
-    return arena_take(arena, MEMORY_DEVICE, PURPOSE_ACTIVATIONS, count * dtype_size(dtype));
-}
-
 void layer_inputs_lay_out_pass(const LayerInputs *inputs, int64_t own, Pass *pass, Arena *arena) {
-    pass->layer_inputs = take(arena, pass->dtype, own * width_of(inputs));
-    pass->layer_projected = take(arena, pass->dtype, own * width_of(inputs));
-    pass->embedded = take(arena, pass->dtype, own * inputs->projection.in);
+    int64_t column = own * dtype_size(pass->dtype);
+    pass->layer_inputs = activations_take(arena, column * width_of(inputs));
+    pass->layer_projected = activations_take(arena, column * width_of(inputs));
+    pass->embedded = activations_take(arena, column * inputs->projection.in);
 }
 
 void layer_inputs_lay_out_scratch(const LayerInputs *inputs, int64_t own, int tensor_ranks,
                                   DType dtype, bool backward, Scratch *scratch, Arena *arena) {
-    scratch->layer_exchange = take(arena, dtype, tensor_ranks * own * width_of(inputs));
-    scratch->d_layer_inputs = take(arena, dtype, backward ? own * width_of(inputs) : 0);
+    int64_t own_bytes = own * width_of(inputs) * dtype_size(dtype);
+    scratch->layer_exchange = activations_take(arena, tensor_ranks * own_bytes);
+    scratch->d_layer_inputs = activations_take(arena, backward ? own_bytes : 0);
 }
 
 static HeadNorm norm_of(const LayerInputs *inputs, const Params *params, const Pass *pass,
@@ -85,10 +83,7 @@ static void multiply(const LayerInputs *inputs, const Pass *pass, const void *in
 void layer_inputs_forward(const LayerInputs *inputs, const Params *params, const Pass *pass,
                           const void *embedded) {
     const Backend *backend = pass->device->backend;
-    pass_scale(pass, (Scale){.tokens = pass->own_count,
-                             .width = pass->hidden,
-                             .in = embedded,
-                             .out = pass->embedded});
+    pass_copy_own_rows(pass, pass->embedded, embedded);
     Pass own = pass_own_tokens(pass);
     linear_forward(&inputs->projection, params, &own, own.tokens, embedded, pass->layer_inputs);
     HeadNorm norm = norm_of(inputs, params, pass, pass->layer_inputs);

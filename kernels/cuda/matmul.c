@@ -300,8 +300,8 @@ Status gemm_cache_run(GemmCache *cache, const Matmul *op, const void *bias, void
     return name_matmul(multiply(&request, autotune), op);
 }
 
-/* The largest number with the same two leading bits. An algorithm for it has workspace enough for
- * the others and, as it is odd, does not count on rows in multiples of anything. */
+/* The largest number with the same two leading bits. As it is odd, an algorithm for it does not
+ * count on rows in multiples of anything. */
 static int64_t planned_rows(int64_t rows) {
     return rows < 4 ? rows : rows | ((INT64_C(1) << (62 - __builtin_clzll((uint64_t)rows))) - 1);
 }
@@ -316,7 +316,8 @@ static Status set_rows(const Plan *plan, const Matmul *op) {
     return OK;
 }
 
-/* A number of rows that the shared algorithm turns down gets a plan of its own. */
+/* A number of rows that the shared algorithm turns down gets a plan of its own. Nothing promises
+ * that fewer rows need less workspace, and cuBLASLt calls too little of that an invalid value. */
 static Status multiply_group(Request *request) {
     const Matmul *op = request->op;
     Matmul planned = *op;
@@ -329,7 +330,7 @@ static Status multiply_group(Request *request) {
         TRY(set_rows(request->plan, op));
         TRY(point_to_bias(request));
         cublasStatus_t status = queue_matmul(request, &request->plan->algorithm);
-        if (status != CUBLAS_STATUS_NOT_SUPPORTED)
+        if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
             return blas_status(status, "cublasLtMatmul");
     }
     request->shared = false;

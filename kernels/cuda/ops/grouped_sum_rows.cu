@@ -10,18 +10,24 @@ struct GroupStarts {
 };
 
 template <typename T, typename G>
-static __global__ void __launch_bounds__(GROUP_WARPS *WARP)
+static __global__ void __launch_bounds__(GROUP_WARPS *WARP, 1)
     grouped_sum_rows(const T *x, GroupStarts starts, int64_t width, G *sums, bool accumulate) {
+    constexpr int AHEAD = 8; /* loads in flight, as a few large groups make too few blocks */
     __shared__ float of_warp[GROUP_WARPS][PACK][WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int64_t bands = divide_up(width, GROUP_BAND), group = blockIdx.x / bands;
     const int64_t column = blockIdx.x % bands * GROUP_BAND + lane * PACK;
     float sum[PACK] = {};
-    for (int64_t row = starts.of[group] + warp; row < starts.of[group + 1]; row += GROUP_WARPS) {
-        const Pack<T> term = load(x + row * width, column, width);
+    const int64_t end = starts.of[group + 1];
+    for (int64_t first = starts.of[group] + warp; first < end; first += AHEAD * GROUP_WARPS) {
+        Pack<T> terms[AHEAD] = {};
 #pragma unroll
-        for (int i = 0; i < PACK; i++)
-            sum[i] += term[i];
+        for (int j = 0; j < AHEAD; j++)
+            if (const int64_t row = first + j * GROUP_WARPS; row < end)
+                terms[j] = load(x + row * width, column, width);
+#pragma unroll
+        for (int j = 0; j < AHEAD * PACK; j++)
+            sum[j % PACK] += terms[j / PACK][j % PACK];
     }
 #pragma unroll
     for (int i = 0; i < PACK; i++)

@@ -122,11 +122,13 @@ extern "C" void launch_route_backward(cudaStream_t stream, const Route *op) {
 }
 
 /* Eight scores are a sector of memory. */
-constexpr int TALLIED_EXPERTS = 8, TALLY_SLICES = 32;
+constexpr int TALLIED_EXPERTS = 8, MAX_TALLY_SLICES = MAX_BLOCK / TALLIED_EXPERTS;
 
 /* A block takes a few experts of one sequence, whose tokens its threads share in slices. */
-static __global__ void balance_tally(BalanceTerms op) {
-    __shared__ float counts[TALLY_SLICES][TALLIED_EXPERTS], sums[TALLY_SLICES][TALLIED_EXPERTS];
+static __global__ void __launch_bounds__(MAX_BLOCK, 1) balance_tally(BalanceTerms op) {
+    __shared__ float counts[MAX_TALLY_SLICES][TALLIED_EXPERTS];
+    __shared__ float sums[MAX_TALLY_SLICES][TALLIED_EXPERTS];
+    const int slices = blockDim.x / TALLIED_EXPERTS;
     const Routing &routing = op.routing;
     const int64_t bands = divide_up(routing.experts, TALLIED_EXPERTS),
                   sequence = blockIdx.x / bands;
@@ -134,7 +136,7 @@ static __global__ void balance_tally(BalanceTerms op) {
     const int64_t expert = blockIdx.x % bands * TALLIED_EXPERTS + column;
     const int64_t end = expert < routing.experts ? routing_end(&routing, sequence) : 0;
     float count = 0, sum = 0;
-    for (int64_t t = routing_begin(&routing, sequence) + slice; t < end; t += TALLY_SLICES) {
+    for (int64_t t = routing_begin(&routing, sequence) + slice; t < end; t += slices) {
         sum += routing.scores[t * routing.experts + expert];
         for (int64_t j = t * routing.chosen; j < (t + 1) * routing.chosen; j++)
             count += routing.choices[j] == expert;
@@ -143,15 +145,18 @@ static __global__ void balance_tally(BalanceTerms op) {
     __syncthreads();
     if (slice > 0 || expert >= routing.experts)
         return;
-    for (int other = 1; other < TALLY_SLICES; other++)
+    for (int other = 1; other < slices; other++)
         count += counts[other][column], sum += sums[other][column];
     routing.counts[sequence * routing.experts + expert] = count;
     op.score_sums[sequence * routing.experts + expert] = sum;
 }
 
 extern "C" void launch_balance_tally(cudaStream_t stream, const BalanceTerms *op) {
+    constexpr int64_t FEWEST_TERMS = 4;
     const int64_t blocks = op->routing.sequences * divide_up(op->routing.experts, TALLIED_EXPERTS);
-    LAUNCH(balance_tally, grid_for(blocks), TALLY_SLICES * TALLIED_EXPERTS, 0, stream, *op);
+    const int64_t slices = divide_up(op->routing.seq_len, FEWEST_TERMS);
+    LAUNCH(balance_tally, grid_for(blocks), block_for(slices * TALLIED_EXPERTS, MAX_BLOCK), 0,
+           stream, *op);
 }
 
 static __global__ void balance_add(BalanceTerms op) {

@@ -44,7 +44,7 @@ Status hint_list_refuse(const HintList *hints) {
         else
             log_info("  %s%s: %s", item->keys, more.text, item->hint);
     }
-    return fail(ERROR_INPUT, "it has keys of axolotl or TRL, and takes the names of our flags. %s",
+    return fail(ERROR_INPUT, "it has another trainer's keys, and takes the names of our flags. %s",
                 is_inline ? text.text : "The lines above say what to write for each");
 }
 

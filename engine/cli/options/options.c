@@ -59,7 +59,7 @@ Status option_find(CommandBit command, const char *name, const Option **option) 
         }
     const char *hint = least > 0 ? option_name_hint(command, name) : NULL;
     if (hint)
-        return fail(ERROR_INPUT, "there is no option --%s, which is axolotl's or TRL's: %s", name,
+        return fail(ERROR_INPUT, "there is no option --%s, which is another trainer's: %s", name,
                     hint);
     if (!nearest)
         return fail(ERROR_INPUT, "there is no option --%s; --help lists them", name);

@@ -53,6 +53,8 @@ static inline bool feed_forward_is_gated(FeedForwardKind kind) {
     return kind != FEED_FORWARD_GELU_ERF && kind != FEED_FORWARD_GELU_TANH;
 }
 
+enum { NO_PADDING_ID = -1 };
+
 typedef struct Family Family;
 
 /* Attention is causal. */
@@ -125,6 +127,8 @@ typedef struct {
     double embedding_dropout, attention_dropout, residual_dropout;
 
     double std; /* of fresh weights */
+    /* The token whose look-ups give its row of an embedding no gradient, or NO_PADDING_ID. */
+    int64_t padding_id;
     /* Carried through to the export: the special token ids, as the text of a JSON object. */
     char special_tokens[256];
 

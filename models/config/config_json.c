@@ -265,6 +265,19 @@ static Status check_layer_inputs(const ModelConfig *config) {
                : OK;
 }
 
+/* As in PyTorch, a negative id counts from the end. */
+static Status read_padding_id(const json_t *json, ModelConfig *config) {
+    const FamilyPadding *padding = &config->family->padding;
+    const json_t *given = json_object_get(json, "pad_token_id");
+    int64_t id = padding->id;
+    config->padding_id = NO_PADDING_ID;
+    if (padding->trains || (given ? json_is_null(given) : !padding->has_default))
+        return OK;
+    TRY(json_optional_integer(json, "pad_token_id", -config->vocabulary, INT32_MAX, &id));
+    config->padding_id = id < 0 ? config->vocabulary + id : id;
+    return OK;
+}
+
 static Status read_special_tokens(const json_t *json, ModelConfig *config) {
     static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
     json_t *tokens = json_object();
@@ -294,6 +307,7 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
     TRY(derive_heads(config));
     TRY(check_borrowers(config));
     TRY(check_layer_inputs(config));
+    TRY(read_padding_id(json, config));
     return read_special_tokens(json, config);
 }
 

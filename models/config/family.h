@@ -128,6 +128,13 @@ typedef struct {
     bool linear_router; /* the router is an nn.Linear, like any other matrix */
 } FamilyNames;
 
+/* What pad_token_id means for the embedding. */
+typedef struct {
+    bool trains;      /* its row trains like any other, unlike in transformers */
+    bool has_default; /* a missing key means `id`, and not null */
+    int64_t id;
+} FamilyPadding;
+
 struct Family {
     const char *name, *architecture;
     const FamilyKey *keys; /* like `fixed`, it ends with a NULL name */
@@ -135,6 +142,7 @@ struct Family {
     const FamilyNames *names;
     FamilyRope rope;
     FamilyLayers layers;
+    FamilyPadding padding;
     bool switched_experts;    /* it has none unless they are beside the MLP */
     bool heads_divide_hidden; /* transformers insists on it, whatever the head size */
     /* The two matmuls that end a block's branches start √(2 · layers) times smaller. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
+#include "models/config/family.h"
 
 // clang-format off
 #define SHAPE(vocabulary, hidden, wide, layers, heads, positions) \
@@ -29,7 +30,6 @@
 #define HEAD(size) ", 'head_dim': " #size
 #define WINDOW(size) ", 'sliding_window': " #size
 #define THETA(base) ", 'rope_theta': " #base
-#define NO_PAD ", 'pad_token_id': null" /* transformers' default may be outside the vocabulary */
 #define FOUR(text) text ", " text ", " text ", " text
 
 #define GEMMA(head, scalar) HEAD(head) ", 'query_pre_attn_scalar': " #scalar ENDS(2, 1)
@@ -53,7 +53,7 @@
     "11.70738129, 13.09260651, 14.64173252, 16.37415215, 18.31155283, 20.47818807, 22.90118105," \
     "25.61086418, 28.64115884, 32.03, 32.1, 32.13, 32.23, 32.6, 32.61, 32.64, 32.66, 32.7, 32.71," \
     "32.93, 32.97, 33.28, 33.49, 33.5, 44.16, 47.77" "]}"
-#define OLMO2 ", 'rms_norm_eps': 1e-6" THETA(500000) ENDS(null, 100257) NO_PAD
+#define OLMO2 ", 'rms_norm_eps': 1e-6" THETA(500000) ENDS(null, 100257)
 #define OLMO3 \
     OLMO2 ", 'rope_scaling': {'rope_type': 'yarn', 'factor': 8," \
     "'original_max_position_embeddings': 8192}"
@@ -149,9 +149,9 @@ static const struct {
     {"gemma4-26b-a4b", "gemma4_text", SHAPE(262144, 2816, 2112, 30, 16, 262144) KV(8) GEMMA4_LARGE(2) NO_LAYER_INPUT GEMMA4_EXPERTS},
     {"gemma4-31b", "gemma4_text", SHAPE(262144, 5376, 21504, 60, 32, 262144) KV(16) GEMMA4_LARGE(4) NO_LAYER_INPUT},
 
-    {"phi-3-mini", "phi3", SHAPE(32064, 3072, 8192, 32, 32, 4096) WINDOW(2047) ENDS(1, 32000) NO_PAD},
-    {"phi-4-mini", "phi3", SHAPE(200064, 3072, 8192, 32, 24, 131072) KV(8) PHI4_MINI_ROPE TIED ENDS(199999, 199999) NO_PAD},
-    {"phi-4", "phi3", SHAPE(100352, 5120, 17920, 40, 40, 16384) KV(10) THETA(250000) ENDS(100257, 100265) NO_PAD},
+    {"phi-3-mini", "phi3", SHAPE(32064, 3072, 8192, 32, 32, 4096) WINDOW(2047) ENDS(1, 32000)},
+    {"phi-4-mini", "phi3", SHAPE(200064, 3072, 8192, 32, 24, 131072) KV(8) PHI4_MINI_ROPE TIED ENDS(199999, 199999)},
+    {"phi-4", "phi3", SHAPE(100352, 5120, 17920, 40, 40, 16384) KV(10) THETA(250000) ENDS(100257, 100265)},
 
     {"olmo2-7b", "olmo2", SHAPE(100352, 4096, 11008, 32, 32, 4096) OLMO2},
     {"olmo2-13b", "olmo2", SHAPE(100352, 5120, 13824, 40, 40, 4096) OLMO2},
@@ -159,7 +159,7 @@ static const struct {
     {"olmo3-32b", "olmo3", SHAPE(100278, 5120, 27648, 64, 40, 65536) KV(8) OLMO3},
     {"olmoe-1b-7b", "olmoe", SHAPE(50304, 2048, 1024, 16, 16, 4096) CHOOSE(8, 64) ENDS(null, 50279)},
 
-    {"smollm3-3b", "smollm3", SHAPE(128256, 2048, 11008, 36, 16, 65536) KV(4) THETA(5000000) ENDS(null, 128001) NO_PAD},
+    {"smollm3-3b", "smollm3", SHAPE(128256, 2048, 11008, 36, 16, 65536) KV(4) THETA(5000000) ENDS(null, 128001)},
     {"granite3.3-2b", "granite", SHAPE(49159, 2048, 8192, 40, 32, 131072) GRANITE(0.015625, 8)},
     {"granite3.3-8b", "granite", SHAPE(49159, 4096, 12800, 40, 32, 131072) GRANITE(0.0078125, 16)},
 
@@ -195,6 +195,10 @@ json_t *model_preset(const char *name) {
             *at = '"';
         json_t *json = json_loads(text.text, JSON_REJECT_DUPLICATES, NULL);
         assert(json);
+        /* A family's default would stop some other token of the user's tokenizer from training. */
+        const Family *family;
+        if (family_of(json, &family) == OK && family->padding.has_default)
+            json_object_set_new(json, "pad_token_id", json_null());
         return json;
     }
     return NULL;

@@ -10,7 +10,7 @@
 #define PAD_KEY "pad_token_id"
 
 /* Both levels may have these, and the outer one counts. */
-static const char *const shared_keys[] = {TIED_KEY, "bos_token_id", "eos_token_id", PAD_KEY};
+static const char *const shared_keys[] = {TIED_KEY, "bos_token_id", "eos_token_id"};
 
 const Wrapper *wrapper_of(const json_t *json) {
     const char *type = json_string_value(json_object_get(json, "model_type"));

@@ -14,7 +14,7 @@ const FamilyNames gemma_names = {LLAMA_NAMES, .block = {GEMMA_BLOCK_NAMES}};
 
 const Family gemma2_family = {
     .name = "gemma2", .architecture = "Gemma2ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &gemma_names,
+    .keys = keys, .fixed = fixed, .names = &gemma_names, DEFAULT_PADDING(0),
     .layers = {LAYERS_PERIODIC, .period = 2}, .heads_divide_hidden = true,
     .defaults = {GEMMA_DEFAULTS, .vocabulary = 256000, .layers = 26, .max_positions = 8192,
                  .norm = MODEL_NORM_RMS_PLUS_ONE, .window = 4096,

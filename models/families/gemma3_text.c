@@ -8,7 +8,7 @@ static const FixedKey fixed[] = {{"use_bidirectional_attention", "false"}, ALWAY
 
 const Family gemma3_text_family = {
     .name = "gemma3_text", .architecture = "Gemma3ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &gemma_names,
+    .keys = keys, .fixed = fixed, .names = &gemma_names, DEFAULT_PADDING(0),
     .rope = {ROPE_SPELLING_BY_TYPE, .theta = 1e6, .sliding_theta_key = "rope_local_base_freq"},
     .layers = {LAYERS_PERIODIC, .period = 6, .period_key = "sliding_window_pattern"},
     .heads_divide_hidden = true,

@@ -36,7 +36,7 @@ const FamilyNames gemma4_names = {
 
 const Family gemma4_text_family = {
     .name = "gemma4_text", .architecture = "Gemma4ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &gemma4_names,
+    .keys = keys, .fixed = fixed, .names = &gemma4_names, DEFAULT_PADDING(0),
     GEMMA4_LAYERS, .switched_experts = true,
     .defaults = {GEMMA4_DEFAULTS, .max_positions = 131072, .window = 512,
                  .layer_input_size = 256, .layer_input_vocabulary = 262144,

@@ -48,7 +48,7 @@ static const FamilyNames names = {
 
 const Family gpt2_family = {
     .name = "gpt2", .architecture = "GPT2LMHeadModel",
-    .keys = keys, .fixed = fixed, .names = &names,
+    .keys = keys, .fixed = fixed, .names = &names, .padding.trains = true,
     .rope = {.spelling = ROPE_SPELLING_NONE}, .heads_divide_hidden = true, .scales_residual = true,
     .defaults = {.norm = MODEL_NORM_LAYER, .norm_epsilon = 1e-5, .std = 0.02,
                  .qkv_bias = true, .output_bias = true, .feed_forward_bias = true,

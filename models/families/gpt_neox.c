@@ -36,7 +36,7 @@ static const FamilyNames names = {
 
 const Family gpt_neox_family = {
     .name = "gpt_neox", .architecture = "GPTNeoXForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &names,
+    .keys = keys, .fixed = fixed, .names = &names, .padding.trains = true,
     .rope = {ROPE_SPELLING_NEOX, .fraction = 0.25}, .heads_divide_hidden = true,
     .defaults = {.norm = MODEL_NORM_LAYER, .norm_epsilon = 1e-5, .std = 0.02,
                  .qkv_bias = true, .output_bias = true, .feed_forward_bias = true,

@@ -21,6 +21,8 @@
     VALUE("attention_bias", KEY_SWITCH, qkv_bias), \
     VALUE("attention_bias", KEY_SWITCH, output_bias)
 
+#define DEFAULT_PADDING(token) .padding = {.has_default = true, .id = (token)}
+
 /* The end of every list of fixed keys. */
 #define ALWAYS_FIXED {"is_causal", "true"}, {"per_layer_config", "null"}, {0}
 // clang-format on

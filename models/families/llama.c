@@ -13,7 +13,7 @@ const FamilyNames llama_names = {LLAMA_NAMES, .block = {LLAMA_BLOCK_NAMES}};
 
 const Family llama_family = {
     .name = "llama", .architecture = "LlamaForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &llama_names,
+    .keys = keys, .fixed = fixed, .names = &llama_names, .padding.trains = true,
     .heads_divide_hidden = true,
     .defaults = {LLAMA_DEFAULTS, .max_positions = 2048},
 };

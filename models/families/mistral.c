@@ -8,7 +8,7 @@ static const FixedKey fixed[] = {{"layer_types", "null"}, ALWAYS_FIXED};
 
 const Family mistral_family = {
     .name = "mistral", .architecture = "MistralForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &llama_names,
+    .keys = keys, .fixed = fixed, .names = &llama_names, .padding.trains = true,
     .layers = {.rule = LAYERS_ALL_SLIDE},
     .defaults = {LLAMA_DEFAULTS, .max_positions = 131072, .kv_heads = 8, .window = 4096},
 };

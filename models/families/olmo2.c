@@ -14,7 +14,7 @@ const FamilyNames olmo_names = {
 
 const Family olmo2_family = {
     .name = "olmo2", .architecture = "Olmo2ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &olmo_names,
+    .keys = keys, .fixed = fixed, .names = &olmo_names, DEFAULT_PADDING(1),
     .defaults = {OLMO_DEFAULTS},
 };
 // clang-format on

@@ -7,7 +7,7 @@ static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const Family olmo3_family = {
     .name = "olmo3", .architecture = "Olmo3ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &olmo_names,
+    .keys = keys, .fixed = fixed, .names = &olmo_names, DEFAULT_PADDING(1),
     .rope = {ROPE_SPELLING_BY_TYPE, .theta = 5e5, .sliding_theta = 5e5},
     .layers = {LAYERS_PERIODIC, .period = 4},
     .defaults = {OLMO_DEFAULTS, .window = 4096},

@@ -15,7 +15,7 @@ static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const Family olmoe_family = {
     .name = "olmoe", .architecture = "OlmoeForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &qwen_moe_names,
+    .keys = keys, .fixed = fixed, .names = &qwen_moe_names, DEFAULT_PADDING(1),
     .defaults = {.norm_epsilon = 1e-5, .std = 0.02, .max_positions = 4096, .qk_norm = QK_NORM_WIDE,
                  .experts = {EXPERT_DEFAULTS(64, 8), .balance_coefficient = 0.01}},
 };

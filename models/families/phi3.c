@@ -27,7 +27,7 @@ static const FamilyNames names = {
 
 const Family phi3_family = {
     .name = "phi3", .architecture = "Phi3ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &names,
+    .keys = keys, .fixed = fixed, .names = &names, DEFAULT_PADDING(32000),
     .rope = {ROPE_SPELLING_PHI, .fraction = 1}, .layers = {.rule = LAYERS_ALL_SLIDE},
     .defaults = {.norm_epsilon = 1e-5, .std = 0.02, .max_positions = 4096},
 };

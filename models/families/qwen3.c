@@ -7,7 +7,7 @@ static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const Family qwen3_family = {
     .name = "qwen3", .architecture = "Qwen3ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &llama_names,
+    .keys = keys, .fixed = fixed, .names = &llama_names, .padding.trains = true,
     .layers = {LAYERS_SLIDE_FROM, .switched = true},
     .defaults = {LLAMA_DEFAULTS, .max_positions = 32768, .kv_heads = 32, .head_size = 128,
                  .qk_norm = QK_NORM_HEAD, .window = 4096},

@@ -9,7 +9,7 @@ static const FixedKey fixed[] = {ALWAYS_FIXED};
 
 const Family smollm3_family = {
     .name = "smollm3", .architecture = "SmolLM3ForCausalLM",
-    .keys = keys, .fixed = fixed, .names = &llama_names,
+    .keys = keys, .fixed = fixed, .names = &llama_names, DEFAULT_PADDING(128004),
     .rope = {.theta = 2e6},
     .layers = {LAYERS_UNROTATED_SLIDE, .period = 4, .period_key = "no_rope_layer_interval",
                .switched = true},

@@ -1,6 +1,7 @@
 #include "models/units/embedding.h"
 
 #include "models/config/family.h"
+#include "models/layers/lookup.h"
 
 /* Logits in rows of a multiple of this keep matmuls and 16-byte accesses on their fast paths. */
 enum { VOCABULARY_GRANULE = 64 };
@@ -19,6 +20,7 @@ Embedding embedding_declare(const Declaration *at) {
     Tensor positions = {.rows = config->max_positions, .columns = config->hidden};
     Embedding embedding = {.words = words,
                            .part = declared_part(at, words),
+                           .padding_id = config->padding_id,
                            .positions =
                                config->learned_positions
                                    ? declare_tensor(at, names->prefix, names->positions, positions)
@@ -73,20 +75,9 @@ static void zero_rows(const Pass *pass, Gradient gradient, int64_t width, int64_
                                     (end - first) * width * dtype_size(gradient.dtype));
 }
 
-/* Adds to the gradient of `count` rows, the first of which is that of `first_id`. */
-static void add_to_rows(const Pass *pass, const void *d_out, Gradient gradient, int64_t first_id,
-                        int64_t count) {
-    pass->device->backend->embedding_backward(pass->device,
-                                              &(EmbeddingBackward){.dtype = pass->dtype,
-                                                                   .gradient_dtype = gradient.dtype,
-                                                                   .tokens = pass->tokens,
-                                                                   .width = pass->hidden,
-                                                                   .first_id = first_id,
-                                                                   .table_rows = count,
-                                                                   .ids = pass->batch.inputs,
-                                                                   .order = pass->batch.order,
-                                                                   .d_out = d_out,
-                                                                   .d_table = gradient.data});
+static LookupRows rows_of(const Embedding *embedding, const Pass *pass, int64_t first_id,
+                          int64_t count) {
+    return (LookupRows){pass->hidden, first_id, count, embedding->padding_id};
 }
 
 static void token_rows_backward(const Embedding *embedding, Params params, const Pass *pass,
@@ -100,7 +91,8 @@ static void token_rows_backward(const Embedding *embedding, Params params, const
         Gradient own = {dtype_at(all.dtype, all.data, run.own_first * pass->hidden), all.dtype,
                         true};
         if (run.count > 0)
-            add_to_rows(pass, d_out, own, rows->words.row + run.first, run.count);
+            lookup_backward(rows_of(embedding, pass, rows->words.row + run.first, run.count), pass,
+                            d_out, own);
     }
 }
 
@@ -119,7 +111,7 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
               pass->batch.seq_len, embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
     const void *d_out = branch_backward(&branch, params, pass, d_hidden);
-    if (d_words.data)
-        add_to_rows(pass, d_out, d_words, embedding->part.box.row, embedding->part.box.rows);
+    const Box *words = &embedding->part.box;
+    lookup_backward(rows_of(embedding, pass, words->row, words->rows), pass, d_out, d_words);
     token_rows_backward(embedding, *params, pass, d_out);
 }

@@ -9,6 +9,7 @@
 typedef struct {
     int words;
     Placement part; /* of the words */
+    int64_t padding_id;
     TokenRows token_rows;
     LayerInputs layer_inputs;
     int positions; /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */

@@ -15,10 +15,10 @@ from peft_reference import make_adapter, with_adapter
 from product import Run, tessera
 from tokenizers import Tokenizer, decoders, models
 
-# pad_token_id would freeze a row of the embedding in transformers.
+# The padding token is a common one in the data, and a tensor rank has rows on both sides of it.
 COMMON = {"vocab_size": 131, "hidden_size": 64, "intermediate_size": 101, "num_hidden_layers": 3}
 COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
-COMMON |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+COMMON |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 67}
 EVERY_AXIS = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2, "recompute": "full"}
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}

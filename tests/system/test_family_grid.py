@@ -3,10 +3,11 @@
 import json
 
 import pytest
+import reference
 import torch
 from bounds import assert_losses_follow_in_bf16
 from families import EVERY_AXIS, GRID, config_of, write_letters
-from model_files import build, drive, logits, write_json
+from model_files import build, drive, logits, read_json, write_json
 from peft_reference import assert_same_logits, with_adapter
 from product import assert_follows, assert_identical, report, tessera
 from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
@@ -24,6 +25,10 @@ def some(*core):
 @pytest.fixture
 def case(grid_case, request):
     return grid_case(request.param)
+
+
+def without_padding(config):
+    return {key: value for key, value in config.items() if key != "pad_token_id"}
 
 
 def assert_sends_what_was_planned(run):
@@ -48,6 +53,16 @@ def test_the_configuration_keeps_its_meaning_in_every_spelling(name, tmp_path):
     assert first["parameters"] == model.num_parameters()
     assert torch.equal(logits(build(first["config"])), logits(model))
     assert drive([write_json(tmp_path / "again.json", first["config"])]) == [first]
+
+
+@pytest.mark.sampled(1, core=lambda name: name == "gemma3_text")
+@pytest.mark.parametrize("name", ["gemma2", "gemma3_text", "gemma4_text", "olmo2", "olmo3"])
+def test_a_missing_padding_token_is_transformers_default(name, new_run, tmp_path):
+    model = reference.make_model(tmp_path / "model", base=without_padding(config_of(name)))
+    write_json(model / "config.json", without_padding(read_json(model / "config.json")))
+    run = new_run(model=model, steps=2, warmup_steps=1, seq_len=19).train()
+    wanted = reference.train(run.options, reference.load(model, attn_implementation="eager"))
+    assert_follows(run, wanted)
 
 
 @some("olmo2")

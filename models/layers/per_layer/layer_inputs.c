@@ -1,6 +1,7 @@
 #include "models/layers/per_layer/layer_inputs.h"
 
 #include "models/config/family.h"
+#include "models/layers/lookup.h"
 #include "models/layers/lora.h"
 
 static int64_t width_of(const LayerInputs *inputs) {
@@ -13,6 +14,7 @@ LayerInputs layer_inputs_declare(const Declaration *at) {
     const FamilyNames *names = config->family->names;
     LayerInputs inputs = {.size = config->layer_input_size,
                           .layers = config->layers,
+                          .padding_id = config->padding_id,
                           .epsilon = (float)(config->norm_epsilon * (double)config->hidden)};
     if (inputs.size == 0)
         return inputs;
@@ -109,18 +111,9 @@ void layer_inputs_backward(const LayerInputs *inputs, const Params *params, cons
     Gradient d_table = params_gradient(params, inputs->table);
     multiply(inputs, pass, d_inputs, own_table_rows(inputs, pass), false);
     exchange(inputs, pass, EXCHANGE_GATHER);
-    if (d_table.data)
-        backend->embedding_backward(pass->device,
-                                    &(EmbeddingBackward){.dtype = pass->dtype,
-                                                         .gradient_dtype = d_table.dtype,
-                                                         .tokens = pass->tokens,
-                                                         .width = width_of(inputs),
-                                                         .first_id = inputs->part.box.row,
-                                                         .table_rows = inputs->part.box.rows,
-                                                         .ids = pass->batch.inputs,
-                                                         .order = pass->batch.order,
-                                                         .d_out = pass->scratch->layer_exchange,
-                                                         .d_table = d_table.data});
+    const Box *part = &inputs->part.box;
+    lookup_backward((LookupRows){width_of(inputs), part->row, part->rows, inputs->padding_id}, pass,
+                    pass->scratch->layer_exchange, d_table);
 
     Gradient d_norm = params_vector_gradient(params, inputs->norm);
     HeadNorm norm = norm_of(inputs, params, pass, d_inputs);

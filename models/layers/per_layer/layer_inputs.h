@@ -12,6 +12,7 @@ typedef struct {
     int64_t size, layers; /* with a size of 0 there are none */
     int table, norm;
     Placement part; /* of the table */
+    int64_t padding_id;
     Linear projection;
     float epsilon;
 } LayerInputs;

@@ -284,6 +284,9 @@ static Status read_special_tokens(const json_t *json, ModelConfig *config) {
     for (int i = 0; i < COUNT_OF(keys); i++)
         if (json_object_get(json, keys[i]))
             json_object_set(tokens, keys[i], json_object_get(json, keys[i]));
+    /* transformers could not load an export whose default lies outside its vocabulary. */
+    if (config->padding_id >= config->vocabulary)
+        json_object_set_new(tokens, "pad_token_id", json_null());
     size_t capacity = sizeof config->special_tokens - 1;
     size_t bytes = json_dumpb(tokens, config->special_tokens, capacity, JSON_COMPACT);
     json_decref(tokens);

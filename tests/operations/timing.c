@@ -184,10 +184,10 @@ static void time_norm(const Timer *timer) {
 }
 
 static void time_attention(const Timer *timer) {
-    const AttentionShape *shape = &timer->shape->attention;
+    const AttentionShape packed = attention_packed(timer->shape->attention), *shape = &packed;
     int64_t tokens = timer->tokens, width = attention_qkv_width(shape), size = shape->head_size;
     int64_t out_count = tokens * shape->heads * size, rotated = shape->heads + shape->kv_heads;
-    Attention op = {.shape = attention_packed(*shape),
+    Attention op = {.shape = packed,
                     .out = bf16_array(out_count),
                     .log_sum_exp = random_array(DTYPE_F32, tokens * shape->heads),
                     .d_out = bf16_array(out_count)};
@@ -294,10 +294,10 @@ static void time_optimizer(const Timer *timer) {
 
 void print_timings(bool tiny) {
     const Shape *shape = tiny ? &TINY : &QWEN;
-    const AttentionShape *attention = &shape->attention;
+    const AttentionShape packed = attention_packed(shape->attention), *attention = &packed;
     Timer timer = {.shape = shape, .tokens = attention->batch * attention->seq_len};
     require(harness_prepare(&(Workload){.dtype = attention->dtype,
-                                        .attention = {attention_packed(*attention)},
+                                        .attention = {packed},
                                         .attention_count = 1,
                                         .norm_width = shape->hidden}));
     measure_rates(&timer);

@@ -171,7 +171,8 @@ class Case:
         self.folders = (folder / str(number) for number in itertools.count())
         self.model = reference.make_model(next(self.folders), base=config or config_of(name))
         short = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4}
-        self.options = job | short | {"model": self.model}
+        # With the usual epsilon, AdamW turns the rounding of a gradient near 0 into a whole step.
+        self.options = job | short | {"model": self.model, "eps": 1e-6}
 
     def load(self, folder=None):
         return reference.load(folder or self.model, attn_implementation="eager")

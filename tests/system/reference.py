@@ -34,6 +34,11 @@ def make_model(folder, base=SMALL, **changes):
         for name, buffer in model.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias")):
                 buffer += torch.randn_like(buffer) * 0.2
+        # Gemma 4 leaves the scores' scale to this norm. At 1 the softmax saturates, and rounding
+        # alone takes PyTorch's fp32 nearly as far from its fp64 as the tests allow.
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                module.q_norm.weight *= module.head_dim**-0.5
     model.save_pretrained(folder)
     return folder
 

@@ -1,6 +1,8 @@
 """Published config.json files leave keys out, add their own, and wrap their text models."""
 
 import pytest
+import reference
+from families import config_of
 from model_files import drive, write_json
 from product import report
 
@@ -73,3 +75,11 @@ def test_a_file_with_the_quirks_of_the_published_one_means_what_its_preset_does(
     path = write_json(tmp_path / "config.json", config)
     assert drive([path]) == [preset]
     assert report("plan", model=path, ranks=8)["parameters"] == preset["parameters"]
+
+
+def test_a_default_padding_token_past_the_vocabulary_stays_out_of_the_export(new_run, tmp_path):
+    config = config_of("smollm3")
+    del config["pad_token_id"]
+    model = write_json(tmp_path / "config.json", config)
+    new_run(model=model, steps=3, export=tmp_path / "out").train()
+    assert reference.load(tmp_path / "out").config.pad_token_id is None

@@ -24,4 +24,4 @@ Status peft_open(const char *folder, const ModelConfig *base, PeftAdapter *adapt
 void peft_close(PeftAdapter *adapter);
 
 /* As import_read(), for a tensor of `table`. */
-Status peft_read(const PeftAdapter *adapter, int tensor, const Region *region, float *values);
+Status peft_read(const PeftAdapter *adapter, int index, const Region *region, float *values);

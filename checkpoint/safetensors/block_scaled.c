@@ -102,18 +102,19 @@ static Status read_run(const WeightFiles *files, const BlockScaled *tensor, int6
     int64_t scale_row =
         row / tensor->rows * divide_up(tensor->rows, block.rows) + row % tensor->rows / block.rows;
     int64_t first_block = column / block.columns,
-            end_block = divide_up(column + count, block.columns);
+            blocks = divide_up(column + count, block.columns) - first_block;
     int64_t per_byte = tensor->is_mxfp4 ? 2 : 1, lead = first % per_byte;
     uint8_t codes[READ_ELEMENTS];
     float scales[READ_ELEMENTS];
     TRY(weight_files_read(files, tensor->codes, first / per_byte, codes,
                           divide_up(lead + count, per_byte)));
     TRY(read_scales(files, tensor,
-                    scale_row * divide_up(tensor->columns, block.columns) + first_block,
-                    end_block - first_block, scales));
-    for (int64_t at = first_block, i = 0; at < end_block; at++) {
-        const float scale = scales[at - first_block];
-        for (int64_t end = min64(count, (at + 1) * block.columns - column); i < end; i++)
+                    scale_row * divide_up(tensor->columns, block.columns) + first_block, blocks,
+                    scales));
+    for (int64_t at = 0, i = 0; at < blocks; at++) {
+        const float scale = scales[at];
+        const int64_t end = min64(count, (first_block + at + 1) * block.columns - column);
+        for (; i < end; i++)
             values[i] = scale * (tensor->is_mxfp4
                                      ? e2m1_value(codes[(lead + i) >> 1] >> ((lead + i) & 1) * 4)
                                      : e4m3_value(codes[i]));

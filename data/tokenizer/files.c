@@ -86,7 +86,7 @@ void tokenizer_files_put(TokenizerFiles *files, const char *name, char *data, in
     }
     while (at < files->other_count && strcmp(files->others[at].name, name) != 0)
         at++;
-    if (at == files->other_count)
+    if (at >= files->other_count)
         APPEND(files->others, files->other_count) = (NamedFile){.name = memory_format("%s", name)};
     free(files->others[at].data);
     files->others[at].data = data;

@@ -14,7 +14,7 @@
 typedef struct GroupedGemm GroupedGemm;
 
 /* Destroy it even if this fails. */
-Status grouped_gemm_create(Device *device, cudaStream_t compute, GroupedGemm **grouped);
+Status grouped_gemm_create(Device *device, cudaStream_t compute, GroupedGemm **made);
 /* Accepts NULL. */
 void grouped_gemm_destroy(GroupedGemm *grouped);
 

@@ -324,8 +324,9 @@ static Status multiply_group(Request *request) {
     int64_t *rows = op->a.transposed ? &planned.k : &planned.m;
     *rows = planned_rows(*rows);
     request->op = &planned;
-    TRY(plan_find(request, false));
+    Status found = plan_find(request, false);
     request->op = op;
+    TRY(found);
     if (request->plan->supported) {
         TRY(set_rows(request->plan, op));
         TRY(point_to_bias(request));

@@ -25,10 +25,10 @@
     [BLOCK_EXPERT_GATE_UP] = "mlp.experts.gate_up_proj", \
     [BLOCK_EXPERT_DOWN] = "mlp.experts.down_proj"
 #define SHARED_EXPERT_NAMES(module) \
-    [BLOCK_SHARED_GATE] = module ".gate_proj", \
-    [BLOCK_SHARED_UP] = module ".up_proj", \
-    [BLOCK_SHARED_DOWN] = module ".down_proj", \
-    [BLOCK_SHARED_SCALE] = module "_gate"
+    [BLOCK_SHARED_GATE] = (module ".gate_proj"), \
+    [BLOCK_SHARED_UP] = (module ".up_proj"), \
+    [BLOCK_SHARED_DOWN] = (module ".down_proj"), \
+    [BLOCK_SHARED_SCALE] = (module "_gate")
 // clang-format on
 
 /* Llama's, with Qwen's for the experts. */

@@ -87,16 +87,17 @@ static void check_weight_gradient(const Case *size, DType dtype, DType c_dtype, 
                            a_stride, stride, sizes[group]};
                 expect_dot(c, at, dot, accumulate ? c->values[at] : 0, false);
             }
-    run(queue_grouped_matmul, &(GroupedMatmul){.matmul = {.m = m,
-                                                          .n = n,
-                                                          .a = {a->data, dtype, a_stride, true},
-                                                          .b = {b->data, dtype, stride, false},
-                                                          .c = c->data,
-                                                          .c_dtype = c_dtype,
-                                                          .c_stride = stride,
-                                                          .accumulate = accumulate},
-                                               .groups = groups,
-                                               .matrix_stride = each});
+    run(queue_grouped_matmul,
+        &(GroupedMatmul){.matmul = {.m = m,
+                                    .n = n,
+                                    .a = {a->data, dtype, a_stride, true, NULL},
+                                    .b = {b->data, dtype, stride, false, NULL},
+                                    .c = c->data,
+                                    .c_dtype = c_dtype,
+                                    .c_stride = stride,
+                                    .accumulate = accumulate},
+                         .groups = groups,
+                         .matrix_stride = each});
     buffers_free();
 }
 

@@ -100,7 +100,7 @@ static void keep_best_groups(const RouteRule *rule, double *merits, int64_t expe
 
 static void find_choices(const Operands *o, int64_t t, const double *scores, int32_t *choices) {
     const int64_t experts = o->op.routing.experts;
-    double merits[ROUTE_MAX_EXPERTS];
+    double merits[ROUTE_MAX_EXPERTS] = {0};
     for (int64_t e = 0; e < experts; e++)
         merits[e] = o->op.rule.sigmoid ? scores[e] + o->selection_bias->values[e]
                                        : o->logits[t * experts + e];
@@ -119,7 +119,7 @@ static void run_forward(const Case *size, Operands *o) {
     const int64_t experts = size->experts, chosen = size->chosen;
     double *wanted = case_doubles(size->tokens * chosen);
     for (int64_t t = 0; t < size->tokens; t++) {
-        double scores[ROUTE_MAX_EXPERTS];
+        double scores[ROUTE_MAX_EXPERTS] = {0};
         int32_t found[ROUTE_MAX_EXPERTS];
         find_scores(&o->op, o->logits + t * experts, scores);
         find_choices(o, t, scores, found);

@@ -23,7 +23,7 @@ static void add_keys(const AttentionShape *shape, const void *keys, const void *
     const DType dtype = shape->dtype;
     const int64_t size = shape->head_size, value_size = shape->value_size;
     const int64_t row = attention_cache_width(shape);
-    float weights[KEY_RUN], max = so_far->max;
+    float weights[KEY_RUN] = {0}, max = so_far->max;
     for (int64_t j = 0; j < round_up(count, LANES); j++) {
         Floats dot = {0};
         for (int64_t d = 0; j < count && d < size; d += LANES)

@@ -64,7 +64,7 @@ def saved_spelling(config):
 
 
 def test_a_missing_key_has_the_default_of_transformers(tmp_path):
-    shape = {"vocab_size": 99, "hidden_size": 256, "num_hidden_layers": 30}
+    shape = {"vocab_size": 130000, "hidden_size": 256, "num_hidden_layers": 30}
     shape |= {"intermediate_size": 8, "num_attention_heads": 32}
     for given in [
         *({"model_type": name} | shape for name in TYPES),

@@ -60,8 +60,10 @@ install_python() {
     local folder=$PWD/.deps/python
     local common=("transformers>=5" pytest pytest-xdist h5py numpy safetensors pyyaml zstandard
         ruff mypy)
-    # From their makers, by pip on both routes.
-    local readers=(tensorboard mlperf-logging datasets trl peft accelerate bitsandbytes) torch
+    # From their makers, by pip on both routes. TRL's chat templates are the tests' cases, and
+    # docs/chats.md counts them, so a newer release is taken on purpose.
+    local readers=(tensorboard mlperf-logging datasets "trl<1.22" peft accelerate bitsandbytes)
+    local torch
     local all="${common[*]} ${readers[*]}"
     [[ $(cat "$folder/installed" 2>/dev/null) != "$all" ]] || return 0
     echo "Installing into $folder: PyTorch $all" >&2

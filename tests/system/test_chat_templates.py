@@ -2,6 +2,7 @@
 trained on and nobody else's. What a template cannot show draws a warning or is refused."""
 
 import copy
+import functools
 import itertools
 import json
 import random
@@ -124,20 +125,26 @@ SPELLINGS = [
 SPELLINGS += [{"strings": True}, {"strings": True, "blank": None}, {"strings": True, "blank": ""}]
 
 
+def as_generated(render, messages):
+    """Mistral's templates give the system prompt only to a question that is the last message. The
+    model then reads it in the generation prompt, and the answer follows that."""
+    text = render(messages)
+    if messages[0]["role"] != "system" or all(word in text for word in words_of(messages[0])):
+        return text
+    prompt, bare = (render(messages[start:-1], add_generation_prompt=True) for start in (0, 1))
+    return prompt + text.removeprefix(bare) if text.startswith(bare) else text
+
+
 def spelt(tokenizer, source, chat, day):
     """For each spelling that transformers takes: the messages, where their answers end, and the
     text of the conversation up to each answer and as a whole."""
+    options = {"chat_template": source, "tools": chat.get("tools"), "strftime_now": day.strftime}
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
     for spelling in SPELLINGS:
         messages = respelt(chat["messages"], **spelling)
         ends = [i + 1 for i, message in enumerate(messages) if message["role"] == "assistant"]
-        options = {"tools": chat.get("tools"), "strftime_now": day.strftime}
         try:
-            texts = [
-                tokenizer.apply_chat_template(
-                    messages[:end], chat_template=source, tokenize=False, **options
-                )
-                for end in [*ends, len(messages)]
-            ]
+            texts = [as_generated(render, messages[:end]) for end in [*ends, len(messages)]]
         except Exception:
             continue
         yield messages, ends, texts
@@ -194,6 +201,13 @@ def trained_words(examples):
     return words_of(re.findall("⟦[^⟧]*⟧", "".join(map(bracketed, examples))))
 
 
+def lists_tools_late(chat, text):
+    """Mistral's templates move the tools to the last question, where an earlier call cannot see
+    them."""
+    after_first_answer = text.partition("SAID")[2]
+    return any(word in after_first_answer for word in words_of(chat.get("tools")))
+
+
 def test_the_package_has_its_templates():
     assert len(ORIGINALS) > 100
     assert len(REWRITES) > 90
@@ -234,7 +248,8 @@ def test_a_real_template_gives_its_ids_and_trains_on_the_assistant_alone(
         assert ended.count(False) <= (len(own) if name.startswith("glm") else 0), kind
         # gpt-oss ends earlier answers with a token that the model must not stop at.
         if kind in ("plain", "system", "multi-turn", "unanswered", "tools") and name != "gptoss":
-            assert [ids for ids, _ in own] == allowed[-1:], kind
+            first_question = allowed[1:2] if lists_tools_late(CHATS[kind], texts[kind][-1]) else []
+            assert [ids for ids, _ in own] == first_question + allowed[-1:], kind
     assert not examples
 
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -39,6 +40,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("simulator"):
             item.add_marker(pytest.mark.skip(reason="this build has no CUDA back end"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_reach_children():
+    """Under nohup, or in a script's background job, children would inherit ignored signals. One
+    that is caught and dropped has its default action in them."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -206,36 +206,43 @@ static ncclDataType_t type_of(DType dtype) {
     return dtype == DTYPE_F64 ? ncclFloat64 : dtype == DTYPE_F32 ? ncclFloat32 : ncclBfloat16;
 }
 
+/* Even a non-blocking communicator's calls enter CUDA's driver, where they may block. They are
+ * therefore timed as a launch is, and the wait that follows has its own deadline. */
+static void end_call(const Group *group, ncclResult_t result, const char *what) {
+    device_end_call(group->base.device, OK);
+    device_fail(group->base.device, settle(group, result, what));
+}
+
 static void all_gather(Collective *collective, DType dtype, int64_t count, const void *part,
                        void *whole) {
     const Group *group = (Group *)collective;
     cudaStream_t stream = cuda_stream(collective->device, collective->stream);
-    if (device_failed(collective->device))
+    if (!device_begin_call(collective->device))
         return;
     ncclResult_t result =
         ncclAllGather(part, whole, (size_t)count, type_of(dtype), group->communicator, stream);
-    device_fail(collective->device, settle(group, result, "starting an all-gather"));
+    end_call(group, result, "starting an all-gather");
 }
 
 static void reduce_scatter(Collective *collective, DType dtype, int64_t count, const void *whole,
                            void *part) {
     const Group *group = (Group *)collective;
     cudaStream_t stream = cuda_stream(collective->device, collective->stream);
-    if (device_failed(collective->device))
+    if (!device_begin_call(collective->device))
         return;
     ncclResult_t result = ncclReduceScatter(whole, part, (size_t)count, type_of(dtype), ncclSum,
                                             group->communicator, stream);
-    device_fail(collective->device, settle(group, result, "starting a reduce-scatter"));
+    end_call(group, result, "starting a reduce-scatter");
 }
 
 static void all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
     const Group *group = (Group *)collective;
     cudaStream_t stream = cuda_stream(collective->device, collective->stream);
-    if (device_failed(collective->device))
+    if (!device_begin_call(collective->device))
         return;
     ncclResult_t result = ncclAllReduce(buffer, buffer, (size_t)count, type_of(dtype), ncclSum,
                                         group->communicator, stream);
-    device_fail(collective->device, settle(group, result, "starting an all-reduce"));
+    end_call(group, result, "starting an all-reduce");
 }
 
 /* To NCCL a transfer of no bytes is a handshake, which would connect the two ranks for nothing. */
@@ -252,7 +259,7 @@ static ncclResult_t post(const Group *group, const Transfer *transfer, cudaStrea
 static void transfer(Collective *collective, const Transfer *transfers, int count) {
     const Group *group = (Group *)collective;
     cudaStream_t stream = cuda_stream(collective->device, collective->stream);
-    if (device_failed(collective->device))
+    if (!device_begin_call(collective->device))
         return;
     ncclResult_t result = ncclGroupStart();
     if (is_accepted(result)) {
@@ -262,7 +269,7 @@ static void transfer(Collective *collective, const Transfer *transfers, int coun
         ncclResult_t ended = ncclGroupEnd();
         result = is_accepted(result) ? ended : result;
     }
-    device_fail(collective->device, settle(group, result, "starting sends and receives"));
+    end_call(group, result, "starting sends and receives");
 }
 
 const CollectiveBackend nccl_backend = {create,         destroy,    all_gather,

@@ -116,6 +116,17 @@ def test_a_launch_that_never_returns_has_a_deadline(sim_run):
     assert "the device has taken no more work for 3 s" in cause(run)
 
 
+@pytest.mark.sampled(1, core=lambda call: False)
+@pytest.mark.parametrize(
+    "call", ["ncclAllGather", "ncclReduceScatter", "ncclAllReduce", "ncclSend"]
+)
+def test_a_collective_that_never_returns_on_any_rank_has_a_deadline(sim_run, tmp_path, call):
+    model = reference.make_model(tmp_path / "model", model_type="mixtral", num_local_experts=4)
+    run = sim_run(model=model, nproc=2, expert_parallel=2, timeout=3)
+    run.train(1, planted(hang=f"{call}:3"))
+    assert "the device has taken no more work for 3 s" in cause(run)
+
+
 def test_a_rank_that_never_joins_its_group_is_given_up_on(sim_run):
     run = sim_run(nproc=2, timeout=3)
     run.train(1, planted(hang="ncclCommInitRankConfig", fault_device=1))

@@ -13,7 +13,7 @@ import pytest
 sys.path.append(str(Path(__file__).resolve().parents[1] / "system"))
 
 import reference
-from product import Run, free_port, processes, report
+from product import PATIENCE, Run, free_port, processes, report
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +39,8 @@ def job(tmp_path_factory, rehearsal):
         "shuffle": "off",
         "precision": "fp32",
         "device": "cuda",
-        "timeout": 600 if rehearsal else 40,
+        # Ranks that wait in vain say for what, before the test gives up on them.
+        "timeout": PATIENCE // 2 if rehearsal else 40,
     }
 
 

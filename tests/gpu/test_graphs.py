@@ -7,7 +7,7 @@ DROPPING = {"model_set": "attention_dropout=0.2"}
 
 
 def outcome(run):
-    return run.history(), [path.read_bytes() for path in sorted(run.checkpoint().glob("shard-*"))]
+    return run.history(), run.shard_digests()
 
 
 @pytest.mark.parametrize(

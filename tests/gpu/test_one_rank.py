@@ -33,8 +33,7 @@ def test_resuming_recomputing_and_offloading_change_no_bit(new_run):
     run.train(stop_after=2, save_mode="async").train(resume=run.checkpoint(1))
     assert "at step 1," in run.log
     assert run.history() == straight.history()
-    (shard,), (wanted,) = (each.checkpoint().glob("shard-*") for each in (run, straight))
-    assert shard.read_bytes() == wanted.read_bytes()
+    assert run.shard_digests() == straight.shard_digests()
 
 
 def test_cudnn_in_pieces_agrees_with_the_plain_kernel(new_run, rehearsal):

@@ -5,6 +5,7 @@ Keyword arguments become flags, and a list repeats its flag.
 """
 
 import fcntl
+import hashlib
 import itertools
 import json
 import os
@@ -134,6 +135,12 @@ class Run:
     def checkpoint(self, step=None):
         return self.folder / f"checkpoints/step-{self.steps()[-1] if step is None else step:08}"
 
+    def shard_digests(self):
+        """Digests, because under -v pytest takes many minutes to show how megabytes differ."""
+        shards = sorted(self.checkpoint().glob("shard-*"))
+        assert shards
+        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in shards]
+
     def state(self, step=None):
         import checkpoint_format  # here, because tests/gpu runs where its packages are missing
 
@@ -243,7 +250,11 @@ class Processes(list):
 
     def statuses(self, seconds=PATIENCE):
         deadline = time.monotonic() + seconds
-        return [process.wait(max(deadline - time.monotonic(), 0)) for process in self]
+        try:
+            return [process.wait(max(deadline - time.monotonic(), 0)) for process in self]
+        except subprocess.TimeoutExpired as expired:
+            so_far = [process.poll() for process in self]
+            raise AssertionError(f"statuses {so_far} after {seconds} s:\n{self.log()}") from expired
 
     def log(self, index=None):
         indices = range(len(self)) if index is None else [index]

@@ -5,9 +5,11 @@ import re
 import sys
 
 import pytest
-from product import BUILD, PATIENCE, ROOT, execute
+from product import BUILD, ROOT, execute
 
 pytestmark = pytest.mark.simulator
+
+STAGE_SECONDS = 9 * 60
 
 # Stand-ins for what a GPU machine has, and for a package that it lacks.
 MACHINE = {
@@ -30,12 +32,14 @@ def gpu_check(tmp_path_factory):
     machine = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": folder}
     machine["PYTHON"] = sys.executable
 
-    def run(*stages, status=0, env=None, patience=10):
+    def run(*stages, status=0, env=None, patience=3):
         words = ["tessera-gpu-check/scripts/gpu-check.sh", "--rehearse", "--patience", patience]
         words += stages
-        timeout = PATIENCE * (len(stages) or 8)
+        # The script's own limits come first: it then says what hung, and ends what it started.
+        timeout = STAGE_SECONDS * patience * (len(stages) or 9)
         output = execute(words, None, machine | (env or {}), timeout, cwd=folder)
-        assert output.returncode == status, output.stdout + output.stderr
+        log = (folder / "gpu-check.log").read_text(errors="replace")
+        assert output.returncode == status, output.stdout + output.stderr + log[-8000:]
         return output.stdout
 
     return run
@@ -95,7 +99,7 @@ def test_each_stage_is_stopped_within_nine_minutes(gpu_check, tmp_path, stage):
     gpu_check(stage, env=on_path(tmp_path, timeout=f'echo "$@" >>{calls}'), patience=1)
     limits = re.findall(r"--kill-after=(\d+) (\d+) ", calls.read_text())
     assert len(limits) == len(calls.read_text().splitlines())
-    assert sum(int(grace) + int(limit) for grace, limit in limits) < 9 * 60
+    assert sum(int(grace) + int(limit) for grace, limit in limits) < STAGE_SECONDS
 
 
 def test_pytest_is_interrupted_so_that_it_reports_and_cleans_up(gpu_check, tmp_path):

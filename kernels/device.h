@@ -29,6 +29,8 @@ typedef enum {
     STREAM_UPLOAD,   /* host to device */
     STREAM_DOWNLOAD, /* device to host */
     STREAM_EXCHANGE, /* tensor and expert parallelism's exchanges that run beside compute */
+    STREAM_FORWARD,  /* hidden states, from one stage of a pipeline to the next */
+    STREAM_BACKWARD, /* their gradients, the other way */
     STREAM_COUNT,
 } Stream;
 

@@ -32,11 +32,15 @@ static void add_name(Trace *trace, const char *kind, int row, const char *name) 
 }
 
 void trace_open(Trace *trace, const char *folder, int rank) {
-    static const char *const rows[] = {
-        [STREAM_COMPUTE] = "compute",   [STREAM_GATHER] = "gather",
-        [STREAM_REDUCE] = "reduce",     [STREAM_UPLOAD] = "upload",
-        [STREAM_DOWNLOAD] = "download", [STREAM_EXCHANGE] = "exchange",
-        [TRACE_HOST] = "host"};
+    static const char *const rows[] = {[STREAM_COMPUTE] = "compute",
+                                       [STREAM_GATHER] = "gather",
+                                       [STREAM_REDUCE] = "reduce",
+                                       [STREAM_UPLOAD] = "upload",
+                                       [STREAM_DOWNLOAD] = "download",
+                                       [STREAM_EXCHANGE] = "exchange",
+                                       [STREAM_FORWARD] = "to the next stage",
+                                       [STREAM_BACKWARD] = "to the stage before",
+                                       [TRACE_HOST] = "host"};
     Path path = part_path(folder, rank);
     *trace = (Trace){.rank = rank};
     Status status = folder_create(folder);

@@ -25,7 +25,8 @@ typedef struct {
     int64_t recompute; /* Recompute */
     int64_t save_mode; /* SaveMode */
     int64_t frozen;    /* FrozenWeights */
-    int64_t tensor, expert;
+    int64_t tensor, context, expert;
+    int64_t pipeline, chunks; /* its ranks, and the stages that each of them has */
     bool reshard_after_forward, offload_activations, offload_optimizer;
     int offload_horizon;
 } Strategy;
@@ -61,10 +62,11 @@ typedef struct {
 /* Whether any parameter group is sharded. The experts' are so over tensor ranks too. */
 static inline bool trainer_shards(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
-    return strategy->shard > 1 ||
+    return strategy->shard * strategy->context > 1 ||
            (tensor_table_experts(config->table) && strategy->tensor > strategy->expert);
 }
 
 static inline int trainer_data_ranks(const TrainerConfig *config) {
-    return config->ranks / (int)config->strategy.tensor;
+    const Strategy *strategy = &config->strategy;
+    return config->ranks / (int)(strategy->tensor * strategy->context * strategy->pipeline);
 }

@@ -127,6 +127,8 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
     const Strategy *strategy = &config->strategy;
     MeshShape shape = {
         .size = {[AXIS_TENSOR] = (int)strategy->tensor,
+                 [AXIS_CONTEXT] = (int)strategy->context,
+                 [AXIS_PIPELINE] = (int)strategy->pipeline,
                  [AXIS_SHARD] = (int)strategy->shard,
                  [AXIS_REPLICATE] = trainer_data_ranks(config) / (int)strategy->shard},
         .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor),

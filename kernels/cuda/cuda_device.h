@@ -31,7 +31,7 @@ static inline CudaDevice *cuda_device(Device *device) {
 
 /* Whether it runs collectives beside compute. */
 static inline bool stream_communicates(Stream stream) {
-    return stream == STREAM_GATHER || stream == STREAM_REDUCE || stream == STREAM_EXCHANGE;
+    return stream != STREAM_COMPUTE && stream != STREAM_UPLOAD && stream != STREAM_DOWNLOAD;
 }
 
 /* A stream, for work that is to follow all that it has been given, held back or not. Call it before

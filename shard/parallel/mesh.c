@@ -12,6 +12,10 @@ static const struct {
     [GROUP_EXPERT] = {"expert", AXIS_TENSOR, AXIS_SHARD},
     [GROUP_EXPERT_GATHER] = {"experts' gather", AXIS_TENSOR, AXIS_SHARD},
     [GROUP_EXPERT_REDUCE] = {"experts' reduce", AXIS_TENSOR, AXIS_SHARD},
+    [GROUP_CONTEXT] = {"context", AXIS_CONTEXT, AXIS_CONTEXT},
+    [GROUP_FORWARD] = {"pipeline's forward", AXIS_PIPELINE, AXIS_PIPELINE},
+    [GROUP_BACKWARD] = {"pipeline's backward", AXIS_PIPELINE, AXIS_PIPELINE},
+    [GROUP_TIED] = {"tied embedding's", AXIS_PIPELINE, AXIS_PIPELINE},
     [GROUP_WORLD] = {"world", AXIS_TENSOR, AXIS_PIPELINE},
 };
 
@@ -24,8 +28,10 @@ static int stride_of(const Mesh *mesh, Axis axis) {
 }
 
 Mesh mesh_at(MeshShape shape, int rank) {
-    Mesh mesh = {
-        .rank = rank, .kv_replicas = (int)max64(shape.kv_replicas, 1), .experts = shape.experts};
+    Mesh mesh = {.rank = rank,
+                 .kv_replicas = (int)max64(shape.kv_replicas, 1),
+                 .experts = shape.experts,
+                 .tied = shape.tied};
     for (Axis axis = 0; axis < AXIS_COUNT; axis++) {
         mesh.size[axis] = (int)max64(shape.size[axis], 1);
         mesh.place[axis] = rank / stride_of(&mesh, axis) % mesh.size[axis];
@@ -37,7 +43,17 @@ static bool shards_experts(Group group) {
     return group == GROUP_EXPERT_GATHER || group == GROUP_EXPERT_REDUCE;
 }
 
+static int last_stage(const Mesh *mesh) {
+    return mesh->size[AXIS_PIPELINE] - 1;
+}
+
+static bool shares_tied_embedding(const Mesh *mesh) {
+    return mesh->tied && last_stage(mesh) > 0 && mesh->place[AXIS_PIPELINE] % last_stage(mesh) == 0;
+}
+
 int mesh_group_stride(const Mesh *mesh, Group group) {
+    if (group == GROUP_TIED && shares_tied_embedding(mesh))
+        return last_stage(mesh) * stride_of(mesh, AXIS_PIPELINE);
     return shards_experts(group) ? mesh_group_size(mesh, GROUP_EXPERT)
                                  : stride_of(mesh, kinds[group].inner);
 }
@@ -45,6 +61,8 @@ int mesh_group_stride(const Mesh *mesh, Group group) {
 int mesh_group_size(const Mesh *mesh, Group group) {
     if (group == GROUP_KV)
         return mesh->kv_replicas;
+    if (group == GROUP_TIED)
+        return shares_tied_embedding(mesh) ? 2 : 1;
     int experts = (int)max64(mesh->experts, 1), span = stride_of(mesh, kinds[group].outer + 1);
     if (group == GROUP_EXPERT)
         return experts;

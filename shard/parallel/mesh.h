@@ -18,6 +18,7 @@ typedef struct {
     int size[AXIS_COUNT]; /* an axis that is left out has one rank */
     int kv_replicas;      /* tensor ranks that share a GQA head, likewise */
     int experts;          /* ranks that divide a layer's experts; 0 for a model that has none */
+    bool tied;            /* the head is the embedding, and it trains */
 } MeshShape;
 
 #define ONE_RANK ((MeshShape){.kv_replicas = 1})
@@ -36,17 +37,22 @@ typedef enum {
     /* The ranks that shard the same experts, unless those are GROUP_GATHER's. */
     GROUP_EXPERT_GATHER,
     GROUP_EXPERT_REDUCE,
+    GROUP_CONTEXT,
+    GROUP_FORWARD,  /* a pipeline's ranks, for hidden states */
+    GROUP_BACKWARD, /* the same ranks, for those states' gradients */
+    GROUP_TIED,     /* its first and last, where both hold a tied embedding that trains */
     GROUP_WORLD,
     GROUP_COUNT,
 } Group;
 
 /* Those that only a model with experts has. */
-enum { EXPERT_GROUPS = GROUP_WORLD - GROUP_EXPERT };
+enum { EXPERT_GROUPS = GROUP_CONTEXT - GROUP_EXPERT };
 
 typedef struct {
     int rank;
     int size[AXIS_COUNT], place[AXIS_COUNT];
     int kv_replicas, experts;
+    bool tied;
     Collective *groups[GROUP_COUNT]; /* NULL for a group of one, and until connected */
 } Mesh;
 

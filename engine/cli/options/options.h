@@ -64,6 +64,7 @@ typedef struct {
     int64_t device, cuda_graphs, threads, nproc;
     double timeout;
     int64_t shard, tensor_parallel, expert_parallel, reshard_after_forward, frozen_weights;
+    int64_t context_parallel, pipeline_parallel, pipeline_chunks;
     int64_t recompute, offload, offload_horizon, device_memory, host_memory;
 
     int64_t save_every, save_mode, keep, keep_every, stop_after, reset, accept_changes;

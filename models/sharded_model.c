@@ -58,7 +58,7 @@ static int passes_over(const ShardedModel *model, int layer) {
 static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
-    int64_t exchanges = 4, tokens = settings->rows * settings->seq_len;
+    int64_t exchanges = 4, tokens = sharded_model_tokens(model);
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
     int64_t sums = 0, inputs = decoder->embedding.layer_inputs.projection.out;
     if (inputs) { /* their table's rows go each way, and the stream's gradient once more */
@@ -94,7 +94,7 @@ static int64_t routed_bytes_sent(const ShardedModel *model) {
             passes += passes_over(model, layer);
     int ranks = mesh_group_size(mesh, GROUP_EXPERT);
     int64_t rows =
-        divide_up(settings->rows * settings->seq_len, mesh->size[AXIS_TENSOR]) * experts->chosen;
+        divide_up(sharded_model_tokens(model), mesh->size[AXIS_TENSOR]) * experts->chosen;
     int64_t share = rows * model->config->hidden * dtype_size(settings->dtype) / ranks;
     int64_t counts = model_expert_layers(model->config) * experts->count * (int64_t)sizeof(int32_t);
     return (ranks - 1) * (2 * passes * share + counts);

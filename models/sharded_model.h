@@ -46,6 +46,11 @@ typedef struct {
     int64_t prepared_length;
 } ShardedModel;
 
+/* The most tokens that a pass has: a context rank's part of the largest micro-batch. */
+static inline int64_t sharded_model_tokens(const ShardedModel *model) {
+    return context_run_most(model->parallel.mesh, model->settings.rows * model->settings.seq_len);
+}
+
 /* The lowest layer that a backward pass goes through, or the count of layers if none. */
 static inline int sharded_model_lowest_layer(const ShardedModel *model) {
     return (int)max64(model->lowest_trained - block_unit(0), 0);

@@ -9,7 +9,8 @@
 
 static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
-    return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions};
+    return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions,
+                      context_run_most(model->parallel.mesh, settings->rows * seq_len)};
 }
 
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
@@ -79,7 +80,7 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
         block_need_scratch(&model->decoder.blocks[layer], &params, &needs);
     if (model->decoder.embedding.layer_inputs.size)
         linear_need(&model->decoder.embedding.layer_inputs.projection, &params, &needs);
-    int64_t size = dtype_size(settings->dtype), column = settings->rows * settings->seq_len * size;
+    int64_t size = dtype_size(settings->dtype), column = sharded_model_tokens(model) * size;
     Scratch *scratch = &model->scratch;
     scratch->matrix = arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.matrix * size);
     scratch->bias =
@@ -130,7 +131,7 @@ static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *ar
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     const LayerInputs *inputs = &decoder->embedding.layer_inputs;
-    int64_t tokens = settings->rows * settings->seq_len, own = divide_up(tokens, tensor_ranks);
+    int64_t tokens = sharded_model_tokens(model), own = divide_up(tokens, tensor_ranks);
     for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
         const AttentionSpec *spec = &block->mixer.attention.spec;
         if (block->mixer.kind != MIXER_ATTENTION || !spec->kv.lends)
@@ -176,9 +177,9 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
     }
     lay_out_scratch(model, saved.bytes, arena);
     if (model_expert_layers(model->config) > 0)
-        model->scratch.experts = experts_lay_out_scratch(
-            model->config, model->parallel.mesh, &size,
-            divide_up(size.rows * size.seq_len, tensor_ranks), settings->backward, arena);
+        model->scratch.experts = experts_lay_out_scratch(model->config, model->parallel.mesh, &size,
+                                                         divide_up(size.tokens, tensor_ranks),
+                                                         settings->backward, arena);
 }
 
 static int lowest_trained_unit(const ShardedModel *model) {
@@ -218,8 +219,8 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     lay_out_passes(model, tensor_ranks, arena);
     lay_out_side_inputs(model, tensor_ranks, arena);
     lay_out_linear_scratch(model, arena);
-    head_lay_out(&model->decoder.head, settings->dtype, settings->rows * settings->seq_len,
-                 tensor_ranks, settings->logit_bytes, arena);
+    head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model), tensor_ranks,
+                 settings->logit_bytes, arena);
     lay_out_workspace(model, device, arena);
 }
 

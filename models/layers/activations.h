@@ -9,7 +9,7 @@
 
 #include "kernels/arena.h"
 
-/* `own` is the tokens of this tensor rank, where `tokens` is all of the micro-batch's. */
+/* `tokens` is those of this context rank, and `own` is this tensor rank's part of them. */
 typedef enum {
     SAVED_INPUT,         /* [own, hidden] */
     SAVED_INPUT_SCALE,   /* [own] of fp32: 1 / RMS; for LayerNorm, then the means */

@@ -5,7 +5,9 @@
 void pass_begin(Pass *pass, const MicroBatch *batch) {
     const Mesh *mesh = pass_mesh(pass);
     pass->batch = *batch;
-    pass->tokens = batch->rows * batch->seq_len;
+    ContextRun run = context_run(mesh, pass_all_tokens(pass));
+    pass->first_token = run.first;
+    pass->tokens = run.count;
     pass->share = divide_up(pass->tokens, mesh->size[AXIS_TENSOR]);
     pass->own_first = mesh->place[AXIS_TENSOR] * pass->share;
     pass->own_count = min64(pass->share, pass->tokens - pass->own_first);
@@ -16,7 +18,7 @@ void pass_begin(Pass *pass, const MicroBatch *batch) {
 
 Pass pass_own_tokens(const Pass *pass) {
     Pass own = *pass;
-    own.first_token = pass->own_first;
+    own.first_token = pass_first_own_token(pass);
     own.tokens = pass->own_count;
     return own;
 }

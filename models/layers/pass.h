@@ -10,11 +10,15 @@
  * on its own tokens, which are gathered before a split matmul and reduce-scattered after the next.
  * That matmul's bias and dropout, and the gradient of every tensor that all ranks hold, also take
  * only its own tokens or heads, so each counts once in the sum over the ranks.
+ *
+ * With context parallelism all of that happens to one run of the micro-batch's tokens, and a pass's
+ * `tokens` are those of the run. Only the mixers see whole sequences.
  */
 #pragma once
 
 #include "models/config/config.h"
 #include "models/layers/activations.h"
+#include "shard/parallel/context_run.h"
 #include "shard/parallel/expert_parallel.h"
 #include "shard/parallel/tensor_parallel.h"
 
@@ -27,11 +31,11 @@ typedef struct {
     double *totals;
 } RouterAccount;
 
-/* The model's inputs, on the device. */
+/* The model's inputs, on the device. All but `order` are of the whole micro-batch. */
 typedef struct {
     int64_t rows, seq_len;
     const int32_t *inputs;  /* [rows · seq_len] */
-    const int32_t *order;   /* as the embedding_backward operation takes it */
+    const int32_t *order;   /* of this context rank's run, as embedding_backward takes it */
     Documents documents;    /* that attention and positions stay within */
     const int32_t *lengths; /* [rows]: the tokens before each one's padding; NULL for no padding */
     RouterAccount routers;  /* NULLs, except in training a model with experts */
@@ -91,6 +95,7 @@ typedef struct {
 typedef struct {
     DType dtype;
     int64_t rows, seq_len, positions;
+    int64_t tokens; /* the most that a context rank has of those rows · seq_len */
 } PassSize;
 
 typedef struct {
@@ -101,9 +106,9 @@ typedef struct {
     const Scratch *scratch;
 
     MicroBatch batch;
-    int64_t tokens;                      /* rows · seq_len */
-    int64_t first_token;                 /* 0, except in pass_own_tokens() */
-    int64_t share, own_first, own_count; /* tokens a tensor rank at most, and this rank's */
+    int64_t tokens;                      /* this context rank's, of rows · seq_len */
+    int64_t first_token;                 /* where they start in the micro-batch */
+    int64_t share, own_first, own_count; /* of those: a tensor rank's at most, and this rank's */
     Activations saved;
     void *output;          /* [own, hidden]: the residual stream where no block's norm keeps it */
     void *loans[KV_LOANS]; /* [tokens, keys and values] that a layer lends to later ones */
@@ -121,6 +126,21 @@ Pass pass_own_tokens(const Pass *pass);
 
 static inline const Mesh *pass_mesh(const Pass *pass) {
     return pass->parallel->mesh;
+}
+
+/* Of all context ranks together. */
+static inline int64_t pass_all_tokens(const Pass *pass) {
+    return pass->batch.rows * pass->batch.seq_len;
+}
+
+/* Where this tensor rank's own tokens start in the micro-batch. */
+static inline int64_t pass_first_own_token(const Pass *pass) {
+    return pass->first_token + pass->own_first;
+}
+
+/* The ids of the pass's tokens. */
+static inline const int32_t *pass_inputs(const Pass *pass) {
+    return pass->batch.inputs + pass->first_token;
 }
 
 /* A [tokens, hidden] buffer from a token on, and from this rank's first. */

@@ -3,7 +3,7 @@
 
 void block_need_bytes(const Block *block, const PassSize *size, int tensor_ranks,
                       int64_t bytes[SAVED_COUNT]) {
-    int64_t tokens = size->rows * size->seq_len, own = divide_up(tokens, tensor_ranks);
+    int64_t tokens = size->tokens, own = divide_up(tokens, tensor_ranks);
     int64_t own_bytes = own * mixer_input(&block->mixer)->in * dtype_size(size->dtype);
     saved_need(bytes, SAVED_INPUT, own_bytes);
     saved_need(bytes, SAVED_INPUT_SCALE, norm_scale_bytes(&block->attention_norm, own));

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "bucket/request.h"
+#include "engine/plan/time/hardware.h"
 #include "engine/run/exports/export_rollback.h"
 #include "engine/run/files/rehearsal.h"
 #include "engine/run/run.h"
@@ -147,7 +148,7 @@ static RunFacts facts_of(Run *run) {
         .ranks = run->job->self->size,
         .parameters = param_groups_trained_elements(&config->param_groups, config->table),
         .device_bytes = memory_use_total(&run->trainer.arena.use, MEMORY_DEVICE),
-        .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? gpu_peak_flops(info.name) : 0};
+        .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? hardware_peak_flops(info.name) : 0};
 }
 
 static MetricsStart metrics_start_of(const Run *run, int64_t shared) {

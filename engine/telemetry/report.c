@@ -1,6 +1,5 @@
 #include "engine/telemetry/report.h"
 
-#include <fnmatch.h>
 #include <math.h>
 
 #include "base/memory.h"
@@ -16,28 +15,6 @@ static const struct {
 
 const char *cost_name(Cost cost) {
     return costs[cost].name;
-}
-
-/* The data sheets' figures without sparsity. The first pattern that matches counts. */
-double gpu_peak_flops(const char *name) {
-    static const struct {
-        const char *pattern;
-        double tflops;
-    } gpus[] = {{"*MIG*", 0},
-                {"NVIDIA A100[- ]*", 312},
-                {"NVIDIA RTX A6000", 154.85},
-                {"NVIDIA L40S", 362},
-                {"NVIDIA H100 PCIe", 756},
-                {"NVIDIA H100 NVL", 835},
-                {"NVIDIA H100 80GB HBM3", 989},
-                {"NVIDIA H200", 989},
-                {"NVIDIA GH200 *", 989},
-                {"NVIDIA B200", 2250},
-                {"NVIDIA GB200", 2500}};
-    for (int i = 0; i < COUNT_OF(gpus); i++)
-        if (fnmatch(gpus[i].pattern, name, 0) == 0)
-            return gpus[i].tflops * 1e12;
-    return 0;
 }
 
 static double step_flops(const StepReport *report, const RunFacts *facts) {

@@ -105,5 +105,3 @@ typedef struct {
 void tally_add(Tally *tally, const StepReport *report, const RunFacts *facts);
 
 const char *cost_name(Cost cost);
-/* The dense bf16 FLOP/s of the GPU that calls itself `name`; 0 if that is not known. */
-double gpu_peak_flops(const char *name);

@@ -9,6 +9,7 @@
 #include <cmocka.h>
 #undef fail /* the project has its own */
 
+#include "engine/plan/time/hardware.h"
 #include "engine/telemetry/report.h"
 
 static void the_slowest_rank_is_the_one_that_the_others_wait_for(void **state) {
@@ -26,13 +27,13 @@ static void the_slowest_rank_is_the_one_that_the_others_wait_for(void **state) {
 
 static void only_a_whole_gpu_of_a_known_kind_has_a_peak(void **state) {
     (void)state;
-    assert_true(gpu_peak_flops("NVIDIA H100 80GB HBM3") == 989e12);
-    assert_true(gpu_peak_flops("NVIDIA H100 PCIe") == 756e12);
-    assert_true(gpu_peak_flops("NVIDIA A100-SXM4-80GB") == 312e12);
-    assert_true(gpu_peak_flops("NVIDIA A100 80GB PCIe") == 312e12);
-    assert_true(gpu_peak_flops("NVIDIA A100-SXM4-40GB MIG 1g.5gb") == 0);
-    assert_true(gpu_peak_flops("NVIDIA RTX A1000") == 0);
-    assert_true(gpu_peak_flops("NVIDIA H20") == 0);
+    assert_true(hardware_peak_flops("NVIDIA H100 80GB HBM3") == 989e12);
+    assert_true(hardware_peak_flops("NVIDIA H100 PCIe") == 756e12);
+    assert_true(hardware_peak_flops("NVIDIA A100-SXM4-80GB") == 312e12);
+    assert_true(hardware_peak_flops("NVIDIA A100 80GB PCIe") == 312e12);
+    assert_true(hardware_peak_flops("NVIDIA A100-SXM4-40GB MIG 1g.5gb") == 0);
+    assert_true(hardware_peak_flops("NVIDIA RTX A1000") == 0);
+    assert_true(hardware_peak_flops("NVIDIA H20") == 0);
 }
 
 static void mfu_is_a_ranks_share_of_the_flops_over_its_peak(void **state) {

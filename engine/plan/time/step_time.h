@@ -1,0 +1,26 @@
+/* The time model: an estimate of a training step at the run's full batch and length.
+ *
+ * It prices each unit's work and traffic with a row of the hardware table, and plays the lists of
+ * actions that the trainer runs. It needs no device, and the same inputs give the same figures.
+ */
+#pragma once
+
+#include "engine/plan/time/hardware.h"
+#include "engine/train/config.h"
+
+/* The first three are those of the rank that is busy for longest, and add up to `seconds`. */
+typedef struct {
+    double compute;
+    double traffic; /* that compute does not hide, offloading's included */
+    double bubble;  /* waiting for other stages of the pipeline */
+    double seconds;
+    double tokens_per_second; /* of the whole job */
+    double mfu;               /* as `train` reports it; 0 where the hardware has no peak */
+} StepTime;
+
+/* The strategy must be decided, and valid. A host has `node_ranks` ranks. */
+StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware);
+
+/* No more than the estimate's seconds, and far quicker to find: it cuts no stages, lays nothing out
+ * and plays nothing. */
+double step_time_lower_bound(const TrainerConfig *config, int node_ranks, const Hardware *hardware);

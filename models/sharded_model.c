@@ -54,11 +54,25 @@ static int passes_over(const ShardedModel *model, int layer) {
     return 2 + (recompute_of(model, layer) == RECOMPUTE_FULL);
 }
 
-/* The embedding and the head exchange twice each. Each router all-reduces its sequences' counts. */
+/* This context rank's, of a micro-batch at the full length. */
+static int64_t run_tokens(const ShardedModel *model) {
+    return context_run(model->parallel.mesh, model->settings.rows * model->settings.seq_len).count;
+}
+
+/* Each router all-reduces its sequences' counts along the axes that split a sequence. */
+static int64_t balance_bytes_sent(const ShardedModel *model, Axis axis) {
+    const ExpertSpec *experts = &model->config->experts;
+    int ranks = model->parallel.mesh->size[axis];
+    int64_t counts = experts->balance_coefficient > 0 ? model->settings.rows * experts->count : 0;
+    return 2 * divide_up(counts, ranks) * (ranks - 1) * model_expert_layers(model->config) *
+           (int64_t)sizeof(float);
+}
+
+/* The embedding and the head exchange twice each. */
 static int64_t activation_bytes_sent(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
-    int64_t exchanges = 4, tokens = sharded_model_tokens(model);
+    int64_t exchanges = 4, tokens = run_tokens(model);
     int ranks = model->parallel.mesh->size[AXIS_TENSOR];
     int64_t sums = 0, inputs = decoder->embedding.layer_inputs.projection.out;
     if (inputs) { /* their table's rows go each way, and the stream's gradient once more */
@@ -75,12 +89,8 @@ static int64_t activation_bytes_sent(const ShardedModel *model) {
         sums += passes * block_sum_bytes(block, tokens, ranks);
     }
     int64_t share = divide_up(tokens, ranks) * model->config->hidden * dtype_size(settings->dtype);
-    const ExpertSpec *experts = &model->config->experts;
-    int64_t counts = experts->balance_coefficient > 0 ? settings->rows * experts->count : 0;
-    int64_t balance = 2 * divide_up(counts, ranks) * (int64_t)sizeof(float);
-    return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics) +
-                          model_expert_layers(model->config) * balance) +
-           sums;
+    return (ranks - 1) * (exchanges * share + tokens * (int64_t)sizeof(LogitStatistics)) +
+           balance_bytes_sent(model, AXIS_TENSOR) + sums;
 }
 
 /* With balanced routing. Each pass sends rows out and back, and the first its counts too. */
@@ -93,8 +103,7 @@ static int64_t routed_bytes_sent(const ShardedModel *model) {
         if (block_has_experts(&model->decoder.blocks[layer]))
             passes += passes_over(model, layer);
     int ranks = mesh_group_size(mesh, GROUP_EXPERT);
-    int64_t rows =
-        divide_up(sharded_model_tokens(model), mesh->size[AXIS_TENSOR]) * experts->chosen;
+    int64_t rows = divide_up(run_tokens(model), mesh->size[AXIS_TENSOR]) * experts->chosen;
     int64_t share = rows * model->config->hidden * dtype_size(settings->dtype) / ranks;
     int64_t counts = model_expert_layers(model->config) * experts->count * (int64_t)sizeof(int32_t);
     return (ranks - 1) * (2 * passes * share + counts);
@@ -102,6 +111,8 @@ static int64_t routed_bytes_sent(const ShardedModel *model) {
 
 Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches) {
     Traffic traffic = {.bytes[AXIS_TENSOR] = micro_batches * activation_bytes_sent(model),
+                       .bytes[AXIS_CONTEXT] =
+                           micro_batches * balance_bytes_sent(model, AXIS_CONTEXT),
                        .bytes[TRAFFIC_EXPERTS] = micro_batches * routed_bytes_sent(model)};
     for (int i = 0; i < model->group_count; i++)
         param_group_plan_traffic(&model->groups[i], micro_batches, &traffic);

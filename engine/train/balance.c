@@ -55,7 +55,8 @@ void balance_begin_step(Balance *balance, const Feed *feed, StepSize size) {
     if (!model)
         return;
     Device *device = model->device;
-    bool counts = model->parallel.mesh->place[AXIS_TENSOR] == 0; /* the others have the same rows */
+    const int *place = model->parallel.mesh->place;
+    bool counts = place[AXIS_TENSOR] == 0 && place[AXIS_CONTEXT] == 0; /* others have its rows */
     double *own = &balance->staged_scales[balance->steps_begun++ % SCALE_SLOTS];
     *own = term_weight(model->config, size) * (double)(counts * feed->step_targets) /
            feed->objective->nominal_count(size);

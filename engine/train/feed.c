@@ -27,6 +27,15 @@ const int32_t *feed_fields(const Feed *feed, const Pass *pass) {
     return fields_of(feed, pass);
 }
 
+/* Leaves at the front of the micro-batch's order that of this context rank's run alone. */
+static void order_own_run(int32_t *fields, const Mesh *mesh, int64_t tokens) {
+    ContextRun run = context_run(mesh, tokens);
+    int32_t *order = fields + LOADER_ORDER * tokens, *kept = order;
+    for (int64_t i = 0; i < tokens && run.count < tokens; i++)
+        if (order[i] >= run.first && order[i] < run.first + run.count)
+            *kept++ = (int32_t)(order[i] - run.first);
+}
+
 Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool document_mask) {
     Device *device = pass->device;
     int64_t slot = feed->fed++ % FEED_SLOTS;
@@ -36,6 +45,7 @@ Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool 
     LoadedBatch loaded;
     TRY(loader_next(loader, feed->staged[slot], &loaded));
     batch.seq_len = loaded.seq_len;
+    order_own_run(feed->staged[slot], pass_mesh(pass), batch.rows * batch.seq_len);
     feed->step_targets = loaded.step_targets;
     TRY(sharded_model_set_length(feed->model, batch.seq_len));
     int64_t bytes = loader_batch_elements(batch.rows, batch.seq_len) * (int64_t)sizeof(int32_t);

@@ -11,7 +11,7 @@ static void add_to_rows(LookupRows rows, const Pass *pass, const void *d_out, Gr
                                                                    .width = rows.width,
                                                                    .first_id = first,
                                                                    .table_rows = end - first,
-                                                                   .ids = pass->batch.inputs,
+                                                                   .ids = pass_inputs(pass),
                                                                    .order = pass->batch.order,
                                                                    .d_out = d_out,
                                                                    .d_table = d_table});

@@ -20,7 +20,7 @@ static void drop(const Branch *branch, const Pass *pass, const void *in, void *o
                                                             .stride = pass->hidden,
                                                             .gain = 1,
                                                             .seq_len = pass->batch.seq_len,
-                                                            .first = first,
+                                                            .first = pass->first_token + first,
                                                             .rate = branch->dropout,
                                                             .place = branch->place,
                                                             .in = pass_rows(pass, in, first),
@@ -42,15 +42,16 @@ void *branch_forward(const Branch *branch, const Params *params, const Pass *pas
     if (branch->addend != NO_TENSOR) {
         const void *rows =
             pass_rows(pass, params_weight(params, branch->addend), branch->first_row);
-        pass->device->backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
-                                                                 .tokens = pass->own_count,
-                                                                 .width = pass->hidden,
-                                                                 .period = branch->period,
-                                                                 .first = pass->own_first,
-                                                                 .in = own,
-                                                                 .rows = rows,
-                                                                 .out = own,
-                                                                 .documents = branch->documents});
+        pass->device->backend->add_rows(pass->device,
+                                        &(AddRows){.dtype = pass->dtype,
+                                                   .tokens = pass->own_count,
+                                                   .width = pass->hidden,
+                                                   .period = branch->period,
+                                                   .first = pass_first_own_token(pass),
+                                                   .in = own,
+                                                   .rows = rows,
+                                                   .out = own,
+                                                   .documents = branch->documents});
     }
     if (branch->factor > 0)
         multiply(branch, pass, own, own, pass->own_count);
@@ -83,7 +84,7 @@ const void *branch_backward(const Branch *branch, const Params *params, const Pa
                         (SumRows){.tokens = pass->own_count,
                                   .width = pass->hidden,
                                   .period = branch->period,
-                                  .first = pass->own_first,
+                                  .first = pass_first_own_token(pass),
                                   .x = pass_own_rows(pass, d_partial),
                                   .documents = branch->documents});
     return d_partial;

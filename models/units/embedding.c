@@ -56,7 +56,7 @@ Hidden embedding_forward(const Embedding *embedding, const Params *params, const
                                           .width = pass->hidden,
                                           .first_id = embedding->part.box.row,
                                           .table_rows = embedding->part.box.rows,
-                                          .ids = pass->batch.inputs,
+                                          .ids = pass_inputs(pass),
                                           .table = params_weight(params, embedding->words),
                                           .out = partial});
     Branch branch = branch_of(embedding, pass);

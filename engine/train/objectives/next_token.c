@@ -18,8 +18,10 @@ static double nominal_count(StepSize size) {
     return (double)size.samples * (double)size.seq_len;
 }
 
+/* The loader has shifted them already, so a run's last token has its target too. */
 static const int32_t *target_ids(const ObjectiveInput *input) {
-    return input->fields + LOADER_TARGETS * input->pass->tokens;
+    const Pass *pass = input->pass;
+    return input->fields + LOADER_TARGETS * pass_all_tokens(pass) + pass->first_token;
 }
 
 static void *train(const ObjectiveInput *input, const ObjectiveSettings *settings, float scale) {

@@ -14,7 +14,7 @@ typedef struct {
     const Decoder *decoder;
     const HeadParams *params;
     const Pass *pass;
-    const int32_t *fields; /* [fields, tokens], on the device */
+    const int32_t *fields; /* [fields, rows · seq_len], on the device */
     Hidden hidden;
     StepTotals *totals; /* on the device; summed over all ranks, they count each target once */
 } ObjectiveInput;

@@ -23,7 +23,7 @@ static Route route_of(const Router *router, const Params *params, const Pass *pa
                    .routing = {.tokens = pass->own_count,
                                .experts = router->spec.count,
                                .chosen = router->spec.chosen,
-                               .first = pass->own_first,
+                               .first = pass_first_own_token(pass),
                                .sequences = batch->rows,
                                .seq_len = batch->seq_len,
                                .lengths = batch->lengths,
@@ -78,21 +78,27 @@ static void sort(const Router *router, const Pass *pass, const BlockBuffers *sav
     device->backend->record(device, STREAM_COMPUTE, scratch->counted);
 }
 
-/* The balance term is linear in the scores, so the tensor ranks that share a sequence need only sum
- * its counts. */
+static void sum_counts(const Pass *pass, Group group, const Routing *routing) {
+    Collective *sharers = pass_mesh(pass)->groups[group];
+    if (sharers)
+        collective_all_reduce(sharers, DTYPE_F32, routing->sequences * routing->experts,
+                              routing->counts);
+}
+
+/* The balance term is linear in the scores, so the ranks that share a sequence need only sum its
+ * counts. */
 static void account(const Router *router, const Pass *pass, const Routing *routing) {
     Device *device = pass->device;
-    Collective *sharers = pass_mesh(pass)->groups[GROUP_TENSOR];
     BalanceTerms balance = {.routing = *routing,
                             .score_sums = pass->scratch->experts.score_sums,
                             .sizes = pass->scratch->experts.sizes,
                             .totals = pass->batch.routers.totals +
                                       router->layer * (1 + routing->experts)};
-    if (routing->counts)
+    if (routing->counts) {
         device->backend->balance_tally(device, &balance);
-    if (routing->counts && sharers)
-        collective_all_reduce(sharers, DTYPE_F32, routing->sequences * routing->experts,
-                              routing->counts);
+        sum_counts(pass, GROUP_TENSOR, routing);
+        sum_counts(pass, GROUP_CONTEXT, routing);
+    }
     device->backend->balance_add(device, &balance);
 }
 

@@ -97,7 +97,7 @@ void layer_inputs_forward(const LayerInputs *inputs, const Params *params, const
                                                    .width = width_of(inputs),
                                                    .first_id = inputs->part.box.row,
                                                    .table_rows = inputs->part.box.rows,
-                                                   .ids = pass->batch.inputs,
+                                                   .ids = pass_inputs(pass),
                                                    .table = params_weight(params, inputs->table),
                                                    .out = pass->scratch->layer_exchange});
     exchange(inputs, pass, EXCHANGE_SUM);

@@ -7,6 +7,7 @@
 #include "engine/plan/time/hardware.h"
 #include "engine/run/exports/export_rollback.h"
 #include "engine/run/files/rehearsal.h"
+#include "engine/run/recorded_layout.h"
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
 #include "models/size.h"
@@ -16,25 +17,25 @@
 static void describe_strategy(const Run *run) {
     const Trainer *trainer = &run->trainer;
     const Strategy *strategy = &trainer->config.strategy;
-    const int *mesh = trainer->mesh.size, ranks = trainer->config.ranks;
+    int ranks = trainer->config.ranks;
     long long micro_batches = trainer_micro_batches(trainer, trainer->config.global_batch);
     const char *offload = strategy->offload_activations
                               ? strategy->offload_optimizer ? "all" : "activations"
                           : strategy->offload_optimizer ? "optimizer"
                                                         : "none";
-    log_info("layout: %d rank%s as %d replicate x %d shard x %d tensor; %lld micro-batch%s of "
-             "%lld; recompute %s; offload %s",
-             ranks, ranks == 1 ? "" : "s", mesh[AXIS_REPLICATE], mesh[AXIS_SHARD],
-             mesh[AXIS_TENSOR], micro_batches, micro_batches == 1 ? "" : "es",
-             (long long)strategy->micro_batch, recompute_name((Recompute)strategy->recompute),
-             offload);
+    json_t *layout = recorded_layout_of(&trainer->config);
+    log_info("layout: %d rank%s as %s; %lld micro-batch%s of %lld; recompute %s; offload %s", ranks,
+             ranks == 1 ? "" : "s", recorded_layout_axes(layout).text, micro_batches,
+             micro_batches == 1 ? "" : "es", (long long)strategy->micro_batch,
+             recompute_name((Recompute)strategy->recompute), offload);
+    json_decref(layout);
     if (strategy->expert > 1)
         log_info("experts: %lld of a layer's on each of %lld ranks",
                  (long long)(tensor_table_experts(trainer->config.table) / strategy->expert),
                  (long long)strategy->expert);
-    log_info("memory: %s on the device and %s on the host, a rank",
-             figure_bytes(memory_use_total(&trainer->arena.use, MEMORY_DEVICE)).text,
-             figure_bytes(memory_use_total(&trainer->arena.use, MEMORY_HOST)).text);
+    log_info("memory: %s on the device and %s on the host, %s",
+             figure_bytes(run->fullest.device).text, figure_bytes(run->fullest.host).text,
+             strategy->pipeline > 1 ? "on the fullest rank" : "a rank");
     if (run->config->trainer.strategy.save_mode == AUTO && strategy->save_mode == SAVE_SYNC)
         log_info("save mode: sync, because a snapshot does not fit in host memory");
 }
@@ -147,7 +148,7 @@ static RunFacts facts_of(Run *run) {
         .flops = param_groups_flops(&config->param_groups, config->model, config->table),
         .ranks = run->job->self->size,
         .parameters = param_groups_trained_elements(&config->param_groups, config->table),
-        .device_bytes = memory_use_total(&run->trainer.arena.use, MEMORY_DEVICE),
+        .device_bytes = run->fullest.device,
         .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? hardware_peak_flops(info.name) : 0};
 }
 
@@ -182,7 +183,9 @@ static void settle_best(Run *run) {
 
 /* What depends on the hosts stays as it was given, so that the file serves on others. */
 static Status write_config(const Run *run) {
-    static const char *const as_given[] = {"shard", "save-mode"};
+    static const char *const as_given[] = {
+        "shard",           "tensor-parallel", "context-parallel",      "pipeline-parallel",
+        "pipeline-chunks", "expert-parallel", "reshard-after-forward", "save-mode"};
     json_t *settings = json_copy(run->settings);
     for (int i = 0; i < COUNT_OF(as_given); i++)
         json_object_set(settings, as_given[i], json_object_get(run->config->settings, as_given[i]));
@@ -243,8 +246,19 @@ static void record_failure(void *context, const char *cause) {
     run_folder_set_status(&run->start->folder, "failed", run->reported, run->config->steps, cause);
 }
 
+/* The stages of a pipeline differ, and rank 0's need not be the largest. */
+static Status find_fullest(Run *run) {
+    const MemoryUse *use = &run->trainer.arena.use;
+    int64_t most[] = {memory_use_total(use, MEMORY_DEVICE), memory_use_total(use, MEMORY_HOST)};
+    TRY(agree_on_maximum(run->job->control, "the reserved memory", most, COUNT_OF(most)));
+    run->fullest.device = most[0];
+    run->fullest.host = most[1];
+    return OK;
+}
+
 Status run_begin(Run *run) {
     Trainer *trainer = &run->trainer;
+    TRY(find_fullest(run));
     describe(run);
     run->reported = run->progress->step;
     Control *control = run->job->control;

@@ -195,15 +195,10 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
 }
 
 json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
-                         const json_t *settings, const Mesh *mesh) {
+                         const json_t *settings, json_t *layout) {
     json_t *phases = json_array();
     for (int i = 0; i < progress->phase_count; i++)
         json_array_append_new(phases, phase_to_json(&progress->phases[i]));
-    json_t *layout = json_pack("{s:i, s:i, s:i, s:i}", "ranks", mesh_group_size(mesh, GROUP_WORLD),
-                               "replicate", mesh->size[AXIS_REPLICATE], "shard",
-                               mesh->size[AXIS_SHARD], "tensor", mesh->size[AXIS_TENSOR]);
-    if (mesh->experts > 1)
-        json_object_set_new(layout, "expert", json_integer(mesh->experts));
     json_t *json = json_pack(
         "{s:s, s:o, s:I, s:I, s:I, s:I, s:b, s:o, s:o, s:o, s:o, s:o}", "tessera_version",
         TESSERA_VERSION, "run_id", json_hex(progress->run_id), "step", (json_int_t)progress->step,

@@ -5,7 +5,6 @@
 #include "engine/run/data/reading_record.h"
 #include "kernels/operations/operations.h"
 #include "models/config/config.h"
-#include "shard/parallel/mesh.h"
 
 /* The first validation set's last and best scores, where a step of 0 is none, and its loss before
  * step 1, which counts as neither. */
@@ -47,9 +46,10 @@ bool progress_is_legacy(const json_t *manifest);
 ModelOrigin progress_origin(const json_t *manifest);
 void progress_free(Progress *progress);
 
-/* The manifest's keys other than the tokenizer, the tensors and the files. */
+/* The manifest's keys other than the tokenizer, the tensors and the files. It takes `layout` over.
+ */
 json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
-                         const json_t *settings, const Mesh *mesh);
+                         const json_t *settings, json_t *layout);
 
 /* The keys that an evaluation changes; null where the manifest is to have none. */
 json_t *progress_evaluation_to_json(const Progress *progress);

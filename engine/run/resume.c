@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/files/lineage.h"
+#include "engine/run/recorded_layout.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {
@@ -203,11 +204,9 @@ Strategy resume_strategy(const Resume *resume, const TrainerConfig *config) {
     Strategy strategy = config->strategy;
     const json_t *saved = resume_saved_settings(resume);
     const json_t *layout = json_object_get(resume->checkpoint.manifest, "layout");
-    if (integer_at(layout, "ranks") != config->ranks ||
-        integer_at(layout, "tensor") != strategy.tensor ||
-        max64(integer_at(layout, "expert"), 1) != strategy.expert ||
-        integer_at(saved, "seq-len") != config->seq_len ||
-        integer_at(saved, "global-batch") != config->global_batch)
+    if (integer_at(saved, "seq-len") != config->seq_len ||
+        integer_at(saved, "global-batch") != config->global_batch ||
+        !recorded_layout_adopt(layout, config->ranks, &strategy))
         return strategy;
     if (strategy.shard == AUTO && integer_at(saved, "shard") > 0)
         strategy.shard = integer_at(saved, "shard");

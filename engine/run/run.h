@@ -27,6 +27,9 @@ typedef struct {
     Deadline deadline; /* the caller may open it */
     Trainer trainer;
     json_t *settings; /* as planned */
+    struct {
+        int64_t device, host;
+    } fullest; /* the most bytes that any rank has reserved */
     Evaluator evaluator;
     Metrics metrics;
     Profile profile;

@@ -5,6 +5,7 @@
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/sharded/manifest.h"
 #include "checkpoint/source_weights.h"
+#include "engine/run/recorded_layout.h"
 #include "engine/run/run.h"
 
 bool run_saves(const Run *run) {
@@ -74,17 +75,17 @@ static void after_commit(void *context, int64_t step) {
 Status run_start_saving(Run *run) {
     const Progress *progress = run->progress;
     const RunFolder *folder = &run->start->folder;
-    SaveRequest request = {.folder = folder->checkpoints,
-                           .step = progress->step,
-                           .description = progress_to_json(progress, &run->start->model.config,
-                                                           run->settings, &run->trainer.mesh),
-                           .tokenizer = &run->start->tokenizer,
-                           .carried = &run->carried,
-                           .permit = permit,
-                           .secure = secure_metrics,
-                           .committed =
-                               progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
-                           .context = run};
+    json_t *layout = recorded_layout_of(&run->trainer.config);
+    SaveRequest request = {
+        .folder = folder->checkpoints,
+        .step = progress->step,
+        .description = progress_to_json(progress, &run->start->model.config, run->settings, layout),
+        .tokenizer = &run->start->tokenizer,
+        .carried = &run->carried,
+        .permit = permit,
+        .secure = secure_metrics,
+        .committed = progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
+        .context = run};
     if (run->job->self->rank == 0) {
         flush_metrics(run);
         json_object_set_new(request.description, OWNER_KEY,

@@ -61,6 +61,19 @@ static void add_routing(Values *values, const RoutingReport *routing) {
     add_whole(values, "experts", "idle_experts", routing->idle_experts);
 }
 
+/* The last three are there in every step of a run that has their ranks. */
+static void add_traffic(Values *values, const Traffic *sent) {
+    add_whole(values, "traffic", "shard_bytes", sent->bytes[AXIS_SHARD]);
+    add_whole(values, "traffic", "replicate_bytes", sent->bytes[AXIS_REPLICATE]);
+    add_whole(values, "traffic", "tensor_bytes", sent->bytes[AXIS_TENSOR]);
+    if (sent->bytes[AXIS_CONTEXT])
+        add_whole(values, "traffic", "context_bytes", sent->bytes[AXIS_CONTEXT]);
+    if (sent->bytes[AXIS_PIPELINE])
+        add_whole(values, "traffic", "pipeline_bytes", sent->bytes[AXIS_PIPELINE]);
+    if (sent->bytes[TRAFFIC_EXPERTS])
+        add_whole(values, "traffic", "expert_bytes", sent->bytes[TRAFFIC_EXPERTS]);
+}
+
 static void add_costs(Values *values, const StepReport *report, const RunFacts *facts) {
     double rate = step_flops(report, facts) / report->seconds / facts->ranks;
     add_real(values, "speed", "tokens_per_second", (double)report->step_tokens / report->seconds);
@@ -74,11 +87,7 @@ static void add_costs(Values *values, const StepReport *report, const RunFacts *
     add_real(values, "time", "lag_seconds", report->stats.lag_seconds);
     add_whole(values, "memory", "device_bytes", facts->device_bytes);
     add_whole(values, "memory", "host_peak_bytes", report->stats.host_peak_bytes);
-    add_whole(values, "traffic", "shard_bytes", report->sent.bytes[AXIS_SHARD]);
-    add_whole(values, "traffic", "replicate_bytes", report->sent.bytes[AXIS_REPLICATE]);
-    add_whole(values, "traffic", "tensor_bytes", report->sent.bytes[AXIS_TENSOR]);
-    if (report->sent.bytes[TRAFFIC_EXPERTS]) /* in every step of a run that divides experts */
-        add_whole(values, "traffic", "expert_bytes", report->sent.bytes[TRAFFIC_EXPERTS]);
+    add_traffic(values, &report->sent);
 }
 
 static void add_statistics(Values *values, const Measures *of, const RunFacts *facts) {

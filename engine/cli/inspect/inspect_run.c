@@ -15,6 +15,7 @@
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/run_summary.h"
 #include "engine/run/progress.h"
+#include "engine/run/recorded_layout.h"
 #include "engine/telemetry/history.h"
 
 enum { DETAILED_CURVE_ROWS = 12 };
@@ -158,19 +159,19 @@ static void print_details(const json_t *report) {
             continue;
         }
         newest = entry;
-        long long expert = report_number(layout, "expert");
-        print_line(
-            "%s: step %lld, %s parameters, from %lld replicate x %lld shard x %lld tensor%s, %s, "
-            "compressed to %.1f%% (weights %.1f%%)%s",
-            report_text(entry, "path"), report_number(entry, "step"),
-            figure_count((double)report_number(entry, "parameters")).text,
-            report_number(layout, "replicate"), report_number(layout, "shard"),
-            report_number(layout, "tensor"),
-            expert ? path_format(" with experts over %lld", expert).text : "",
-            figure_bytes(report_number(entry, "stored_bytes")).text,
-            percent(entry, "stored_bytes", "raw_bytes"),
-            percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
-            json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
+        long long expert = report_number(layout, "expert"),
+                  chunks = report_number(layout, "chunks");
+        print_line("%s: step %lld, %s parameters, from %s%s%s, %s, "
+                   "compressed to %.1f%% (weights %.1f%%)%s",
+                   report_text(entry, "path"), report_number(entry, "step"),
+                   figure_count((double)report_number(entry, "parameters")).text,
+                   recorded_layout_axes(layout).text,
+                   chunks ? path_format(" in %lld chunks", chunks).text : "",
+                   expert ? path_format(" with experts over %lld", expert).text : "",
+                   figure_bytes(report_number(entry, "stored_bytes")).text,
+                   percent(entry, "stored_bytes", "raw_bytes"),
+                   percent(entry, "weights_stored_bytes", "weights_raw_bytes"),
+                   json_is_true(json_object_get(entry, "verified")) ? ", verified" : "");
     }
     run_summary_print_base(newest);
     if (newest)

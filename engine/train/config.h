@@ -1,8 +1,8 @@
 /* All that decides a trainer's buffers and its arithmetic. */
 #pragma once
 
-#include "engine/train/actions.h"
 #include "engine/train/objectives/objective.h"
+#include "engine/train/pipeline/actions.h"
 #include "engine/train/update.h"
 
 typedef enum { SAVE_ASYNC, SAVE_SYNC, SAVE_OFF } SaveMode;
@@ -39,7 +39,6 @@ typedef struct {
     DeviceSettings device;
     int ranks;
     Strategy strategy;
-    const StepOrder *order;
 
     int64_t seq_len, global_batch;
     Ramp batch_ramp, length_ramp;

@@ -118,8 +118,8 @@ static void update(Trainer *trainer, const Step *step) {
 }
 
 static Status execute(Trainer *trainer, const Step *step, const Actions *actions, int64_t index) {
-    int64_t micro_batch = actions->items[index].micro_batch;
-    int64_t slot = micro_batch % trainer->config.order->passes;
+    const Action *action = &actions->items[index];
+    int64_t micro_batch = action->micro_batch, slot = action->pass;
     Pass *pass = &trainer->model.passes[slot];
     HeadInput *input = &trainer->in_flight[slot];
 
@@ -127,7 +127,7 @@ static Status execute(Trainer *trainer, const Step *step, const Actions *actions
     case ACTION_FORWARD:
         TRY(load(trainer, step, micro_batch, pass));
         *input = step_forward(&trainer->model, pass);
-        if (!actions_continue(actions, index + 1)) /* another pass will use the shared buffers */
+        if (!actions_continue(action, actions_next_compute(actions, index)))
             input->hidden = hidden_add(pass, input->hidden, pass->output);
         break;
     case ACTION_BACKWARD: {
@@ -135,22 +135,26 @@ static Status execute(Trainer *trainer, const Step *step, const Actions *actions
             .first = micro_batch == 0,
             .last = micro_batch == trainer_micro_batches(trainer, step->size.samples) - 1,
             .key = step_key(trainer, step, KEY_FIRST_MICRO_BATCH + micro_batch)};
-        backward(trainer, step, pass, *input, accumulation, actions_continue(actions, index));
+        backward(trainer, step, pass, *input, accumulation,
+                 actions_continue(actions_last_compute(actions, index), action));
         break;
     }
+    case ACTION_SEND:
+    case ACTION_RECEIVE: break;
     }
     return OK;
 }
 
 Status step_run(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped) {
     Actions *actions = &trainer->actions;
-    actions->count = 0;
+    actions->micro_batches = trainer_micro_batches(trainer, step->size.samples);
     *stopped = false;
-    trainer->config.order->list(trainer_micro_batches(trainer, step->size.samples), actions);
 
     for (int64_t index = 0; index < actions->count; index++) {
         Action action = actions->items[index];
-        if (action.kind == ACTION_FORWARD && hooks->before_micro_batch)
+        if (actions_skip(actions, index))
+            continue;
+        if (action.begins && hooks->before_micro_batch)
             TRY(hooks->before_micro_batch(hooks->context, action.micro_batch, stopped));
         if (*stopped)
             return OK;

@@ -96,7 +96,7 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
                               .group_of = config->param_groups.group_of,
                               .rows = strategy->micro_batch,
                               .seq_len = config->seq_len,
-                              .passes = config->order->passes,
+                              .passes = 1,
                               .backward = !config->forward_only,
                               .document_mask = config->document_mask,
                               .evaluation_mask = config->evaluation_mask,
@@ -136,7 +136,7 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
     *trainer = (Trainer){.config = *config,
                          .arena = {.backend = config->backend, .device = device},
                          .mesh = mesh_at(shape, rank),
-                         .in_flight = NEW(HeadInput, config->order->passes)};
+                         .in_flight = NEW(HeadInput, 1)};
     Arena *arena = &trainer->arena;
     ShardedModel *model = &trainer->model;
     ModelSettings settings = model_settings(config, &trainer->mesh);
@@ -157,7 +157,8 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
                         &trainer->statistics, arena);
     }
     if (device && !config->forward_only)
-        trainer->actions = actions_reserve(trainer_micro_batches(trainer, config->global_batch));
+        trainer->actions = actions_list(
+            &(Pipeline){1, 1, trainer_micro_batches(trainer, config->global_batch), 0}, 0);
     allow_for_libraries(trainer);
 }
 

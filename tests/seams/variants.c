@@ -4,23 +4,6 @@
 
 #include "engine/cli/config/resolve_config.h"
 
-enum { PASSES = 2 };
-
-/* Forward runs one micro-batch ahead of backward, as on a pipeline's first stage of two. */
-static void list_one_ahead(int64_t micro_batches, Actions *actions) {
-    for (int64_t next = 0; next <= micro_batches; next++) {
-        if (next < micro_batches)
-            actions_add(actions, ACTION_FORWARD, next);
-        if (next > 0)
-            actions_add(actions, ACTION_BACKWARD, next - 1);
-    }
-}
-
-static void keep_two_passes_in_flight(TrainerConfig *config) {
-    static const StepOrder one_ahead = {PASSES, list_one_ahead};
-    config->order = &one_ahead;
-}
-
 /* The vectors of every second unit go to another group, which so has units with no tensor, and
  * blocks of unequal sizes. */
 static void split_groups(TrainerConfig *config) {
@@ -103,8 +86,7 @@ static void take_another_objective(TrainerConfig *config) {
 static const struct {
     const char *name;
     void (*apply)(TrainerConfig *config);
-} variants[] = {{"passes", keep_two_passes_in_flight},
-                {"groups", split_groups},
+} variants[] = {{"groups", split_groups},
                 {"optimizer", take_another_optimizer},
                 {"objective", take_another_objective}};
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from product import BUILD, Run, assert_follows, assert_identical, assert_same_arrays
+from product import BUILD, Run, assert_follows, assert_same_arrays
 
 pytestmark = pytest.mark.sanitize
 
@@ -52,17 +52,6 @@ def options(job, tmp_path):
         return job | short | {"model": folder, "deterministic": True} | layout
 
     return of
-
-
-@pytest.mark.parametrize(
-    ("model", "layout"), [*CASES, pytest.param("experts", {"recompute": "full"}, id="experts")]
-)
-def test_two_passes_in_flight_change_no_bit(options, tmp_path, model, layout):
-    flags = options(model, layout)
-    usual = Run(tmp_path / "usual", **flags).train()
-    ahead = Variant(tmp_path / "ahead", "passes", **flags).train()
-    assert_identical(ahead, usual)
-    assert ahead.column("device_bytes")[0] > usual.column("device_bytes")[0]
 
 
 @pytest.mark.parametrize(("model", "layout"), CASES)

@@ -11,6 +11,20 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
     return OK;
 }
 
+LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk) {
+    Stage stage = sharded_model_stage(model, chunk);
+    int64_t end = min64(stage.end - block_unit(0), model->decoder.layers);
+    int64_t first = max64(stage.first - block_unit(0), sharded_model_lowest_layer(model));
+    return (LayerRange){(int)first, (int)max64(end - first, 0)};
+}
+
+Pass *sharded_model_begin_turn(ShardedModel *model, Turn turn, Turn next) {
+    Pass *pass = &model->passes[turn.pass];
+    model->next = next;
+    activations_assign(&pass->saved, sharded_model_backward_layers(model, turn.chunk));
+    return pass;
+}
+
 Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch) {
     Params params = {.table = &model->table, .groups = model->groups, .discard = model->discard};
     for (int i = 0; i < model->group_count; i++)

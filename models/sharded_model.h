@@ -12,10 +12,11 @@ typedef struct {
     ParamGroupSpec groups[MAX_PARAM_GROUPS];
     int group_count;
     const int *group_of; /* by tensor */
+    Stages stages;       /* zeroed for one stage */
 
     int64_t rows, seq_len;                    /* of the largest micro-batch */
     int64_t other_lengths[MAX_OTHER_LENGTHS]; /* that micro-batches may have; the rest are 0 */
-    int passes;                               /* that are in flight at once */
+    int passes;                               /* in flight at once, of any chunks */
     bool backward;                            /* false has no buffers for a backward pass */
     bool document_mask;                       /* every micro-batch has documents */
     bool evaluation_mask;                     /* even if not, one that is forward only may have */
@@ -26,6 +27,14 @@ typedef struct {
      * rank, and no backward pass or documents; seq_len is then the most tokens in one pass. */
     int64_t cache_positions;
 } ModelSettings;
+
+/* A forward or backward pass of one micro-batch through one of this rank's stages. */
+typedef struct {
+    int chunk, pass;
+    bool backward;
+} Turn;
+
+#define NO_TURN ((Turn){.chunk = -1})
 
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct {
@@ -44,6 +53,7 @@ typedef struct {
     float *discard;  /* as Params has it */
     void *workspace; /* the back end's */
     int64_t prepared_length;
+    Turn next; /* after the one that is being queued */
 } ShardedModel;
 
 /* The most tokens that a pass has: a context rank's part of the largest micro-batch. */
@@ -55,6 +65,22 @@ static inline int64_t sharded_model_tokens(const ShardedModel *model) {
 static inline int sharded_model_lowest_layer(const ShardedModel *model) {
     return (int)max64(model->lowest_trained - block_unit(0), 0);
 }
+
+static inline Stage sharded_model_stage(const ShardedModel *model, int chunk) {
+    const Stages *stages = &model->settings.stages;
+    return stages_at(stages,
+                     stages_index(stages, model->parallel.mesh->place[AXIS_PIPELINE], chunk));
+}
+
+/* Whether the unit is in one of this rank's stages. */
+static inline bool sharded_model_holds(const ShardedModel *model, int unit) {
+    return stages_holds(&model->settings.stages, model->parallel.mesh->place[AXIS_PIPELINE], unit);
+}
+
+/* The layers of a chunk that a backward pass goes through. */
+LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk);
+/* What buffers are sized by, for micro-batches of that length. */
+PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len);
 
 /* Without a device in the arena it only counts. With one, a failure sticks to it. */
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
@@ -74,7 +100,13 @@ Status sharded_model_set_length(ShardedModel *model, int64_t seq_len);
 /* Fills every group as state_fill() does. */
 Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context);
 
-/* A unit's whole weights, for work queued from now until the next call for a block. */
+/* Gives the turn's pass. A model of one stage and one pass needs no such call. Weights are
+ * prefetched on into the `next` turn, which may be NO_TURN and need not come. */
+Pass *sharded_model_begin_turn(ShardedModel *model, Turn turn, Turn next);
+
+/* A unit's whole weights, for work queued from now until the next call for a block. The last stage
+ * asks for the embedding's too, and opens and reduces their gradients around the head's work: of
+ * that unit it has what a tied head uses, or nothing. */
 Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch);
 /* Forgets what has been gathered, once an update has been queued. */
 void sharded_model_reshard(ShardedModel *model);

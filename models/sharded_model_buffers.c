@@ -7,7 +7,7 @@
 #include "models/layers/mixers/rope_table.h"
 #include "models/sharded_model.h"
 
-static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
+PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
     return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions,
                       context_run_most(model->parallel.mesh, settings->rows * seq_len)};
@@ -15,7 +15,7 @@ static PassSize size_at(const ShardedModel *model, int64_t seq_len) {
 
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
-    PassSize size = size_at(model, seq_len);
+    PassSize size = sharded_model_pass_size(model, seq_len);
     const ModelConfig *config = model->config;
     int64_t queries = config->qk_norm == QK_NORM_WIDE ? config->heads * config->head_size : 0;
     int64_t latents = max64(config->latent.query_rank, config->latent.kv_rank);
@@ -148,16 +148,21 @@ static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *ar
                                  &model->scratch, arena);
 }
 
+static int most_backward_layers(const ShardedModel *model) {
+    int64_t most = 0;
+    for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++)
+        most = max64(most, sharded_model_backward_layers(model, chunk).count);
+    return (int)most;
+}
+
 static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
-    int first = sharded_model_lowest_layer(model);
-    ActivationSettings saved = {.first = first,
-                                .layers = decoder->layers - first,
+    ActivationSettings saved = {.layers = most_backward_layers(model),
                                 .recompute = settings->recompute,
                                 .training = settings->backward,
                                 .horizon = settings->offload_horizon};
-    PassSize size = size_at(model, settings->seq_len);
+    PassSize size = sharded_model_pass_size(model, settings->seq_len);
     for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++)
         block_need_bytes(block, &size, tensor_ranks, saved.bytes);
     model->passes = NEW(Pass, settings->passes);
@@ -174,6 +179,7 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                                            (int64_t)sizeof(int32_t));
         activations_lay_out(&pass->saved, &saved,
                             pass == model->passes ? NULL : &model->passes->saved, arena);
+        activations_assign(&pass->saved, sharded_model_backward_layers(model, 0));
     }
     lay_out_scratch(model, saved.bytes, arena);
     if (model_expert_layers(model->config) > 0)
@@ -202,8 +208,12 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
                        .settings = *settings,
                        .device = arena->device,
                        .group_count = settings->group_count,
+                       .next = NO_TURN,
                        .scratch.positions = max64(settings->seq_len, settings->cache_positions)};
     decoder_declare(&model->decoder, config, mesh, &model->table);
+    if (!settings->stages.ranks)
+        model->settings.stages = stages_whole(model->table.units);
+    decoder_cut(&model->decoder, &model->settings.stages);
     for (int i = 0; i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
     char *staging = state_take_staging(settings->groups[0].state.threads, arena);

@@ -210,6 +210,13 @@ void param_groups_free(ParamGrouping *groups) {
     *groups = (ParamGrouping){0};
 }
 
+bool param_groups_train_tied(const ParamGrouping *groups, const TensorTable *table) {
+    for (int i = 0; i < table->count && table->tensors[i].unit == EMBEDDING_UNIT; i++)
+        if (is_tied_tensor(table, i) && param_groups_train(groups, i))
+            return true;
+    return false;
+}
+
 bool param_groups_freeze_any(const ParamGrouping *groups) {
     for (int group = 0; group < groups->count; group++)
         if (!groups->optimizers[group] && !param_group_has_buffers(groups, group))

@@ -67,6 +67,8 @@ static inline DType param_group_dtype(const ParamGrouping *groups, int group, DT
     return groups->sorts[group] == SORT_FP32_BUFFERS ? DTYPE_F32 : precision;
 }
 
+/* Whether the head is the embedding and any of it trains, as MeshShape asks. */
+bool param_groups_train_tied(const ParamGrouping *groups, const TensorTable *table);
 /* Buffers do not count. */
 bool param_groups_freeze_any(const ParamGrouping *groups);
 /* Whether checkpoints leave some tensors to the base model. */

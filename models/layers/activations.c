@@ -60,6 +60,12 @@ void activations_free(Activations *activations) {
     *activations = (Activations){0};
 }
 
+void activations_assign(Activations *activations, LayerRange layers) {
+    activations->first = layers.first;
+    activations->offloaded =
+        activations->settings.training ? (int)max64(layers.count - activations->slot_count, 0) : 0;
+}
+
 /* In these two, layers count from the first that keeps anything. */
 static ActivationSlot *slot_of(const Activations *activations, int layer) {
     return &activations->slots[layer % activations->slot_count];
@@ -73,9 +79,8 @@ static void move(const Activations *activations, int layer, CopyDirection direct
     Stream stream = leaving ? STREAM_DOWNLOAD : STREAM_UPLOAD;
     device->backend->record(device, STREAM_COMPUTE, activations->computed);
     device->backend->wait(device, stream, activations->computed);
-    span_begin_at(
-        device, stream,
-        (WorkSpan){COST_UNSAID, "activations of block", activations->settings.first + layer});
+    span_begin_at(device, stream,
+                  (WorkSpan){COST_UNSAID, "activations of block", activations->first + layer});
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
         void *host = activations->on_host[layer].buffers[saved], *here = slot->block.buffers[saved];
         if (host)
@@ -89,7 +94,7 @@ static void move(const Activations *activations, int layer, CopyDirection direct
 
 const BlockBuffers *activations_begin_forward(const Activations *activations, int layer,
                                               bool keeps) {
-    layer -= activations->settings.first;
+    layer -= activations->first;
     if (!keeps || layer < 0)
         return &activations->slots[0].block;
     ActivationSlot *slot = slot_of(activations, layer);
@@ -99,13 +104,13 @@ const BlockBuffers *activations_begin_forward(const Activations *activations, in
 }
 
 void activations_end_forward(const Activations *activations, int layer, bool keeps) {
-    layer -= activations->settings.first;
+    layer -= activations->first;
     if (layer >= 0 && layer < activations->offloaded && keeps)
         move(activations, layer, COPY_TO_HOST);
 }
 
 const BlockBuffers *activations_begin_backward(const Activations *activations, int layer) {
-    layer -= activations->settings.first;
+    layer -= activations->first;
     ActivationSlot *slot = slot_of(activations, layer);
     if (layer < activations->offloaded)
         activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->returned);
@@ -113,7 +118,7 @@ const BlockBuffers *activations_begin_backward(const Activations *activations, i
 }
 
 void activations_end_backward(const Activations *activations, int layer) {
-    layer -= activations->settings.first;
+    layer -= activations->first;
     if (activations->offloaded && layer >= activations->slot_count)
         move(activations, layer - activations->slot_count, COPY_TO_DEVICE);
 }

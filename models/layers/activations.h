@@ -98,7 +98,11 @@ typedef struct {
 } BlockBuffers;
 
 typedef struct {
-    int first, layers; /* those that keep anything: no backward pass reaches the ones below */
+    int first, count;
+} LayerRange;
+
+typedef struct {
+    int layers; /* the most that keep anything in one pass */
     int64_t bytes[SAVED_COUNT];
     Recompute recompute;
     bool training; /* false keeps nothing */
@@ -115,7 +119,8 @@ typedef struct {
     ActivationSettings settings;
     ActivationSlot *slots;
     BlockBuffers *on_host; /* by layer from the first, for those that leave the device */
-    int slot_count, offloaded;
+    int slot_count;
+    int first, offloaded; /* of the layers that are assigned */
     Event *computed;
 } Activations;
 
@@ -123,6 +128,9 @@ typedef struct {
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
                          const Activations *shared, Arena *arena);
 void activations_free(Activations *activations);
+
+/* Names the layers that keep anything from now on: no backward pass reaches the ones below. */
+void activations_assign(Activations *activations, LayerRange layers);
 
 /* Each pass over a block on STREAM_COMPUTE goes between a begin and an end. Blocks that keep
  * nothing all use one slot. */

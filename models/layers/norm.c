@@ -35,10 +35,8 @@ static void normalise(const Norm *norm, const Params *params, const Pass *pass, 
 
 void norm_forward(const Norm *norm, const Params *params, const Pass *pass, Hidden hidden,
                   NormBuffers kept) {
-    if (!hidden.residual || !hidden.branch) {
-        pass_copy_own_rows(pass, kept.input, hidden.residual ? hidden.residual : hidden.branch);
-        hidden = (Hidden){.residual = kept.input};
-    }
+    if (!hidden.residual || !hidden.branch)
+        hidden = hidden_add(pass, hidden, kept.input);
     normalise(norm, params, pass, hidden, kept, pass_own_rows(pass, kept.normed));
     if (!norm->own_only)
         pass_exchange(pass, EXCHANGE_GATHER, kept.normed, false);

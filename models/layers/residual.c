@@ -1,6 +1,10 @@
 #include "models/layers/residual.h"
 
 Hidden hidden_add(const Pass *pass, Hidden hidden, void *sum) {
+    if (!hidden.residual || !hidden.branch) {
+        pass_copy_own_rows(pass, sum, hidden.residual ? hidden.residual : hidden.branch);
+        return (Hidden){.residual = sum};
+    }
     pass->device->backend->add_rows(pass->device, &(AddRows){.dtype = pass->dtype,
                                                              .tokens = pass->own_count,
                                                              .width = pass->hidden,

@@ -10,7 +10,7 @@ typedef struct {
     const void *residual, *branch; /* [own, hidden] */
 } Hidden;
 
-/* Makes the sum of two terms now, in `sum`, which may be the residual. */
+/* Makes the sum now, in `sum`, which may be the residual. */
 Hidden hidden_add(const Pass *pass, Hidden hidden, void *sum);
 
 /* What happens to a split matmul's result on its way into the residual stream: it is summed over

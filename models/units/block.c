@@ -206,7 +206,7 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
                                            .norm_params = params,
                                            .linear_params = params,
                                            .kept = first_norm(saved),
-                                           .gathers = !block->post_norms || block->layer == 0},
+                                           .gathers = block_gathers(block)},
                            pass, d_qkv, d_hidden);
     activations_end_backward(&pass->saved, block->layer);
     return d_hidden;

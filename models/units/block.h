@@ -11,6 +11,7 @@ typedef struct {
     int layer;
     bool parallel_residual;
     Norm attention_norm, feed_forward_norm;
+    bool after_cut; /* its input's gradient leaves for another stage, so it is not gathered */
     /* With these only a rank's own rows of the stream's gradient are read, here and in the other
      * blocks, and so only the first block gathers it. */
     bool post_norms;
@@ -33,6 +34,16 @@ static inline bool block_has_experts(const Block *block) {
 
 static inline bool block_has_mlp(const Block *block) {
     return block->feed_forward.gate_up.part_count > 0;
+}
+
+/* Of its output's gradient, rather than this tensor rank's own alone. */
+static inline bool block_reads_all_rows(const Block *block) {
+    return block_has_mlp(block) && !block->post_norms;
+}
+
+/* Whether its backward pass ends by making its input's gradient whole on every tensor rank. */
+static inline bool block_gathers(const Block *block) {
+    return !block->after_cut && (!block->post_norms || block->layer == 0);
 }
 
 Block block_declare(const Declaration *at, int layer, const LayerSpec *spec);

@@ -43,15 +43,17 @@ int block_forward_exchanges(const Block *block) {
     return block_has_mlp(block) ? 4 : 2;
 }
 
-/* Four each way. Recomputing gathers twice more and, in full, scatters once. A parallel residual
- * saves that scatter, and one gather of the backward pass. Norms that end the branches add the
- * first block's gather and, in full, another scatter. Experts take only their rank's tokens, so of
- * their branch's exchanges only the gather of the stream's gradient is left. */
+/* Four each way, of which the last is the gather that block_gathers() decides. Recomputing gathers
+ * twice more and, in full, scatters once. A parallel residual saves that scatter, and one gather of
+ * the backward pass. Norms that end the branches add a gather and, in full, another scatter.
+ * Experts take only their rank's tokens, so of their branch's exchanges only the gather of the
+ * stream's gradient is left. */
 int block_exchanges(const Block *block, Recompute recompute) {
     int serial = !block->parallel_residual;
     int again = recompute == RECOMPUTE_FULL ? 2 + serial : recompute == RECOMPUTE_SELECTIVE ? 2 : 0;
-    int post = block->post_norms ? (block->layer == 0) + (recompute == RECOMPUTE_FULL) : 0;
-    return block_has_mlp(block) ? 7 + serial + again + post : 5 + again - (again > 0);
+    int post = block->post_norms ? 1 + (recompute == RECOMPUTE_FULL) : 0;
+    return block_gathers(block) +
+           (block_has_mlp(block) ? 6 + serial + again + post : 4 + again - (again > 0));
 }
 
 int64_t block_sum_bytes(const Block *block, int64_t tokens, int tensor_ranks) {

@@ -33,6 +33,29 @@ void decoder_free(Decoder *decoder) {
     *decoder = (Decoder){0};
 }
 
+void decoder_cut(Decoder *decoder, const Stages *stages) {
+    for (int stage = 1; stage < stages_count(stages); stage++) {
+        int layer = stages_at(stages, stage).first - block_unit(0);
+        *(layer < decoder->layers ? &decoder->blocks[layer].after_cut : &decoder->head.after_cut) =
+            true;
+        decoder->embedding.after_head = false;
+    }
+}
+
+KvLoan decoder_loan(const Decoder *decoder, int loan) {
+    KvLoan found = {0};
+    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
+        const AttentionSpec *spec = &block->mixer.attention.spec;
+        if (block->mixer.kind != MIXER_ATTENTION || spec->kv.loan != loan)
+            continue;
+        if (spec->kv.lends)
+            found = (KvLoan){.lender = block->layer, .spec = spec};
+        if (spec->kv.borrows_last)
+            found.last_borrower = block->layer;
+    }
+    return found;
+}
+
 void model_tensors(const ModelConfig *config, TensorTable *table) {
     Mesh one_rank = mesh_at(ONE_RANK, 0);
     Decoder decoder;

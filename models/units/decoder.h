@@ -3,6 +3,7 @@
 
 #include "models/units/block.h"
 #include "models/units/head.h"
+#include "shard/parallel/stages.h"
 
 typedef struct {
     Embedding embedding;
@@ -15,6 +16,17 @@ typedef struct {
 void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *mesh,
                      TensorTable *table);
 void decoder_free(Decoder *decoder);
+
+/* Tells the units where a pipeline cuts them apart. */
+void decoder_cut(Decoder *decoder, const Stages *stages);
+
+/* The layers that one of the loans of keys and values spans. Without such a loan, it is all 0. */
+typedef struct {
+    int lender, last_borrower;
+    const AttentionSpec *spec; /* the lender's */
+} KvLoan;
+
+KvLoan decoder_loan(const Decoder *decoder, int loan);
 
 /* The table alone. */
 void model_tensors(const ModelConfig *config, TensorTable *table);

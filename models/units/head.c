@@ -137,7 +137,7 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
                                                    .kept = kept,
                                                    .first = first,
                                                    .starts = true,
-                                                   .gathers = true},
+                                                   .gathers = !head->after_cut},
                                    pass, d_logits, d_hidden);
         params_accumulate(&matrix);
     }

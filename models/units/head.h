@@ -9,6 +9,7 @@ typedef struct {
     Norm norm;
     Linear logits; /* a tied head's weight is the embedding's: one storage, gradient and state */
     bool tied;
+    bool after_cut;         /* as a block has it */
     float factor, soft_cap; /* of the logits: 1 and 0 for none */
     Box words;              /* this tensor rank's */
 

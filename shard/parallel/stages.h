@@ -35,3 +35,15 @@ static inline Stage stages_at(const Stages *stages, int stage) {
 static inline int stages_index(const Stages *stages, int rank, int chunk) {
     return chunk * stages->ranks + rank;
 }
+
+/* The stage that a unit is in. */
+static inline int stages_find(const Stages *stages, int unit) {
+    int stage = 0;
+    while (stages->first_unit[stage + 1] <= unit)
+        stage++;
+    return stage;
+}
+
+static inline bool stages_holds(const Stages *stages, int rank, int unit) {
+    return stages_find(stages, unit) % stages->ranks == rank;
+}

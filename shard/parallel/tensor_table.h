@@ -133,6 +133,13 @@ static inline bool is_block_unit(const TensorTable *table, int unit) {
     return unit != EMBEDDING_UNIT && unit != head_unit(table);
 }
 
+/* One of the embedding's that the head uses too: a tied matrix, or an adapter's rows for it. */
+static inline bool is_tied_tensor(const TensorTable *table, int index) {
+    const Tensor *tensor = &table->tensors[index];
+    return tensor->unit == EMBEDDING_UNIT &&
+           (tensor->kind == TENSOR_TOKEN_ROWS ? tensor->adapts : index) == table->head;
+}
+
 static inline int64_t tensor_elements(const Tensor *tensor) {
     return tensor->rows * tensor->columns;
 }

@@ -93,7 +93,7 @@ static Path make_change(Change change, PlanRequest *request) {
 
 static bool would_fit(const PlanRequest *request) {
     Plan plan;
-    if (planner_check(&request->config) != OK)
+    if (valid_meshes_check(&request->config) != OK)
         return false;
     planner_choose(request, &plan);
     return plan.fits;

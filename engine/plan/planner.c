@@ -1,136 +1,38 @@
 #include "engine/plan/planner.h"
 
+#include <stdlib.h>
+
 #include "engine/train/trainer.h"
 
 /* Beyond these a larger micro-batch is no faster, and only takes memory. */
 enum { CPU_TOKEN_CAP = 2048, CUDA_TOKEN_CAP = 32768 };
-/* Positions are 32-bit on the device. */
-enum { MAX_MICRO_BATCH_TOKENS = 1 << 28 };
-
-static Status refuse_tensor_degree(const ModelConfig *config, int tensor) {
-    Path valid = {"1"};
-    for (int degree = 2; degree <= config->heads; degree++)
-        if (model_splits_over(config, degree))
-            valid = path_format("%s, %d", valid.text, degree);
-    Path also = {""}, full = {""};
-    if (model_has_delta_layers(config))
-        also = path_format(" and linear attention's %lld key heads",
-                           (long long)config->delta.key_heads);
-    if (config->full_kv_heads)
-        full = path_format(" and the full layers' %lld", (long long)config->full_kv_heads);
-    return fail(ERROR_INPUT,
-                "--tensor-parallel %d must divide the %lld heads%s, and divide or be a multiple of "
-                "the %lld key/value heads%s; valid values: %s",
-                tensor, (long long)config->heads, also.text, (long long)config->kv_heads, full.text,
-                valid.text);
-}
-
-static bool divides_experts(const TrainerConfig *config, int64_t ranks) {
-    return max64(tensor_table_experts(config->table), 1) % ranks == 0 && config->ranks % ranks == 0;
-}
 
 int planner_most_expert_ranks(const TrainerConfig *config, int limit) {
-    while (limit > 1 && !divides_experts(config, limit))
+    int64_t experts = max64(tensor_table_experts(config->table), 1);
+    while (limit > 1 && (experts % limit != 0 || config->ranks / config->strategy.pipeline % limit))
         limit--;
     return limit;
 }
 
-static Status refuse_expert_degree(const TrainerConfig *config) {
-    long long asked = config->strategy.expert, experts = tensor_table_experts(config->table);
-    if (experts == 0)
-        return fail(ERROR_INPUT,
-                    "--expert-parallel %lld has no effect, because the model has no experts; "
-                    "valid values: 1",
-                    asked);
-    Path valid = {"1"};
-    for (int degree = 2; degree <= config->ranks; degree++)
-        if (divides_experts(config, degree))
-            valid = path_format("%s, %d", valid.text, degree);
-    return fail(ERROR_INPUT,
-                "--expert-parallel %lld must divide a layer's %lld experts and the number of "
-                "ranks, which is %d; valid values: %s",
-                asked, experts, config->ranks, valid.text);
-}
-
-/* One copy of the state holds whole expert groups. */
-static bool is_valid_shard(const TrainerConfig *config, int64_t shard) {
-    const Strategy *strategy = &config->strategy;
-    return trainer_data_ranks(config) % shard == 0 &&
-           shard * strategy->tensor % strategy->expert == 0;
-}
-
-static Status refuse_shard(const TrainerConfig *config) {
-    const Strategy *strategy = &config->strategy;
-    int data_ranks = trainer_data_ranks(config);
-    Path valid = {""}, also = {""};
-    for (int size = 1; size <= data_ranks; size++)
-        if (is_valid_shard(config, size))
-            valid = path_format("%s%s%d", valid.text, valid.text[0] ? ", " : "", size);
-    if (strategy->expert > 1)
-        also = path_format(
-            ", and times --tensor-parallel %lld be a multiple of --expert-parallel %lld",
-            (long long)strategy->tensor, (long long)strategy->expert);
-    return fail(ERROR_INPUT,
-                "--shard %lld must divide the %d data-parallel ranks%s; valid values: %s",
-                (long long)strategy->shard, data_ranks, also.text, valid.text);
-}
-
-static int64_t rows_a_rank(const TrainerConfig *config) {
-    return divide_up(config->global_batch, trainer_data_ranks(config));
-}
-
-static bool every_rank_has_tokens(const TrainerConfig *config, int64_t micro_batch) {
-    int64_t tokens = micro_batch * config->seq_len, ranks = config->strategy.tensor;
-    return (ranks - 1) * divide_up(tokens, ranks) < tokens;
-}
-
-static Status check_ramp(const char *name, Ramp ramp, int64_t least, int64_t full) {
-    if (ramp.steps > 0 && (ramp.from < least || ramp.from > full))
-        return fail(ERROR_INPUT, "--%s-ramp-from is %lld; here it must be from %lld to %lld", name,
-                    (long long)ramp.from, (long long)least, (long long)full);
-    return OK;
-}
-
-Status planner_check(const TrainerConfig *config) {
-    const Strategy *strategy = &config->strategy;
-    int tensor = (int)strategy->tensor;
-    if (!model_splits_over(config->model, tensor))
-        return refuse_tensor_degree(config->model, tensor);
-    TRY(model_check_length(config->model, config->seq_len));
-    if (config->ranks % tensor != 0)
-        return fail(ERROR_INPUT,
-                    "--tensor-parallel %d must divide the number of ranks, which is %d", tensor,
-                    config->ranks);
-    if (!divides_experts(config, strategy->expert))
-        return refuse_expert_degree(config);
-    if (strategy->shard != AUTO && !is_valid_shard(config, strategy->shard))
-        return refuse_shard(config);
-    int64_t micro_batch =
-        strategy->micro_batch == AUTO ? 1 : min64(strategy->micro_batch, rows_a_rank(config));
-    if (!every_rank_has_tokens(config, micro_batch))
-        return fail(ERROR_INPUT, "--seq-len %lld is too short to share among %d tensor ranks",
-                    (long long)config->seq_len, tensor);
-    TRY(check_ramp("batch", config->batch_ramp, 1, config->global_batch));
-    /* From the square on, every tensor rank has tokens at any length. */
-    TRY(check_ramp("seq-len", config->length_ramp, tensor * tensor, config->seq_len));
-    if (micro_batch * config->seq_len > MAX_MICRO_BATCH_TOKENS)
-        return fail(ERROR_INPUT, "--micro-batch times --seq-len is over %d tokens",
-                    MAX_MICRO_BATCH_TOKENS);
-    if (config->dtype == DTYPE_F32 &&
-        (config->state_dtype == DTYPE_BF16 || config->gradient_dtype == DTYPE_BF16))
-        return fail(ERROR_INPUT,
-                    "--optimizer-state bf16 and --grad-dtype bf16 need --precision bf16");
-    return OK;
+static void keep_fuller(MemoryUse *fullest, const MemoryUse *use) {
+    for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++)
+        if (memory_use_total(use, kind) > memory_use_total(fullest, kind))
+            memcpy(fullest->bytes[kind], use->bytes[kind], sizeof use->bytes[kind]);
 }
 
 static void measure(const Budget *budget, Plan *plan) {
-    Trainer trainer;
-    trainer_lay_out(&trainer, &plan->config, 0, NULL);
-    plan->use = trainer.arena.use;
-    plan->micro_batches = trainer_micro_batches(&trainer, plan->config.global_batch);
-    if (!plan->config.forward_only)
-        plan->traffic = sharded_model_planned_traffic(&trainer.model, plan->micro_batches);
-    trainer_free(&trainer);
+    const TrainerConfig *config = &plan->config;
+    plan->use = (MemoryUse){0};
+    for (int rank = 0; rank < config->ranks;
+         rank += config->ranks / (int)config->strategy.pipeline) {
+        Trainer trainer;
+        trainer_lay_out(&trainer, config, rank, NULL);
+        keep_fuller(&plan->use, &trainer.arena.use);
+        plan->micro_batches = trainer_micro_batches(&trainer, config->global_batch);
+        if (rank == 0 && !config->forward_only)
+            plan->traffic = sharded_model_planned_traffic(&trainer.model, plan->micro_batches);
+        trainer_free(&trainer);
+    }
     int64_t device = memory_use_total(&plan->use, MEMORY_DEVICE),
             host = memory_use_total(&plan->use, MEMORY_HOST);
     plan->fits = device <= budget->device && host <= budget->host && device + host <= budget->total;
@@ -139,7 +41,7 @@ static void measure(const Budget *budget, Plan *plan) {
 /* A size that leaves more than a sixteenth of the rows masked is passed over. */
 static void choose_micro_batch(const PlanRequest *request, Plan *plan) {
     const TrainerConfig *given = &request->config;
-    int64_t rows = rows_a_rank(given), asked = given->strategy.micro_batch;
+    int64_t rows = valid_meshes_rows(given), asked = given->strategy.micro_batch;
     plan->config.strategy.micro_batch = asked == AUTO ? 1 : min64(asked, rows);
     measure(&request->budget, plan);
     if (asked != AUTO)
@@ -147,7 +49,8 @@ static void choose_micro_batch(const PlanRequest *request, Plan *plan) {
     int64_t cap = strcmp(given->backend->name, "cpu") == 0 ? CPU_TOKEN_CAP : CUDA_TOKEN_CAP;
     for (int64_t size = min64(rows, cap / given->seq_len); plan->fits && size > 1; size--) {
         if (16 * (round_up(rows, size) - rows) > rows ||
-            size != divide_up(rows, divide_up(rows, size)) || !every_rank_has_tokens(given, size))
+            size != divide_up(rows, divide_up(rows, size)) ||
+            !valid_meshes_share_tokens(given, size))
             continue;
         Plan larger = *plan;
         larger.config.strategy.micro_batch = size;
@@ -170,12 +73,23 @@ static void choose_frozen(const PlanRequest *request, Plan *plan) {
         }
 }
 
+/* A stage gathers its weights once a step, where that fits. */
+static void choose_resharding(const PlanRequest *request, Plan *plan) {
+    const Strategy *given = &request->config.strategy;
+    for (int64_t reshard = false; reshard <= true && !plan->fits; reshard++)
+        if (given->reshard_after_forward == AUTO ? reshard || given->pipeline > 1
+                                                 : given->reshard_after_forward == reshard) {
+            plan->config.strategy.reshard_after_forward = reshard;
+            choose_frozen(request, plan);
+        }
+}
+
 static void choose_recompute(const PlanRequest *request, Plan *plan) {
     int64_t given = request->config.strategy.recompute;
     for (int64_t mode = RECOMPUTE_NONE; mode <= RECOMPUTE_FULL && !plan->fits; mode++)
         if (given == AUTO || given == mode) {
             plan->config.strategy.recompute = mode;
-            choose_frozen(request, plan);
+            choose_resharding(request, plan);
         }
 }
 
@@ -186,15 +100,17 @@ void planner_choose(const PlanRequest *request, Plan *plan) {
         plan->config.strategy.save_mode = SAVE_SYNC;
 
     int data_ranks = trainer_data_ranks(&request->config);
-    int64_t least = max64(1, min64(data_ranks, request->node_ranks / given->tensor));
+    int64_t least =
+        max64(1, min64(data_ranks, request->node_ranks / (given->tensor * given->context)));
     while (data_ranks % least != 0)
         least--;
-    for (int64_t shard = 1; shard <= data_ranks && !plan->fits; shard++)
-        if (given->shard == AUTO ? shard >= least && is_valid_shard(&request->config, shard)
-                                 : shard == given->shard) {
-            plan->config.strategy.shard = shard;
+    Meshes meshes = valid_meshes_list(&request->config);
+    for (int i = 0; i < meshes.count && !plan->fits; i++)
+        if (given->shard != AUTO || meshes.items[i].shard >= least) {
+            plan->config.strategy.shard = meshes.items[i].shard;
             choose_recompute(request, plan);
         }
+    free(meshes.items);
 
     if (plan->fits && given->save_mode == AUTO) {
         Plan background = *plan;

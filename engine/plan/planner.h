@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "engine/train/config.h"
+#include "engine/plan/valid_meshes.h"
 
 #define NO_LIMIT INT64_MAX
 
@@ -33,9 +33,7 @@ typedef struct {
 /* The most ranks, up to `limit`, that --expert-parallel can be with a shard group to suit. */
 int planner_most_expert_ranks(const TrainerConfig *config, int limit);
 
-/* Refuses a mesh or types that cannot work at any size, with the values that can. */
-Status planner_check(const TrainerConfig *config);
-/* For a configuration that passes that check. */
+/* For a configuration that passes valid_meshes_check(). */
 void planner_choose(const PlanRequest *request, Plan *plan);
 /* Refuses a plan whose settings the back end is sure to refuse. */
 Status planner_check_backend(const Plan *plan);

@@ -16,6 +16,13 @@ json_t *run_config_planned_settings(const RunConfig *config, const Strategy *str
                                      "micro-batch", (json_int_t)strategy->micro_batch, "recompute",
                                      recompute_name((Recompute)strategy->recompute), "save-mode",
                                      save_mode_name((SaveMode)strategy->save_mode)));
+    json_object_update_new(
+        settings,
+        json_pack("{s:I, s:I, s:I, s:I, s:I, s:s}", "tensor-parallel", (json_int_t)strategy->tensor,
+                  "context-parallel", (json_int_t)strategy->context, "pipeline-parallel",
+                  (json_int_t)strategy->pipeline, "pipeline-chunks", (json_int_t)strategy->chunks,
+                  "expert-parallel", (json_int_t)strategy->expert, "reshard-after-forward",
+                  strategy->reshard_after_forward ? "on" : "off"));
     return settings;
 }
 
@@ -34,8 +41,9 @@ void run_config_warn_of_sizes(const RunConfig *config, int64_t rows) {
 }
 
 void run_config_warn_of_idle_ranks(const RunConfig *config) {
-    long long batch = config->trainer.global_batch, tensor = config->trainer.strategy.tensor;
     int ranks = config->trainer.ranks;
+    long long batch = config->trainer.global_batch,
+              tensor = ranks / trainer_data_ranks(&config->trainer);
     if (batch * tensor < ranks)
         log_warning("%lld of the %d ranks get no data, because --global-batch is %lld; raise it to "
                     "%lld, or use fewer ranks",

@@ -212,7 +212,7 @@ Status job_check_ranks_agree(Job *job, json_t *settings, const ModelConfig *mode
 static Status choose_plan(const PlanRequest *request, const Strategy *preferred, Plan *plan) {
     PlanRequest first = *request;
     first.config.strategy = preferred ? *preferred : first.config.strategy;
-    if (preferred && planner_check(&first.config) == OK)
+    if (preferred && valid_meshes_check(&first.config) == OK)
         planner_choose(&first, plan);
     if (!plan->fits)
         planner_choose(request, plan);

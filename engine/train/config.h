@@ -18,16 +18,17 @@ static inline const char *frozen_weights_name(FrozenWeights frozen) {
     return frozen == FROZEN_GATHERED ? "gathered" : "sharded";
 }
 
-/* How the work is spread over ranks and memory, which never changes the mathematics. The first five
- * may be AUTO until there is a plan. */
+/* How the work is spread over ranks and memory, which never changes the mathematics. All but the
+ * offloading may be AUTO until there is a plan. */
 typedef struct {
     int64_t shard, micro_batch;
     int64_t recompute; /* Recompute */
     int64_t save_mode; /* SaveMode */
     int64_t frozen;    /* FrozenWeights */
     int64_t tensor, context, expert;
-    int64_t pipeline, chunks; /* its ranks, and the stages that each of them has */
-    bool reshard_after_forward, offload_activations, offload_optimizer;
+    int64_t pipeline, chunks;      /* its ranks, and the stages that each of them has */
+    int64_t reshard_after_forward; /* true or false */
+    bool offload_activations, offload_optimizer;
     int offload_horizon;
 } Strategy;
 

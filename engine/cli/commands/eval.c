@@ -71,7 +71,7 @@ static Status load_model(const Options *options, Evaluation *evaluation) {
     GroupingRules rules = grouping_rules(options, &source->config, NULL);
     TRY(param_groups_make(&rules, &source->table, &evaluation->groups));
     TrainerConfig config = config_of(options, evaluation), planned;
-    TRY(planner_check(&config));
+    TRY(valid_meshes_check(&config));
     TRY(job_check_ranks_agree(job, shared_settings(options), &source->config,
                               blend_fingerprint(&evaluation->blend)));
     TRY(source_open_weights(source, job_readers(job)));

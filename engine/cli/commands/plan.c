@@ -55,7 +55,7 @@ static int64_t bytes_sent(const Plan *plan) {
 static json_t *list_shard_groups(Report *report, PlanRequest request, int64_t *sent) {
     Strategy *strategy = &request.config.strategy;
     strategy->shard = AUTO;
-    if (planner_check(&request.config) != OK)
+    if (valid_meshes_check(&request.config) != OK)
         return NULL;
     Plan usual, plan;
     json_t *chosen = NULL;
@@ -63,7 +63,7 @@ static json_t *list_shard_groups(Report *report, PlanRequest request, int64_t *s
     *sent = bytes_sent(&usual);
     int data_ranks = trainer_data_ranks(&request.config);
     for (strategy->shard = 1; strategy->shard <= data_ranks; strategy->shard++) {
-        if (data_ranks % strategy->shard != 0 || planner_check(&request.config) != OK)
+        if (data_ranks % strategy->shard != 0 || valid_meshes_check(&request.config) != OK)
             continue;
         planner_choose(&request, &plan);
         json_t *mesh = mesh_to_json(&plan);

@@ -115,7 +115,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
 static Status check_sizes(const Options *options, const RunConfig *config) {
     TRY(check_ramp("batch", options->batch_ramp_from, options->batch_ramp_steps));
     TRY(check_ramp("seq-len", options->seq_len_ramp_from, options->seq_len_ramp_steps));
-    return planner_check(&config->trainer);
+    return valid_meshes_check(&config->trainer);
 }
 
 static Status resume_progress(const Start *start, Progress *progress) {

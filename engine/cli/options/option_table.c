@@ -297,9 +297,10 @@ const Option option_table[] = {
      .help = "Divide each layer's experts among N ranks, which send each other tokens. They are "
              "among the ranks that shard the model or split its layers."},
     {.name = "reshard-after-forward", .group = "Mesh", .commands = MESH, .role = ROLE_FREE,
-     .type = TYPE_CHOICE, .offset = AT(reshard_after_forward), .form = "off|on", .fallback = "on",
+     .type = TYPE_CHOICE, .offset = AT(reshard_after_forward), .form = "auto|off|on",
+     .fallback = "auto",
      .help = "Free a block's gathered weights after its forward pass. With off, they are kept "
-             "for the whole step."},
+             "for the whole step. Auto keeps them only in a pipeline, where they fit."},
     {.name = "frozen-weights", .group = "Mesh", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(frozen_weights), .form = "auto|gathered|sharded",
      .fallback = "auto",

@@ -236,27 +236,42 @@ int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorT
     return elements;
 }
 
-TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
-                              const TensorTable *table) {
-    int first = 0;
-    while (!param_groups_train(groups, first))
-        first++;
-    int lowest = table->tensors[first].unit;
-    TokenFlops flops = {0, 0};
+int param_groups_lowest_trained(const ParamGrouping *groups, const TensorTable *table) {
+    for (int i = 0; i < table->count; i++)
+        if (param_groups_train(groups, i))
+            return table->tensors[i].unit;
+    return table->units;
+}
+
+TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConfig *config,
+                                    const TensorTable *table) {
+    int lowest = param_groups_lowest_trained(groups, table);
+    TokenFlops *flops = NEW(TokenFlops, table->units);
     for (int i = 0; i < table->count; i++) {
         const Tensor *tensor = &table->tensors[i];
-        bool goes_backward = i == table->head || tensor->unit >= lowest;
-        if (i == table->head || (tensor->is_matrix && is_block_unit(table, tensor->unit)))
-            flops.fixed += 2.0 * (1 + goes_backward + param_groups_train(groups, i)) *
-                           (double)tensor_active_elements(config, tensor);
+        int unit = i == table->head ? head_unit(table) : tensor->unit;
+        if (i == table->head || (tensor->is_matrix && is_block_unit(table, unit)))
+            flops[unit].fixed += 2.0 * (1 + (unit >= lowest) + param_groups_train(groups, i)) *
+                                 (double)tensor_active_elements(config, tensor);
     }
     for (int layer = 0; layer < config->layers; layer++) {
         LayerSpec spec = model_layer(config, layer);
         int64_t sizes = spec.attention.head_size + attention_value_size(&spec.attention);
         if (spec.mixer == MIXER_ATTENTION || spec.mixer == MIXER_LATENT)
-            flops.per_position +=
+            flops[block_unit(layer)].per_position =
                 (block_unit(layer) >= lowest ? 3 : 1) * (double)(spec.attention.heads * sizes);
     }
+    return flops;
+}
+
+TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
+                              const TensorTable *table) {
+    TokenFlops *by_unit = param_groups_unit_flops(groups, config, table), flops = {0, 0};
+    for (int unit = 0; unit < table->units; unit++) {
+        flops.fixed += by_unit[unit].fixed;
+        flops.per_position += by_unit[unit].per_position;
+    }
+    free(by_unit);
     return flops;
 }
 

@@ -78,6 +78,11 @@ int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorT
  * gradients that is computed; and the causal half of attention. */
 TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
                               const TensorTable *table);
+/* The same for each unit, where a tied head's are the head's. The caller frees them. */
+TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConfig *config,
+                                    const TensorTable *table);
+/* The lowest unit with a tensor that trains, or the count of units. */
+int param_groups_lowest_trained(const ParamGrouping *groups, const TensorTable *table);
 /* What trains, in words. */
 Path param_groups_summary(const ParamGrouping *groups, const ModelConfig *config,
                           const TensorTable *table);

@@ -1,0 +1,11 @@
+/* The pipeline that a trainer's configuration comes to. None of it needs a Trainer. */
+#pragma once
+
+#include "engine/train/config.h"
+#include "shard/parallel/stages.h"
+
+/* Balanced by each unit's arithmetic for a token at the run's length. Neither the hardware nor the
+ * rest of the strategy has a say. */
+Stages trainer_stages(const TrainerConfig *config);
+/* The order of a training step of that many micro-batches; forward only if the trainer is. */
+Pipeline trainer_pipeline(const TrainerConfig *config, const Stages *stages, int64_t micro_batches);

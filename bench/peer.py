@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,16 @@ def with_lora(model: Any, rank: int, bf16: bool) -> Any:
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"))
 
 
+def fresh_model(config: str, device: torch.device, experts: str = "eager") -> Any:
+    with device:
+        return AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            AutoConfig.from_pretrained(config),
+            dtype=torch.float32,
+            attn_implementation="sdpa",
+            experts_implementation=experts,
+        )
+
+
 def build(
     config: str,
     device: torch.device,
@@ -31,13 +42,7 @@ def build(
     experts: str = "eager",
 ) -> Any:
     """Masters, gradients and their reduction are fp32, as in Tessera."""
-    with device:
-        model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            AutoConfig.from_pretrained(config),
-            dtype=torch.float32,
-            attn_implementation="sdpa",
-            experts_implementation=experts,
-        )
+    model = fresh_model(config, device, experts)
     if lora_rank:
         model = with_lora(model, lora_rank, bf16)
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
@@ -65,6 +70,26 @@ def mean_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
+def adamw(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, 3e-4, (0.9, 0.95), fused=True)
+
+
+def time_steps(
+    args: argparse.Namespace, device: torch.device, step: Callable[[torch.Tensor], None]
+) -> list[float]:
+    """`step` takes a global batch, whose rows have the inputs and one token more."""
+    tokens = torch.from_numpy(np.load(args.data).astype(np.int64)).to(device)
+    samples = tokens.unfold(0, args.seq_len + 1, args.seq_len)
+    seconds = []
+    for batch in torch.split(samples, args.global_batch)[: args.steps]:
+        start = time.perf_counter()
+        step(batch)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
 def train(args: argparse.Namespace) -> list[float]:
     device = join(args.device)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -72,13 +97,9 @@ def train(args: argparse.Namespace) -> list[float]:
     model = build(args.model, device, bf16, args.mode == "compiled", args.lora_rank, args.experts)
     loss_of = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 3e-4, (0.9, 0.95), fused=True)
-    tokens = torch.from_numpy(np.load(args.data).astype(np.int64)).to(device)
-    samples = tokens.unfold(0, args.seq_len + 1, args.seq_len)
+    optimizer = adamw(trained)
 
-    seconds = []
-    for batch in torch.split(samples, args.global_batch)[: args.steps]:
-        start = time.perf_counter()
+    def step(batch: torch.Tensor) -> None:
         parts = torch.split(batch[rank::ranks], args.micro_batch)
         for rows in parts:
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and ranks == 1):
@@ -87,21 +108,21 @@ def train(args: argparse.Namespace) -> list[float]:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+
+    return time_steps(args, device, step)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(
+    parser: argparse.ArgumentParser, trainer: Callable[[argparse.Namespace], list[float]]
+) -> None:
+    """Adds the flags that throughput.py gives every peer."""
     for name in ("model", "data", "device", "precision", "mode", "experts"):
         parser.add_argument(f"--{name}", required=True)
     for name in ("seq-len", "global-batch", "micro-batch", "steps", "threads", "lora-rank"):
         parser.add_argument(f"--{name}", type=int, required=True)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    seconds = train(args)
+    seconds = trainer(args)
     ended = time.time()
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"step_seconds": seconds, "ended": ended}))
@@ -110,4 +131,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(argparse.ArgumentParser(description=__doc__), train)

@@ -49,7 +49,7 @@ class Side:
         self.start_ups.append(ended - sum(seconds[1:]) - step - began)
         self.peak_bytes = max(self.peak_bytes, peak)
         print(
-            f"  {self.name:<56}{step_tokens / step:>8.0f} tokens/s, {peak >> 20:>6} MiB at most,"
+            f"  {self.name:<60}{step_tokens / step:>8.0f} tokens/s, {peak >> 20:>6} MiB at most,"
             f" start-up {self.start_ups[-1]:.1f} s",
             flush=True,
         )
@@ -64,15 +64,14 @@ def peer_precisions(device: str) -> list[str]:
     return ["bf16"] if device == "cuda" or "bf16" in features else ["fp32"]
 
 
-def peers(args: argparse.Namespace, shared: list[str], has_experts: bool) -> list[Side]:
+def peers(
+    args: argparse.Namespace, title: str, command: list[str], has_experts: bool
+) -> list[Side]:
     allocators: dict[str, dict[str, str]] = {"default": {}}
     if args.device == "cpu":
         allocators["tuned"] = TUNED_ALLOCATOR
     precisions = args.peer_precision or peer_precisions(args.device)
     device = args.peer_device or args.device
-    title = "FSDP2" if args.ranks > 1 else "PyTorch"
-    title += " with PEFT" if args.lora_rank else ""
-    command = work.python_ranks("peer.py", args.ranks) + shared
     ways = {", grouped": "grouped_mm", ", looped": "eager"} if has_experts else {"": "eager"}
     settings = itertools.product(precisions, args.peer_mode, ways, allocators)
     return [
@@ -86,10 +85,10 @@ def peers(args: argparse.Namespace, shared: list[str], has_experts: bool) -> lis
     ]
 
 
-def sides(args: argparse.Namespace, model: str, folder: Path) -> tuple[Side, list[Side]]:
-    """Tessera on the model, and PyTorch with each of its settings."""
+def shared_flags(args: argparse.Namespace, model: str, folder: Path) -> list[str]:
+    """Writes the model's configuration and the tokens, and gives the flags that both sides take."""
     config, tokens = work.write_inputs(model, args.steps * args.global_batch * args.seq_len, folder)
-    shared = work.flags(
+    return work.flags(
         model=config,
         data=tokens,
         seq_len=args.seq_len,
@@ -99,27 +98,39 @@ def sides(args: argparse.Namespace, model: str, folder: Path) -> tuple[Side, lis
         threads=work.threads_per_rank(args.ranks),
         lora_rank=args.lora_rank,
     )
+
+
+def own_side(args: argparse.Namespace, title: str, flags: list[str], folder: Path) -> Side:
     own = work.flags(
         device=args.device, out=folder / "run", nproc=args.ranks, save_mode="off", shuffle="off"
     )
-    words = [str(args.tessera), "train", *shared, *own, *args.flags]
-    ours = Side("Tessera bf16", words, metrics=folder / "run" / "metrics.jsonl")
-    has_experts = "num_experts_per_tok" in json.loads(config.read_text())
-    return ours, peers(args, shared, has_experts)
+    words = [str(args.tessera), "train", *flags, *own, *args.flags]
+    return Side(title, words, metrics=folder / "run" / "metrics.jsonl")
 
 
-def compare(args: argparse.Namespace, folder: Path) -> None:
+def sides(args: argparse.Namespace, model: str, folder: Path) -> tuple[Side, list[Side]]:
+    """Tessera on the model, and PyTorch with each of its settings."""
+    shared = shared_flags(args, model, folder)
+    title = "FSDP2" if args.ranks > 1 else "PyTorch"
+    title += " with PEFT" if args.lora_rank else ""
+    command = work.python_ranks("peer.py", args.ranks) + shared
+    has_experts = "num_experts_per_tok" in json.loads((folder / "config.json").read_text())
+    return own_side(args, "Tessera bf16", shared, folder), peers(args, title, command, has_experts)
+
+
+def compare(args: argparse.Namespace, own: list[Side], candidates: list[Side]) -> None:
+    """The best of Tessera's settings beside the best of the peer's."""
     step_tokens = args.global_batch * args.seq_len
-    ours, candidates = sides(args, args.model, folder)
     print(f"{args.model} on {args.ranks} {args.device} rank(s), {step_tokens} tokens a step")
-    for side in [ours, *candidates]:
+    for side in [*own, *candidates]:
         side.measure(step_tokens, args.device)
+    ours = min(own, key=Side.median)
     best = [min(candidates, key=Side.median)] if candidates else []
     for side in [ours, *best] * (args.rounds - 1):
         side.measure(step_tokens, args.device)
 
     start_up = statistics.median(ours.start_ups)
-    print(f"Tessera {step_tokens / ours.median():.0f} tokens/s; start-up {start_up:.2f} s")
+    print(f"{ours.name} {step_tokens / ours.median():.0f} tokens/s; start-up {start_up:.2f} s")
     for peer in best:
         print(
             f"{peer.name} {step_tokens / peer.median():.0f} tokens/s; "
@@ -133,7 +144,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         print(f"Tessera's model FLOPs are {share:.0%} of the cores' {limit:.0f} GFLOP/s")
 
 
-def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse(parser: argparse.ArgumentParser, **defaults: int) -> argparse.Namespace:
     """Adds the flags that say how each side runs."""
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=1)
@@ -149,6 +160,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--peer-precision", nargs="+", choices=["bf16", "fp32"])
     parser.add_argument("--peer-device", choices=["cpu", "cuda"], help="if not --device")
     parser.add_argument("flags", nargs="*", help="more of Tessera's, after --")
+    parser.set_defaults(**defaults)
     args = parser.parse_args()
     if args.steps < 2 or args.global_batch % args.ranks:
         parser.error("it takes two steps or more, and a --global-batch that divides over --ranks")
@@ -160,7 +172,8 @@ def main() -> None:
     parser.add_argument("--model", default="llama-40m", help="a shape's name, or a config.json")
     args = parse(parser)
     with tempfile.TemporaryDirectory() as folder:
-        compare(args, Path(folder))
+        ours, candidates = sides(args, args.model, Path(folder))
+        compare(args, [ours], candidates)
 
 
 if __name__ == "__main__":

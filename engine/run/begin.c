@@ -10,9 +10,22 @@
 #include "engine/run/recorded_layout.h"
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
+#include "engine/train/pipeline_config.h"
 #include "models/size.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
+
+static void describe_pipeline(const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    Path turns = {""};
+    if (strategy->chunks > 1)
+        turns = path_format("; %lld on each rank, dealt in turn", (long long)strategy->chunks);
+    const char *gathers = !trainer_shards(config) ? ""
+                          : strategy->reshard_after_forward
+                              ? "; weights gathered for each micro-batch"
+                              : "; weights gathered once a step";
+    log_info("stages: %s%s%s", trainer_stages_text(config).text, turns.text, gathers);
+}
 
 static void describe_strategy(const Run *run) {
     const Trainer *trainer = &run->trainer;
@@ -29,6 +42,8 @@ static void describe_strategy(const Run *run) {
              micro_batches == 1 ? "" : "es", (long long)strategy->micro_batch,
              recompute_name((Recompute)strategy->recompute), offload);
     json_decref(layout);
+    if (strategy->pipeline > 1)
+        describe_pipeline(&trainer->config);
     if (strategy->expert > 1)
         log_info("experts: %lld of a layer's on each of %lld ranks",
                  (long long)(tensor_table_experts(trainer->config.table) / strategy->expert),

@@ -216,5 +216,9 @@ Strategy resume_strategy(const Resume *resume, const TrainerConfig *config) {
     for (Recompute mode = RECOMPUTE_NONE; recompute && mode <= RECOMPUTE_FULL; mode++)
         if (strategy.recompute == AUTO && strcmp(recompute, recompute_name(mode)) == 0)
             strategy.recompute = mode;
+    /* It decides the order in which a stage's gradients are summed. */
+    const char *reshard = json_string_value(json_object_get(saved, "reshard-after-forward"));
+    if (strategy.reshard_after_forward == AUTO && strategy.pipeline > 1 && reshard)
+        strategy.reshard_after_forward = strcmp(reshard, "on") == 0;
     return strategy;
 }

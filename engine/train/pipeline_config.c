@@ -31,6 +31,25 @@ Stages trainer_stages(const TrainerConfig *config) {
     return stages;
 }
 
+static Path stage_text(const TensorTable *table, Stage stage) {
+    bool embedding = stage.first == EMBEDDING_UNIT, head = stage.end > head_unit(table);
+    int first = stage.first + embedding - block_unit(0),
+        last = stage.end - 1 - head - block_unit(0);
+    if (first > last)
+        return path_format("%s", head ? "head" : "embedding");
+    Path layers = first == last ? path_format("%d", first) : path_format("%d-%d", first, last);
+    return path_format("%s%s%s", embedding ? "embedding, " : "", layers.text, head ? ", head" : "");
+}
+
+Path trainer_stages_text(const TrainerConfig *config) {
+    Stages stages = trainer_stages(config);
+    Path text = {""};
+    for (int stage = 0; stage < stages_count(&stages); stage++)
+        text = path_format("%s%s%s", text.text, stage > 0 ? " | " : "",
+                           stage_text(config->table, stages_at(&stages, stage)).text);
+    return text;
+}
+
 Pipeline trainer_pipeline(const TrainerConfig *config, const Stages *stages,
                           int64_t micro_batches) {
     if (config->forward_only)

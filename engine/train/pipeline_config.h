@@ -7,5 +7,7 @@
 /* Balanced by each unit's arithmetic for a token at the run's length. Neither the hardware nor the
  * rest of the strategy has a say. */
 Stages trainer_stages(const TrainerConfig *config);
+/* Those stages with their layers, as in "embedding, 0-7 | 8-16 | 17, head". */
+Path trainer_stages_text(const TrainerConfig *config);
 /* The order of a training step of that many micro-batches; forward only if the trainer is. */
 Pipeline trainer_pipeline(const TrainerConfig *config, const Stages *stages, int64_t micro_batches);

@@ -12,6 +12,7 @@ typedef enum {
     COST_OPTIMIZER,
     COST_DATA,
     COST_SAVING,
+    COST_BUBBLE, /* it waits for another stage of a pipeline, whatever the spans within say */
     COST_COUNT,
     COST_UNSAID, /* the span only names its work in a profile */
     COST_NONE,   /* neither the span nor any within it is part of a step */

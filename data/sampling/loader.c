@@ -40,7 +40,7 @@ static int32_t *batch_at(const Loader *loader, int64_t index) {
     return loader->batches + index % DEPTH * loader->capacity;
 }
 
-int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step) {
+static int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step) {
     return divide_up(phase_step_size(settings->phase, step).samples,
                      settings->rows * settings->ranks);
 }

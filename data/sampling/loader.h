@@ -40,8 +40,6 @@ static inline int64_t loader_batch_elements(int64_t rows, int64_t seq_len) {
 
 typedef struct Loader Loader;
 
-int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step);
-
 /* The memory that a loader of such micro-batches takes. */
 int64_t loader_bytes(int64_t rows, int64_t seq_len);
 

@@ -162,6 +162,7 @@ static RunFacts facts_of(Run *run) {
         .steps = run->config->steps,
         .flops = param_groups_flops(&config->param_groups, config->model, config->table),
         .ranks = run->job->self->size,
+        .pipelined = config->strategy.pipeline > 1,
         .parameters = param_groups_trained_elements(&config->param_groups, config->table),
         .device_bytes = run->fullest.device,
         .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? hardware_peak_flops(info.name) : 0};

@@ -13,13 +13,20 @@ enum { UPLOAD_THREADS = 8 };
 /* Of the manifest's JSON, which a save holds several times over. */
 enum { MANIFEST_ENTRY_BYTES = 16 << 10 };
 
+/* An axis that is left to the plan may yet get ranks. */
+static int64_t communication_threads(const TrainerConfig *config) {
+    bool pipelined = config->strategy.pipeline != 1;
+    int groups = GROUP_COUNT - (tensor_table_experts(config->table) ? 0 : EXPERT_GROUPS) -
+                 (config->strategy.context == 1) - (pipelined ? 0 : PIPELINE_GROUPS);
+    int streams = pipelined ? STREAM_COUNT : STREAM_FORWARD;
+    return streams - 1 + (config->ranks > 1 ? groups : 0);
+}
+
 static int64_t plain_threads(const Run *run) {
     const RunConfig *config = run->config;
     int uploads = path_is_url(run->start->folder.checkpoints.text) +
                   (config->export.target && path_is_url(config->export.target));
-    int groups = GROUP_COUNT - (tensor_table_experts(config->trainer.table) ? 0 : EXPERT_GROUPS);
-    int connections = config->trainer.ranks > 1 ? groups : 0;
-    return OWN_THREADS + STREAM_COUNT - 1 + connections + uploads * UPLOAD_THREADS;
+    return OWN_THREADS + communication_threads(&config->trainer) + uploads * UPLOAD_THREADS;
 }
 
 /* A team's spare threads end unawaited when it shrinks or its owner ends, so those of the next may
@@ -54,11 +61,16 @@ static int64_t bookkeeping_bytes(const Run *run) {
     return bytes + 3 * frames * MAX_STATE_SLOTS * (int64_t)sizeof(Frame);
 }
 
+/* The most of any stage. */
 static int64_t alignment_bytes(const TrainerConfig *planned) {
-    Trainer trainer;
-    trainer_lay_out(&trainer, planned, 0, NULL);
-    int64_t bytes = trainer.arena.alignment_bytes;
-    trainer_free(&trainer);
+    int64_t bytes = 0;
+    int stage_ranks = planned->ranks / (int)planned->strategy.pipeline;
+    for (int rank = 0; rank < planned->ranks; rank += stage_ranks) {
+        Trainer trainer;
+        trainer_lay_out(&trainer, planned, rank, NULL);
+        bytes = max64(bytes, trainer.arena.alignment_bytes);
+        trainer_free(&trainer);
+    }
     return bytes;
 }
 

@@ -81,6 +81,7 @@ static Status report_step(Loop *loop, int64_t step) {
             report.state.skip && !report.state.spike ? run->progress->skipped_in_a_row + 1 : 0;
     TRY(rank_stats_take(&trainer->timeline, &trainer->statistics, run->job->control, step,
                         &report.stats));
+    profile_note_step(&run->profile, step, report.seconds, &report.stats);
     TRY(profile_after_step(&run->profile, step, false));
     if (step == loop->first_step)
         TRY(job_log_free_memory(run->job, step));
@@ -284,8 +285,6 @@ static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop)
     TRY(check_saves(loop));
     TRY(count_votes(loop));
     *stop = loop->votes.signal || (micro_batch == 0 && loop->votes.stop);
-    if (*stop && micro_batch > 0)
-        timeline_end_step(&run->trainer.timeline);
     if (*stop)
         return OK;
     if (micro_batch == 0)
@@ -318,7 +317,8 @@ static Status take_step(Loop *loop, bool *stopping) {
                  &(Step){.number = step,
                          .size = phase_step_size(progress_phase(run->progress), step),
                          .lr = lr_schedule_rate(&config->lr, step),
-                         .loader = run->loader},
+                         .loader = run->loader,
+                         .document_mask = run->trainer.config.document_mask},
                  &(StepHooks){before_micro_batch, before_update, loop}, stopping));
     if (*stopping)
         return OK;

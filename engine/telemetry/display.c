@@ -126,8 +126,9 @@ void display_summary(const Display *display, const RunFacts *facts, double initi
     log_info("  speed: %s", speed_of(sums->tokens, sums->flops, sums->seconds, facts).text);
     Path shares = {""};
     for (Cost cost = 0; cost < COST_COUNT; cost++)
-        shares = path_format("%s%s %s %.0f%%", shares.text, cost > 0 ? "," : "", cost_name(cost),
-                             100 * sums->costs[cost] / sums->seconds);
+        if (cost_applies(cost, facts))
+            shares = path_format("%s%s %s %.0f%%", shares.text, cost > 0 ? "," : "",
+                                 cost_name(cost), 100 * sums->costs[cost] / sums->seconds);
     log_info("  time:%s", shares.text);
     if (!isnan(initial_loss))
         log_info("  initial_eval_loss: %.4f, before step 1", initial_loss);

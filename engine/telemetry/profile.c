@@ -56,6 +56,22 @@ Status profile_before_step(Profile *profile, int64_t step) {
                                 profile->range.last);
 }
 
+void profile_note_step(Profile *profile, int64_t step, double seconds, const RankStats *stats) {
+    if (!profile->open || step < profile->range.first)
+        return;
+    profile->seconds += seconds;
+    profile->busiest_bubble += stats->seconds[COST_BUBBLE];
+    profile->mean_bubble += stats->mean_bubble_seconds;
+}
+
+static void log_bubble(const Profile *profile) {
+    if (profile->mean_bubble > 0)
+        log_info("profile: the pipeline's bubble took %.1f%% of those steps on the busiest rank, "
+                 "and %.1f%% on average over the ranks",
+                 100 * profile->busiest_bubble / profile->seconds,
+                 100 * profile->mean_bubble / profile->seconds);
+}
+
 Status profile_after_step(Profile *profile, int64_t step, bool last) {
     if (!profile->open || (step < profile->range.last && !last))
         return OK;
@@ -75,6 +91,7 @@ Status profile_after_step(Profile *profile, int64_t step, bool last) {
                  path_join(profile->folder.text, name.text).text);
     else
         log_warning("there is no profile: %s; training goes on", error_message());
+    log_bubble(profile);
     trace_remove_parts(profile->folder.text, self->size);
     return OK;
 }

@@ -9,7 +9,7 @@
 static double own_work(const RankStats *stats) {
     double seconds = 0;
     for (int cost = 0; cost < COST_COUNT; cost++)
-        seconds += cost == COST_COMMUNICATION ? 0 : stats->seconds[cost];
+        seconds += cost == COST_COMMUNICATION || cost == COST_BUBBLE ? 0 : stats->seconds[cost];
     return seconds;
 }
 
@@ -20,6 +20,7 @@ RankStats rank_stats_combine(const RankStats *all, int ranks) {
         work += own_work(&all[rank]);
         if (own_work(&all[rank]) > own_work(&all[whole.slowest_rank]))
             whole.slowest_rank = rank;
+        whole.mean_bubble_seconds += all[rank].seconds[COST_BUBBLE] / ranks;
         whole.host_peak_bytes = max64(whole.host_peak_bytes, all[rank].host_peak_bytes);
         for (int kind = 0; kind < MEASURED_COUNT; kind++)
             measures_add(&whole.measures.of[kind], &all[rank].measures.of[kind]);

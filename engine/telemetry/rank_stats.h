@@ -5,11 +5,12 @@
 #include "engine/telemetry/timeline.h"
 
 typedef struct {
-    /* The slowest rank is the one with the most work of its own: all but communication, in which
-     * the others wait for it. */
+    /* The slowest rank is the one with the most work of its own: all but communication and a
+     * pipeline's bubble, in which the others wait for it. */
     int64_t slowest_rank;
     double seconds[COST_COUNT]; /* of that rank */
     double lag_seconds;         /* by which its own work exceeds the ranks' mean */
+    double mean_bubble_seconds; /* over the ranks */
     int64_t host_peak_bytes;    /* of the rank with the most */
     StepMeasures measures;
 } RankStats;

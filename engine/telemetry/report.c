@@ -11,10 +11,15 @@ static const struct {
                        [COST_COMMUNICATION] = {"communication", "communication_seconds"},
                        [COST_OPTIMIZER] = {"optimizer", "optimizer_seconds"},
                        [COST_DATA] = {"data", "data_seconds"},
-                       [COST_SAVING] = {"saving", "saving_seconds"}};
+                       [COST_SAVING] = {"saving", "saving_seconds"},
+                       [COST_BUBBLE] = {"bubble", "bubble_seconds"}};
 
 const char *cost_name(Cost cost) {
     return costs[cost].name;
+}
+
+bool cost_applies(Cost cost, const RunFacts *facts) {
+    return cost != COST_BUBBLE || facts->pipelined;
 }
 
 static double step_flops(const StepReport *report, const RunFacts *facts) {
@@ -82,7 +87,8 @@ static void add_costs(Values *values, const StepReport *report, const RunFacts *
         add_real(values, "speed", "mfu", rate / facts->peak_flops);
     add_real(values, "time", "step_seconds", report->seconds);
     for (int cost = 0; cost < COST_COUNT; cost++)
-        add_real(values, "time", costs[cost].key, report->stats.seconds[cost]);
+        if (cost_applies(cost, facts))
+            add_real(values, "time", costs[cost].key, report->stats.seconds[cost]);
     add_whole(values, "time", "slowest_rank", report->stats.slowest_rank);
     add_real(values, "time", "lag_seconds", report->stats.lag_seconds);
     add_whole(values, "memory", "device_bytes", facts->device_bytes);

@@ -70,6 +70,7 @@ typedef struct {
     int64_t steps;
     TokenFlops flops;
     int ranks;
+    bool pipelined;
     int64_t parameters; /* that train */
     int64_t device_bytes;
     double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */
@@ -105,3 +106,5 @@ typedef struct {
 void tally_add(Tally *tally, const StepReport *report, const RunFacts *facts);
 
 const char *cost_name(Cost cost);
+/* Whether such a run reports it. */
+bool cost_applies(Cost cost, const RunFacts *facts);

@@ -27,7 +27,7 @@ static OpenSpan pop(SpanStack *stack) {
 
 static Cost cost_within(const SpanStack *stack) {
     Cost cost = COST_UNSAID;
-    for (int i = 0; i < stack->depth && cost != COST_NONE; i++)
+    for (int i = 0; i < stack->depth && cost != COST_NONE && cost != COST_BUBBLE; i++)
         if (stack->spans[i].span.cost != COST_UNSAID)
             cost = stack->spans[i].span.cost;
     return cost;

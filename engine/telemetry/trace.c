@@ -38,8 +38,8 @@ void trace_open(Trace *trace, const char *folder, int rank) {
                                        [STREAM_UPLOAD] = "upload",
                                        [STREAM_DOWNLOAD] = "download",
                                        [STREAM_EXCHANGE] = "exchange",
-                                       [STREAM_FORWARD] = "to the next stage",
-                                       [STREAM_BACKWARD] = "to the stage before",
+                                       [STREAM_FORWARD] = "stages forward",
+                                       [STREAM_BACKWARD] = "stages backward",
                                        [TRACE_HOST] = "host"};
     Path path = part_path(folder, rank);
     *trace = (Trace){.rank = rank};

@@ -56,7 +56,8 @@ void balance_begin_step(Balance *balance, const Feed *feed, StepSize size) {
         return;
     Device *device = model->device;
     const int *place = model->parallel.mesh->place;
-    bool counts = place[AXIS_TENSOR] == 0 && place[AXIS_CONTEXT] == 0; /* others have its rows */
+    /* The other ranks along these axes have the same rows. */
+    bool counts = place[AXIS_TENSOR] == 0 && place[AXIS_CONTEXT] == 0 && place[AXIS_PIPELINE] == 0;
     double *own = &balance->staged_scales[balance->steps_begun++ % SCALE_SLOTS];
     *own = term_weight(model->config, size) * (double)(counts * feed->step_targets) /
            feed->objective->nominal_count(size);

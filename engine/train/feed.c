@@ -4,13 +4,16 @@
 
 #include "kernels/span.h"
 
-void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena) {
+void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, int slots,
+                  Arena *arena) {
     assert(objective->fields == LOADER_ARRAYS); /* which is what the loader writes */
     int64_t rows = model->settings.rows, seq_len = model->settings.seq_len;
-    *feed = (Feed){
-        .objective = objective, .model = model, .capacity = loader_batch_elements(rows, seq_len)};
+    *feed = (Feed){.objective = objective,
+                   .model = model,
+                   .slots = slots,
+                   .capacity = loader_batch_elements(rows, seq_len)};
     int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);
-    feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, model->settings.passes * bytes);
+    feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, slots * bytes);
     for (int i = 0; i < FEED_SLOTS; i++) {
         feed->staged[i] = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, bytes);
         feed->uploaded[i] = arena_event(arena, false);
@@ -19,12 +22,12 @@ void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, A
                 2 * loader_bytes(rows, seq_len)); /* one evaluates */
 }
 
-static int32_t *fields_of(const Feed *feed, const Pass *pass) {
-    return feed->fields + (pass - feed->model->passes) * feed->capacity;
+static int32_t *fields_of(const Feed *feed, int64_t micro_batch) {
+    return feed->fields + micro_batch % feed->slots * feed->capacity;
 }
 
-const int32_t *feed_fields(const Feed *feed, const Pass *pass) {
-    return fields_of(feed, pass);
+const int32_t *feed_fields(const Feed *feed, int64_t micro_batch) {
+    return fields_of(feed, micro_batch);
 }
 
 /* Leaves at the front of the micro-batch's order that of this context rank's run alone. */
@@ -36,28 +39,32 @@ static void order_own_run(int32_t *fields, const Mesh *mesh, int64_t tokens) {
             *kept++ = (int32_t)(order[i] - run.first);
 }
 
-Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool document_mask) {
-    Device *device = pass->device;
-    int64_t slot = feed->fed++ % FEED_SLOTS;
+Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch) {
+    Device *device = feed->model->device;
+    int64_t slot = feed->fed++ % FEED_SLOTS, rows = feed->model->settings.rows;
     TRY(device_wait_event(device, feed->uploaded[slot]));
     span_begin(device, COST_DATA, "data");
-    batch.rows = feed->model->settings.rows;
     LoadedBatch loaded;
     TRY(loader_next(loader, feed->staged[slot], &loaded));
-    batch.seq_len = loaded.seq_len;
-    order_own_run(feed->staged[slot], pass_mesh(pass), batch.rows * batch.seq_len);
+    order_own_run(feed->staged[slot], feed->model->parallel.mesh, rows * loaded.seq_len);
+    feed->seq_len = loaded.seq_len;
     feed->step_targets = loaded.step_targets;
-    TRY(sharded_model_set_length(feed->model, batch.seq_len));
-    int64_t bytes = loader_batch_elements(batch.rows, batch.seq_len) * (int64_t)sizeof(int32_t);
+    TRY(sharded_model_set_length(feed->model, loaded.seq_len));
+    int64_t bytes = loader_batch_elements(rows, loaded.seq_len) * (int64_t)sizeof(int32_t);
     device->backend->copy(
         device, STREAM_COMPUTE,
-        &(Copy){COPY_TO_DEVICE, fields_of(feed, pass), feed->staged[slot], bytes});
+        &(Copy){COPY_TO_DEVICE, fields_of(feed, micro_batch), feed->staged[slot], bytes});
     device->backend->record(device, STREAM_COMPUTE, feed->uploaded[slot]);
     span_end(device);
+    return OK;
+}
 
-    feed->objective->bind(fields_of(feed, pass), &batch);
+void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,
+                     bool document_mask) {
+    batch.rows = feed->model->settings.rows;
+    batch.seq_len = feed->seq_len;
+    feed->objective->bind(fields_of(feed, micro_batch), &batch);
     if (!document_mask && !feed->model->settings.document_mask)
         batch.documents = (Documents){0};
     pass_begin(pass, &batch);
-    return OK;
 }

@@ -12,18 +12,22 @@ typedef struct {
     const Objective *objective;
     ShardedModel *model;
     int64_t capacity;            /* of a micro-batch's fields, in elements */
-    int32_t *fields;             /* on the device: [passes, capacity] */
+    int slots;                   /* micro-batches that may be in use at once */
+    int32_t *fields;             /* on the device: [slots, capacity] */
     int32_t *staged[FEED_SLOTS]; /* [capacity] in host memory */
     Event *uploaded[FEED_SLOTS];
     int64_t fed;
-    int64_t step_targets; /* as the loader gave them with the last micro-batch */
+    int64_t seq_len, step_targets; /* as the loader gave them with the last micro-batch */
 } Feed;
 
-void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, Arena *arena);
+void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, int slots,
+                  Arena *arena);
 
-/* Begins one of the model's passes with the loader's next micro-batch. `batch` has all but its
- * sizes and arrays. It keeps its documents if `document_mask` or the model's settings say so.
- * The one wait is for a free staging buffer. */
-Status feed_next(Feed *feed, Loader *loader, Pass *pass, MicroBatch batch, bool document_mask);
-/* That micro-batch's fields. */
-const int32_t *feed_fields(const Feed *feed, const Pass *pass);
+/* Puts the loader's next micro-batch on the device, in place of the one `slots` before it. The one
+ * wait is for a free staging buffer. Micro-batches that are in use together have one length. */
+Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch);
+/* Begins a pass of one that is there. `batch` has all but its sizes and arrays. It keeps its
+ * documents if `document_mask` or the model's settings say so. */
+void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,
+                     bool document_mask);
+const int32_t *feed_fields(const Feed *feed, int64_t micro_batch);

@@ -8,20 +8,6 @@
 
 static const double PROGRESS_SECONDS = 5;
 
-static Status score_micro_batch(Trainer *trainer, Loader *loader, bool document_mask) {
-    Pass *pass = trainer->model.passes;
-    TRY(feed_next(&trainer->feed, loader, pass, (MicroBatch){.forward_only = true}, document_mask));
-    HeadInput input = step_forward(&trainer->model, pass);
-    trainer->config.objective->evaluate(
-        &(ObjectiveInput){.decoder = &trainer->model.decoder,
-                          .params = &input.params,
-                          .pass = pass,
-                          .fields = feed_fields(&trainer->feed, pass),
-                          .hidden = input.hidden,
-                          .totals = trainer->score});
-    return OK;
-}
-
 /* Waits for the totals over all ranks. */
 static Status sum_totals(Trainer *trainer, StepTotals *totals) {
     Device *device = trainer->model.device;
@@ -38,27 +24,32 @@ static Status sum_totals(Trainer *trainer, StepTotals *totals) {
     return OK;
 }
 
+typedef struct {
+    Device *device;
+    Control *control;
+    int64_t step, micro_batches;
+    double start, shown;
+} Scoring;
+
+static void show_progress(Scoring *scoring, int64_t begun) {
+    if (begun == 0 || clock_now() - scoring->shown < PROGRESS_SECONDS)
+        return;
+    scoring->shown = clock_now();
+    double done = (double)begun / (double)scoring->micro_batches;
+    log_progress("%.0f%% evaluated  %s left", 100 * done,
+                 figure_seconds((scoring->shown - scoring->start) * (1 / done - 1)).text);
+}
+
 /* The vote also keeps replicas, which exchange nothing until the end, within a timeout of each
  * other. */
-static Status take_micro_batches(Trainer *trainer, Loader *loader, int64_t count,
-                                 bool document_mask, Control *control, int64_t step,
-                                 bool *abandoned) {
-    double start = clock_now(), shown = start;
-    for (int64_t index = 0; index < count; index++) {
-        int64_t signal = signals_received();
-        control_mark(control, step, "evaluation");
-        TRY(device_check(trainer->arena.device)); /* another rank may be waiting for its work */
-        TRY(agree_on_maximum(control, "the next micro-batch to evaluate", &signal, 1));
-        if ((*abandoned = signal != 0))
-            return OK;
-        TRY(score_micro_batch(trainer, loader, document_mask));
-        if (clock_now() - shown < PROGRESS_SECONDS)
-            continue;
-        shown = clock_now();
-        double done = (double)(index + 1) / (double)count;
-        log_progress("%.0f%% evaluated  %s left", 100 * done,
-                     figure_seconds((shown - start) * (1 / done - 1)).text);
-    }
+static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop) {
+    Scoring *scoring = context;
+    show_progress(scoring, micro_batch);
+    int64_t signal = signals_received();
+    control_mark(scoring->control, scoring->step, "evaluation");
+    TRY(device_check(scoring->device)); /* another rank may be waiting for its work */
+    TRY(agree_on_maximum(scoring->control, "the next micro-batch to evaluate", &signal, 1));
+    *stop = signal != 0;
     return OK;
 }
 
@@ -74,8 +65,15 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
     TRY_OR_DONE(loader_start(blend->rows, &settings, &loader));
     Device *device = trainer->model.device;
     device->backend->zero(device, STREAM_COMPUTE, trainer->score, sizeof(StepTotals));
-    TRY_OR_DONE(take_micro_batches(trainer, loader, loader_micro_batches(&settings, 1),
-                                   blend->document_mask, control, step, abandoned));
+    Scoring scoring = {device,      control,    step, trainer_micro_batches(trainer, samples),
+                       clock_now(), clock_now()};
+    TRY_OR_DONE(step_evaluate(
+        trainer,
+        &(Step){.size = phase_step_size(&phase, 1),
+                .loader = loader,
+                .document_mask = blend->document_mask,
+                .forward_only = true},
+        &(StepHooks){.before_micro_batch = before_micro_batch, .context = &scoring}, abandoned));
     TRY_OR_DONE(sum_totals(trainer, &totals));
     score->loss = totals.loss / totals.targets;
     score->accuracy = totals.hits / totals.targets;

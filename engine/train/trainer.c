@@ -7,10 +7,14 @@
 #include "bucket/upload.h"
 #include "checkpoint/hf/export.h"
 #include "checkpoint/peft/merge.h"
+#include "engine/train/pipeline_config.h"
+#include "models/cut.h"
 #include "shard/cluster/agreement.h"
 #include "shard/parallel/mesh_check.h"
 
 enum { MAX_FILE_THREADS = 8, PEERS_ON_A_HOST = 7 };
+/* In the list that an evaluation repeats, for each of the pipeline's ranks. */
+enum { EVALUATION_MICRO_BATCHES = 16 };
 
 _Static_assert((int)TIMELINE_STEPS > (int)RESULT_SLOTS + 1, "a step's times must last until read");
 _Static_assert((int)RAMP_STAGES <= (int)MAX_OTHER_LENGTHS, "a length for each stage");
@@ -18,7 +22,9 @@ _Static_assert((int)RAMP_STAGES <= (int)MAX_OTHER_LENGTHS, "a length for each st
 /* The logits of a chunk: on the CPU about a last-level cache, on a GPU enough tokens for the
  * weight-gradient matmul to be bound by arithmetic. The allowances are for what the program and
  * its libraries allocate by themselves: code, contexts, handles and communicators' buffers. NCCL
- * gives transfers 32 channels of 14 MiB to each peer on the host; other peers share buffers. */
+ * gives transfers 32 channels of 14 MiB to each peer on the host; other peers share buffers. A
+ * group that links stages runs no collective, so its own allowance covers its one send and one
+ * receive, which together take what a peer does. */
 typedef struct {
     int64_t loss_bytes, host, host_per_thread, host_per_group, device, device_per_group,
         device_per_peer;
@@ -38,10 +44,12 @@ static const Allowances *allowances_of(const TrainerConfig *config) {
 static void allow_for_libraries(Trainer *trainer) {
     const TrainerConfig *config = &trainer->config;
     const Allowances *allowed = allowances_of(config);
-    int groups = 0;
-    for (Group group = 0; group < GROUP_COUNT; group++)
-        groups += mesh_group_size(&trainer->mesh, group) > 1;
-    int64_t peers = min64(mesh_group_size(&trainer->mesh, GROUP_EXPERT) - 1, PEERS_ON_A_HOST);
+    int64_t groups = 0, peers = 0;
+    for (Group group = 0; group < GROUP_COUNT; group++) {
+        int size = mesh_group_size(&trainer->mesh, group);
+        groups += size > 1;
+        peers += mesh_group_trades(group) ? min64(size - 1, PEERS_ON_A_HOST) : 0;
+    }
     Arena *arena = &trainer->arena;
     arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES,
                 allowed->host + config->device.threads * allowed->host_per_thread +
@@ -89,14 +97,16 @@ static ParamGroupSpec group_spec(const TrainerConfig *config, const Mesh *mesh, 
     return spec;
 }
 
-static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mesh) {
+static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mesh,
+                                    const Stages *stages, int passes) {
     const Strategy *strategy = &config->strategy;
     ModelSettings settings = {.dtype = config->dtype,
                               .group_count = config->param_groups.count,
                               .group_of = config->param_groups.group_of,
                               .rows = strategy->micro_batch,
                               .seq_len = config->seq_len,
-                              .passes = 1,
+                              .stages = *stages,
+                              .passes = passes,
                               .backward = !config->forward_only,
                               .document_mask = config->document_mask,
                               .evaluation_mask = config->evaluation_mask,
@@ -123,25 +133,89 @@ static void lay_out_results(Trainer *trainer) {
         trainer->step_ended[i] = arena_event(arena, true);
 }
 
-void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, Device *device) {
+static MeshShape mesh_shape(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
-    MeshShape shape = {
+    return (MeshShape){
         .size = {[AXIS_TENSOR] = (int)strategy->tensor,
                  [AXIS_CONTEXT] = (int)strategy->context,
                  [AXIS_PIPELINE] = (int)strategy->pipeline,
                  [AXIS_SHARD] = (int)strategy->shard,
                  [AXIS_REPLICATE] = trainer_data_ranks(config) / (int)strategy->shard},
         .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor),
-        .experts = tensor_table_experts(config->table) ? (int)strategy->expert : 0};
-    *trainer = (Trainer){.config = *config,
-                         .arena = {.backend = config->backend, .device = device},
-                         .mesh = mesh_at(shape, rank),
-                         .in_flight = NEW(HeadInput, 1)};
+        .experts = tensor_table_experts(config->table) ? (int)strategy->expert : 0,
+        .tied = param_groups_train_tied(&config->param_groups, config->table)};
+}
+
+/* What the lists of actions hold at once. They never run together. */
+typedef struct {
+    int passes, micro_batches, messages;
+} Slots;
+
+/* A micro-batch is loaded at its first action, which may be a receive. A plan makes no list. */
+static Actions take_order(const Trainer *trainer, const Pipeline *pipeline, Slots *slots) {
+    int rank = trainer->mesh.place[AXIS_PIPELINE];
+    ActionNeeds needs = actions_needs(pipeline, rank);
+    slots->passes = (int)max64(slots->passes, needs.passes);
+    slots->micro_batches =
+        (int)max64(slots->micro_batches, needs.window + needs.inputs[DIRECTION_FORWARD]);
+    slots->messages = (int)max64(slots->messages, actions_buffers(&needs));
+    return trainer->arena.device ? actions_list(pipeline, rank) : (Actions){0};
+}
+
+static Slots take_orders(Trainer *trainer, const Stages *stages) {
+    const TrainerConfig *config = &trainer->config;
+    Slots slots = {0};
+    if (!config->forward_only) {
+        int64_t micro_batches = trainer_micro_batches(trainer, config->global_batch);
+        Pipeline training = trainer_pipeline(config, stages, micro_batches);
+        trainer->actions = take_order(trainer, &training, &slots);
+    }
+    if (config->forward_only || config->evaluates) {
+        trainer->evaluation_round = (int64_t)EVALUATION_MICRO_BATCHES * stages->ranks;
+        Pipeline round =
+            pipeline_forward_only(stages->ranks, stages->chunks, trainer->evaluation_round);
+        trainer->evaluation = take_order(trainer, &round, &slots);
+    }
+    /* A pass then meets few slots of fields, and each pair is a CUDA graph of its own. */
+    slots.micro_batches = (int)round_up(slots.micro_batches, slots.passes);
+    return slots;
+}
+
+/* No message that goes back over a cut is larger than the one that came forward. */
+static int64_t largest_message(const ShardedModel *model) {
+    int64_t bytes = 0, seq_len = model->settings.seq_len;
+    for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++) {
+        Stage stage = sharded_model_stage(model, chunk);
+        if (stage.first != EMBEDDING_UNIT)
+            bytes = max64(bytes, cut_bytes(model, stage.first, false, seq_len));
+        if (stage.end < model->table.units)
+            bytes = max64(bytes, cut_bytes(model, stage.end, false, seq_len));
+    }
+    return bytes;
+}
+
+static void lay_out_model(Trainer *trainer) {
+    const TrainerConfig *config = &trainer->config;
     Arena *arena = &trainer->arena;
     ShardedModel *model = &trainer->model;
-    ModelSettings settings = model_settings(config, &trainer->mesh);
+    Stages stages = trainer_stages(config);
+    Slots slots = take_orders(trainer, &stages);
+    ModelSettings settings = model_settings(config, &trainer->mesh, &stages, slots.passes);
     sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
-    feed_lay_out(&trainer->feed, config->objective, model, arena);
+    trainer->in_flight = NEW(HeadInput, slots.passes);
+    feed_lay_out(&trainer->feed, config->objective, model, slots.micro_batches, arena);
+    stage_link_lay_out(&trainer->link, &trainer->mesh, slots.messages, largest_message(model),
+                       arena);
+}
+
+void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, Device *device) {
+    const Strategy *strategy = &config->strategy;
+    *trainer = (Trainer){.config = *config,
+                         .arena = {.backend = config->backend, .device = device},
+                         .mesh = mesh_at(mesh_shape(config), rank)};
+    Arena *arena = &trainer->arena;
+    ShardedModel *model = &trainer->model;
+    lay_out_model(trainer);
     lay_out_results(trainer);
     if (strategy->save_mode != SAVE_OFF)
         saver_lay_out(&trainer->saver, model->groups, model->group_count,
@@ -156,9 +230,6 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
         updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model->groups,
                         &trainer->statistics, arena);
     }
-    if (device && !config->forward_only)
-        trainer->actions = actions_list(
-            &(Pipeline){1, 1, trainer_micro_batches(trainer, config->global_batch), 0}, 0);
     allow_for_libraries(trainer);
 }
 
@@ -194,6 +265,8 @@ void trainer_free(Trainer *trainer) {
     mesh_disconnect(&trainer->mesh);
     free(trainer->in_flight);
     free(trainer->actions.items);
+    free(trainer->evaluation.items);
+    stage_link_free(&trainer->link);
     sharded_model_free(&trainer->model);
     arena_free(&trainer->arena);
     *trainer = (Trainer){0};

@@ -4,6 +4,7 @@
 #include "checkpoint/sharded/saver.h"
 #include "engine/train/balance.h"
 #include "engine/train/config.h"
+#include "shard/parallel/stage_link.h"
 
 /* Steps whose results may be on their way down at once. */
 enum { RESULT_SLOTS = 2 };
@@ -21,8 +22,11 @@ typedef struct {
     Mesh mesh;
     ShardedModel model;
     Feed feed;
-    Actions actions;      /* of the step that is being queued */
-    HeadInput *in_flight; /* by pass */
+    StageLink link;
+    Actions actions;          /* of the largest step */
+    Actions evaluation;       /* forward only, of a round that is repeated */
+    int64_t evaluation_round; /* its micro-batches */
+    HeadInput *in_flight;     /* by pass */
     Balance balance;
     Updater updater;
     Saver saver;

@@ -31,7 +31,8 @@ static Status mark(const Autotuner *tuner, Event *event) {
 
 /* Collectives take multiprocessors and bandwidth from whichever candidate they happen to meet.
  * Those queued so far end first, and the host queues no more until autotuning is over. Every rank
- * has queued them or will without this one's help, so the wait cannot deadlock. */
+ * has queued them or will without this one's help, so the wait cannot deadlock. That holds for a
+ * pipeline's pending sends and receives too, whose order allows each of them to block. */
 static Status wait_for_collectives(const Autotuner *tuner) {
     cudaEvent_t queued = (cudaEvent_t)tuner->queued;
     for (Stream stream = 0; stream < STREAM_COUNT; stream++) {

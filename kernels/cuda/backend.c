@@ -23,8 +23,16 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }
 
+/* The driver feeds streams to the GPU through 8 queues unless told otherwise, and Tessera and NCCL
+ * have more streams than that. Compute that shared a queue with a receive would wait for the
+ * sender. The driver reads this when it is first used. */
+static void ask_for_work_queues(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+}
+
 static Status count_gpus(int *devices) {
     int driver = 0;
+    ask_for_work_queues();
     *devices = 0;
     cudaError_t error = cudaGetDeviceCount(devices);
     if (error == cudaSuccess && *devices > 0)

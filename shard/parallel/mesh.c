@@ -79,6 +79,19 @@ const char *mesh_group_name(Group group) {
     return kinds[group].name;
 }
 
+int mesh_pipeline_peer(const Mesh *mesh, Group group, bool sending) {
+    int ranks = mesh->size[AXIS_PIPELINE], step = (group == GROUP_FORWARD) == sending ? 1 : -1;
+    return (mesh->place[AXIS_PIPELINE] + step + ranks) % ranks;
+}
+
+bool mesh_group_links_stages(Group group) {
+    return group == GROUP_FORWARD || group == GROUP_BACKWARD;
+}
+
+bool mesh_group_trades(Group group) {
+    return group == GROUP_EXPERT || group == GROUP_CONTEXT;
+}
+
 int mesh_group_traffic(Group group) {
     return group == GROUP_EXPERT ? TRAFFIC_EXPERTS : (int)kinds[group].outer;
 }

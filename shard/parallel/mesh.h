@@ -45,8 +45,11 @@ typedef enum {
     GROUP_COUNT,
 } Group;
 
-/* Those that only a model with experts has. */
-enum { EXPERT_GROUPS = GROUP_CONTEXT - GROUP_EXPERT };
+/* Those that only a model with experts has, and those that only a pipeline has. */
+enum {
+    EXPERT_GROUPS = GROUP_CONTEXT - GROUP_EXPERT,
+    PIPELINE_GROUPS = GROUP_WORLD - GROUP_FORWARD
+};
 
 typedef struct {
     int rank;
@@ -70,6 +73,12 @@ int mesh_group_rank(const Mesh *mesh, Group group);
 /* The distance between its members, in ranks. */
 int mesh_group_stride(const Mesh *mesh, Group group);
 const char *mesh_group_name(Group group);
+/* The member of GROUP_FORWARD or GROUP_BACKWARD that this rank sends to, or receives from. */
+int mesh_pipeline_peer(const Mesh *mesh, Group group, bool sending);
+/* Whether it carries only a pipeline's sends and receives. */
+bool mesh_group_links_stages(Group group);
+/* Whether it runs all-to-alls. */
+bool mesh_group_trades(Group group);
 /* Where a group's traffic counts in a Traffic; any but GROUP_WORLD has a place. */
 int mesh_group_traffic(Group group);
 /* Data-parallel ranks: those that differ along other axes take the same sequences. */

@@ -93,23 +93,58 @@ static Status try_all_to_all(const Trial *trial) {
     return OK;
 }
 
-static Status check_group(Collective *group, bool transfers) {
+/* It also makes the two connections that the group's messages use, which holds up the host. */
+static Status try_passing_on(const Trial *trial, int to, int from) {
+    Collective *group = trial->group;
+    Device *device = group->device;
+    int64_t bytes = COUNT * dtype_size(trial->dtype);
+    void *received = dtype_at(trial->dtype, trial->device, COUNT);
+    for (int64_t i = 0; i < COUNT; i++)
+        put(trial, i, (double)(group->rank * (int64_t)COUNT + i) + 1);
+
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_DEVICE, trial->device, trial->host, bytes});
+    Transfer both[] = {transfer_receive(from, received, bytes),
+                       transfer_send(to, trial->device, bytes)};
+    collective_transfer(group, both, COUNT_OF(both));
+    device->backend->copy(device, group->stream,
+                          &(Copy){COPY_TO_HOST, trial->host, received, bytes});
+    TRY(device_wait_stream(device, group->stream));
+
+    for (int64_t i = 0; i < COUNT; i++) {
+        int64_t expected = from * (int64_t)COUNT + i + 1;
+        if (get(trial, i) != (double)expected)
+            return fail(ERROR_DEVICE, "a receive gave %g for %lld", get(trial, i),
+                        (long long)expected);
+    }
+    return OK;
+}
+
+/* A group is tried only in what it will run, since NCCL takes memory for each connection. */
+static Status run_trials(const Mesh *mesh, Group group, Trial trial) {
     static const DType dtypes[] = {DTYPE_F32, DTYPE_BF16, DTYPE_F64};
-    Arena arena = {.backend = group->device->backend, .device = group->device};
-    int64_t bytes = group->size * (int64_t)COUNT * dtype_size(DTYPE_F64), sent = group->bytes_sent;
-    Trial trial = {
-        .group = group,
-        .host = arena_take(&arena, MEMORY_HOST, PURPOSE_WORKSPACE, bytes),
-        .device = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, (1 + transfers) * bytes)};
-    Status status = device_check(group->device);
+    if (mesh_group_links_stages(group))
+        return try_passing_on(&trial, mesh_pipeline_peer(mesh, group, true),
+                              mesh_pipeline_peer(mesh, group, false));
     for (int i = 0; i < COUNT_OF(dtypes); i++)
-        for (Kind kind = ALL_GATHER; kind <= ALL_REDUCE && status == OK; kind++) {
-            trial.dtype = dtypes[i];
-            status = run_trial(&trial, kind);
-        }
-    if (transfers && status == OK)
-        status = try_all_to_all(&(Trial){group, DTYPE_F64, trial.host, trial.device});
-    group->bytes_sent = sent;
+        for (Kind kind = ALL_GATHER; kind <= ALL_REDUCE; kind++)
+            TRY(run_trial(&(Trial){trial.group, dtypes[i], trial.host, trial.device}, kind));
+    return mesh_group_trades(group) ? try_all_to_all(&trial) : OK;
+}
+
+static Status check_group(const Mesh *mesh, Group group) {
+    Collective *ranks = mesh->groups[group];
+    Arena arena = {.backend = ranks->device->backend, .device = ranks->device};
+    int64_t bytes = ranks->size * (int64_t)COUNT * dtype_size(DTYPE_F64), sent = ranks->bytes_sent;
+    Trial trial = {.group = ranks,
+                   .dtype = DTYPE_F64,
+                   .host = arena_take(&arena, MEMORY_HOST, PURPOSE_WORKSPACE, bytes),
+                   .device = arena_take(&arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
+                                        (1 + mesh_group_trades(group)) * bytes)};
+    Status status = device_check(ranks->device);
+    if (status == OK)
+        status = run_trials(mesh, group, trial);
+    ranks->bytes_sent = sent;
     arena_free(&arena);
     return status;
 }
@@ -117,8 +152,8 @@ static Status check_group(Collective *group, bool transfers) {
 Status mesh_check(const Mesh *mesh) {
     for (Group group = 0; group < GROUP_COUNT; group++)
         if (mesh->groups[group])
-            TRY(error_context(check_group(mesh->groups[group], group == GROUP_EXPERT),
-                              "self-check of the %s group", mesh_group_name(group)));
+            TRY(error_context(check_group(mesh, group), "self-check of the %s group",
+                              mesh_group_name(group)));
     return OK;
 }
 

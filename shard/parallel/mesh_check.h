@@ -4,7 +4,7 @@
 #include "shard/parallel/mesh.h"
 
 /* Runs each collective of each group on small random inputs whose sums are exact, in every type,
- * and names the one whose result is wrong. */
+ * and names the one whose result is wrong. It makes each group's first transfers too. */
 Status mesh_check(const Mesh *mesh);
 
 /* Times all-gathers of `bytes` a rank, and gives the bytes that a rank receives in a second. */

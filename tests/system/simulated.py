@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-COMPUTE, GATHER, REDUCE, UPLOAD, DOWNLOAD, EXCHANGE = range(1, 7)
+COMPUTE, GATHER, REDUCE, UPLOAD, DOWNLOAD, EXCHANGE, FORWARD, BACKWARD = range(1, 9)
 
 
 def planted(**settings):

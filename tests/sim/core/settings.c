@@ -71,6 +71,7 @@ void sim_settings_read(void) {
         .graph_node_bytes = number("TESSERA_SIM_GRAPH_NODE_BYTES", 4096, 0, GIB),
         .protect_pages = says("TESSERA_SIM_PROTECTION", "pages", "keys"),
         .check_races = !says("TESSERA_SIM_RACES", "off", "on"),
+        .nccl_blocks = says("TESSERA_SIM_NCCL_BLOCKS", "on", "off"),
         .cudnn = says("TESSERA_SIM_CUDNN", "on", "off"),
         .sites_path = text("TESSERA_SIM_SITES"),
         .drop = text("TESSERA_SIM_DROP"),

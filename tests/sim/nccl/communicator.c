@@ -135,10 +135,11 @@ static bool settle(ncclComm_t communicator) {
     SimPhase phase = communicator->phase;
     if (phase == SIM_READY || phase == SIM_FINALIZED)
         return true;
+    bool awaits_work =
+        phase == SIM_FINALIZING || (phase == SIM_QUEUEING && sim_settings.nccl_blocks);
     if ((phase == SIM_CONNECTING && !sim_links_connect(communicator)) ||
         (phase == SIM_QUEUEING && !sim_links_connect_channels(communicator)) ||
-        (phase == SIM_FINALIZING && !sim_point_poll(communicator->last_end)) ||
-        communicator->polls_left-- > 0)
+        (awaits_work && !sim_point_poll(communicator->last_end)) || communicator->polls_left-- > 0)
         return false;
     if (phase == SIM_QUEUEING)
         communicator->last_end.stream->held_by = NULL;

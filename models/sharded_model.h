@@ -36,6 +36,9 @@ typedef struct {
 
 #define NO_TURN ((Turn){.chunk = -1})
 
+/* Which units are gathered ahead of the one in use. */
+typedef enum { TOWARD_EMBEDDING = -1, NO_PREFETCH = 0, TOWARD_HEAD = 1 } Prefetch;
+
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct {
     const ModelConfig *config;
@@ -43,6 +46,7 @@ typedef struct {
     Device *device;
     TensorTable table;
     Decoder decoder;
+    /* Those of the settings, and then any that a pipeline's tied tensors are moved to. */
     ParamGroup groups[MAX_PARAM_GROUPS];
     int group_count;
     int lowest_trained; /* the unit at which a backward pass ends */
@@ -79,6 +83,8 @@ static inline bool sharded_model_holds(const ShardedModel *model, int unit) {
 
 /* The layers of a chunk that a backward pass goes through. */
 LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk);
+/* The units whose weights a turn gathers, which may be NO_TURN. */
+UnitWalk sharded_model_walk(const ShardedModel *model, Turn turn);
 /* What buffers are sized by, for micro-batches of that length. */
 PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len);
 
@@ -90,8 +96,10 @@ void sharded_model_free(ShardedModel *model);
 /* What the back end would refuse of it at any of its lengths. It needs no device. */
 Status sharded_model_check(const ShardedModel *model, const Backend *backend,
                            const DeviceSettings *device);
-/* What this rank sends in a training step whose backward passes each follow their forward pass. */
-Traffic sharded_model_planned_traffic(const ShardedModel *model, int64_t micro_batches);
+/* What this rank sends in a training step of those turns. */
+Traffic sharded_model_planned_traffic(const ShardedModel *model, const Turn *turns, int64_t count);
+/* Of that, one turn's activations. A `resident` one directly follows its own forward turn. */
+Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident);
 
 /* Readies the device, and fills the tables. */
 Status sharded_model_prepare(ShardedModel *model);
@@ -104,9 +112,8 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
  * prefetched on into the `next` turn, which may be NO_TURN and need not come. */
 Pass *sharded_model_begin_turn(ShardedModel *model, Turn turn, Turn next);
 
-/* A unit's whole weights, for work queued from now until the next call for a block. The last stage
- * asks for the embedding's too, and opens and reduces their gradients around the head's work: of
- * that unit it has what a tied head uses, or nothing. */
+/* A unit's whole weights, for work queued from now until the next call for a block. A turn asks
+ * for the units of its walk, in order. An embedding on another rank is empty here. */
 Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch);
 /* Forgets what has been gathered, once an update has been queued. */
 void sharded_model_reshard(ShardedModel *model);

@@ -13,6 +13,22 @@ PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
                       context_run_most(model->parallel.mesh, settings->rows * seq_len)};
 }
 
+static bool holds_layer(const ShardedModel *model, int layer) {
+    return sharded_model_holds(model, block_unit(layer));
+}
+
+static bool holds_head(const ShardedModel *model) {
+    return sharded_model_holds(model, head_unit(&model->table));
+}
+
+static bool holds_experts(const ShardedModel *model) {
+    for (int layer = 0; layer < model->decoder.layers; layer++)
+        if (block_has_experts(&model->decoder.blocks[layer]) && holds_layer(model, layer))
+            return true;
+    return false;
+}
+
+/* It is the whole model's, so that every stage is checked and prepared alike. */
 static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
     PassSize size = sharded_model_pass_size(model, seq_len);
@@ -77,8 +93,9 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
     Params params = {.table = &model->table, .groups = model->groups};
     LinearNeeds needs = {0};
     for (int layer = 0; layer < model->decoder.layers; layer++)
-        block_need_scratch(&model->decoder.blocks[layer], &params, &needs);
-    if (model->decoder.embedding.layer_inputs.size)
+        if (holds_layer(model, layer))
+            block_need_scratch(&model->decoder.blocks[layer], &params, &needs);
+    if (model->decoder.embedding.layer_inputs.size && sharded_model_holds(model, EMBEDDING_UNIT))
         linear_need(&model->decoder.embedding.layer_inputs.projection, &params, &needs);
     int64_t size = dtype_size(settings->dtype), column = sharded_model_tokens(model) * size;
     Scratch *scratch = &model->scratch;
@@ -111,7 +128,8 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     Scratch *scratch = &model->scratch;
     scratch->exchange = activations_take(arena, saved[SAVED_INPUT_NORMED]);
     if (settings->backward) {
-        scratch->d_hidden = activations_take(arena, saved[SAVED_INPUT_NORMED]);
+        if (holds_head(model) || model->parallel.mesh->size[AXIS_TENSOR] > 1) /* see cut.h */
+            scratch->d_hidden = activations_take(arena, saved[SAVED_INPUT_NORMED]);
         scratch->d_attended = activations_take(arena, saved[SAVED_ATTENDED]);
         model->discard = activations_take(arena, discard_bytes(model));
         scratch->d_qkv = activations_take(arena, saved[SAVED_QKV]);
@@ -126,26 +144,35 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
                                                       settings->dtype, settings->cache_positions));
 }
 
+/* A loan also passes through the stages between its lender and its borrowers. */
+static bool carries(const ShardedModel *model, KvLoan loan) {
+    for (int layer = loan.lender; loan.spec && layer <= loan.last_borrower; layer++)
+        if (holds_layer(model, layer))
+            return true;
+    return false;
+}
+
 /* What layers take from other units than the one before them. */
 static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *arena) {
     const ModelSettings *settings = &model->settings;
-    const Decoder *decoder = &model->decoder;
-    const LayerInputs *inputs = &decoder->embedding.layer_inputs;
-    int64_t tokens = sharded_model_tokens(model), own = divide_up(tokens, tensor_ranks);
-    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++) {
-        const AttentionSpec *spec = &block->mixer.attention.spec;
-        if (block->mixer.kind != MIXER_ATTENTION || !spec->kv.lends)
-            continue;
-        int64_t bytes = kv_loan_bytes(spec, settings->dtype, tokens);
+    const LayerInputs *inputs = &model->decoder.embedding.layer_inputs;
+    int64_t tokens = sharded_model_tokens(model);
+    for (int loan = 0; loan < KV_LOANS; loan++) {
+        KvLoan lent = decoder_loan(&model->decoder, loan);
+        int64_t bytes =
+            carries(model, lent) ? kv_loan_bytes(lent.spec, settings->dtype, tokens) : 0;
         for (int i = 0; i < settings->passes; i++)
-            model->passes[i].loans[spec->kv.loan] = activations_take(arena, bytes);
-        model->scratch.d_loans[spec->kv.loan] =
-            activations_take(arena, settings->backward ? bytes : 0);
+            model->passes[i].loans[loan] = activations_take(arena, bytes);
+        model->scratch.d_loans[loan] = activations_take(arena, settings->backward ? bytes : 0);
     }
+    LayerInputsUse use = {.dtype = settings->dtype,
+                          .own = divide_up(tokens, tensor_ranks),
+                          .tensor_ranks = tensor_ranks,
+                          .makes = sharded_model_holds(model, EMBEDDING_UNIT),
+                          .backward = settings->backward};
     for (int i = 0; i < settings->passes; i++)
-        layer_inputs_lay_out_pass(inputs, own, &model->passes[i], arena);
-    layer_inputs_lay_out_scratch(inputs, own, tensor_ranks, settings->dtype, settings->backward,
-                                 &model->scratch, arena);
+        layer_inputs_lay_out_pass(inputs, &use, &model->passes[i], arena);
+    layer_inputs_lay_out_scratch(inputs, &use, &model->scratch, arena);
 }
 
 static int most_backward_layers(const ShardedModel *model) {
@@ -159,12 +186,18 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
     ActivationSettings saved = {.layers = most_backward_layers(model),
+                                .passes = settings->passes,
                                 .recompute = settings->recompute,
                                 .training = settings->backward,
                                 .horizon = settings->offload_horizon};
     PassSize size = sharded_model_pass_size(model, settings->seq_len);
-    for (const Block *block = decoder->blocks; block < decoder->blocks + decoder->layers; block++)
-        block_need_bytes(block, &size, tensor_ranks, saved.bytes);
+    /* A stage without a block has the stream too. */
+    saved.bytes[SAVED_INPUT] =
+        divide_up(size.tokens, tensor_ranks) * model->config->hidden * dtype_size(size.dtype);
+    saved.bytes[SAVED_INPUT_NORMED] = tensor_ranks * saved.bytes[SAVED_INPUT];
+    for (int layer = 0; layer < decoder->layers; layer++)
+        if (holds_layer(model, layer))
+            block_need_bytes(&decoder->blocks[layer], &size, tensor_ranks, saved.bytes);
     model->passes = NEW(Pass, settings->passes);
     for (Pass *pass = model->passes; pass < model->passes + settings->passes; pass++) {
         *pass = (Pass){.device = model->device,
@@ -182,7 +215,7 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
         activations_assign(&pass->saved, sharded_model_backward_layers(model, 0));
     }
     lay_out_scratch(model, saved.bytes, arena);
-    if (model_expert_layers(model->config) > 0)
+    if (holds_experts(model))
         model->scratch.experts = experts_lay_out_scratch(model->config, model->parallel.mesh, &size,
                                                          divide_up(size.tokens, tensor_ranks),
                                                          settings->backward, arena);
@@ -194,6 +227,43 @@ static int lowest_trained_unit(const ShardedModel *model) {
         if (model->settings.groups[tensor->group].state.trainable)
             return tensor->unit;
     return head_unit(table);
+}
+
+/* Both of their ranks must shard them alike, so they share a group with nothing that only one of
+ * those has. */
+static void part_tied_tensors(ShardedModel *model) {
+    ModelSettings *settings = &model->settings;
+    TensorTable *table = &model->table;
+    int moved_to[MAX_PARAM_GROUPS] = {0};
+    for (int i = 0; i < table->count && table->tensors[i].unit == EMBEDDING_UNIT; i++) {
+        int from = table->tensors[i].group;
+        if (!is_tied_tensor(table, i))
+            continue;
+        if (!moved_to[from]) {
+            moved_to[from] = model->group_count++;
+            settings->groups[moved_to[from]] = settings->groups[from];
+            settings->groups[moved_to[from]].sharding.tied = true;
+        }
+        table->tensors[i].group = moved_to[from];
+    }
+}
+
+/* In a pipeline, weights that stay gathered for the step have their gradients stay whole too. */
+static void lay_out_groups(ShardedModel *model, const Mesh *mesh, Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    bool pipelined = settings->stages.ranks > 1;
+    for (int i = 0; i < model->table.count; i++)
+        model->table.tensors[i].group = settings->group_of[i];
+    if (pipelined)
+        part_tied_tensors(model);
+    char *staging = state_take_staging(settings->groups[0].state.threads, arena);
+    for (int i = 0; i < model->group_count; i++) {
+        ParamGroupSpec spec = settings->groups[i];
+        spec.state.staging = staging;
+        spec.reduces_once = pipelined && !spec.gather.reshard;
+        param_group_lay_out(&model->groups[i], &spec,
+                            (LayoutScope){&model->table, mesh, &settings->stages}, i, arena);
+    }
 }
 
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
@@ -214,23 +284,16 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     if (!settings->stages.ranks)
         model->settings.stages = stages_whole(model->table.units);
     decoder_cut(&model->decoder, &model->settings.stages);
-    for (int i = 0; i < model->table.count; i++)
-        model->table.tensors[i].group = settings->group_of[i];
-    char *staging = state_take_staging(settings->groups[0].state.threads, arena);
+    lay_out_groups(model, mesh, arena);
     model->lowest_trained = lowest_trained_unit(model);
-    for (int i = 0; i < model->group_count; i++) {
-        ParamGroupSpec spec = settings->groups[i];
-        spec.state.staging = staging;
-        spec.gather.backward_ends = model->lowest_trained;
-        param_group_lay_out(&model->groups[i], &spec, &model->table, i, mesh, arena);
-    }
 
     tensor_parallel_lay_out(&model->parallel, mesh, arena);
     lay_out_passes(model, tensor_ranks, arena);
     lay_out_side_inputs(model, tensor_ranks, arena);
     lay_out_linear_scratch(model, arena);
-    head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model), tensor_ranks,
-                 settings->logit_bytes, arena);
+    if (holds_head(model))
+        head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model),
+                     tensor_ranks, settings->logit_bytes, arena);
     lay_out_workspace(model, device, arena);
 }
 

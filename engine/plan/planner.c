@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "engine/train/pipeline_config.h"
 #include "engine/train/trainer.h"
 
 /* Beyond these a larger micro-batch is no faster, and only takes memory. */
@@ -30,7 +31,7 @@ static void measure(const Budget *budget, Plan *plan) {
         keep_fuller(&plan->use, &trainer.arena.use);
         plan->micro_batches = trainer_micro_batches(&trainer, config->global_batch);
         if (rank == 0 && !config->forward_only)
-            plan->traffic = sharded_model_planned_traffic(&trainer.model, plan->micro_batches);
+            plan->traffic = trainer_planned_traffic(config, &trainer.model, plan->micro_batches);
         trainer_free(&trainer);
     }
     int64_t device = memory_use_total(&plan->use, MEMORY_DEVICE),

@@ -61,3 +61,40 @@ Pipeline trainer_pipeline(const TrainerConfig *config, const Stages *stages,
                       .lowest_backward =
                           stages_find(stages, (int)min64(lowest, head_unit(config->table)))};
 }
+
+typedef struct {
+    Turn *items;
+    int64_t count;
+} Turns;
+
+/* The plan only asks which turns are of one pass, so each micro-batch may have its own. */
+static void add_turn(void *context, Compute compute) {
+    Turns *turns = context;
+    APPEND(turns->items, turns->count) =
+        (Turn){compute.chunk, (int)compute.micro_batch, compute.direction == DIRECTION_BACKWARD};
+}
+
+static Traffic listed_traffic(const TrainerConfig *config, const ShardedModel *model,
+                              int64_t micro_batches) {
+    Pipeline pipeline = trainer_pipeline(config, &model->settings.stages, micro_batches);
+    Turns turns = {0};
+    compute_order_of_rank(&pipeline, model->parallel.mesh->place[AXIS_PIPELINE], add_turn, &turns);
+    Traffic traffic = sharded_model_planned_traffic(model, turns.items, turns.count);
+    free(turns.items);
+    return traffic;
+}
+
+/* The middle of a long step repeats itself, so it is counted and not listed. A period is whole
+ * rounds of the pipeline, in which the gather's ring comes back to any order of its buffers. */
+Traffic trainer_planned_traffic(const TrainerConfig *config, const ShardedModel *model,
+                                int64_t micro_batches) {
+    enum { ROUNDS_A_PERIOD = 6, LISTED_PERIODS = 4 };
+    int64_t period = ROUNDS_A_PERIOD * config->strategy.pipeline;
+    int64_t repeats = max64(micro_batches / period - LISTED_PERIODS, 0);
+    int64_t listed = micro_batches - repeats * period;
+    Traffic traffic = listed_traffic(config, model, listed);
+    Traffic longer = repeats ? listed_traffic(config, model, listed + period) : traffic;
+    for (int i = 0; i < TRAFFIC_KINDS; i++)
+        traffic.bytes[i] += repeats * (longer.bytes[i] - traffic.bytes[i]);
+    return traffic;
+}

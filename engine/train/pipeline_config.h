@@ -11,3 +11,6 @@ Stages trainer_stages(const TrainerConfig *config);
 Path trainer_stages_text(const TrainerConfig *config);
 /* The order of a training step of that many micro-batches; forward only if the trainer is. */
 Pipeline trainer_pipeline(const TrainerConfig *config, const Stages *stages, int64_t micro_batches);
+/* What a model's rank sends in such a step. */
+Traffic trainer_planned_traffic(const TrainerConfig *config, const ShardedModel *model,
+                                int64_t micro_batches);

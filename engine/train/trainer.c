@@ -227,7 +227,7 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
         timeline_lay_out(&trainer->timeline, config->profiles, arena);
         balance_lay_out(&trainer->balance, model, RESULT_SLOTS, arena);
         statistics_lay_out(&trainer->statistics, config->statistics, RESULT_SLOTS, arena);
-        updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model->groups,
+        updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model,
                         &trainer->statistics, arena);
     }
     allow_for_libraries(trainer);

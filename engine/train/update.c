@@ -24,19 +24,35 @@ static void lay_out_offload(UpdatedGroup *group, Arena *arena) {
     }
 }
 
+/* Of one of the model's groups, which are not all the grouping's. NULL if nothing in it trains. */
+static const Optimizer *optimizer_of(const ParamGrouping *trained, const TensorTable *table,
+                                     int group) {
+    for (int i = 0; i < table->count; i++)
+        if (table->tensors[i].group == group)
+            return trained->optimizers[trained->group_of[i]];
+    return NULL;
+}
+
+static bool is_on_this_rank(const UpdatedGroup *group) {
+    return group->state->layout->size > 0;
+}
+
 void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
-                     const ParamGroup *groups, const Statistics *statistics, Arena *arena) {
+                     const ShardedModel *model, const Statistics *statistics, Arena *arena) {
     *updater = (Updater){
         .settings = *settings,
         .options = trained->options,
         .statistics = statistics,
         .totals = arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER, sizeof(StepTotals)),
         .step_state = arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER, sizeof(StepState))};
-    for (int i = 0; i < trained->count; i++) {
-        if (!trained->optimizers[i])
+    for (int i = 0; i < model->group_count; i++) {
+        const Optimizer *optimizer = optimizer_of(trained, &model->table, i);
+        if (!optimizer)
             continue;
         UpdatedGroup *group = &updater->groups[updater->group_count++];
-        *group = (UpdatedGroup){.state = &groups[i].state, .optimizer = trained->optimizers[i]};
+        *group = (UpdatedGroup){.state = &model->groups[i].state, .optimizer = optimizer};
+        if (!is_on_this_rank(group))
+            continue;
         if (group->optimizer->workspace_bytes)
             group->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER,
                                           group->optimizer->workspace_bytes(group->state));
@@ -190,6 +206,8 @@ static void sweep(const GroupUpdate *update) {
 void updater_apply(const Updater *updater, double lr, uint64_t key) {
     for (const UpdatedGroup *group = updater->groups;
          group < updater->groups + updater->group_count; group++) {
+        if (!is_on_this_rank(group))
+            continue;
         if (group->optimizer->prepare) {
             sweep(&(GroupUpdate){updater, group, lr, key, .prepares = true});
             group->optimizer->combine(group->state, group->workspace);

@@ -8,6 +8,7 @@
 
 #include "engine/telemetry/statistics.h"
 #include "engine/train/param_groups.h"
+#include "models/sharded_model.h"
 
 typedef struct {
     OptimizerSettings optimizer;
@@ -31,14 +32,14 @@ typedef struct {
     UpdateSettings settings;
     const ParamOptions *options; /* by tensor */
     const Statistics *statistics;
-    UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train; one at least */
+    UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train, on any rank; one at least */
     int group_count;
     StepTotals *totals; /* on the device, as is step_state */
     StepState *step_state;
 } Updater;
 
 void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
-                     const ParamGroup *groups, const Statistics *statistics, Arena *arena);
+                     const ShardedModel *model, const Statistics *statistics, Arena *arena);
 
 /* Takes the counts and the typical norm, which a checkpoint carries. */
 Status updater_start(Updater *updater, const StepState *counts);

@@ -14,7 +14,8 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
     bool cheap = saved == SAVED_INPUT_SCALE || saved == SAVED_INPUT_NORMED ||
                  saved == SAVED_MIDDLE_SCALE || saved == SAVED_MIDDLE_NORMED ||
                  saved == SAVED_GATED || saved == SAVED_CONVOLVED || saved == SAVED_EXPERT_GATED;
-    if (saved == SAVED_PROJECTED || saved == SAVED_EXPANDED)
+    if (!settings->training || settings->layers == 0 || saved == SAVED_PROJECTED ||
+        saved == SAVED_EXPANDED)
         return false;
     if (settings->recompute == RECOMPUTE_FULL)
         return saved == SAVED_INPUT || saved == SAVED_ROUTE_CHOICES ||
@@ -22,29 +23,52 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
     return settings->recompute == RECOMPUTE_NONE || !cheap;
 }
 
-void activations_lay_out(Activations *activations, const ActivationSettings *settings,
-                         const Activations *shared, Arena *arena) {
-    int layers = settings->layers;
-    bool keeps = settings->training && layers > 0;
-    int slots = !keeps ? 1 : settings->horizon ? (int)min64(settings->horizon + 1, layers) : layers;
-    *activations = (Activations){.device = arena->device,
-                                 .settings = *settings,
-                                 .slot_count = slots,
-                                 .offloaded = keeps ? layers - slots : 0,
-                                 .slots = NEW(ActivationSlot, slots),
-                                 .on_host = NEW(BlockBuffers, layers)};
+static bool shares_ring(const ActivationSettings *settings) {
+    return settings->training && settings->horizon && settings->passes > 1 && settings->layers > 1;
+}
+
+static int ring_size(const ActivationSettings *settings) {
+    if (!settings->training || settings->layers == 0)
+        return 1;
+    return settings->horizon
+               ? (int)min64(settings->horizon + 1, settings->layers - shares_ring(settings))
+               : settings->layers;
+}
+
+void activations_assign(Activations *activations, LayerRange layers) {
+    const ActivationSettings *settings = &activations->settings;
+    int stay = shares_ring(settings) ? 1 : activations->ring_size;
+    activations->first = layers.first;
+    activations->offloaded = settings->training ? (int)max64(layers.count - stay, 0) : 0;
+}
+
+static void take_buffers(Activations *activations, int slots, const ActivationSlot *first,
+                         Arena *arena) {
+    const ActivationSettings *settings = &activations->settings;
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
         int64_t bytes = settings->bytes[saved];
-        const ActivationSlot *first = shared ? shared->slots : activations->slots;
-        for (int slot = 0; slot < slots; slot++)
-            activations->slots[slot].block.buffers[saved] =
-                &activations->slots[slot] == first || is_kept(settings, saved)
-                    ? activations_take(arena, bytes)
-                    : first->block.buffers[saved];
-        for (int layer = 0; layer < activations->offloaded && is_kept(settings, saved); layer++)
+        bool kept = is_kept(settings, saved);
+        for (ActivationSlot *slot = activations->slots; slot < activations->slots + slots; slot++)
+            slot->block.buffers[saved] = slot == first || kept ? activations_take(arena, bytes)
+                                                               : first->block.buffers[saved];
+        for (int layer = 0; layer < activations->offloaded && kept; layer++)
             activations->on_host[layer].buffers[saved] =
                 arena_take(arena, MEMORY_HOST, PURPOSE_ACTIVATIONS, bytes);
     }
+}
+
+void activations_lay_out(Activations *activations, const ActivationSettings *settings,
+                         const Activations *shared, Arena *arena) {
+    int ring = ring_size(settings), slots = !shares_ring(settings) ? ring : shared ? 1 : 1 + ring;
+    *activations = (Activations){.device = arena->device,
+                                 .settings = *settings,
+                                 .ring_size = ring,
+                                 .slots = NEW(ActivationSlot, slots),
+                                 .on_host = NEW(BlockBuffers, settings->layers)};
+    ActivationSlot *first = shared ? shared->slots : activations->slots;
+    activations->ring = shares_ring(settings) ? first + 1 : activations->slots;
+    activations_assign(activations, (LayerRange){.count = settings->layers});
+    take_buffers(activations, slots, first, arena);
     if (!activations->offloaded)
         return;
     activations->computed = arena_event(arena, false);
@@ -60,15 +84,14 @@ void activations_free(Activations *activations) {
     *activations = (Activations){0};
 }
 
-void activations_assign(Activations *activations, LayerRange layers) {
-    activations->first = layers.first;
-    activations->offloaded =
-        activations->settings.training ? (int)max64(layers.count - activations->slot_count, 0) : 0;
+/* In these three, layers count from the first that keeps anything. */
+static bool is_beside_ring(const Activations *activations, int layer) {
+    return shares_ring(&activations->settings) && layer == activations->offloaded;
 }
 
-/* In these two, layers count from the first that keeps anything. */
 static ActivationSlot *slot_of(const Activations *activations, int layer) {
-    return &activations->slots[layer % activations->slot_count];
+    return is_beside_ring(activations, layer) ? activations->slots
+                                              : &activations->ring[layer % activations->ring_size];
 }
 
 /* Moves a layer's kept buffers once the compute queued so far is done with its slot. */
@@ -79,6 +102,8 @@ static void move(const Activations *activations, int layer, CopyDirection direct
     Stream stream = leaving ? STREAM_DOWNLOAD : STREAM_UPLOAD;
     device->backend->record(device, STREAM_COMPUTE, activations->computed);
     device->backend->wait(device, stream, activations->computed);
+    if (!leaving && shares_ring(&activations->settings)) /* another pass may still be leaving it */
+        device->backend->wait(device, stream, slot->left);
     span_begin_at(device, stream,
                   (WorkSpan){COST_UNSAID, "activations of block", activations->first + layer});
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
@@ -98,7 +123,9 @@ const BlockBuffers *activations_begin_forward(const Activations *activations, in
     if (!keeps || layer < 0)
         return &activations->slots[0].block;
     ActivationSlot *slot = slot_of(activations, layer);
-    if (activations->offloaded && layer >= activations->slot_count)
+    if (shares_ring(&activations->settings)
+            ? layer < activations->offloaded
+            : activations->offloaded && layer >= activations->ring_size)
         activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->left);
     return &slot->block;
 }
@@ -112,6 +139,9 @@ void activations_end_forward(const Activations *activations, int layer, bool kee
 const BlockBuffers *activations_begin_backward(const Activations *activations, int layer) {
     layer -= activations->first;
     ActivationSlot *slot = slot_of(activations, layer);
+    if (is_beside_ring(activations, layer))
+        for (int below = layer - 1; below >= max64(layer - activations->ring_size, 0); below--)
+            move(activations, below, COPY_TO_DEVICE);
     if (layer < activations->offloaded)
         activations->device->backend->wait(activations->device, STREAM_COMPUTE, slot->returned);
     return &slot->block;
@@ -119,6 +149,7 @@ const BlockBuffers *activations_begin_backward(const Activations *activations, i
 
 void activations_end_backward(const Activations *activations, int layer) {
     layer -= activations->first;
-    if (activations->offloaded && layer >= activations->slot_count)
-        move(activations, layer - activations->slot_count, COPY_TO_DEVICE);
+    if (activations->offloaded && layer >= activations->ring_size &&
+        !is_beside_ring(activations, layer))
+        move(activations, layer - activations->ring_size, COPY_TO_DEVICE);
 }

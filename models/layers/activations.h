@@ -3,7 +3,8 @@
  * Activation checkpointing decides which of them each block keeps; the others exist once, for all
  * blocks and passes, and are computed again. With offload, only the last few blocks' kept buffers
  * stay on the device, in a ring: the rest go to pinned host memory on STREAM_DOWNLOAD and come back
- * on STREAM_UPLOAD.
+ * on STREAM_UPLOAD. Where several passes are in flight they share that ring, and each keeps only
+ * its last block on the device, so that its backward pass can start at once.
  */
 #pragma once
 
@@ -103,6 +104,7 @@ typedef struct {
 
 typedef struct {
     int layers; /* the most that keep anything in one pass */
+    int passes; /* in flight at once */
     int64_t bytes[SAVED_COUNT];
     Recompute recompute;
     bool training; /* false keeps nothing */
@@ -117,14 +119,15 @@ typedef struct {
 typedef struct {
     Device *device;
     ActivationSettings settings;
-    ActivationSlot *slots;
+    ActivationSlot *slots; /* its own */
+    ActivationSlot *ring;  /* those or, if it is shared, the first pass's after its first */
     BlockBuffers *on_host; /* by layer from the first, for those that leave the device */
-    int slot_count;
+    int ring_size;
     int first, offloaded; /* of the layers that are assigned */
     Event *computed;
 } Activations;
 
-/* The buffers that are not kept are those of `shared`, unless that is NULL. */
+/* The buffers that are not kept are those of `shared`, the first pass, unless that is NULL. */
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
                          const Activations *shared, Arena *arena);
 void activations_free(Activations *activations);

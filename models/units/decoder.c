@@ -38,7 +38,7 @@ void decoder_cut(Decoder *decoder, const Stages *stages) {
         int layer = stages_at(stages, stage).first - block_unit(0);
         *(layer < decoder->layers ? &decoder->blocks[layer].after_cut : &decoder->head.after_cut) =
             true;
-        decoder->embedding.after_head = false;
+        decoder->embedding.tied = decoder->head.tied = false;
     }
 }
 

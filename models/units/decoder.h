@@ -17,7 +17,8 @@ void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *me
                      TensorTable *table);
 void decoder_free(Decoder *decoder);
 
-/* Tells the units where a pipeline cuts them apart. */
+/* Tells the units where a pipeline cuts them apart. A tied head then finds its matrix, a copy, in
+ * its own unit. */
 void decoder_cut(Decoder *decoder, const Stages *stages);
 
 /* The layers that one of the loans of keys and values spans. Without such a loan, it is all 0. */

@@ -30,7 +30,7 @@ Embedding embedding_declare(const Declaration *at) {
                                                                : config->embedding_factor,
                            .rounds_factor = config->embedding_by_root,
                            .dropout = config->embedding_dropout,
-                           .after_head = config->tied};
+                           .tied = config->tied};
     embedding.layer_inputs = layer_inputs_declare(at);
     embedding.token_rows = token_rows_declare(at, words, config->lora.embedding_rows);
     return embedding;
@@ -83,7 +83,7 @@ static LookupRows rows_of(const Embedding *embedding, const Pass *pass, int64_t 
 static void token_rows_backward(const Embedding *embedding, Params params, const Pass *pass,
                                 const void *d_out) {
     const TokenRows *rows = &embedding->token_rows;
-    if (embedding->after_head)
+    if (embedding->tied)
         params_accumulate(&params);
     Gradient all = token_rows_open_gradient(rows, &params, pass);
     for (int i = 0; all.data && i < token_run_count(rows); i++) {
@@ -105,7 +105,7 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
         layer_inputs_backward(inputs, params, pass, d_hidden);
     }
     Gradient d_words = params_gradient(params, embedding->words);
-    if (!embedding->after_head)
+    if (!embedding->tied)
         zero_rows(pass, d_words, pass->hidden, 0, embedding->part.share);
     zero_rows(pass, params_gradient(params, embedding->positions), pass->hidden,
               pass->batch.seq_len, embedding->max_positions);

@@ -17,7 +17,7 @@ typedef struct {
     double factor;      /* 0 for none */
     bool rounds_factor; /* to the type of the weights, as transformers does for Gemma */
     double dropout;
-    bool after_head; /* a tied head on this rank writes the words' gradient first */
+    bool tied; /* a tied head on this rank writes the words' gradient first */
 } Embedding;
 
 /* A matrix with a row for each token of the vocabulary, to be declared. */

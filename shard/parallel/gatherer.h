@@ -1,34 +1,44 @@
 /* FSDP's all-gather: a parameter group's whole weights, for one unit at a time.
  *
  * Gathers run on STREAM_GATHER, ahead of compute, into a small ring of block-sized buffers; the
- * embedding and the head have their own. Weights that are still in their buffer are not gathered
- * again. Without sharding there are no buffers and no copies: the state is used where it lies.
+ * embedding and the head have their own. Weights that are still in a buffer are not gathered again.
+ * Without sharding there are no buffers and no copies: the state is used where it lies.
  */
 #pragma once
 
 #include "shard/parallel/state.h"
 
-/* Which units are gathered ahead of the one in use. */
-typedef enum { TOWARD_EMBEDDING = -1, NO_PREFETCH = 0, TOWARD_HEAD = 1 } Prefetch;
+enum { NO_UNIT = -1, GATHER_WINDOW = 3 };
 
-enum { NO_UNIT = -1 };
+/* The unit in use, and then those that are gathered ahead of it, or NO_UNIT. */
+typedef struct {
+    int units[GATHER_WINDOW];
+} GatherWindow;
+
+/* Units in the order of their use: `count` of them from `unit` on, `step` apart. */
+typedef struct {
+    int unit, step, count;
+} UnitWalk;
+
+/* Gives its first unit, or NO_UNIT, and moves on. */
+int unit_walk_take(UnitWalk *walk);
+/* At the start of a walk that `next` follows. */
+GatherWindow unit_walk_window(UnitWalk walk, UnitWalk next);
 
 typedef struct {
     void *data;
-    int unit; /* whose weights are there or on their way; NO_UNIT for none */
     Event *arrived;
 } GatherSlot;
 
 typedef struct {
-    bool reshard;      /* without it every block has a buffer, and is gathered once a step */
-    int backward_ends; /* the lowest unit that a backward pass reaches */
+    bool reshard; /* without it every block has a buffer, and is gathered once a step */
 } GatherSettings;
 
 typedef struct {
     const State *state;
-    int backward_ends;
-    GatherSlot *slots; /* the embedding, the head, then the ring */
     int ring;
+    GatherSlot *slots; /* as layout_home() numbers them */
+    int *there;        /* by slot, the unit whose weights are there or on their way, or NO_UNIT */
     Event *computed;
 } Gatherer;
 
@@ -36,12 +46,13 @@ void gatherer_lay_out(Gatherer *gatherer, const State *state, GatherSettings set
                       Arena *arena);
 void gatherer_free(Gatherer *gatherer);
 
-/* The unit's weights, for work queued on STREAM_COMPUTE from now until the next call for a block.
- */
-const void *gatherer_get(Gatherer *gatherer, int unit, Prefetch prefetch);
+/* The first unit's weights, for work queued on STREAM_COMPUTE from now until the next call for a
+ * block. */
+const void *gatherer_get(Gatherer *gatherer, const GatherWindow *window);
 
 /* Forgets all gathered weights, once the optimizer has been queued. */
 void gatherer_invalidate(Gatherer *gatherer);
 
-/* What this rank sends in a step. */
-int64_t gatherer_planned_bytes(const Gatherer *gatherer, int64_t micro_batches);
+/* What this rank sends in a step in which gatherer_get() is given those windows. */
+int64_t gatherer_planned_bytes(const Gatherer *gatherer, const GatherWindow *windows,
+                               int64_t count);

@@ -10,7 +10,8 @@ enum { ALIGNMENT = 128, NF4_ALIGNMENT = 64 * NF4_BLOCK };
 Sharding expert_sharding(const Mesh *mesh) {
     if (mesh->experts == mesh->size[AXIS_TENSOR])
         return DATA_PARALLEL_SHARDING;
-    return (Sharding){GROUP_EXPERT_GATHER, GROUP_EXPERT_REDUCE, GROUP_REPLICATE, false};
+    return (Sharding){
+        .gather = GROUP_EXPERT_GATHER, .reduce = GROUP_EXPERT_REDUCE, .replicate = GROUP_REPLICATE};
 }
 
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh) {
@@ -80,8 +81,36 @@ static void add_piece(Layout *layout, int tensor, const Unit *unit) {
                     unit->offset + first - shard_start};
 }
 
-void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,
-                  bool nf4, Layout *layout) {
+/* A unit's tensors in the table, from `first` to below `end`. */
+typedef struct {
+    int first, end;
+} TensorRange;
+
+static void add_unit(Layout *layout, int group, bool nf4, TensorRange tensors, Unit *unit) {
+    int64_t used = 0;
+    for (int tensor = tensors.first; tensor < tensors.end; tensor++)
+        if (layout->table->tensors[tensor].group == group)
+            used = place(layout, tensor, nf4, used);
+    unit->shard_size = round_up(divide_up(used, layout->shards), nf4 ? NF4_ALIGNMENT : ALIGNMENT);
+    unit->size = unit->shard_size * layout->shards;
+    unit->offset = layout->size;
+    layout->size += unit->shard_size;
+    unit->first_piece = layout->piece_count;
+    for (int tensor = tensors.first; tensor < tensors.end; tensor++)
+        add_piece(layout, tensor, unit);
+    unit->end_piece = layout->piece_count;
+}
+
+static void multiply_copies(Layout *layout, int copies, int copy) {
+    layout->copy = layout->copy * copies + copy;
+    layout->copies *= copies;
+}
+
+void layout_build(LayoutScope scope, int group, Sharding sharding, bool nf4, Layout *layout) {
+    const TensorTable *table = scope.table;
+    const Mesh *mesh = scope.mesh;
+    int rank = mesh->place[AXIS_PIPELINE];
+    bool copies_tied = sharding.tied && stages_holds(scope.stages, rank, head_unit(table));
     *layout = (Layout){.table = table,
                        .mesh = mesh,
                        .sharding = sharding,
@@ -93,27 +122,23 @@ void layout_build(const TensorTable *table, int group, const Mesh *mesh, Shardin
                        .units = NEW(Unit, table->units),
                        .pieces = NEW(Piece, table->count)};
     if (sharding.stays_gathered) {
-        layout->copy = layout->copy * layout->shards + layout->shard;
-        layout->copies *= layout->shards;
+        multiply_copies(layout, layout->shards, layout->shard);
         layout->shard = 0;
         layout->shards = 1;
     }
-    for (int index = 0, end = 0; index < table->units; index++) {
-        int first = end;
-        int64_t used = 0;
-        for (; end < table->count && table->tensors[end].unit == index; end++)
-            if (table->tensors[end].group == group)
-                used = place(layout, end, nf4, used);
-        Unit *unit = &layout->units[index];
-        unit->shard_size =
-            round_up(divide_up(used, layout->shards), nf4 ? NF4_ALIGNMENT : ALIGNMENT);
-        unit->size = unit->shard_size * layout->shards;
-        unit->offset = layout->size;
-        layout->size += unit->shard_size;
-        unit->first_piece = layout->piece_count;
-        for (int tensor = first; tensor < end; tensor++)
-            add_piece(layout, tensor, unit);
-        unit->end_piece = layout->piece_count;
+    if (sharding.tied)
+        multiply_copies(layout, 2, copies_tied);
+    TensorRange tensors = {0, 0};
+    for (int unit = 0; unit < table->units; unit++) {
+        tensors.first = tensors.end;
+        while (tensors.end < table->count && table->tensors[tensors.end].unit == unit)
+            tensors.end++;
+        bool holds = stages_holds(scope.stages, rank, unit);
+        if (holds && is_block_unit(table, unit))
+            layout->units[unit].ordinal = layout->blocks++;
+        if (copies_tied ? unit == EMBEDDING_UNIT : holds)
+            add_unit(layout, group, nf4, tensors,
+                     &layout->units[copies_tied ? head_unit(table) : unit]);
     }
 }
 
@@ -124,10 +149,19 @@ void layout_free(Layout *layout) {
     *layout = (Layout){0};
 }
 
-int64_t layout_largest_block(const Layout *layout) {
+int layout_home(const Layout *layout, int ring, int unit) {
+    if (is_block_unit(layout->table, unit))
+        return OUTER_BUFFERS + layout->units[unit].ordinal % (int)max64(ring, 1);
+    return unit == EMBEDDING_UNIT ? EMBEDDING_BUFFER : HEAD_BUFFER;
+}
+
+int64_t layout_buffer_size(const Layout *layout, int ring, int buffer) {
+    bool holds_any = buffer >= OUTER_BUFFERS && ring < layout->blocks;
     int64_t size = 0;
-    for (int unit = block_unit(0); unit < head_unit(layout->table); unit++)
-        size = max64(size, layout->units[unit].size);
+    for (int unit = 0; unit < layout->table->units; unit++)
+        if (holds_any ? is_block_unit(layout->table, unit)
+                      : layout_home(layout, ring, unit) == buffer)
+            size = max64(size, layout->units[unit].size);
     return size;
 }
 

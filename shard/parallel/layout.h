@@ -3,11 +3,16 @@
  * A unit's tensors, after the tensor-parallel split, lie in one flat buffer at the same offsets on
  * every tensor rank, each matmul's operand on a 256-byte boundary. The buffer is padded to equal
  * shards, and a rank's shards of all units, end to end, are its state. Offsets count elements.
+ *
+ * The units of other pipeline ranks' stages are empty. Where a pipeline parts a tied head from the
+ * embedding, the tensors that both use are a group of their own, which the head's rank has a copy
+ * of, in the head's unit.
  */
 #pragma once
 
 #include "kernels/operations/operations.h"
 #include "shard/parallel/mesh.h"
+#include "shard/parallel/stages.h"
 #include "shard/parallel/tensor_table.h"
 
 /* NF4's blocks run over the whole logical tensor, so that no mesh changes a value. A rank holds the
@@ -31,6 +36,7 @@ typedef struct {
     int64_t size, shard_size;
     int64_t offset; /* of its shard in the state */
     int first_piece, end_piece;
+    int ordinal; /* of a block among this rank's */
 } Unit;
 
 /* The part of one tensor that falls in this rank's shard. */
@@ -44,9 +50,11 @@ typedef struct {
 typedef struct {
     Group gather, reduce, replicate;
     bool stays_gathered; /* each rank holds every shard; only for what is frozen */
+    bool tied;           /* a pipeline's first and last ranks each hold a copy */
 } Sharding;
 
-#define DATA_PARALLEL_SHARDING ((Sharding){GROUP_GATHER, GROUP_REDUCE, GROUP_REPLICATE, false})
+#define DATA_PARALLEL_SHARDING                                                                     \
+    ((Sharding){.gather = GROUP_GATHER, .reduce = GROUP_REDUCE, .replicate = GROUP_REPLICATE})
 /* Of the tensors that are split by expert. */
 Sharding expert_sharding(const Mesh *mesh);
 
@@ -55,8 +63,9 @@ typedef struct {
     const Mesh *mesh;
     Sharding sharding;
     int shards, shard, copies, copy; /* how many there are of each, and which is this rank's */
-    Placement *placements;           /* by tensor; zeros for those of other groups */
+    Placement *placements;           /* by tensor; zeros for those of other groups and stages */
     Unit *units;
+    int blocks;    /* in this rank's stages */
     Piece *pieces; /* in state order */
     int piece_count;
     int64_t size; /* of the state, padding included */
@@ -65,11 +74,23 @@ typedef struct {
 /* This rank's part of a tensor along the tensor axis or in the expert group, with no offset yet. */
 Placement tensor_place(const Tensor *tensor, const Mesh *mesh);
 
-void layout_build(const TensorTable *table, int group, const Mesh *mesh, Sharding sharding,
-                  bool nf4, Layout *layout);
+/* What a parameter group is a part of. */
+typedef struct {
+    const TensorTable *table;
+    const Mesh *mesh;
+    const Stages *stages;
+} LayoutScope;
+
+void layout_build(LayoutScope scope, int group, Sharding sharding, bool nf4, Layout *layout);
 void layout_free(Layout *layout);
-/* The size of a buffer that holds any block whole. */
-int64_t layout_largest_block(const Layout *layout);
+
+/* Buffers for whole units are numbered alike wherever they are used: the embedding's, the head's,
+ * and then a ring of at most `blocks`, in which this rank's blocks take turns. */
+enum { EMBEDDING_BUFFER, HEAD_BUFFER, OUTER_BUFFERS };
+
+int layout_home(const Layout *layout, int ring, int unit);
+/* A buffer of a ring that is shorter than the blocks holds any of them. */
+int64_t layout_buffer_size(const Layout *layout, int ring, int buffer);
 
 /* Of the ranks that hold the same values, true on one, so that a sum counts each value once. */
 bool piece_is_counted(const Layout *layout, const Piece *piece);

@@ -1,24 +1,24 @@
 #include "shard/parallel/param_group.h"
 
-void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, const TensorTable *table,
-                         int index, const Mesh *mesh, Arena *arena) {
-    layout_build(table, index, mesh, spec->sharding, spec->state.storage == STORAGE_NF4,
-                 &group->layout);
+void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, LayoutScope scope,
+                         int index, Arena *arena) {
+    layout_build(scope, index, spec->sharding, spec->state.storage == STORAGE_NF4, &group->layout);
     state_lay_out(&group->state, &group->layout, &spec->state, arena);
     gatherer_lay_out(&group->gatherer, &group->state, spec->gather, arena);
     if (spec->state.trainable)
-        reducer_lay_out(&group->reducer, &group->state, arena);
+        reducer_lay_out(&group->reducer, &group->state, spec->reduces_once, arena);
 }
 
 void param_group_free(ParamGroup *group) {
     gatherer_free(&group->gatherer);
+    reducer_free(&group->reducer);
     layout_free(&group->layout);
 }
 
-void param_group_plan_traffic(const ParamGroup *group, int64_t micro_batches, Traffic *traffic) {
+void param_group_plan_traffic(const ParamGroup *group, const GroupUse *use, Traffic *traffic) {
     traffic->bytes[mesh_group_traffic(group->layout.sharding.gather)] +=
-        gatherer_planned_bytes(&group->gatherer, micro_batches);
+        gatherer_planned_bytes(&group->gatherer, use->windows, use->window_count);
     for (Group over = 0; over < GROUP_WORLD && group->state.settings.trainable; over++)
         traffic->bytes[mesh_group_traffic(over)] +=
-            reducer_planned_bytes(&group->reducer, over, micro_batches);
+            reducer_planned_bytes(&group->reducer, over, use->micro_batches);
 }

@@ -5,12 +5,13 @@
 #include "shard/parallel/gatherer.h"
 #include "shard/parallel/reducer.h"
 
-enum { MAX_PARAM_GROUPS = 12 };
+enum { MAX_PARAM_GROUPS = 14 };
 
 typedef struct {
     StateSettings state; /* whether it trains, its types, and its optimizer's slots */
     Sharding sharding;
     GatherSettings gather;
+    bool reduces_once; /* as reducer_lay_out() takes it */
 } ParamGroupSpec;
 
 /* It holds pointers into itself, so it stays where it was laid out. */
@@ -22,9 +23,16 @@ typedef struct {
 } ParamGroup;
 
 /* Takes the table's tensors whose `group` is `index`. */
-void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, const TensorTable *table,
-                         int index, const Mesh *mesh, Arena *arena);
+void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, LayoutScope scope,
+                         int index, Arena *arena);
 void param_group_free(ParamGroup *group);
 
-/* Adds what this rank sends for the group in a training step. */
-void param_group_plan_traffic(const ParamGroup *group, int64_t micro_batches, Traffic *traffic);
+/* What a training step asks of a group. */
+typedef struct {
+    int64_t micro_batches;
+    const GatherWindow *windows; /* of its gathers, in order */
+    int64_t window_count;
+} GroupUse;
+
+/* Adds what this rank sends for the group in such a step. */
+void param_group_plan_traffic(const ParamGroup *group, const GroupUse *use, Traffic *traffic);

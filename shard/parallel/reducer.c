@@ -1,6 +1,11 @@
 #include "shard/parallel/reducer.h"
 
+#include <stdlib.h>
+
+#include "base/memory.h"
 #include "kernels/span.h"
+
+enum { REDUCER_RING = 2 };
 
 static DType dtype_of(const Reducer *reducer) {
     return reducer->state->settings.gradient_dtype;
@@ -11,38 +16,41 @@ static bool is_buffered(const Reducer *reducer) {
     return reducer->state->layout->shards > 1 || dtype_of(reducer) == DTYPE_BF16;
 }
 
-static bool is_block(const Reducer *reducer, int unit) {
-    return is_block_unit(reducer->state->layout->table, unit);
-}
-
 /* Whether the unit's gradients leave their buffer after every micro-batch. */
 static bool is_eager(const Reducer *reducer, int unit) {
-    return is_buffered(reducer) && (is_block(reducer, unit) || dtype_of(reducer) == DTYPE_BF16);
+    bool takes_turns = !reducer->once && is_block_unit(reducer->state->layout->table, unit);
+    return is_buffered(reducer) && (takes_turns || dtype_of(reducer) == DTYPE_BF16);
 }
 
 static ReduceSlot *slot_of(Reducer *reducer, int unit) {
-    return &reducer
-                ->slots[is_block(reducer, unit) ? 2 + unit % REDUCER_RING : unit != EMBEDDING_UNIT];
+    return &reducer->slots[layout_home(reducer->state->layout, reducer->ring, unit)];
 }
 
 static void *in_state(const Reducer *reducer, int64_t offset) {
     return dtype_at(dtype_of(reducer), reducer->state->gradients, offset);
 }
 
-void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena) {
+void reducer_lay_out(Reducer *reducer, const State *state, bool once, Arena *arena) {
+    const Layout *layout = state->layout;
     *reducer = (Reducer){.state = state,
+                         .once = once && state->settings.gradient_dtype == DTYPE_F32,
                          .computed = arena_event(arena, false),
                          .finished = arena_event(arena, false)};
-    const Layout *layout = state->layout;
-    for (int unit = 0; unit < layout->table->units && is_buffered(reducer); unit++) {
-        if (unit >= block_unit(REDUCER_RING) && is_block(reducer, unit))
-            continue;
-        int64_t size =
-            is_block(reducer, unit) ? layout_largest_block(layout) : layout->units[unit].size;
-        *slot_of(reducer, unit) = (ReduceSlot){arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED,
-                                                          size * dtype_size(dtype_of(reducer))),
-                                               arena_event(arena, false)};
+    if (!is_buffered(reducer))
+        return;
+    reducer->ring = reducer->once ? layout->blocks : (int)min64(REDUCER_RING, layout->blocks);
+    reducer->slots = NEW(ReduceSlot, OUTER_BUFFERS + reducer->ring);
+    for (int slot = 0; slot < OUTER_BUFFERS + reducer->ring; slot++) {
+        int64_t bytes =
+            layout_buffer_size(layout, reducer->ring, slot) * dtype_size(dtype_of(reducer));
+        reducer->slots[slot] = (ReduceSlot){
+            arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, bytes), arena_event(arena, false)};
     }
+}
+
+void reducer_free(Reducer *reducer) {
+    free(reducer->slots);
+    *reducer = (Reducer){0};
 }
 
 GradientTarget reducer_open(Reducer *reducer, int unit, Accumulation accumulation) {
@@ -116,11 +124,20 @@ void reducer_close(Reducer *reducer, int unit, Accumulation accumulation) {
                               in_state(reducer, layout->units[unit].offset));
 }
 
-/* The tensor ranks that hold the same piece, or GROUP_COUNT if no other does. */
-static Group replica_group(const Layout *layout, const Piece *piece) {
-    if (layout->placements[piece->tensor].replicas == 1)
-        return GROUP_COUNT;
-    return layout->table->tensors[piece->tensor].by_kv_head ? GROUP_KV : GROUP_TENSOR;
+/* Whether the ranks of a group along the tensor or the pipeline axis all hold the piece. */
+static bool is_shared(const Layout *layout, const Piece *piece, Group group) {
+    if (group == GROUP_TIED)
+        return layout->sharding.tied;
+    return layout->placements[piece->tensor].replicas > 1 &&
+           group == (layout->table->tensors[piece->tensor].by_kv_head ? GROUP_KV : GROUP_TENSOR);
+}
+
+static void sum_shared(const Reducer *reducer, Group group) {
+    const Layout *layout = reducer->state->layout;
+    for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)
+        if (is_shared(layout, piece, group))
+            collective_all_reduce(layout->mesh->groups[group], dtype_of(reducer),
+                                  piece->region.count, in_state(reducer, piece->offset));
 }
 
 void reducer_finish(Reducer *reducer) {
@@ -132,13 +149,9 @@ void reducer_finish(Reducer *reducer) {
         device->backend->wait(device, STREAM_COMPUTE, reducer->finished);
         span_end(device);
     }
-    for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count;
-         piece++) {
-        Group group = replica_group(layout, piece);
-        if (group != GROUP_COUNT)
-            collective_all_reduce(layout->mesh->groups[group], dtype_of(reducer),
-                                  piece->region.count, in_state(reducer, piece->offset));
-    }
+    sum_shared(reducer, GROUP_TENSOR);
+    sum_shared(reducer, GROUP_KV);
+    sum_shared(reducer, GROUP_TIED);
 }
 
 int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro_batches) {
@@ -153,7 +166,7 @@ int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro
             elements += 2 * divide_up(size, ranks);
     }
     for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)
-        if (replica_group(layout, piece) == group)
+        if (is_shared(layout, piece, group))
             elements += 2 * divide_up(piece->region.count, ranks);
     return (ranks - 1) * elements * dtype_size(dtype_of(reducer));
 }

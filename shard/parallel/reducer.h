@@ -3,15 +3,13 @@
  *
  * Reductions trail compute on STREAM_REDUCE. A block's gradients are reduce-scattered and added to
  * the shard after every micro-batch. The embedding and the head have buffers of their own, and in
- * fp32 add up there until the last one. Data replicas are summed unit by unit during the last
- * micro-batch, and tensor replicas at the very end, so that their bits agree. In fp32 without
- * sharding, the backward pass adds straight into the state.
+ * fp32 add up there until the last one; with `once`, so does every block. Data replicas are summed
+ * unit by unit during the last micro-batch, and tensor replicas and tied copies at the very end, so
+ * that their bits agree. In fp32 without sharding, the backward pass adds straight into the state.
  */
 #pragma once
 
 #include "shard/parallel/state.h"
-
-enum { REDUCER_RING = 2 };
 
 typedef struct {
     void *data;
@@ -20,7 +18,9 @@ typedef struct {
 
 typedef struct {
     const State *state;
-    ReduceSlot slots[2 + REDUCER_RING]; /* the embedding, the head, then the ring */
+    bool once;
+    int ring;
+    ReduceSlot *slots; /* as layout_home() numbers them */
     Event *computed, *finished;
 } Reducer;
 
@@ -36,7 +36,9 @@ typedef struct {
     bool accumulate; /* add to what is there, rather than overwrite it */
 } GradientTarget;
 
-void reducer_lay_out(Reducer *reducer, const State *state, Arena *arena);
+/* Gradients in bf16 ignore `once`, since only the sum in the shard is rounded stochastically. */
+void reducer_lay_out(Reducer *reducer, const State *state, bool once, Arena *arena);
+void reducer_free(Reducer *reducer);
 
 /* Between these two, work on STREAM_COMPUTE writes the unit's gradients. */
 GradientTarget reducer_open(Reducer *reducer, int unit, Accumulation accumulation);

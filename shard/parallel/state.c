@@ -127,6 +127,8 @@ static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource so
 
 /* The slots of one chunk follow each other, which keeps the threads' shares equal. */
 Status state_fill(State *state, StateFill fill, StateSource source, void *context) {
+    if (state->layout->size == 0)
+        return OK;
     TRY(clear(state));
     const Layout *layout = state->layout;
     Chunk *chunks = NEW(Chunk, state->settings.threads);

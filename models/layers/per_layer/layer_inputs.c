@@ -33,18 +33,22 @@ LayerInputs layer_inputs_declare(const Declaration *at) {
     return inputs;
 }
 
-void layer_inputs_lay_out_pass(const LayerInputs *inputs, int64_t own, Pass *pass, Arena *arena) {
-    int64_t column = own * dtype_size(pass->dtype);
+void layer_inputs_lay_out_pass(const LayerInputs *inputs, const LayerInputsUse *use, Pass *pass,
+                               Arena *arena) {
+    int64_t column = use->own * dtype_size(use->dtype);
     pass->layer_inputs = activations_take(arena, column * width_of(inputs));
+    if (!use->makes)
+        return;
     pass->layer_projected = activations_take(arena, column * width_of(inputs));
     pass->embedded = activations_take(arena, column * inputs->projection.in);
 }
 
-void layer_inputs_lay_out_scratch(const LayerInputs *inputs, int64_t own, int tensor_ranks,
-                                  DType dtype, bool backward, Scratch *scratch, Arena *arena) {
-    int64_t own_bytes = own * width_of(inputs) * dtype_size(dtype);
-    scratch->layer_exchange = activations_take(arena, tensor_ranks * own_bytes);
-    scratch->d_layer_inputs = activations_take(arena, backward ? own_bytes : 0);
+void layer_inputs_lay_out_scratch(const LayerInputs *inputs, const LayerInputsUse *use,
+                                  Scratch *scratch, Arena *arena) {
+    int64_t own_bytes = use->own * width_of(inputs) * dtype_size(use->dtype);
+    scratch->layer_exchange =
+        activations_take(arena, use->makes ? use->tensor_ranks * own_bytes : 0);
+    scratch->d_layer_inputs = activations_take(arena, use->backward ? own_bytes : 0);
 }
 
 static HeadNorm norm_of(const LayerInputs *inputs, const Params *params, const Pass *pass,

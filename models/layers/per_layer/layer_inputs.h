@@ -18,10 +18,20 @@ typedef struct {
 } LayerInputs;
 
 LayerInputs layer_inputs_declare(const Declaration *at);
-/* Adds its buffers to a pass, for `own` tokens of each of the tensor ranks, and to the scratch. */
-void layer_inputs_lay_out_pass(const LayerInputs *inputs, int64_t own, Pass *pass, Arena *arena);
-void layer_inputs_lay_out_scratch(const LayerInputs *inputs, int64_t own, int tensor_ranks,
-                                  DType dtype, bool backward, Scratch *scratch, Arena *arena);
+
+typedef struct {
+    DType dtype;
+    int64_t own; /* tokens of each of the tensor ranks */
+    int tensor_ranks;
+    bool makes; /* rather than only receives them from an earlier stage */
+    bool backward;
+} LayerInputsUse;
+
+/* Adds its buffers to a pass, and to the scratch. */
+void layer_inputs_lay_out_pass(const LayerInputs *inputs, const LayerInputsUse *use, Pass *pass,
+                               Arena *arena);
+void layer_inputs_lay_out_scratch(const LayerInputs *inputs, const LayerInputsUse *use,
+                                  Scratch *scratch, Arena *arena);
 
 /* From e, [own, hidden]. */
 void layer_inputs_forward(const LayerInputs *inputs, const Params *params, const Pass *pass,

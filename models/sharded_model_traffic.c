@@ -1,0 +1,185 @@
+/* What a model's rank sends in a training step, for the plan. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "models/cut.h"
+
+/* What one turn sends, as it is being added up. */
+typedef struct {
+    const ShardedModel *model;
+    const Mesh *mesh;
+    int64_t tokens; /* this context rank's, of a micro-batch at the full length */
+    Traffic traffic;
+} Tally;
+
+static int tensor_ranks(const Tally *tally) {
+    return tally->mesh->size[AXIS_TENSOR];
+}
+
+/* Of a column of this tensor rank's tokens. */
+static int64_t column_bytes(const Tally *tally) {
+    return divide_up(tally->tokens, tensor_ranks(tally)) * dtype_size(tally->model->settings.dtype);
+}
+
+static void add_exchanges(Tally *tally, int count, int64_t width) {
+    tally->traffic.bytes[AXIS_TENSOR] +=
+        column_bytes(tally) * width * count * (tensor_ranks(tally) - 1);
+}
+
+static void add_stream_exchanges(Tally *tally, int count) {
+    add_exchanges(tally, count, tally->model->config->hidden);
+}
+
+/* Per-layer inputs send their table's rows each way, and the stream's gradient once more. */
+static void add_embedding(Tally *tally, bool backward) {
+    int64_t inputs = tally->model->decoder.embedding.layer_inputs.projection.out;
+    add_stream_exchanges(tally, !backward || inputs);
+    add_exchanges(tally, 1, inputs);
+}
+
+/* It runs both ways in the backward turn. */
+static void add_head(Tally *tally) {
+    add_stream_exchanges(tally, 2 + !tally->model->decoder.head.after_cut);
+    tally->traffic.bytes[AXIS_TENSOR] +=
+        (tensor_ranks(tally) - 1) * tally->tokens * (int64_t)sizeof(LogitStatistics);
+}
+
+/* A router's counts go to the experts' ranks, and are all-reduced along the axes that split a
+ * sequence. */
+static void add_router(Tally *tally) {
+    const ExpertSpec *experts = &tally->model->config->experts;
+    int64_t counts =
+        experts->balance_coefficient > 0 ? tally->model->settings.rows * experts->count : 0;
+    for (Axis axis = AXIS_TENSOR; axis <= AXIS_CONTEXT; axis++) {
+        int ranks = tally->mesh->size[axis];
+        tally->traffic.bytes[axis] +=
+            2 * divide_up(counts, ranks) * (ranks - 1) * (int64_t)sizeof(float);
+    }
+    tally->traffic.bytes[TRAFFIC_EXPERTS] += (mesh_group_size(tally->mesh, GROUP_EXPERT) - 1) *
+                                             experts->count * (int64_t)sizeof(int32_t);
+}
+
+/* What each pass over a block sends, be it forward, forward again or backward. Rows go to their
+ * experts and back, with balanced routing. */
+static void add_passes(Tally *tally, const Block *block, int passes) {
+    const ModelConfig *config = tally->model->config;
+    int ranks = mesh_group_size(tally->mesh, GROUP_EXPERT);
+    int64_t share = column_bytes(tally) * config->experts.chosen * config->hidden / ranks;
+    tally->traffic.bytes[AXIS_TENSOR] +=
+        passes * block_sum_bytes(block, tally->tokens, tensor_ranks(tally));
+    if (block_has_experts(block))
+        tally->traffic.bytes[TRAFFIC_EXPERTS] += 2 * share * passes * (ranks - 1);
+}
+
+static void add_block_forward(Tally *tally, const Block *block) {
+    add_stream_exchanges(tally, block_forward_exchanges(block));
+    add_passes(tally, block, 1);
+    if (block_has_experts(block))
+        add_router(tally);
+}
+
+static void add_block_backward(Tally *tally, const Block *block, Recompute recompute) {
+    add_stream_exchanges(tally, block_exchanges(block, recompute) - block_forward_exchanges(block));
+    add_passes(tally, block, 1 + (recompute == RECOMPUTE_FULL));
+}
+
+static void add_message(Tally *tally, int unit, bool backward) {
+    tally->traffic.bytes[AXIS_PIPELINE] +=
+        cut_bytes(tally->model, unit, backward, tally->model->settings.seq_len);
+}
+
+static void add_forward(Tally *tally, int chunk) {
+    const ShardedModel *model = tally->model;
+    Stage stage = sharded_model_stage(model, chunk);
+    if (stage.first == EMBEDDING_UNIT)
+        add_embedding(tally, false);
+    for (int unit = stage.first; unit < stage.end; unit++)
+        if (is_block_unit(&model->table, unit))
+            add_block_forward(tally, &model->decoder.blocks[unit - block_unit(0)]);
+    if (stage.end < model->table.units)
+        add_message(tally, stage.end, false);
+}
+
+/* With `resident`, the last block's activations are still there. */
+static void add_backward(Tally *tally, int chunk, bool resident) {
+    const ShardedModel *model = tally->model;
+    Stage stage = sharded_model_stage(model, chunk);
+    LayerRange layers = sharded_model_backward_layers(model, chunk);
+    if (stage.end == model->table.units)
+        add_head(tally);
+    else
+        add_stream_exchanges(tally, cut_gathers(model, stage.end));
+    for (int i = 0; i < layers.count; i++)
+        add_block_backward(tally, &model->decoder.blocks[layers.first + i],
+                           resident && i == layers.count - 1 ? RECOMPUTE_NONE
+                                                             : model->settings.recompute);
+    if (stage.first != EMBEDDING_UNIT)
+        add_message(tally, stage.first, true);
+    else if (model->lowest_trained == EMBEDDING_UNIT)
+        add_embedding(tally, true);
+}
+
+Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident) {
+    const Mesh *mesh = model->parallel.mesh;
+    Tally tally = {.model = model,
+                   .mesh = mesh,
+                   .tokens =
+                       context_run(mesh, model->settings.rows * model->settings.seq_len).count};
+    if (turn.backward)
+        add_backward(&tally, turn.chunk, resident);
+    else
+        add_forward(&tally, turn.chunk);
+    return tally.traffic;
+}
+
+typedef enum { TURN_FORWARD, TURN_BACKWARD, TURN_RESIDENT, TURN_KINDS } TurnKind;
+
+static TurnKind kind_of(const Turn *turns, int64_t index) {
+    if (!turns[index].backward)
+        return TURN_FORWARD;
+    Turn before = turns[index - 1];
+    return !before.backward && before.pass == turns[index].pass &&
+                   before.chunk == turns[index].chunk
+               ? TURN_RESIDENT
+               : TURN_BACKWARD;
+}
+
+/* Gives the count of micro-batches. */
+static int64_t add_turns(const ShardedModel *model, const Turn *turns, int64_t count,
+                         Traffic *traffic) {
+    int64_t counts[MAX_STAGES][TURN_KINDS] = {0};
+    for (int64_t i = 0; i < count; i++)
+        counts[turns[i].chunk][kind_of(turns, i)]++;
+    for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++)
+        for (TurnKind kind = 0; kind < TURN_KINDS; kind++) {
+            Turn turn = {.chunk = chunk, .backward = kind != TURN_FORWARD};
+            Traffic each = sharded_model_turn_traffic(model, turn, kind == TURN_RESIDENT);
+            for (int i = 0; i < TRAFFIC_KINDS; i++)
+                traffic->bytes[i] += counts[chunk][kind] * each.bytes[i];
+        }
+    return counts[0][TURN_FORWARD];
+}
+
+/* Those of the gathers that the turns ask for, in order. The caller frees them. */
+static GatherWindow *list_windows(const ShardedModel *model, const Turn *turns, int64_t count,
+                                  int64_t *listed) {
+    GatherWindow *windows = NULL;
+    for (int64_t i = 0; i < count; i++) {
+        UnitWalk walk = sharded_model_walk(model, turns[i]);
+        UnitWalk next = sharded_model_walk(model, i + 1 < count ? turns[i + 1] : NO_TURN);
+        for (; walk.count > 0; unit_walk_take(&walk))
+            APPEND(windows, *listed) = unit_walk_window(walk, next);
+    }
+    return windows;
+}
+
+Traffic sharded_model_planned_traffic(const ShardedModel *model, const Turn *turns, int64_t count) {
+    Traffic traffic = {0};
+    GroupUse use = {.micro_batches = add_turns(model, turns, count, &traffic)};
+    GatherWindow *windows = list_windows(model, turns, count, &use.window_count);
+    use.windows = windows;
+    for (int i = 0; i < model->group_count; i++)
+        param_group_plan_traffic(&model->groups[i], &use, &traffic);
+    free(windows);
+    return traffic;
+}

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "bucket/request.h"
 #include "checkpoint/source_weights.h"
+#include "engine/run/planned_rate.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -56,6 +57,7 @@ Status run_open(Run *run, const TrainerConfig *planned, Failure *damage) {
     Job *job = run->job;
     Trainer *trainer = &run->trainer;
     int64_t step = run->progress->step;
+    TRY(planned_rate_find(job, planned, run->config->steps - step, &run->planned_rate));
     control_mark(job->control, step, "reserving memory");
     trainer_lay_out(trainer, planned, job->self->rank, job->device);
     TRY(trainer_prepare(trainer, job->control, step));

@@ -25,6 +25,7 @@ typedef struct {
     double launched;
 
     Deadline deadline; /* the caller may open it */
+    PlannedRate planned_rate;
     Trainer trainer;
     json_t *settings; /* as planned */
     struct {

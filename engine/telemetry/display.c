@@ -124,6 +124,12 @@ void display_summary(const Display *display, const RunFacts *facts, double initi
              (long long)sums->steps, sums->steps == 1 ? "" : "s", figure_count(sums->tokens).text,
              figure_seconds(sums->seconds).text, display->first_loss, display->last_loss);
     log_info("  speed: %s", speed_of(sums->tokens, sums->flops, sums->seconds, facts).text);
+    const PlannedRate *planned = &facts->planned;
+    if (planned->tokens_per_second > 0)
+        log_info("  planned: %.0f tokens/s, an estimate from %s", planned->tokens_per_second,
+                 planned->basis);
+    else
+        log_info("  planned: no estimate, because %s", planned->basis);
     Path shares = {""};
     for (Cost cost = 0; cost < COST_COUNT; cost++)
         if (cost_applies(cost, facts))

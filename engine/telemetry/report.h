@@ -62,6 +62,12 @@ typedef struct {
     double fixed, per_position;
 } TokenFlops;
 
+/* What the time model expects of a step at the full batch and length. */
+typedef struct {
+    double tokens_per_second; /* 0 where there is no estimate */
+    char basis[192];          /* what it is from, or why there is none */
+} PlannedRate;
+
 /* What holds for every step of a launch. */
 typedef struct {
     MetricsSettings wanted;
@@ -74,6 +80,7 @@ typedef struct {
     int64_t parameters; /* that train */
     int64_t device_bytes;
     double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */
+    PlannedRate planned;
 } RunFacts;
 
 typedef enum { VALUE_REAL, VALUE_WHOLE, VALUE_TRUTH } ValueType;

@@ -23,6 +23,13 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
     return settings->recompute == RECOMPUTE_NONE || !cheap;
 }
 
+int64_t activations_kept_bytes(const ActivationSettings *settings) {
+    int64_t bytes = 0;
+    for (int saved = 0; saved < SAVED_COUNT; saved++)
+        bytes += is_kept(settings, saved) ? settings->bytes[saved] : 0;
+    return bytes;
+}
+
 static bool shares_ring(const ActivationSettings *settings) {
     return settings->training && settings->horizon && settings->passes > 1 && settings->layers > 1;
 }
@@ -35,11 +42,14 @@ static int ring_size(const ActivationSettings *settings) {
                : settings->layers;
 }
 
+int activations_offloaded(const ActivationSettings *settings, int layers) {
+    int stay = shares_ring(settings) ? 1 : ring_size(settings);
+    return settings->training ? (int)max64(layers - stay, 0) : 0;
+}
+
 void activations_assign(Activations *activations, LayerRange layers) {
-    const ActivationSettings *settings = &activations->settings;
-    int stay = shares_ring(settings) ? 1 : activations->ring_size;
     activations->first = layers.first;
-    activations->offloaded = settings->training ? (int)max64(layers.count - stay, 0) : 0;
+    activations->offloaded = activations_offloaded(&activations->settings, layers.count);
 }
 
 static void take_buffers(Activations *activations, int slots, const ActivationSlot *first,

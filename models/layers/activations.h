@@ -131,6 +131,9 @@ typedef struct {
 void activations_lay_out(Activations *activations, const ActivationSettings *settings,
                          const Activations *shared, Arena *arena);
 void activations_free(Activations *activations);
+/* How many of a pass's layers leave the device, and the bytes of each. */
+int activations_offloaded(const ActivationSettings *settings, int layers);
+int64_t activations_kept_bytes(const ActivationSettings *settings);
 
 /* Names the layers that keep anything from now on: no backward pass reaches the ones below. */
 void activations_assign(Activations *activations, LayerRange layers);

@@ -16,8 +16,7 @@ static bool is_buffered(const Reducer *reducer) {
     return reducer->state->layout->shards > 1 || dtype_of(reducer) == DTYPE_BF16;
 }
 
-/* Whether the unit's gradients leave their buffer after every micro-batch. */
-static bool is_eager(const Reducer *reducer, int unit) {
+bool reducer_is_eager(const Reducer *reducer, int unit) {
     bool takes_turns = !reducer->once && is_block_unit(reducer->state->layout->table, unit);
     return is_buffered(reducer) && (takes_turns || dtype_of(reducer) == DTYPE_BF16);
 }
@@ -54,7 +53,7 @@ void reducer_free(Reducer *reducer) {
 }
 
 GradientTarget reducer_open(Reducer *reducer, int unit, Accumulation accumulation) {
-    bool accumulate = !accumulation.first && !is_eager(reducer, unit);
+    bool accumulate = !accumulation.first && !reducer_is_eager(reducer, unit);
     if (!is_buffered(reducer))
         return (GradientTarget){in_state(reducer, reducer->state->layout->units[unit].offset),
                                 accumulate};
@@ -95,7 +94,7 @@ static void empty_buffer(Reducer *reducer, int index, Accumulation accumulation)
     ReduceSlot *slot = slot_of(reducer, index);
     void *shard = in_state(reducer, unit->offset);
     void *part = dtype_at(dtype, slot->data, layout->shard * unit->shard_size);
-    bool add = is_eager(reducer, index) && !accumulation.first;
+    bool add = reducer_is_eager(reducer, index) && !accumulation.first;
 
     if (shards)
         collective_reduce_scatter(shards, dtype, unit->shard_size, slot->data, add ? part : shard);
@@ -111,7 +110,7 @@ void reducer_close(Reducer *reducer, int unit, Accumulation accumulation) {
     const Layout *layout = reducer->state->layout;
     Collective *replicas =
         accumulation.last ? layout->mesh->groups[layout->sharding.replicate] : NULL;
-    bool empties = is_buffered(reducer) && (accumulation.last || is_eager(reducer, unit));
+    bool empties = is_buffered(reducer) && (accumulation.last || reducer_is_eager(reducer, unit));
     if ((!empties && !replicas) || layout->units[unit].size == 0)
         return;
     Device *device = reducer->state->device;
@@ -161,7 +160,7 @@ int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro
     for (int unit = 0; unit < layout->table->units; unit++) {
         int64_t size = layout->units[unit].shard_size;
         if (group == layout->sharding.reduce)
-            elements += size * (is_eager(reducer, unit) ? micro_batches : 1);
+            elements += size * (reducer_is_eager(reducer, unit) ? micro_batches : 1);
         else if (group == layout->sharding.replicate)
             elements += 2 * divide_up(size, ranks);
     }

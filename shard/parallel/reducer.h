@@ -46,5 +46,7 @@ void reducer_close(Reducer *reducer, int unit, Accumulation accumulation);
 /* After this, STREAM_COMPUTE sees the step's gradient shards. */
 void reducer_finish(Reducer *reducer);
 
+/* Whether the unit's gradients leave their buffer after every micro-batch. */
+bool reducer_is_eager(const Reducer *reducer, int unit);
 /* What this rank sends in a step within a group. */
 int64_t reducer_planned_bytes(const Reducer *reducer, Group group, int64_t micro_batches);

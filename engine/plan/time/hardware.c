@@ -10,117 +10,51 @@
 #define MICRO 1e-6
 
 /* Latencies are those of NCCL's own model of a ring. */
-#define NVLINK(gigabytes)                                                                          \
-    { (gigabytes) * GIGA, 3.4 * MICRO }
-#define PCIE(gigabytes)                                                                            \
-    { (gigabytes) * GIGA, 5.7 * MICRO }
-#define NETWORK(gigabytes)                                                                         \
-    { (gigabytes) * GIGA, 14 * MICRO }
+#define NVLINK(gigabytes) .link = {(gigabytes)*GIGA, 3.4 * MICRO}
+#define PCIE_LINK(gigabytes) .link = {(gigabytes)*GIGA, 5.7 * MICRO}
+#define NETWORK(gigabytes) .network = {(gigabytes)*GIGA, 14 * MICRO}
+#define TO_HOST(gigabytes) .pcie_bandwidth = (gigabytes)*GIGA
+#define HOST(gpus, gpu_gib, host_gib)                                                              \
+    .host_ranks = (gpus), .device_bytes = (gpu_gib)*GIB, .host_bytes = (host_gib)*GIB
+#define MEMORY(terabytes) .memory = {(terabytes)*TERA, (terabytes)*TERA, (terabytes)*TERA}
 
-/* A row without a name has only its peak. The first pattern that matches counts. */
+/* `best` is the best rate that has been measured for a bf16 matmul. The shares of it are fitted to
+ * the H100, and taken to hold for every GPU. The delta rule's kernels do not use tensor cores. */
+#define TFLOPS(peak, best, f32)                                                                    \
+    .peak_flops = (peak)*TERA, .matmul_flops = 0.94 * (best)*TERA, .matmul_f32_flops = (f32)*TERA, \
+    .attention_flops = 0.785 * (best)*TERA, .attention_keys = 550,                                 \
+    .delta_flops = 0.25 * (f32)*TERA, .operation_seconds = 4 * MICRO, .overlaps = true
+
+/* docs/planning.md gives the sources. A row without a name has only its peak. The first pattern
+ * that matches counts. */
+/* clang-format off */
 static const Hardware table[] = {
     {.devices = "*MIG*"},
-    {.name = "h100",
-     .devices = "NVIDIA H100 80GB HBM3",
-     .device_bytes = 79 * GIB,
-     .host_bytes = 2048 * GIB,
-     .host_ranks = 8,
-     .peak_flops = 989 * TERA,
-     .matmul_flops = 700 * TERA,
-     .matmul_f32_flops = 50 * TERA,
-     .attention_flops = 620 * TERA,
-     .memory_bandwidth = 2.8 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = NVLINK(362),
-     .network = NETWORK(45),
-     .pcie_bandwidth = 55 * GIGA},
-    {.name = "h200",
-     .devices = "NVIDIA H200",
-     .device_bytes = 139 * GIB,
-     .host_bytes = 2048 * GIB,
-     .host_ranks = 8,
-     .peak_flops = 989 * TERA,
-     .matmul_flops = 700 * TERA,
-     .matmul_f32_flops = 50 * TERA,
-     .attention_flops = 620 * TERA,
-     .memory_bandwidth = 4.0 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = NVLINK(362),
-     .network = NETWORK(45),
-     .pcie_bandwidth = 55 * GIGA},
-    {.name = "a100",
-     .devices = "NVIDIA A100[- ]*",
-     .device_bytes = 79 * GIB,
-     .host_bytes = 1024 * GIB,
-     .host_ranks = 8,
-     .peak_flops = 312 * TERA,
-     .matmul_flops = 240 * TERA,
-     .matmul_f32_flops = 15 * TERA,
-     .attention_flops = 210 * TERA,
-     .memory_bandwidth = 1.7 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = NVLINK(235),
-     .network = NETWORK(22),
-     .pcie_bandwidth = 26 * GIGA},
-    {.name = "b200",
-     .devices = "NVIDIA B200",
-     .device_bytes = 178 * GIB,
-     .host_bytes = 2048 * GIB,
-     .host_ranks = 8,
-     .peak_flops = 2250 * TERA,
-     .matmul_flops = 1540 * TERA,
-     .matmul_f32_flops = 56 * TERA,
-     .attention_flops = 1360 * TERA,
-     .memory_bandwidth = 6.7 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = NVLINK(682),
-     .network = NETWORK(45),
-     .pcie_bandwidth = 55 * GIGA},
-    {.name = "l40s",
-     .devices = "NVIDIA L40S",
-     .device_bytes = 44 * GIB,
-     .host_bytes = 1024 * GIB,
-     .host_ranks = 8,
-     .peak_flops = 362 * TERA,
-     .matmul_flops = 200 * TERA,
-     .matmul_f32_flops = 45 * TERA,
-     .attention_flops = 180 * TERA,
-     .memory_bandwidth = 0.72 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = PCIE(12),
-     .network = NETWORK(6),
-     .pcie_bandwidth = 26 * GIGA},
-    {.name = "rtx4090",
-     .devices = "NVIDIA GeForce RTX 4090",
-     .device_bytes = 23 * GIB,
-     .host_bytes = 256 * GIB,
-     .host_ranks = 4,
-     .peak_flops = 165 * TERA,
-     .matmul_flops = 145 * TERA,
-     .matmul_f32_flops = 45 * TERA,
-     .attention_flops = 130 * TERA,
-     .memory_bandwidth = 0.84 * TERA,
-     .operation_seconds = 4 * MICRO,
-     .link = PCIE(8),
-     .network = NETWORK(0.3),
-     .pcie_bandwidth = 26 * GIGA},
+    {.name = "h100", .devices = "NVIDIA H100 80GB HBM3", HOST(8, 79, 2048),
+     TFLOPS(989, 795, 50), MEMORY(2.8), NVLINK(362), NETWORK(45), TO_HOST(55)},
+    {.name = "h200", .devices = "NVIDIA H200", HOST(8, 139, 2048),
+     TFLOPS(989, 795, 50), MEMORY(4.0), NVLINK(362), NETWORK(45), TO_HOST(55)},
+    {.name = "a100", .devices = "NVIDIA A100[- ]*", HOST(8, 79, 1024),
+     TFLOPS(312, 271, 15), MEMORY(1.7), NVLINK(235), NETWORK(22), TO_HOST(26)},
+    {.name = "b200", .devices = "NVIDIA B200", HOST(8, 178, 2048),
+     TFLOPS(2250, 1745, 56), MEMORY(6.7), NVLINK(682), NETWORK(45), TO_HOST(55)},
+    {.name = "l40s", .devices = "NVIDIA L40S", HOST(8, 44, 1024),
+     TFLOPS(362, 230, 45), MEMORY(0.72), PCIE_LINK(12), NETWORK(6), TO_HOST(26)},
+    {.name = "rtx4090", .devices = "NVIDIA GeForce RTX 4090", HOST(4, 23, 256),
+     TFLOPS(165, 155, 45), MEMORY(0.84), PCIE_LINK(8), NETWORK(0.3), TO_HOST(26)},
     {.devices = "NVIDIA RTX A6000", .peak_flops = 154.85 * TERA},
     {.devices = "NVIDIA H100 PCIe", .peak_flops = 756 * TERA},
     {.devices = "NVIDIA H100 NVL", .peak_flops = 835 * TERA},
     {.devices = "NVIDIA GH200 *", .peak_flops = 989 * TERA},
     {.devices = "NVIDIA GB200", .peak_flops = 2500 * TERA},
-    {.name = "cpu",
-     .devices = "",
-     .is_cpu = true,
-     .matmul_flops = 80 * GIGA,
-     .matmul_f32_flops = 80 * GIGA,
-     .attention_flops = 50 * GIGA,
-     .memory_bandwidth = 10 * GIGA,
-     .operation_seconds = 2 * MICRO,
-     .link = {1.5 * GIGA, 60 * MICRO},
-     .network = {1 * GIGA, 100 * MICRO},
-     .pcie_bandwidth = 5 * GIGA},
+    /* A core with AVX2. Its traffic takes the cores that compute. */
+    {.name = "cpu", .is_cpu = true,
+     .matmul_flops = 80 * GIGA, .matmul_f32_flops = 80 * GIGA,
+     .attention_flops = 70 * GIGA, .attention_keys = 40, .delta_flops = 40 * GIGA,
+     .memory = {10 * GIGA, 10 * GIGA, 15 * GIGA}, .operation_seconds = 2 * MICRO,
+     .link = {1.5 * GIGA, 60 * MICRO}, .network = {1 * GIGA, 100 * MICRO}, TO_HOST(5)},
 };
+/* clang-format on */
 
 const Hardware *hardware_find(const char *name) {
     for (int i = 0; i < COUNT_OF(table); i++)

@@ -22,16 +22,23 @@ typedef struct {
     int64_t host_bytes;   /* of a usual host, for all its ranks; 0 for the CPU */
     int host_ranks;       /* the GPUs of a usual host; 0 for the CPU */
 
-    double peak_flops;        /* dense bf16, by the data sheet; 0 for the CPU */
-    double matmul_flops;      /* of large bf16 matmuls */
-    double matmul_f32_flops;  /* and of fp32 ones */
-    double attention_flops;   /* of causal attention on long sequences */
-    double memory_bandwidth;  /* of operations that only pass over memory */
+    double peak_flops;       /* dense bf16, by the data sheet; 0 for the CPU */
+    double matmul_flops;     /* in bf16, beside the time of reading and writing the matrices */
+    double matmul_f32_flops; /* likewise in fp32 */
+    double attention_flops;  /* in bf16, on long sequences */
+    double attention_keys;   /* what a query costs beside the keys that it sees, in keys */
+    double delta_flops;      /* of the gated delta rule */
+    struct {
+        double operands;    /* of matmuls */
+        double activations; /* in operations that only pass over them */
+        double state;       /* in the optimizer */
+    } memory;
     double operation_seconds; /* that any operation takes, however small */
 
     LinkRate link;         /* between the ranks of a host */
     LinkRate network;      /* between hosts, for each rank's own adapter */
     double pcie_bandwidth; /* between the device and its host's memory */
+    bool overlaps;         /* traffic runs beside compute, and takes nothing from it */
 } Hardware;
 
 /* The row called `name`, or NULL. */

@@ -1,31 +1,141 @@
 #include "engine/plan/time/step_time.h"
 
-static double token_flops(const TrainerConfig *config) {
-    TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
-    return flops.fixed + flops.per_position * (double)config->seq_len;
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "engine/plan/time/stage_time.h"
+#include "engine/train/pipeline/playback.h"
+#include "engine/train/pipeline_config.h"
+
+/* A round has a micro-batch for each of the pipeline's ranks. After a few, each takes as long as
+ * the one before, so a step of more than these is extrapolated. */
+enum { SETTLING_ROUNDS = 3, PLAYED_ROUNDS = 8 };
+
+static int64_t micro_batches_of(const TrainerConfig *config) {
+    return divide_up(config->global_batch,
+                     config->strategy.micro_batch * trainer_data_ranks(config));
 }
 
-double step_time_lower_bound(const TrainerConfig *config, int node_ranks,
-                             const Hardware *hardware) {
-    (void)node_ranks;
-    const Strategy *strategy = &config->strategy;
-    int64_t rows = round_up(divide_up(config->global_batch, trainer_data_ranks(config)),
-                            strategy->micro_batch);
-    double ranks = (double)(strategy->tensor * strategy->context * strategy->pipeline);
-    return (double)(rows * config->seq_len) * token_flops(config) / ranks / hardware->matmul_flops;
+/* The caller frees them. */
+static StageTime *time_stages(const TrainerConfig *config, const Prices *prices,
+                              const Stages *stages) {
+    Trainer trainer;
+    stage_time_lay_out(&trainer, config);
+    StageTime *times = NEW(StageTime, stages_count(stages));
+    for (int stage = 0; stage < stages_count(stages); stage++)
+        times[stage] = stage_time(prices, &trainer.model, stages, stage);
+    trainer_free(&trainer);
+    return times;
+}
+
+typedef struct {
+    Seconds busy;
+    double end;
+} RankTime;
+
+typedef struct {
+    Pipeline pipeline;
+    const StageTime *stages;
+    bool overlaps;
+    RankTime *ranks;
+} Play;
+
+static ComputeSeconds time_compute(void *context, Compute compute) {
+    Play *play = context;
+    const StageTime *stage = &play->stages[compute_stage(&play->pipeline, compute)];
+    bool is_first = compute.direction == DIRECTION_FORWARD && compute.micro_batch == 0;
+    Seconds seconds = is_first ? stage->first_forward : stage->actions[compute.direction];
+    double message =
+        compute_sends(&play->pipeline, compute) ? stage->messages[compute.direction] : 0;
+    if (!play->overlaps) {
+        seconds.traffic += message;
+        message = 0;
+    }
+    seconds_add(&play->ranks[compute.rank].busy, seconds);
+    return (ComputeSeconds){seconds_total(seconds), message};
+}
+
+/* The caller frees them. */
+static RankTime *play_all(Play play) {
+    int count = play.pipeline.ranks;
+    RankSeconds *played = NEW(RankSeconds, count);
+    play.ranks = NEW(RankTime, count);
+    playback_run(&play.pipeline, time_compute, &play, played);
+    for (int rank = 0; rank < count; rank++)
+        play.ranks[rank].end = played[rank].end;
+    free(played);
+    return play.ranks;
+}
+
+static RankTime *play_or_extrapolate(Play play) {
+    int64_t round = play.pipeline.ranks, all = play.pipeline.micro_batches;
+    if (all <= PLAYED_ROUNDS * round)
+        return play_all(play);
+    play.pipeline.micro_batches = SETTLING_ROUNDS * round + all % round;
+    RankTime *before = play_all(play);
+    play.pipeline.micro_batches += round;
+    RankTime *ranks = play_all(play);
+    int64_t rounds_left = (all - play.pipeline.micro_batches) / round;
+    double more = (double)rounds_left;
+    for (RankTime *rank = ranks, *was = before; rank < ranks + round; rank++, was++) {
+        rank->busy.compute += more * (rank->busy.compute - was->busy.compute);
+        rank->busy.traffic += more * (rank->busy.traffic - was->busy.traffic);
+        rank->end += more * (rank->end - was->end);
+    }
+    free(before);
+    return ranks;
+}
+
+/* The gradient's norm makes all ranks wait for the last to have its gradients, and the next step
+ * needs every stage's update. Without a pipeline nothing is left over for a bubble. */
+static StepTime conclude(const Stages *stages, const StageTime *times, const RankTime *ranks,
+                         double norm) {
+    double summed = 0, longest_update = 0, meeting = norm + times[stages_count(stages) - 1].tied;
+    Seconds busiest = {0};
+    for (int rank = 0; rank < stages->ranks; rank++) {
+        Seconds update = {0}, busy = ranks[rank].busy;
+        double drain = 0;
+        for (int chunk = 0; chunk < stages->chunks; chunk++) {
+            seconds_add(&update, times[stages_index(stages, rank, chunk)].update);
+            drain += times[stages_index(stages, rank, chunk)].drain;
+        }
+        summed = fmax(summed, ranks[rank].end + drain);
+        longest_update = fmax(longest_update, seconds_total(update));
+        seconds_add(&busy, (Seconds){update.compute, update.traffic + drain + meeting});
+        if (seconds_total(busy) > seconds_total(busiest))
+            busiest = busy;
+    }
+    double idle = summed + meeting + longest_update - seconds_total(busiest);
+    StepTime time = {
+        busiest.compute, busiest.traffic, stages->ranks > 1 ? fmax(idle, 0) : 0, 0, 0, 0};
+    time.seconds = time.compute + time.traffic + time.bubble;
+    return time;
+}
+
+static double norm_seconds(const Prices *prices, int ranks) {
+    Mesh world = mesh_at((MeshShape){.size[AXIS_REPLICATE] = ranks}, 0);
+    double hops = ranks > 1 ? log2(ranks) / (ranks - 1) : 0; /* so few bytes go by a tree */
+    return 2 * hops * price_ring(prices, &world, GROUP_WORLD, 0);
+}
+
+double step_time_flops(const TrainerConfig *config) {
+    TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
+    return (double)(config->global_batch * config->seq_len) *
+           (flops.fixed + flops.per_position * (double)config->seq_len);
 }
 
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware) {
-    const Strategy *strategy = &config->strategy;
-    int64_t micro_batches = divide_up(divide_up(config->global_batch, trainer_data_ranks(config)),
-                                      strategy->micro_batch);
-    StepTime time = {.compute = step_time_lower_bound(config, node_ranks, hardware)};
-    time.bubble = time.compute * (double)(strategy->pipeline - 1) /
-                  (double)(micro_batches * strategy->chunks);
-    time.seconds = time.compute + time.bubble;
+    Prices prices = {hardware, config->dtype, node_ranks, config->ranks};
+    Stages stages = trainer_stages(config);
+    StageTime *times = time_stages(config, &prices, &stages);
+    Pipeline pipeline = trainer_pipeline(config, &stages, micro_batches_of(config));
+    RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->overlaps, NULL});
+    StepTime time = conclude(&stages, times, ranks, norm_seconds(&prices, config->ranks));
+    free(ranks);
+    free(times);
+
     time.tokens_per_second = (double)(config->global_batch * config->seq_len) / time.seconds;
-    if (hardware->peak_flops > 0)
-        time.mfu =
-            time.tokens_per_second * token_flops(config) / config->ranks / hardware->peak_flops;
+    if (hardware->peak_flops > 0 && config->dtype == DTYPE_BF16 && !config->forward_only)
+        time.mfu = step_time_flops(config) / time.seconds / config->ranks / hardware->peak_flops;
     return time;
 }

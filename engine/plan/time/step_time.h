@@ -21,6 +21,5 @@ typedef struct {
 /* The strategy must be decided, and valid. A host has `node_ranks` ranks. */
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware);
 
-/* No more than the estimate's seconds, and far quicker to find: it cuts no stages, lays nothing out
- * and plays nothing. */
-double step_time_lower_bound(const TrainerConfig *config, int node_ranks, const Hardware *hardware);
+/* The arithmetic of a training step that MFU counts. */
+double step_time_flops(const TrainerConfig *config);

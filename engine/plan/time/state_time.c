@@ -1,0 +1,69 @@
+#include "engine/plan/time/state_time.h"
+
+static double slot_bytes(const State *state) {
+    return (double)(state->slot_count * dtype_size(state->settings.state_dtype));
+}
+
+double update_bytes(const State *state) {
+    const StateSettings *settings = &state->settings;
+    return 2 * slot_bytes(state) + 2 * (double)dtype_size(settings->gradient_dtype) +
+           (state->has_master ? (double)dtype_size(settings->dtype) : 0);
+}
+
+static void add_gathers(const Prices *prices, const ParamGroup *group, int unit, StateTime *time) {
+    const Layout *layout = &group->layout;
+    int64_t shard = state_weight_bytes(&group->state, layout->units[unit].shard_size);
+    if (layout->shards == 1)
+        return;
+    double seconds = price_ring(prices, layout->mesh, layout->sharding.gather,
+                                (double)((layout->shards - 1) * shard));
+    time->gather += seconds;
+    if (is_block_unit(layout->table, unit) && group->gatherer.ring < layout->blocks)
+        time->regather += seconds;
+}
+
+static void add_reductions(const Prices *prices, const ParamGroup *group, int unit,
+                           StateTime *time) {
+    const Layout *layout = &group->layout;
+    DType dtype = group->state.settings.gradient_dtype;
+    double shard = (double)(layout->units[unit].shard_size * dtype_size(dtype));
+    double scatter =
+        price_ring(prices, layout->mesh, layout->sharding.reduce, (layout->shards - 1) * shard);
+    if (reducer_is_eager(&group->reducer,
+                         unit)) /* the sum is read, and the shard read and written */
+        seconds_add(&time->reduce, (Seconds){3 * shard / prices->hardware->memory.state, scatter});
+    else
+        time->finish += scatter;
+    time->finish += 2 * price_ring(prices, layout->mesh, layout->sharding.replicate,
+                                   shard * (layout->copies - 1) / layout->copies);
+    time->own_gradient_bytes += shard;
+}
+
+/* An offloaded state comes up and goes down in chunks, both ways at once, beside the updates. */
+static void add_update(const Prices *prices, const ParamGroup *group, int unit, StateTime *time) {
+    const Hardware *hardware = prices->hardware;
+    const Unit *own = &group->layout.units[unit];
+    double count = (double)own->shard_size;
+    double compute = 2 * (own->end_piece - own->first_piece) * hardware->operation_seconds +
+                     count * update_bytes(&group->state) / hardware->memory.state;
+    double one_way = group->state.settings.offload_optimizer
+                         ? count * slot_bytes(&group->state) / hardware->pcie_bandwidth
+                         : 0;
+    seconds_add(&time->update, (Seconds){compute, price_exposed(prices, one_way, compute) +
+                                                      price_exposed(prices, one_way, one_way)});
+}
+
+StateTime state_time(const Prices *prices, const ShardedModel *model, int unit) {
+    StateTime time = {0};
+    for (const ParamGroup *group = model->groups; group < model->groups + model->group_count;
+         group++) {
+        if (group->layout.units[unit].size == 0)
+            continue;
+        add_gathers(prices, group, unit, &time);
+        if (!group->state.settings.trainable)
+            continue;
+        add_reductions(prices, group, unit, &time);
+        add_update(prices, group, unit, &time);
+    }
+    return time;
+}

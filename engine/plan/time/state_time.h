@@ -1,0 +1,20 @@
+/* The seconds that a unit's parameters take on one rank: to be gathered, to have their gradients
+ * summed, and to be updated. Nothing here knows what runs beside that traffic. */
+#pragma once
+
+#include "engine/plan/time/unit_time.h"
+
+typedef struct {
+    double gather;   /* the first in a step */
+    double regather; /* each later one, of the groups that do not keep it */
+    Seconds reduce;  /* after each micro-batch */
+    double finish;   /* the traffic that only the last micro-batch has besides */
+    double own_gradient_bytes;
+    Seconds update; /* with the norm, and with offloading's traffic that shows */
+} StateTime;
+
+/* The model is laid out without a device. */
+StateTime state_time(const Prices *prices, const ShardedModel *model, int unit);
+
+/* That the optimizer's step and the gradient's norm read and write for each element. */
+double update_bytes(const State *state);

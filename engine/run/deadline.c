@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/train/pipeline/stop_vote.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -79,10 +80,13 @@ static double time_for_saving(Deadline *deadline, const Trainer *trainer) {
 }
 
 void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained) {
-    if (deadline->end > 0)
-        signals_set_alarm(deadline->end - slack(deadline) -
-                          (trained ? time_for_saving(deadline, trainer) : 0) -
-                          MICRO_BATCHES_TO_STOP * deadline->micro_batch_seconds);
+    if (deadline->end <= 0)
+        return;
+    double micro_batches =
+        MICRO_BATCHES_TO_STOP + (double)stop_vote_delay(&trainer->actions.pipeline);
+    signals_set_alarm(deadline->end - slack(deadline) -
+                      (trained ? time_for_saving(deadline, trainer) : 0) -
+                      micro_batches * deadline->micro_batch_seconds);
 }
 
 bool deadline_wants_save(const Deadline *deadline, const Trainer *trainer) {

@@ -1,9 +1,4 @@
-/* The steps of a run, and when to save and stop.
- *
- * A signal, a clock or a control file only casts a vote. The ranks count the votes before every
- * micro-batch, so they all act at the same one. A signal drops the unfinished step, whose update
- * has not happened, because a step can outlast the time that a launcher allows.
- */
+/* The steps of a run, with the reports, evaluations and saves between them. */
 #include <math.h>
 
 #include "base/clock.h"
@@ -11,25 +6,19 @@
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/run.h"
+#include "engine/run/votes.h"
 #include "engine/train/step.h"
-#include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
 enum { MAX_FAILED_SAVES = 3 };
 static const double STATUS_SECONDS = 10;
 
-typedef enum { STOP_NONE, STOP_AFTER_STEPS, STOP_RUNTIME, STOP_REQUESTED } StopReason;
-
-typedef struct {
-    int64_t signal, stop, save;
-} Votes;
-
 typedef struct {
     Run *run;
-    Votes votes; /* carried, and not yet acted on */
+    Votes votes;
     Traffic sent[RESULT_SLOTS], counted;
     int64_t first_step;
-    double last_save, last_status;
+    double last_status;
 } Loop;
 
 static bool is_first_rank(const Loop *loop) {
@@ -114,44 +103,6 @@ static Status collect(Loop *loop, int64_t last) {
     return OK;
 }
 
-static int64_t steps_under_way(const Run *run) {
-    Device *device = run->job->device;
-    int64_t ended = run->reported;
-    while (ended < run->progress->step &&
-           device->backend->event_done(device, trainer_step_end(&run->trainer, ended + 1), 0))
-        ended++;
-    return run->progress->step - ended;
-}
-
-/* Also reports the steps that have ended on every rank. */
-static Status count_votes(Loop *loop) {
-    Run *run = loop->run;
-    const RunConfig *config = run->config;
-    Votes *votes = &loop->votes;
-    /* Another rank may be waiting for a collective that this one failed to queue, and never vote.
-     */
-    TRY(device_check(run->job->device));
-    bool trained = run->progress->step >= loop->first_step;
-    deadline_review(&run->deadline, &run->trainer, trained);
-    votes->save |= trained && deadline_wants_save(&run->deadline, &run->trainer);
-    votes->signal = signals_received();
-    if (is_first_rank(loop)) {
-        double now = clock_now();
-        if (config->stop.max_runtime > 0 && now - run->launched >= config->stop.max_runtime)
-            votes->stop = STOP_RUNTIME;
-        TRY(run_folder_check(&run->start->folder));
-        if (run_folder_has_request(&run->start->folder, STOP_FILE))
-            votes->stop = STOP_REQUESTED;
-        votes->save |=
-            config->save.every_seconds > 0 && now - loop->last_save >= config->save.every_seconds;
-        votes->save |= run_folder_take_request(&run->start->folder, SAVE_FILE);
-    }
-    int64_t values[] = {votes->signal, votes->stop, votes->save, steps_under_way(run)};
-    TRY(agree_on_maximum(run->job->control, "the next micro-batch", values, COUNT_OF(values)));
-    *votes = (Votes){values[0], values[1], values[2]};
-    return collect(loop, run->progress->step - values[3]);
-}
-
 static Status check_saves(Loop *loop) {
     Saver *saver = &loop->run->trainer.saver;
     if (!is_first_rank(loop) || saver->failures_in_a_row < MAX_FAILED_SAVES)
@@ -173,7 +124,7 @@ static Status save(Loop *loop, bool last) {
     Saver *saver = &run->trainer.saver;
     int64_t step = run->progress->step;
     loop->votes.save = false;
-    loop->last_save = clock_now();
+    loop->votes.last_save = clock_now();
     if (!run_saves(run))
         return OK;
     control_mark(run->job->control, step, "saving");
@@ -281,24 +232,31 @@ static int64_t next_step(const Loop *loop) {
 static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop) {
     Loop *loop = context;
     Run *run = loop->run;
-    control_mark(run->job->control, next_step(loop), "the vote");
+    /* Stages are at different micro-batches, so the executor marks where each is. */
+    bool marks = micro_batch == 0 || !run_has_pipeline(run);
+    if (marks)
+        control_mark(run->job->control, next_step(loop), "the vote");
     TRY(check_saves(loop));
-    TRY(count_votes(loop));
+    TRY(votes_before_micro_batch(&loop->votes, micro_batch));
+    TRY(collect(loop, loop->votes.ended));
     *stop = loop->votes.signal || (micro_batch == 0 && loop->votes.stop);
     if (*stop)
         return OK;
     if (micro_batch == 0)
         TRY(begin_step(loop, next_step(loop)));
-    control_mark(run->job->control, next_step(loop), "forward and backward");
+    if (marks)
+        control_mark(run->job->control, next_step(loop), "forward and backward");
     return OK;
 }
 
-/* A step that is evaluated is reported with its scores, so all before it are reported first. */
+/* A step that is evaluated is reported with its scores, so all before it are reported first. So
+ * they are in a pipeline, whose ranks meet at no other point within a step. */
 static Status before_update(void *context) {
     Loop *loop = context;
     int64_t step = next_step(loop);
     control_mark(loop->run->job->control, step, "the update");
-    return collect(loop, step - (evaluator_is_due(&loop->run->evaluator, step) ? 1 : RESULT_SLOTS));
+    bool all = evaluator_is_due(&loop->run->evaluator, step) || run_has_pipeline(loop->run);
+    return collect(loop, step - (all ? 1 : RESULT_SLOTS));
 }
 
 static void count_traffic(Loop *loop, int64_t step) {
@@ -321,7 +279,7 @@ static Status take_step(Loop *loop, bool *stopping) {
                          .document_mask = run->trainer.config.document_mask},
                  &(StepHooks){before_micro_batch, before_update, loop}, stopping));
     if (*stopping)
-        return OK;
+        return votes_after_stop(&loop->votes);
     count_traffic(loop, step);
     run->progress->step = step;
     if (evaluator_is_due(&run->evaluator, step))
@@ -409,7 +367,7 @@ static void announce_end(const Loop *loop, int *exit_status) {
 Status run_loop(Run *run, int *exit_status) {
     Loop loop = {.run = run,
                  .first_step = run->progress->step + 1,
-                 .last_save = clock_now(),
+                 .votes = votes_open(run),
                  .last_status = clock_now()};
     Device *device = run->job->device;
     Saver *saver = &run->trainer.saver;
@@ -420,7 +378,7 @@ Status run_loop(Run *run, int *exit_status) {
          !run_is_finished(run) && !run->progress->evaluation_owed && !stopping;)
         TRY(take_step(&loop, &stopping));
     if (run->progress->evaluation_owed) {
-        TRY(count_votes(&loop));
+        TRY(votes_count(&loop.votes));
         log_info(
             "the run was stopped while step %lld was evaluated; the next launch begins with that",
             (long long)run->progress->step);

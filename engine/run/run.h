@@ -58,6 +58,10 @@ void run_close(Run *run);
 /* Whether the last step, or a target, has been reached, and evaluated if that was due. */
 bool run_is_finished(const Run *run);
 
+static inline bool run_has_pipeline(const Run *run) {
+    return run->trainer.config.strategy.pipeline > 1;
+}
+
 bool run_saves(const Run *run);
 /* On rank 0, while the weights are open: makes the run's own copy of the tensors that it carries.
  */

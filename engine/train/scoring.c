@@ -2,9 +2,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/train/pipeline/stop_vote.h"
 #include "engine/train/step.h"
-#include "shard/cluster/agreement.h"
-#include "shard/cluster/signals.h"
 
 static const double PROGRESS_SECONDS = 5;
 
@@ -25,9 +24,9 @@ static Status sum_totals(Trainer *trainer, StepTotals *totals) {
 }
 
 typedef struct {
-    Device *device;
-    Control *control;
-    int64_t step, micro_batches;
+    const Trainer *trainer;
+    StopVote vote;
+    int64_t step;
     double start, shown;
 } Scoring;
 
@@ -35,7 +34,7 @@ static void show_progress(Scoring *scoring, int64_t begun) {
     if (begun == 0 || clock_now() - scoring->shown < PROGRESS_SECONDS)
         return;
     scoring->shown = clock_now();
-    double done = (double)begun / (double)scoring->micro_batches;
+    double done = (double)begun / (double)scoring->vote.micro_batches;
     log_progress("%.0f%% evaluated  %s left", 100 * done,
                  figure_seconds((scoring->shown - scoring->start) * (1 / done - 1)).text);
 }
@@ -45,10 +44,12 @@ static void show_progress(Scoring *scoring, int64_t begun) {
 static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop) {
     Scoring *scoring = context;
     show_progress(scoring, micro_batch);
-    int64_t signal = signals_received();
-    control_mark(scoring->control, scoring->step, "evaluation");
-    TRY(device_check(scoring->device)); /* another rank may be waiting for its work */
-    TRY(agree_on_maximum(scoring->control, "the next micro-batch to evaluate", &signal, 1));
+    if (micro_batch == 0 || scoring->trainer->config.strategy.pipeline == 1)
+        control_mark(scoring->vote.control, scoring->step, "evaluation");
+    TRY(device_check(
+        scoring->trainer->arena.device)); /* another rank may be waiting for its work */
+    int64_t signal;
+    TRY(stop_vote_take(&scoring->vote, micro_batch, &signal));
     *stop = signal != 0;
     return OK;
 }
@@ -65,8 +66,10 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
     TRY_OR_DONE(loader_start(blend->rows, &settings, &loader));
     Device *device = trainer->model.device;
     device->backend->zero(device, STREAM_COMPUTE, trainer->score, sizeof(StepTotals));
-    Scoring scoring = {device,      control,    step, trainer_micro_batches(trainer, samples),
-                       clock_now(), clock_now()};
+    StopVote vote =
+        stop_vote_begin(control, "the next micro-batch to evaluate", &trainer->evaluation.pipeline,
+                        trainer_micro_batches(trainer, samples));
+    Scoring scoring = {trainer, vote, step, clock_now(), clock_now()};
     TRY_OR_DONE(step_evaluate(
         trainer,
         &(Step){.size = phase_step_size(&phase, 1),
@@ -74,6 +77,7 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
                 .document_mask = blend->document_mask,
                 .forward_only = true},
         &(StepHooks){.before_micro_batch = before_micro_batch, .context = &scoring}, abandoned));
+    TRY_OR_DONE(stop_vote_end(&scoring.vote));
     TRY_OR_DONE(sum_totals(trainer, &totals));
     score->loss = totals.loss / totals.targets;
     score->accuracy = totals.hits / totals.targets;

@@ -269,6 +269,9 @@ static Status execute(Trainer *trainer, const Step *step, Actions *actions, int6
     actions->micro_batches = trainer_micro_batches(trainer, step->size.samples) - first;
     for (int64_t index = 0; index < actions->count; index++) {
         const Action *action = &actions->items[index];
+        if (actions->pipeline.ranks > 1)
+            control_mark_place(trainer->control,
+                               actions_places(&actions->pipeline, first) + action->place);
         if (action->begins && !actions_skip(actions, index)) {
             if (hooks->before_micro_batch)
                 TRY(hooks->before_micro_batch(hooks->context, first + action->micro_batch,

@@ -249,6 +249,9 @@ static Status warn_of_other_ranks_fallback(Device *device, Control *control) {
 
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     Device *device = trainer->arena.device;
+    const Strategy *strategy = &trainer->config.strategy;
+    trainer->control = control;
+    control_name_stages(control, (int)strategy->pipeline, (int)strategy->chunks);
     TRY(sharded_model_prepare(&trainer->model));
     if (device->backend->self_check)
         TRY(device->backend->self_check(device));

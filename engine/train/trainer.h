@@ -20,6 +20,7 @@ typedef struct {
     TrainerConfig config;
     Arena arena;
     Mesh mesh;
+    Control *control; /* once it is prepared */
     ShardedModel model;
     Feed feed;
     StageLink link;

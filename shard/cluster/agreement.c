@@ -41,16 +41,40 @@ Status agree_broadcast(Control *control, const char *tag, void *data, int64_t by
     return OK;
 }
 
-Status agree_on_maximum(Control *control, const char *tag, int64_t *values, int count) {
+/* Rank 0 sends itself no ballot, so what it gets from itself is a result. */
+void agree_cast(Control *control, const char *tag, const int64_t *values, int count) {
+    if (control_membership(control)->rank != 0)
+        control_send(control, 0, tag, values, count * (int64_t)sizeof *values);
+}
+
+Status agree_count(Control *control, const char *tag, int64_t *values, int count) {
     const Membership *self = control_membership(control);
-    int64_t total = self->rank == 0 ? self->size * count : 0,
-            bytes = count * (int64_t)sizeof *values;
-    int64_t *all = NEW(int64_t, total);
-    Status status = agree_gather(control, tag, values, bytes, all);
-    for (int64_t i = 0; i < total; i++)
-        values[i % count] = max64(values[i % count], all[i]);
-    free(all);
-    return status == OK ? agree_broadcast(control, tag, values, bytes) : status;
+    int64_t *theirs = NEW(int64_t, count);
+    Status status = OK;
+    for (int rank = 1; self->rank == 0 && rank < self->size && status == OK; rank++) {
+        status = receive_into(control, rank, tag, theirs, count * (int64_t)sizeof *theirs, true);
+        for (int i = 0; i < count && status == OK; i++)
+            values[i] = max64(values[i], theirs[i]);
+    }
+    free(theirs);
+    return status;
+}
+
+void agree_announce(Control *control, const char *tag, const int64_t *values, int count) {
+    const Membership *self = control_membership(control);
+    for (int rank = 0; self->rank == 0 && rank < self->size; rank++)
+        control_send(control, rank, tag, values, count * (int64_t)sizeof *values);
+}
+
+Status agree_read(Control *control, const char *tag, int64_t *values, int count) {
+    return receive_into(control, 0, tag, values, count * (int64_t)sizeof *values, true);
+}
+
+Status agree_on_maximum(Control *control, const char *tag, int64_t *values, int count) {
+    agree_cast(control, tag, values, count);
+    TRY(agree_count(control, tag, values, count));
+    agree_announce(control, tag, values, count);
+    return agree_read(control, tag, values, count);
 }
 
 Status agree_to_go_on(Control *control, const char *tag) {

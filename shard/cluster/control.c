@@ -46,9 +46,24 @@ void control_on_failure(Control *control, void (*record)(void *context, const ch
 void control_mark(Control *control, int64_t step, const char *operation) {
     pthread_mutex_lock(&control->mutex);
     control->activity.count++;
+    control->activity.place = 0;
     control->moved = clock_now();
     control->activity.step = step;
     snprintf(control->activity.operation, OPERATION_BYTES, "%s", operation);
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void control_mark_place(Control *control, int64_t place) {
+    pthread_mutex_lock(&control->mutex);
+    control->activity.place = place;
+    control->moved = clock_now();
+    pthread_mutex_unlock(&control->mutex);
+}
+
+void control_name_stages(Control *control, int pipeline_ranks, int chunks) {
+    pthread_mutex_lock(&control->mutex);
+    control->pipeline_ranks = pipeline_ranks;
+    control->chunks = chunks;
     pthread_mutex_unlock(&control->mutex);
 }
 
@@ -90,10 +105,8 @@ static void await_verdict(Control *control, Status status, const char *tag) {
         return;
     failure_raise(&own);
     control->rank0_lost = true;
-    control_thread_decide(
-        control, error_context(status, "rank 0 on %s has stalled in %s at step %lld",
-                               control->peers[0].host.text, control->peers[0].activity.operation,
-                               (long long)control->peers[0].activity.step));
+    control_thread_blame_stalled(control, 0);
+    control_thread_decide(control, status);
 }
 
 Status control_receive(Control *control, int from, const char *tag, void **data, int64_t *bytes) {

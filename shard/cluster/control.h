@@ -30,6 +30,11 @@ void control_on_failure(Control *control, void (*record)(void *context, const ch
 /* Notes what this rank is about to do, so that a stalled one can be named. All ranks call it at the
  * same points. */
 void control_mark(Control *control, int64_t step, const char *operation);
+/* Between those points a pipeline's ranks do different work. This notes how far one has come in an
+ * order that they share. */
+void control_mark_place(Control *control, int64_t place);
+/* From now on a failure names a rank's stages too. The pipeline is the outermost axis. */
+void control_name_stages(Control *control, int pipeline_ranks, int chunks);
 
 /* Messages from one rank under one tag arrive in order. `from` may be ANY_RANK. The receiver frees
  * `data`, which has a NUL after its end. */

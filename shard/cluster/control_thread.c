@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/path.h"
 #include "shard/cluster/signals.h"
 
 static const double HEARTBEAT_SECONDS = 0.25;
@@ -66,6 +67,23 @@ void control_thread_decide(ControlThread *thread, Status status) {
     pthread_cond_broadcast(&thread->changed);
 }
 
+static Path name_of(const ControlThread *thread, int rank) {
+    Path name = path_format("rank %d on %s", rank, thread->peers[rank].host.text);
+    if (thread->pipeline_ranks <= 1)
+        return name;
+    int first = rank / (thread->membership.size / thread->pipeline_ranks);
+    name = path_format("%s (pipeline stage%s %d", name.text, thread->chunks > 1 ? "s" : "", first);
+    for (int chunk = 1; chunk < thread->chunks; chunk++)
+        name = path_format("%s, %d", name.text, first + chunk * thread->pipeline_ranks);
+    return path_format("%s)", name.text);
+}
+
+/* Negative if the first is behind. */
+static int64_t lead_of(const Activity *activity, const Activity *other) {
+    return activity->count != other->count ? activity->count - other->count
+                                           : activity->place - other->place;
+}
+
 /* Agreements pass through rank 0, so one is held up by the rank that it waits for, or by itself. */
 static int find_awaited(const ControlThread *thread, const char *tag) {
     for (const Wait *wait = thread->waits; wait; wait = wait->next)
@@ -85,7 +103,7 @@ static int find_stalled(ControlThread *thread, int complainer, const char *tag) 
     for (int rank = 0; rank < thread->peer_count; rank++) {
         if (rank > 0 && clock_now() - peers[rank].heard > SILENCE_SECONDS)
             return rank;
-        int64_t ahead = peers[rank].activity.count - peers[stalled].activity.count;
+        int64_t ahead = lead_of(&peers[rank].activity, &peers[stalled].activity);
         if (tag[0] ? ahead < 0 && clock_now() - peers[rank].moved > thread->timeout / 2
                    : ahead < 0 || (ahead == 0 && stalled == complainer))
             stalled = rank;
@@ -93,10 +111,11 @@ static int find_stalled(ControlThread *thread, int complainer, const char *tag) 
     return stalled;
 }
 
-static Status blame_stalled(const ControlThread *thread, int rank) {
+Status control_thread_blame_stalled(const ControlThread *thread, int rank) {
     const Peer *peer = &thread->peers[rank];
-    return error_context(ERROR_TIMEOUT, "rank %d on %s has stalled in %s at step %lld", rank,
-                         peer->host.text, peer->activity.operation, (long long)peer->activity.step);
+    return error_context(ERROR_TIMEOUT, "%s has stalled in %s at step %lld",
+                         name_of(thread, rank).text, peer->activity.operation,
+                         (long long)peer->activity.step);
 }
 
 void control_thread_report(ControlThread *thread, int rank, Status status, const char *tag) {
@@ -112,9 +131,9 @@ void control_thread_report(ControlThread *thread, int rank, Status status, const
     }
     /* Bad input reads the same on every rank; rank 0's version needs no name in front. */
     if (status == ERROR_TIMEOUT)
-        blame_stalled(thread, find_stalled(thread, rank, tag));
+        control_thread_blame_stalled(thread, find_stalled(thread, rank, tag));
     else if (status != ERROR_INPUT || rank != 0)
-        error_context(status, "rank %d on %s", rank, thread->peers[rank].host.text);
+        error_context(status, "%s", name_of(thread, rank).text);
     if (status != ERROR_PEER && (status != ERROR_INPUT || rank == 0)) {
         control_thread_decide(thread, status);
     } else if (thread->suspicion.status == OK) {
@@ -139,7 +158,7 @@ Status control_thread_announce(ControlThread *thread) {
 static void handle(ControlThread *thread, int index, const Header *header, const char *body) {
     Peer *peer = &thread->peers[index];
     peer->heard = clock_now();
-    if (header->activity.count != peer->activity.count)
+    if (lead_of(&header->activity, &peer->activity) != 0)
         peer->moved = peer->heard;
     peer->activity = header->activity;
     Status status = header->status > OK && header->status <= ERROR_INTERRUPTED
@@ -177,12 +196,12 @@ static void serve_peer(ControlThread *thread, int rank, bool readable) {
         return;
     if (peer->wire.broken) {
         lose(thread, rank,
-             fail(ERROR_PEER,
-                  "rank %d on %s died in %s at step %lld; run the same command again to resume",
-                  rank, peer->host.text, peer->activity.operation, (long long)peer->activity.step));
+             fail(ERROR_PEER, "%s died in %s at step %lld; run the same command again to resume",
+                  name_of(thread, rank).text, peer->activity.operation,
+                  (long long)peer->activity.step));
     } else if (clock_now() - peer->heard > thread->timeout + SILENCE_SECONDS) {
         error_set("it has been silent for %g s", thread->timeout);
-        lose(thread, rank, blame_stalled(thread, rank));
+        lose(thread, rank, control_thread_blame_stalled(thread, rank));
     }
 }
 

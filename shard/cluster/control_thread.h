@@ -48,6 +48,7 @@ typedef struct ControlThread {
     Wait *waits;
     Activity activity;
     double moved;
+    int pipeline_ranks, chunks; /* 0 until they are known */
 
     Failure suspicion; /* on rank 0: a secondary failure, held back in case its cause turns up */
     double suspicion_time;
@@ -75,6 +76,8 @@ void control_thread_route(ControlThread *thread, Header header, const void *body
 /* Brings a failure of `rank`, with the calling thread's message, to rank 0's attention. `tag` is
  * that of the message which did not come, or empty. */
 void control_thread_report(ControlThread *thread, int rank, Status status, const char *tag);
+/* Puts the name of a rank, and what it was doing, before the calling thread's message. */
+Status control_thread_blame_stalled(const ControlThread *thread, int rank);
 /* Makes the calling thread's message the verdict, unless there is one. */
 void control_thread_decide(ControlThread *thread, Status status);
 /* Records the verdict if this is the rank to do so, sets who logs, and raises it. */

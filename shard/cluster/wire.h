@@ -8,9 +8,9 @@ enum { TAG_BYTES = 48, OPERATION_BYTES = 32, MAX_MESSAGE_BYTES = 1 << 24 };
 enum { MESSAGE_DATA, MESSAGE_HEARTBEAT, MESSAGE_REPORT, MESSAGE_VERDICT, MESSAGE_GOODBYE };
 
 /* What a rank's main thread is doing. Every rank passes the same points, so the one with the lowest
- * count is the one that the others wait for. */
+ * count, and then the lowest place, is the one that the others wait for. */
 typedef struct {
-    int64_t count, step;
+    int64_t count, place, step;
     char operation[OPERATION_BYTES];
 } Activity;
 

@@ -8,6 +8,7 @@
 
 /* One is sent while the next is computed. */
 enum { OUTPUT_BUFFERS = 2 };
+enum { PLACES_PER_COMPUTE = 2 }; /* its own, and its message's */
 
 /* Whether its pass is then free. */
 static bool ends_pass(const Pipeline *pipeline, Compute compute) {
@@ -84,7 +85,7 @@ typedef struct {
     int rank;
     ActionNeeds needs;
     Actions actions;
-    int64_t begun;
+    int64_t begun, place;
     Rotation inputs[DIRECTIONS], outputs[DIRECTIONS];
     int32_t *pass_of;     /* [window, chunks] */
     int32_t *free_passes; /* a stack */
@@ -100,7 +101,8 @@ static Action *add(Lister *lister, ActionKind kind, Compute compute) {
                        .pass = NO_SLOT,
                        .reads = NO_SLOT,
                        .writes = NO_SLOT,
-                       .begins = compute.micro_batch == lister->begun};
+                       .begins = compute.micro_batch == lister->begun,
+                       .place = lister->place + (kind == ACTION_SEND || kind == ACTION_RECEIVE)};
     lister->begun += action->begins;
     return action;
 }
@@ -132,6 +134,7 @@ static void add_compute(Lister *lister, Compute compute) {
 
 static void list_compute(void *context, Compute compute) {
     Lister *lister = context;
+    lister->place += PLACES_PER_COMPUTE;
     if (compute.rank == lister->rank)
         add_compute(lister, compute);
     if (!compute_sends(lister->pipeline, compute))
@@ -148,7 +151,7 @@ Actions actions_list(const Pipeline *pipeline, int rank) {
     Lister lister = {.pipeline = pipeline,
                      .rank = rank,
                      .needs = needs,
-                     .actions.micro_batches = pipeline->micro_batches,
+                     .actions = {.pipeline = *pipeline, .micro_batches = pipeline->micro_batches},
                      .pass_of = NEW(int32_t, (int64_t)needs.window * pipeline->chunks),
                      .free_passes = NEW(int32_t, needs.passes)};
     for (int pass = needs.passes - 1; pass >= 0; pass--)
@@ -164,6 +167,10 @@ Actions actions_list(const Pipeline *pipeline, int rank) {
     free(lister.pass_of);
     free(lister.free_passes);
     return lister.actions;
+}
+
+int64_t actions_places(const Pipeline *pipeline, int64_t micro_batches) {
+    return micro_batches * pipeline_stages(pipeline) * DIRECTIONS * PLACES_PER_COMPUTE;
 }
 
 static const Action *nearest_compute(const Actions *actions, int64_t index, int step) {

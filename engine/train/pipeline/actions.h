@@ -30,6 +30,9 @@ typedef struct {
     /* It is this rank's first action of its micro-batch. Micro-batches begin in their order, and
      * each chunk takes them forward, and backward, in their order too. */
     bool begins;
+    /* In the total order, where a SEND and its RECEIVE have the same. A rank waits only for what is
+     * earlier, so when all stand still, the one at the lowest place is the cause. */
+    int64_t place;
 } Action;
 
 /* What one rank holds at most. */
@@ -48,6 +51,7 @@ ActionNeeds actions_needs(const Pipeline *pipeline, int rank);
 int actions_buffers(const ActionNeeds *needs);
 
 typedef struct {
+    Pipeline pipeline;
     Action *items;
     int64_t count;
     /* Actions of micro-batches from this one on are skipped. The executor may lower it. */
@@ -56,6 +60,9 @@ typedef struct {
 
 /* The caller frees the items. */
 Actions actions_list(const Pipeline *pipeline, int rank);
+
+/* The most places that so many micro-batches take, for a list that follows another. */
+int64_t actions_places(const Pipeline *pipeline, int64_t micro_batches);
 
 static inline bool actions_skip(const Actions *actions, int64_t index) {
     return actions->items[index].micro_batch >= actions->micro_batches;

@@ -64,10 +64,37 @@ static void experts_get_no_group_that_the_mesh_has_or_that_the_model_does_not_ne
     }
 }
 
+static void each_message_is_received_from_the_rank_that_sends_it(void **state) {
+    (void)state;
+    MeshShape ring = {.size[AXIS_PIPELINE] = 3};
+    for (int rank = 0; rank < 3; rank++) {
+        Mesh mesh = mesh_at(ring, rank), next = mesh_at(ring, (rank + 1) % 3);
+        assert_int_equal(mesh_pipeline_peer(&mesh, GROUP_FORWARD, true), next.rank);
+        assert_int_equal(mesh_pipeline_peer(&next, GROUP_FORWARD, false), rank);
+        assert_int_equal(mesh_pipeline_peer(&next, GROUP_BACKWARD, true), rank);
+        assert_int_equal(mesh_pipeline_peer(&mesh, GROUP_BACKWARD, false), next.rank);
+    }
+}
+
+static void only_the_first_and_last_stages_share_a_tied_embedding(void **state) {
+    (void)state;
+    MeshShape tied = {.size = {[AXIS_SHARD] = 2, [AXIS_PIPELINE] = 4}, .tied = true};
+    for (int rank = 0; rank < 8; rank++) {
+        Mesh mesh = mesh_at(tied, rank);
+        bool at_an_end = rank < 2 || rank >= 6;
+        assert_int_equal(mesh_group_size(&mesh, GROUP_TIED), at_an_end ? 2 : 1);
+        assert_int_equal(mesh_group_rank(&mesh, GROUP_TIED), rank >= 6);
+        if (at_an_end)
+            assert_int_equal(mesh_group_stride(&mesh, GROUP_TIED), 6);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_count_through_the_axes_innermost_first),
         cmocka_unit_test(context_ranks_shard_the_state_but_not_the_batch),
+        cmocka_unit_test(each_message_is_received_from_the_rank_that_sends_it),
+        cmocka_unit_test(only_the_first_and_last_stages_share_a_tied_embedding),
         cmocka_unit_test(neighbours_divide_the_experts_and_the_rest_of_a_copy_shards_them),
         cmocka_unit_test(experts_get_no_group_that_the_mesh_has_or_that_the_model_does_not_need)};
     return cmocka_run_group_tests(tests, NULL, NULL);

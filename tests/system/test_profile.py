@@ -1,7 +1,9 @@
 """--profile: the trace, the NVTX ranges and the range that Nsight captures."""
 
 import json
+import re
 from collections import defaultdict
+from statistics import fmean
 
 import pytest
 from product import BUILD, execute
@@ -41,6 +43,7 @@ def test_the_trace_has_those_steps_of_every_rank_and_stream(new_run, device):
     (path,) = (run.folder / "profile").iterdir()
     assert path.name == "steps-2-3.json"
     assert str(path) in run.log
+    assert "bubble" not in run.log + str(run.metrics())
     rows = read_rows(path)
     streams = ("compute", "gather", "reduce", "upload", "download", "host")
     assert set(rows) == {(rank, stream) for rank in (0, 1) for stream in streams}
@@ -60,6 +63,36 @@ def test_the_trace_has_those_steps_of_every_rank_and_stream(new_run, device):
     loads = named(rows[line["slowest_rank"], "compute"], "data")[:2]
     traced = sum(end - start for start, end, _ in loads) / 1e9
     assert traced == pytest.approx(line["data_seconds"], abs=1e-8)
+
+
+def test_a_pipelines_profile_shows_its_bubble_and_whose_each_pass_is(new_run):
+    layout = {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2, "micro_batch": 1}
+    run = new_run(**layout, global_batch=3, steps=3, seq_len=8, profile="2").train()
+    rows = read_rows(run.folder / "profile/steps-2-2.json")
+    bubbles = []
+    for rank in (0, 1):
+        spans = rows[rank, "compute"]
+        assert_nested(spans)
+        names = [name for _, _, name in spans]
+        passes = [names[i - 2 : i + 1] for i, name in enumerate(names) if name.endswith("ward")]
+        assert sorted(passes) == [
+            [f"micro-batch {micro_batch}", f"chunk {chunk}", direction]
+            for micro_batch in range(3)
+            for chunk in range(2)
+            for direction in ("backward", "forward")
+        ]
+        for row in ("stages forward", "stages backward"):
+            assert {name for _, _, name in rows[rank, row]} == {"send", "receive"}
+        waits = named(spans, "wait for a stage") + named(spans, "wait for all stages")
+        bubbles.append(sum(end - start for start, end, _ in waits) / 1e9)
+
+    line = run.metrics()[1]
+    assert line["bubble_seconds"] == pytest.approx(bubbles[line["slowest_rank"]], abs=1e-7)
+    logged = re.search(r"bubble took (.+)% of those steps .* and (.+)% on average", run.log)
+    shares = [
+        100 * each / line["step_seconds"] for each in (line["bubble_seconds"], fmean(bubbles))
+    ]
+    assert list(map(float, logged.groups())) == pytest.approx(shares, abs=0.06)
 
 
 def test_a_step_of_more_spans_than_there_are_events_is_timed_whole(new_run):

@@ -25,6 +25,15 @@ static void the_slowest_rank_is_the_one_that_the_others_wait_for(void **state) {
     assert_int_equal(whole.host_peak_bytes, 8);
 }
 
+static void a_stage_that_waits_in_the_bubble_is_not_the_slowest(void **state) {
+    (void)state;
+    const RankStats ranks[] = {{.seconds = {[COST_FORWARD] = 2, [COST_BUBBLE] = 9}},
+                               {.seconds = {[COST_FORWARD] = 7, [COST_BUBBLE] = 3}}};
+    RankStats whole = rank_stats_combine(ranks, COUNT_OF(ranks));
+    assert_int_equal(whole.slowest_rank, 1);
+    assert_true(whole.seconds[COST_BUBBLE] == 3 && whole.mean_bubble_seconds == 6);
+}
+
 static void only_a_whole_gpu_of_a_known_kind_has_a_peak(void **state) {
     (void)state;
     assert_true(hardware_peak_flops("NVIDIA H100 80GB HBM3") == 989e12);
@@ -52,6 +61,7 @@ static void mfu_is_a_ranks_share_of_the_flops_over_its_peak(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_slowest_rank_is_the_one_that_the_others_wait_for),
+        cmocka_unit_test(a_stage_that_waits_in_the_bubble_is_not_the_slowest),
         cmocka_unit_test(only_a_whole_gpu_of_a_known_kind_has_a_peak),
         cmocka_unit_test(mfu_is_a_ranks_share_of_the_flops_over_its_peak)};
     return cmocka_run_group_tests(tests, NULL, NULL);

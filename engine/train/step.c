@@ -27,8 +27,9 @@ typedef struct {
     const Action *action;
     Stage stage;
     Pass *pass;
-    void *received; /* its message; NULL where it starts from an end of the model */
-    bool adjoins;   /* no other pass runs between this stage's forward and backward passes */
+    HeadInput *kept; /* from its forward pass to its backward pass */
+    void *received;  /* its message; NULL where it starts from an end of the model */
+    bool adjoins;    /* no other pass runs between this stage's forward and backward passes */
 } Task;
 
 /* Row r of the global batch is on data rank r modulo their number. Dropout goes by that place. */
@@ -43,9 +44,10 @@ static MicroBatch describe(const Trainer *trainer, const Step *step, int64_t mic
                         .routers = balance_account(&trainer->balance)};
 }
 
-static Hidden embed(ShardedModel *model, const Pass *pass) {
-    Params embedding = sharded_model_gather(model, EMBEDDING_UNIT, TOWARD_HEAD);
-    return embedding_forward(&model->decoder.embedding, &embedding, pass);
+/* It keeps the embedding's weights for a tied head and for the backward pass. */
+static Hidden embed(ShardedModel *model, const Pass *pass, Params *embedding) {
+    *embedding = sharded_model_gather(model, EMBEDDING_UNIT, TOWARD_HEAD);
+    return embedding_forward(&model->decoder.embedding, embedding, pass);
 }
 
 static Hidden forward_blocks(ShardedModel *model, Stage stage, const Pass *pass, Hidden hidden) {
@@ -60,25 +62,21 @@ static Hidden forward_blocks(ShardedModel *model, Stage stage, const Pass *pass,
     return hidden;
 }
 
-static HeadInput head_input(ShardedModel *model, Hidden hidden) {
-    Params head = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
-    Params embedding = sharded_model_gather(model, EMBEDDING_UNIT, NO_PREFETCH);
-    return (HeadInput){hidden, {.own = head, .embedding = embedding}};
-}
-
 HeadInput step_forward(ShardedModel *model, const Pass *pass) {
-    Stage whole = sharded_model_stage(model, 0);
-    return head_input(model, forward_blocks(model, whole, pass, embed(model, pass)));
+    HeadInput input;
+    Hidden embedded = embed(model, pass, &input.params.embedding);
+    input.hidden = forward_blocks(model, sharded_model_stage(model, 0), pass, embedded);
+    input.params.own = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
+    return input;
 }
 
 static ObjectiveInput objective_input(const Trainer *trainer, const Task *task,
                                       StepTotals *totals) {
-    const HeadInput *input = &trainer->in_flight[task->action->pass];
     return (ObjectiveInput){.decoder = &trainer->model.decoder,
-                            .params = &input->params,
+                            .params = &task->kept->params,
                             .pass = task->pass,
                             .fields = feed_fields(&trainer->feed, task->action->micro_batch),
-                            .hidden = input->hidden,
+                            .hidden = task->kept->hidden,
                             .totals = totals};
 }
 
@@ -91,7 +89,7 @@ static void forward(Trainer *trainer, const Step *step, const Task *task) {
                     describe(trainer, step, action->micro_batch), step->document_mask);
     Hidden hidden = task->received
                         ? cut_unpack_forward(model, task->stage.first, pass, task->received)
-                        : embed(model, pass);
+                        : embed(model, pass, &task->kept->params.embedding);
     hidden = forward_blocks(model, task->stage, pass, hidden);
 
     if (action->writes != NO_SLOT) {
@@ -101,28 +99,25 @@ static void forward(Trainer *trainer, const Step *step, const Task *task) {
     }
     if (!step->forward_only && !task->adjoins) /* another pass will use the shared buffers */
         hidden = hidden_add(pass, hidden, pass->output);
-    trainer->in_flight[action->pass] = head_input(model, hidden);
+    task->kept->hidden = hidden;
+    task->kept->params.own = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
     if (step->forward_only) {
         ObjectiveInput input = objective_input(trainer, task, trainer->score);
         trainer->config.objective->evaluate(&input);
     }
 }
 
-/* The head runs forward and backward at once. Gives the gradient of its input. The embedding's
- * gradients are opened here, because a tied head writes them first. */
+/* The head runs forward and backward at once. Gives the gradient of its input. */
 static void *loss_and_gradient(Trainer *trainer, const Step *step, const Task *task,
                                Accumulation accumulation) {
     const TrainerConfig *config = &trainer->config;
     ShardedModel *model = &trainer->model;
-    HeadParams *params = &trainer->in_flight[task->action->pass].params;
     ObjectiveInput input = objective_input(trainer, task, trainer->updater.totals);
-    sharded_model_open_gradients(model, head_unit(&model->table), accumulation, &params->own);
-    sharded_model_open_gradients(model, EMBEDDING_UNIT, accumulation, &params->embedding);
+    sharded_model_open_gradients(model, head_unit(&model->table), accumulation,
+                                 &task->kept->params.own);
     void *d_hidden = config->objective->train(
         &input, &config->loss, (float)(1 / config->objective->nominal_count(step->size)));
     sharded_model_reduce_gradients(model, head_unit(&model->table), accumulation);
-    if (task->stage.first != EMBEDDING_UNIT)
-        sharded_model_reduce_gradients(model, EMBEDDING_UNIT, accumulation);
     return d_hidden;
 }
 
@@ -146,19 +141,6 @@ static void *backward_blocks(ShardedModel *model, const Task *task, Accumulation
     return d_hidden;
 }
 
-static void backward_embedding(Trainer *trainer, const Task *task, Accumulation accumulation,
-                               void *d_hidden) {
-    ShardedModel *model = &trainer->model;
-    Params *embedding = &trainer->in_flight[task->action->pass].params.embedding;
-    if (task->received) { /* the head, which would have opened them, is on another stage */
-        *embedding = sharded_model_gather(model, EMBEDDING_UNIT, NO_PREFETCH);
-        sharded_model_open_gradients(model, EMBEDDING_UNIT, accumulation, embedding);
-    }
-    if (model->lowest_trained == EMBEDDING_UNIT)
-        embedding_backward(&model->decoder.embedding, embedding, task->pass, d_hidden);
-    sharded_model_reduce_gradients(model, EMBEDDING_UNIT, accumulation);
-}
-
 static void backward(Trainer *trainer, const Step *step, const Task *task) {
     ShardedModel *model = &trainer->model;
     const Action *action = task->action;
@@ -166,6 +148,11 @@ static void backward(Trainer *trainer, const Step *step, const Task *task) {
         .first = action->micro_batch == 0,
         .last = action->micro_batch == trainer_micro_batches(trainer, step->size.samples) - 1,
         .key = step_key(trainer, step, KEY_FIRST_MICRO_BATCH + action->micro_batch)};
+    bool embeds = task->stage.first == EMBEDDING_UNIT;
+    Params *embedding = &task->kept->params.embedding;
+
+    if (embeds) /* opened now, because a tied head writes them first */
+        sharded_model_open_gradients(model, EMBEDDING_UNIT, accumulation, embedding);
     void *d_hidden = task->received
                          ? cut_unpack_backward(model, task->stage.end, task->pass, task->received)
                          : loss_and_gradient(trainer, step, task, accumulation);
@@ -174,8 +161,10 @@ static void backward(Trainer *trainer, const Step *step, const Task *task) {
     if (action->writes != NO_SLOT)
         cut_pack_backward(model, task->stage.first, task->pass, d_hidden,
                           stage_link_open(&trainer->link, action->writes));
-    if (task->stage.first == EMBEDDING_UNIT)
-        backward_embedding(trainer, task, accumulation, d_hidden);
+    if (embeds && model->lowest_trained == EMBEDDING_UNIT)
+        embedding_backward(&model->decoder.embedding, embedding, task->pass, d_hidden);
+    if (embeds)
+        sharded_model_reduce_gradients(model, EMBEDDING_UNIT, accumulation);
 }
 
 /* The norm, the clipping factor and the decision to skip stay on the device, and the step's result
@@ -219,14 +208,19 @@ static int begin_task_spans(const Trainer *trainer, const Action *action) {
 }
 
 static void compute(Trainer *trainer, const Step *step, const Actions *actions, int64_t index) {
-    const Action *action = &actions->items[index], *next = actions_next_compute(actions, index);
+    const Action *action = &actions->items[index];
+    const Action *last = actions_last_compute(actions, index);
+    const Action *next = actions_next_compute(actions, index);
     bool is_forward = action->kind == ACTION_FORWARD;
     Task task = {.action = action,
                  .stage = sharded_model_stage(&trainer->model, action->chunk),
                  .pass = sharded_model_begin_turn(&trainer->model, turn_of(action), turn_of(next)),
-                 .adjoins = is_forward
-                                ? actions_continue(action, next)
-                                : actions_continue(actions_last_compute(actions, index), action)};
+                 .kept = &trainer->in_flight[action->pass],
+                 .adjoins =
+                     is_forward ? actions_continue(action, next) : actions_continue(last, action)};
+    /* No earlier pass has prefetched these weights, and they can come while the pipeline fills. */
+    if (action->reads != NO_SLOT && !last)
+        sharded_model_gather(&trainer->model, task.stage.first, TOWARD_HEAD);
     if (action->reads != NO_SLOT)
         task.received = stage_link_open(&trainer->link, action->reads);
 

@@ -9,7 +9,7 @@
 /* Steps whose results may be on their way down at once. */
 enum { RESULT_SLOTS = 2 };
 
-/* What a forward pass hands to the head. */
+/* What a forward pass hands to the head. A stage without the head has at most the embedding's. */
 typedef struct {
     Hidden hidden;
     HeadParams params;

@@ -6,6 +6,7 @@ from collections import defaultdict
 from statistics import fmean
 
 import pytest
+import reference
 from product import BUILD, execute
 
 
@@ -65,9 +66,10 @@ def test_the_trace_has_those_steps_of_every_rank_and_stream(new_run, device):
     assert traced == pytest.approx(line["data_seconds"], abs=1e-8)
 
 
-def test_a_pipelines_profile_shows_its_bubble_and_whose_each_pass_is(new_run):
+def test_a_pipelines_profile_shows_its_bubble_and_whose_each_pass_is(new_run, tmp_path):
+    model = reference.make_model(tmp_path / "model", num_hidden_layers=4)
     layout = {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2, "micro_batch": 1}
-    run = new_run(**layout, global_batch=3, steps=3, seq_len=8, profile="2").train()
+    run = new_run(**layout, model=model, global_batch=3, steps=3, seq_len=8, profile="2").train()
     rows = read_rows(run.folder / "profile/steps-2-2.json")
     bubbles = []
     for rank in (0, 1):

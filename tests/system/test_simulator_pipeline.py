@@ -86,19 +86,18 @@ def test_no_order_of_streams_changes_a_bit(new_run, flags, blocking, layout, ord
 
 @pytest.fixture(scope="module")
 def watched(flags, tmp_path_factory):
-    """The first of two ranks, which sends and receives in both directions."""
-    layout = LAYOUTS["graphs"] | {"split": None, "eval_every": None, "eval_batches": None}
-    return Watched(Run(tmp_path_factory.mktemp("watched") / "run", **flags | layout | {"steps": 4}))
+    """The first of two stages, which sends forward and receives backward."""
+    changes = {"nproc": 2, "pipeline_parallel": 2, "cuda_graphs": True, "steps": 4}
+    changes |= {"split": None, "eval_every": None, "eval_batches": None}
+    return Watched(Run(tmp_path_factory.mktemp("watched") / "run", **flags | changes))
 
 
-@pytest.mark.parametrize("stream", [FORWARD, BACKWARD], ids=["forward", "backward"])
-def test_messages_travel_beside_compute(watched, stream):
+@pytest.mark.parametrize("stream", [FORWARD, BACKWARD], ids=["send", "receive"])
+def test_every_transfer_runs_beside_compute(watched, stream):
     step = watched.last_step()
     matmuls = [work for work in step if work.stream == COMPUTE and work.name == "cublasLtMatmul"]
     transfers = [work for work in step if work.stream == stream]
-    assert len(transfers) == 3 * MICRO_BATCHES  # of the three cuts
-    exposed = [each for each in transfers if not any(map(each.runs_beside, matmuls))]
-    assert not exposed
+    assert [any(map(each.runs_beside, matmuls)) for each in transfers] == [True] * MICRO_BATCHES
 
 
 def test_a_pipeline_captures_no_graph_after_step_two(watched):

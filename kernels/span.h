@@ -23,7 +23,7 @@ enum { NO_INDEX = -1 };
 typedef struct {
     Cost cost;
     const char *name; /* a literal */
-    int64_t index;    /* of a block or a step, shown after the name; or NO_INDEX */
+    int64_t index;    /* such as a block's, shown after the name; or NO_INDEX */
 } WorkSpan;
 
 struct SpanListener {
@@ -45,6 +45,10 @@ static inline void span_end_at(Device *device, Stream stream) {
 
 static inline void span_begin(Device *device, Cost cost, const char *name) {
     span_begin_at(device, STREAM_COMPUTE, (WorkSpan){cost, name, NO_INDEX});
+}
+
+static inline void span_begin_numbered(Device *device, const char *name, int64_t index) {
+    span_begin_at(device, STREAM_COMPUTE, (WorkSpan){COST_UNSAID, name, index});
 }
 
 static inline void span_end(Device *device) {

@@ -52,7 +52,7 @@ static Status run_pass(Predictor *predictor, const int32_t *tokens, int64_t firs
                                    .forward_only = true,
                                    .first_position = first,
                                    .whole_length = whole_length});
-    predictor->last = step_forward(&predictor->model, pass);
+    predictor->last = step_forward_whole(&predictor->model, pass);
     return OK;
 }
 

@@ -7,7 +7,7 @@
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/run.h"
 #include "engine/run/votes.h"
-#include "engine/train/step.h"
+#include "engine/train/executor.h"
 #include "shard/cluster/signals.h"
 
 enum { MAX_FAILED_SAVES = 3 };
@@ -271,13 +271,13 @@ static Status take_step(Loop *loop, bool *stopping) {
     Run *run = loop->run;
     const RunConfig *config = run->config;
     int64_t step = next_step(loop);
-    TRY(step_run(&run->trainer,
-                 &(Step){.number = step,
-                         .size = phase_step_size(progress_phase(run->progress), step),
-                         .lr = lr_schedule_rate(&config->lr, step),
-                         .loader = run->loader,
-                         .document_mask = run->trainer.config.document_mask},
-                 &(StepHooks){before_micro_batch, before_update, loop}, stopping));
+    TRY(executor_train(&run->trainer,
+                       &(Step){.number = step,
+                               .size = phase_step_size(progress_phase(run->progress), step),
+                               .lr = lr_schedule_rate(&config->lr, step),
+                               .loader = run->loader,
+                               .document_mask = run->trainer.config.document_mask},
+                       &(StepHooks){before_micro_batch, before_update, loop}, stopping));
     if (*stopping)
         return votes_after_stop(&loop->votes);
     count_traffic(loop, step);

@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/train/executor.h"
 #include "engine/train/pipeline/stop_vote.h"
-#include "engine/train/step.h"
 
 static const double PROGRESS_SECONDS = 5;
 
@@ -70,7 +70,7 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
         stop_vote_begin(control, "the next micro-batch to evaluate", &trainer->evaluation.pipeline,
                         trainer_micro_batches(trainer, samples));
     Scoring scoring = {trainer, vote, step, clock_now(), clock_now()};
-    TRY_OR_DONE(step_evaluate(
+    TRY_OR_DONE(executor_evaluate(
         trainer,
         &(Step){.size = phase_step_size(&phase, 1),
                 .loader = loader,

@@ -1,5 +1,5 @@
-/* One training step, from the loader to the update, or the forward passes of an evaluation. It only
- * queues work on the device. */
+/* The parts of a training step: a stage's forward pass, its backward pass, and the update. They
+ * only queue work on the device, and executor.h puts them in order. */
 #pragma once
 
 #include "engine/train/trainer.h"
@@ -13,21 +13,20 @@ typedef struct {
     bool forward_only;  /* it is an evaluation, which has no number or rate */
 } Step;
 
-/* Where the caller gets its turn. Either may be NULL. */
+/* One FORWARD or BACKWARD of a list, whose micro-batch the feed has. */
 typedef struct {
-    /* Called before this rank's first action of each micro-batch, in their order. Setting `stop`
-     * drops that micro-batch, all later ones and the update, so the step changes no weight. Every
-     * rank must stop at the same one. */
-    Status (*before_micro_batch)(void *context, int64_t micro_batch, bool *stop);
-    /* The result of the step RESULT_SLOTS earlier must have been read when this returns. */
-    Status (*before_update)(void *context);
-    void *context;
-} StepHooks;
+    const Action *action;
+    Stage stage;
+    Pass *pass;
+    HeadInput *kept; /* from its forward pass to its backward pass */
+    void *received;  /* its message; NULL where it starts from an end of the model */
+    bool adjoins;    /* no other pass runs between this stage's forward and backward passes */
+} Task;
 
-/* Unless it is `stopped`, trainer_step_end() and trainer_result() then tell of it. */
-Status step_run(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped);
-/* Takes a step that is forward only, and adds its scores to the trainer's. */
-Status step_evaluate(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped);
+/* Each opens the buffer of any message that it writes, and leaves it to the caller to close. */
+void step_forward(Trainer *trainer, const Step *step, const Task *task);
+void step_backward(Trainer *trainer, const Step *step, const Task *task);
+void step_update(Trainer *trainer, const Step *step);
 
 /* Takes a pass that has begun through all that comes before the head of a model of one stage. */
-HeadInput step_forward(ShardedModel *model, const Pass *pass);
+HeadInput step_forward_whole(ShardedModel *model, const Pass *pass);

@@ -1,4 +1,4 @@
-/* A step as data: what one rank computes, sends and receives, in order. step.c executes the list.
+/* A step as data: what one rank computes, sends and receives, in order. The executor runs it.
  *
  * All ranks' lists follow one total order, compute_order_of_all(), in which a message is sent and
  * received just after it is made. So they cannot deadlock even if every send and receive blocks

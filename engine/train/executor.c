@@ -1,0 +1,126 @@
+#include "engine/train/executor.h"
+
+#include <assert.h>
+
+#include "kernels/span.h"
+#include "models/cut.h"
+
+static Turn turn_of(const Action *action) {
+    return action ? (Turn){action->chunk, action->pass, action->kind == ACTION_BACKWARD} : NO_TURN;
+}
+
+/* A pipeline's passes take turns, so there a profile says whose each one is. */
+static int begin_task_spans(const Trainer *trainer, const Action *action) {
+    Device *device = trainer->model.device;
+    const Strategy *strategy = &trainer->config.strategy;
+    if (strategy->pipeline > 1)
+        span_begin_numbered(device, "micro-batch", action->micro_batch);
+    if (strategy->chunks > 1)
+        span_begin_numbered(device, "chunk", action->chunk);
+    if (action->kind == ACTION_FORWARD)
+        span_begin(device, COST_FORWARD, "forward");
+    else
+        span_begin(device, COST_BACKWARD, "backward");
+    return 1 + (strategy->pipeline > 1) + (strategy->chunks > 1);
+}
+
+static void compute(Trainer *trainer, const Step *step, const Actions *actions, int64_t index) {
+    const Action *action = &actions->items[index];
+    const Action *last = actions_last_compute(actions, index);
+    const Action *next = actions_next_compute(actions, index);
+    bool is_forward = action->kind == ACTION_FORWARD;
+    Task task = {.action = action,
+                 .stage = sharded_model_stage(&trainer->model, action->chunk),
+                 .pass = sharded_model_begin_turn(&trainer->model, turn_of(action), turn_of(next)),
+                 .kept = &trainer->in_flight[action->pass],
+                 .adjoins =
+                     is_forward ? actions_continue(action, next) : actions_continue(last, action)};
+    /* No earlier pass has prefetched these weights, and they can come while the pipeline fills. */
+    if (action->reads != NO_SLOT && !last)
+        sharded_model_gather(&trainer->model, task.stage.first, TOWARD_HEAD);
+    if (action->reads != NO_SLOT)
+        task.received = stage_link_open(&trainer->link, action->reads);
+
+    int spans = begin_task_spans(trainer, action);
+    (is_forward ? step_forward : step_backward)(trainer, step, &task);
+    while (spans-- > 0)
+        span_end(trainer->model.device);
+
+    if (action->reads != NO_SLOT)
+        stage_link_close(&trainer->link, action->reads);
+    if (action->writes != NO_SLOT)
+        stage_link_close(&trainer->link, action->writes);
+}
+
+static void transfer(const Trainer *trainer, const Action *action) {
+    bool sending = action->kind == ACTION_SEND, back = action->direction == DIRECTION_BACKWARD;
+    Stage stage = sharded_model_stage(&trainer->model, action->chunk);
+    int cut = sending == back ? stage.first : stage.end;
+    stage_link_transfer(
+        &trainer->link,
+        (Message){.group = back ? GROUP_BACKWARD : GROUP_FORWARD,
+                  .sending = sending,
+                  .buffer = sending ? action->reads : action->writes,
+                  .bytes = cut_bytes(&trainer->model, cut, back, trainer->feed.seq_len)});
+}
+
+/* The first micro-batch begins ahead of the step's transfers on every rank, so the routers' sum
+ * over all ranks has the same place among those on each. */
+static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
+    TRY(feed_load(&trainer->feed, step->loader, micro_batch));
+    if (micro_batch == 0 && !step->forward_only)
+        balance_begin_step(&trainer->balance, &trainer->feed, step->size);
+    return OK;
+}
+
+/* Runs a list, whose micro-batches are those of the step from `first` on. After a stop, those that
+ * have begun go on to their end, since other ranks wait for their messages. */
+static Status execute(Trainer *trainer, const Step *step, Actions *actions, int64_t first,
+                      const StepHooks *hooks, bool *stopped) {
+    actions->micro_batches = trainer_micro_batches(trainer, step->size.samples) - first;
+    for (int64_t index = 0; index < actions->count; index++) {
+        const Action *action = &actions->items[index];
+        if (actions->pipeline.ranks > 1)
+            control_mark_place(trainer->control,
+                               actions_places(&actions->pipeline, first) + action->place);
+        if (actions_skip(actions, index))
+            continue;
+        if (action->begins) {
+            TRY(hooks->before_micro_batch(hooks->context, first + action->micro_batch, stopped));
+            if (*stopped) {
+                actions->micro_batches = action->micro_batch;
+                continue;
+            }
+            TRY(load(trainer, step, action->micro_batch));
+        }
+        if (action->kind == ACTION_SEND || action->kind == ACTION_RECEIVE)
+            transfer(trainer, action);
+        else
+            compute(trainer, step, actions, index);
+    }
+    return OK;
+}
+
+Status executor_train(Trainer *trainer, const Step *step, const StepHooks *hooks, bool *stopped) {
+    assert(step->size.samples <= trainer->config.global_batch); /* which the list was made for */
+    *stopped = false;
+    TRY(execute(trainer, step, &trainer->actions, 0, hooks, stopped));
+    if (*stopped) {
+        if (trainer->actions.micro_batches > 0) /* it has begun */
+            timeline_end_step(&trainer->timeline);
+        return OK;
+    }
+    stage_link_wait_for_all(&trainer->link);
+    TRY(hooks->before_update(hooks->context));
+    step_update(trainer, step);
+    return OK;
+}
+
+Status executor_evaluate(Trainer *trainer, const Step *step, const StepHooks *hooks,
+                         bool *stopped) {
+    int64_t count = trainer_micro_batches(trainer, step->size.samples);
+    *stopped = false;
+    for (int64_t first = 0; first < count && !*stopped; first += trainer->evaluation_round)
+        TRY(execute(trainer, step, &trainer->evaluation, first, hooks, stopped));
+    return OK;
+}

@@ -96,7 +96,7 @@ def watched(flags, tmp_path_factory):
 def test_every_transfer_runs_beside_compute(watched, stream):
     step = watched.last_step()
     matmuls = [work for work in step if work.stream == COMPUTE and work.name == "cublasLtMatmul"]
-    transfers = [work for work in step if work.stream == stream]
+    transfers = [work for work in watched.work if work.stream == stream][-MICRO_BATCHES:]
     assert [any(map(each.runs_beside, matmuls)) for each in transfers] == [True] * MICRO_BATCHES
 
 

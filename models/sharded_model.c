@@ -37,8 +37,6 @@ UnitWalk sharded_model_walk(const ShardedModel *model, Turn turn) {
 }
 
 static GatherWindow window_at(const ShardedModel *model, int unit, Prefetch prefetch) {
-    if (prefetch == NO_PREFETCH && unit != head_unit(&model->table))
-        return unit_walk_window((UnitWalk){.unit = unit, .count = 1}, (UnitWalk){0});
     const Stages *stages = &model->settings.stages;
     UnitWalk walk =
         sharded_model_walk(model, (Turn){.chunk = stages_find(stages, unit) / stages->ranks,

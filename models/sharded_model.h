@@ -36,8 +36,8 @@ typedef struct {
 
 #define NO_TURN ((Turn){.chunk = -1})
 
-/* Which units are gathered ahead of the one in use. */
-typedef enum { TOWARD_EMBEDDING = -1, NO_PREFETCH = 0, TOWARD_HEAD = 1 } Prefetch;
+/* The way that a turn goes, along which units are gathered ahead of the one in use. */
+typedef enum { TOWARD_EMBEDDING = -1, TOWARD_HEAD = 1 } Prefetch;
 
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct {
@@ -113,7 +113,7 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
 Pass *sharded_model_begin_turn(ShardedModel *model, Turn turn, Turn next);
 
 /* A unit's whole weights, for work queued from now until the next call for a block. A turn asks
- * for the units of its walk, in order. An embedding on another rank is empty here. */
+ * for the units of its walk, in order. */
 Params sharded_model_gather(ShardedModel *model, int unit, Prefetch prefetch);
 /* Forgets what has been gathered, once an update has been queued. */
 void sharded_model_reshard(ShardedModel *model);

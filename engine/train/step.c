@@ -51,7 +51,7 @@ HeadInput step_forward_whole(ShardedModel *model, const Pass *pass) {
     HeadInput input;
     Hidden embedded = embed(model, pass, &input.params.embedding);
     input.hidden = forward_blocks(model, sharded_model_stage(model, 0), pass, embedded);
-    input.params.own = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
+    input.params.own = sharded_model_gather(model, head_unit(&model->table), TOWARD_HEAD);
     return input;
 }
 
@@ -85,7 +85,7 @@ void step_forward(Trainer *trainer, const Step *step, const Task *task) {
     if (!step->forward_only && !task->adjoins) /* another pass will use the shared buffers */
         hidden = hidden_add(pass, hidden, pass->output);
     task->kept->hidden = hidden;
-    task->kept->params.own = sharded_model_gather(model, head_unit(&model->table), NO_PREFETCH);
+    task->kept->params.own = sharded_model_gather(model, head_unit(&model->table), TOWARD_HEAD);
     if (step->forward_only) {
         ObjectiveInput input = objective_input(trainer, task, trainer->score);
         trainer->config.objective->evaluate(&input);

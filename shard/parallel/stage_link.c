@@ -34,6 +34,8 @@ void stage_link_transfer(const StageLink *link, Message message) {
     Collective *ranks = link->mesh->groups[message.group];
     int peer = mesh_pipeline_peer(link->mesh, message.group, message.sending);
     device->backend->wait(device, ranks->stream, buffer->computed);
+    /* Training and evaluation may use one buffer in opposite directions. */
+    device->backend->wait(device, ranks->stream, buffer->moved);
     collective_transfer(ranks, &(Transfer){peer, message.sending, buffer->data, message.bytes}, 1);
     device->backend->record(device, ranks->stream, buffer->moved);
 }

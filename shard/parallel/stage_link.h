@@ -34,7 +34,7 @@ void stage_link_lay_out(StageLink *link, const Mesh *mesh, int buffers, int64_t 
                         Arena *arena);
 void stage_link_free(StageLink *link);
 
-/* Queues a send or a receive, which follows the compute that last had its buffer open. */
+/* Queues a send or a receive, which follows all that was queued for its buffer. */
 void stage_link_transfer(const StageLink *link, Message message);
 /* Between these two, work on STREAM_COMPUTE reads what was received or writes what is to be sent.
  * The time that it waits for the buffer's last transfer counts as the bubble. */

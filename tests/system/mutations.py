@@ -9,15 +9,17 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from product import command, execute
 
 ORDERS = ("late", "early", *range(1, 25))
+STARVED_FORWARD = 19  # a pipeline's stream for hidden states
 # A wait's place is its first caller outside these. `move` and `move_chunk` serve both directions.
 PASSED_THROUGH = ("cuda_wait", "wait_for_collectives", "cuda_event_done", "device_wait_", "move")
+PASSED_THROUGH += ("stage_link_open",)
 # Functions with one wait, of which the compiler makes several copies.
 DUPLICATED = ("reducer_open",)
 # Waits whose loss changes no result, by the function that holds them, and why each stays.
@@ -151,6 +153,17 @@ def mutations(folder, quick):
     waits = dropped_waits(
         [sharded, exchanging, routing, offloaded, generating, reading, scoring, ramping]
     )
+    # A pipeline is run only for the waits that nothing else has.
+    staged = size | {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2}
+    full = Scenario(folder, "train", DEEP, **staged, global_batch=4)
+    # With one micro-batch, evaluation sends from buffers that training receives in.
+    short = Scenario(folder, "train", DEEP, **staged, global_batch=1, split="9,1", eval_batches=4)
+    known = {wait.name for wait in waits}
+    waits += [
+        replace(wait, orders=(STARVED_FORWARD, *ORDERS))
+        for wait in dropped_waits([full, short])
+        if wait.name not in known
+    ]
     stale = (HARMLESS_STREAM_WAITS | HARMLESS_HOST_WAITS).keys() - {wait.function for wait in waits}
     assert not stale, f"no wait is in {stale}"
     found = [wait for wait in waits if not (quick and wait.excuse())]

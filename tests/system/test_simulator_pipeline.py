@@ -15,6 +15,8 @@ LAYOUTS = {
     "three stages": {"nproc": 3, "pipeline_parallel": 3},
     # The next rank is also the one before, so messages cross.
     "chunks": {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2},
+    # Evaluation then numbers the message buffers otherwise than training.
+    "one micro-batch": {"nproc": 3, "pipeline_parallel": 3, "micro_batch": MICRO_BATCHES},
     "graphs": {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2, "cuda_graphs": True},
     "offload": {"nproc": 2, "pipeline_parallel": 2, "offload": "all", "offload_horizon": 1}
     | {"recompute": "selective"},
@@ -27,6 +29,7 @@ CORE = {
     ("three stages", STARVED_FORWARD),
     ("chunks", STARVED_BACKWARD),
     ("graphs", HASTY_FORWARD),
+    ("one micro-batch", "late"),
 }
 
 

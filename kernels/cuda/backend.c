@@ -12,16 +12,7 @@
 #include "kernels/cuda/profiler.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/cuda/self_check.h"
-
-static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
-    int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
-    own = max64(own, max64(measure_scratch_bytes(), sort_choices_scratch_bytes()));
-    if (workload->delta.key_heads > 0)
-        own = max64(own, max64(convolution_scratch_bytes(&workload->delta),
-                               delta_scratch_bytes(&workload->delta, !workload->forward_only)));
-    int64_t attention = attention_workspace_bytes(settings, workload);
-    return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
-}
+#include "kernels/cuda_sizing/sizing.h"
 
 /* The driver feeds streams to the GPU through 8 queues unless told otherwise, and Tessera and NCCL
  * have more streams than that. Compute that shared a queue with a receive would wait for the
@@ -159,7 +150,7 @@ static Status prepare(Device *device, const Workload *workload, void *workspace)
     graphs_forget(cuda->graphs);
     cuda->workload = *workload;
     cuda->workspace = workspace;
-    cuda->workspace_bytes = workspace_bytes(&device->settings, workload);
+    cuda->workspace_bytes = cuda_workspace_bytes(&device->settings, workload);
     return attention_prepare(&cuda->attention, &device->settings, workload, cuda->workspace_bytes);
 }
 
@@ -173,11 +164,7 @@ static void accumulate(Device *device, Stream stream, const Accumulate *op) {
 
 #define ENTRY(name, Type) .name = cuda_##name,
 
-const Backend cuda_backend = {.name = "cuda",
-                              .has_graphs = true,
-                              .allocation_bytes = cuda_allocation_bytes,
-                              .check = attention_check,
-                              .workspace_bytes = workspace_bytes,
+const Backend cuda_backend = {CUDA_SIZING,
                               .count = count_gpus,
                               .open = open_device,
                               .close = close_device,

@@ -8,10 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "kernels/device.h"
-
-/* What NVIDIA recommends for Hopper and later. */
-#define MATMUL_WORKSPACE_BYTES (32 * MIB)
+#include "kernels/cuda_sizing/sizing.h"
 
 typedef struct GemmCache GemmCache;
 

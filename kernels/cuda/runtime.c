@@ -38,12 +38,6 @@ bool cuda_stalled(Device *device) {
     return false;
 }
 
-/* The driver maps both kinds of memory in pages of 2 MiB. */
-int64_t cuda_allocation_bytes(MemoryKind kind, int64_t bytes) {
-    (void)kind;
-    return round_up(bytes, 2 * MIB);
-}
-
 Status cuda_allocate(Device *device, MemoryKind kind, int64_t bytes, void **pointer) {
     size_t size = (size_t)max64(bytes, 1);
     cudaError_t error = kind == MEMORY_DEVICE ? cudaMalloc(pointer, size)

@@ -3,7 +3,6 @@
 
 #include "kernels/cuda/cuda_device.h"
 
-int64_t cuda_allocation_bytes(MemoryKind kind, int64_t bytes);
 Status cuda_allocate(Device *device, MemoryKind kind, int64_t bytes, void **pointer);
 void cuda_release(Device *device, MemoryKind kind, void *pointer);
 

@@ -32,7 +32,8 @@ set_target_properties(driver_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 function(cudnn_program name)
   add_executable(${name} EXCLUDE_FROM_ALL ${ARGN} gpus.c
     ${PROJECT_SOURCE_DIR}/kernels/cuda/attention/attention_fused.c
-    ${PROJECT_SOURCE_DIR}/kernels/cuda/attention/attention_split.c)
+    ${PROJECT_SOURCE_DIR}/kernels/cuda_sizing/attention_split.c
+    ${PROJECT_SOURCE_DIR}/kernels/cuda_sizing/attention_workspace.c)
   target_link_libraries(${name} PRIVATE -Wl,--no-as-needed driver_double tessera_cudnn)
   add_dependencies(tests ${name})
 endfunction()

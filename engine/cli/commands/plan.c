@@ -8,6 +8,7 @@
 #include "engine/cli/config/resolve_config.h"
 #include "engine/cli/inspect/report.h"
 #include "engine/plan/fit_suggestions.h"
+#include "kernels/cuda_sizing/sizing.h"
 #include "models/size.h"
 
 enum { GPUS_PER_NODE = 8 };
@@ -213,8 +214,9 @@ static Status find_cluster(const Options *options, Cluster *cluster, int *node_r
     JobSettings job = job_settings(options);
     bool for_gpus = options->device == DEVICE_CUDA ||
                     (options->device == AUTO && options->device_memory != AUTO);
-    TRY(for_gpus ? backend_find("cuda", &cluster->backend)
-                 : job_choose_backend(job.backend, &cluster->backend, &(Path){""}));
+    cluster->backend = &cuda_sizing_backend;
+    if (!for_gpus)
+        TRY(job_choose_backend(job.backend, &cluster->backend, &(Path){""}));
     cluster->ranks = (int)(options->ranks == AUTO ? options->nproc : options->ranks);
     int usual = strcmp(cluster->backend->name, "cpu") == 0 ? cluster->ranks : GPUS_PER_NODE;
     *node_ranks = (int)min64(cluster->ranks,

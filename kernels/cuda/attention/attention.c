@@ -6,35 +6,7 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "kernels/cuda/common/kernels.h"
-
-int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
-    if (settings->attention == ATTENTION_PLAIN || workload->forward_only)
-        return 0;
-    int64_t most = 0, bytes;
-    for (int i = 0; i < workload->attention_count; i++)
-        if (fused_attention_workspace(&workload->attention[i], settings->deterministic, &bytes) ==
-            OK)
-            most = max64(most, bytes);
-    return most;
-}
-
-/* After cuDNN has failed for `what`, with this thread's message. */
-static Status refuse(const char *what) {
-    Path reason = path_format("%s", error_message());
-    return fail(ERROR_INPUT,
-                "--attention cudnn: %s (with --attention auto, %s takes the plain kernel)",
-                reason.text, what);
-}
-
-Status attention_check(const DeviceSettings *settings, const Workload *workload) {
-    if (settings->attention != ATTENTION_CUDNN || !workload || workload->forward_only)
-        return OK;
-    for (int i = 0; i < workload->attention_count; i++)
-        if (fused_attention_workspace(&workload->attention[i], settings->deterministic,
-                                      &(int64_t){0}) != OK)
-            return refuse("attention");
-    return OK;
-}
+#include "kernels/cuda_sizing/sizing.h"
 
 bool attention_variant(const Workload *workload, int index, AttentionVariant variant,
                        AttentionShape *shape) {
@@ -124,7 +96,7 @@ static Status fall_back(AttentionKernel *kernel, const DeviceSettings *settings,
     char reason[sizeof kernel->fallback_reason];
     snprintf(reason, sizeof reason, "%s", error_message());
     if (settings->attention == ATTENTION_CUDNN)
-        return refuse(what);
+        return cuda_refuse_cudnn(what);
     if (strcmp(reason, kernel->fallback_reason) != 0)
         log_warning("%s falls back to the plain kernel, which is about 30 times slower than "
                     "cuDNN's, because %s",

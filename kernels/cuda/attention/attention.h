@@ -31,10 +31,6 @@ typedef struct {
     bool warned_of_alignment, warned_of_dropout;
 } AttentionKernel;
 
-int64_t attention_workspace_bytes(const DeviceSettings *settings, const Workload *workload);
-/* A Backend's check(): refuses --attention cudnn for a shape that cuDNN cannot train on any GPU. */
-Status attention_check(const DeviceSettings *settings, const Workload *workload);
-
 /* Chooses, for each shape, one kernel for the variants that training takes, and then one for that
  * WITH_DOCUMENTS, which has no say in the first choice. Where cuDNN cannot be had it warns, or
  * fails if the settings insist on it. */

@@ -7,11 +7,6 @@
 
 #include "kernels/cuda/attention/cudnn_attention.h"
 
-/* The workspace that is asked for. Work is split to stay under the first figure. One key head of
- * one sequence cannot be split and may take up to the second. */
-#define FUSED_WORKSPACE_TARGET (512 * MIB)
-#define FUSED_WORKSPACE_LIMIT (4 * GIB)
-
 enum { SEED_STRIDE = CUDNN_ALIGNMENT / sizeof(int64_t) };
 
 typedef struct {
@@ -19,21 +14,6 @@ typedef struct {
     CudnnPlan *plans[PASS_COUNT];
     int64_t workspace_bytes[PASS_COUNT]; /* that cuDNN really uses */
 } FusedAttention;
-
-/* Fails, saying why, for a shape of which no GPU's cuDNN takes either pass. Needs no device. */
-Status fused_attention_check(const AttentionShape *shape);
-
-/* The workspace to reserve on any GPU, or why the shape is not one for cuDNN. Needs no device.
- * Where only some architectures would pass the limit it is the others' figure, and create() refuses
- * the shape on those. */
-Status fused_attention_workspace(const AttentionShape *shape, bool deterministic, int64_t *bytes);
-
-/* The part of it that the seeds take. */
-int64_t fused_seed_bytes(const AttentionShape *whole);
-
-/* A bound on a piece's backward workspace on every architecture. create() starts from the largest
- * piece for which it fits, and from there a plan's own figure decides. */
-int64_t fused_backward_estimate(const AttentionShape *piece, bool deterministic);
 
 /* On failure the message is one line, and `fused` is left zeroed, as destroy() leaves it. */
 Status fused_attention_create(Cudnn *cudnn, const AttentionShape *shape, bool deterministic,

@@ -13,10 +13,7 @@ extern "C" {
 #endif
 
 #include "base/error.h"
-#include "kernels/cuda/attention/attention_split.h"
-
-/* In bytes, of every tensor and the workspace. */
-enum { CUDNN_ALIGNMENT = 16 };
+#include "kernels/cuda_sizing/attention_workspace.h"
 
 typedef struct Cudnn Cudnn;
 typedef struct CudnnPlan CudnnPlan;

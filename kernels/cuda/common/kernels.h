@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/common/variables.h"
+#include "kernels/cuda_sizing/kernel_scratch.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/latent.h"
@@ -30,9 +31,6 @@ void launch_dequantize(cudaStream_t stream, const Dequantize *op);
 
 void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op);
 void launch_embedding_backward(cudaStream_t stream, const EmbeddingBackward *op);
-
-/* For the kernels that sum over tokens. Enough for a norm of any width up to this one. */
-int64_t shares_scratch_bytes(int64_t width);
 
 void launch_norm_forward(cudaStream_t stream, const NormForward *op);
 void launch_norm_backward(cudaStream_t stream, const NormBackward *op, void *scratch);
@@ -78,16 +76,13 @@ void launch_route_scales_forward(cudaStream_t stream, const RouteScales *op);
 void launch_route_scales_backward(cudaStream_t stream, const RouteScales *op);
 void launch_balance_tally(cudaStream_t stream, const BalanceTerms *op);
 void launch_balance_add(cudaStream_t stream, const BalanceTerms *op);
-int64_t sort_choices_scratch_bytes(void);
 void launch_sort_choices(cudaStream_t stream, const SortChoices *op, void *scratch);
 void launch_dispatch(cudaStream_t stream, const Dispatch *op);
 void launch_combine_forward(cudaStream_t stream, const Combine *op);
 void launch_combine_backward(cudaStream_t stream, const Combine *op);
 
-int64_t convolution_scratch_bytes(const DeltaShape *shape);
 void launch_convolution_forward(cudaStream_t stream, const Convolution *op);
 void launch_convolution_backward(cudaStream_t stream, const Convolution *op, void *scratch);
-int64_t delta_scratch_bytes(const DeltaShape *shape, bool backward);
 void launch_delta_rule_forward(cudaStream_t stream, const DeltaRule *op, void *scratch);
 void launch_delta_rule_backward(cudaStream_t stream, const DeltaRule *op, void *scratch);
 void launch_output_gate_forward(cudaStream_t stream, const OutputGate *op);
@@ -98,9 +93,7 @@ void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op, const Var
 void launch_score_targets(cudaStream_t stream, const CrossEntropy *op);
 void launch_loss_sum(cudaStream_t stream, const LossSum *op);
 
-int64_t square_sum_scratch_bytes(void);
 void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch);
-int64_t measure_scratch_bytes(void);
 void launch_measure(cudaStream_t stream, const Measure *op, void *scratch);
 void launch_step_decide(cudaStream_t stream, const StepDecide *op, const Variables *variables);
 void launch_adamw(cudaStream_t stream, const AdamW *op, const Variables *variables);

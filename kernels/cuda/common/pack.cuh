@@ -11,9 +11,7 @@
 
 #include "base/dtype.h"
 #include "kernels/cuda/common/launch.cuh"
-
-/* Elements in a pack unless a kernel says otherwise: 16 bytes of bf16. */
-constexpr int PACK = 8;
+#include "kernels/cuda_sizing/kernel_scratch.h"
 
 template <typename To, typename From>
 __device__ __forceinline__ To same_bits(From from) {

@@ -1,9 +1,5 @@
 #include "kernels/cuda/common/shares.cuh"
 
-extern "C" int64_t shares_scratch_bytes(int64_t width) {
-    return max64(SHARING_THREADS * PACK, MULTIPROCESSORS * width) * (int64_t)sizeof(float);
-}
-
 /* Lanes that take one share's columns in a block, a pack each: 128 bytes together. */
 constexpr int ROW_LANES = 4, COLUMNS = ROW_LANES * PACK;
 

@@ -4,9 +4,6 @@
 
 #include "kernels/cuda/common/threads.cuh"
 
-/* The first step has no more threads than a GPU holds at once, since each adds a pack to scratch.
- */
-constexpr int64_t SHARING_THREADS = MULTIPROCESSORS * MAX_BLOCK;
 constexpr int64_t MAX_SHARES = 8 * MULTIPROCESSORS;
 
 /* sums = or += the sum of the rows. */

@@ -9,12 +9,8 @@
 #include "kernels/cuda/common/pack.cuh"
 
 constexpr int WARP = 32;
-constexpr int MAX_BLOCK = 1024;
 /* Threads in a block of a kernel whose threads do not cooperate. */
 constexpr int FLAT_BLOCK = 256;
-/* The H100's. A constant rather than the GPU's own count, so that scratch sizes need no device and
- * sums have the same order on every GPU. */
-constexpr int MULTIPROCESSORS = 132;
 
 /* Whole warps for `items`, up to `limit` threads. */
 static inline unsigned block_for(int64_t items, int limit) {

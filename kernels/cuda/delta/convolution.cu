@@ -3,19 +3,6 @@
  */
 #include "kernels/cuda/common/shares.cuh"
 
-static __host__ __device__ int64_t convolution_packs(const DeltaShape &shape) {
-    return divide_up(delta_channels(&shape), PACK);
-}
-
-static int64_t convolution_runs(const DeltaShape &shape) {
-    return min64(divide_up(shape.batch * shape.seq_len, 8),
-                 divide_up(SHARING_THREADS, convolution_packs(shape)));
-}
-
-extern "C" int64_t convolution_scratch_bytes(const DeltaShape *shape) {
-    return convolution_runs(*shape) * delta_channels(shape) * shape->taps * (int64_t)sizeof(float);
-}
-
 /* TAPS is at least the operation's. */
 template <typename T, int TAPS>
 struct Filter {
@@ -25,8 +12,8 @@ struct Filter {
     __device__ __forceinline__ Filter(const Convolution &op, int64_t item, int64_t runs) {
         const int64_t tokens = op.shape.batch * op.shape.seq_len, taps = op.shape.taps;
         channels = delta_channels(&op.shape);
-        column = item % convolution_packs(op.shape) * PACK;
-        run = item / convolution_packs(op.shape);
+        column = item % convolution_packs(&op.shape) * PACK;
+        run = item / convolution_packs(&op.shape);
         first = tokens * run / runs;
         end = tokens * (run + 1) / runs;
 #pragma unroll
@@ -66,7 +53,7 @@ struct Filter {
 template <typename T, int TAPS>
 static __global__ void __launch_bounds__(FLAT_BLOCK, 1)
     convolution_forward(Convolution op, int64_t runs) {
-    FOR_EACH_ITEM(item, runs * convolution_packs(op.shape)) {
+    FOR_EACH_ITEM(item, runs * convolution_packs(&op.shape)) {
         const Filter<T, TAPS> f(op, item, runs);
         for (int64_t t = f.first; t < f.end; t++) {
             Pack<T> rows[TAPS];
@@ -87,7 +74,7 @@ static __global__ void __launch_bounds__(FLAT_BLOCK, 1)
 template <typename T, int TAPS>
 static __global__ void __launch_bounds__(FLAT_BLOCK, 1)
     convolution_weight_gradient(Convolution op, int64_t runs, float *shares) {
-    FOR_EACH_ITEM(item, runs * convolution_packs(op.shape)) {
+    FOR_EACH_ITEM(item, runs * convolution_packs(&op.shape)) {
         const Filter<T, TAPS> f(op, item, runs);
         float d_weights[TAPS][PACK] = {};
         for (int64_t t = f.first; t < f.end; t++) {
@@ -119,7 +106,7 @@ static __global__ void __launch_bounds__(FLAT_BLOCK, 1)
 template <typename T, int TAPS>
 static __global__ void __launch_bounds__(FLAT_BLOCK, 1)
     convolution_input_gradient(Convolution op, int64_t runs) {
-    FOR_EACH_ITEM(item, runs * convolution_packs(op.shape)) {
+    FOR_EACH_ITEM(item, runs * convolution_packs(&op.shape)) {
         const Filter<T, TAPS> f(op, item, runs);
         for (int64_t t = f.first; t < f.end; t++) {
             const int count = convolution_taps_ahead(&op, t);
@@ -144,7 +131,7 @@ static void launch_convolution(cudaStream_t stream, const Convolution *op, float
     if constexpr (TAPS < CONVOLUTION_MAX_TAPS)
         if (op->shape.taps > TAPS)
             return launch_convolution<T, 2 * TAPS>(stream, op, scratch);
-    const int64_t runs = convolution_runs(op->shape), items = runs * convolution_packs(op->shape);
+    const int64_t runs = convolution_runs(&op->shape), items = runs * convolution_packs(&op->shape);
     if (!scratch) {
         LAUNCH_FLAT((convolution_forward<T, TAPS>), items, stream, *op, runs);
         return;

@@ -9,57 +9,6 @@
 static_assert(SIDE == DELTA_CHUNK, "a chunk's tokens are a square's rows");
 constexpr int MAX_KEY_SQUARES = DELTA_MAX_HEAD_SIZE / SIDE;
 
-/* What scales a token's rows. */
-struct alignas(16) RowFactors {
-    float q, k, in, out, beta, alpha, log_alpha, slope;
-};
-
-/* The scratch: arrays by sequence, value head and chunk, whose heads are padded to whole squares.
- */
-struct DeltaScratch {
-    int64_t chunks, jobs; /* of a sequence, and of all value heads of all sequences */
-    int key_squares, value_squares;
-    RowFactors *factors;
-    void *inverse, *p, *u, *states; /* of the operation's type, as are the next three */
-    void *a, *d_y, *d_states;       /* these and the rest for a backward pass only */
-    float *d_q, *d_k;
-    float *d_a_log, *d_dt_bias; /* [batch · chunks, value_heads] */
-    int64_t bytes;
-};
-
-static DeltaScratch lay_out_delta(const DeltaShape &shape, bool backward, void *scratch) {
-    DeltaScratch s = {};
-    s.chunks = divide_up(shape.seq_len, SIDE);
-    s.jobs = shape.batch * shape.value_heads * s.chunks;
-    s.key_squares = (int)divide_up(shape.key_size, SIDE);
-    s.value_squares = (int)divide_up(shape.value_size, SIDE);
-    auto take = [&](int64_t bytes_of_job) {
-        void *start = scratch ? (char *)scratch + s.bytes : nullptr;
-        s.bytes += round_up(s.jobs * bytes_of_job, 256);
-        return start;
-    };
-    const int64_t square = SIDE * SIDE * dtype_size(shape.dtype);
-    s.factors = (RowFactors *)take(SIDE * sizeof(RowFactors));
-    s.inverse = take(square);
-    s.p = take(square);
-    s.u = take(s.value_squares * square);
-    s.states = take(s.key_squares * s.value_squares * square);
-    if (!backward)
-        return s;
-    s.a = take(square);
-    s.d_y = take(s.value_squares * square);
-    s.d_states = take(s.key_squares * s.value_squares * square);
-    s.d_q = (float *)take(s.key_squares * SIDE * SIDE * sizeof(float));
-    s.d_k = (float *)take(s.key_squares * SIDE * SIDE * sizeof(float));
-    s.d_a_log = (float *)take(sizeof(float));
-    s.d_dt_bias = (float *)take(sizeof(float));
-    return s;
-}
-
-extern "C" int64_t delta_scratch_bytes(const DeltaShape *shape, bool backward) {
-    return lay_out_delta(*shape, backward, nullptr).bytes;
-}
-
 /* One chunk of one value head: where its matrices lie. */
 template <typename T>
 struct Chunk {
@@ -396,7 +345,7 @@ DELTA_KERNEL(delta_key_gradients) {
 template <typename T>
 static void launch_delta(cudaStream_t stream, const DeltaRule *op, void *scratch, bool backward) {
     const DeltaShape &shape = op->shape;
-    const DeltaScratch s = lay_out_delta(shape, backward, scratch);
+    const DeltaScratch s = delta_scratch_lay_out(&shape, backward, scratch);
     auto launch = [&](void (*kernel)(DeltaRule, DeltaScratch), int64_t blocks) {
         constexpr int BYTES = sizeof(DeltaShared<T>) + DeltaShared<T>::ALIGNMENT;
         /* Past 48 KiB a kernel has to ask. If that is refused, so is the launch. */

@@ -3,7 +3,7 @@
 
 /* The sort counts, and then places. In both a block takes a part of the choices, and each of its
  * threads walks through them in order for one expert: that is stable, and needs no atomics. */
-constexpr int SORT_PARTS = 2 * MULTIPROCESSORS, SMALLEST_SORT_PART = 128;
+constexpr int SMALLEST_SORT_PART = 128;
 
 static __global__ void count_choices(SortChoices op, int64_t part_size, int32_t *counts) {
     const int expert = threadIdx.x;
@@ -41,10 +41,6 @@ static __global__ void place_choices(SortChoices op, int64_t part_size, const in
         else if (choice == NOT_ROUTED && expert == 0)
             op.places[i] = NOT_ROUTED;
     }
-}
-
-extern "C" int64_t sort_choices_scratch_bytes(void) {
-    return (int64_t)SORT_PARTS * ROUTE_MAX_EXPERTS * sizeof(int32_t);
 }
 
 extern "C" void launch_sort_choices(cudaStream_t stream, const SortChoices *op, void *scratch) {

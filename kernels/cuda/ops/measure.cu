@@ -1,9 +1,6 @@
 /* The measures of an array: each block leaves its share in scratch, and one block adds them up. */
 #include "kernels/cuda/common/threads.cuh"
 
-/* As many blocks as a GPU holds at once. */
-constexpr int64_t MEASURING_BLOCKS = 8 * MULTIPROCESSORS;
-
 static __device__ __forceinline__ Measures of_block(const Measures &own) {
     const double squares = block_sum(own.squares), magnitudes = block_sum(own.magnitudes);
     const double nonzeros = block_sum(own.nonzeros);
@@ -41,13 +38,9 @@ static __global__ void add_measures(const Measures *shares, int64_t count, Measu
         measures_add(totals, &own);
 }
 
-extern "C" int64_t measure_scratch_bytes(void) {
-    return MEASURING_BLOCKS * (int64_t)sizeof(Measures);
-}
-
 extern "C" void launch_measure(cudaStream_t stream, const Measure *op, void *scratch) {
     const int64_t items = divide_up(op->count, 4 * PACK); /* four packs pay for a reduction */
-    const int64_t count = min64(divide_up(items, FLAT_BLOCK), MEASURING_BLOCKS);
+    const int64_t count = min64(divide_up(items, FLAT_BLOCK), SUMMING_BLOCKS);
     auto kernel = op->dtype == DTYPE_F32 ? measure_shares<float> : measure_shares<Bf16>;
     LAUNCH(kernel, grid_for(count), block_for(items, FLAT_BLOCK), 0, stream, *op,
            (Measures *)scratch);

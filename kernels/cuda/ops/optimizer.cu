@@ -50,9 +50,6 @@ extern "C" void launch_accumulate(cudaStream_t stream, const Accumulate *op) {
     LAUNCH_FLAT(kernel, divide_up(op->count * dtype_size(op->dtype), 16), stream, *op);
 }
 
-/* Blocks that sum squares: as many as a GPU holds at once. */
-constexpr int64_t SQUARE_BLOCKS = 8 * MULTIPROCESSORS;
-
 template <typename T>
 static __global__ void square_shares(SquareSum op, double *shares) {
     double sum = 0;
@@ -79,13 +76,9 @@ static __global__ void add_shares(const double *shares, int64_t count, StepTotal
         totals->gradient_squares += sum;
 }
 
-extern "C" int64_t square_sum_scratch_bytes(void) {
-    return SQUARE_BLOCKS * (int64_t)sizeof(double);
-}
-
 extern "C" void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch) {
     const int64_t items = divide_up(op->count, 4 * PACK); /* four packs pay for a reduction */
-    const int64_t count = min64(divide_up(items, FLAT_BLOCK), SQUARE_BLOCKS);
+    const int64_t count = min64(divide_up(items, FLAT_BLOCK), SUMMING_BLOCKS);
     auto kernel = op->dtype == DTYPE_F32 ? square_shares<float> : square_shares<Bf16>;
     LAUNCH(kernel, grid_for(count), block_for(items, FLAT_BLOCK), 0, stream, *op,
            (double *)scratch);

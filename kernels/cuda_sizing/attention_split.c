@@ -1,4 +1,4 @@
-#include "kernels/cuda/attention/attention_split.h"
+#include "kernels/cuda_sizing/attention_split.h"
 
 /* The largest y and z of a grid, where cuDNN's kernels put sequences and heads. */
 enum { MAX_GRID_SIDE = 65535 };

@@ -2,146 +2,208 @@
 
 #include <stdlib.h>
 
-#include "engine/train/pipeline_config.h"
-#include "engine/train/trainer.h"
+#include "base/auto.h"
+#include "base/memory.h"
+#include "engine/plan/candidate_queue.h"
+#include "engine/plan/candidates.h"
+#include "engine/plan/floors/memory_floor.h"
+#include "engine/plan/floors/time_floor.h"
 
-/* Beyond these a larger micro-batch is no faster, and only takes memory. */
-enum { CPU_TOKEN_CAP = 2048, CUDA_TOKEN_CAP = 32768 };
+typedef struct {
+    const PlanRequest *request;
+    CandidateQueue queue;
+    MemoryFloor memory;
+    TimeFloor time;
+    Plan *measured;
+    int measured_count;
+} Search;
 
-int planner_most_expert_ranks(const TrainerConfig *config, int limit) {
-    int64_t experts = max64(tensor_table_experts(config->table), 1);
-    while (limit > 1 && (experts % limit != 0 || config->ranks / config->strategy.pipeline % limit))
-        limit--;
-    return limit;
+static TrainerConfig config_with(const PlanRequest *request, const Strategy *strategy) {
+    TrainerConfig config = request->config;
+    config.strategy = *strategy;
+    return config;
 }
 
-static void keep_fuller(MemoryUse *fullest, const MemoryUse *use) {
-    for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++)
-        if (memory_use_total(use, kind) > memory_use_total(fullest, kind))
-            memcpy(fullest->bytes[kind], use->bytes[kind], sizeof use->bytes[kind]);
+static void enqueue(Search *search, Candidate candidate, Knowledge known, Bytes least) {
+    TrainerConfig config = config_with(search->request, &candidate.strategy);
+    candidate.known = known;
+    candidate.merit =
+        ranking_merit(search->request, &config, candidate.time.seconds, least.device, least.host);
+    candidate_queue_add(&search->queue, candidate);
 }
 
-static void measure(const Budget *budget, Plan *plan) {
-    const TrainerConfig *config = &plan->config;
-    plan->use = (MemoryUse){0};
-    for (int rank = 0; rank < config->ranks;
-         rank += config->ranks / (int)config->strategy.pipeline) {
-        Trainer trainer;
-        trainer_lay_out(&trainer, config, rank, NULL);
-        keep_fuller(&plan->use, &trainer.arena.use);
-        plan->micro_batches = trainer_micro_batches(&trainer, config->global_batch);
-        if (rank == 0 && !config->forward_only)
-            plan->traffic = trainer_planned_traffic(config, &trainer.model, plan->micro_batches);
-        trainer_free(&trainer);
-    }
-    int64_t device = memory_use_total(&plan->use, MEMORY_DEVICE),
-            host = memory_use_total(&plan->use, MEMORY_HOST);
-    plan->fits = device <= budget->device && host <= budget->host && device + host <= budget->total;
+/* It counts only if what is known already does not rule the candidate out. */
+static bool may_fit(Search *search, const TrainerConfig *config, Counting counting, Bytes *least) {
+    const Budget *budget = &search->request->budget;
+    *least = memory_floor(&search->memory, config, COUNT_NOTHING_MORE);
+    if (counting != COUNT_NOTHING_MORE && budget_holds(budget, least->device, least->host))
+        *least = memory_floor(&search->memory, config, counting);
+    return budget_holds(budget, least->device, least->host);
 }
 
-/* A size that leaves more than a sixteenth of the rows masked is passed over. */
-static void choose_micro_batch(const PlanRequest *request, Plan *plan) {
-    const TrainerConfig *given = &request->config;
-    int64_t rows = valid_meshes_rows(given), asked = given->strategy.micro_batch;
-    plan->config.strategy.micro_batch = asked == AUTO ? 1 : min64(asked, rows);
-    measure(&request->budget, plan);
-    if (asked != AUTO)
-        return;
-    int64_t cap = strcmp(given->backend->name, "cpu") == 0 ? CPU_TOKEN_CAP : CUDA_TOKEN_CAP;
-    for (int64_t size = min64(rows, cap / given->seq_len); plan->fits && size > 1; size--) {
-        if (16 * (round_up(rows, size) - rows) > rows ||
-            size != divide_up(rows, divide_up(rows, size)) ||
-            !valid_meshes_share_tokens(given, size))
+static void enqueue_micro_batches(Search *search, Candidate mesh) {
+    TrainerConfig config = config_with(search->request, &mesh.strategy);
+    do {
+        mesh.strategy = config.strategy;
+        enqueue(search, mesh, KNOWN_NOTHING, (Bytes){0});
+    } while (candidates_enlarge(search->request, &config));
+}
+
+/* The settings form a tree from the fastest, in which each candidate has one parent that is no
+ * slower. Until it has been timed, a parent stands for all below it, so its memory does not count
+ * in its merit. */
+static void enqueue_leaner(Search *search, const Candidate *parent) {
+    for (Setting setting = parent->last_changed; setting < SETTING_COUNT; setting++) {
+        Candidate child = *parent;
+        TrainerConfig config = config_with(search->request, &parent->strategy);
+        if (!candidates_economise(search->request, setting, &config))
             continue;
-        Plan larger = *plan;
-        larger.config.strategy.micro_batch = size;
-        measure(&request->budget, &larger);
-        if (larger.fits) {
-            *plan = larger;
-            return;
-        }
+        child.strategy = config.strategy;
+        child.last_changed = setting;
+        /* Recomputing more leaves less to offload, so only the floor still holds. */
+        if (setting == SETTING_RECOMPUTE && config.strategy.offload_activations)
+            child.time.seconds = 0;
+        enqueue(search, child, KNOWN_NOTHING, (Bytes){0});
     }
 }
 
-static void choose_frozen(const PlanRequest *request, Plan *plan) {
-    const TrainerConfig *given = &request->config;
-    bool matters = trainer_shards(&plan->config) && param_groups_freeze_any(&given->param_groups);
-    for (int64_t mode = FROZEN_GATHERED; mode <= FROZEN_SHARDED && !plan->fits; mode++)
-        if (given->strategy.frozen == AUTO ? matters || mode == FROZEN_SHARDED
-                                           : given->strategy.frozen == mode) {
-            plan->config.strategy.frozen = mode;
-            choose_micro_batch(request, plan);
-        }
+static void bound_time(Search *search, Candidate candidate) {
+    TrainerConfig config = config_with(search->request, &candidate.strategy);
+    candidate.time.seconds = fmax(candidate.time.seconds, time_floor(&search->time, &config));
+    enqueue(search, candidate, KNOWN_TIME_FLOOR, (Bytes){0});
 }
 
-/* A stage gathers its weights once a step, where that fits. */
-static void choose_resharding(const PlanRequest *request, Plan *plan) {
-    const Strategy *given = &request->config.strategy;
-    for (int64_t reshard = false; reshard <= true && !plan->fits; reshard++)
-        if (given->reshard_after_forward == AUTO ? reshard || given->pipeline > 1
-                                                 : given->reshard_after_forward == reshard) {
-            plan->config.strategy.reshard_after_forward = reshard;
-            choose_frozen(request, plan);
-        }
+static void estimate_time(Search *search, Candidate candidate) {
+    const PlanRequest *request = search->request;
+    TrainerConfig config = config_with(request, &candidate.strategy);
+    Bytes least;
+    if (may_fit(search, &config, COUNT_PASSES, &least)) {
+        candidate.time = step_time_estimate(&config, request->node_ranks, request->hardware);
+        enqueue(search, candidate, KNOWN_TIME, least);
+    }
+    enqueue_leaner(search, &candidate);
 }
 
-static void choose_recompute(const PlanRequest *request, Plan *plan) {
-    int64_t given = request->config.strategy.recompute;
-    for (int64_t mode = RECOMPUTE_NONE; mode <= RECOMPUTE_FULL && !plan->fits; mode++)
-        if (given == AUTO || given == mode) {
-            plan->config.strategy.recompute = mode;
-            choose_resharding(request, plan);
+static void count_first_rank(Search *search, Candidate candidate) {
+    TrainerConfig config = config_with(search->request, &candidate.strategy);
+    Bytes least;
+    if (may_fit(search, &config, COUNT_BOTH, &least))
+        enqueue(search, candidate, KNOWN_FIRST_RANK, least);
+}
+
+static void count_all_ranks(Search *search, Candidate candidate) {
+    Plan plan = {.config = config_with(search->request, &candidate.strategy),
+                 .time = candidate.time};
+    plan_measure(&plan, &search->request->budget);
+    if (!plan.fits)
+        return;
+    candidate.plan = search->measured_count;
+    APPEND(search->measured, search->measured_count) = plan;
+    enqueue(search, candidate, KNOWN_ALL,
+            (Bytes){memory_use_total(&plan.use, MEMORY_DEVICE),
+                    memory_use_total(&plan.use, MEMORY_HOST)});
+}
+
+static bool has_mesh(const Plan *plans, int count, const Strategy *mesh) {
+    for (int i = 0; i < count; i++) {
+        const Strategy *other = &plans[i].config.strategy;
+        if (mesh->tensor == other->tensor && mesh->context == other->context &&
+            mesh->pipeline == other->pipeline && mesh->expert == other->expert &&
+            mesh->shard == other->shard)
+            return true;
+    }
+    return false;
+}
+
+static void save_in_background_if_it_fits(const PlanRequest *request, Plan *plan) {
+    if (request->config.strategy.save_mode != AUTO)
+        return;
+    Plan background = *plan;
+    background.config.strategy.save_mode = SAVE_ASYNC;
+    plan_measure(&background, &request->budget);
+    if (background.fits)
+        *plan = background;
+}
+
+int planner_rank(const PlanRequest *request, int wanted, Plan *plans) {
+    Search search = {.request = request,
+                     .time = {.hardware = request->hardware, .node_ranks = request->node_ranks}};
+    Meshes meshes = candidates_meshes(request);
+    for (int i = 0; i < meshes.count; i++)
+        enqueue(&search, (Candidate){.strategy = meshes.items[i], .mesh = i}, KNOWN_MESH,
+                (Bytes){0});
+    int count = 0;
+    for (Candidate first; count < wanted && candidate_queue_take(&search.queue, &first);) {
+        if (has_mesh(plans, count, &first.strategy))
+            continue;
+        switch (first.known) {
+        case KNOWN_MESH: enqueue_micro_batches(&search, first); break;
+        case KNOWN_NOTHING: bound_time(&search, first); break;
+        case KNOWN_TIME_FLOOR: estimate_time(&search, first); break;
+        case KNOWN_TIME: count_first_rank(&search, first); break;
+        case KNOWN_FIRST_RANK: count_all_ranks(&search, first); break;
+        case KNOWN_ALL: plans[count++] = search.measured[first.plan]; break;
         }
+    }
+    for (int i = 0; i < count; i++)
+        save_in_background_if_it_fits(request, &plans[i]);
+    free(meshes.items);
+    free(search.measured);
+    candidate_queue_free(&search.queue);
+    memory_floor_free(&search.memory);
+    time_floor_free(&search.time);
+    return count;
+}
+
+static double ratio(int64_t bytes, int64_t limit) {
+    return (double)bytes / (double)max64(limit, 1);
+}
+
+/* How many times its budget a rank needs. */
+static double excess(const Budget *budget, Bytes bytes) {
+    return fmax(fmax(ratio(bytes.device, budget->device), ratio(bytes.host, budget->host)),
+                ratio(bytes.device + bytes.host, budget->total));
+}
+
+/* Whether no other mesh differs from it only in a wider shard group or in fewer chunks. */
+static bool is_leanest_mesh(const PlanRequest *request, const TrainerConfig *config) {
+    const Strategy *given = &request->config.strategy, *mesh = &config->strategy;
+    return (given->shard != AUTO || mesh->shard == trainer_data_ranks(config)) &&
+           (given->chunks != AUTO || mesh->chunks == 1);
+}
+
+static Strategy least_excessive(const PlanRequest *request) {
+    MemoryFloor floor = {0};
+    Meshes meshes = candidates_meshes(request);
+    Strategy nearest = meshes.items[0];
+    double least = INFINITY;
+    for (int i = 0; i < meshes.count; i++) {
+        TrainerConfig config = config_with(request, &meshes.items[i]);
+        for (Setting setting = 0; is_leanest_mesh(request, &config) && setting < SETTING_COUNT;
+             setting++) {
+            while (candidates_economise(request, setting, &config))
+                continue;
+            /* Offloading may only move the trouble to the host, so it is tried without as well. */
+            if (setting < SETTING_OFFLOAD_ACTIVATIONS - 1)
+                continue;
+            double over = excess(&request->budget, memory_floor(&floor, &config, COUNT_BOTH));
+            nearest = over < least ? config.strategy : nearest;
+            least = fmin(least, over);
+        }
+    }
+    free(meshes.items);
+    memory_floor_free(&floor);
+    return nearest;
+}
+
+void planner_nearest_miss(const PlanRequest *request, Plan *plan) {
+    Strategy nearest = least_excessive(request);
+    *plan = (Plan){.config = config_with(request, &nearest)};
+    plan->time = step_time_estimate(&plan->config, request->node_ranks, request->hardware);
+    plan_measure(plan, &request->budget);
 }
 
 void planner_choose(const PlanRequest *request, Plan *plan) {
-    const Strategy *given = &request->config.strategy;
-    *plan = (Plan){.config = request->config};
-    if (given->save_mode == AUTO)
-        plan->config.strategy.save_mode = SAVE_SYNC;
-
-    int data_ranks = trainer_data_ranks(&request->config);
-    int64_t least =
-        max64(1, min64(data_ranks, request->node_ranks / (given->tensor * given->context)));
-    while (data_ranks % least != 0)
-        least--;
-    Meshes meshes = valid_meshes_list(&request->config);
-    for (int i = 0; i < meshes.count && !plan->fits; i++)
-        if (given->shard != AUTO || meshes.items[i].shard >= least) {
-            plan->config.strategy.shard = meshes.items[i].shard;
-            choose_recompute(request, plan);
-        }
-    free(meshes.items);
-
-    if (plan->fits && given->save_mode == AUTO) {
-        Plan background = *plan;
-        background.config.strategy.save_mode = SAVE_ASYNC;
-        measure(&request->budget, &background);
-        if (background.fits)
-            *plan = background;
-    }
-}
-
-Status planner_check_backend(const Plan *plan) {
-    Trainer trainer;
-    trainer_lay_out(&trainer, &plan->config, 0, NULL);
-    Status status = sharded_model_check(&trainer.model, plan->config.backend, &plan->config.device);
-    trainer_free(&trainer);
-    return status;
-}
-
-int64_t plan_checkpoint_bytes(const TrainerConfig *config) {
-    const ParamGrouping *groups = &config->param_groups;
-    int64_t bytes = 0;
-    for (int i = 0; i < config->table->count; i++) {
-        const Tensor *tensor = &config->table->tensors[i];
-        const Optimizer *optimizer = groups->optimizers[groups->group_of[i]];
-        if (param_groups_storage(groups, i) != STORAGE_OWN)
-            continue;
-        int64_t each = dtype_size(optimizer ? config->state_dtype : config->dtype), slots = 1;
-        while (optimizer && slots < MAX_STATE_SLOTS && optimizer->slots[slots - 1])
-            slots++;
-        bytes += slots * each * tensor_elements(tensor);
-    }
-    return bytes;
+    if (planner_rank(request, 1, plan) == 0)
+        planner_nearest_miss(request, plan);
 }

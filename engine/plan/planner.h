@@ -1,42 +1,19 @@
-/* Chooses the strategy that a job leaves to `auto`, by laying candidates out against a counting
- * arena.
+/* Chooses what a job leaves to `auto`: of the candidates that fit, the best by ranking.h.
  *
- * A host's ranks shard together, and the group widens until it holds the expert group and the job
- * fits. Within a group size it takes the least recomputation, then frozen weights that stay
- * gathered, then the largest micro-batch. Every rank gets the same answer.
+ * It is a best-first search. A candidate waits in a queue under floors for its time and its memory,
+ * and only at the front is it timed, and then laid out against a counting arena. So the answer is
+ * that of trying them all. It depends on nothing but the request.
  */
 #pragma once
 
-#include "engine/plan/valid_meshes.h"
+#include "engine/plan/plan.h"
 
-#define NO_LIMIT INT64_MAX
+/* Each of these takes a request whose configuration passes valid_meshes_check(). */
 
-/* Bytes a rank. `total` binds where device and host memory are the same memory. */
-typedef struct {
-    int64_t device, host, total;
-} Budget;
-
-typedef struct {
-    TrainerConfig config; /* its strategy may still say AUTO */
-    int node_ranks;
-    Budget budget;
-} PlanRequest;
-
-typedef struct {
-    TrainerConfig config; /* the request's, with the strategy decided */
-    bool fits;            /* if not, this is the smallest strategy that was allowed */
-    MemoryUse use;
-    Traffic traffic; /* of rank 0, in a step */
-    int64_t micro_batches;
-} Plan;
-
-/* The most ranks, up to `limit`, that --expert-parallel can be with a shard group to suit. */
-int planner_most_expert_ranks(const TrainerConfig *config, int limit);
-
-/* For a configuration that passes valid_meshes_check(). */
+/* Fills up to `wanted` plans that fit, the best first, and gives their count. Each is the best on
+ * its mesh, where meshes that differ only in their chunks count as one. */
+int planner_rank(const PlanRequest *request, int wanted, Plan *plans);
+/* Where none fits: the plan that misses by least. */
+void planner_nearest_miss(const PlanRequest *request, Plan *plan);
+/* The best plan, or else that one. */
 void planner_choose(const PlanRequest *request, Plan *plan);
-/* Refuses a plan whose settings the back end is sure to refuse. */
-Status planner_check_backend(const Plan *plan);
-
-/* Uncompressed. */
-int64_t plan_checkpoint_bytes(const TrainerConfig *config);

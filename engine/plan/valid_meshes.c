@@ -205,14 +205,14 @@ bool valid_meshes_share_tokens(const TrainerConfig *config, int64_t micro_batch)
     return length_too_short(config, micro_batch) == 0;
 }
 
-static int64_t least_micro_batch(const TrainerConfig *config) {
+int64_t valid_meshes_least_micro_batch(const TrainerConfig *config) {
     int64_t asked = config->strategy.micro_batch;
     return asked == AUTO ? 1 : min64(asked, valid_meshes_rows(config));
 }
 
 static Status check_tokens(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
-    int64_t micro_batch = least_micro_batch(config);
+    int64_t micro_batch = valid_meshes_least_micro_batch(config);
     if (micro_batch * config->seq_len > MAX_MICRO_BATCH_TOKENS)
         return fail(ERROR_INPUT, "--micro-batch times --seq-len is over %d tokens",
                     MAX_MICRO_BATCH_TOKENS);

@@ -32,15 +32,11 @@ static void describe_strategy(const Run *run) {
     const Strategy *strategy = &trainer->config.strategy;
     int ranks = trainer->config.ranks;
     long long micro_batches = trainer_micro_batches(trainer, trainer->config.global_batch);
-    const char *offload = strategy->offload_activations
-                              ? strategy->offload_optimizer ? "all" : "activations"
-                          : strategy->offload_optimizer ? "optimizer"
-                                                        : "none";
     json_t *layout = recorded_layout_of(&trainer->config);
     log_info("layout: %d rank%s as %s; %lld micro-batch%s of %lld; recompute %s; offload %s", ranks,
              ranks == 1 ? "" : "s", recorded_layout_axes(layout).text, micro_batches,
              micro_batches == 1 ? "" : "es", (long long)strategy->micro_batch,
-             recompute_name((Recompute)strategy->recompute), offload);
+             recompute_name((Recompute)strategy->recompute), strategy_offload_name(strategy));
     json_decref(layout);
     if (strategy->pipeline > 1)
         describe_pipeline(&trainer->config);
@@ -119,7 +115,8 @@ static void describe(const Run *run) {
     if (run_is_finished(run))
         return;
     run_config_warn_of_sizes(run->config, blend_rows(&data->training));
-    run_config_warn_of_idle_ranks(run->config);
+    job_warn_of_idle_ranks(run->job, &run->config->trainer, run->config->memory_limits,
+                           &run->trainer.config);
 }
 
 /* One more than is kept exists while it is being written. */

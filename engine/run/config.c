@@ -39,13 +39,3 @@ void run_config_warn_of_sizes(const RunConfig *config, int64_t rows) {
                     "sample%s, so it repeats them; lower --global-batch",
                     batch, (long long)rows, rows == 1 ? "" : "s");
 }
-
-void run_config_warn_of_idle_ranks(const RunConfig *config) {
-    int ranks = config->trainer.ranks;
-    long long batch = config->trainer.global_batch,
-              tensor = ranks / trainer_data_ranks(&config->trainer);
-    if (batch * tensor < ranks)
-        log_warning("%lld of the %d ranks get no data, because --global-batch is %lld; raise it to "
-                    "%lld, or use fewer ranks",
-                    ranks - batch * tensor, ranks, batch, ranks / tensor);
-}

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "engine/plan/planner.h"
+#include "engine/plan/plan.h"
 #include "engine/run/evaluator.h"
 #include "engine/run/exports/exporter.h"
 #include "engine/telemetry/profile.h"
@@ -47,4 +47,3 @@ json_t *run_config_planned_settings(const RunConfig *config, const Strategy *str
 
 /* Of too few steps, a rate of 0, and a step that holds over an epoch of `rows`. */
 void run_config_warn_of_sizes(const RunConfig *config, int64_t rows);
-void run_config_warn_of_idle_ranks(const RunConfig *config);

@@ -9,6 +9,8 @@
 #include "base/host/host.h"
 #include "base/log.h"
 #include "engine/plan/fit_suggestions.h"
+#include "engine/plan/planner.h"
+#include "engine/plan/valid_meshes.h"
 #include "engine/train/trainer.h"
 #include "models/config/config_json.h"
 #include "shard/cluster/agreement.h"
@@ -216,16 +218,23 @@ static Status choose_plan(const PlanRequest *request, const Strategy *preferred,
         planner_choose(&first, plan);
     if (!plan->fits)
         planner_choose(request, plan);
-    return plan->fits ? planner_check_backend(plan) : fit_suggestions_refuse(request, plan);
+    return plan->fits ? plan_check_backend(plan) : fit_suggestions_refuse(request, plan);
+}
+
+static PlanRequest request_of(const Job *job, const TrainerConfig *config, Budget limits) {
+    DeviceInfo info;
+    job->backend->describe(job->device, &info);
+    return (PlanRequest){.config = *config,
+                         .node_ranks = job->self->local_size,
+                         .budget = {min64(job->memory.device, limits.device),
+                                    min64(job->memory.host, limits.host),
+                                    min64(job->memory.total, limits.total)},
+                         .hardware = hardware_for_choices(job->backend->name, info.name)};
 }
 
 Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,
                 TrainerConfig *planned) {
-    PlanRequest request = {.config = *config,
-                           .node_ranks = job->self->local_size,
-                           .budget = {min64(job->memory.device, limits.device),
-                                      min64(job->memory.host, limits.host),
-                                      min64(job->memory.total, limits.total)}};
+    PlanRequest request = request_of(job, config, limits);
     Plan plan = {0};
     if (job->self->rank == 0)
         TRY(choose_plan(&request, preferred, &plan));
@@ -233,6 +242,14 @@ Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Stra
     planned->strategy = plan.config.strategy;
     return agree_broadcast(job->control, "the layout", &planned->strategy,
                            sizeof planned->strategy);
+}
+
+void job_warn_of_idle_ranks(const Job *job, const TrainerConfig *config, Budget limits,
+                            const TrainerConfig *planned) {
+    if (job->self->rank > 0)
+        return;
+    PlanRequest request = request_of(job, config, limits);
+    fit_suggestions_warn_of_idle_ranks(&request, planned);
 }
 
 void job_log_device(Job *job) {

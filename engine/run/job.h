@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/base_model.h"
-#include "engine/plan/planner.h"
+#include "engine/plan/plan.h"
 
 enum { MAX_NPROC = 1024 };
 
@@ -47,6 +47,9 @@ Status job_check_ranks_agree(Job *job, json_t *settings, const ModelConfig *mode
  * 0 chooses for all. It takes `preferred`, unless that is NULL or does not fit. */
 Status job_plan(Job *job, const TrainerConfig *config, Budget limits, const Strategy *preferred,
                 TrainerConfig *planned);
+/* If that plan leaves ranks without data, names a mesh that would not. */
+void job_warn_of_idle_ranks(const Job *job, const TrainerConfig *config, Budget limits,
+                            const TrainerConfig *planned);
 
 /* Of GPUs that are left idle, and of signals that may not arrive. Every rank calls it. */
 Status job_warn_of_launch(Job *job);

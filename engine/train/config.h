@@ -32,6 +32,12 @@ typedef struct {
     int offload_horizon;
 } Strategy;
 
+static inline const char *strategy_offload_name(const Strategy *strategy) {
+    if (strategy->offload_activations)
+        return strategy->offload_optimizer ? "all" : "activations";
+    return strategy->offload_optimizer ? "optimizer" : "none";
+}
+
 /* What it points to outlives the trainer. */
 typedef struct {
     const ModelConfig *model;

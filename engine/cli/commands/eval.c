@@ -10,6 +10,7 @@
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/report.h"
+#include "engine/plan/valid_meshes.h"
 #include "engine/run/data/scratch_data.h"
 #include "engine/run/data/tokenizer_check.h"
 

@@ -5,6 +5,7 @@
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
+#include "engine/plan/valid_meshes.h"
 #include "engine/run/files/lineage.h"
 #include "shard/cluster/agreement.h"
 

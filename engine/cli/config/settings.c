@@ -187,7 +187,7 @@ Cluster cluster_of(const Job *job) {
     return (Cluster){job->backend, job->settings, job->self->size};
 }
 
-static Strategy strategy_of(const Options *options) {
+Strategy strategy_settings(const Options *options) {
     return (Strategy){.shard = options->shard,
                       .micro_batch = options->micro_batch,
                       .recompute = options->recompute,
@@ -213,7 +213,7 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .backend = cluster->backend,
         .device = cluster->device,
         .ranks = cluster->ranks,
-        .strategy = strategy_of(options),
+        .strategy = strategy_settings(options),
         .seq_len = sizes.seq_len,
         .global_batch = sizes.global_batch,
         .batch_ramp = sizes.batch_ramp,

@@ -39,6 +39,7 @@ typedef struct {
 
 Cluster cluster_of(const Job *job);
 /* With no parameter groups yet, and no documents kept apart. */
+Strategy strategy_settings(const Options *options);
 TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
                                const Cluster *cluster);
 /* What every rank must have been given alike; hosts may differ in the rest. */

@@ -117,6 +117,8 @@ static Status take_flag(CommandBit command, int count, char *const *arguments, i
     const char *hint = option_value_hint(option, value);
     if (hint)
         return fail(ERROR_INPUT, "--%s %s is axolotl's or TRL's: %s", option->name, value, hint);
+    names_add(&options->typed, option->name);
+    names_add(&options->typed, value);
     Origin *origin = &options->origins[option - option_table];
     if (*origin == FROM_FLAG)
         return repeat_flag(option, value, options);
@@ -154,6 +156,7 @@ void options_free(Options *options) {
         else if (option->type == TYPE_TEXTS)
             names_free((Names *)((char *)options + option->offset));
     names_free(&options->arguments);
+    names_free(&options->typed);
 }
 
 Status options_choose_one(const Options *options, const char *const *names, int *chosen) {

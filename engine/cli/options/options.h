@@ -32,6 +32,7 @@ typedef enum { FROM_DEFAULT, FROM_CONFIG, FROM_FLAG } Origin;
 /* Whole numbers, choices and switches are all int64_t. */
 typedef struct {
     Names arguments; /* what is not a flag */
+    Names typed;     /* each flag's name and then its value, as on the command line */
     char *model, *out, *config;
     Names model_set;
 
@@ -74,8 +75,8 @@ typedef struct {
     int64_t log_every, tensorboard, statistics;
     char *tensorboard_dir, *mllog, *profile;
 
-    int64_t ranks, ranks_per_node, json, verify, details, overwrite, dtype, max_new_tokens,
-        shard_tokens;
+    int64_t ranks, ranks_per_node, gpu, search;
+    int64_t json, verify, details, overwrite, dtype, max_new_tokens, shard_tokens;
     char *export_to;
     int64_t export_every, export_best, export_dtype, export_format, format, max_shard_size;
     char *tokenizer, *eos, *prompt;

@@ -155,7 +155,9 @@ def mutations(folder, quick):
     )
     # A pipeline is run only for the waits that nothing else has.
     staged = size | {"nproc": 2, "pipeline_parallel": 2, "pipeline_chunks": 2}
-    full = Scenario(folder, "train", DEEP, **staged, global_batch=4)
+    full = Scenario(
+        folder, "train", DEEP, **staged, global_batch=4, offload="activations", offload_horizon=1
+    )
     # With one micro-batch, evaluation sends from buffers that training receives in.
     short = Scenario(folder, "train", DEEP, **staged, global_batch=1, split="9,1", eval_batches=4)
     known = {wait.name for wait in waits}

@@ -43,6 +43,7 @@ def flags(one_rank, tmp_path):
         {"nproc": 5, "shard": 1},
         pytest.param({"nproc": 4, "tensor_parallel": 2}, marks=pytest.mark.sanitize),
         {"nproc": 8, "shard": 1, "tensor_parallel": 4, "micro_batch": 5},
+        {"nproc": 6, "pipeline_parallel": 3, "micro_batch": 1},
         pytest.param({"device": "sim"}, marks=pytest.mark.simulator),
         pytest.param(
             {"device": "sim", "nproc": 4, "tensor_parallel": 2, "micro_batch": 4},

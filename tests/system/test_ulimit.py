@@ -23,6 +23,11 @@ FEATURES = {
     "threads": ({"threads": 6, "offload": "all"}, "model.tar.xz", {"OMP_STACKSIZE": "64M"}),
     "lora": ({"threads": 2, "lora_rank": 8, "frozen_dtype": "nf4"}, "model.zip", {}),
     "ranks": ({"threads": 2, "nproc": 2}, "model.tar.zst", {}),
+    "stages": (
+        {"threads": 1, "nproc": 2, "pipeline_parallel": 2, "model_set": "num_hidden_layers=2"},
+        "model",
+        {},
+    ),
 }
 
 
@@ -31,7 +36,7 @@ FEATURES = {
 def test_a_run_finishes_under_the_least_limit_that_it_starts_under(limit, feature, tmp_path):
     options, export, env = FEATURES[feature]
     data = formats.hdf5(tmp_path / "a.h5", "gzip", tokens=list(range(256)) * 4)
-    run = Run(tmp_path / "run", **SMALL, **options, data=data, eval_data=data)
+    run = Run(tmp_path / "run", **SMALL | options, data=data, eval_data=data)
     words, allowed, refused = run.command(export=tmp_path / export), FIRST_LIMIT, False
     for _ in range(60):
         result = execute(["prlimit", f"--{limit}={allowed}", *words], None, env)

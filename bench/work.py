@@ -26,6 +26,14 @@ QWEN3: Shape = {
     "head_dim": 64,
 }
 SHAPES: dict[str, Shape] = {
+    "llama-7m": {
+        "vocab_size": 4096,
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
     "llama-40m": {
         "vocab_size": 16384,
         "hidden_size": 512,

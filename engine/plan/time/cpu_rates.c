@@ -12,6 +12,8 @@
 
 enum { MAX_COPIES = 8, KEY_BYTES = 64 };
 static const double BUDGET_SECONDS = 0.4, TIMEOUT_SECONDS = 10;
+/* Where each rank has a core left over for its traffic, the two still share the memory. */
+static const double SPARE_CORE_CONTENTION = 0.3;
 
 typedef struct {
     char key[KEY_BYTES];
@@ -190,6 +192,6 @@ Status hardware_measure_cpu(const TrainerConfig *config, int node_ranks, Hardwar
     for (Probe probe = 0; probe < PROBE_COUNT; probe++)
         seconds[probe] *= crowding;
     fit(&team, seconds, hardware);
-    hardware->overlaps = cores >= node_ranks * (threads + 1);
+    hardware->contention = cores >= node_ranks * (threads + 1) ? SPARE_CORE_CONTENTION : 1;
     return OK;
 }

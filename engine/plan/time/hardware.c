@@ -13,7 +13,7 @@
 #define NVLINK(gigabytes) .link = {(gigabytes)*GIGA, 3.4 * MICRO}
 #define PCIE_LINK(gigabytes) .link = {(gigabytes)*GIGA, 5.7 * MICRO}
 #define NETWORK(gigabytes) .network = {(gigabytes)*GIGA, 14 * MICRO}
-#define TO_HOST(gigabytes) .pcie_bandwidth = (gigabytes)*GIGA
+#define TO_HOST(each, all) .pcie_bandwidth = (each)*GIGA, .host_bandwidth = (all)*GIGA
 #define HOST(gpus, gpu_gib, host_gib)                                                              \
     .host_ranks = (gpus), .device_bytes = (gpu_gib)*GIB, .host_bytes = (host_gib)*GIB
 #define MEMORY(terabytes) .memory = {(terabytes)*TERA, (terabytes)*TERA, (terabytes)*TERA}
@@ -23,7 +23,7 @@
 #define TFLOPS(peak, best, f32)                                                                    \
     .peak_flops = (peak)*TERA, .matmul_flops = 0.94 * (best)*TERA, .matmul_f32_flops = (f32)*TERA, \
     .attention_flops = 0.785 * (best)*TERA, .attention_keys = 550,                                 \
-    .delta_flops = 0.25 * (f32)*TERA, .operation_seconds = 4 * MICRO, .overlaps = true
+    .delta_flops = 0.25 * (f32)*TERA, .operation_seconds = 4 * MICRO, .contention = 0.15
 
 /* docs/planning.md gives the sources. A row without a name has only its peak. The first pattern
  * that matches counts. */
@@ -31,17 +31,17 @@
 static const Hardware table[] = {
     {.devices = "*MIG*"},
     {.name = "h100", .devices = "NVIDIA H100 80GB HBM3", HOST(8, 79, 2048),
-     TFLOPS(989, 795, 50), MEMORY(2.8), NVLINK(362), NETWORK(45), TO_HOST(55)},
+     TFLOPS(989, 795, 50), MEMORY(2.8), NVLINK(362), NETWORK(45), TO_HOST(55, 200)},
     {.name = "h200", .devices = "NVIDIA H200", HOST(8, 139, 2048),
-     TFLOPS(989, 795, 50), MEMORY(4.0), NVLINK(362), NETWORK(45), TO_HOST(55)},
+     TFLOPS(989, 795, 50), MEMORY(4.0), NVLINK(362), NETWORK(45), TO_HOST(55, 200)},
     {.name = "a100", .devices = "NVIDIA A100[- ]*", HOST(8, 79, 1024),
-     TFLOPS(312, 271, 15), MEMORY(1.7), NVLINK(235), NETWORK(22), TO_HOST(26)},
+     TFLOPS(312, 271, 15), MEMORY(1.7), NVLINK(235), NETWORK(22), TO_HOST(26, 100)},
     {.name = "b200", .devices = "NVIDIA B200", HOST(8, 178, 2048),
-     TFLOPS(2250, 1745, 56), MEMORY(6.7), NVLINK(682), NETWORK(45), TO_HOST(55)},
+     TFLOPS(2250, 1745, 56), MEMORY(6.7), NVLINK(682), NETWORK(45), TO_HOST(55, 200)},
     {.name = "l40s", .devices = "NVIDIA L40S", HOST(8, 44, 1024),
-     TFLOPS(362, 230, 45), MEMORY(0.72), PCIE_LINK(12), NETWORK(6), TO_HOST(26)},
+     TFLOPS(362, 230, 45), MEMORY(0.72), PCIE_LINK(12), NETWORK(6), TO_HOST(26, 100)},
     {.name = "rtx4090", .devices = "NVIDIA GeForce RTX 4090", HOST(4, 23, 256),
-     TFLOPS(165, 155, 45), MEMORY(0.84), PCIE_LINK(8), NETWORK(0.3), TO_HOST(26)},
+     TFLOPS(165, 155, 45), MEMORY(0.84), PCIE_LINK(8), NETWORK(0.3), TO_HOST(26, 100)},
     {.devices = "NVIDIA RTX A6000", .peak_flops = 154.85 * TERA},
     {.devices = "NVIDIA H100 PCIe", .peak_flops = 756 * TERA},
     {.devices = "NVIDIA H100 NVL", .peak_flops = 835 * TERA},
@@ -52,7 +52,8 @@ static const Hardware table[] = {
      .matmul_flops = 80 * GIGA, .matmul_f32_flops = 80 * GIGA,
      .attention_flops = 70 * GIGA, .attention_keys = 40, .delta_flops = 40 * GIGA,
      .memory = {10 * GIGA, 10 * GIGA, 15 * GIGA}, .operation_seconds = 2 * MICRO,
-     .link = {1.5 * GIGA, 60 * MICRO}, .network = {1 * GIGA, 100 * MICRO}, TO_HOST(5)},
+     .link = {1.5 * GIGA, 60 * MICRO}, .network = {1 * GIGA, 100 * MICRO}, TO_HOST(5, 100),
+     .contention = 1},
 };
 /* clang-format on */
 

@@ -38,7 +38,9 @@ typedef struct {
     LinkRate link;         /* between the ranks of a host */
     LinkRate network;      /* between hosts, for each rank's own adapter */
     double pcie_bandwidth; /* between the device and its host's memory */
-    bool overlaps;         /* traffic runs beside compute, and takes nothing from it */
+    double host_bandwidth; /* the same for all of a host's devices together */
+    /* The share of its time that traffic takes from the compute that runs beside it. */
+    double contention;
 } Hardware;
 
 /* The row called `name`, or NULL. */

@@ -86,6 +86,11 @@ double price_send(const Prices *prices, int from, int to, double bytes) {
     return link.latency + bytes / link.bandwidth;
 }
 
+double price_offload(const Prices *prices, double bytes) {
+    const Hardware *hardware = prices->hardware;
+    return bytes / fmin(hardware->pcie_bandwidth, hardware->host_bandwidth / prices->node_ranks);
+}
+
 double price_exposed(const Prices *prices, double traffic, double beside) {
-    return prices->hardware->overlaps ? fmax(traffic - beside, 0) : traffic;
+    return traffic - (1 - prices->hardware->contention) * fmin(traffic, beside);
 }

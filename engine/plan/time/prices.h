@@ -41,6 +41,8 @@ double price_ring(const Prices *prices, const Mesh *mesh, Group group, double se
 double price_all_to_all(const Prices *prices, const Mesh *mesh, Group group, double sent);
 /* From one rank to another. */
 double price_send(const Prices *prices, int from, int to, double bytes);
+/* One way between a device and its host, while the host's other ranks do the same. */
+double price_offload(const Prices *prices, double bytes);
 
 /* How much of that traffic shows, where it may run beside that much compute. */
 double price_exposed(const Prices *prices, double traffic, double beside);

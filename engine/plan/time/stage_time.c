@@ -68,14 +68,13 @@ static double offload_seconds(const Prices *prices, const ShardedModel *model, i
     saved.layers = blocks;
     saved.passes = passes;
     int64_t bytes = activations_offloaded(&saved, blocks) * activations_kept_bytes(&saved);
-    return (double)bytes / prices->hardware->pcie_bandwidth;
+    return price_offload(prices, (double)bytes);
 }
 
 /* Collectives share the links with each other, and not with offloading. */
 static Seconds beside(const Prices *prices, Seconds work, double collectives, double offload) {
-    double traffic =
-        prices->hardware->overlaps ? fmax(collectives, offload) : collectives + offload;
-    work.traffic += price_exposed(prices, traffic, work.compute);
+    double both = collectives + price_exposed(prices, offload, collectives);
+    work.traffic += price_exposed(prices, both, work.compute);
     return work;
 }
 
@@ -116,7 +115,8 @@ StageTime stage_time(const Prices *prices, const ShardedModel *model, const Stag
     time.actions[DIRECTION_FORWARD] = beside(prices, sums.work.forward, regather, offload);
     time.first_forward =
         beside(prices, sums.work.forward, sums.state.gather - sums.first_gather, offload);
-    time.first_forward.traffic += sums.first_gather;
+    /* Later stages gather theirs while they wait for the pipeline to fill. */
+    time.first_forward.traffic += stage == 0 ? sums.first_gather : 0;
 
     Seconds backward = sums.work.backward;
     backward.compute += sums.state.reduce.compute;

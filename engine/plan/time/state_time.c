@@ -47,7 +47,7 @@ static void add_update(const Prices *prices, const ParamGroup *group, int unit, 
     double compute = 2 * (own->end_piece - own->first_piece) * hardware->operation_seconds +
                      count * update_bytes(&group->state) / hardware->memory.state;
     double one_way = group->state.settings.offload_optimizer
-                         ? count * slot_bytes(&group->state) / hardware->pcie_bandwidth
+                         ? price_offload(prices, count * slot_bytes(&group->state))
                          : 0;
     seconds_add(&time->update, (Seconds){compute, price_exposed(prices, one_way, compute) +
                                                       price_exposed(prices, one_way, one_way)});

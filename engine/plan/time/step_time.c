@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     Pipeline pipeline;
     const StageTime *stages;
-    bool overlaps;
+    double contention;
     RankTime *ranks;
 } Play;
 
@@ -47,12 +47,9 @@ static ComputeSeconds time_compute(void *context, Compute compute) {
     Seconds seconds = is_first ? stage->first_forward : stage->actions[compute.direction];
     double message =
         compute_sends(&play->pipeline, compute) ? stage->messages[compute.direction] : 0;
-    if (!play->overlaps) {
-        seconds.traffic += message;
-        message = 0;
-    }
+    seconds.traffic += play->contention * message;
     seconds_add(&play->ranks[compute.rank].busy, seconds);
-    return (ComputeSeconds){seconds_total(seconds), message};
+    return (ComputeSeconds){seconds_total(seconds), (1 - play->contention) * message};
 }
 
 /* The caller frees them. */
@@ -129,7 +126,7 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     Stages stages = trainer_stages(config);
     StageTime *times = time_stages(config, &prices, &stages);
     Pipeline pipeline = trainer_pipeline(config, &stages, micro_batches_of(config));
-    RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->overlaps, NULL});
+    RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->contention, NULL});
     StepTime time = conclude(&stages, times, ranks, norm_seconds(&prices, config->ranks));
     free(ranks);
     free(times);

@@ -207,6 +207,7 @@ def test_eval_with_fewer_samples_than_ranks_counts_each_token_once(routed, routi
         mesh(4, 4, tensor_parallel=2, precision="bf16"),
         mesh(8, 2, shard=4, recompute="selective"),
         mesh(2, 2, freeze="*", train_also="*.2.mlp.*"),
+        mesh(4, 2, pipeline_parallel=2, micro_batch=1, recompute="full"),
     ],
     ids=str,
 )

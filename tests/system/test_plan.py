@@ -27,8 +27,9 @@ def memory(pid, key):
         {},
         {"nproc": 2, "recompute": "full", "offload": "all", "save_mode": "sync"},
         {"nproc": 2, "tensor_parallel": 2, "optimizer_state": "bf16", "grad_dtype": "bf16"},
+        {"nproc": 2, "pipeline_parallel": 2, "micro_batch": 1},
     ],
-    ids=["one", "offloaded", "small-state"],
+    ids=["one", "offloaded", "small-state", "pipeline"],
 )
 def test_a_run_takes_the_planned_memory_and_no_more_after_step_one(new_run, group, layout):
     """Through a resume and two saves. A rank's model state is over 300 MiB."""

@@ -229,33 +229,14 @@ static int lowest_trained_unit(const ShardedModel *model) {
     return head_unit(table);
 }
 
-/* Both of their ranks must shard them alike, so they share a group with nothing that only one of
- * those has. */
-static void part_tied_tensors(ShardedModel *model) {
-    ModelSettings *settings = &model->settings;
-    TensorTable *table = &model->table;
-    int moved_to[MAX_PARAM_GROUPS] = {0};
-    for (int i = 0; i < table->count && table->tensors[i].unit == EMBEDDING_UNIT; i++) {
-        int from = table->tensors[i].group;
-        if (!is_tied_tensor(table, i))
-            continue;
-        if (!moved_to[from]) {
-            moved_to[from] = model->group_count++;
-            settings->groups[moved_to[from]] = settings->groups[from];
-            settings->groups[moved_to[from]].sharding.tied = true;
-        }
-        table->tensors[i].group = moved_to[from];
-    }
-}
-
 /* In a pipeline, weights that stay gathered for the step have their gradients stay whole too. */
 static void lay_out_groups(ShardedModel *model, const Mesh *mesh, Arena *arena) {
-    const ModelSettings *settings = &model->settings;
+    ModelSettings *settings = &model->settings;
     bool pipelined = settings->stages.ranks > 1;
     for (int i = 0; i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
     if (pipelined)
-        part_tied_tensors(model);
+        param_group_part_tied(&model->table, settings->groups, &model->group_count);
     char *staging = state_take_staging(settings->groups[0].state.threads, arena);
     for (int i = 0; i < model->group_count; i++) {
         ParamGroupSpec spec = settings->groups[i];

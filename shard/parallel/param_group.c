@@ -1,5 +1,20 @@
 #include "shard/parallel/param_group.h"
 
+void param_group_part_tied(TensorTable *table, ParamGroupSpec specs[MAX_PARAM_GROUPS], int *count) {
+    int moved_to[MAX_PARAM_GROUPS] = {0};
+    for (int i = 0; i < table->count && table->tensors[i].unit == EMBEDDING_UNIT; i++) {
+        int from = table->tensors[i].group;
+        if (!is_tied_tensor(table, i))
+            continue;
+        if (!moved_to[from]) {
+            moved_to[from] = (*count)++;
+            specs[moved_to[from]] = specs[from];
+            specs[moved_to[from]].sharding.tied = true;
+        }
+        table->tensors[i].group = moved_to[from];
+    }
+}
+
 void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, LayoutScope scope,
                          int index, Arena *arena) {
     layout_build(scope, index, spec->sharding, spec->state.storage == STORAGE_NF4, &group->layout);

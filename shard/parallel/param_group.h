@@ -22,6 +22,10 @@ typedef struct {
     Reducer reducer; /* if it trains */
 } ParamGroup;
 
+/* For a pipeline: moves the tensors that the embedding and the head share to new groups like their
+ * old ones. Both of their ranks must shard them alike, so they lie with nothing else. */
+void param_group_part_tied(TensorTable *table, ParamGroupSpec specs[MAX_PARAM_GROUPS], int *count);
+
 /* Takes the table's tensors whose `group` is `index`. */
 void param_group_lay_out(ParamGroup *group, const ParamGroupSpec *spec, LayoutScope scope,
                          int index, Arena *arena);

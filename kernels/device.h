@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
@@ -177,6 +178,8 @@ typedef struct {
     void (*sinks_backward)(Device *device, const AttentionSinks *op);
     void (*latent_heads_forward)(Device *device, const LatentHeads *op);
     void (*latent_heads_backward)(Device *device, const LatentHeads *op);
+    void (*pack_heads)(Device *device, const HeadPacking *op);
+    void (*unpack_heads)(Device *device, const HeadPacking *op);
     void (*swiglu_forward)(Device *device, const Swiglu *op);
     void (*swiglu_backward)(Device *device, const Swiglu *op);
     void (*convolution_forward)(Device *device, const Convolution *op);

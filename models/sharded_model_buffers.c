@@ -29,7 +29,7 @@ static bool holds_experts(const ShardedModel *model) {
 }
 
 /* It is the whole model's, so that every stage is checked and prepared alike. */
-static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
+static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichShare which) {
     const ModelSettings *settings = &model->settings;
     PassSize size = sharded_model_pass_size(model, seq_len);
     const ModelConfig *config = model->config;
@@ -43,9 +43,9 @@ static Workload workload_at(const ShardedModel *model, int64_t seq_len) {
     for (int layer = 0; layer < model->decoder.layers; layer++) {
         const Mixer *mixer = &model->decoder.blocks[layer].mixer;
         if (mixer->kind == MIXER_DELTA)
-            workload.delta = gated_delta_shape(&mixer->delta, size.dtype, size.rows, seq_len);
+            workload.delta = gated_delta_shape(&mixer->delta, &size, which);
         AttentionShape shape;
-        if (!mixer_attention_shape(mixer, &size, &shape))
+        if (!mixer_attention_shape(mixer, &size, which, &shape))
             continue;
         shape.dropout = settings->backward ? shape.dropout : 0;
         shape.has_documents = settings->document_mask;
@@ -61,21 +61,28 @@ static int64_t length_at(const ModelSettings *settings, int index) {
                                         : 0;
 }
 
+/* All context ranks refuse and reserve alike, and fewer heads can need a larger workspace. */
+static WhichShare last_share(const ShardedModel *model) {
+    return model->parallel.mesh->size[AXIS_CONTEXT] > 1 ? SHARE_SMALLEST : SHARE_LARGEST;
+}
+
 Status sharded_model_check(const ShardedModel *model, const Backend *backend,
                            const DeviceSettings *device) {
-    for (int i = 0; length_at(&model->settings, i); i++) {
-        Workload workload = workload_at(model, length_at(&model->settings, i));
-        TRY(device_check_settings(backend, device, &workload));
-    }
+    for (int i = 0; length_at(&model->settings, i); i++)
+        for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
+            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            TRY(device_check_settings(backend, device, &workload));
+        }
     return OK;
 }
 
 static void lay_out_workspace(ShardedModel *model, const DeviceSettings *device, Arena *arena) {
     int64_t bytes = 0;
-    for (int i = 0; length_at(&model->settings, i); i++) {
-        Workload workload = workload_at(model, length_at(&model->settings, i));
-        bytes = max64(bytes, arena->backend->workspace_bytes(device, &workload));
-    }
+    for (int i = 0; length_at(&model->settings, i); i++)
+        for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
+            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            bytes = max64(bytes, arena->backend->workspace_bytes(device, &workload));
+        }
     model->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, bytes);
 }
 
@@ -130,7 +137,8 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
     if (settings->backward) {
         if (holds_head(model) || model->parallel.mesh->size[AXIS_TENSOR] > 1) /* see cut.h */
             scratch->d_hidden = activations_take(arena, saved[SAVED_INPUT_NORMED]);
-        scratch->d_attended = activations_take(arena, saved[SAVED_ATTENDED]);
+        scratch->d_attended =
+            activations_take(arena, max64(saved[SAVED_ATTENDED], saved[SAVED_CORE_RESULT]));
         model->discard = activations_take(arena, discard_bytes(model));
         scratch->d_qkv = activations_take(arena, saved[SAVED_QKV]);
     }
@@ -296,7 +304,7 @@ Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
     if (seq_len == model->prepared_length)
         return OK;
     model->prepared_length = seq_len;
-    Workload workload = workload_at(model, seq_len);
+    Workload workload = workload_at(model, seq_len, SHARE_OWN);
     return model->device->backend->prepare(model->device, &workload, model->workspace);
 }
 

@@ -71,9 +71,17 @@ static void add_passes(Tally *tally, const Block *block, int passes) {
         tally->traffic.bytes[TRAFFIC_EXPERTS] += 2 * share * passes * (ranks - 1);
 }
 
+static void add_head_exchanges(Tally *tally, const Block *block, bool backward) {
+    const ModelSettings *settings = &tally->model->settings;
+    tally->traffic.bytes[AXIS_CONTEXT] +=
+        head_exchange_bytes_sent(mixer_exchange(&block->mixer), settings->dtype,
+                                 settings->rows * settings->seq_len, backward);
+}
+
 static void add_block_forward(Tally *tally, const Block *block) {
     add_stream_exchanges(tally, block_forward_exchanges(block));
     add_passes(tally, block, 1);
+    add_head_exchanges(tally, block, false);
     if (block_has_experts(block))
         add_router(tally);
 }
@@ -81,6 +89,9 @@ static void add_block_forward(Tally *tally, const Block *block) {
 static void add_block_backward(Tally *tally, const Block *block, Recompute recompute) {
     add_stream_exchanges(tally, block_exchanges(block, recompute) - block_forward_exchanges(block));
     add_passes(tally, block, 1 + (recompute == RECOMPUTE_FULL));
+    if (recompute == RECOMPUTE_FULL)
+        add_head_exchanges(tally, block, false);
+    add_head_exchanges(tally, block, true);
 }
 
 static void add_message(Tally *tally, int unit, bool backward) {

@@ -322,6 +322,8 @@ KERNEL(sinks_forward, AttentionSinks, op)
 KERNEL(sinks_backward, AttentionSinks, op)
 KERNEL(latent_heads_forward, LatentHeads, op)
 KERNEL(latent_heads_backward, LatentHeads, op)
+KERNEL(pack_heads, HeadPacking, op)
+KERNEL(unpack_heads, HeadPacking, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
 KERNEL(convolution_forward, Convolution, op, cpu_of(device)->workspace)
@@ -396,6 +398,8 @@ const Backend cpu_backend = {
     .sinks_backward = sinks_backward,
     .latent_heads_forward = latent_heads_forward,
     .latent_heads_backward = latent_heads_backward,
+    .pack_heads = pack_heads,
+    .unpack_heads = unpack_heads,
     .swiglu_forward = swiglu_forward,
     .swiglu_backward = swiglu_backward,
     .convolution_forward = convolution_forward,

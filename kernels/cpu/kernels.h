@@ -5,6 +5,7 @@
 
 #include "kernels/operations/delta.h"
 #include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
@@ -33,6 +34,8 @@ typedef struct {
     void (*sinks_backward)(const AttentionSinks *op);
     void (*latent_heads_forward)(const LatentHeads *op);
     void (*latent_heads_backward)(const LatentHeads *op);
+    void (*pack_heads)(const HeadPacking *op);
+    void (*unpack_heads)(const HeadPacking *op);
     void (*norm_forward)(const NormForward *op);
     void (*norm_backward)(const NormBackward *op, void *scratch);
     void (*head_norm_forward)(const HeadNorm *op);

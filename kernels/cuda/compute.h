@@ -19,6 +19,7 @@
     X(cached_attention, CachedAttention) \
     X(sinks_forward, AttentionSinks) X(sinks_backward, AttentionSinks) \
     X(latent_heads_forward, LatentHeads) X(latent_heads_backward, LatentHeads) \
+    X(pack_heads, HeadPacking) X(unpack_heads, HeadPacking) \
     X(swiglu_forward, Swiglu) X(swiglu_backward, Swiglu) \
     X(convolution_forward, Convolution) X(convolution_backward, Convolution) \
     X(delta_rule_forward, DeltaRule) X(delta_rule_backward, DeltaRule) \

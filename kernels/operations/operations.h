@@ -224,12 +224,13 @@ HOST_DEVICE uint64_t dropout_row_key(const Dropout *op, int64_t t) {
     return mask_row_key(mask_head_key(&op->place, token / op->seq_len, 0), token % op->seq_len);
 }
 
-/* Rotates, in place, the first `heads` heads of each row. Token t is at document_position(t). With
- * h = rotated / 2, (x[i], x[i + h]) becomes (x[i]·cos − x[i + h]·sin, x[i + h]·cos + x[i]·sin).
- * `inverse` negates sin, which is the backward pass. */
+/* Rotates, in place, the first `heads` heads of each row. Row t is at document_position(first + t).
+ * With h = rotated / 2, (x[i], x[i + h]) becomes (x[i]·cos − x[i + h]·sin, x[i + h]·cos +
+ * x[i]·sin). `inverse` negates sin, which is the backward pass. */
 typedef struct {
     DType dtype;
     int64_t tokens, seq_len, heads, head_size, stride;
+    int64_t first;      /* of the tokens that `documents` describes */
     int64_t rotated;    /* a head's leading elements that turn; even */
     void *x;            /* [tokens, stride] */
     const float *table; /* [seq_len, rotated]: h cosines, then h sines */
@@ -240,8 +241,9 @@ typedef struct {
     int64_t long_after;
 } Rope;
 
-HOST_DEVICE const float *rope_angles(const Rope *op, int64_t t) {
+HOST_DEVICE const float *rope_angles(const Rope *op, int64_t row) {
     const Documents *documents = &op->documents;
+    const int64_t t = op->first + row;
     bool is_long =
         op->long_table &&
         document_end(documents, t, op->seq_len) - document_start(documents, t) > op->long_after;

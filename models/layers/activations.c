@@ -15,7 +15,7 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
                  saved == SAVED_MIDDLE_SCALE || saved == SAVED_MIDDLE_NORMED ||
                  saved == SAVED_GATED || saved == SAVED_CONVOLVED || saved == SAVED_EXPERT_GATED;
     if (!settings->training || settings->layers == 0 || saved == SAVED_PROJECTED ||
-        saved == SAVED_EXPANDED)
+        saved == SAVED_EXPANDED || saved == SAVED_TOKEN_QKV || saved == SAVED_PACKED)
         return false;
     if (settings->recompute == RECOMPUTE_FULL)
         return saved == SAVED_INPUT || saved == SAVED_ROUTE_CHOICES ||

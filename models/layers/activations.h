@@ -34,6 +34,13 @@ typedef enum {
     SAVED_CONVOLVED, /* [tokens, the width of its q, k and v] */
     SAVED_UNGATED,   /* like SAVED_ATTENDED, before its gate or gated attention's */
 
+    /* With context parallelism SAVED_QKV, SAVED_LOG_SUM_EXP and SAVED_CONVOLVED have all the
+     * micro-batch's tokens and this rank's share of the heads, as the first of these has. */
+    SAVED_CORE_RESULT, /* what attention or the delta rule gives */
+    SAVED_GATE,        /* [tokens, heads · head size]: the gate on that */
+    SAVED_TOKEN_QKV,   /* [tokens, qkv width], or its gradient; never kept */
+    SAVED_PACKED,      /* heads sorted by rank; never kept */
+
     /* Of latent attention, whose input layer fills SAVED_PROJECTED. */
     SAVED_LATENTS,        /* [tokens, KV rank], then [tokens, query rank] */
     SAVED_LATENT_SCALES,  /* [2, tokens] of fp32 */

@@ -133,6 +133,11 @@ static inline int64_t pass_all_tokens(const Pass *pass) {
     return pass->batch.rows * pass->batch.seq_len;
 }
 
+static inline PassSize pass_size(const Pass *pass) {
+    return (PassSize){pass->dtype, pass->batch.rows, pass->batch.seq_len, pass->scratch->positions,
+                      context_run_most(pass_mesh(pass), pass_all_tokens(pass))};
+}
+
 /* Where this tensor rank's own tokens start in the micro-batch. */
 static inline int64_t pass_first_own_token(const Pass *pass) {
     return pass->first_token + pass->own_first;

@@ -180,11 +180,9 @@ static Norm norm_of(const BlockScope *scope, const BlockTensors *tensors, BlockT
 
 static SelfAttention declare_attention(const BlockScope *scope, AttentionSpec spec,
                                        const BlockTensors *tensors) {
-    int ranks = scope->at->mesh->size[AXIS_TENSOR];
-    spec.heads /= ranks;
-    spec.kv_heads = max64(spec.kv_heads / ranks, 1);
     SelfAttention attention = {.layer = scope->layer,
-                               .spec = spec,
+                               .spec = attention_part(spec, scope->at->mesh),
+                               .exchange = attention_exchange(spec, scope->at->mesh),
                                .norms = {tensors->weights[BLOCK_QUERY_NORM],
                                          tensors->weights[BLOCK_KEY_NORM],
                                          (float)scope->at->config->norm_epsilon},

@@ -85,7 +85,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     attention_tests[], swiglu_tests[], gelu_tests[], head_norm_tests[], rows_tests[],
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[], grouped_matmul_tests[],
     scaling_tests[], wide_norm_tests[], route_scales_tests[], sinks_tests[], latent_tests[],
-    delta_tests[], route_tests[], dispatch_tests[];
+    delta_tests[], route_tests[], dispatch_tests[], head_packing_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[];
 
@@ -216,6 +216,8 @@ DEFINE_QUEUE(sinks_forward)
 DEFINE_QUEUE(sinks_backward)
 DEFINE_QUEUE(latent_heads_forward)
 DEFINE_QUEUE(latent_heads_backward)
+DEFINE_QUEUE(pack_heads)
+DEFINE_QUEUE(unpack_heads)
 DEFINE_QUEUE(swiglu_forward)
 DEFINE_QUEUE(swiglu_backward)
 DEFINE_QUEUE(convolution_forward)

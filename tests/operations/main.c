@@ -27,7 +27,7 @@ static const Test *const families[] = {
     rope_tests,      attention_tests, sinks_tests,     swiglu_tests,       gelu_tests,
     head_norm_tests, wide_norm_tests, scaling_tests,   route_scales_tests, rows_tests,
     dropout_tests,   loss_tests,      optimizer_tests, dequantize_tests,   grouped_matmul_tests,
-    route_tests,     dispatch_tests,  latent_tests};
+    route_tests,     dispatch_tests,  latent_tests,    head_packing_tests};
 
 typedef struct {
     const char *backend, *only;

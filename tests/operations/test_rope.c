@@ -36,15 +36,16 @@ static int64_t document_length(const Case *size, const CaseDocuments *documents,
     return (int64_t)documents->positions[end - 1] + 1;
 }
 
-/* With a `long_after` of 0 there is one table. */
-static void check_rotation(const Case *size, DType dtype, Lengths lengths, int64_t long_after) {
+/* With a `long_after` of 0 there is one table. The tokens before `first` are left alone. */
+static void check_rotation(const Case *size, DType dtype, Lengths lengths, int64_t long_after,
+                           int64_t first) {
     const int64_t half = size->rotated / 2, count = size->tokens * size->stride;
     Buffer *x = buffer_random("x", dtype, count, huge_repeats(count), 1);
     Buffer *table = make_table(size), *long_table = long_after ? make_table(size) : table;
     CaseDocuments documents =
         case_documents(divide_up(size->tokens, size->seq_len), size->seq_len, lengths);
     for (int inverse = 0; inverse < 2; inverse++) {
-        for (int64_t t = 0; t < size->tokens; t++) {
+        for (int64_t t = first; t < size->tokens; t++) {
             const Buffer *own = long_after && document_length(size, &documents, t) > long_after
                                     ? long_table
                                     : table;
@@ -58,6 +59,9 @@ static void check_rotation(const Case *size, DType dtype, Lengths lengths, int64
             }
         }
         Rope op = make_op(size, x, table, inverse);
+        op.first = first;
+        op.tokens -= first;
+        op.x = dtype_at(dtype, op.x, first * size->stride);
         op.documents = documents.device;
         op.long_table = long_after ? long_table->data : NULL;
         op.long_after = long_after;
@@ -66,19 +70,30 @@ static void check_rotation(const Case *size, DType dtype, Lengths lengths, int64
 }
 
 static void check_rope(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){0}, 0);
+    check_rotation(parameters, dtype, (Lengths){0}, 0, 0);
 }
 
 static void check_documents(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){1, 9}, 0);
+    check_rotation(parameters, dtype, (Lengths){1, 9}, 0, 0);
 }
 
 static void check_long_documents(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){3, 6}, 4);
+    check_rotation(parameters, dtype, (Lengths){3, 6}, 4, 0);
 }
 
 static void check_long_rows(const void *parameters, DType dtype) {
-    check_rotation(parameters, dtype, (Lengths){0}, 20);
+    check_rotation(parameters, dtype, (Lengths){0}, 20, 0);
+}
+
+static void check_later_tokens(const void *parameters, DType dtype) {
+    check_rotation(parameters, dtype, (Lengths){3, 6}, 4, 25);
+    check_rotation(parameters, dtype, (Lengths){0}, 0, 25);
+}
+
+static void rope_can_start_within_a_sequence(void **state) {
+    (void)state;
+    static const Case cases[] = {{63, 21, 3, 6, 25, 6}};
+    CHECK_CASES(check_later_tokens, cases, PLACE_ALIGNED);
 }
 
 static void rope_takes_its_other_table_for_all_of_a_long_document(void **state) {
@@ -145,7 +160,8 @@ static void rope_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_rope, cases, PLACE_ALIGNED);
 }
 
-const Test rope_tests[] = {TEST(MODE_SMALL, rope_takes_its_other_table_for_all_of_a_long_document),
+const Test rope_tests[] = {TEST(MODE_SMALL, rope_can_start_within_a_sequence),
+                           TEST(MODE_SMALL, rope_takes_its_other_table_for_all_of_a_long_document),
                            TEST(MODE_SMALL, rope_rotates_only_the_named_heads),
                            TEST(MODE_SMALL, rope_counts_positions_from_each_documents_start),
                            TEST(MODE_SMALL, rope_inverse_matches_finite_differences),

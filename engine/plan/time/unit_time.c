@@ -162,7 +162,7 @@ static void add_experts(Bill *bill, const Experts *experts) {
 
 static void add_attention(Bill *bill, const Mixer *mixer, const AttentionSpec *spec) {
     AttentionShape shape;
-    mixer_attention_shape(mixer, &bill->size, &shape);
+    mixer_attention_shape(mixer, &bill->size, SHARE_LARGEST, &shape);
     double forward = shape.heads ? price_attention(bill->prices, &shape) : 0;
     add_compute(bill, forward, ATTENTION_BACKWARD * forward, RECOMPUTE_FULL);
     double heads = bill->tokens * (double)(spec->heads + spec->kv_heads);
@@ -175,8 +175,7 @@ static void add_attention(Bill *bill, const Mixer *mixer, const AttentionSpec *s
 }
 
 static void add_delta(Bill *bill, const GatedDelta *delta) {
-    DeltaShape shape =
-        gated_delta_shape(delta, bill->size.dtype, bill->size.rows, bill->size.seq_len);
+    DeltaShape shape = gated_delta_shape(delta, &bill->size, SHARE_LARGEST);
     double forward = price_delta(bill->prices, &shape),
            tokens = (double)(shape.batch * shape.seq_len);
     add_compute(bill, forward, DELTA_BACKWARD * forward, RECOMPUTE_FULL);

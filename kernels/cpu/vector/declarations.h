@@ -4,6 +4,7 @@
 #include "kernels/cpu/vector/vector.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
@@ -17,6 +18,8 @@ void VARIANT(sinks_forward)(const AttentionSinks *op);
 void VARIANT(sinks_backward)(const AttentionSinks *op);
 void VARIANT(latent_heads_forward)(const LatentHeads *op);
 void VARIANT(latent_heads_backward)(const LatentHeads *op);
+void VARIANT(pack_heads)(const HeadPacking *op);
+void VARIANT(unpack_heads)(const HeadPacking *op);
 void VARIANT(norm_forward)(const NormForward *op);
 void VARIANT(norm_backward)(const NormBackward *op, void *scratch);
 void VARIANT(head_norm_forward)(const HeadNorm *op);

@@ -10,6 +10,7 @@
 #include "kernels/cuda_sizing/kernel_scratch.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/grouped_matmul.h"
+#include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
@@ -64,6 +65,8 @@ void launch_sinks_forward(cudaStream_t stream, const AttentionSinks *op);
 void launch_sinks_backward(cudaStream_t stream, const AttentionSinks *op, void *scratch);
 void launch_latent_heads_forward(cudaStream_t stream, const LatentHeads *op);
 void launch_latent_heads_backward(cudaStream_t stream, const LatentHeads *op);
+void launch_pack_heads(cudaStream_t stream, const HeadPacking *op);
+void launch_unpack_heads(cudaStream_t stream, const HeadPacking *op);
 
 void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op);
 void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op);

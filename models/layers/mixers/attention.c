@@ -1,41 +1,65 @@
 #include "models/layers/mixers/attention.h"
 
 #include "models/layers/mixers/kv_origin.h"
+#include "models/layers/mixers/output_gate.h"
 
-static int64_t row_width(const SelfAttention *attention) {
-    return attention->qkv.out + kv_missing_columns(&attention->spec);
+/* Of the core's inputs. */
+enum { PART_Q, PART_K, PART_V, PART_COUNT };
+
+AttentionSpec attention_part(AttentionSpec whole, const Mesh *mesh) {
+    whole.heads /= mesh->size[AXIS_TENSOR];
+    whole.kv_heads = max64(whole.kv_heads / mesh->size[AXIS_TENSOR], 1);
+    return whole;
 }
 
-AttentionShape attention_shape(const SelfAttention *attention, DType dtype, int64_t rows,
-                               int64_t seq_len, int64_t positions) {
+HeadExchange attention_exchange(AttentionSpec whole, const Mesh *mesh) {
+    AttentionSpec spec = attention_part(whole, mesh);
+    int64_t keys = attention_key_column(&spec), values = keys + spec.kv_heads * spec.head_size;
+    int64_t value_size = attention_value_size(&spec);
+    HeadColumns inputs = {.stride = values + spec.kv_heads * value_size,
+                          .part_count = PART_COUNT,
+                          .parts = {[PART_Q] = {0, spec.head_size, false},
+                                    [PART_K] = {keys, spec.head_size, true},
+                                    [PART_V] = {values, value_size, true}}};
+    return head_exchange_of(mesh, spec.heads, spec.kv_heads, inputs, value_size);
+}
+
+AttentionShape attention_shape(const SelfAttention *attention, const PassSize *size,
+                               WhichShare which) {
     const AttentionSpec *spec = &attention->spec;
-    return (AttentionShape){.dtype = dtype,
-                            .batch = rows,
-                            .seq_len = seq_len,
-                            .heads = spec->heads,
-                            .kv_heads = spec->kv_heads,
+    HeadExchange exchange = head_exchange_with(&attention->exchange, which);
+    HeadShare share = head_exchange_share(&exchange);
+    return (AttentionShape){.dtype = size->dtype,
+                            .batch = size->rows,
+                            .seq_len = size->seq_len,
+                            .heads = share.heads,
+                            .kv_heads = share.bundles,
                             .head_size = spec->head_size,
                             .value_size = attention_value_size(spec),
-                            .window = spec->window < positions ? spec->window : 0,
+                            .window = spec->window < size->positions ? spec->window : 0,
                             .dropout = (float)spec->dropout,
                             .mask = ATTENTION_CAUSAL,
                             .scale =
                                 spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
                             .soft_cap = (float)spec->soft_cap,
-                            .q_stride = row_width(attention),
-                            .kv_stride = row_width(attention)};
+                            .q_stride = head_exchange_stride(&exchange),
+                            .kv_stride = head_exchange_stride(&exchange)};
 }
 
-void attention_need_bytes(const SelfAttention *attention, const AttentionShape *shape,
+void attention_need_bytes(const SelfAttention *attention, const PassSize *size,
                           int64_t bytes[SAVED_COUNT]) {
-    int64_t tokens = shape->batch * shape->seq_len, column = tokens * dtype_size(shape->dtype);
-    kv_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
-    qk_norms_need_bytes(&attention->spec, shape->dtype, tokens, bytes);
-    saved_need(bytes, SAVED_UNCLIPPED, attention->spec.clip > 0 ? column * attention->qkv.out : 0);
-    saved_need(bytes, SAVED_QKV, column * row_width(attention));
-    saved_need(bytes, SAVED_UNGATED, attention->spec.gated ? column * attention->output.in : 0);
+    const AttentionSpec *spec = &attention->spec;
+    int64_t column = size->tokens * dtype_size(size->dtype);
+    int64_t most_heads = attention_shape(attention, size, SHARE_LARGEST).heads;
+    kv_need_bytes(spec, size->dtype, size->tokens, bytes);
+    qk_norms_need_bytes(spec, size->dtype, size->tokens, bytes);
+    head_exchange_need_bytes(&attention->exchange, size, bytes);
+    if (spec->gated)
+        output_gate_need_bytes(&attention->exchange, size, bytes);
+    saved_need(bytes, SAVED_UNCLIPPED, spec->clip > 0 ? column * attention->qkv.out : 0);
     saved_need(bytes, SAVED_ATTENDED, column * attention->output.in);
-    saved_need(bytes, SAVED_LOG_SUM_EXP, tokens * shape->heads * (int64_t)sizeof(float));
+    saved_need(bytes, SAVED_LOG_SUM_EXP,
+               size->rows * size->seq_len * most_heads * (int64_t)sizeof(float));
 }
 
 int64_t attention_cache_bytes(const SelfAttention *attention, DType dtype, int64_t positions) {
@@ -70,6 +94,7 @@ static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows
                             : spec->heads + spec->kv_heads,
                .head_size = spec->head_size,
                .stride = rows.stride,
+               .first = pass->first_token,
                .rotated = spec->rotary_size,
                .x = rows.data,
                .table = table + batch->first_position * spec->rotary_size,
@@ -85,20 +110,39 @@ static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows
     pass->device->backend->rope(pass->device, &op);
 }
 
+/* The pass's own tokens' queries, keys and values, or their gradients. */
+static QkRows rows_of(const SelfAttention *attention, const Pass *pass, const BlockBuffers *saved,
+                      bool backward) {
+    const HeadExchange *exchange = &attention->exchange;
+    return (QkRows){head_exchange_rows(exchange, pass, saved, backward), exchange->inputs.stride,
+                    backward};
+}
+
+/* Where those tokens have attention's result. */
+static void *result_of(const SelfAttention *attention, const BlockBuffers *saved) {
+    return saved->buffers[attention->spec.gated ? SAVED_UNGATED : SAVED_ATTENDED];
+}
+
+static MixerGate gate_of(const SelfAttention *attention) {
+    return (MixerGate){.column = attention->output.in};
+}
+
 static Attention operation_of(const SelfAttention *attention, const Pass *pass,
                               const BlockBuffers *saved) {
     const MicroBatch *batch = &pass->batch;
-    Attention op = {.shape = attention_shape(attention, pass->dtype, batch->rows, batch->seq_len,
-                                             pass->scratch->positions),
-                    .out = saved->buffers[attention->spec.gated ? SAVED_UNGATED : SAVED_ATTENDED],
+    const HeadExchange *exchange = &attention->exchange;
+    PassSize size = pass_size(pass);
+    Attention op = {.shape = attention_shape(attention, &size, SHARE_OWN),
+                    .out = head_exchange_result(exchange, saved, result_of(attention, saved)),
                     .log_sum_exp = saved->buffers[SAVED_LOG_SUM_EXP],
                     .place = pass_mask_place(pass, attention->layer, MASK_PROBABILITIES),
                     .documents = batch->documents};
     attention_point_apart(&op, saved->buffers[SAVED_QKV], pass->scratch->d_qkv,
-                          attention_key_column(&attention->spec));
+                          head_exchange_column(exchange, PART_K));
     op.shape.dropout = pass_dropout(pass, attention->spec.dropout);
     op.shape.has_documents = batch->documents.starts != NULL;
-    op.place.first_head = pass_mesh(pass)->place[AXIS_TENSOR] * attention->spec.heads;
+    op.place.first_head = pass_mesh(pass)->place[AXIS_TENSOR] * attention->spec.heads +
+                          head_exchange_share(exchange).first_head;
     return op;
 }
 
@@ -123,8 +167,11 @@ static void run_sinks(const SelfAttention *attention, const Params *params, cons
     const Backend *backend = pass->device->backend;
     const AttentionShape *shape = &attended->shape;
     bool backward = attended->d_out != NULL;
-    Gradient d_sinks = backward ? params_gradient(params, attention->sinks) : (Gradient){0};
-    if (!attention->spec.sinks || (backward && !d_sinks.data))
+    const HeadExchange *exchange = &attention->exchange;
+    Gradient d_sinks = backward
+                           ? head_exchange_open_gradient(exchange, params, pass, attention->sinks)
+                           : (Gradient){0};
+    if (!attention->spec.sinks || shape->heads == 0 || (backward && !d_sinks.data))
         return;
     AttentionSinks op = {.dtype = pass->dtype,
                          .gradient_dtype = d_sinks.dtype,
@@ -132,7 +179,7 @@ static void run_sinks(const SelfAttention *attention, const Params *params, cons
                          .seq_len = shape->seq_len,
                          .heads = shape->heads,
                          .value_size = shape->value_size,
-                         .sinks = params_weight(params, attention->sinks),
+                         .sinks = head_exchange_weight(exchange, params, pass, attention->sinks),
                          .out = attended->out,
                          .log_sum_exp = attended->log_sum_exp,
                          .d_out = attended->d_out,
@@ -141,29 +188,9 @@ static void run_sinks(const SelfAttention *attention, const Params *params, cons
     (backward ? backend->sinks_backward : backend->sinks_forward)(pass->device, &op);
 }
 
-/* It is a backward pass if there is a d_attended, which becomes the gradient before the gate. */
-static void run_gate(const SelfAttention *attention, const Pass *pass, const BlockBuffers *saved,
-                     void *d_attended) {
-    const Backend *backend = pass->device->backend;
-    int64_t width = attention->output.in;
-    if (!attention->spec.gated)
-        return;
-    OutputGate op = {.dtype = pass->dtype,
-                     .tokens = pass->tokens,
-                     .width = width,
-                     .gate_stride = attention->qkv.out,
-                     .x = saved->buffers[SAVED_UNGATED],
-                     .gate = dtype_at(pass->dtype, saved->buffers[SAVED_QKV], width),
-                     .out = saved->buffers[SAVED_ATTENDED],
-                     .d_x = d_attended,
-                     .d_gate =
-                         d_attended ? dtype_at(pass->dtype, pass->scratch->d_qkv, width) : NULL};
-    (d_attended ? backend->output_gate_backward : backend->output_gate_forward)(pass->device, &op);
-}
-
 const void *attention_forward(const SelfAttention *attention, const Params *params,
                               const Pass *pass, const void *normed, const BlockBuffers *saved) {
-    QkRows rows = {saved->buffers[SAVED_QKV], row_width(attention), false};
+    QkRows rows = rows_of(attention, pass, saved, false);
     linear_forward(&attention->qkv, params, pass, pass->tokens, normed,
                    kv_projected(&attention->spec, rows, saved));
     kv_complete(&attention->spec, attention->norms.epsilon, pass, rows, saved);
@@ -172,26 +199,40 @@ const void *attention_forward(const SelfAttention *attention, const Params *para
 
 const void *attention_attend(const SelfAttention *attention, const Params *params, const Pass *pass,
                              const BlockBuffers *saved) {
-    QkRows rows = {saved->buffers[SAVED_QKV], row_width(attention), false};
+    const HeadExchange *exchange = &attention->exchange;
+    QkRows rows = rows_of(attention, pass, saved, false);
     qk_norms_run(&attention->norms, &attention->spec, params, pass, rows, saved);
     clip(attention, pass, rows, saved);
     rotate(attention, pass, rows);
     kv_share(&attention->spec, pass, rows);
+
+    head_exchange_send_inputs(exchange, pass, saved);
     Attention op = operation_of(attention, pass, saved);
-    attend(attention, pass, &op);
+    if (op.shape.heads > 0)
+        attend(attention, pass, &op);
     run_sinks(attention, params, pass, &op);
-    run_gate(attention, pass, saved, NULL);
+    head_exchange_return_result(exchange, pass, saved, result_of(attention, saved));
+
+    if (attention->spec.gated)
+        output_gate_forward(gate_of(attention), exchange, pass, saved);
     return saved->buffers[SAVED_ATTENDED];
 }
 
 const void *attention_backward(const SelfAttention *attention, const Params *params,
                                const Pass *pass, void *d_attended, const BlockBuffers *saved) {
+    const HeadExchange *exchange = &attention->exchange;
+    if (attention->spec.gated)
+        output_gate_backward(gate_of(attention), exchange, pass, saved, d_attended);
+
+    head_exchange_send_gradient(exchange, pass, saved, d_attended);
     Attention op = operation_of(attention, pass, saved);
-    run_gate(attention, pass, saved, d_attended);
     op.d_out = d_attended;
-    pass->device->backend->attention_backward(pass->device, &op);
+    if (op.shape.heads > 0)
+        pass->device->backend->attention_backward(pass->device, &op);
     run_sinks(attention, params, pass, &op);
-    QkRows rows = {pass->scratch->d_qkv, row_width(attention), true};
+    head_exchange_return_gradient(exchange, pass, saved);
+
+    QkRows rows = rows_of(attention, pass, saved, true);
     kv_share(&attention->spec, pass, rows);
     rotate(attention, pass, rows);
     clip(attention, pass, rows, saved);

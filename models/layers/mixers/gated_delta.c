@@ -1,7 +1,32 @@
 #include "models/layers/mixers/gated_delta.h"
 
+#include "models/layers/mixers/head_filters.h"
+#include "models/layers/mixers/output_gate.h"
+
 /* Of the input layer. */
 enum { PART_Q, PART_K, PART_V, PART_Z, PART_B, PART_A, PART_COUNT };
+/* Of the core's inputs, which are all of those but z. The first three are convolved. */
+enum { CORE_B = PART_Z, CORE_A, CORE_COUNT };
+
+static DeltaSpec part_of(DeltaSpec whole, const Mesh *mesh) {
+    whole.key_heads /= mesh->size[AXIS_TENSOR];
+    whole.value_heads /= mesh->size[AXIS_TENSOR];
+    return whole;
+}
+
+HeadExchange gated_delta_exchange(DeltaSpec whole, const Mesh *mesh) {
+    DeltaSpec spec = part_of(whole, mesh);
+    int64_t keys = spec.key_heads * spec.key_size, values = spec.value_heads * spec.value_size;
+    int64_t gates = 2 * keys + 2 * values;
+    HeadColumns inputs = {.stride = gates + 2 * spec.value_heads,
+                          .part_count = CORE_COUNT,
+                          .parts = {[PART_Q] = {0, spec.key_size, true},
+                                    [PART_K] = {keys, spec.key_size, true},
+                                    [PART_V] = {2 * keys, spec.value_size, false},
+                                    [CORE_B] = {gates, 1, false},
+                                    [CORE_A] = {gates + spec.value_heads, 1, false}}};
+    return head_exchange_of(mesh, spec.value_heads, spec.key_heads, inputs, spec.value_size);
+}
 
 /* Files have q, k and v in one tensor, of which a tensor rank takes its heads of each. */
 static void declare_fused(const BlockScope *scope, const DeltaSpec *spec, BlockTensor role,
@@ -33,7 +58,8 @@ GatedDelta gated_delta_declare(const BlockScope *scope, DeltaSpec spec) {
     declare_fused(scope, &spec, BLOCK_DELTA_CONV, spec.taps, filters);
 
     GatedDelta delta = {.layer = scope->layer,
-                        .spec = spec,
+                        .spec = part_of(spec, scope->at->mesh),
+                        .exchange = gated_delta_exchange(spec, scope->at->mesh),
                         .convolution = filters[PART_Q],
                         .norm_epsilon = (float)config->norm_epsilon};
     Tensor by_head = {.rows = spec.value_heads, .split = SPLIT_ROWS, .in_hf.bare = true};
@@ -43,18 +69,22 @@ GatedDelta gated_delta_declare(const BlockScope *scope, DeltaSpec spec) {
     delta.norm = scope_declare(scope, BLOCK_DELTA_NORM, (Tensor){.rows = spec.value_size});
     delta.input = scope_linear(scope, inputs, NULL, PART_COUNT);
     delta.output = scope_linear(scope, &output, NULL, 1);
-    delta.spec.key_heads /= scope->at->mesh->size[AXIS_TENSOR];
-    delta.spec.value_heads /= scope->at->mesh->size[AXIS_TENSOR];
     return delta;
 }
 
-DeltaShape gated_delta_shape(const GatedDelta *delta, DType dtype, int64_t rows, int64_t seq_len) {
+static HeadFilters filters_of(const GatedDelta *delta) {
+    return (HeadFilters){&delta->exchange, delta->convolution, CORE_B, delta->spec.taps};
+}
+
+DeltaShape gated_delta_shape(const GatedDelta *delta, const PassSize *size, WhichShare which) {
     const DeltaSpec *spec = &delta->spec;
-    return (DeltaShape){.dtype = dtype,
-                        .batch = rows,
-                        .seq_len = seq_len,
-                        .key_heads = spec->key_heads,
-                        .value_heads = spec->value_heads,
+    HeadExchange exchange = head_exchange_with(&delta->exchange, which);
+    HeadShare share = head_exchange_share(&exchange);
+    return (DeltaShape){.dtype = size->dtype,
+                        .batch = size->rows,
+                        .seq_len = size->seq_len,
+                        .key_heads = share.bundles,
+                        .value_heads = share.heads,
                         .key_size = spec->key_size,
                         .value_size = spec->value_size,
                         .taps = spec->taps};
@@ -62,12 +92,15 @@ DeltaShape gated_delta_shape(const GatedDelta *delta, DType dtype, int64_t rows,
 
 void gated_delta_need_bytes(const GatedDelta *delta, const PassSize *size,
                             int64_t bytes[SAVED_COUNT]) {
-    int64_t column = size->rows * size->seq_len * dtype_size(size->dtype);
-    saved_need(bytes, SAVED_QKV, column * delta->input.out);
-    saved_need(bytes, SAVED_CONVOLVED, column * delta->input.parts[PART_Z].first);
-    saved_need(bytes, SAVED_RAW_HEADS, column * delta->output.in);
-    saved_need(bytes, SAVED_UNGATED, column * delta->output.in);
-    saved_need(bytes, SAVED_ATTENDED, column * delta->output.in);
+    int64_t element = dtype_size(size->dtype), result = size->tokens * delta->output.in * element;
+    DeltaShape largest = gated_delta_shape(delta, size, SHARE_LARGEST);
+    head_exchange_need_bytes(&delta->exchange, size, bytes);
+    output_gate_need_bytes(&delta->exchange, size, bytes);
+    head_filters_need_bytes(filters_of(delta), bytes);
+    saved_need(bytes, SAVED_CONVOLVED,
+               size->rows * size->seq_len * delta_channels(&largest) * element);
+    saved_need(bytes, SAVED_RAW_HEADS, result);
+    saved_need(bytes, SAVED_ATTENDED, result);
 }
 
 /* The cache holds the rule's states, and then the tail: the input layer's last rows, which the next
@@ -104,39 +137,50 @@ static void update_tail(const GatedDelta *delta, const Pass *pass, const char *p
     }
 }
 
-/* A part's columns of the input layer's result, or of its gradient. */
+/* A part's columns of the core's inputs, or of their gradient. */
 static void *columns_of(const GatedDelta *delta, const Pass *pass, void *rows, int part) {
-    return dtype_at(pass->dtype, rows, delta->input.parts[part].first);
+    return dtype_at(pass->dtype, rows, head_exchange_column(&delta->exchange, part));
 }
 
-/* Each of these four is an operation's arguments for a forward pass. */
+static DeltaShape shape_of(const GatedDelta *delta, const Pass *pass) {
+    PassSize size = pass_size(pass);
+    return gated_delta_shape(delta, &size, SHARE_OWN);
+}
 
-static Convolution convolution_of(const GatedDelta *delta, const Params *params, const Pass *pass,
+static bool has_heads(const GatedDelta *delta) {
+    return head_exchange_share(&delta->exchange).heads > 0;
+}
+
+static MixerGate gate_of(const GatedDelta *delta) {
+    return (MixerGate){.column = delta->input.parts[PART_Z].first, .silu = true};
+}
+
+/* Each of these three is an operation's arguments for a forward pass. */
+
+static Convolution convolution_of(const GatedDelta *delta, const void *filters, const Pass *pass,
                                   const BlockBuffers *saved) {
-    const MicroBatch *batch = &pass->batch;
-    return (Convolution){.shape =
-                             gated_delta_shape(delta, pass->dtype, batch->rows, batch->seq_len),
-                         .stride = delta->input.out,
+    return (Convolution){.shape = shape_of(delta, pass),
+                         .stride = head_exchange_stride(&delta->exchange),
                          .x = saved->buffers[SAVED_QKV],
-                         .weight = params_weight(params, delta->convolution),
+                         .weight = filters,
                          .before = tail_of(delta, pass),
                          .out = saved->buffers[SAVED_CONVOLVED],
-                         .documents = batch->documents};
+                         .documents = pass->batch.documents};
 }
 
 static DeltaRule rule_of(const GatedDelta *delta, const Params *params, const Pass *pass,
                          const BlockBuffers *saved) {
-    const MicroBatch *batch = &pass->batch;
-    return (DeltaRule){.shape = gated_delta_shape(delta, pass->dtype, batch->rows, batch->seq_len),
-                       .gate_stride = delta->input.out,
+    const HeadExchange *exchange = &delta->exchange;
+    return (DeltaRule){.shape = shape_of(delta, pass),
+                       .gate_stride = head_exchange_stride(exchange),
                        .qkv = saved->buffers[SAVED_CONVOLVED],
-                       .a = columns_of(delta, pass, saved->buffers[SAVED_QKV], PART_A),
-                       .b = columns_of(delta, pass, saved->buffers[SAVED_QKV], PART_B),
-                       .a_log = params_weight(params, delta->a_log),
-                       .dt_bias = params_weight(params, delta->dt_bias),
+                       .a = columns_of(delta, pass, saved->buffers[SAVED_QKV], CORE_A),
+                       .b = columns_of(delta, pass, saved->buffers[SAVED_QKV], CORE_B),
+                       .a_log = head_exchange_weight(exchange, params, pass, delta->a_log),
+                       .dt_bias = head_exchange_weight(exchange, params, pass, delta->dt_bias),
                        .state = state_of(delta, pass),
-                       .out = saved->buffers[SAVED_UNGATED],
-                       .documents = batch->documents};
+                       .out = head_exchange_result(exchange, saved, saved->buffers[SAVED_UNGATED]),
+                       .documents = pass->batch.documents};
 }
 
 static HeadNorm norm_of(const GatedDelta *delta, const Params *params, const Pass *pass,
@@ -152,53 +196,76 @@ static HeadNorm norm_of(const GatedDelta *delta, const Params *params, const Pas
                       .weight = params_weight(params, delta->norm)};
 }
 
-static OutputGate gate_of(const GatedDelta *delta, const Pass *pass, const BlockBuffers *saved) {
-    return (OutputGate){.dtype = pass->dtype,
-                        .tokens = pass->tokens,
-                        .width = delta->output.in,
-                        .gate_stride = delta->input.out,
-                        .silu = true,
-                        .x = saved->buffers[SAVED_UNGATED],
-                        .gate = columns_of(delta, pass, saved->buffers[SAVED_QKV], PART_Z),
-                        .out = saved->buffers[SAVED_ATTENDED]};
+static void convolve(const GatedDelta *delta, const Params *params, const Pass *pass,
+                     const BlockBuffers *saved) {
+    if (!has_heads(delta))
+        return;
+    const void *filters = head_filters_weight(filters_of(delta), params, pass, saved);
+    Convolution convolution = convolution_of(delta, filters, pass, saved);
+    pass->device->backend->convolution_forward(pass->device, &convolution);
 }
 
 const void *gated_delta_forward(const GatedDelta *delta, const Params *params, const Pass *pass,
                                 const void *normed, const BlockBuffers *saved) {
     Device *device = pass->device;
     const Backend *backend = device->backend;
-    Convolution convolution = convolution_of(delta, params, pass, saved);
+    const HeadExchange *exchange = &delta->exchange;
     DeltaRule rule = rule_of(delta, params, pass, saved);
     HeadNorm norm = norm_of(delta, params, pass, saved);
-    OutputGate gate = gate_of(delta, pass, saved);
     if (rule.state && pass->batch.first_position == 0)
         backend->zero(device, STREAM_COMPUTE, rule.state,
                       gated_delta_cache_bytes(delta, pass->dtype));
-    linear_forward(&delta->input, params, pass, pass->tokens, normed, saved->buffers[SAVED_QKV]);
-    backend->convolution_forward(device, &convolution);
-    update_tail(delta, pass, convolution.x);
-    backend->delta_rule_forward(device, &rule);
+    linear_forward(&delta->input, params, pass, pass->tokens, normed,
+                   head_exchange_rows(exchange, pass, saved, false));
+
+    head_exchange_send_inputs(exchange, pass, saved);
+    convolve(delta, params, pass, saved);
+    update_tail(delta, pass, saved->buffers[SAVED_QKV]);
+    if (has_heads(delta))
+        backend->delta_rule_forward(device, &rule);
+    head_exchange_return_result(exchange, pass, saved, norm.x);
+
     backend->head_norm_forward(device, &norm);
-    backend->output_gate_forward(device, &gate);
-    return gate.out;
+    output_gate_forward(gate_of(delta), exchange, pass, saved);
+    return saved->buffers[SAVED_ATTENDED];
 }
 
 void gated_delta_recompute(const GatedDelta *delta, const Params *params, const Pass *pass,
                            const BlockBuffers *saved) {
-    Convolution convolution = convolution_of(delta, params, pass, saved);
-    pass->device->backend->convolution_forward(pass->device, &convolution);
+    convolve(delta, params, pass, saved);
+}
+
+/* From the gradient of the rule's result to the scratch's d_qkv. */
+static void core_backward(const GatedDelta *delta, const Params *params, const Pass *pass,
+                          const void *d_result, const BlockBuffers *saved) {
+    Device *device = pass->device;
+    void *d_inputs = pass->scratch->d_qkv;
+    HeadFilters filters = filters_of(delta);
+
+    DeltaRule rule = rule_of(delta, params, pass, saved);
+    rule.d_out = d_result;
+    rule.d_qkv = saved->buffers[SAVED_CONVOLVED];
+    rule.d_a = columns_of(delta, pass, d_inputs, CORE_A);
+    rule.d_b = columns_of(delta, pass, d_inputs, CORE_B);
+    rule.d_a_log = head_exchange_open_gradient(&delta->exchange, params, pass, delta->a_log);
+    rule.d_dt_bias = head_exchange_open_gradient(&delta->exchange, params, pass, delta->dt_bias);
+
+    Convolution convolution =
+        convolution_of(delta, head_filters_weight(filters, params, pass, saved), pass, saved);
+    convolution.d_out = rule.d_qkv;
+    convolution.d_x = d_inputs;
+    convolution.d_weight = head_filters_open_gradient(filters, params, pass, saved);
+    if (has_heads(delta)) {
+        device->backend->delta_rule_backward(device, &rule);
+        device->backend->convolution_backward(device, &convolution);
+    }
+    head_filters_close_gradient(filters, params, pass, saved);
 }
 
 const void *gated_delta_backward(const GatedDelta *delta, const Params *params, const Pass *pass,
                                  void *d_attended, const BlockBuffers *saved) {
-    Device *device = pass->device;
-    const Backend *backend = device->backend;
-    void *d_projected = pass->scratch->d_qkv;
-
-    OutputGate gate = gate_of(delta, pass, saved);
-    gate.d_x = d_attended;
-    gate.d_gate = columns_of(delta, pass, d_projected, PART_Z);
-    backend->output_gate_backward(device, &gate);
+    const HeadExchange *exchange = &delta->exchange;
+    output_gate_backward(gate_of(delta), exchange, pass, saved, d_attended);
 
     HeadNorm norm = norm_of(delta, params, pass, saved);
     Gradient d_weight = params_vector_gradient(params, delta->norm);
@@ -206,21 +273,10 @@ const void *gated_delta_backward(const GatedDelta *delta, const Params *params, 
     norm.d_weight = d_weight.data;
     norm.gradient_dtype = d_weight.dtype;
     norm.accumulate = d_weight.accumulate;
-    backend->head_norm_backward(device, &norm);
+    pass->device->backend->head_norm_backward(pass->device, &norm);
 
-    DeltaRule rule = rule_of(delta, params, pass, saved);
-    rule.d_out = d_attended;
-    rule.d_qkv = saved->buffers[SAVED_CONVOLVED];
-    rule.d_a = columns_of(delta, pass, d_projected, PART_A);
-    rule.d_b = columns_of(delta, pass, d_projected, PART_B);
-    rule.d_a_log = params_gradient(params, delta->a_log);
-    rule.d_dt_bias = params_gradient(params, delta->dt_bias);
-    backend->delta_rule_backward(device, &rule);
-
-    Convolution convolution = convolution_of(delta, params, pass, saved);
-    convolution.d_out = rule.d_qkv;
-    convolution.d_x = d_projected;
-    convolution.d_weight = params_gradient(params, delta->convolution);
-    backend->convolution_backward(device, &convolution);
-    return d_projected;
+    head_exchange_send_gradient(exchange, pass, saved, d_attended);
+    core_backward(delta, params, pass, d_attended, saved);
+    head_exchange_return_gradient(exchange, pass, saved);
+    return head_exchange_rows(exchange, pass, saved, true);
 }

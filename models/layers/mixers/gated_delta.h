@@ -5,10 +5,12 @@
 #pragma once
 
 #include "models/layers/block_scope.h"
+#include "models/layers/mixers/head_exchange.h"
 
 typedef struct {
     int layer;
-    DeltaSpec spec; /* with this rank's counts of heads */
+    DeltaSpec spec; /* with this tensor rank's counts of heads */
+    HeadExchange exchange;
     Linear input, output;
     int convolution; /* the queries' part, which those of the keys and values follow */
     int a_log, dt_bias, norm;
@@ -16,8 +18,11 @@ typedef struct {
 } GatedDelta;
 
 GatedDelta gated_delta_declare(const BlockScope *scope, DeltaSpec spec);
+/* Of a layer's spec. The value heads are divided as attention's query heads are. */
+HeadExchange gated_delta_exchange(DeltaSpec whole, const Mesh *mesh);
 
-DeltaShape gated_delta_shape(const GatedDelta *delta, DType dtype, int64_t rows, int64_t seq_len);
+/* What a context rank runs. It may have no heads. */
+DeltaShape gated_delta_shape(const GatedDelta *delta, const PassSize *size, WhichShare which);
 
 /* These are as mixer.h has them. The cache does not grow with the sequence. */
 void gated_delta_need_bytes(const GatedDelta *delta, const PassSize *size,

@@ -31,12 +31,12 @@ static Latent declare_latent(const BlockScope *scope, BlockTensor norm, BlockTen
     return latent;
 }
 
-static SelfAttention heads_of(const BlockScope *scope, AttentionSpec spec, Linear output) {
-    spec.heads /= scope->at->mesh->size[AXIS_TENSOR];
-    spec.kv_heads = spec.heads;
+static SelfAttention heads_of(const BlockScope *scope, AttentionSpec whole, Linear output) {
+    HeadExchange exchange = attention_exchange(whole, scope->at->mesh);
     return (SelfAttention){.layer = scope->layer,
-                           .spec = spec,
-                           .qkv.out = spec.heads * (2 * spec.head_size + spec.value_size),
+                           .spec = attention_part(whole, scope->at->mesh),
+                           .exchange = exchange,
+                           .qkv.out = exchange.inputs.stride,
                            .output = output,
                            .sinks = NO_TENSOR};
 }
@@ -62,11 +62,11 @@ static int64_t expanded_width(const Latent *latent) {
     return max64(latent->up.out, latent->up.in);
 }
 
-void latent_attention_need_bytes(const LatentAttention *attention, const AttentionShape *shape,
+void latent_attention_need_bytes(const LatentAttention *attention, const PassSize *size,
                                  int64_t bytes[SAVED_COUNT]) {
-    int64_t tokens = shape->batch * shape->seq_len, column = tokens * dtype_size(shape->dtype);
+    int64_t tokens = size->tokens, column = tokens * dtype_size(size->dtype);
     int64_t ranks = attention->spec.query_rank + attention->spec.kv_rank;
-    attention_need_bytes(&attention->heads, shape, bytes);
+    attention_need_bytes(&attention->heads, size, bytes);
     saved_need(bytes, SAVED_LATENTS, column * ranks);
     saved_need(bytes, SAVED_LATENT_SCALES, 2 * tokens * (int64_t)sizeof(float));
     saved_need(bytes, SAVED_LATENTS_NORMED, column * ranks);
@@ -149,24 +149,24 @@ static void expand_backward(const LatentAttention *attention, const Latent *late
 }
 
 static LatentHeads packing_of(const LatentAttention *attention, const Pass *pass,
-                              const BlockBuffers *saved, void *qkv) {
+                              const BlockBuffers *saved, bool backward) {
     const LatentSpec *spec = &attention->spec;
     LatentBuffers query = buffers_of(attention, &attention->query, pass, saved);
     LatentBuffers kv = buffers_of(attention, &attention->kv, pass, saved);
-    return (LatentHeads){.dtype = pass->dtype,
-                         .tokens = pass->tokens,
-                         .heads = attention->heads.spec.heads,
-                         .plain_size = spec->plain_size,
-                         .rotary_size = spec->rotary_size,
-                         .value_size = spec->value_size,
-                         .interleaved = spec->interleaved,
-                         .q_stride =
-                             spec->query_rank ? attention->query.up.out : attention->input.out,
-                         .key_stride = attention->input.out,
-                         .q = spec->query_rank ? query.expanded : query.projected,
-                         .kv = kv.expanded,
-                         .shared_key = dtype_at(pass->dtype, kv.projected, spec->kv_rank),
-                         .qkv = qkv};
+    return (LatentHeads){
+        .dtype = pass->dtype,
+        .tokens = pass->tokens,
+        .heads = attention->heads.spec.heads,
+        .plain_size = spec->plain_size,
+        .rotary_size = spec->rotary_size,
+        .value_size = spec->value_size,
+        .interleaved = spec->interleaved,
+        .q_stride = spec->query_rank ? attention->query.up.out : attention->input.out,
+        .key_stride = attention->input.out,
+        .q = spec->query_rank ? query.expanded : query.projected,
+        .kv = kv.expanded,
+        .shared_key = dtype_at(pass->dtype, kv.projected, spec->kv_rank),
+        .qkv = head_exchange_rows(&attention->heads.exchange, pass, saved, backward)};
 }
 
 const void *latent_attention_forward(const LatentAttention *attention, const Params *params,
@@ -177,7 +177,7 @@ const void *latent_attention_forward(const LatentAttention *attention, const Par
     if (attention->spec.query_rank)
         expand(attention, &attention->query, params, pass, saved);
     expand(attention, &attention->kv, params, pass, saved);
-    LatentHeads packing = packing_of(attention, pass, saved, saved->buffers[SAVED_QKV]);
+    LatentHeads packing = packing_of(attention, pass, saved, false);
     pass->device->backend->latent_heads_forward(pass->device, &packing);
     return attention_attend(&attention->heads, params, pass, saved);
 }
@@ -186,7 +186,7 @@ const void *latent_attention_backward(const LatentAttention *attention, const Pa
                                       const Pass *pass, void *d_attended,
                                       const BlockBuffers *saved) {
     attention_backward(&attention->heads, params, pass, d_attended, saved);
-    LatentHeads packing = packing_of(attention, pass, saved, pass->scratch->d_qkv);
+    LatentHeads packing = packing_of(attention, pass, saved, true);
     pass->device->backend->latent_heads_backward(pass->device, &packing);
     if (attention->spec.query_rank)
         expand_backward(attention, &attention->query, params, pass, saved);

@@ -28,7 +28,7 @@ LatentAttention latent_attention_declare(const BlockScope *scope, const LayerSpe
                                          Linear output);
 
 /* These are as mixer.h has them. The second leaves the input and output layers to the caller. */
-void latent_attention_need_bytes(const LatentAttention *attention, const AttentionShape *shape,
+void latent_attention_need_bytes(const LatentAttention *attention, const PassSize *size,
                                  int64_t bytes[SAVED_COUNT]);
 void latent_attention_need_scratch(const LatentAttention *attention, const Params *params,
                                    LinearNeeds *needs);

@@ -20,28 +20,39 @@ const Linear *mixer_output(const Mixer *mixer) {
     abort();
 }
 
-bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, AttentionShape *shape) {
+const HeadExchange *mixer_exchange(const Mixer *mixer) {
     switch (mixer->kind) {
-    case MIXER_ATTENTION:
-        *shape = attention_shape(&mixer->attention, size->dtype, size->rows, size->seq_len,
-                                 size->positions);
-        return true;
-    case MIXER_DELTA: return false;
-    case MIXER_LATENT:
-        *shape = attention_shape(&mixer->latent.heads, size->dtype, size->rows, size->seq_len,
-                                 size->positions);
-        return true;
+    case MIXER_ATTENTION: return &mixer->attention.exchange;
+    case MIXER_DELTA: return &mixer->delta.exchange;
+    case MIXER_LATENT: return &mixer->latent.heads.exchange;
     }
     abort();
 }
 
-void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SAVED_COUNT]) {
-    AttentionShape shape;
-    mixer_attention_shape(mixer, size, &shape);
+HeadExchange mixer_exchange_of(const LayerSpec *spec, const Mesh *mesh) {
+    switch (spec->mixer) {
+    case MIXER_ATTENTION:
+    case MIXER_LATENT: return attention_exchange(spec->attention, mesh);
+    case MIXER_DELTA: return gated_delta_exchange(spec->delta, mesh);
+    }
+    abort();
+}
+
+bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, WhichShare which,
+                           AttentionShape *shape) {
     switch (mixer->kind) {
-    case MIXER_ATTENTION: attention_need_bytes(&mixer->attention, &shape, bytes); break;
+    case MIXER_ATTENTION: *shape = attention_shape(&mixer->attention, size, which); break;
+    case MIXER_DELTA: return false;
+    case MIXER_LATENT: *shape = attention_shape(&mixer->latent.heads, size, which); break;
+    }
+    return shape->heads > 0;
+}
+
+void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SAVED_COUNT]) {
+    switch (mixer->kind) {
+    case MIXER_ATTENTION: attention_need_bytes(&mixer->attention, size, bytes); break;
     case MIXER_DELTA: gated_delta_need_bytes(&mixer->delta, size, bytes); break;
-    case MIXER_LATENT: latent_attention_need_bytes(&mixer->latent, &shape, bytes); break;
+    case MIXER_LATENT: latent_attention_need_bytes(&mixer->latent, size, bytes); break;
     }
 }
 

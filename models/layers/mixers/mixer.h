@@ -1,5 +1,5 @@
 /* A block's first branch, which mixes the tokens of a sequence: an input linear layer, a core on
- * this tensor rank's heads, and an output linear layer. The block runs the output layer, and the
+ * this rank's heads, and an output linear layer. The block runs the output layer, and the
  * input layer's backward pass. A new kind is a member of the union and a case in each function. */
 #pragma once
 
@@ -19,9 +19,16 @@ typedef struct {
 const Linear *mixer_input(const Mixer *mixer);
 const Linear *mixer_output(const Mixer *mixer);
 
-/* What it asks of the attention operation, as attention_shape() has it; false if it runs none. */
-bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, AttentionShape *shape);
-/* Raises the sizes of the buffers that it uses. The scratch's d_qkv is as large as SAVED_QKV. */
+/* How context ranks divide its core. The second needs no declared mixer. */
+const HeadExchange *mixer_exchange(const Mixer *mixer);
+HeadExchange mixer_exchange_of(const LayerSpec *spec, const Mesh *mesh);
+
+/* What a context rank asks of the attention operation, as attention_shape() has it; false if it
+ * runs none. */
+bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, WhichShare which,
+                           AttentionShape *shape);
+/* Raises the sizes of the buffers that it uses. The scratch's d_qkv is as large as SAVED_QKV, and
+ * its d_attended as SAVED_ATTENDED and SAVED_CORE_RESULT. */
 void mixer_need_bytes(const Mixer *mixer, const PassSize *size, int64_t bytes[SAVED_COUNT]);
 void mixer_need_scratch(const Mixer *mixer, const Params *params, LinearNeeds *needs);
 /* Of what generation carries from pass to pass, for a sequence of that many positions. */

@@ -50,10 +50,10 @@ Status votes_count(Votes *votes) {
     Run *run = votes->run;
     TRY(check_before_voting(votes));
     votes->save |= has_trained(votes) && deadline_wants_save(&run->deadline, &run->trainer);
+    votes->signal = max64(votes->signal, signals_received());
     if (run->job->self->rank == 0)
         heed_clock_and_files(votes);
-    int64_t values[] = {max64(votes->signal, signals_received()), votes->stop, votes->save,
-                        steps_under_way(run)};
+    int64_t values[] = {votes->signal, votes->stop, votes->save, steps_under_way(run)};
     TRY(agree_on_maximum(run->job->control, TAG, values, COUNT_OF(values)));
     votes->signal = values[0];
     votes->stop = values[1];

@@ -6,12 +6,11 @@ import signal
 import pytest
 import reference
 from product import Fault, assert_identical, children, errors, wait_for
-from simulated import planted
 
 HOST = os.uname().nodename
 THREE_STAGES = {"pipeline_parallel": 3}
 TWO_CHUNKS = {"pipeline_parallel": 2, "pipeline_chunks": 2}
-# Opening a file takes some dozens of calls and a row takes one, so these are well within their work.
+# Opening a file takes some dozens of calls and a row takes one, so these are far from either end.
 MICRO_BATCHES, READ_IN_STEP_2, READ_IN_EVALUATION = 80, 150, 100
 DEVICES = ["cpu", pytest.param("sim", marks=pytest.mark.simulator)]
 
@@ -136,12 +135,14 @@ def test_a_frozen_rank_is_named_with_its_stages(staged, group, device, victim):
     assert named in run.status()["reason"]
 
 
-@pytest.mark.simulator
-@pytest.mark.sampled(1, core=lambda victim: False)
-@pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_stage_whose_gpu_hangs_is_named_and_not_those_that_wait_for_it(staged, victim):
-    """Its heartbeat goes on, and the last stage has always begun the fewest micro-batches."""
-    run = staged(device="sim", nproc=3, global_batch=MICRO_BATCHES, timeout=4, **THREE_STAGES)
-    run.train(1, planted(hang="cudaLaunchKernel:500", fault_device=victim))
-    named = f"rank {victim} on {HOST} (pipeline stage {victim}) has stalled in forward and backward"
+def test_a_stage_that_hangs_on_its_disk_is_named_and_not_those_that_wait_for_it(
+    staged, group, tmp_path
+):
+    """Rank 0 looks at its folder's lock before each micro-batch. Its heartbeat goes on, and it has
+    begun more micro-batches than any other."""
+    run = staged(global_batch=MICRO_BATCHES, timeout=4, **THREE_STAGES)
+    fault = Fault(tmp_path / "calls", "/.lock", "hold", MICRO_BATCHES)
+    group.start_ranks(run.command(), 3, only=0, fault=fault)
+    assert group.statuses() == [1, 1, 1]
+    named = f"rank 0 on {HOST} (pipeline stage 0) has stalled in forward and backward"
     assert named in run.status()["reason"]

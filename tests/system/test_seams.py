@@ -13,9 +13,6 @@ SIZES = {"vocab_size": 131, "hidden_size": 32, "num_hidden_layers": 4, "num_atte
 MODELS = {
     "tied": SIZES | {"model_type": "gpt2", "n_positions": 40},
     "parallel": SIZES | {"model_type": "gpt_neox", "intermediate_size": 53, "hidden_dropout": 0.1},
-    "experts": SIZES
-    | {"model_type": "qwen2_moe", "num_key_value_heads": 2, "num_experts": 6}
-    | {"moe_intermediate_size": 21, "shared_expert_intermediate_size": 27},
 }
 CASES = [
     pytest.param("tied", {"recompute": "full", "precision": "bf16"}, id="one rank"),

@@ -6,7 +6,7 @@ import math
 import re
 
 import pytest
-from product import report
+from product import report, tessera
 
 PARTS = ("compute_seconds", "traffic_seconds", "bubble_seconds")
 # Llama 3 8B, whose layers these are.
@@ -203,8 +203,9 @@ def test_faster_gpus_are_estimated_faster():
     ids=["fp32", "three-ranks", "delta-rule"],
 )
 def test_a_plan_for_the_cpu_measures_it(flags):
-    plan = report("plan", **{"device": "cpu", "threads": 1, "seq_len": 33, "global_batch": 3} | flags)
-    assert plan["estimated_for"] == "this cpu"
+    flags = {"device": "cpu", "threads": 1, "seq_len": 33, "global_batch": 3} | flags
+    assert "this machine's CPU" in tessera("plan", **flags).stdout
+    plan = report("plan", **flags)
     assert 0 < plan["step_seconds"] < math.inf
     assert sum(plan[part] for part in PARTS) == pytest.approx(plan["step_seconds"])
 

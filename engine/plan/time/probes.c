@@ -10,7 +10,7 @@ enum { MULTIPLICATIONS = 1 << 28, MAX_THREADS = 8 };
 enum { THIN_OUTPUTS = 64, MAX_LENGTH = 1024 };
 /* The state of all copies, which is more than most caches hold, and a collective's part. */
 enum { MAX_ELEMENTS = 1 << 22, MAX_PART = 1 << 19 };
-enum { SMALL_COLLECTIVES = 8, LARGE_COLLECTIVES = 2, MIN_ROUNDS = 3, MAX_ROUNDS = 21 };
+enum { SMALL_COLLECTIVES = 8, LARGE_COLLECTIVES = 2, MIN_ROUNDS = 3, MAX_ROUNDS = 15 };
 
 /* The largest side is halved until the matmul is small enough. */
 static void size_matmul(const TrainerConfig *config, int64_t budget, ProbeSizes *sizes) {

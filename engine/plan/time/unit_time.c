@@ -8,7 +8,7 @@ typedef struct {
 static const Sweeps NORM = {4, 4}, IN_PLACE = {2, 2}, HEAD_NORM = {3, 3},
                     GATED = {GATED_FORWARD, GATED_BACKWARD}, UNGATED = {2, 3},
                     DISPATCH_AND_COMBINE = {3, 5}, ROUTING = {8, 4}, CONVOLUTION = {2, 6},
-                    LOOKUP = {2, 5}, LOSS = {3, 0};
+                    PACKING = {3, 3}, LOOKUP = {2, 5}, LOSS = {3, 0};
 
 /* Of the exchange of experts' rows, the first round's dispatch and the last one's return show. */
 static const double EXPOSED_ROUNDS = 0.3;
@@ -184,6 +184,24 @@ static void add_delta(Bill *bill, const GatedDelta *delta) {
     add_sweeps(bill, GATED, bill->tokens * (double)delta->output.in, RECOMPUTE_FULL);
 }
 
+/* Nothing runs beside the two all-to-alls of a pass. Their rows are packed and copied first. */
+static void add_head_exchange(Bill *bill, const HeadExchange *exchange) {
+    if (exchange->ranks == 1)
+        return;
+    const PassSize *size = &bill->size;
+    Seconds passes[2];
+    for (int backward = 0; backward < 2; backward++) {
+        int64_t sent =
+            head_exchange_bytes_sent(exchange, size->dtype, size->rows * size->seq_len, backward);
+        passes[backward] = (Seconds){
+            0, 2 * price_all_to_all(bill->prices, bill->mesh, GROUP_CONTEXT, (double)sent / 2)};
+    }
+    add(bill, passes[0], passes[1], RECOMPUTE_FULL);
+    add_sweeps(bill, PACKING,
+               bill->tokens * (double)(exchange->inputs.stride + exchange->result.stride),
+               RECOMPUTE_FULL);
+}
+
 /* Gives its input layer's matmuls. */
 static LinearTime add_mixer(Bill *bill, const Mixer *mixer, Recompute last_repeats) {
     switch (mixer->kind) {
@@ -197,6 +215,7 @@ static LinearTime add_mixer(Bill *bill, const Mixer *mixer, Recompute last_repea
         add_attention(bill, mixer, &mixer->latent.heads.spec);
         break;
     }
+    add_head_exchange(bill, mixer_exchange(mixer));
     add_linear(bill, mixer_output(mixer), bill->tokens, last_repeats);
     return add_linear(bill, mixer_input(mixer), bill->tokens, RECOMPUTE_FULL);
 }

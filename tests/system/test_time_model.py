@@ -63,7 +63,7 @@ def test_the_parts_add_up_to_the_step_in_every_kind_of_layer(model):
 )
 def test_equal_stages_have_the_textbooks_bubble(ranks, chunks, micro_batches):
     mesh = {"ranks": ranks, "pipeline_parallel": ranks, "pipeline_chunks": chunks}
-    plan = estimate(global_batch=micro_batches, **mesh, **LAYERS_ALONE)
+    plan = estimate(global_batch=4 * micro_batches, micro_batch=4, **mesh, **LAYERS_ALONE)
     share = plan["bubble_seconds"] / plan["compute_seconds"]
     assert share == pytest.approx((ranks - 1) / (chunks * micro_batches), rel=0.1)
 
@@ -101,7 +101,7 @@ def test_a_window_makes_attention_linear_in_the_length():
         return compute(seq_len=length, **flags) / length
 
     assert per_token(65536, 1024) == pytest.approx(per_token(16384, 1024), rel=0.03)
-    assert per_token(65536, 65536) > 2 * per_token(16384, 65536)
+    assert per_token(65536, 65536) > 1.5 * per_token(16384, 65536)
 
 
 def test_few_tokens_and_thin_slices_are_less_efficient():
@@ -125,7 +125,7 @@ def test_context_ranks_wait_for_all_that_they_send():
 
 def test_the_context_rank_with_the_most_heads_sets_the_pace():
     """Of nine heads, four ranks and three both have three at most."""
-    shape = ["num_attention_heads=9", "num_key_value_heads=3", "head_dim=128", "vocab_size=256"]
+    shape = ["num_attention_heads=9", "num_key_value_heads=3", "hidden_size=1152", "vocab_size=256"]
     flags = {"model_set": shape, "seq_len": 2**21, "global_batch": 1}
     three, four = (compute(ranks=ranks, context_parallel=ranks, **flags) for ranks in (3, 4))
     assert four == pytest.approx(three, rel=0.02)

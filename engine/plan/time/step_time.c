@@ -73,12 +73,16 @@ static RankTime *play_or_extrapolate(Play play) {
     play.pipeline.micro_batches += round;
     RankTime *ranks = play_all(play);
     int64_t rounds_left = (all - play.pipeline.micro_batches) / round;
-    double more = (double)rounds_left;
-    for (RankTime *rank = ranks, *was = before; rank < ranks + round; rank++, was++) {
-        rank->busy.compute += more * (rank->busy.compute - was->busy.compute);
-        rank->busy.traffic += more * (rank->busy.traffic - was->busy.traffic);
-        rank->end += more * (rank->end - was->end);
+    double more = (double)rounds_left,
+           pace = 0; /* of all ranks, which the slowest sets in the end */
+    for (int i = 0; i < round; i++) {
+        Seconds busy = {ranks[i].busy.compute - before[i].busy.compute,
+                        ranks[i].busy.traffic - before[i].busy.traffic};
+        pace = fmax(pace, fmax(seconds_total(busy), ranks[i].end - before[i].end));
+        seconds_add(&ranks[i].busy, (Seconds){more * busy.compute, more * busy.traffic});
     }
+    for (int i = 0; i < round; i++)
+        ranks[i].end += more * pace;
     free(before);
     return ranks;
 }

@@ -21,12 +21,12 @@ static int layer_after(int unit) {
     return unit - block_unit(0);
 }
 
+/* They have room for the longest share of the tokens, so all ranks of a stage reserve alike. */
 static Parts parts_of(const ShardedModel *model, int unit, bool backward, int64_t seq_len) {
     const Decoder *decoder = &model->decoder;
     const Mesh *mesh = model->parallel.mesh;
     PassSize size = sharded_model_pass_size(model, seq_len);
-    int64_t tokens = context_run(mesh, size.rows * seq_len).count;
-    int64_t column = divide_up(tokens, mesh->size[AXIS_TENSOR]) * dtype_size(size.dtype);
+    int64_t column = divide_up(size.tokens, mesh->size[AXIS_TENSOR]) * dtype_size(size.dtype);
     Parts parts = {.bytes = column * model->config->hidden};
     if (!backward || model->lowest_trained == EMBEDDING_UNIT)
         parts.input_columns =
@@ -35,7 +35,7 @@ static Parts parts_of(const ShardedModel *model, int unit, bool backward, int64_
     for (int loan = 0; loan < KV_LOANS; loan++) {
         KvLoan lent = decoder_loan(decoder, loan);
         if (lent.lender < layer_after(unit) && layer_after(unit) <= lent.last_borrower)
-            parts.loan_bytes[loan] = kv_loan_bytes(lent.spec, size.dtype, tokens);
+            parts.loan_bytes[loan] = kv_loan_bytes(lent.spec, size.dtype, size.tokens);
         parts.loans[loan] = append(&parts, parts.loan_bytes[loan]);
     }
     return parts;

@@ -47,7 +47,7 @@ LAYOUTS = [
     mesh(4, 2, pipeline_chunks=5, **RESHARDS),
     mesh(4, 2, shard=1, pipeline_chunks=2),
     mesh(6, 3, tensor_parallel=2, pipeline_chunks=3, recompute="selective"),
-    mesh(4, 2, context_parallel=2, recompute="full", **RESHARDS),
+    mesh(6, 2, context_parallel=3, recompute="full", **RESHARDS),  # of 2, 3 and 3 tokens
 ]
 
 

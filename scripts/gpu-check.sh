@@ -16,6 +16,7 @@ Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
   7  cuDNN's attention on small shapes, with windows, dropout and documents
   8  cuDNN's attention on models' shapes and past 2^31 elements
   9  experts, expert parallelism, the delta rule, capped scores and sinks against PyTorch
+ 10  pipeline and context parallelism on two and four NCCL ranks, as in 3
 Options:
   --build DIR    where tessera, test_operations and test_collectives are (build)
   --log FILE     where all output goes (gpu-check.log)
@@ -34,7 +35,7 @@ rehearse=
 stages=()
 while (($#)); do
     case $1 in
-    [1-9]) stages+=("$1") ;;
+    [1-9] | 10) stages+=("$1") ;;
     --build) build=${2:?--build takes a folder} && shift ;;
     --log) log=${2:?--log takes a file} && shift ;;
     --patience) patience=${2:-} && shift ;;
@@ -45,7 +46,7 @@ while (($#)); do
     shift
 done
 [[ $patience =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
-((${#stages[@]})) || stages=(1 2 3 4 5 6 7 8 9)
+((${#stages[@]})) || stages=(1 2 3 4 5 6 7 8 9 10)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -195,6 +196,10 @@ stage_9() {
     check_with_pytest "experts and other kinds of layer" 480 test_layers.py
 }
 
+stage_10() {
+    check_with_pytest "pipeline and context parallelism" 480 test_axes.py
+}
+
 for stage in "${stages[@]}"; do
     case $stage in
     1) stage_1 ;;
@@ -206,6 +211,7 @@ for stage in "${stages[@]}"; do
     7) stage_7 ;;
     8) stage_8 ;;
     9) stage_9 ;;
+    10) stage_10 ;;
     esac
 done
 

@@ -24,8 +24,9 @@ def test_ranks_match_transformers(new_run, expected, group, start, ranks, change
     assert_follows_in(run.options["precision"], run, expected)
 
 
-def test_a_dead_rank_is_named_and_ends_the_other(new_run, group, start):
-    run = new_run(steps=100000)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_dead_rank_is_named_and_ends_the_other(new_run, group, start, stages):
+    run = new_run(steps=100000, pipeline_parallel=stages)
     start(run, 2)
     wait_for(lambda: run.metrics() or group[0].poll() is not None)
     group[1].kill()

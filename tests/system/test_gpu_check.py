@@ -9,7 +9,7 @@ from product import BUILD, ROOT, execute
 
 pytestmark = pytest.mark.simulator
 
-STAGE_SECONDS = 9 * 60
+STAGES, STAGE_SECONDS = 10, 9 * 60
 
 # Stand-ins for what a GPU machine has, and for a package that it lacks.
 MACHINE = {
@@ -36,7 +36,7 @@ def gpu_check(tmp_path_factory):
         words = ["tessera-gpu-check/scripts/gpu-check.sh", "--rehearse", "--patience", patience]
         words += stages
         # The script's own limits come first: it then says what hung, and ends what it started.
-        timeout = STAGE_SECONDS * patience * (len(stages) or 9)
+        timeout = STAGE_SECONDS * patience * (len(stages) or STAGES)
         output = execute(words, None, machine | (env or {}), timeout, cwd=folder)
         log = (folder / "gpu-check.log").read_text(errors="replace")
         assert output.returncode == status, output.stdout + output.stderr + log[-8000:]
@@ -46,14 +46,17 @@ def gpu_check(tmp_path_factory):
 
 
 def table(output):
-    return re.findall(r"^(\d) {5}.{42}(\S+)", output, re.MULTILINE)
+    return re.findall(r"^(\d+) {4,5}(?=\S).{42}(\S+)", output, re.MULTILINE)
 
 
-# A stage's number for each of its checks. Stages 2, 3, 4, 6 and 9 each start PyTorch anew, and 1
-# repeats what ctest runs.
-@pytest.mark.sampled(1, core=lambda checks: checks.startswith("5"))
-@pytest.mark.parametrize("checks", ["57788", "11111222", "33", "4", "666", "9"])
-def test_every_stage_passes(gpu_check, checks):
+# A stage's number for each of its checks. Stages 2, 3, 4, 6, 9 and 10 each start PyTorch anew, and
+# 1 repeats what ctest runs.
+@pytest.mark.sampled(1, core=lambda numbers: numbers.startswith("5"))
+@pytest.mark.parametrize(
+    "numbers", ["5 7 7 8 8", "1 1 1 1 1 2 2 2", "3 3", "4", "6 6 6", "9", "10"]
+)
+def test_every_stage_passes(gpu_check, numbers):
+    checks = numbers.split()
     output = gpu_check(*dict.fromkeys(checks))
     assert table(output) == [(stage, "passed") for stage in checks]
     assert "no figure above is a GPU's" in output
@@ -71,7 +74,7 @@ def test_every_stage_passes(gpu_check, checks):
 
 def test_with_no_stage_named_it_runs_them_all(gpu_check, tmp_path):
     output = gpu_check(env=on_path(tmp_path, timeout="true"))
-    assert [stage for stage, _ in table(output)] == list("11111222334566677889")
+    assert [stage for stage, _ in table(output)] == [*"11111222334566677889", "10"]
 
 
 def test_it_goes_on_after_a_failure_and_shows_the_cause(gpu_check):
@@ -93,7 +96,7 @@ def on_path(folder, **programs):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("stage", range(1, 10))
+@pytest.mark.parametrize("stage", range(1, STAGES + 1))
 def test_each_stage_is_stopped_within_nine_minutes(gpu_check, tmp_path, stage):
     calls = tmp_path / "calls"
     gpu_check(stage, env=on_path(tmp_path, timeout=f'echo "$@" >>{calls}'), patience=1)

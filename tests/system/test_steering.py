@@ -107,12 +107,13 @@ def steered(job):
     [
         pytest.param({"micro_batch": 3}, marks=pytest.mark.sanitize),
         {"nproc": 6, "tensor_parallel": 2, "micro_batch": 1, "recompute": "full", "offload": "all"},
+        {"nproc": 6, "pipeline_parallel": 3, "micro_batch": 1},
         pytest.param(
             {"device": "sim", "nproc": 2, "tensor_parallel": 2, "micro_batch": 4},
             marks=pytest.mark.simulator,
         ),
     ],
-    ids=["one rank", "mesh", "simulator"],
+    ids=["one rank", "mesh", "pipeline", "simulator"],
 )
 def test_ramps_z_loss_and_rules_mean_what_they_do_in_pytorch(new_run, steered, layout):
     run = new_run(**STEERED, **layout).train()

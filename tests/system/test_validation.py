@@ -23,9 +23,10 @@ def evaluated(run, key="eval_loss"):
     [
         pytest.param({}, marks=pytest.mark.sanitize),
         {"nproc": 6, "tensor_parallel": 2, "recompute": "full", "offload": "all"},
+        {"nproc": 4, "pipeline_parallel": 2, "micro_batch": 1},
         pytest.param({"nproc": 3, "device": "sim", "offload": "all"}, marks=pytest.mark.simulator),
     ],
-    ids=["one rank", "mesh", "simulator"],
+    ids=["one rank", "mesh", "pipeline", "simulator"],
 )
 def test_every_set_scores_as_eval_does_and_training_is_undisturbed(job, new_run, sets, layout):
     """There are fewer samples than ranks, and the model has dropout."""

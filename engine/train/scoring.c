@@ -46,8 +46,8 @@ static Status before_micro_batch(void *context, int64_t micro_batch, bool *stop)
     show_progress(scoring, micro_batch);
     if (micro_batch == 0 || scoring->trainer->config.strategy.pipeline == 1)
         control_mark(scoring->vote.control, scoring->step, "evaluation");
-    TRY(device_check(
-        scoring->trainer->arena.device)); /* another rank may be waiting for its work */
+    /* Another rank may be waiting for work that this one failed to queue. */
+    TRY(device_check(scoring->trainer->arena.device));
     int64_t signal;
     TRY(stop_vote_take(&scoring->vote, micro_batch, &signal));
     *stop = signal != 0;

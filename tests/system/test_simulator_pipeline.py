@@ -21,6 +21,7 @@ LAYOUTS = {
     "offload": {"nproc": 2, "pipeline_parallel": 2, "offload": "all", "offload_horizon": 1}
     | {"recompute": "selective"},
     "tensor": {"nproc": 4, "pipeline_parallel": 2, "tensor_parallel": 2, "recompute": "full"},
+    "context": {"nproc": 4, "pipeline_parallel": 2, "context_parallel": 2, "cuda_graphs": True},
     "gathered once": {"nproc": 4, "pipeline_parallel": 2, "reshard_after_forward": "off"},
     "resharded": {"nproc": 4, "pipeline_parallel": 2, "pipeline_chunks": 2}
     | {"reshard_after_forward": "on"},

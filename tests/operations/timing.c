@@ -192,17 +192,15 @@ static void time_attention(const Timer *timer) {
                     .log_sum_exp = random_array(DTYPE_F32, tokens * shape->heads),
                     .d_out = bf16_array(out_count)};
     attention_point_into(&op, bf16_array(tokens * width), bf16_array(tokens * width));
-    Rope rope = {DTYPE_BF16,
-                 tokens,
-                 shape->seq_len,
-                 rotated,
-                 size,
-                 width,
-                 size,
-                 op.d_q,
-                 zero_array(DTYPE_F32, shape->seq_len * size),
-                 false,
-                 .documents = {0}};
+    Rope rope = {.dtype = DTYPE_BF16,
+                 .tokens = tokens,
+                 .seq_len = shape->seq_len,
+                 .heads = rotated,
+                 .head_size = size,
+                 .stride = width,
+                 .rotated = size,
+                 .x = op.d_q,
+                 .table = zero_array(DTYPE_F32, shape->seq_len * size)};
     buffers_upload();
     report(timer, "rope", queue_rope, &rope, 4 * tokens * rotated * size, 0);
     /* Two matmuls forward and five backward, each over the causal half of the scores. */

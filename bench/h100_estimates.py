@@ -28,7 +28,11 @@ class Published:
 ALL_BF16 = "--grad-dtype bf16 --optimizer-state bf16"
 FULL = "--recompute full"
 LORA = "--lora-rank 16"
+TITAN_70B = f"--tensor-parallel 8 --shard 32 {FULL}"
+AUTOMODEL_70B = f"--context-parallel 2 --shard 32 {FULL}"
+LORA_70B = f"{LORA} --tensor-parallel 2 {FULL}"
 BRIDGE_70B = "--tensor-parallel 4 --pipeline-parallel 8 --pipeline-chunks 5"
+CONTEXT_4, CONTEXT_8 = (f"--context-parallel {ranks} {FULL}" for ranks in (4, 8))
 
 FIGURES = [
     Published("llmq", "qwen2.5-0.5b", 1, 1024, 512, 32, ALL_BF16, 149_000, 164_000),
@@ -37,19 +41,19 @@ FIGURES = [
     Published("llmq", "qwen2.5-1.5b", 8, 1024, 512, 32, ALL_BF16, 57_000, 70_500),
     Published("llmq", "qwen2.5-7b", 8, 1024, 512, 8, ALL_BF16, 14_000, 19_900),
     Published("torchtitan", "llama3.1-8b", 8, 8192, 16, 2, "--recompute selective", 6_667, 8_532),
-    Published("torchtitan", "llama3.1-70b", 256, 8192, 512, 16, f"--tensor-parallel 8 --shard 32 {FULL}", 652, 942),
-    Published("AutoModel", "llama3-70b", 64, 8192, 128, 1, f"--context-parallel 2 --shard 32 {FULL}", 867),
+    Published("torchtitan", "llama3.1-70b", 256, 8192, 512, 16, TITAN_70B, 652, 942),
+    Published("AutoModel", "llama3-70b", 64, 8192, 128, 1, AUTOMODEL_70B, 867),
     Published("AutoModel", "qwen3-30b-a3b", 8, 4096, 512, 4, f"--expert-parallel 8 {FULL}", 12_040),
     Published("AutoModel", "llama3-8b", 1, 4096, 32, 2, LORA, 12_473),
     Published("AutoModel", "qwen2.5-7b", 1, 4096, 32, 2, LORA, 14_110),
-    Published("AutoModel", "llama3-70b", 8, 4096, 32, 2, f"{LORA} --tensor-parallel 2 {FULL}", 1_092),
+    Published("AutoModel", "llama3-70b", 8, 4096, 32, 2, LORA_70B, 1_092),
     Published("torchtitan", "llama3.1-8b", 8, 32768, 8, 1, FULL, None, 3_890),
-    Published("torchtitan", "llama3.1-8b", 8, 131072, 2, 1, f"--context-parallel 4 {FULL}", None, 1_071),
-    Published("torchtitan", "llama3.1-8b", 8, 262144, 1, 1, f"--context-parallel 8 {FULL}", None, 548),
+    Published("torchtitan", "llama3.1-8b", 8, 131072, 2, 1, CONTEXT_4, None, 1_071),
+    Published("torchtitan", "llama3.1-8b", 8, 262144, 1, 1, CONTEXT_8, None, 548),
     Published("Bridge", "llama3-8b", 8, 8192, 128, 1, "", None, 14_451),
     Published("Bridge", "llama3-70b", 64, 8192, 256, 1, BRIDGE_70B, None, 1_664),
     Published("Bridge", "qwen3-30b-a3b", 16, 4096, 1024, 1, "--expert-parallel 16", None, 8_960),
-]  # fmt: skip
+]
 
 
 def estimate(tessera: Path, figure: Published) -> float:

@@ -39,8 +39,9 @@ static PlannedRate rate_on_cpu(const Job *job, const TrainerConfig *planned, boo
     Hardware own;
     if (measures && hardware_measure_cpu(planned, job->self->local_size, &own) == OK)
         return rate_on(job, planned, &own, "this machine's measured rates");
-    return rate_on(job, planned, hardware_find("cpu"),
-                   "a nominal core's rates; 'tessera plan' measures this machine's");
+    Hardware nominal = hardware_nominal_cpu(planned->device.threads);
+    return rate_on(job, planned, &nominal,
+                   "a nominal CPU's rates; 'tessera plan' measures this machine's");
 }
 
 Status planned_rate_find(Job *job, const TrainerConfig *planned, int64_t steps, PlannedRate *rate) {

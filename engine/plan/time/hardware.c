@@ -83,6 +83,15 @@ const Hardware *hardware_for_choices(const char *backend, const char *device_nam
     return own ? own : hardware_find("h100");
 }
 
+Hardware hardware_nominal_cpu(int threads) {
+    Hardware cpu = *hardware_find("cpu");
+    double *rates[] = {&cpu.matmul_flops, &cpu.matmul_f32_flops, &cpu.attention_flops,
+                       &cpu.delta_flops,  &cpu.memory.operands,  &cpu.memory.activations};
+    for (int i = 0; i < COUNT_OF(rates); i++)
+        *rates[i] *= threads;
+    return cpu;
+}
+
 double hardware_peak_flops(const char *device_name) {
     const Hardware *row = match(device_name);
     return row ? row->peak_flops : 0;

@@ -51,6 +51,9 @@ const Hardware *hardware_of_device(const char *device_name);
  * the table lacks or that has no name (NULL), the nominal CPU's or the H100's. */
 const Hardware *hardware_for_choices(const char *backend, const char *device_name);
 
+/* The nominal CPU's row, for a rank with that many threads in place of its one. */
+Hardware hardware_nominal_cpu(int threads);
+
 /* The dense bf16 FLOP/s of the GPU that calls itself `device_name`; 0 if that is not known. More
  * GPUs have this than have a row. */
 double hardware_peak_flops(const char *device_name);

@@ -1,6 +1,6 @@
 /* How context ranks share a micro-batch. Its rows are laid end to end, and each rank has one run of
  * those tokens, in the order of the ranks. A run may start and end anywhere in a row. The runs'
- * lengths differ by one at most. */
+ * lengths differ by one at most, and none is longer than rank 0's, for which plans are made. */
 #pragma once
 
 #include "shard/parallel/mesh.h"
@@ -11,8 +11,8 @@ typedef struct {
 
 /* The run of any context rank, of a micro-batch of `tokens` in all. */
 static inline ContextRun context_run_of(int64_t tokens, int ranks, int rank) {
-    int64_t first = tokens * rank / ranks;
-    return (ContextRun){first, tokens * (rank + 1) / ranks - first};
+    int64_t first = divide_up(tokens * rank, ranks);
+    return (ContextRun){first, divide_up(tokens * (rank + 1), ranks) - first};
 }
 
 /* This rank's. */

@@ -1,43 +1,62 @@
 #!/usr/bin/env python3
-"""Prints the sizing table of docs/memory.md, from `tessera plan`."""
+"""Prints the table of plans in docs/performance.md, from `tessera plan --search`.
+
+usage: scripts/sizing-table.py [MODEL...]
+"""
 
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 BUILD = Path(os.environ.get("TESSERA_BUILD", Path(__file__).resolve().parents[1] / "build"))
-SIZES = {
-    "llama3-1b": (1, 8, 64, 1024),
-    "llama3-8b": (1, 2, 8, 64, 1024),
-    "llama3-70b": (1, 8, 16, 32, 64, 256, 1024),
+SHORT, LONG = 8192, 131072
+# The GPUs and the length of each row.
+ROWS = {
+    "llama3.1-8b": [(8, SHORT), (64, SHORT), (512, SHORT), (4096, SHORT), (8, LONG), (512, LONG)],
+    "llama3.1-70b": [(8, SHORT), (64, SHORT), (512, SHORT), (4096, SHORT), (8, LONG), (512, LONG)],
+    "llama3.1-405b": [(8, SHORT), (64, SHORT), (512, SHORT), (4096, SHORT), (4096, LONG)],
 }
-SMALL_STATE = "--optimizer-state bf16 --grad-dtype bf16"
-EXTRAS = ("", SMALL_STATE, f"{SMALL_STATE} --offload all")
+TOKENS_A_STEP = 2**24
+TITLES = ["Model", "GPUs", "Length", "Mesh", "Micro-batch", "Recompute", "Offload", "GiB"]
+TITLES += ["Step, s", "Tokens/s a GPU", "MFU"]
 
 
-def row(model: str, ranks: int) -> list[object]:
-    flags = f"--model {model} --ranks {ranks} --seq-len 8192 --global-batch 512"
-    for extra in EXTRAS:
-        words = f"plan --json --device-memory 78.6GiB {flags} {extra}".split()
-        output = subprocess.run([BUILD / "tessera", *words], capture_output=True, check=False)
-        if mesh := json.loads(output.stdout)["recommended"]:
-            return [
-                " x ".join(str(mesh[axis]) for axis in ("replicate", "shard", "tensor")),
-                mesh["micro_batch"],
-                mesh["recompute"],
-                f"{mesh['device_bytes'] / 2**30:.1f}",
-                extra and f"`{extra}`",
-            ]
-    return ["does not fit", "", "", "", ""]
+def mesh_text(plan: dict[str, int]) -> str:
+    axes = ("pipeline", "replicate", "shard", "context", "tensor")
+    parts = [f"{plan[axis]} {axis}" for axis in axes if plan[axis] > 1]
+    if plan["chunks"] > 1:
+        parts[0] += f" of {plan['chunks']} chunks"
+    return " x ".join(parts)
+
+
+def row(model: str, ranks: int, length: int) -> list[object]:
+    sizes = f"--ranks {ranks} --seq-len {length} --global-batch {TOKENS_A_STEP // length}"
+    words = f"plan --json --search --gpu h100 --model {model} {sizes}".split()
+    output = subprocess.run([BUILD / "tessera", *words], capture_output=True, check=False)
+    plan = json.loads(output.stdout)
+    if not plan["fits"]:
+        return ["does not fit", *[""] * 7]
+    return [
+        mesh_text(plan),
+        plan["micro_batch"],
+        plan["recompute"],
+        plan["offload"],
+        f"{plan['device_bytes'] / 2**30:.0f}",
+        f"{plan['step_seconds']:,.1f}",
+        f"{plan['tokens_per_second'] / ranks:,.0f}",
+        f"{plan['mfu']:.0%}",
+    ]
 
 
 def main() -> None:
-    print("| Model | GPUs | Replicate x shard x tensor | Micro-batch | Recompute | GiB | Needs |")
-    print("|---" * 7 + "|")
-    for model, sizes in SIZES.items():
-        for ranks in sizes:
-            print("|", " | ".join(map(str, [model, ranks, *row(model, ranks)])), "|")
+    print("|", " | ".join(TITLES), "|")
+    print("|---" * len(TITLES) + "|")
+    for model in sys.argv[1:] or ROWS:
+        for ranks, length in ROWS[model]:
+            cells = [model, f"{ranks:,}", f"{length:,}", *row(model, ranks, length)]
+            print("|", " | ".join(map(str, cells)), "|")
 
 
 if __name__ == "__main__":

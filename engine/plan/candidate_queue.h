@@ -6,7 +6,8 @@
 
 /* What has been found out about a candidate, in that order. */
 typedef enum {
-    KNOWN_MESH, /* it stands for all that are on its mesh */
+    KNOWN_MESH, /* with this and the next, it stands for all that are on its mesh */
+    KNOWN_MESH_FLOOR,
     KNOWN_NOTHING,
     KNOWN_TIME_FLOOR,
     KNOWN_TIME,

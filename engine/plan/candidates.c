@@ -2,8 +2,10 @@
 
 #include "base/auto.h"
 
-/* Beyond these tokens a context rank, a larger micro-batch is no faster and only takes memory. */
-enum { CPU_TOKEN_CAP = 2048, CUDA_TOKEN_CAP = 32768 };
+/* Beyond these tokens a larger micro-batch is no faster, and only takes memory. Context ranks share
+ * them, so they may take a few rows more; with many rows, data ranks would be the faster. */
+enum { CPU_TOKEN_CAP = 2048, CUDA_TOKEN_CAP = 32768, FEW_ROWS = 4 };
+enum { FEW_CHUNKS = 8 };
 
 /* As many of a host's ranks as can shard together. */
 static int64_t shard_of_a_host(const TrainerConfig *config, int node_ranks) {
@@ -14,6 +16,13 @@ static int64_t shard_of_a_host(const TrainerConfig *config, int node_ranks) {
     while (data_ranks % shard != 0)
         shard--;
     return shard;
+}
+
+/* Beyond a few chunks, only the least count that gives the stages some size is worth trying. */
+static bool has_useful_chunks(const TrainerConfig *config) {
+    int64_t chunks = config->strategy.chunks;
+    int64_t layers = divide_up(config->model->layers, config->strategy.pipeline);
+    return chunks <= FEW_CHUNKS || chunks == divide_up(layers, divide_up(layers, chunks));
 }
 
 static void take_fastest_settings(const PlanRequest *request, TrainerConfig *config) {
@@ -43,23 +52,35 @@ Meshes candidates_meshes(const PlanRequest *request) {
         config.strategy = valid.items[i];
         if (!any_shard && config.strategy.shard < shard_of_a_host(&config, request->node_ranks))
             continue;
+        if (request->config.strategy.chunks == AUTO && !has_useful_chunks(&config))
+            continue;
         take_fastest_settings(request, &config);
         kept.items[kept.count++] = config.strategy;
     }
     return kept;
 }
 
-/* Of the sizes that make the same count of micro-batches, the least masks the fewest rows. */
+/* Of the sizes that make the same count of micro-batches, the least masks the fewest rows. Among
+ * many large micro-batches one row more gains nothing, so there the sizes only double. */
+static bool is_useful_size(int64_t rows, int64_t size) {
+    int64_t count = divide_up(rows, size), doubled = 1;
+    while (doubled < size)
+        doubled *= 2;
+    return size == divide_up(rows, count) &&
+           (size <= FEW_ROWS || count <= FEW_ROWS || rows % size == 0 ||
+            count == divide_up(rows, doubled));
+}
+
 bool candidates_enlarge(const PlanRequest *request, TrainerConfig *config) {
     if (request->config.strategy.micro_batch != AUTO)
         return false;
     Strategy *strategy = &config->strategy;
     int64_t rows = valid_meshes_rows(config);
     int64_t cap = request->hardware->is_cpu ? CPU_TOKEN_CAP : CUDA_TOKEN_CAP;
-    int64_t most = min64(rows, cap * strategy->context / config->seq_len);
+    int64_t shared = min64(FEW_ROWS, cap * strategy->context / config->seq_len);
+    int64_t most = min64(rows, max64(cap / config->seq_len, shared));
     for (int64_t size = strategy->micro_batch + 1; size <= most; size++)
-        if (size == divide_up(rows, divide_up(rows, size)) &&
-            valid_meshes_share_tokens(config, size)) {
+        if (is_useful_size(rows, size) && valid_meshes_share_tokens(config, size)) {
             strategy->micro_batch = size;
             return true;
         }

@@ -7,6 +7,8 @@
 #include "engine/plan/valid_meshes.h"
 
 enum { MAX_CHANGES = 4, MAX_NAMED = 3 };
+/* How often the ranks are doubled with a whole search each time. */
+enum { SEARCHED_DOUBLINGS = 5 };
 
 typedef enum {
     NO_CHANGE,
@@ -182,20 +184,26 @@ static void double_ranks(PlanRequest *request) {
     request->budget.host /= request->budget.host == NO_LIMIT ? 1 : 2;
 }
 
-static void add_more_ranks(PlanRequest request, Names *found) {
+/* With the flags as they are, if that will do. More ranks alone do not shrink a layer's gathered
+ * experts, or a sequence's activations. */
+static Outcome try_ranks(const PlanRequest *request, bool searches, Path *flags) {
+    Outcome outcome = try_changes(*request, (Change[MAX_CHANGES]){NO_CHANGE}, flags);
+    if (outcome == DOES_NOT_FIT && tensor_table_experts(request->config.table) > 0)
+        outcome = try_changes(*request, (Change[MAX_CHANGES]){DIVIDE_EXPERTS}, flags);
+    return outcome != FITS && searches ? try_any_layout(request, flags) : outcome;
+}
+
+/* Ranks that would be idle are no remedy. */
+static void add_more_ranks(PlanRequest request, bool searches, Names *found) {
     Outcome outcome = DOES_NOT_FIT;
-    Path flags = {""};
-    while (outcome == DOES_NOT_FIT && 2 * request.config.ranks <= MAX_RANKS) {
+    Path flags;
+    for (int i = 0; outcome == DOES_NOT_FIT && 2 * request.config.ranks <= MAX_RANKS; i++) {
         double_ranks(&request);
-        outcome = try_changes(request, (Change[MAX_CHANGES]){NO_CHANGE}, &flags);
-        /* More ranks alone do not shrink a layer's gathered experts. */
-        if (outcome == DOES_NOT_FIT && tensor_table_experts(request.config.table) > 0)
-            outcome = try_changes(request, (Change[MAX_CHANGES]){DIVIDE_EXPERTS}, &flags);
+        outcome = try_ranks(&request, searches && i < SEARCHED_DOUBLINGS, &flags);
     }
-    Path busy;
-    if (outcome == FITS_WITH_IDLE_RANKS && try_any_layout(&request, &busy) == FITS)
-        flags = busy;
-    if (outcome != DOES_NOT_FIT)
+    if (outcome == FITS_WITH_IDLE_RANKS && searches)
+        outcome = try_any_layout(&request, &flags);
+    if (outcome == FITS)
         names_add(found, path_format("%d ranks%s%s", request.config.ranks,
                                      flags.text[0] ? " and " : "", flags.text)
                              .text);
@@ -210,7 +218,7 @@ static Path find_suggestions(const PlanRequest *request) {
     if (outcome != DOES_NOT_FIT)
         add_once(&found, &best);
     add_changes(request, last_resorts, COUNT_OF(last_resorts), MAX_NAMED - named, wanted, &found);
-    add_more_ranks(*request, &found);
+    add_more_ranks(*request, outcome == DOES_NOT_FIT, &found);
     for (int i = 0; i < found.count; i++)
         text = path_format("%s%s%s", text.text, i ? ", or " : "", found.items[i]);
     names_free(&found);

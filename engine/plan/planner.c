@@ -12,6 +12,7 @@
 typedef struct {
     const PlanRequest *request;
     CandidateQueue queue;
+    UnitCosts costs;
     MemoryFloor memory;
     TimeFloor time;
     Plan *measured;
@@ -41,12 +42,41 @@ static bool may_fit(Search *search, const TrainerConfig *config, Counting counti
     return budget_holds(budget, least->device, least->host);
 }
 
+/* Whether the state's shards alone fit, with the optimizer's on either side. */
+static bool state_may_fit(Search *search, TrainerConfig config) {
+    do {
+        Bytes least = memory_floor_of_shards(&search->memory, &config);
+        if (budget_holds(&search->request->budget, least.device, least.host))
+            return true;
+    } while (candidates_economise(search->request, SETTING_OFFLOAD_OPTIMIZER, &config));
+    return false;
+}
+
+static void bound_mesh(Search *search, Candidate mesh) {
+    TrainerConfig config = config_with(search->request, &mesh.strategy);
+    if (!state_may_fit(search, config))
+        return;
+    while (candidates_enlarge(search->request, &config))
+        continue;
+    mesh.time.seconds = time_floor_of_mesh(&search->time, &config);
+    enqueue(search, mesh, KNOWN_MESH_FLOOR, (Bytes){0});
+}
+
 static void enqueue_micro_batches(Search *search, Candidate mesh) {
     TrainerConfig config = config_with(search->request, &mesh.strategy);
     do {
         mesh.strategy = config.strategy;
         enqueue(search, mesh, KNOWN_NOTHING, (Bytes){0});
     } while (candidates_enlarge(search->request, &config));
+}
+
+/* Whether the device may hold it once `first` and the settings after it save all that they can. */
+static bool any_below_may_fit(Search *search, TrainerConfig config, Setting first) {
+    const Budget *budget = &search->request->budget;
+    for (Setting setting = first; setting < SETTING_COUNT; setting++)
+        while (candidates_economise(search->request, setting, &config))
+            continue;
+    return memory_floor_on_device(&search->memory, &config) <= budget->device;
 }
 
 /* The settings form a tree from the fastest, in which each candidate has one parent that is no
@@ -59,6 +89,8 @@ static void enqueue_leaner(Search *search, const Candidate *parent) {
         if (!candidates_economise(search->request, setting, &config))
             continue;
         child.strategy = config.strategy;
+        if (!any_below_may_fit(search, config, setting))
+            continue;
         child.last_changed = setting;
         /* Recomputing more leaves less to offload, so only the floor still holds. */
         if (setting == SETTING_RECOMPUTE && config.strategy.offload_activations)
@@ -127,7 +159,8 @@ static void save_in_background_if_it_fits(const PlanRequest *request, Plan *plan
 
 int planner_rank(const PlanRequest *request, int wanted, Plan *plans) {
     Search search = {.request = request,
-                     .time = {.hardware = request->hardware, .node_ranks = request->node_ranks}};
+                     .costs = {.hardware = request->hardware, .node_ranks = request->node_ranks}};
+    search.memory.costs = search.time.costs = &search.costs;
     Meshes meshes = candidates_meshes(request);
     for (int i = 0; i < meshes.count; i++)
         enqueue(&search, (Candidate){.strategy = meshes.items[i], .mesh = i}, KNOWN_MESH,
@@ -137,7 +170,8 @@ int planner_rank(const PlanRequest *request, int wanted, Plan *plans) {
         if (has_mesh(plans, count, &first.strategy))
             continue;
         switch (first.known) {
-        case KNOWN_MESH: enqueue_micro_batches(&search, first); break;
+        case KNOWN_MESH: bound_mesh(&search, first); break;
+        case KNOWN_MESH_FLOOR: enqueue_micro_batches(&search, first); break;
         case KNOWN_NOTHING: bound_time(&search, first); break;
         case KNOWN_TIME_FLOOR: estimate_time(&search, first); break;
         case KNOWN_TIME: count_first_rank(&search, first); break;
@@ -152,6 +186,7 @@ int planner_rank(const PlanRequest *request, int wanted, Plan *plans) {
     candidate_queue_free(&search.queue);
     memory_floor_free(&search.memory);
     time_floor_free(&search.time);
+    unit_costs_free(&search.costs);
     return count;
 }
 

@@ -17,5 +17,10 @@ typedef struct {
 Merit ranking_merit(const PlanRequest *request, const TrainerConfig *config, double seconds,
                     int64_t device, int64_t host);
 Merit ranking_merit_of(const PlanRequest *request, const Plan *plan);
+
 /* Negative if the first is the better, and 0 for a tie. */
-int ranking_compare(Merit first, Merit second);
+static inline int ranking_compare(Merit first, Merit second) {
+    if (first.idles != second.idles)
+        return first.idles ? 1 : -1;
+    return (first.score > second.score) - (first.score < second.score);
+}

@@ -133,7 +133,7 @@ static void lay_out_results(Trainer *trainer) {
         trainer->step_ended[i] = arena_event(arena, true);
 }
 
-static MeshShape mesh_shape(const TrainerConfig *config) {
+MeshShape trainer_mesh_shape(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
     return (MeshShape){
         .size = {[AXIS_TENSOR] = (int)strategy->tensor,
@@ -212,7 +212,7 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
     const Strategy *strategy = &config->strategy;
     *trainer = (Trainer){.config = *config,
                          .arena = {.backend = config->backend, .device = device},
-                         .mesh = mesh_at(mesh_shape(config), rank)};
+                         .mesh = mesh_at(trainer_mesh_shape(config), rank)};
     Arena *arena = &trainer->arena;
     ShardedModel *model = &trainer->model;
     lay_out_model(trainer);

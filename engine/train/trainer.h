@@ -39,6 +39,9 @@ typedef struct {
     Event *step_ended[RESULT_SLOTS + 1]; /* one more, for when the oldest began */
 } Trainer;
 
+/* Of a decided strategy. */
+MeshShape trainer_mesh_shape(const TrainerConfig *config);
+
 /* The strategy must be decided. Without a device it only counts. With one, a failure sticks to it.
  */
 void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, Device *device);

@@ -109,7 +109,8 @@ def test_frozen_weights_stay_gathered_where_they_fit():
     roomy, sharded = plan(micro_batch=1), plan(micro_batch=1, frozen_weights="sharded")
     assert roomy["frozen_weights"] == "gathered"
     assert roomy["bytes_sent"]["shard"] < 0.1 * sharded["bytes_sent"]["shard"]
-    assert plan(device_memory=roomy["device_bytes"] - 1)["frozen_weights"] == "sharded"
+    tight = plan(device_memory=roomy["device_bytes"] - 1, recompute="none")
+    assert tight["frozen_weights"] == "sharded"
 
 
 def test_statistics_count_only_what_trains(bases):

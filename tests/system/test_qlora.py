@@ -137,7 +137,6 @@ def test_nf4_is_stored_and_gathered_in_four_and_a_half_bits():
     assert wide["bytes_sent"]["shard"] - narrow["bytes_sent"]["shard"] == saved
 
 
-@pytest.mark.simulator
 def test_the_plan_fits_8b_in_12_gib_and_says_how_far_70b_is_from_two_of_24():
     flags = {"lora_rank": 16, "frozen_dtype": "nf4", "seq_len": 2048}
     assert report("plan", model="llama3-8b", device_memory="12GiB", **flags)["fits"]

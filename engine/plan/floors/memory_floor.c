@@ -1,5 +1,6 @@
 #include "engine/plan/floors/memory_floor.h"
 
+#include "engine/train/pipeline_config.h"
 #include "engine/train/trainer.h"
 
 /* Sets of purposes. */
@@ -18,32 +19,88 @@ static MemoryUse count(const TrainerConfig *config) {
     return use;
 }
 
-static const Bytes *remember(Memo *memo, MemoKey key, const MemoryUse *use, int purposes) {
-    Bytes *bytes = memo_add(memo, key, sizeof *bytes);
+static Bytes bytes_for(const MemoryUse *use, int purposes) {
+    Bytes bytes = {0};
     for (Purpose purpose = 0; purpose < PURPOSE_COUNT; purpose++)
         if (purposes & 1 << purpose) {
-            bytes->device += use->bytes[MEMORY_DEVICE][purpose];
-            bytes->host += use->bytes[MEMORY_HOST][purpose];
+            bytes.device += use->bytes[MEMORY_DEVICE][purpose];
+            bytes.host += use->bytes[MEMORY_HOST][purpose];
         }
     return bytes;
 }
 
-/* The ranks of one copy of the first stage together hold what one rank would hold of it. */
-static Bytes share_of_state(MemoryFloor *floor, const TrainerConfig *config) {
+static const Bytes *remember(Memo *memo, MemoKey key, const MemoryUse *use, int purposes) {
+    Bytes *bytes = memo_add(memo, key, sizeof *bytes);
+    *bytes = bytes_for(use, purposes);
+    return bytes;
+}
+
+/* Of the pipeline's first rank, if it had no other ranks beside it. */
+static const MemoryUse *use_alone(MemoryFloor *floor, const TrainerConfig *config) {
     const Strategy *given = &config->strategy;
     MemoKey key = {{given->pipeline, given->chunks, given->offload_optimizer}};
-    const Bytes *whole = memo_find(&floor->whole_states, key);
-    if (!whole) {
-        TrainerConfig alone = *config;
-        Strategy *strategy = &alone.strategy;
-        alone.ranks = (int)given->pipeline;
-        alone.global_batch = strategy->micro_batch = 1;
-        strategy->tensor = strategy->context = strategy->expert = strategy->shard = 1;
-        MemoryUse use = count(&alone);
-        whole = remember(&floor->whole_states, key, &use, OF_SHARDS);
+    MemoryUse *use = memo_find(&floor->whole_states, key);
+    if (use)
+        return use;
+    TrainerConfig alone = *config;
+    Strategy *strategy = &alone.strategy;
+    alone.ranks = (int)given->pipeline;
+    alone.global_batch = strategy->micro_batch = 1;
+    strategy->tensor = strategy->context = strategy->expert = strategy->shard = 1;
+    use = memo_add(&floor->whole_states, key, sizeof *use);
+    *use = count(&alone);
+    return use;
+}
+
+/* The ranks of one copy of a stage together hold what one rank would hold of it. */
+Bytes memory_floor_of_shards(MemoryFloor *floor, const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    Bytes whole = bytes_for(use_alone(floor, config), OF_SHARDS);
+    int64_t ranks = strategy->tensor * strategy->context * strategy->shard;
+    return (Bytes){whole.device / ranks, whole.host / ranks};
+}
+
+/* Weights that stay gathered are whole on each rank, as are gradients that are reduced once. */
+static Bytes least_state(MemoryFloor *floor, const TrainerConfig *config) {
+    const Strategy *strategy = &config->strategy;
+    Bytes bytes = memory_floor_of_shards(floor, config);
+    if (strategy->reshard_after_forward)
+        return bytes;
+    int purposes = 1 << PURPOSE_WEIGHTS | unit_costs_reduce_once(config) << PURPOSE_GRADIENTS;
+    int64_t whole = bytes_for(use_alone(floor, config), purposes).device;
+    int64_t parts = max64(strategy->tensor, strategy->expert);
+    bytes.device +=
+        whole / parts - whole / (strategy->tensor * strategy->context * strategy->shard);
+    return bytes;
+}
+
+static int passes_in_flight(MemoryFloor *floor, const TrainerConfig *config, const Stages *stages) {
+    int64_t micro_batches =
+        divide_up(config->global_batch, config->strategy.micro_batch * trainer_data_ranks(config));
+    MemoKey key = {{stages->ranks, stages->chunks, micro_batches}};
+    int *passes = memo_find(&floor->pass_counts, key);
+    if (!passes) {
+        Pipeline pipeline = trainer_pipeline(config, stages, micro_batches);
+        passes = memo_add(&floor->pass_counts, key, sizeof *passes);
+        *passes = actions_needs(&pipeline, 0).passes;
     }
-    int64_t ranks = given->tensor * given->context * given->shard;
-    return (Bytes){whole->device / ranks, whole->host / ranks};
+    return *passes;
+}
+
+/* Every pass has room for the largest of the rank's stages. */
+static Bytes kept_activations(MemoryFloor *floor, const TrainerConfig *config) {
+    if (config->forward_only)
+        return (Bytes){0};
+    const RowCosts *row = unit_costs_of_row(floor->costs, config);
+    const Stages *stages = unit_costs_stages(floor->costs, config);
+    int blocks = 0, passes = stages->ranks > 1 ? passes_in_flight(floor, config, stages) : 1;
+    for (int chunk = 0; chunk < stages->chunks; chunk++) {
+        Stage stage = stages_at(stages, stages_index(stages, 0, chunk));
+        blocks = (int)max64(blocks, unit_costs_backward_blocks(row, config->table, stage));
+    }
+    int offloaded = unit_costs_offloaded_blocks(&config->strategy, blocks, passes);
+    int64_t each = passes * config->strategy.micro_batch * row->kept_bytes;
+    return (Bytes){(blocks - offloaded) * each, offloaded * each};
 }
 
 Bytes memory_floor(MemoryFloor *floor, const TrainerConfig *config, Counting counting) {
@@ -59,12 +116,18 @@ Bytes memory_floor(MemoryFloor *floor, const TrainerConfig *config, Counting cou
         passes = passes ? passes : remember(&floor->passes, passes_key, &use, OF_PASSES);
         state = state ? state : remember(&floor->states, state_key, &use, OF_STATE);
     }
-    Bytes bytes = state ? *state : share_of_state(floor, config);
-    return passes ? (Bytes){bytes.device + passes->device, bytes.host + passes->host} : bytes;
+    Bytes first = state ? *state : least_state(floor, config),
+          second = passes ? *passes : kept_activations(floor, config);
+    return (Bytes){first.device + second.device, first.host + second.host};
+}
+
+int64_t memory_floor_on_device(MemoryFloor *floor, const TrainerConfig *config) {
+    return least_state(floor, config).device + kept_activations(floor, config).device;
 }
 
 void memory_floor_free(MemoryFloor *floor) {
     memo_free(&floor->passes);
     memo_free(&floor->states);
     memo_free(&floor->whole_states);
+    memo_free(&floor->pass_counts);
 }

@@ -1,59 +1,197 @@
 #include "engine/plan/floors/time_floor.h"
 
-#include "engine/plan/time/stage_time.h"
-#include "engine/train/pipeline_config.h"
+#include <stdlib.h>
 
-/* For each unit and for the end, one micro-batch's seconds in all the units before it. */
-static const double *seconds_before(TimeFloor *floor, const TrainerConfig *config) {
-    const Strategy *s = &config->strategy;
-    MemoKey key = {{s->tensor, s->context, s->expert, s->micro_batch, s->recompute}};
-    double *before = memo_find(&floor->units, key);
-    if (before)
-        return before;
-    int units = config->table->units;
-    before = memo_add(&floor->units, key, (units + 1) * (int64_t)sizeof(double));
-    Prices prices = {floor->hardware, config->dtype, floor->node_ranks, config->ranks};
-    Trainer trainer;
-    stage_time_lay_out(&trainer, config);
-    for (int unit = 0; unit < units; unit++) {
-        UnitTime time = unit_time(&prices, &trainer.model, unit);
-        bool is_last_block = unit + 2 == units; /* whose values may still be there */
-        before[unit + 1] = before[unit] + seconds_total(time.forward) +
-                           seconds_total(time.backward) +
-                           (is_last_block ? 0 : seconds_total(time.again));
+#include "base/memory.h"
+#include "engine/train/trainer.h"
+
+enum { DENSE, EXPERTS, KINDS };
+
+/* An array of these has, for each unit and for the end, the sums over all units before it. */
+typedef struct Trained {
+    double elements[KINDS], units[KINDS];
+} Trained;
+
+/* Seconds for each unit, and for each of its logical elements. */
+typedef struct {
+    double unit, element;
+} Rate;
+
+typedef struct {
+    Rate gather[KINDS], scatter[KINDS], replicate[KINDS], update[KINDS];
+} Rates;
+
+static const Trained *trained_of(TimeFloor *floor, const TrainerConfig *config) {
+    if (floor->trained)
+        return floor->trained;
+    const TensorTable *table = config->table;
+    Trained *before = floor->trained = NEW(Trained, table->units + 1);
+    for (int i = 0; i < table->count; i++) {
+        const Tensor *tensor = &table->tensors[i];
+        int kind = tensor->split == SPLIT_EXPERTS ? EXPERTS : DENSE;
+        if (!param_groups_train(&config->param_groups, i))
+            continue;
+        before[tensor->unit + 1].elements[kind] += (double)tensor_elements(tensor);
+        before[tensor->unit + 1].units[kind] = 1;
     }
-    trainer_free(&trainer);
+    for (int unit = 0; unit < table->units; unit++)
+        for (int kind = 0; kind < KINDS; kind++) {
+            before[unit + 1].elements[kind] += before[unit].elements[kind];
+            before[unit + 1].units[kind] += before[unit].units[kind];
+        }
     return before;
 }
 
-static const Stages *stages_of(TimeFloor *floor, const TrainerConfig *config) {
-    MemoKey key = {{config->strategy.pipeline, config->strategy.chunks}};
-    Stages *stages = memo_find(&floor->stages, key);
-    if (!stages)
-        *(stages = memo_add(&floor->stages, key, sizeof *stages)) = trainer_stages(config);
-    return stages;
+/* Of `rings` in which a rank's part of an element has that many bytes. */
+static void add_rings(const Prices *prices, const Mesh *mesh, Group group, int rings, double bytes,
+                      Rate *rate) {
+    int size = mesh_group_size(mesh, group);
+    double latency = price_ring(prices, mesh, group, 0);
+    double a_byte = (price_ring(prices, mesh, group, GIB) - latency) / GIB;
+    rate->unit += rings * latency;
+    rate->element += rings * a_byte * bytes * (size - 1) / size;
 }
 
-/* A rank takes every micro-batch through its own stages. Before that the first must come to it, and
- * afterwards the last must go back. */
-double time_floor(TimeFloor *floor, const TrainerConfig *config) {
-    const double *before = seconds_before(floor, config);
-    const Stages *stages = stages_of(floor, config);
-    int64_t micro_batches =
-        divide_up(config->global_batch, config->strategy.micro_batch * trainer_data_ranks(config));
-    double longest = before[config->table->units];
-    for (int rank = 0; rank < stages->ranks; rank++) {
-        double own = 0;
-        for (int chunk = 0; chunk < stages->chunks; chunk++) {
-            Stage stage = stages_at(stages, stages_index(stages, rank, chunk));
-            own += before[stage.end] - before[stage.first];
-        }
-        longest = fmax(longest, before[stages->first_unit[rank]] + (double)micro_batches * own);
+static const Rates *rates_of(TimeFloor *floor, const TrainerConfig *config) {
+    const Strategy *s = &config->strategy;
+    MemoKey key = {{s->tensor, s->context, s->expert, s->pipeline, s->shard}};
+    Rates *rates = memo_find(&floor->rates, key);
+    if (rates)
+        return rates;
+    rates = memo_add(&floor->rates, key, sizeof *rates);
+    Prices prices = unit_costs_prices(floor->costs, config);
+    Mesh mesh = mesh_at(trainer_mesh_shape(config), 0);
+    double weight = (double)dtype_size(config->dtype),
+           gradient = (double)dtype_size(config->gradient_dtype);
+    /* An update reads the gradient, and reads and writes one slot of state at least. */
+    double updated = gradient + 2 * (double)dtype_size(config->state_dtype);
+    for (int kind = 0; kind < KINDS; kind++) {
+        Sharding over = kind == EXPERTS ? expert_sharding(&mesh) : DATA_PARALLEL_SHARDING;
+        double part = 1 / (double)(kind == EXPERTS ? s->expert : s->tensor);
+        double shard = part / mesh_group_size(&mesh, over.gather);
+        add_rings(&prices, &mesh, over.gather, 1, part * weight, &rates->gather[kind]);
+        add_rings(&prices, &mesh, over.reduce, 1, part * gradient, &rates->scatter[kind]);
+        add_rings(&prices, &mesh, over.replicate, 2, shard * gradient, &rates->replicate[kind]);
+        rates->update[kind].element = shard * updated / prices.hardware->memory.state;
     }
-    return longest;
+    return rates;
+}
+
+static double seconds_at(const Rate rates[KINDS], const Trained *first, const Trained *end) {
+    double seconds = 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        seconds += rates[kind].unit * (end->units[kind] - first->units[kind]) +
+                   rates[kind].element * (end->elements[kind] - first->elements[kind]);
+    return seconds;
+}
+
+typedef struct {
+    const TrainerConfig *config;
+    Prices prices;
+    const RowCosts *row;
+    const Trained *trained;
+    const Rates *rates;
+} Costs;
+
+static Work work_between(const Costs *costs, int first, int end) {
+    const Work *before = costs->row->before;
+    double rows = (double)costs->config->strategy.micro_batch;
+    return (Work){rows * (before[end].forward - before[first].forward),
+                  rows * (before[end].backward - before[first].backward)};
+}
+
+/* What the blocks of a stage that train send in each turn. An adapter may stay gathered whatever
+ * the strategy says, and a stage that has its rank to itself finds its last few blocks still there.
+ */
+static Work repeated_traffic(const Costs *costs, Stage stage, int blocks) {
+    const TrainerConfig *config = costs->config;
+    const Trained *end = &costs->trained[min64(stage.end, head_unit(config->table))];
+    Work traffic = {0};
+    if (config->model->lora.rank)
+        return traffic;
+    int count = blocks - (config->strategy.chunks > 1 ? 0 : GATHER_WINDOW);
+    if (config->strategy.reshard_after_forward && count > 0 &&
+        config->model->layers > 2 * GATHER_WINDOW)
+        traffic.forward = traffic.backward =
+            seconds_at(costs->rates->gather, end - blocks, end) * count / blocks;
+    if (!unit_costs_reduce_once(config))
+        traffic.backward += seconds_at(costs->rates->scatter, end - blocks, end);
+    return traffic;
+}
+
+static double offload_seconds(const Costs *costs, int blocks) {
+    const Strategy *strategy = &costs->config->strategy;
+    int64_t rows = unit_costs_offloaded_blocks(strategy, blocks, strategy->chunks > 1 ? 2 : 1) *
+                   strategy->micro_batch;
+    return rows ? price_offload(&costs->prices, (double)(rows * costs->row->kept_bytes)) : 0;
+}
+
+static double turn_seconds(const Prices *prices, double work, double collectives, double offload) {
+    return work +
+           price_exposed(prices, collectives + price_exposed(prices, offload, collectives), work);
+}
+
+/* Sums over one rank's stages. */
+typedef struct {
+    double turns;       /* forward and backward, of each micro-batch */
+    double first, last; /* what those micro-batches take besides */
+    double update, longest_backward;
+} RankFloor;
+
+/* A later stage gathers its first unit while the pipeline fills. */
+static void add_stage(const Costs *costs, Stage stage, RankFloor *rank) {
+    const Prices *prices = &costs->prices;
+    const Rates *rates = costs->rates;
+    const Trained *first = &costs->trained[stage.first], *end = &costs->trained[stage.end];
+    int blocks = unit_costs_backward_blocks(costs->row, costs->config->table, stage);
+    Work work = work_between(costs, stage.first, stage.end),
+         each = repeated_traffic(costs, stage, blocks);
+    double offload = offload_seconds(costs, blocks);
+    double forward = turn_seconds(prices, work.forward, each.forward, offload),
+           backward = turn_seconds(prices, work.backward, each.backward, offload);
+    double gather = seconds_at(rates->gather, first + (stage.first > 0), end);
+    double reduce = fmax(each.backward, seconds_at(rates->scatter, first, end)) +
+                    seconds_at(rates->replicate, first, end);
+    rank->turns += forward + backward;
+    rank->first += turn_seconds(prices, work.forward, gather, offload) - forward;
+    rank->last += turn_seconds(prices, work.backward, reduce, offload) - backward;
+    rank->update += seconds_at(rates->update, first, end);
+    rank->longest_backward = fmax(rank->longest_backward, backward);
+}
+
+/* Two paths bound a step. On one, a rank takes every micro-batch through its own stages; the first
+ * must come to it, and after the last it reduces while that goes back. On the other, the first
+ * micro-batch goes all the way round, and the rest follow it through the slowest backward pass. */
+double time_floor(TimeFloor *floor, const TrainerConfig *config) {
+    Costs costs = {config, unit_costs_prices(floor->costs, config),
+                   unit_costs_of_row(floor->costs, config), trained_of(floor, config),
+                   rates_of(floor, config)};
+    const Stages *stages = unit_costs_stages(floor->costs, config);
+    double micro_batches = (double)divide_up(config->global_batch, config->strategy.micro_batch *
+                                                                       trainer_data_ranks(config));
+    bool ends_on_rank_0 = costs.row->before[stages->first_unit[1]].backward > 0;
+    double busiest = 0, round_trip = 0, slowest = 0, update = 0;
+    for (int rank = 0; rank < stages->ranks; rank++) {
+        RankFloor own = {0};
+        for (int chunk = 0; chunk < stages->chunks; chunk++)
+            add_stage(&costs, stages_at(stages, stages_index(stages, rank, chunk)), &own);
+        Work before = work_between(&costs, 0, stages->first_unit[rank]);
+        busiest = fmax(busiest, before.forward + own.first + micro_batches * own.turns +
+                                    fmax(own.last, before.backward));
+        round_trip += own.turns + own.first + (rank == 0 && ends_on_rank_0 ? own.last : 0);
+        slowest = fmax(slowest, own.longest_backward);
+        update = fmax(update, own.update);
+    }
+    return fmax(busiest, round_trip + (micro_batches - 1) * slowest) + update;
+}
+
+double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
+    Work row = unit_costs_of_row(floor->costs, config)->before[config->table->units];
+    double rows = (double)divide_up(config->global_batch, trainer_data_ranks(config));
+    return rows * (row.forward + row.backward) / (double)config->strategy.pipeline;
 }
 
 void time_floor_free(TimeFloor *floor) {
-    memo_free(&floor->units);
-    memo_free(&floor->stages);
+    memo_free(&floor->rates);
+    free(floor->trained);
 }

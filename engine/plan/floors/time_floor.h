@@ -1,22 +1,21 @@
-/* What a step takes at least, by step_time.h's model, in a microsecond or so.
+/* What a step takes at least, by step_time.h's model, in a few microseconds.
  *
- * It counts the units' own work, and a pipeline's filling and draining. It leaves out gathers,
- * reductions, offloading, messages and the update, so that one pricing of the units serves every
- * shard group and every pipeline.
+ * It counts the units' own work, a pipeline's filling and draining, offloaded activations, and the
+ * gathers, one reduction and the update of what trains. It lays nothing out for itself.
  */
 #pragma once
 
-#include "engine/plan/floors/memo.h"
-#include "engine/plan/time/step_time.h"
+#include "engine/plan/floors/unit_costs.h"
 
-/* It starts zeroed but for the first two, and serves configurations that differ only in their
- * strategies. */
+/* It starts zeroed but for the first. */
 typedef struct {
-    const Hardware *hardware;
-    int node_ranks;
-    Memo units, stages;
+    UnitCosts *costs;
+    Memo rates;
+    struct Trained *trained;
 } TimeFloor;
 
 /* The strategy must be decided. */
 double time_floor(TimeFloor *floor, const TrainerConfig *config);
+/* For its mesh with any micro-batch up to its own, and as much recomputation or more. */
+double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config);
 void time_floor_free(TimeFloor *floor);

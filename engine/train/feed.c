@@ -4,6 +4,10 @@
 
 #include "kernels/span.h"
 
+/* Each slot starts on 256 bytes, as a buffer of its own would: cuDNN reads the documents' ends, and
+ * takes only aligned addresses. */
+enum { SLOT_ALIGNMENT = 256 / sizeof(int32_t) };
+
 void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, int slots,
                   Arena *arena) {
     assert(objective->fields == LOADER_ARRAYS); /* which is what the loader writes */
@@ -11,7 +15,7 @@ void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, i
     *feed = (Feed){.objective = objective,
                    .model = model,
                    .slots = slots,
-                   .capacity = loader_batch_elements(rows, seq_len)};
+                   .capacity = round_up(loader_batch_elements(rows, seq_len), SLOT_ALIGNMENT)};
     int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);
     feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, slots * bytes);
     for (int i = 0; i < FEED_SLOTS; i++) {

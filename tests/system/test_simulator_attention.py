@@ -171,3 +171,11 @@ def test_a_shape_that_is_refused_takes_the_plain_kernel_alone_and_is_named(sim_r
     assert re.search(f"attention: cuDNN.*; plain kernel for {refused}", watched.run.log)
     step = [work for work in watched.work if work.follows(watched.updates[0])]
     assert kernels_of_attention(step) > {"cuDNN"}
+
+
+def test_every_micro_batch_in_a_pipeline_takes_cudnn_with_documents(sim_run, packed):
+    """cuDNN reads the documents' ends, and only from an aligned address."""
+    run = sim_run(data=packed, nproc=2, pipeline_parallel=2, micro_batch=1, steps=1)
+    run.train(env=cudnn())
+    assert "attention: cuDNN" in run.log
+    assert not warnings_of_attention(run.log)

@@ -23,10 +23,11 @@ typedef struct {
 typedef struct {
     Device *device;
     Stream stream;
-    int rank, size;      /* within the group; size is at least 2 */
-    const char *address; /* this host's numeric address as the other ranks reach it */
-    bool one_host;       /* the whole job is on this host, so listen on loopback only */
-    Directory directory; /* valid during create() */
+    int rank, size;            /* within the group; size is at least 2 */
+    const char *address;       /* this host's numeric address as the other ranks reach it */
+    bool one_host;             /* the whole job is on this host, so listen on loopback only */
+    bool waits_beside_compute; /* its receives are queued long before their data comes */
+    Directory directory;       /* valid during create() */
 } CollectiveSettings;
 
 /* A send to another rank of the group, or a receive from one. Between two ranks, the nth send meets

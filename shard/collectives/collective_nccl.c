@@ -17,6 +17,10 @@
  * cmake/Cuda.cmake requires the same of the header. */
 enum { OLDEST_VERSION = NCCL_VERSION(2, 27, 3) };
 
+/* A receive holds a multiprocessor for each of its channels while it waits, and over NVLink NCCL
+ * would give it 32. Across hosts it takes fewer than this anyway. */
+enum { WAITING_CHANNELS = 8 };
+
 static const char ID_KEY[] = "nccl-id";
 
 /* An abort that takes longer is left behind, to end with the process. */
@@ -120,6 +124,8 @@ static Status join(Group *group, const CollectiveSettings *settings) {
     TRY(share_id(group, &settings->directory, &id));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    if (settings->waits_beside_compute)
+        config.maxCTAs = WAITING_CHANNELS;
     ncclResult_t result =
         ncclCommInitRankConfig(&group->communicator, settings->size, id, settings->rank, &config);
     return settle(group, result, "joining a group");

@@ -50,6 +50,7 @@ Status mesh_connect(Mesh *mesh, Control *control, Device *device) {
                                        .size = size,
                                        .address = self->address.text,
                                        .one_host = self->one_host,
+                                       .waits_beside_compute = mesh_group_links_stages(group),
                                        .directory = {&members, publish, lookup}};
         TRY(error_context(collective_create(&settings, &mesh->groups[group]),
                           "connecting the %s group", mesh_group_name(group)));

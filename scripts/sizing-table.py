@@ -18,7 +18,6 @@ ROWS = {
     "llama3.1-70b": [(8, SHORT), (64, SHORT), (512, SHORT), (4096, SHORT), (8, LONG), (512, LONG)],
     "llama3.1-405b": [(8, SHORT), (64, SHORT), (512, SHORT), (4096, SHORT), (4096, LONG)],
 }
-TOKENS_A_STEP = 2**24
 TITLES = ["Model", "GPUs", "Length", "Mesh", "Micro-batch", "Recompute", "Offload", "GiB"]
 TITLES += ["Step, s", "Tokens/s a GPU", "MFU"]
 
@@ -32,7 +31,8 @@ def mesh_text(plan: dict[str, int]) -> str:
 
 
 def row(model: str, ranks: int, length: int) -> list[object]:
-    sizes = f"--ranks {ranks} --seq-len {length} --global-batch {TOKENS_A_STEP // length}"
+    tokens = 2**24 if ranks == 4096 else 2**22
+    sizes = f"--ranks {ranks} --seq-len {length} --global-batch {tokens // length}"
     words = f"plan --json --search --gpu h100 --model {model} {sizes}".split()
     output = subprocess.run([BUILD / "tessera", *words], capture_output=True, check=False)
     plan = json.loads(output.stdout)

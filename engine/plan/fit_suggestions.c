@@ -46,6 +46,7 @@ static const Change suggestions[][MAX_CHANGES] = {
     {OFFLOAD_ACTIVATIONS_ALONE},
     {OFFLOAD_OPTIMIZER_ALONE},
     {OFFLOAD_ALL},
+    {TENSOR_8, OFFLOAD_ALL},
 };
 
 /* These change the mathematics of the update, so they come after every layout. */

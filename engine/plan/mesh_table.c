@@ -8,7 +8,7 @@
 #include "engine/plan/ranking.h"
 #include "engine/plan/valid_meshes.h"
 
-enum { SEARCH_ROWS = 8 };
+enum { SEARCH_ROWS = 5 };
 
 MeshTable mesh_table_of_search(const PlanRequest *search) {
     MeshTable table = {.rows = NEW(Plan, SEARCH_ROWS)};

@@ -9,7 +9,7 @@ static const double FULLNESS = 0.004;
  * gathered. It is above the last, so spare memory alone is no reason to do work again. */
 static const double REPEATED_WORK = 0.005;
 /* For each kind of offloading. Its speed rests on the host, of which the table knows little. */
-static const double OFFLOAD = 0.02;
+static const double OFFLOAD = 0.05;
 /* A GPU's plan holds an allowance for libraries that is only an estimate. So a layout that leaves
  * less than SAFE_SHARE of the memory free must be clearly the faster. */
 static const double TIGHT = 0.03, SAFE_SHARE = 1.0 / 32;

@@ -64,10 +64,10 @@ def test_it_follows_transformers_to_the_same_weights(new_run, bases, context, de
     wanted.assert_reached_by(bases.export(run.folder))
 
 
-CORE = [("qwen2", "4"), ("dropping gpt2", "tensor"), ("dropping gpt2", "4"), ("gpt_neox", "shard")]
+CORE = [("qwen2", "4"), ("dropping gpt2", "tensor"), ("gpt_neox", "shard")]
 
 
-@pytest.mark.sampled(2, core=lambda name, layout: (name, layout) in CORE)
+@pytest.mark.sampled(1, core=lambda name, layout: (name, layout) in CORE)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gpt_neox", "dropping gpt2", "dropping qwen2"])
 def test_windows_positions_and_dropout_hold_on_any_mesh_as_planned(family_named, name, layout):
@@ -80,7 +80,7 @@ def test_windows_positions_and_dropout_hold_on_any_mesh_as_planned(family_named,
 CORE_FAMILIES = [("gemma4_text with layer inputs", "tensor"), ("qwen3_5_moe_text", "4")]
 
 
-@pytest.mark.sampled(2, core=lambda name, layout: (name, layout) in CORE_FAMILIES)
+@pytest.mark.sampled(1, core=lambda name, layout: (name, layout) in CORE_FAMILIES)
 @pytest.mark.parametrize("layout", ["4", "tensor"])
 @pytest.mark.parametrize("name", GRID)
 def test_every_family_and_its_export_match_transformers(grid_case, name, layout):

@@ -41,27 +41,26 @@ HOST_DEVICE HeadShare head_split_share(const HeadSplit *split, int64_t first, in
     return share;
 }
 
-/* The columns of a row that hold `size` elements of each query head, or of each KV head. */
-typedef struct {
-    int64_t column, size;
-    bool by_kv_head;
-} HeadPart;
-
 enum { MAX_HEAD_PARTS = 5 };
 
-/* A token's row. A rank's packed row has its share of each part in turn, with no gaps. */
+/* A token's row. Each part begins at its column, and has so many elements of each query head, or of
+ * each KV head. A rank's packed row has its share of each part in turn, with no gaps.
+ *
+ * The parts are no array of structs, after which GCC 12's __builtin_clear_padding clears the wrong
+ * bytes, and graphs depend on that. */
 typedef struct {
     HeadSplit split;
     int64_t stride;
     int part_count;
-    HeadPart parts[MAX_HEAD_PARTS];
+    int64_t columns[MAX_HEAD_PARTS], sizes[MAX_HEAD_PARTS];
+    bool by_kv_head[MAX_HEAD_PARTS];
 } HeadColumns;
 
 /* The elements that a share has of the parts before `end`. */
 HOST_DEVICE int64_t packed_columns(const HeadColumns *row, HeadShare share, int end) {
     int64_t columns = 0;
     for (int i = 0; i < end; i++)
-        columns += row->parts[i].size * (row->parts[i].by_kv_head ? share.bundles : share.heads);
+        columns += row->sizes[i] * (row->by_kv_head[i] ? share.bundles : share.heads);
     return columns;
 }
 
@@ -81,11 +80,11 @@ typedef struct {
 } HeadPacking;
 
 HOST_DEVICE int64_t packing_heads(const HeadColumns *row, int part) {
-    return row->parts[part].by_kv_head ? row->split.kv_heads : row->split.heads;
+    return row->by_kv_head[part] ? row->split.kv_heads : row->split.heads;
 }
 
 HOST_DEVICE int64_t packing_copies(const HeadColumns *row, int part) {
-    return row->parts[part].by_kv_head ? head_split_copies(&row->split) : 1;
+    return row->by_kv_head[part] ? head_split_copies(&row->split) : 1;
 }
 
 /* Where a copy of a head lies in `packed`: for the first token, and from one token to the next. */
@@ -96,7 +95,7 @@ typedef struct {
 HOST_DEVICE PackedPlace packed_place(const HeadPacking *op, int part, int64_t head, int64_t copy) {
     const HeadColumns *row = &op->row;
     const HeadSplit *split = &row->split;
-    const bool by_kv_head = row->parts[part].by_kv_head;
+    const bool by_kv_head = row->by_kv_head[part];
     const int64_t group = head_split_group(split), copies = head_split_copies(split);
     const int64_t bundle =
         by_kv_head ? head * copies + copy : head / group * copies + head % group / split->bundle;
@@ -105,7 +104,7 @@ HOST_DEVICE PackedPlace packed_place(const HeadPacking *op, int part, int64_t he
     const HeadShare before = {0, share.first_head, 0, share.first_bundle};
     const int64_t within = by_kv_head ? bundle - share.first_bundle : head - share.first_head;
     PackedPlace place = {op->tokens * packed_width(row, before) + packed_columns(row, share, part) +
-                             within * row->parts[part].size,
+                             within * row->sizes[part],
                          packed_width(row, share)};
     return place;
 }

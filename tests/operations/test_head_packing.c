@@ -35,10 +35,12 @@ static int64_t list_sources(const Case *size, double *sources) {
     int64_t count = 0;
     for (const RankHeads *rank = ranks; rank < end; rank++)
         for (int64_t t = 0; t < size->tokens; t++)
-            for (const HeadPart *part = row->parts; part < row->parts + row->part_count; part++)
-                for (int64_t i = 0; i < rank->counts[part->by_kv_head] * part->size; i++) {
-                    int64_t head = rank->heads[part->by_kv_head][i / part->size];
-                    int64_t column = part->column + head * part->size + i % part->size;
+            for (int part = 0; part < row->part_count; part++)
+                for (int64_t i = 0; i < rank->counts[row->by_kv_head[part]] * row->sizes[part];
+                     i++) {
+                    int64_t width = row->sizes[part],
+                            head = rank->heads[row->by_kv_head[part]][i / width];
+                    int64_t column = row->columns[part] + head * width + i % width;
                     sources[count++] = (double)(t * row->stride + column);
                 }
     return count;
@@ -80,18 +82,13 @@ static void check_unpack(const void *parameters, DType dtype) {
 
 static const Case cases[] = {
     /* Ranks of 5 and 4 query heads, with columns of no part between the queries and the keys. */
-    {37, {{9, 3, 1, 5}, 139, 3, {{0, 6, false}, {70, 6, true}, {88, 17, true}}}, false},
+    {37, {{9, 3, 1, 5}, 139, 3, {0, 70, 88}, {6, 6, 17}, {false, true, true}}, false},
     /* Two ranks to a KV head, of 4 and 3 query heads. */
-    {9, {{14, 2, 4, 1}, 2304, 3, {{0, 128, false}, {1792, 128, true}, {2048, 128, true}}}, false},
+    {9, {{14, 2, 4, 1}, 2304, 3, {0, 1792, 2048}, {128, 128, 128}, {false, true, true}}, false},
     /* A gated delta layer's parts, on ranks of 6, 6 and 4 value heads. */
-    {5,
-     {{16, 4, 2, 3},
-      336,
-      5,
-      {{0, 10, true}, {40, 10, true}, {80, 7, false}, {304, 1, false}, {320, 1, false}}},
-     true},
-    {1, {{8, 4, 2, 2}, 3120, 2, {{0, 300, false}, {2400, 180, true}}}, true},
-    {1, {{1, 1, 1, 1}, 1, 1, {{0, 1, false}}}, false}};
+    {5, {{16, 4, 2, 3}, 336, 5, {0, 40, 80, 304, 320}, {10, 10, 7, 1, 1}, {true, true}}, true},
+    {1, {{8, 4, 2, 2}, 3120, 2, {0, 2400}, {300, 180}, {false, true}}, true},
+    {1, {{1, 1, 1, 1}, 1, 1, {0}, {1}, {false}}, false}};
 
 static void pack_heads_gives_each_rank_its_heads_and_their_kv_heads(void **state) {
     (void)state;

@@ -10,9 +10,10 @@ typedef struct {
 } Tile;
 
 static void *tile_row(const HeadPacking *op, Tile tile, int64_t t) {
-    const HeadPart *part = &op->row.parts[tile.part];
+    const HeadColumns *row = &op->row;
     return dtype_at(op->dtype, op->rows,
-                    (tile.first + t) * op->row.stride + part->column + tile.head * part->size);
+                    (tile.first + t) * row->stride + row->columns[tile.part] +
+                        tile.head * row->sizes[tile.part]);
 }
 
 static void *tile_packed(const HeadPacking *op, Tile tile, PackedPlace place, int64_t t) {
@@ -20,7 +21,7 @@ static void *tile_packed(const HeadPacking *op, Tile tile, PackedPlace place, in
 }
 
 static void pack_tile(const HeadPacking *op, Tile tile) {
-    const size_t bytes = (size_t)(op->row.parts[tile.part].size * dtype_size(op->dtype));
+    const size_t bytes = (size_t)(op->row.sizes[tile.part] * dtype_size(op->dtype));
     for (int64_t copy = 0; copy < packing_copies(&op->row, tile.part); copy++) {
         const PackedPlace place = packed_place(op, tile.part, tile.head, copy);
         for (int64_t t = 0; t < tile.tokens; t++)
@@ -49,7 +50,7 @@ static void sum_copies(const HeadPacking *op, Tile tile, int64_t from, int64_t e
 }
 
 static void unpack_tile(const HeadPacking *op, Tile tile) {
-    const int64_t size = op->row.parts[tile.part].size;
+    const int64_t size = op->row.sizes[tile.part];
     for (int64_t from = 0; from < size; from += TILE_COLUMNS)
         sum_copies(op, tile, from, min64(from + TILE_COLUMNS, size));
 }

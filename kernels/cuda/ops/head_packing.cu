@@ -5,7 +5,7 @@
 constexpr int HEAD_ITEM_TOKENS = 8;
 
 static __host__ __device__ int64_t part_packs(const HeadColumns *row, int part) {
-    return packing_heads(row, part) * divide_up(row->parts[part].size, PACK);
+    return packing_heads(row, part) * divide_up(row->sizes[part], PACK);
 }
 
 static int64_t row_packs(const HeadColumns *row) {
@@ -27,7 +27,7 @@ static __device__ HeadItem head_item_at(const HeadPacking &op, int64_t packs, in
     int64_t pack = index % packs;
     for (; pack >= part_packs(&op.row, part); part++)
         pack -= part_packs(&op.row, part);
-    const int64_t size = op.row.parts[part].size, head_packs = divide_up(size, PACK);
+    const int64_t size = op.row.sizes[part], head_packs = divide_up(size, PACK);
     const int64_t head = pack / head_packs, first = index / packs * HEAD_ITEM_TOKENS;
     return {part,
             head,
@@ -35,7 +35,7 @@ static __device__ HeadItem head_item_at(const HeadPacking &op, int64_t packs, in
             pack % head_packs * PACK,
             first,
             min64(HEAD_ITEM_TOKENS, op.tokens - first),
-            first * op.row.stride + op.row.parts[part].column + head * size};
+            first * op.row.stride + op.row.columns[part] + head * size};
 }
 
 template <typename T>

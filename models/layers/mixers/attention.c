@@ -18,9 +18,9 @@ HeadExchange attention_exchange(AttentionSpec whole, const Mesh *mesh) {
     int64_t value_size = attention_value_size(&spec);
     HeadColumns inputs = {.stride = values + spec.kv_heads * value_size,
                           .part_count = PART_COUNT,
-                          .parts = {[PART_Q] = {0, spec.head_size, false},
-                                    [PART_K] = {keys, spec.head_size, true},
-                                    [PART_V] = {values, value_size, true}}};
+                          .columns = {0, keys, values},
+                          .sizes = {spec.head_size, spec.head_size, value_size},
+                          .by_kv_head = {[PART_K] = true, [PART_V] = true}};
     return head_exchange_of(mesh, spec.heads, spec.kv_heads, inputs, value_size);
 }
 

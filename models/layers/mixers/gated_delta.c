@@ -20,11 +20,9 @@ HeadExchange gated_delta_exchange(DeltaSpec whole, const Mesh *mesh) {
     int64_t gates = 2 * keys + 2 * values;
     HeadColumns inputs = {.stride = gates + 2 * spec.value_heads,
                           .part_count = CORE_COUNT,
-                          .parts = {[PART_Q] = {0, spec.key_size, true},
-                                    [PART_K] = {keys, spec.key_size, true},
-                                    [PART_V] = {2 * keys, spec.value_size, false},
-                                    [CORE_B] = {gates, 1, false},
-                                    [CORE_A] = {gates + spec.value_heads, 1, false}}};
+                          .columns = {0, keys, 2 * keys, gates, gates + spec.value_heads},
+                          .sizes = {spec.key_size, spec.key_size, spec.value_size, 1, 1},
+                          .by_kv_head = {[PART_Q] = true, [PART_K] = true}};
     return head_exchange_of(mesh, spec.value_heads, spec.key_heads, inputs, spec.value_size);
 }
 

@@ -10,7 +10,7 @@ HeadExchange head_exchange_of(const Mesh *mesh, int64_t heads, int64_t kv_heads,
                           .result = {.split = inputs.split,
                                      .stride = heads * value_size,
                                      .part_count = 1,
-                                     .parts = {{.size = value_size}}}};
+                                     .sizes = {value_size}}};
 }
 
 HeadExchange head_exchange_with(const HeadExchange *exchange, WhichShare which) {
@@ -65,7 +65,7 @@ int64_t head_exchange_stride(const HeadExchange *exchange) {
 
 int64_t head_exchange_column(const HeadExchange *exchange, int part) {
     return exchange->ranks == 1
-               ? exchange->inputs.parts[part].column
+               ? exchange->inputs.columns[part]
                : packed_columns(&exchange->inputs, head_exchange_share(exchange), part);
 }
 

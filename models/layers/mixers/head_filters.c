@@ -5,9 +5,9 @@ static HeadColumns row_of(HeadFilters filters) {
     HeadColumns row = filters.exchange->inputs;
     row.part_count = filters.parts;
     row.stride *= filters.taps;
-    for (HeadPart *part = row.parts; part < row.parts + row.part_count; part++) {
-        part->column *= filters.taps;
-        part->size *= filters.taps;
+    for (int part = 0; part < row.part_count; part++) {
+        row.columns[part] *= filters.taps;
+        row.sizes[part] *= filters.taps;
     }
     return row;
 }

@@ -62,9 +62,9 @@ class Masks:
 class Family:
     """A model, the flags that train it, and what transformers makes of them."""
 
-    def __init__(self, name, job, folder):
+    def __init__(self, name, job, folder, **changes):
         self.name = name
-        model = reference.make_model(folder / "model", base=COMMON, **MODELS[name])
+        model = reference.make_model(folder / "model", base=COMMON, **MODELS[name] | changes)
         short = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4}
         self.options = job | short | {"model": model, "seed": SEED}
         self.folders = (folder / f"run-{number}" for number in itertools.count())

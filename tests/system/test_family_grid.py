@@ -96,11 +96,13 @@ def test_lora_follows_peft_and_exports_both_ways(case):
     assert_same_logits(case.load(case.export(run)), wanted.model)
 
 
-@some("phi3")
-def test_packed_documents_are_evaluated_as_if_each_were_alone(case, tmp_path):
+@pytest.mark.sampled(1, core=lambda case, axis: case == "phi3")
+@pytest.mark.parametrize("axis", ["tensor_parallel", "context_parallel"])
+@each
+def test_packed_documents_are_evaluated_as_if_each_were_alone(case, axis, tmp_path):
     corpus = Corpus(tmp_path, EXAMPLES, masked=True)
     flags = {key: case.options[key] for key in ("model", "precision", "device", "threads")}
-    got = report("eval", data=corpus.path, seq_len=SEQ_LEN, nproc=2, tensor_parallel=2, **flags)
+    got = report("eval", data=corpus.path, seq_len=SEQ_LEN, nproc=2, **{axis: 2}, **flags)
     with torch.no_grad():
         assert got["loss"] == pytest.approx(corpus.loss(case.load()).item(), rel=1e-5)
 

@@ -65,6 +65,12 @@ def test_packed_documents_train_as_if_each_were_alone(case, packed):
     assert_follows_in_bf16(case.run(**flags, precision="bf16").train(), wanted)
 
 
+def test_documents_and_their_states_cross_the_context_ranks_cuts(case, packed):
+    """Two ranks share each key head."""
+    flags, wanted = packed
+    assert_follows(case.run(**flags, nproc=4, context_parallel=4, micro_batch=1).train(), wanted)
+
+
 @pytest.mark.simulator
 def test_the_cuda_back_end_keeps_documents_apart_and_replays_as_graphs(case, packed):
     flags, wanted = packed

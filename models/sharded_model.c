@@ -14,7 +14,7 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
 LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk) {
     Stage stage = sharded_model_stage(model, chunk);
     int64_t end = min64(stage.end - block_unit(0), model->decoder.layers);
-    int64_t first = max64(stage.first - block_unit(0), sharded_model_lowest_layer(model));
+    int64_t first = max64(max64(stage.first, model->lowest_trained) - block_unit(0), 0);
     return (LayerRange){(int)first, (int)max64(end - first, 0)};
 }
 

@@ -65,11 +65,6 @@ static inline int64_t sharded_model_tokens(const ShardedModel *model) {
     return context_run_most(model->parallel.mesh, model->settings.rows * model->settings.seq_len);
 }
 
-/* The lowest layer that a backward pass goes through, or the count of layers if none. */
-static inline int sharded_model_lowest_layer(const ShardedModel *model) {
-    return (int)max64(model->lowest_trained - block_unit(0), 0);
-}
-
 static inline Stage sharded_model_stage(const ShardedModel *model, int chunk) {
     const Stages *stages = &model->settings.stages;
     return stages_at(stages,

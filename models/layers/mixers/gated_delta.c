@@ -14,7 +14,8 @@ static DeltaSpec part_of(DeltaSpec whole, const Mesh *mesh) {
     return whole;
 }
 
-HeadExchange gated_delta_exchange(DeltaSpec whole, const Mesh *mesh) {
+/* The value heads are divided as attention's query heads are. */
+static HeadExchange exchange_of(DeltaSpec whole, const Mesh *mesh) {
     DeltaSpec spec = part_of(whole, mesh);
     int64_t keys = spec.key_heads * spec.key_size, values = spec.value_heads * spec.value_size;
     int64_t gates = 2 * keys + 2 * values;
@@ -57,7 +58,7 @@ GatedDelta gated_delta_declare(const BlockScope *scope, DeltaSpec spec) {
 
     GatedDelta delta = {.layer = scope->layer,
                         .spec = part_of(spec, scope->at->mesh),
-                        .exchange = gated_delta_exchange(spec, scope->at->mesh),
+                        .exchange = exchange_of(spec, scope->at->mesh),
                         .convolution = filters[PART_Q],
                         .norm_epsilon = (float)config->norm_epsilon};
     Tensor by_head = {.rows = spec.value_heads, .split = SPLIT_ROWS, .in_hf.bare = true};

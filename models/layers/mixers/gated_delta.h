@@ -18,8 +18,6 @@ typedef struct {
 } GatedDelta;
 
 GatedDelta gated_delta_declare(const BlockScope *scope, DeltaSpec spec);
-/* Of a layer's spec. The value heads are divided as attention's query heads are. */
-HeadExchange gated_delta_exchange(DeltaSpec whole, const Mesh *mesh);
 
 /* What a context rank runs. It may have no heads. */
 DeltaShape gated_delta_shape(const GatedDelta *delta, const PassSize *size, WhichShare which);

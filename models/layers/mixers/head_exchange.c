@@ -26,10 +26,6 @@ HeadShare head_exchange_share(const HeadExchange *exchange) {
     return context_share(&exchange->inputs.split, exchange->rank);
 }
 
-double head_exchange_fraction(const HeadExchange *exchange) {
-    return (double)head_exchange_share(exchange).heads / (double)exchange->inputs.split.heads;
-}
-
 int64_t head_exchange_bytes_sent(const HeadExchange *exchange, DType dtype, int64_t tokens,
                                  bool backward) {
     ContextExchange there = {.direction = TO_HEADS, .dtype = dtype, .tokens = tokens}, back = there;

@@ -27,8 +27,6 @@ typedef enum { SHARE_OWN, SHARE_LARGEST, SHARE_SMALLEST } WhichShare;
 HeadExchange head_exchange_with(const HeadExchange *exchange, WhichShare which);
 /* This rank's. */
 HeadShare head_exchange_share(const HeadExchange *exchange);
-/* The part of the core's work that this rank does. */
-double head_exchange_fraction(const HeadExchange *exchange);
 /* What this rank sends in the two all-to-alls of a pass over a micro-batch of `tokens` in all. Full
  * recomputation is another forward pass, and selective recomputation sends nothing. */
 int64_t head_exchange_bytes_sent(const HeadExchange *exchange, DType dtype, int64_t tokens,

@@ -29,15 +29,6 @@ const HeadExchange *mixer_exchange(const Mixer *mixer) {
     abort();
 }
 
-HeadExchange mixer_exchange_of(const LayerSpec *spec, const Mesh *mesh) {
-    switch (spec->mixer) {
-    case MIXER_ATTENTION:
-    case MIXER_LATENT: return attention_exchange(spec->attention, mesh);
-    case MIXER_DELTA: return gated_delta_exchange(spec->delta, mesh);
-    }
-    abort();
-}
-
 bool mixer_attention_shape(const Mixer *mixer, const PassSize *size, WhichShare which,
                            AttentionShape *shape) {
     switch (mixer->kind) {

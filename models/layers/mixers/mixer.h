@@ -19,9 +19,8 @@ typedef struct {
 const Linear *mixer_input(const Mixer *mixer);
 const Linear *mixer_output(const Mixer *mixer);
 
-/* How context ranks divide its core. The second needs no declared mixer. */
+/* How context ranks divide its core. */
 const HeadExchange *mixer_exchange(const Mixer *mixer);
-HeadExchange mixer_exchange_of(const LayerSpec *spec, const Mesh *mesh);
 
 /* What a context rank asks of the attention operation, as attention_shape() has it; false if it
  * runs none. */

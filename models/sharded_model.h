@@ -1,6 +1,10 @@
 /* A model on one rank of a mesh: its units, this rank's shards of its parameter groups, and the
  * buffers of the passes that run on it. Training, evaluation and generation differ only in its
- * settings. */
+ * settings.
+ *
+ * In a pipeline a rank holds only the units of its own stages, which are its chunks. A Pass keeps
+ * what one micro-batch leaves in one chunk, from its forward turn to its backward turn.
+ */
 #pragma once
 
 #include "models/units/decoder.h"
@@ -91,9 +95,13 @@ void sharded_model_free(ShardedModel *model);
 /* What the back end would refuse of it at any of its lengths. It needs no device. */
 Status sharded_model_check(const ShardedModel *model, const Backend *backend,
                            const DeviceSettings *device);
+/* The largest workspace that the back end needs at any of those lengths. */
+int64_t sharded_model_workspace_bytes(const ShardedModel *model, const Backend *backend,
+                                      const DeviceSettings *device);
 /* What this rank sends in a training step of those turns. */
 Traffic sharded_model_planned_traffic(const ShardedModel *model, const Turn *turns, int64_t count);
-/* Of that, one turn's activations. A `resident` one directly follows its own forward turn. */
+/* The part of that which is one turn's activations. A backward turn is `resident` if it directly
+ * follows its own forward turn, so that its last block need not be recomputed. */
 Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident);
 
 /* Readies the device, and fills the tables. */

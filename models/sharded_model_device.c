@@ -1,0 +1,106 @@
+/* Readies the back end for a model's shapes, at each length that it runs at. */
+#include <assert.h>
+
+#include "models/layers/mixers/rope_table.h"
+#include "models/sharded_model.h"
+
+/* It is the whole model's, so that every stage is checked and prepared alike. */
+static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichShare which) {
+    const ModelSettings *settings = &model->settings;
+    PassSize size = sharded_model_pass_size(model, seq_len);
+    const ModelConfig *config = model->config;
+    int64_t queries = config->qk_norm == QK_NORM_WIDE ? config->heads * config->head_size : 0;
+    int64_t latents = max64(config->latent.query_rank, config->latent.kv_rank);
+    Workload workload = {.dtype = settings->dtype,
+                         .has_groups = tensor_table_experts(&model->table) > 0,
+                         .norm_width = max64(config->hidden, max64(queries, latents)),
+                         .also_documents = settings->evaluation_mask,
+                         .forward_only = !settings->backward};
+    for (int layer = 0; layer < model->decoder.layers; layer++) {
+        const Mixer *mixer = &model->decoder.blocks[layer].mixer;
+        if (mixer->kind == MIXER_DELTA)
+            workload.delta = gated_delta_shape(&mixer->delta, &size, which);
+        AttentionShape shape;
+        if (!mixer_attention_shape(mixer, &size, which, &shape))
+            continue;
+        shape.dropout = settings->backward ? shape.dropout : 0;
+        shape.has_documents = settings->document_mask;
+        workload_add_attention(&workload, &shape);
+    }
+    return workload;
+}
+
+/* The full length and then the others; 0 past the last. */
+static int64_t length_at(const ModelSettings *settings, int index) {
+    return index == 0                   ? settings->seq_len
+           : index <= MAX_OTHER_LENGTHS ? settings->other_lengths[index - 1]
+                                        : 0;
+}
+
+/* All context ranks refuse and reserve alike, and fewer heads can need a larger workspace. */
+static WhichShare last_share(const ShardedModel *model) {
+    return model->parallel.mesh->size[AXIS_CONTEXT] > 1 ? SHARE_SMALLEST : SHARE_LARGEST;
+}
+
+Status sharded_model_check(const ShardedModel *model, const Backend *backend,
+                           const DeviceSettings *device) {
+    for (int i = 0; length_at(&model->settings, i); i++)
+        for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
+            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            TRY(device_check_settings(backend, device, &workload));
+        }
+    return OK;
+}
+
+int64_t sharded_model_workspace_bytes(const ShardedModel *model, const Backend *backend,
+                                      const DeviceSettings *device) {
+    int64_t bytes = 0;
+    for (int i = 0; length_at(&model->settings, i); i++)
+        for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
+            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            bytes = max64(bytes, backend->workspace_bytes(device, &workload));
+        }
+    return bytes;
+}
+
+Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
+    assert(seq_len <= model->settings.seq_len);
+    if (seq_len == model->prepared_length)
+        return OK;
+    model->prepared_length = seq_len;
+    Workload workload = workload_at(model, seq_len, SHARE_OWN);
+    return model->device->backend->prepare(model->device, &workload, model->workspace);
+}
+
+typedef void (*RopeFill)(const RopeConfig *, int64_t, int64_t, int64_t, float *);
+
+static Status fill_rope_table(ShardedModel *model, RopeFill fill, const RopeConfig *rope,
+                              int64_t size, float *table) {
+    Device *device = model->device;
+    const Scratch *scratch = &model->scratch;
+    float *staging = (float *)model->groups[0].state.settings.staging;
+    int64_t row_bytes = size * (int64_t)sizeof(float);
+    for (int64_t first = 0, count; table && size > 0 && first < scratch->positions;
+         first += count) {
+        count = min64(STATE_CHUNK / row_bytes, scratch->positions - first);
+        fill(rope, size, first, count, staging);
+        device->backend->copy(
+            device, STREAM_COMPUTE,
+            &(Copy){COPY_TO_DEVICE, table + first * size, staging, count * row_bytes});
+        TRY(device_wait_stream(device, STREAM_COMPUTE));
+    }
+    return OK;
+}
+
+Status sharded_model_prepare(ShardedModel *model) {
+    TRY(model_check_length(model->config, model->scratch.positions));
+    TRY(device_check(model->device));
+    TRY(sharded_model_set_length(model, model->settings.seq_len));
+    const ModelConfig *config = model->config;
+    const Scratch *scratch = &model->scratch;
+    TRY(fill_rope_table(model, rope_table_fill, &config->rope, config->rotary_size, scratch->rope));
+    TRY(fill_rope_table(model, rope_table_fill, &config->sliding_rope, config->sliding_rotary_size,
+                        scratch->sliding_rope));
+    return fill_rope_table(model, rope_table_fill_long, &config->rope, config->rotary_size,
+                           scratch->long_rope);
+}

@@ -4,9 +4,9 @@
 #include "base/path.h"
 #include "engine/train/config.h"
 
-/* All that have an effect on this job, but for --save-mode, which is the host's affair. */
+/* Every flag that has an effect on this job, except --save-mode, which depends on the host. */
 Path layout_flags_all(const TrainerConfig *config);
-/* Those to add to a command that gave `given`. What that left to AUTO stays so. */
+/* The flags whose values differ from `given`. Those that it leaves on AUTO are not named. */
 Path layout_flags_changed(const Strategy *given, const TrainerConfig *config);
-/* Whether `name`, without its dashes, is one that the first of those can give. */
+/* Whether `name`, without its dashes, is one that layout_flags_all() can give. */
 bool layout_flags_include(const char *name);

@@ -17,9 +17,11 @@ typedef struct {
  * expert and shard counts. */
 Meshes valid_meshes_list(const TrainerConfig *config);
 
-/* These are for a decided mesh. The sequences of a step that the busiest data rank takes: */
+/* The rest take a configuration whose mesh is decided. */
+
+/* The sequences of a step that the busiest data rank takes. */
 int64_t valid_meshes_rows(const TrainerConfig *config);
-/* The micro-batch that was given, up to those, or else 1. */
+/* The micro-batch that was given, but no more than those sequences; 1 if it says AUTO. */
 int64_t valid_meshes_least_micro_batch(const TrainerConfig *config);
 /* Whether that many sequences give every context and tensor rank a token, at each length. */
 bool valid_meshes_share_tokens(const TrainerConfig *config, int64_t micro_batch);

@@ -4,9 +4,7 @@
 #include "engine/plan/time/step_time.h"
 #include "shard/cluster/agreement.h"
 
-/* Of the nominal CPU's arithmetic. Less than this leaves no time for the measurement, and no
- * memory.
- */
+/* On the nominal CPU. A smaller run is not worth the time and memory that measuring takes. */
 static const double LEAST_STEP_SECONDS = 0.05, LEAST_RUN_SECONDS = 2;
 
 /* It goes by nothing that differs between hosts. */
@@ -37,7 +35,7 @@ static PlannedRate rate_on_gpu(const Job *job, const TrainerConfig *planned) {
 
 static PlannedRate rate_on_cpu(const Job *job, const TrainerConfig *planned, bool measures) {
     Hardware own;
-    if (measures && hardware_measure_cpu(planned, job->self->local_size, &own) == OK)
+    if (measures && cpu_rates_measure(planned, job->self->local_size, &own) == OK)
         return rate_on(job, planned, &own, "this machine's measured rates");
     Hardware nominal = hardware_nominal_cpu(planned->device.threads);
     return rate_on(job, planned, &nominal,

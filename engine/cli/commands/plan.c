@@ -102,7 +102,7 @@ static void estimate_for_this_cpu(PlanReport *report) {
     int node_ranks = report->request->node_ranks;
     Plan *plan = &report->plan;
     Hardware own;
-    report->is_measured = hardware_measure_cpu(&plan->config, node_ranks, &own) == OK;
+    report->is_measured = cpu_rates_measure(&plan->config, node_ranks, &own) == OK;
     plan->time = step_time_estimate(&plan->config, node_ranks, &own);
     for (Plan *row = report->table.rows; row < report->table.rows + report->table.count; row++)
         row->time = step_time_estimate(&row->config, node_ranks, &own);

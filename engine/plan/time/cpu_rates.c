@@ -166,7 +166,7 @@ static void fit(const Team *team, double seconds[PROBE_COUNT], Hardware *hardwar
         latency / hops};
 }
 
-Status hardware_measure_cpu(const TrainerConfig *config, int node_ranks, Hardware *hardware) {
+Status cpu_rates_measure(const TrainerConfig *config, int node_ranks, Hardware *hardware) {
     *hardware = hardware_nominal_cpu(config->device.threads);
     if (address_space_limit().name) /* OpenMP ends the process if it cannot start a thread */
         return fail(ERROR_SYSTEM, "%s leaves no sure room for it", address_space_limit().name);

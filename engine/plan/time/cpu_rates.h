@@ -10,4 +10,4 @@
 #include "engine/train/config.h"
 
 /* The strategy must be decided. If it fails, `hardware` is the nominal row. */
-Status hardware_measure_cpu(const TrainerConfig *config, int node_ranks, Hardware *hardware);
+Status cpu_rates_measure(const TrainerConfig *config, int node_ranks, Hardware *hardware);

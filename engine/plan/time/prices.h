@@ -11,7 +11,7 @@ typedef struct {
     int node_ranks, ranks; /* of a host, and of the job */
 } Prices;
 
-/* What the hardware's rates divide. */
+/* An operation's arithmetic, and the bytes that it reads and writes. */
 typedef struct {
     double flops, bytes;
 } Load;

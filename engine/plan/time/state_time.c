@@ -4,7 +4,7 @@ static double slot_bytes(const State *state) {
     return (double)(state->slot_count * dtype_size(state->settings.state_dtype));
 }
 
-double update_bytes(const State *state) {
+double state_time_update_bytes(const State *state) {
     const StateSettings *settings = &state->settings;
     return 2 * slot_bytes(state) + 2 * (double)dtype_size(settings->gradient_dtype) +
            (state->has_master ? (double)dtype_size(settings->dtype) : 0);
@@ -29,8 +29,8 @@ static void add_reductions(const Prices *prices, const ParamGroup *group, int un
     double shard = (double)(layout->units[unit].shard_size * dtype_size(dtype));
     double scatter =
         price_ring(prices, layout->mesh, layout->sharding.reduce, (layout->shards - 1) * shard);
-    if (reducer_is_eager(&group->reducer,
-                         unit)) /* the sum is read, and the shard read and written */
+    /* An eager reduction reads the sum, and reads and writes the shard. */
+    if (reducer_is_eager(&group->reducer, unit))
         seconds_add(&time->reduce, (Seconds){3 * shard / prices->hardware->memory.state, scatter});
     else
         time->finish += scatter;
@@ -45,7 +45,7 @@ static void add_update(const Prices *prices, const ParamGroup *group, int unit, 
     const Unit *own = &group->layout.units[unit];
     double count = (double)own->shard_size;
     double compute = 2 * (own->end_piece - own->first_piece) * hardware->operation_seconds +
-                     count * update_bytes(&group->state) / hardware->memory.state;
+                     count * state_time_update_bytes(&group->state) / hardware->memory.state;
     double one_way = group->state.settings.offload_optimizer
                          ? price_offload(prices, count * slot_bytes(&group->state))
                          : 0;

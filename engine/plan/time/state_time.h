@@ -16,5 +16,5 @@ typedef struct {
 /* The model is laid out without a device. */
 StateTime state_time(const Prices *prices, const ShardedModel *model, int unit);
 
-/* That the optimizer's step and the gradient's norm read and write for each element. */
-double update_bytes(const State *state);
+/* The bytes that the optimizer's step and the gradient's norm read and write for each element. */
+double state_time_update_bytes(const State *state);

@@ -10,6 +10,9 @@ static const Sweeps NORM = {4, 4}, IN_PLACE = {2, 2}, HEAD_NORM = {3, 3},
                     DISPATCH_AND_COMBINE = {3, 5}, ROUTING = {8, 4}, CONVOLUTION = {2, 6},
                     PACKING = {3, 3}, LOOKUP = {2, 5}, LOSS = {3, 0};
 
+/* Expanding NF4 writes each element once, and reads about 0.3 of its size. */
+static const double NF4_EXPANSION = 1.3;
+
 /* Of the exchange of experts' rows, the first round's dispatch and the last one's return show. */
 static const double EXPOSED_ROUNDS = 0.3;
 
@@ -64,7 +67,8 @@ static LinearTime matrix_time(const Bill *bill, int weight, double rows, double 
     DType dtype = bill->size.dtype;
     double each = rows / stack, size = element_bytes(bill);
     double sum_bytes = 2 * (double)dtype_size(state->settings.gradient_dtype);
-    double expand = state_is_nf4(state) ? price_sweeps(prices, 1, 1.3 * stack * in * out) : 0;
+    double expand =
+        state_is_nf4(state) ? price_sweeps(prices, 1, NF4_EXPANSION * stack * in * out) : 0;
     Load forward = matmul_load(dtype, each, out, in, size),
          gradient = matmul_load(dtype, out, in, each, sum_bytes);
     double either =
@@ -76,7 +80,7 @@ static LinearTime matrix_time(const Bill *bill, int weight, double rows, double 
             : 0};
 }
 
-/* The backward pass takes the product with A again. What the adapter adds to y and to x's gradient
+/* The backward pass repeats the matmul with A. What the adapter adds to y and to x's gradient
  * is read first. */
 static void add_adapter(const Bill *bill, LinearTime *time, LinearTime a, LinearTime b, double rows,
                         double in, double out) {
@@ -88,7 +92,7 @@ static void add_adapter(const Bill *bill, LinearTime *time, LinearTime a, Linear
 
 static LinearTime linear_time(const Bill *bill, const Linear *linear, double rows) {
     double in = (double)linear->in, out = (double)linear->out;
-    LinearTime time = matrix_time(bill, linear->parts[0].weight, rows, 1, in, out), b = {0};
+    LinearTime time = matrix_time(bill, linear->parts[0].weight, rows, 1, in, out);
     if (linear->parts[0].bias != NO_TENSOR)
         time.weight_gradient += price_sweeps(bill->prices, 1, rows * out);
     const Lora *lora = &linear->lora;
@@ -97,10 +101,10 @@ static LinearTime linear_time(const Bill *bill, const Linear *linear, double row
     double rank = (double)lora->rank, adapted = 0;
     for (int i = 0; i < lora->count; i++)
         adapted += (double)lora->pairs[i].rows;
-    b = matrix_time(bill, lora->pairs[0].b, lora->count * rows, lora->count, rank,
-                    adapted / lora->count);
-    add_adapter(bill, &time, matrix_time(bill, lora->pairs[0].a, rows, 1, in, lora->count * rank),
-                b, rows, in, adapted);
+    LinearTime a = matrix_time(bill, lora->pairs[0].a, rows, 1, in, lora->count * rank);
+    LinearTime b = matrix_time(bill, lora->pairs[0].b, lora->count * rows, lora->count, rank,
+                               adapted / lora->count);
+    add_adapter(bill, &time, a, b, rows, in, adapted);
     return time;
 }
 
@@ -124,8 +128,7 @@ static void add_expert_linear(Bill *bill, const ExpertLinear *linear, double row
     add_matmuls(bill, time, RECOMPUTE_FULL);
 }
 
-/* Gives its first layer's matmuls. The last layer's result is not saved, so it is seldom repeated.
- */
+/* Gives its first layer's matmuls. The last layer's result is not saved, so is seldom repeated. */
 static LinearTime add_mlp(Bill *bill, const FeedForward *mlp, double rows, Recompute last_repeats) {
     add_sweeps(bill, feed_forward_is_gated(mlp->kind) ? GATED : UNGATED,
                rows * (double)mlp->down.in, RECOMPUTE_SELECTIVE);

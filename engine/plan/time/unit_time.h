@@ -22,8 +22,8 @@ static inline double seconds_total(Seconds seconds) {
 typedef struct {
     Seconds forward;
     Seconds again; /* what the backward pass recomputes first */
-    Seconds
-        backward; /* zeros below the lowest unit that trains; in training the head does all here */
+    /* Zeros below the lowest unit that trains. In training, all of the head's work is here. */
+    Seconds backward;
 } UnitTime;
 
 /* The model is laid out without a device. Sequences are taken as one document each, and routing as

@@ -7,7 +7,7 @@
 #include "engine/plan/time/hardware.h"
 #include "engine/run/exports/export_rollback.h"
 #include "engine/run/files/rehearsal.h"
-#include "engine/run/recorded_layout.h"
+#include "engine/run/resume/recorded_layout.h"
 #include "engine/run/run.h"
 #include "engine/telemetry/lines.h"
 #include "engine/train/pipeline_config.h"

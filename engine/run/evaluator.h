@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/run/data/evaluation_sets.h"
-#include "engine/run/progress.h"
+#include "engine/run/resume/progress.h"
 #include "engine/train/scoring.h"
 
 typedef struct {

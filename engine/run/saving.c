@@ -5,7 +5,7 @@
 #include "checkpoint/sharded/catalog.h"
 #include "checkpoint/sharded/manifest.h"
 #include "checkpoint/source_weights.h"
-#include "engine/run/recorded_layout.h"
+#include "engine/run/resume/recorded_layout.h"
 #include "engine/run/run.h"
 
 bool run_saves(const Run *run) {

@@ -5,7 +5,7 @@
 
 #include "engine/run/data/run_data.h"
 #include "engine/run/exports/export_places.h"
-#include "engine/run/origin.h"
+#include "engine/run/resume/origin.h"
 
 typedef struct {
     const char *out, *checkpoint_dir; /* the second may be NULL */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/cli/options/options.h"
-#include "engine/run/progress.h"
+#include "engine/run/resume/progress.h"
 
 enum { DEFAULT_GLOBAL_BATCH = 32, UNKNOWN_ROWS = -1 };
 

@@ -1,7 +1,7 @@
 #include "engine/cli/config/saved_options.h"
 
 #include "engine/cli/config/settings.h"
-#include "engine/run/differences.h"
+#include "engine/run/resume/differences.h"
 
 _Static_assert((int)ROLE_OPTIMIZER == (int)RESET_OPTIMIZER &&
                    (int)ROLE_SCHEDULE == (int)RESET_SCHEDULE && (int)ROLE_DATA == (int)RESET_DATA,

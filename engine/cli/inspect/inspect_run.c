@@ -14,8 +14,8 @@
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/run_summary.h"
-#include "engine/run/progress.h"
-#include "engine/run/recorded_layout.h"
+#include "engine/run/resume/progress.h"
+#include "engine/run/resume/recorded_layout.h"
 #include "engine/telemetry/history.h"
 
 enum { DETAILED_CURVE_ROWS = 12 };

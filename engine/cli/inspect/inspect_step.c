@@ -7,7 +7,7 @@
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
-#include "engine/run/progress.h"
+#include "engine/run/resume/progress.h"
 
 typedef struct {
     ModelSource source;

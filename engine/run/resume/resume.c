@@ -1,4 +1,4 @@
-#include "engine/run/resume.h"
+#include "engine/run/resume/resume.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "checkpoint/sharded/catalog.h"
 #include "engine/run/files/lineage.h"
-#include "engine/run/recorded_layout.h"
+#include "engine/run/resume/recorded_layout.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {

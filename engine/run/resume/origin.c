@@ -1,8 +1,8 @@
-#include "engine/run/origin.h"
+#include "engine/run/resume/origin.h"
 
 #include "base/log.h"
 #include "checkpoint/source_weights.h"
-#include "engine/run/differences.h"
+#include "engine/run/resume/differences.h"
 #include "shard/cluster/agreement.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "engine/run/recorded_layout.h"
+#include "engine/run/resume/recorded_layout.h"
 
 #include "base/auto.h"
 #include "shard/parallel/stages.h"

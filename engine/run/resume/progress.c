@@ -1,4 +1,4 @@
-#include "engine/run/progress.h"
+#include "engine/run/resume/progress.h"
 
 #include <float.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "engine/run/differences.h"
+#include "engine/run/resume/differences.h"
 
 #include "base/numbers.h"
 #include "models/config/config_json.h"

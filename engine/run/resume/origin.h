@@ -2,8 +2,8 @@
 #pragma once
 
 #include "checkpoint/source.h"
-#include "engine/run/progress.h"
-#include "engine/run/resume.h"
+#include "engine/run/resume/progress.h"
+#include "engine/run/resume/resume.h"
 
 typedef struct {
     const char *name;

@@ -116,6 +116,14 @@ def grid_case(job, tmp_path_factory):
     return functools.cache(lambda name: Case(name, job, tmp_path_factory.mktemp("grid")))
 
 
+@pytest.fixture(scope="module")
+def family_named(job, tmp_path_factory):
+    """From the name of a model in test_families.py to its Family."""
+    from test_families import Family
+
+    return functools.cache(lambda name: Family(name, job, tmp_path_factory.mktemp("family")))
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     from buckets import running_server

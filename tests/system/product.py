@@ -171,6 +171,16 @@ def assert_follows(got, wanted, tolerance=1e-4):
         np.testing.assert_allclose(got.column(key), wanted.column(key), tolerance, err_msg=key)
 
 
+def assert_keeps_to_the_plan(run, axis):
+    """In memory and in every step's traffic, of which `axis` has some. The experts' rows are left
+    out, since they go where the routers send them."""
+    plan = report("plan", **run.options)
+    assert plan["bytes_sent"][axis] > 0
+    for name in plan["bytes_sent"].keys() - {"expert"}:
+        assert set(run.column(f"{name}_bytes")) == {plan["bytes_sent"][name]}, name
+    assert set(run.column("device_bytes")) == {plan["device_bytes"]}
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):

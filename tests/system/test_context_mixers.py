@@ -1,11 +1,11 @@
-"""Context ranks divide any count of heads among them, and train as transformers does on one rank."""
+"""Context ranks divide any count of heads among them, and train as transformers does."""
 
 import pytest
 from bounds import assert_follows_in_bf16
 from peft_reference import assert_same_logits
-from product import assert_follows, assert_identical
+from product import assert_follows, assert_identical, assert_keeps_to_the_plan
 from simulated import Watched, planted
-from test_context_parallel import assert_keeps_to_the_plan, mesh
+from test_context_parallel import mesh
 from test_families import Family
 
 NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -17,8 +17,8 @@ SHARES = {
     "2 1 2 1 2 1": mesh(6),
     "2 1 of each tensor rank's": mesh(2, tensor=3, micro_batch=2),
 }
-# Of 4 query heads, and of the delta rule's 8 value heads and 4 key heads. The gradients' buffers are
-# used again by each micro-batch, and hold something else before it.
+# Of 4 query heads, and of the delta rule's 8 value heads and 4 key heads. The gradients' buffers
+# are used again by each micro-batch, and hold something else before it.
 SPARE_RANKS = {
     "2 2 0, or 3 3 2": mesh(3, micro_batch=2, recompute="selective"),
     "1 1 0, or 2 2 0": mesh(3, tensor=2, micro_batch=2, recompute="full"),
@@ -38,7 +38,7 @@ def dropping(job, tmp_path_factory):
 def test_nine_heads_keep_their_kv_heads_and_their_dropout_masks(dropping, shares):
     run = dropping.train(**SHARES[shares])
     assert_follows(run, dropping.wanted)
-    assert_keeps_to_the_plan(run)
+    assert_keeps_to_the_plan(run, "context")
 
 
 @pytest.mark.sanitize
@@ -50,7 +50,7 @@ def test_a_rank_adds_nothing_to_the_weights_of_heads_that_it_lacks(grid_case, na
     run = case.run(**SPARE_RANKS[shares]).train()
     assert_follows(run, case.wanted)
     assert_same_logits(case.load(case.export(run)), case.wanted.model)
-    assert_keeps_to_the_plan(run)
+    assert_keeps_to_the_plan(run, "context")
 
 
 @pytest.mark.simulator
@@ -65,7 +65,9 @@ def test_gpus_with_uneven_heads_follow_one_rank(grid_case, name):
 @pytest.mark.simulator
 @pytest.mark.sampled(1, core=lambda context: False)
 @pytest.mark.parametrize("context", [2, 4])
-def test_each_ranks_heads_take_fused_attention_and_replay_as_graphs(job, new_run, tmp_path, context):
+def test_each_ranks_heads_take_fused_attention_and_replay_as_graphs(
+    job, new_run, tmp_path, context
+):
     family = Family("qwen2", job, tmp_path, **NINE_HEADS)
     short = family.options | {"steps": 3, "global_batch": 1, "seq_len": 12}
     fused = short | {"device": "sim", "precision": "bf16", "attention": "cudnn"} | mesh(context)

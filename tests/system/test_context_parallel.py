@@ -16,10 +16,9 @@ from expert_reference import assert_routes_alike
 from families import GRID
 from model_files import write_json
 from peft_reference import assert_same_logits, with_adapter
-from product import assert_follows, assert_identical, refusal, report
+from product import assert_follows, assert_identical, assert_keeps_to_the_plan, refusal, report
 from simulated import planted
 from test_experts import examples
-from test_families import Family
 
 SIMULATOR = pytest.mark.simulator
 GIB = 2**30
@@ -41,20 +40,6 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def family_named(job, tmp_path_factory):
-    return functools.cache(lambda name: Family(name, job, tmp_path_factory.mktemp("family")))
-
-
-def assert_keeps_to_the_plan(run):
-    """But for the experts' rows, which go where the routers send them."""
-    plan, last = report("plan", **run.options), run.metrics()[-1]
-    planned = {axis: count for axis, count in plan["bytes_sent"].items() if axis != "expert"}
-    assert planned["context"] > 0
-    assert planned == {axis: last.get(f"{axis}_bytes", 0) for axis in planned}
-    assert plan["device_bytes"] == last["device_bytes"]
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=SIMULATOR)])
 @pytest.mark.parametrize("context", [2, 4])
 def test_it_follows_transformers_to_the_same_weights(new_run, bases, context, device):
@@ -74,7 +59,7 @@ def test_windows_positions_and_dropout_hold_on_any_mesh_as_planned(family_named,
     family = family_named(name)
     run = family.train(**LAYOUTS[layout])
     assert_follows(run, family.wanted)
-    assert_keeps_to_the_plan(run)
+    assert_keeps_to_the_plan(run, "context")
 
 
 CORE_FAMILIES = [("gemma4_text with layer inputs", "tensor"), ("qwen3_5_moe_text", "4")]
@@ -88,7 +73,7 @@ def test_every_family_and_its_export_match_transformers(grid_case, name, layout)
     run = case.run(**LAYOUTS[layout]).train()
     assert_follows(run, case.wanted)
     assert_same_logits(case.load(case.export(run)), case.wanted.model)
-    assert_keeps_to_the_plan(run)
+    assert_keeps_to_the_plan(run, "context")
 
 
 @pytest.mark.sanitize
@@ -144,7 +129,7 @@ def test_ranks_with_only_prompt_or_padding_keep_the_loss_and_the_balance_term(
     )
     run = case.run(data=data, packing="off", **layout).train()
     assert_routes_alike(run, wanted)
-    assert_keeps_to_the_plan(run)
+    assert_keeps_to_the_plan(run, "context")
 
 
 @pytest.mark.sampled(1, core=lambda name, layout: (name, layout) == ("llama", "4"))

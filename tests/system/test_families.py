@@ -89,11 +89,6 @@ class Family:
         return self.train(recompute="none")
 
 
-@pytest.fixture(scope="module")
-def family_named(job, tmp_path_factory):
-    return functools.cache(lambda name: Family(name, job, tmp_path_factory.mktemp("family")))
-
-
 @pytest.fixture
 def family(family_named, request):
     return family_named(request.param)

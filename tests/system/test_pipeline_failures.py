@@ -6,13 +6,13 @@ import signal
 import pytest
 import reference
 from product import Fault, assert_identical, children, errors, wait_for
+from test_pipeline import DEVICES
 
 HOST = os.uname().nodename
 THREE_STAGES = {"pipeline_parallel": 3}
 TWO_CHUNKS = {"pipeline_parallel": 2, "pipeline_chunks": 2}
 # Opening a file takes some dozens of calls and a row takes one, so these are far from either end.
 MICRO_BATCHES, READ_IN_STEP_2, READ_IN_EVALUATION = 80, 150, 100
-DEVICES = ["cpu", pytest.param("sim", marks=pytest.mark.simulator)]
 
 
 @pytest.fixture(scope="module")

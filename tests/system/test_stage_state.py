@@ -5,17 +5,14 @@ import functools
 import pytest
 import reference
 import test_new_tokens as new_tokens
-from product import Run, assert_follows, assert_identical, report
+from product import Run, assert_follows, assert_identical, assert_keeps_to_the_plan, report
 from simulated import planted
+from test_pipeline import mesh
 
 SHORT = {"steps": 2, "warmup_steps": 1, "seq_len": 8, "eps": 1e-6, "micro_batch": 1}
 LARGE = {"model": "llama3-8b", "seq_len": 4096, "global_batch": 64, "micro_batch": 1}
 LARGE |= {"device": "cpu", "device_memory": "1000GiB", "recompute": "none"}
 RESHARDS = {"reshard_after_forward": "on"}
-
-
-def mesh(ranks, stages, **more):
-    return {"nproc": ranks, "pipeline_parallel": stages} | more
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +26,6 @@ def deep(job, tmp_path_factory):
 @pytest.fixture(scope="module")
 def wanted(deep):
     return reference.train(deep)
-
-
-def assert_takes_and_sends_what_was_planned(run):
-    plan = report("plan", **run.options)
-    assert plan["bytes_sent"]["pipeline"] > 0
-    for axis, count in plan["bytes_sent"].items():
-        assert set(run.column(f"{axis}_bytes")) == {count}, axis
-    assert set(run.column("device_bytes")) == {plan["device_bytes"]}
 
 
 LAYOUTS = [
@@ -56,7 +45,7 @@ LAYOUTS = [
 def test_a_run_takes_and_sends_what_was_planned(deep, wanted, tmp_path, layout):
     run = Run(tmp_path, **deep | layout).train()
     assert_follows(run, wanted)
-    assert_takes_and_sends_what_was_planned(run)
+    assert_keeps_to_the_plan(run, "pipeline")
 
 
 @pytest.mark.sampled(1, core=lambda flags: False)
@@ -72,7 +61,7 @@ def test_a_run_takes_and_sends_what_was_planned(deep, wanted, tmp_path, layout):
     ids=str,
 )
 def test_the_plan_holds_for_long_steps_narrow_gradients_and_frozen_weights(deep, tmp_path, flags):
-    assert_takes_and_sends_what_was_planned(Run(tmp_path, **deep | mesh(4, 2) | flags).train())
+    assert_keeps_to_the_plan(Run(tmp_path, **deep | mesh(4, 2) | flags).train(), "pipeline")
 
 
 def test_a_stage_that_gathers_once_sends_the_same_for_any_batch():
@@ -159,7 +148,7 @@ def test_side_inputs_cross_stages_with_nothing_to_train(grid_case, freeze):
     run = functools.partial(grid_case("gemma4_text with layer inputs").run, freeze=freeze)
     staged = run(micro_batch=2, offload="optimizer", **mesh(5, 5)).train()
     assert_follows(staged, run().train())
-    assert_takes_and_sends_what_was_planned(staged)
+    assert_keeps_to_the_plan(staged, "pipeline")
 
 
 @pytest.mark.sampled(1, core=lambda lora_rank: lora_rank)

@@ -276,8 +276,8 @@ const Option option_table[] = {
     {.name = "tensor-parallel", .group = "Mesh", .commands = MESH, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(tensor_parallel), .form = "auto|N", .fallback = "1",
      .min = 1, .max = MAX_RANKS,
-     .help = "Split each layer over N ranks. Here and in the next four, auto takes the count "
-             "that is fastest by the planner's estimate."},
+     .help = "Split each layer over N ranks. For this flag and the next four, auto takes the "
+             "count that is fastest by the planner's estimate."},
     {.name = "context-parallel", .group = "Mesh", .commands = MESH, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(context_parallel), .form = "auto|N", .fallback = "1",
      .min = 1, .max = MAX_RANKS,

@@ -16,7 +16,8 @@ typedef struct {
     Run *run;
     int64_t first_step; /* of this launch */
     double last_save;
-    /* Carried, and not yet acted on. A rank may set the last two, which is to vote for them. */
+    /* Votes that have passed and are not yet acted on. A rank votes for a stop (a StopReason) or a
+     * save by setting it. */
     int64_t signal, stop, save;
     int64_t ended; /* the last step that is known to have ended on every rank */
     StopVote in_step;
@@ -27,5 +28,5 @@ Votes votes_open(Run *run);
 Status votes_count(Votes *votes);
 /* The vote before a micro-batch of the next step. */
 Status votes_before_micro_batch(Votes *votes, int64_t micro_batch);
-/* Once a step that they stopped has queued all that it will. */
+/* Ends the voting of a step that a signal has stopped, once its remaining actions are queued. */
 Status votes_after_stop(Votes *votes);

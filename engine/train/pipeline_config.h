@@ -1,4 +1,4 @@
-/* The pipeline that a trainer's configuration comes to. None of it needs a Trainer. */
+/* The stages, order and traffic that follow from a trainer's configuration, without a Trainer. */
 #pragma once
 
 #include "engine/train/config.h"

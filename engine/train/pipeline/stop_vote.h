@@ -24,8 +24,7 @@ StopVote stop_vote_begin(Control *control, const char *tag, const Pipeline *pipe
                          int64_t micro_batches);
 /* Every rank calls it before its first action of each micro-batch, until it gives a signal. */
 Status stop_vote_take(StopVote *vote, int64_t micro_batch, int64_t *signal);
-/* After a stop, once the rest of the actions are queued: takes the messages that are on their way.
- */
+/* After a stop, once the remaining actions are queued: takes the ballots still on their way. */
 Status stop_vote_end(StopVote *vote);
 
 /* How many more micro-batches' time a stop may take than it does without a pipeline. */

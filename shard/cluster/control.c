@@ -77,22 +77,6 @@ void control_send(Control *control, int to, const char *tag, const void *data, i
     pthread_mutex_unlock(&control->mutex);
 }
 
-static Letter *unlink_letter(Control *control, Letter **link) {
-    Letter *letter = *link;
-    *link = letter->next;
-    if (!letter->next)
-        control->last_letter = link;
-    return letter;
-}
-
-static Letter *take_letter(Control *control, int from, const char *tag) {
-    for (Letter **link = &control->letters; *link; link = &(*link)->next)
-        if ((from == ANY_RANK || (*link)->header.from == from) &&
-            strcmp((*link)->header.tag, tag) == 0)
-            return unlink_letter(control, link);
-    return NULL;
-}
-
 static void await_verdict(Control *control, Status status, const char *tag) {
     Failure own = {0};
     failure_keep(&own, status);
@@ -115,7 +99,7 @@ Status control_receive(Control *control, int from, const char *tag, void **data,
     pthread_mutex_lock(&control->mutex);
     Wait wait = {control->waits, from, tag};
     control->waits = &wait;
-    while (!(letter = take_letter(control, from, tag)) && control->verdict.status == OK)
+    while (!(letter = control_thread_take(control, from, tag)) && control->verdict.status == OK)
         if (!clock_wait(&control->changed, &control->mutex, deadline))
             await_verdict(control,
                           fail(ERROR_TIMEOUT, "the ranks did not agree on '%s' in %g s", tag,
@@ -137,15 +121,7 @@ Status control_receive(Control *control, int from, const char *tag, void **data,
 
 void control_discard(Control *control, const char *prefix) {
     pthread_mutex_lock(&control->mutex);
-    for (Letter **link = &control->letters; *link;) {
-        if (strncmp((*link)->header.tag, prefix, strlen(prefix)) != 0) {
-            link = &(*link)->next;
-            continue;
-        }
-        Letter *letter = unlink_letter(control, link);
-        free(letter->body);
-        free(letter);
-    }
+    control_thread_discard(control, prefix);
     pthread_mutex_unlock(&control->mutex);
 }
 

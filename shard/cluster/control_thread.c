@@ -44,9 +44,39 @@ void control_thread_route(ControlThread *thread, Header header, const void *body
     *letter = (Letter){.header = header, .body = NEW(char, header.bytes + 1)};
     if (header.bytes > 0)
         memcpy(letter->body, body, (size_t)header.bytes);
-    *thread->last_letter = letter;
-    thread->last_letter = &letter->next;
+    Letter **end = &thread->letters[header.from];
+    while (*end)
+        end = &(*end)->next;
+    *end = letter;
     pthread_cond_broadcast(&thread->changed);
+}
+
+static Letter *unlink_letter(Letter **link) {
+    Letter *letter = *link;
+    *link = letter->next;
+    return letter;
+}
+
+Letter *control_thread_take(ControlThread *thread, int from, const char *tag) {
+    int end = from == ANY_RANK ? thread->membership.size : from + 1;
+    for (int sender = from == ANY_RANK ? 0 : from; sender < end; sender++)
+        for (Letter **link = &thread->letters[sender]; *link; link = &(*link)->next)
+            if (strcmp((*link)->header.tag, tag) == 0)
+                return unlink_letter(link);
+    return NULL;
+}
+
+void control_thread_discard(ControlThread *thread, const char *prefix) {
+    for (int sender = 0; sender < thread->membership.size; sender++)
+        for (Letter **link = &thread->letters[sender]; *link;) {
+            if (strncmp((*link)->header.tag, prefix, strlen(prefix)) != 0) {
+                link = &(*link)->next;
+                continue;
+            }
+            Letter *letter = unlink_letter(link);
+            free(letter->body);
+            free(letter);
+        }
 }
 
 static Header failure_header(int kind, Status status) {
@@ -155,6 +185,10 @@ Status control_thread_announce(ControlThread *thread) {
     return failure_raise(&thread->verdict);
 }
 
+static bool is_rank(const ControlThread *thread, int rank) {
+    return rank >= 0 && rank < thread->membership.size;
+}
+
 static void handle(ControlThread *thread, int index, const Header *header, const char *body) {
     Peer *peer = &thread->peers[index];
     peer->heard = clock_now();
@@ -167,7 +201,8 @@ static void handle(ControlThread *thread, int index, const Header *header, const
     if (header->kind == MESSAGE_REPORT || header->kind == MESSAGE_VERDICT)
         error_set("%.*s", (int)header->bytes, body);
 
-    if (header->kind == MESSAGE_DATA && header->to >= 0 && header->to < thread->membership.size)
+    if (header->kind == MESSAGE_DATA && is_rank(thread, header->from) &&
+        is_rank(thread, header->to))
         control_thread_route(thread, *header, body);
     else if (header->kind == MESSAGE_REPORT)
         control_thread_report(thread, index, status, header->tag);
@@ -296,7 +331,7 @@ Status control_thread_start(const Membership *membership, const Contact *contact
     *thread = (ControlThread){.membership = *membership,
                               .timeout = timeout,
                               .peer_count = membership->rank == 0 ? membership->size : 1,
-                              .last_letter = &thread->letters,
+                              .letters = NEW(Letter *, membership->size),
                               .activity.operation = "start-up",
                               .wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
     pthread_mutex_init(&thread->mutex, NULL);
@@ -324,10 +359,8 @@ void control_thread_stop(ControlThread *thread) {
     wake(thread);
     if (thread->running)
         pthread_join(thread->handle, NULL);
-    for (Letter *letter; (letter = thread->letters); free(letter)) {
-        thread->letters = letter->next;
-        free(letter->body);
-    }
+    control_thread_discard(thread, "");
+    free(thread->letters);
     double deadline = clock_now() + 0.5;
     for (int i = 0; i < thread->peer_count; i++)
         wire_close(&thread->peers[i].wire, deadline);

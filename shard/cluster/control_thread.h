@@ -44,7 +44,9 @@ typedef struct ControlThread {
 
     Peer *peers; /* by rank on rank 0, where entry 0 has no socket; elsewhere just rank 0 */
     int peer_count;
-    Letter *letters, **last_letter;
+    /* A list for each sender. A pipeline's ballots wait on rank 0 for many micro-batches, and in
+     * one list each vote would take a time that grows with the square of the ranks. */
+    Letter **letters;
     Wait *waits;
     Activity activity;
     double moved;
@@ -73,6 +75,11 @@ void control_thread_stop(ControlThread *thread);
 
 /* Delivers a message here or passes it on towards header.to. */
 void control_thread_route(ControlThread *thread, Header header, const void *body);
+/* The oldest letter that a rank, or ANY_RANK, has sent under `tag`, or NULL. The caller frees it.
+ */
+Letter *control_thread_take(ControlThread *thread, int from, const char *tag);
+/* Drops the letters whose tags begin with `prefix`. */
+void control_thread_discard(ControlThread *thread, const char *prefix);
 /* Brings a failure of `rank`, with the calling thread's message, to rank 0's attention. `tag` is
  * that of the message which did not come, or empty. */
 void control_thread_report(ControlThread *thread, int rank, Status status, const char *tag);

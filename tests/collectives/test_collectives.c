@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "kernels/span.h"
+#include "shard/cluster/agreement.h"
 #include "tests/collectives/rank.h"
 
 /* LARGE is more than a socket holds. Odd sizes leave the messages behind them unaligned. */
@@ -187,6 +188,23 @@ typedef struct {
 #define CASE(body)                                                                                 \
     { #body, body }
 
+/* As a pipeline's do, they wait on rank 0 among letters of other tags. */
+static void ballots_cast_ahead_are_counted_in_order(Rank *rank) {
+    enum { VOTES = 5 };
+    for (int64_t vote = 0; vote < VOTES; vote++) {
+        agree_cast(rank->control, "dropped", &(int64_t){INT64_MAX}, 1);
+        agree_cast(rank->control, "kept", &(int64_t){vote * rank->index}, 1);
+    }
+    CHECK(control_barrier(rank->control, "cast") == OK);
+    for (int64_t vote = 0; vote < VOTES && rank->index == 0; vote++) {
+        int64_t most = 0;
+        if (vote == VOTES / 2)
+            control_discard(rank->control, "drop");
+        CHECK(agree_count(rank->control, "kept", &most, 1) == OK);
+        CHECK(most == vote * (rank->size - 1));
+    }
+}
+
 /* These share a job, since real NCCL takes seconds to start. On the CPU the compute stream is the
  * calling thread and the others are queues, so each runs on both kinds. */
 static void every_byte_arrives(Rank *rank) {
@@ -268,6 +286,7 @@ static void a_peer_that_stalls_between_transfers_is_a_timeout(Rank *rank) {
 int main(int argc, char **argv) {
     static const Case JOBS[] = {
         CASE(every_byte_arrives),
+        CASE(ballots_cast_ahead_are_counted_in_order),
         CASE(a_peer_that_dies_before_any_transfer_is_an_error),
         CASE(a_peer_that_dies_between_transfers_is_an_error),
         CASE(a_peer_that_stalls_before_any_transfer_is_a_timeout),

@@ -104,6 +104,13 @@ def test_a_window_makes_attention_linear_in_the_length():
     assert per_token(65536, 65536) > 1.5 * per_token(16384, 65536)
 
 
+def test_attention_that_cudnn_refuses_takes_the_plain_kernels_time():
+    """At this length two query heads' workspace is 3 GiB, and four heads' passes the limit."""
+    flags = {"seq_len": 2**20, "global_batch": 1}
+    two, four = (ranks * compute(ranks=ranks, context_parallel=ranks, **flags) for ranks in (16, 8))
+    assert four / two == pytest.approx(30, rel=0.05)
+
+
 def test_few_tokens_and_thin_slices_are_less_efficient():
     rates = [compute(seq_len=256, global_batch=64, micro_batch=size) for size in (1, 4, 64)]
     assert rates[0] > 1.2 * rates[1] > 1.2 * rates[2]

@@ -1,5 +1,10 @@
 #include "engine/plan/time/prices.h"
 
+#include "kernels/cuda_sizing/attention_workspace.h"
+
+/* Of a GPU's plain attention kernel beside cuDNN's, by calculation. */
+static const double PLAIN_ATTENTION_SLOWDOWN = 30;
+
 Load matmul_load(DType dtype, double m, double n, double k, double c_bytes) {
     return (Load){2 * m * n * k, (m + n) * k * (double)dtype_size(dtype) + m * n * c_bytes};
 }
@@ -29,9 +34,18 @@ double price_matmul(const Prices *prices, Load load) {
            load.bytes / hardware->memory.operands;
 }
 
+/* Whether no GPU's cuDNN takes it. At great lengths that depends on the heads that the mesh leaves
+ * a rank. In fp32 it never does, which that type's rate stands for. */
+static bool falls_back(const Prices *prices, const AttentionShape *shape) {
+    return !prices->hardware->is_cpu && shape->dtype == DTYPE_BF16 &&
+           fused_attention_workspace(shape, false, &(int64_t){0}) != OK;
+}
+
 double price_attention(const Prices *prices, const AttentionShape *shape) {
     const Hardware *hardware = prices->hardware;
     double rate = hardware->attention_flops * matmul_rate(prices) / hardware->matmul_flops;
+    if (falls_back(prices, shape))
+        rate /= PLAIN_ATTENTION_SLOWDOWN;
     return hardware->operation_seconds + attention_flops(shape, hardware->attention_keys) / rate;
 }
 

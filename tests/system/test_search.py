@@ -56,6 +56,7 @@ def test_the_estimate_adds_up_and_gives_the_runs_duration():
     text = tessera("plan", steps=1000, **size).stdout
     for words in ("an estimate", "compute", "exposed traffic", "bubble", "tokens/s", "MFU", "run"):
         assert words in text
+    assert "--search" in text
 
 
 def test_a_gpus_name_sets_the_limits_of_memory_and_flags_overrule_them():

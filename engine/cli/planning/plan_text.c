@@ -130,6 +130,15 @@ static void print_command(const PlanReport *report) {
     printf(":\n%s\n", report->command);
 }
 
+static void explain_order(const MeshTable *table) {
+    for (int row = 1; row < table->count; row++)
+        if (table->rows[row].time.seconds < table->rows[0].time.seconds) {
+            printf("near-ties go to the layout that is simpler, offloads less or has more memory "
+                   "to spare\n");
+            return;
+        }
+}
+
 void plan_report_print_text(const PlanReport *report) {
     print_job(report);
     print_flags(&report->plan.config);
@@ -138,6 +147,10 @@ void plan_report_print_text(const PlanReport *report) {
     print_traffic(&report->plan);
     print_estimate(report);
     mesh_columns_print(&report->table);
-    if (report->command)
+    if (report->command) {
+        explain_order(&report->table);
         print_command(report);
+    } else if (!report->options->search && report->plan.config.ranks > 1) {
+        printf("\n--search ranks pipelines, context parallelism and offloading too\n");
+    }
 }

@@ -15,6 +15,7 @@
 #include "models/config/config_json.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/host_share.h"
+#include "shard/cluster/signals.h"
 
 static Status find_cuda(const Backend **backend) {
     TRY(backend_find("cuda", backend));
@@ -130,6 +131,7 @@ Status job_start(const JobSettings *settings, Job *job) {
                              : launch_local_ranks(nproc, launch));
     launch->mark = launch_mark(settings->command, settings->folder, settings->flags);
     TRY(control_open(launch, settings->device.timeout, &job->control));
+    signals_hand_over(); /* to the control thread */
     job->self = control_membership(job->control);
     if (settings->nproc > 1 && nproc != settings->nproc)
         log_info("the launcher has decided the ranks, so --config's nproc %d is not used",
@@ -193,6 +195,7 @@ void job_close(Job *job) {
     if (job->control)
         control_attach(job->control, NULL);
     device_close(job->device);
+    signals_take_back();
     control_close(job->control);
 }
 

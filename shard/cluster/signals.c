@@ -64,6 +64,21 @@ void signals_catch(void) {
             sigaction(stop_signals[i].number, &action, NULL);
 }
 
+static void change_mask(int how) {
+    sigset_t set;
+    sigemptyset(&set);
+    signals_add_to(&set);
+    pthread_sigmask(how, &set, NULL);
+}
+
+void signals_hand_over(void) {
+    change_mask(SIG_BLOCK);
+}
+
+void signals_take_back(void) {
+    change_mask(SIG_UNBLOCK);
+}
+
 void signals_enter(SignalStage stage) {
     current_stage = stage;
 }

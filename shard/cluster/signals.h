@@ -15,6 +15,11 @@ typedef enum {
 
 /* From here on the stage is STAGE_ALONE. */
 void signals_catch(void);
+/* Leaves the signals to threads that exist already: neither the caller nor those that it starts
+ * later take one. oneDNN's fp32 matmul for AVX2 moves its stack pointer into a buffer on the heap,
+ * which a handler's frame would overrun. */
+void signals_hand_over(void);
+void signals_take_back(void);
 void signals_enter(SignalStage stage);
 /* Once clock_now() has passed `time`, it is as if a signal had come. A later call moves an alarm
  * that has not yet been noticed. */

@@ -28,9 +28,13 @@ def meeting(ranks):
     return {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
 
+def has_all_signals(task, field):
+    mask = re.search(rf"{field}:\s*(\w+)", Path(f"/proc/{task}/status").read_text())[1]
+    return all(int(mask, 16) >> (number - 1) & 1 for number in SIGNALS)
+
+
 def catches_signals(pid):
-    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
-    return all(int(caught, 16) >> (number - 1) & 1 for number in SIGNALS)
+    return has_all_signals(pid, "SigCgt")
 
 
 @pytest.mark.parametrize("number", SIGNALS, ids=lambda number: number.name)
@@ -125,3 +129,17 @@ def test_under_nohup_a_hangup_is_ignored(new_run, group, nproc):
     (run.folder / "stop").touch()
     assert group.statuses() == [0]
     assert run.status()["state"] == "stopped"
+
+
+def test_no_handler_runs_on_a_thread_that_multiplies(new_run, group):
+    """In fp32, oneDNN's stack may then be a buffer on the heap, with no room for a handler."""
+    run = new_run(precision="fp32", threads=2, **ENDLESS)
+    job = group.start(run.command())
+    wait_for(run.metrics)
+    threads = [int(name) for name in os.listdir(f"/proc/{job.pid}/task")]
+    (taker,) = [thread for thread in threads if not has_all_signals(thread, "SigBlk")]
+    assert taker != job.pid
+    for _ in range(300):
+        job.send_signal(signal.SIGTERM)
+    assert group.statuses() == [75]
+    assert run.steps() == [len(run.metrics())]

@@ -10,6 +10,7 @@ typedef enum {
     KNOWN_MESH_FLOOR,
     KNOWN_NOTHING,
     KNOWN_TIME_FLOOR,
+    KNOWN_PASSES, /* their memory, and a closer floor for the time */
     KNOWN_TIME,
     KNOWN_FIRST_RANK, /* all of rank 0's memory */
     KNOWN_ALL,

@@ -105,11 +105,23 @@ static void bound_time(Search *search, Candidate candidate) {
     enqueue(search, candidate, KNOWN_TIME_FLOOR, (Bytes){0});
 }
 
+static void count_passes(Search *search, Candidate candidate) {
+    TrainerConfig config = config_with(search->request, &candidate.strategy);
+    Bytes least;
+    if (!may_fit(search, &config, COUNT_PASSES, &least)) {
+        enqueue_leaner(search, &candidate);
+        return;
+    }
+    candidate.time.seconds =
+        fmax(candidate.time.seconds, time_floor_played(&search->time, &config));
+    enqueue(search, candidate, KNOWN_PASSES, (Bytes){0});
+}
+
 static void estimate_time(Search *search, Candidate candidate) {
     const PlanRequest *request = search->request;
     TrainerConfig config = config_with(request, &candidate.strategy);
     Bytes least;
-    if (may_fit(search, &config, COUNT_PASSES, &least)) {
+    if (may_fit(search, &config, COUNT_NOTHING_MORE, &least)) {
         candidate.time = step_time_estimate(&config, request->node_ranks, request->hardware);
         enqueue(search, candidate, KNOWN_TIME, least);
     }
@@ -173,7 +185,8 @@ int planner_rank(const PlanRequest *request, int wanted, Plan *plans) {
         case KNOWN_MESH: bound_mesh(&search, first); break;
         case KNOWN_MESH_FLOOR: enqueue_micro_batches(&search, first); break;
         case KNOWN_NOTHING: bound_time(&search, first); break;
-        case KNOWN_TIME_FLOOR: estimate_time(&search, first); break;
+        case KNOWN_TIME_FLOOR: count_passes(&search, first); break;
+        case KNOWN_PASSES: estimate_time(&search, first); break;
         case KNOWN_TIME: count_first_rank(&search, first); break;
         case KNOWN_FIRST_RANK: count_all_ranks(&search, first); break;
         case KNOWN_ALL: plans[count++] = search.measured[first.plan]; break;

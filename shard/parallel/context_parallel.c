@@ -30,9 +30,12 @@ static int64_t elements_sent(const ContextExchange *exchange, int ranks, int fro
 }
 
 int64_t context_bytes_sent(const ContextExchange *exchange, int ranks, int rank) {
-    int64_t elements = 0;
-    for (int peer = 0; peer < ranks; peer++)
-        elements += peer == rank ? 0 : elements_sent(exchange, ranks, rank, peer);
+    const HeadColumns *row = exchange->row;
+    int64_t run = context_run_of(exchange->tokens, ranks, rank).count;
+    int64_t own = packed_width(row, context_share(&row->split, rank)),
+            all = packed_width(row, head_split_share(&row->split, 0, ranks));
+    int64_t elements =
+        exchange->direction == TO_HEADS ? run * (all - own) : (exchange->tokens - run) * own;
     return elements * dtype_size(exchange->dtype);
 }
 

@@ -3,7 +3,9 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "engine/train/trainer.h"
+#include "engine/plan/time/stage_time.h"
+#include "engine/plan/time/step_time.h"
+#include "engine/train/pipeline_config.h"
 
 enum { DENSE, EXPERTS, KINDS };
 
@@ -18,7 +20,7 @@ typedef struct {
 } Rate;
 
 typedef struct {
-    Rate gather[KINDS], scatter[KINDS], replicate[KINDS], update[KINDS];
+    Rate gather[KINDS], scatter[KINDS], replicate[KINDS], update[KINDS], offloaded_update[KINDS];
 } Rates;
 
 static const Trained *trained_of(TimeFloor *floor, const TrainerConfig *config) {
@@ -64,7 +66,7 @@ static const Rates *rates_of(TimeFloor *floor, const TrainerConfig *config) {
     double weight = (double)dtype_size(config->dtype),
            gradient = (double)dtype_size(config->gradient_dtype);
     /* An update reads the gradient, and reads and writes one slot of state at least. */
-    double updated = gradient + 2 * (double)dtype_size(config->state_dtype);
+    double slot = (double)dtype_size(config->state_dtype), updated = gradient + 2 * slot;
     for (int kind = 0; kind < KINDS; kind++) {
         Sharding over = kind == EXPERTS ? expert_sharding(&mesh) : DATA_PARALLEL_SHARDING;
         double part = 1 / (double)(kind == EXPERTS ? s->expert : s->tensor);
@@ -73,6 +75,8 @@ static const Rates *rates_of(TimeFloor *floor, const TrainerConfig *config) {
         add_rings(&prices, &mesh, over.reduce, 1, part * gradient, &rates->scatter[kind]);
         add_rings(&prices, &mesh, over.replicate, 2, shard * gradient, &rates->replicate[kind]);
         rates->update[kind].element = shard * updated / prices.hardware->memory.state;
+        rates->offloaded_update[kind].element =
+            fmax(rates->update[kind].element, price_offload(&prices, shard * slot));
     }
     return rates;
 }
@@ -155,26 +159,35 @@ static void add_stage(const Costs *costs, Stage stage, RankFloor *rank) {
     rank->turns += forward + backward;
     rank->first += turn_seconds(prices, work.forward, gather, offload) - forward;
     rank->last += turn_seconds(prices, work.backward, reduce, offload) - backward;
-    rank->update += seconds_at(rates->update, first, end);
+    bool is_offloaded = costs->config->strategy.offload_optimizer;
+    rank->update += seconds_at(is_offloaded ? rates->offloaded_update : rates->update, first, end);
     rank->longest_backward = fmax(rank->longest_backward, backward);
+}
+
+static RankFloor rank_floor(const Costs *costs, const Stages *stages, int rank) {
+    RankFloor own = {0};
+    for (int chunk = 0; chunk < stages->chunks; chunk++)
+        add_stage(costs, stages_at(stages, stages_index(stages, rank, chunk)), &own);
+    return own;
+}
+
+static Costs costs_of(TimeFloor *floor, const TrainerConfig *config) {
+    return (Costs){config, unit_costs_prices(floor->costs, config),
+                   unit_costs_of_row(floor->costs, config), trained_of(floor, config),
+                   rates_of(floor, config)};
 }
 
 /* Two paths bound a step. On one, a rank takes every micro-batch through its own stages; the first
  * must come to it, and after the last it reduces while that goes back. On the other, the first
  * micro-batch goes all the way round, and the rest follow it through the slowest backward pass. */
 double time_floor(TimeFloor *floor, const TrainerConfig *config) {
-    Costs costs = {config, unit_costs_prices(floor->costs, config),
-                   unit_costs_of_row(floor->costs, config), trained_of(floor, config),
-                   rates_of(floor, config)};
+    Costs costs = costs_of(floor, config);
     const Stages *stages = unit_costs_stages(floor->costs, config);
-    double micro_batches = (double)divide_up(config->global_batch, config->strategy.micro_batch *
-                                                                       trainer_data_ranks(config));
+    double micro_batches = (double)step_time_micro_batches(config);
     bool ends_on_rank_0 = costs.row->before[stages->first_unit[1]].backward > 0;
     double busiest = 0, round_trip = 0, slowest = 0, update = 0;
     for (int rank = 0; rank < stages->ranks; rank++) {
-        RankFloor own = {0};
-        for (int chunk = 0; chunk < stages->chunks; chunk++)
-            add_stage(&costs, stages_at(stages, stages_index(stages, rank, chunk)), &own);
+        RankFloor own = rank_floor(&costs, stages, rank);
         Work before = work_between(&costs, 0, stages->first_unit[rank]);
         busiest = fmax(busiest, before.forward + own.first + micro_batches * own.turns +
                                     fmax(own.last, before.backward));
@@ -185,6 +198,41 @@ double time_floor(TimeFloor *floor, const TrainerConfig *config) {
     return fmax(busiest, round_trip + (micro_batches - 1) * slowest) + update;
 }
 
+/* When each rank ends, if the stages had only their units' own work. */
+static const double *played_ends(TimeFloor *floor, const Costs *costs, const Stages *stages) {
+    const TrainerConfig *config = costs->config;
+    const Strategy *s = &config->strategy;
+    MemoKey key = {
+        {s->tensor, s->context, s->expert, s->pipeline, s->chunks, s->micro_batch, s->recompute}};
+    double *ends = memo_find(&floor->ends, key);
+    if (ends)
+        return ends;
+    StageTime *times = NEW(StageTime, stages_count(stages));
+    for (int i = 0; i < stages_count(stages); i++) {
+        Work work = work_between(costs, stages->first_unit[i], stages->first_unit[i + 1]);
+        times[i].first_forward.compute = times[i].actions[DIRECTION_FORWARD].compute = work.forward;
+        times[i].actions[DIRECTION_BACKWARD].compute = work.backward;
+    }
+    Pipeline pipeline = trainer_pipeline(config, stages, step_time_micro_batches(config));
+    ends = memo_add(&floor->ends, key, stages->ranks * (int64_t)sizeof *ends);
+    step_time_play(&pipeline, times, ends);
+    free(times);
+    return ends;
+}
+
+double time_floor_played(TimeFloor *floor, const TrainerConfig *config) {
+    Costs costs = costs_of(floor, config);
+    const Stages *stages = unit_costs_stages(floor->costs, config);
+    const double *ends = played_ends(floor, &costs, stages);
+    double summed = 0, update = 0;
+    for (int rank = 0; rank < stages->ranks; rank++) {
+        RankFloor own = rank_floor(&costs, stages, rank);
+        summed = fmax(summed, ends[rank] + own.last);
+        update = fmax(update, own.update);
+    }
+    return summed + update;
+}
+
 double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
     Work row = unit_costs_of_row(floor->costs, config)->before[config->table->units];
     double rows = (double)divide_up(config->global_batch, trainer_data_ranks(config));
@@ -193,5 +241,6 @@ double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
 
 void time_floor_free(TimeFloor *floor) {
     memo_free(&floor->rates);
+    memo_free(&floor->ends);
     free(floor->trained);
 }

@@ -10,12 +10,15 @@
 /* It starts zeroed but for the first. */
 typedef struct {
     UnitCosts *costs;
-    Memo rates;
+    Memo rates, ends;
     struct Trained *trained;
 } TimeFloor;
 
 /* The strategy must be decided. */
 double time_floor(TimeFloor *floor, const TrainerConfig *config);
+/* Another floor, which is the closer where a pipeline's unequal stages hold each other up. It plays
+ * the lists of actions, once for all ways to shard and offload. */
+double time_floor_played(TimeFloor *floor, const TrainerConfig *config);
 /* For its mesh with any micro-batch up to its own, and as much recomputation or more. */
 double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config);
 void time_floor_free(TimeFloor *floor);

@@ -6,7 +6,7 @@
 #include "engine/train/pipeline/compute_order.h"
 #include "engine/train/trainer.h"
 
-typedef struct {
+typedef struct StageTime {
     Seconds first_forward; /* the step's first, which finds nothing gathered */
     Seconds actions[DIRECTIONS];
     double messages[DIRECTIONS]; /* that those send */

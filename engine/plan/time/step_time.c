@@ -11,7 +11,7 @@
  * the one before, so a step of more than these is extrapolated. */
 enum { SETTLING_ROUNDS = 3, PLAYED_ROUNDS = 8 };
 
-static int64_t micro_batches_of(const TrainerConfig *config) {
+int64_t step_time_micro_batches(const TrainerConfig *config) {
     return divide_up(config->global_batch,
                      config->strategy.micro_batch * trainer_data_ranks(config));
 }
@@ -113,6 +113,13 @@ static StepTime conclude(const Stages *stages, const StageTime *times, const Ran
     return time;
 }
 
+void step_time_play(const Pipeline *pipeline, const StageTime *stages, double *ends) {
+    RankTime *ranks = play_or_extrapolate((Play){.pipeline = *pipeline, .stages = stages});
+    for (int rank = 0; rank < pipeline->ranks; rank++)
+        ends[rank] = ranks[rank].end;
+    free(ranks);
+}
+
 static double norm_seconds(const Prices *prices, int ranks) {
     Mesh world = mesh_at((MeshShape){.size[AXIS_REPLICATE] = ranks}, 0);
     double hops = ranks > 1 ? log2(ranks) / (ranks - 1) : 0; /* so few bytes go by a tree */
@@ -129,7 +136,7 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     Prices prices = {hardware, config->dtype, node_ranks, config->ranks};
     Stages stages = trainer_stages(config);
     StageTime *times = time_stages(config, &prices, &stages);
-    Pipeline pipeline = trainer_pipeline(config, &stages, micro_batches_of(config));
+    Pipeline pipeline = trainer_pipeline(config, &stages, step_time_micro_batches(config));
     RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->contention, NULL});
     StepTime time = conclude(&stages, times, ranks, norm_seconds(&prices, config->ranks));
     free(ranks);

@@ -7,6 +7,7 @@
 
 #include "engine/plan/time/hardware.h"
 #include "engine/train/config.h"
+#include "engine/train/pipeline/compute_order.h"
 
 /* The first three are those of the rank that is busy for longest, and add up to `seconds`. */
 typedef struct {
@@ -21,5 +22,11 @@ typedef struct {
 /* The strategy must be decided, and valid. A host has `node_ranks` ranks. */
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware);
 
+struct StageTime;
+/* Gives the time at which each of a pipeline's ranks ends its last action. */
+void step_time_play(const Pipeline *pipeline, const struct StageTime *stages, double *ends);
+
+/* Of a step at the full batch. */
+int64_t step_time_micro_batches(const TrainerConfig *config);
 /* The arithmetic of a training step that MFU counts. */
 double step_time_flops(const TrainerConfig *config);

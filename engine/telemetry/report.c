@@ -23,8 +23,7 @@ bool cost_applies(Cost cost, const RunFacts *facts) {
 }
 
 static double step_flops(const StepReport *report, const RunFacts *facts) {
-    return (double)report->step_tokens *
-           (facts->flops.fixed + facts->flops.per_position * (double)report->seq_len);
+    return (double)report->step_tokens * token_flops_at(&facts->flops, report->seq_len);
 }
 
 static void add(Values *values, Value value) {

@@ -57,10 +57,18 @@ typedef struct {
     const char *tensorboard_dir, *mllog; /* or NULL */
 } MetricsSettings;
 
-/* Of training on a token: fixed + per_position · the sequence's length. */
+/* Of training on a token. Attention's grow with the sequence's length, in layers without a window
+ * and in those with one. */
 typedef struct {
-    double fixed, per_position;
+    double fixed, per_position, per_position_in_window, window;
 } TokenFlops;
+
+/* A window counts as the length at which full causal attention would see as many keys. */
+static inline double token_flops_at(const TokenFlops *flops, int64_t seq_len) {
+    double length = (double)seq_len, window = flops->window;
+    double windowed = window < length ? window * (2 - window / length) : length;
+    return flops->fixed + flops->per_position * length + flops->per_position_in_window * windowed;
+}
 
 /* What the time model expects of a step at the full batch and length. */
 typedef struct {

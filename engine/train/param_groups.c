@@ -257,8 +257,10 @@ TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConf
     for (int layer = 0; layer < config->layers; layer++) {
         LayerSpec spec = model_layer(config, layer);
         int64_t sizes = spec.attention.head_size + attention_value_size(&spec.attention);
+        TokenFlops *own = &flops[block_unit(layer)];
+        own->window = (double)spec.attention.window;
         if (spec.mixer == MIXER_ATTENTION || spec.mixer == MIXER_LATENT)
-            flops[block_unit(layer)].per_position =
+            *(own->window > 0 ? &own->per_position_in_window : &own->per_position) =
                 (block_unit(layer) >= lowest ? 3 : 1) * (double)(spec.attention.heads * sizes);
     }
     return flops;
@@ -266,10 +268,12 @@ TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConf
 
 TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
                               const TensorTable *table) {
-    TokenFlops *by_unit = param_groups_unit_flops(groups, config, table), flops = {0, 0};
+    TokenFlops *by_unit = param_groups_unit_flops(groups, config, table),
+               flops = {.window = (double)config->window};
     for (int unit = 0; unit < table->units; unit++) {
         flops.fixed += by_unit[unit].fixed;
         flops.per_position += by_unit[unit].per_position;
+        flops.per_position_in_window += by_unit[unit].per_position_in_window;
     }
     free(by_unit);
     return flops;

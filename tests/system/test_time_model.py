@@ -111,6 +111,19 @@ def test_attention_that_cudnn_refuses_takes_the_plain_kernels_time():
     assert four / two == pytest.approx(30, rel=0.05)
 
 
+def test_mfu_counts_only_the_keys_in_a_window():
+    length, window, heads = 1 << 17, 512, 32 * 128
+    shape = ["num_hidden_layers=2", f"max_position_embeddings={length}"]
+    size = {"model": "mistral-7b", "gpu": "h100", "seq_len": length, "device_memory": "999GiB"}
+    plans = [
+        report("plan", model_set=[*shape, f"sliding_window={keys}"], **size)
+        for keys in (length, window)
+    ]
+    whole, windowed = (plan["mfu"] * 989e12 / plan["tokens_per_second"] for plan in plans)
+    unseen = sum(max(query - window, 0) for query in range(1, length + 1)) / length
+    assert whole - windowed == pytest.approx(12 * 2 * heads * unseen, rel=1e-4)
+
+
 def test_few_tokens_and_thin_slices_are_less_efficient():
     rates = [compute(seq_len=256, global_batch=64, micro_batch=size) for size in (1, 4, 64)]
     assert rates[0] > 1.2 * rates[1] > 1.2 * rates[2]

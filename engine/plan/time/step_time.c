@@ -129,7 +129,7 @@ static double norm_seconds(const Prices *prices, int ranks) {
 double step_time_flops(const TrainerConfig *config) {
     TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
     return (double)(config->global_batch * config->seq_len) *
-           (flops.fixed + flops.per_position * (double)config->seq_len);
+           token_flops_at(&flops, config->seq_len);
 }
 
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware) {

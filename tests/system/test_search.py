@@ -242,6 +242,25 @@ def test_the_printed_command_runs_in_a_shell_as_planned(new_run, one_rank, tmp_p
         assert run.column(key) == pytest.approx(one_rank.column(key), 2e-4)
 
 
+def test_the_printed_command_leaves_the_sizes_that_train_fits_to_a_small_set():
+    command = report("plan", model="tiny", ranks=2, search=True, gpu="h100")["command"]
+    assert "--seq-len" not in command
+    assert "--global-batch" not in command
+
+
+def test_the_printed_command_keeps_the_ranks_of_a_host():
+    best = report("plan", model="llama3-8b", ranks=16, nproc=4, gpu="h100", search=True)
+    assert " --nproc 4 " in best["command"]
+
+
+def test_what_only_plan_takes_is_named_before_train_refuses_it(tmp_path):
+    config = tmp_path / "job.yaml"
+    config.write_text("model: tiny\nranks: 2\ngpu: h100\n")
+    log = tessera("plan", config=config, search=True).stderr
+    assert all(f"refuses the line '{name}'" in log for name in ("ranks", "gpu"))
+    assert "`tessera plan` has it" in refusal("train", gpu="h100")
+
+
 AUTO = {f"{axis}_parallel": "auto" for axis in ("tensor", "context", "pipeline", "expert")}
 AUTO |= {"pipeline_chunks": "auto", "nproc": 2}
 

@@ -25,7 +25,9 @@ static Status find_cluster(const Options *options, Cluster *cluster, PlanRequest
                             ? hardware_for_choices(cluster->backend->name, NULL)
                             : hardware_find(option_choice("gpu", options->gpu).text);
     cluster->ranks = (int)(options->ranks == AUTO ? options->nproc : options->ranks);
-    int usual = request->hardware->is_cpu ? cluster->ranks : request->hardware->host_ranks;
+    int64_t usual = request->hardware->is_cpu ? cluster->ranks : request->hardware->host_ranks;
+    if (options->ranks != AUTO && options->nproc > 1)
+        usual = options->nproc;
     request->node_ranks = (int)min64(
         cluster->ranks, options->ranks_per_node == AUTO ? usual : options->ranks_per_node);
     cluster->device = device_settings_at(job.device, 0, host_cores() / request->node_ranks);
@@ -95,6 +97,7 @@ static void choose(const PlanRequest *search, PlanReport *report) {
     }
     report->plan = report->table.rows[0];
     report->command = train_command(report->options, search, &report->plan);
+    train_command_warn_of_config(report->options);
 }
 
 /* Choices go by a nominal CPU, so that they repeat. The figures are for this one. */

@@ -49,6 +49,13 @@ const char *option_value_hint(const Option *option, const char *value) {
     return foreign_value_hint(option->name, value);
 }
 
+static bool is_only_for_plans(const char *name) {
+    for (const Option *entry = option_table; entry < option_table + option_count; entry++)
+        if (entry->commands == COMMAND_PLAN && distance(name, entry->name) == 0)
+            return true;
+    return false;
+}
+
 Status option_find(CommandBit command, const char *name, const Option **option) {
     const Option *nearest = NULL;
     int least = 3 + (strlen(name) > 8);
@@ -61,6 +68,8 @@ Status option_find(CommandBit command, const char *name, const Option **option) 
     if (hint)
         return fail(ERROR_INPUT, "there is no option --%s, which is another trainer's: %s", name,
                     hint);
+    if (least > 0 && is_only_for_plans(name))
+        return fail(ERROR_INPUT, "there is no option --%s here; `tessera plan` has it", name);
     if (!nearest)
         return fail(ERROR_INPUT, "there is no option --%s; --help lists them", name);
     if (least > 0)

@@ -1,6 +1,7 @@
 #include "engine/cli/planning/train_command.h"
 
 #include "base/buffers.h"
+#include "base/log.h"
 #include "engine/plan/layout_flags.h"
 #include "engine/run/job.h"
 
@@ -14,8 +15,7 @@ static void add(Text *command, const char *words) {
 }
 
 static bool is_decided(const char *name) {
-    return layout_flags_include(name) || strcmp(name, "seq-len") == 0 ||
-           strcmp(name, "global-batch") == 0 || strcmp(name, "nproc") == 0;
+    return layout_flags_include(name) || strcmp(name, "nproc") == 0;
 }
 
 static void add_given_flag(Text *command, const char *name, const char *value) {
@@ -29,14 +29,18 @@ static void add_given_flag(Text *command, const char *name, const char *value) {
     add(command, shell_quoted(value).text);
 }
 
+void train_command_warn_of_config(const Options *given) {
+    for (int i = 0; i < option_count; i++)
+        if (given->origins[i] == FROM_CONFIG && !(option_table[i].commands & COMMAND_TRAIN))
+            log_warning("`tessera train` refuses the line '%s' of %s; take it out before you train",
+                        option_table[i].name, given->config);
+}
+
 char *train_command(const Options *given, const PlanRequest *request, const Plan *plan) {
     Text command = {0};
     add(&command, "tessera train");
     for (int i = 0; i < given->typed.count; i += 2)
         add_given_flag(&command, given->typed.items[i], given->typed.items[i + 1]);
-    add(&command, path_format(" --seq-len %lld --global-batch %lld",
-                              (long long)plan->config.seq_len, (long long)plan->config.global_batch)
-                      .text);
     if (train_command_nproc(request) > 1 || given->nproc > 1)
         add(&command, path_format(" --nproc %d", (int)max64(train_command_nproc(request), 1)).text);
     add(&command, " ");

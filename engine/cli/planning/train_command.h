@@ -9,3 +9,5 @@ int train_command_nproc(const PlanRequest *request);
 /* It has the flags that `plan` was given and `train` takes, and then the sizes and the whole
  * layout. The caller frees it. */
 char *train_command(const Options *given, const PlanRequest *request, const Plan *plan);
+/* The command names the same --config, whose lines may be `plan`'s alone. */
+void train_command_warn_of_config(const Options *given);

@@ -44,6 +44,13 @@ static void take_fastest_settings(const PlanRequest *request, TrainerConfig *con
         strategy->offload_activations = strategy->offload_optimizer = false;
 }
 
+/* Whether no other mesh differs from it only in a wider shard group or in fewer chunks. */
+static bool is_leanest_mesh(const PlanRequest *request, const TrainerConfig *config) {
+    const Strategy *given = &request->config.strategy, *mesh = &config->strategy;
+    return (given->shard != AUTO || mesh->shard == trainer_data_ranks(config)) &&
+           (given->chunks != AUTO || mesh->chunks == 1);
+}
+
 Meshes candidates_meshes(const PlanRequest *request) {
     Meshes valid = valid_meshes_list(&request->config), kept = {valid.items, 0};
     bool any_shard = request->is_search || request->config.strategy.shard != AUTO;
@@ -54,7 +61,13 @@ Meshes candidates_meshes(const PlanRequest *request) {
             continue;
         if (request->config.strategy.chunks == AUTO && !has_useful_chunks(&config))
             continue;
+        if (request->is_lean && !is_leanest_mesh(request, &config))
+            continue;
         take_fastest_settings(request, &config);
+        for (Setting setting = 0; request->is_lean && setting < SETTING_OFFLOAD_ACTIVATIONS;
+             setting++)
+            while (candidates_economise(request, setting, &config))
+                continue;
         kept.items[kept.count++] = config.strategy;
     }
     return kept;
@@ -72,7 +85,7 @@ static bool is_useful_size(int64_t rows, int64_t size) {
 }
 
 bool candidates_enlarge(const PlanRequest *request, TrainerConfig *config) {
-    if (request->config.strategy.micro_batch != AUTO)
+    if (request->config.strategy.micro_batch != AUTO || request->is_lean)
         return false;
     Strategy *strategy = &config->strategy;
     int64_t rows = valid_meshes_rows(config);

@@ -185,13 +185,19 @@ static void double_ranks(PlanRequest *request) {
     request->budget.host /= request->budget.host == NO_LIMIT ? 1 : 2;
 }
 
+static Outcome try_any_mesh(const PlanRequest *request, Path *text) {
+    PlanRequest lean = *request;
+    lean.is_lean = true;
+    return try_any_layout(&lean, text);
+}
+
 /* With the flags as they are, if that will do. More ranks alone do not shrink a layer's gathered
  * experts, or a sequence's activations. */
 static Outcome try_ranks(const PlanRequest *request, bool searches, Path *flags) {
     Outcome outcome = try_changes(*request, (Change[MAX_CHANGES]){NO_CHANGE}, flags);
     if (outcome == DOES_NOT_FIT && tensor_table_experts(request->config.table) > 0)
         outcome = try_changes(*request, (Change[MAX_CHANGES]){DIVIDE_EXPERTS}, flags);
-    return outcome != FITS && searches ? try_any_layout(request, flags) : outcome;
+    return outcome != FITS && searches ? try_any_mesh(request, flags) : outcome;
 }
 
 /* Ranks that would be idle are no remedy. */
@@ -203,7 +209,7 @@ static void add_more_ranks(PlanRequest request, bool searches, Names *found) {
         outcome = try_ranks(&request, searches && i < SEARCHED_DOUBLINGS, &flags);
     }
     if (outcome == FITS_WITH_IDLE_RANKS && searches)
-        outcome = try_any_layout(&request, &flags);
+        outcome = try_any_mesh(&request, &flags);
     if (outcome == FITS)
         names_add(found, path_format("%d ranks%s%s", request.config.ranks,
                                      flags.text[0] ? " and " : "", flags.text)

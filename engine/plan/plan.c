@@ -23,10 +23,12 @@ static int stage_stride(const TrainerConfig *config) {
     return config->ranks / (int)config->strategy.pipeline;
 }
 
-void plan_measure(Plan *plan, const Budget *budget) {
+static void measure(Plan *plan, const Budget *budget, bool gives_up) {
     const TrainerConfig *config = &plan->config;
     plan->use = (MemoryUse){0};
-    for (int rank = 0; rank < config->ranks; rank += stage_stride(config)) {
+    plan->fits = true;
+    for (int rank = 0; rank < config->ranks && (plan->fits || !gives_up);
+         rank += stage_stride(config)) {
         Trainer trainer;
         trainer_lay_out(&trainer, config, rank, NULL);
         keep_fuller(&plan->use, &trainer.arena.use);
@@ -34,9 +36,18 @@ void plan_measure(Plan *plan, const Budget *budget) {
         if (rank == 0 && !config->forward_only)
             plan->traffic = trainer_planned_traffic(config, &trainer.model, plan->micro_batches);
         trainer_free(&trainer);
+        plan->fits = budget_holds(budget, memory_use_total(&plan->use, MEMORY_DEVICE),
+                                  memory_use_total(&plan->use, MEMORY_HOST));
     }
-    plan->fits = budget_holds(budget, memory_use_total(&plan->use, MEMORY_DEVICE),
-                              memory_use_total(&plan->use, MEMORY_HOST));
+}
+
+void plan_measure(Plan *plan, const Budget *budget) {
+    measure(plan, budget, false);
+}
+
+bool plan_measure_if_it_fits(Plan *plan, const Budget *budget) {
+    measure(plan, budget, true);
+    return plan->fits;
 }
 
 Status plan_check_backend(const Plan *plan) {

@@ -21,6 +21,9 @@ typedef struct {
     /* Also takes what `train` never makes of AUTO: a shard group of less than a host, and weights
      * that stay gathered without a pipeline. */
     bool is_search;
+    /* Asks only what fits, which is quicker: what is on AUTO saves all the memory that it can,
+     * except by offloading. */
+    bool is_lean;
 } PlanRequest;
 
 /* Offloading is never proposed to a host whose memory is not known. */
@@ -37,6 +40,8 @@ typedef struct {
 
 /* Fills all but the time, by laying the configuration out against a counting arena. */
 void plan_measure(Plan *plan, const Budget *budget);
+/* The same, but it gives up at the first rank that does not fit. */
+bool plan_measure_if_it_fits(Plan *plan, const Budget *budget);
 /* Refuses a plan whose settings the back end is sure to refuse. */
 Status plan_check_backend(const Plan *plan);
 

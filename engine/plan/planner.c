@@ -138,8 +138,7 @@ static void count_first_rank(Search *search, Candidate candidate) {
 static void count_all_ranks(Search *search, Candidate candidate) {
     Plan plan = {.config = config_with(search->request, &candidate.strategy),
                  .time = candidate.time};
-    plan_measure(&plan, &search->request->budget);
-    if (!plan.fits)
+    if (!plan_measure_if_it_fits(&plan, &search->request->budget))
         return;
     candidate.plan = search->measured_count;
     APPEND(search->measured, search->measured_count) = plan;
@@ -164,8 +163,7 @@ static void save_in_background_if_it_fits(const PlanRequest *request, Plan *plan
         return;
     Plan background = *plan;
     background.config.strategy.save_mode = SAVE_ASYNC;
-    plan_measure(&background, &request->budget);
-    if (background.fits)
+    if (plan_measure_if_it_fits(&background, &request->budget))
         *plan = background;
 }
 
@@ -213,27 +211,19 @@ static double excess(const Budget *budget, Bytes bytes) {
                 ratio(bytes.device + bytes.host, budget->total));
 }
 
-/* Whether no other mesh differs from it only in a wider shard group or in fewer chunks. */
-static bool is_leanest_mesh(const PlanRequest *request, const TrainerConfig *config) {
-    const Strategy *given = &request->config.strategy, *mesh = &config->strategy;
-    return (given->shard != AUTO || mesh->shard == trainer_data_ranks(config)) &&
-           (given->chunks != AUTO || mesh->chunks == 1);
-}
-
 static Strategy least_excessive(const PlanRequest *request) {
     MemoryFloor floor = {0};
-    Meshes meshes = candidates_meshes(request);
+    PlanRequest lean = *request;
+    lean.is_lean = true;
+    Meshes meshes = candidates_meshes(&lean);
     Strategy nearest = meshes.items[0];
     double least = INFINITY;
     for (int i = 0; i < meshes.count; i++) {
         TrainerConfig config = config_with(request, &meshes.items[i]);
-        for (Setting setting = 0; is_leanest_mesh(request, &config) && setting < SETTING_COUNT;
+        /* Offloading may only move the trouble to the host, so it is tried without as well. */
+        for (Setting setting = SETTING_OFFLOAD_ACTIVATIONS - 1; setting < SETTING_COUNT;
              setting++) {
-            while (candidates_economise(request, setting, &config))
-                continue;
-            /* Offloading may only move the trouble to the host, so it is tried without as well. */
-            if (setting < SETTING_OFFLOAD_ACTIVATIONS - 1)
-                continue;
+            (void)candidates_economise(request, setting, &config);
             double over = excess(&request->budget, memory_floor(&floor, &config, COUNT_BOTH));
             nearest = over < least ? config.strategy : nearest;
             least = fmin(least, over);

@@ -41,22 +41,26 @@ static const Allowances *allowances_of(const TrainerConfig *config) {
     return strcmp(config->backend->name, "cpu") == 0 ? &cpu_allowances : &cuda_allowances;
 }
 
-static void allow_for_libraries(Trainer *trainer) {
-    const TrainerConfig *config = &trainer->config;
+int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, MemoryKind kind) {
     const Allowances *allowed = allowances_of(config);
     int64_t groups = 0, peers = 0;
     for (Group group = 0; group < GROUP_COUNT; group++) {
-        int size = mesh_group_size(&trainer->mesh, group);
+        int size = mesh_group_size(mesh, group);
         groups += size > 1;
         peers += mesh_group_trades(group) ? min64(size - 1, PEERS_ON_A_HOST) : 0;
     }
+    if (kind == MEMORY_HOST)
+        return allowed->host + config->device.threads * allowed->host_per_thread +
+               groups * allowed->host_per_group;
+    return allowed->device + groups * allowed->device_per_group + peers * allowed->device_per_peer;
+}
+
+static void allow_for_libraries(Trainer *trainer) {
+    const TrainerConfig *config = &trainer->config;
     Arena *arena = &trainer->arena;
-    arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES,
-                allowed->host + config->device.threads * allowed->host_per_thread +
-                    groups * allowed->host_per_group);
-    arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES,
-                allowed->device + groups * allowed->device_per_group +
-                    peers * allowed->device_per_peer);
+    for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++)
+        arena_allow(arena, kind, PURPOSE_LIBRARIES,
+                    trainer_library_bytes(config, &trainer->mesh, kind));
     if (config->device.graphs && config->backend->has_graphs) {
         arena_allow(arena, MEMORY_HOST, PURPOSE_LIBRARIES, GRAPH_HOST_BYTES);
         arena_allow(arena, MEMORY_DEVICE, PURPOSE_LIBRARIES, GRAPH_DEVICE_BYTES);

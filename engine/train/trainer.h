@@ -48,6 +48,8 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
 /* Readies the device, connects the mesh, and checks both. */
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step);
 /* Takes one that is zeroed too. */
+/* What a rank allows at least for the libraries and their communicators. */
+int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, MemoryKind kind);
 void trainer_free(Trainer *trainer);
 
 /* Threads that load or save state. */

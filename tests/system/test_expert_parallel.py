@@ -310,5 +310,5 @@ def test_where_more_ranks_alone_would_not_do_the_remedy_divides_the_experts_too(
     flags = {"model": "deepseek-v3", "device": "cpu", "precision": "bf16", "device_memory": "80GiB"}
     flags["model_set"] = "num_hidden_layers=8"
     message = refusal("plan", ranks=8, **flags)
-    ranks, degree = re.search(r"fit with (\d+) ranks and --expert-parallel (\d+)", message).groups()
-    assert report("plan", ranks=ranks, expert_parallel=degree, **flags)["fits"]
+    ranks, remedy = re.search(r"fit with (\d+) ranks and (.*--expert-parallel.*)", message).groups()
+    assert report("plan", *remedy.split(), ranks=ranks, **flags)["fits"]

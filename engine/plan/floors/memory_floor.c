@@ -53,12 +53,24 @@ static const MemoryUse *use_alone(MemoryFloor *floor, const TrainerConfig *confi
     return use;
 }
 
+static int64_t library_bytes(MemoryFloor *floor, const TrainerConfig *config) {
+    const Strategy *s = &config->strategy;
+    MemoKey key = {{s->tensor, s->context, s->pipeline, s->expert, s->shard}};
+    int64_t *bytes = memo_find(&floor->libraries, key);
+    if (!bytes) {
+        Mesh mesh = mesh_at(trainer_mesh_shape(config), 0);
+        bytes = memo_add(&floor->libraries, key, sizeof *bytes);
+        *bytes = trainer_library_bytes(config, &mesh, MEMORY_DEVICE);
+    }
+    return *bytes;
+}
+
 /* The ranks of one copy of a stage together hold what one rank would hold of it. */
 Bytes memory_floor_of_shards(MemoryFloor *floor, const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
     Bytes whole = bytes_for(use_alone(floor, config), OF_SHARDS);
     int64_t ranks = strategy->tensor * strategy->context * strategy->shard;
-    return (Bytes){whole.device / ranks, whole.host / ranks};
+    return (Bytes){whole.device / ranks + library_bytes(floor, config), whole.host / ranks};
 }
 
 /* Weights that stay gathered are whole on each rank, as are gradients that are reduced once. */
@@ -130,4 +142,5 @@ void memory_floor_free(MemoryFloor *floor) {
     memo_free(&floor->states);
     memo_free(&floor->whole_states);
     memo_free(&floor->pass_counts);
+    memo_free(&floor->libraries);
 }

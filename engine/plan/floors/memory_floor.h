@@ -16,7 +16,7 @@ typedef struct {
 /* It starts zeroed but for the first. */
 typedef struct {
     UnitCosts *costs;
-    Memo passes, states, whole_states, pass_counts;
+    Memo passes, states, whole_states, pass_counts, libraries;
 } MemoryFloor;
 
 /* From the cheapest to the closest. The last is exact. */
@@ -24,7 +24,8 @@ typedef enum { COUNT_NOTHING_MORE, COUNT_PASSES, COUNT_BOTH } Counting;
 
 /* The strategy must be decided. It lays out what `counting` asks for and it does not know yet. */
 Bytes memory_floor(MemoryFloor *floor, const TrainerConfig *config, Counting counting);
-/* For its weights, gradients and optimizer state alone, whatever else the strategy says. */
+/* For its weights, gradients, optimizer state and libraries alone, whatever else the strategy says.
+ */
 Bytes memory_floor_of_shards(MemoryFloor *floor, const TrainerConfig *config);
 /* By the stand-ins alone, which never grow as a setting saves more. */
 int64_t memory_floor_on_device(MemoryFloor *floor, const TrainerConfig *config);

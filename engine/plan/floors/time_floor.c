@@ -20,7 +20,8 @@ typedef struct {
 } Rate;
 
 typedef struct {
-    Rate gather[KINDS], scatter[KINDS], replicate[KINDS], update[KINDS], offloaded_update[KINDS];
+    Rate gather[KINDS], scatter[KINDS], replicate[KINDS];
+    Rate share[KINDS]; /* of an element that a rank updates, rather than seconds */
 } Rates;
 
 static const Trained *trained_of(TimeFloor *floor, const TrainerConfig *config) {
@@ -65,8 +66,6 @@ static const Rates *rates_of(TimeFloor *floor, const TrainerConfig *config) {
     Mesh mesh = mesh_at(trainer_mesh_shape(config), 0);
     double weight = (double)dtype_size(config->dtype),
            gradient = (double)dtype_size(config->gradient_dtype);
-    /* An update reads the gradient, and reads and writes one slot of state at least. */
-    double slot = (double)dtype_size(config->state_dtype), updated = gradient + 2 * slot;
     for (int kind = 0; kind < KINDS; kind++) {
         Sharding over = kind == EXPERTS ? expert_sharding(&mesh) : DATA_PARALLEL_SHARDING;
         double part = 1 / (double)(kind == EXPERTS ? s->expert : s->tensor);
@@ -74,9 +73,7 @@ static const Rates *rates_of(TimeFloor *floor, const TrainerConfig *config) {
         add_rings(&prices, &mesh, over.gather, 1, part * weight, &rates->gather[kind]);
         add_rings(&prices, &mesh, over.reduce, 1, part * gradient, &rates->scatter[kind]);
         add_rings(&prices, &mesh, over.replicate, 2, shard * gradient, &rates->replicate[kind]);
-        rates->update[kind].element = shard * updated / prices.hardware->memory.state;
-        rates->offloaded_update[kind].element =
-            fmax(rates->update[kind].element, price_offload(&prices, shard * slot));
+        rates->share[kind].element = shard;
     }
     return rates;
 }
@@ -160,7 +157,7 @@ static void add_stage(const Costs *costs, Stage stage, RankFloor *rank) {
     rank->first += turn_seconds(prices, work.forward, gather, offload) - forward;
     rank->last += turn_seconds(prices, work.backward, reduce, offload) - backward;
     bool is_offloaded = costs->config->strategy.offload_optimizer;
-    rank->update += seconds_at(is_offloaded ? rates->offloaded_update : rates->update, first, end);
+    rank->update += seconds_at(rates->share, first, end) * costs->row->update[is_offloaded];
     rank->longest_backward = fmax(rank->longest_backward, backward);
 }
 

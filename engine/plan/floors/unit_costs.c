@@ -31,6 +31,15 @@ static int64_t least_kept_bytes(const ShardedModel *model) {
     return least;
 }
 
+static double least_update(const Prices *prices, const ShardedModel *model, bool is_offloaded) {
+    double least = INFINITY;
+    for (int i = 0; i < model->group_count; i++)
+        if (model->groups[i].state.settings.trainable)
+            least =
+                fmin(least, state_time_of_element(prices, &model->groups[i].state, is_offloaded));
+    return isinf(least) ? 0 : least;
+}
+
 const RowCosts *unit_costs_of_row(UnitCosts *costs, const TrainerConfig *config) {
     const Strategy *s = &config->strategy;
     int64_t rows = priced_size(s->micro_batch);
@@ -46,6 +55,8 @@ const RowCosts *unit_costs_of_row(UnitCosts *costs, const TrainerConfig *config)
     Trainer trainer;
     stage_time_lay_out(&trainer, &priced);
     row->kept_bytes = least_kept_bytes(&trainer.model) / rows;
+    for (int offloaded = 0; offloaded < COUNT_OF(row->update); offloaded++)
+        row->update[offloaded] = least_update(&prices, &trainer.model, offloaded);
     for (int unit = 0; unit < units; unit++) {
         UnitTime time = unit_time(&prices, &trainer.model, unit);
         bool is_last_block = unit + 2 == units; /* whose values may still be there */

@@ -13,6 +13,7 @@ typedef struct {
 /* No row takes less. */
 typedef struct {
     int64_t kept_bytes; /* that a block keeps for its backward pass */
+    double update[2];   /* seconds for an element that trains, without offloading and with it */
     Work before[];      /* for each unit and for the end, the sum over all units before it */
 } RowCosts;
 

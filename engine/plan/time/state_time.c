@@ -40,17 +40,25 @@ static void add_reductions(const Prices *prices, const ParamGroup *group, int un
 }
 
 /* An offloaded state comes up and goes down in chunks, both ways at once, beside the updates. */
-static void add_update(const Prices *prices, const ParamGroup *group, int unit, StateTime *time) {
+static Seconds update_seconds(const Prices *prices, const State *state, bool is_offloaded,
+                              double elements, int pieces) {
     const Hardware *hardware = prices->hardware;
+    double compute = 2 * pieces * hardware->operation_seconds +
+                     elements * state_time_update_bytes(state) / hardware->memory.state;
+    double one_way = is_offloaded ? price_offload(prices, elements * slot_bytes(state)) : 0;
+    return (Seconds){compute, price_exposed(prices, one_way, compute) +
+                                  price_exposed(prices, one_way, one_way)};
+}
+
+double state_time_of_element(const Prices *prices, const State *state, bool is_offloaded) {
+    return seconds_total(update_seconds(prices, state, is_offloaded, 1, 0));
+}
+
+static void add_update(const Prices *prices, const ParamGroup *group, int unit, StateTime *time) {
     const Unit *own = &group->layout.units[unit];
-    double count = (double)own->shard_size;
-    double compute = 2 * (own->end_piece - own->first_piece) * hardware->operation_seconds +
-                     count * state_time_update_bytes(&group->state) / hardware->memory.state;
-    double one_way = group->state.settings.offload_optimizer
-                         ? price_offload(prices, count * slot_bytes(&group->state))
-                         : 0;
-    seconds_add(&time->update, (Seconds){compute, price_exposed(prices, one_way, compute) +
-                                                      price_exposed(prices, one_way, one_way)});
+    seconds_add(&time->update,
+                update_seconds(prices, &group->state, group->state.settings.offload_optimizer,
+                               (double)own->shard_size, own->end_piece - own->first_piece));
 }
 
 StateTime state_time(const Prices *prices, const ShardedModel *model, int unit) {

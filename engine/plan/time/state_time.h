@@ -18,3 +18,5 @@ StateTime state_time(const Prices *prices, const ShardedModel *model, int unit);
 
 /* The bytes that the optimizer's step and the gradient's norm read and write for each element. */
 double state_time_update_bytes(const State *state);
+/* The seconds that an element's update takes, without the launches. */
+double state_time_of_element(const Prices *prices, const State *state, bool is_offloaded);

@@ -56,7 +56,8 @@ if(TESSERA_COVERAGE)
   target_link_options(sim_doubles INTERFACE --coverage)
 endif()
 
-add_executable(tessera-sim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/engine/cli/main.c)
+add_executable(tessera-sim EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/engine/cli/main.c host_memory.c)
+target_link_options(tessera-sim PRIVATE LINKER:--wrap=host_memory_limits)
 target_link_libraries(tessera-sim PRIVATE tessera_product tessera_cuda_sim sim_cudnn)
 add_dependencies(tests tessera-sim)
 

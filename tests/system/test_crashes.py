@@ -78,6 +78,8 @@ def test_kills_at_random_moments_lose_nothing(new_run, tmp_path, sample):
             group.start_ranks(run.command(), RANKS)
             if choice.random() < 0.8:  # the others strike during start-up
                 wait_for(lambda group=group: "step " in group.log(0).partition("memory:")[2])
+            if seed == kills[len(kills) // 2]:  # on a busy machine none may have got so far
+                wait_for(run.steps)
             time.sleep(choice.uniform(0, 0.15))
             victims = choice.choice([[0], [1], [0, 1]]) if "layout:" in group.log(0) else [0, 1]
             for rank in victims:

@@ -98,7 +98,8 @@ def test_the_keys_that_we_share_are_obeyed(tmp_path):
     shared = {"model": "tiny", "packing": True, "warmup_steps": 0.0, "tokens": "1M", "seed": 3}
     plan(tmp_path, shared | {"split": [9, 1], "weight_decay": 0.0}, status=0)
     flags = shared | {"packing": "on", "split": "9,1", "weight_decay": 0}
-    assert report("plan", config=tmp_path / "run.yaml") == report("plan", **flags)
+    gpu = {"gpu": "h100"}  # the CPU's times are measured, and so differ from call to call
+    assert report("plan", config=tmp_path / "run.yaml", **gpu) == report("plan", **flags, **gpu)
     plan(tmp_path, shared | {"chat_template": "jinja"}, status=0, chat_template="auto")
 
 

@@ -130,6 +130,7 @@ static Outcome try_changes(PlanRequest request, const Change *changes, Path *tex
             return DOES_NOT_FIT;
         *text = path_format("%s%s%s", text->text, i ? " " : "", flags.text);
     }
+    request.is_lean = request.is_search;
     return outcome_of(&request, &(Plan){0});
 }
 

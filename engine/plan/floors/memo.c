@@ -3,6 +3,7 @@
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/memory.h"
 
@@ -11,20 +12,25 @@ static int compare_keys(const void *one, const void *other) {
     return memcmp(one, other, sizeof(MemoKey));
 }
 
+static uint64_t tree_of(const MemoKey *key) {
+    return XXH3_64bits(key, sizeof *key) % MEMO_TREES;
+}
+
 void *memo_find(const Memo *memo, MemoKey key) {
-    MemoKey **entry = (MemoKey **)tfind(&key, &memo->root, compare_keys);
+    MemoKey **entry = (MemoKey **)tfind(&key, &memo->roots[tree_of(&key)], compare_keys);
     return entry ? *entry + 1 : NULL;
 }
 
 void *memo_add(Memo *memo, MemoKey key, int64_t bytes) {
     MemoKey *entry = memory_zeroed(1, (int64_t)sizeof key + bytes);
     *entry = key;
-    if (!tsearch(entry, &memo->root, compare_keys))
+    if (!tsearch(entry, &memo->roots[tree_of(&key)], compare_keys))
         memory_exhausted();
     return entry + 1;
 }
 
 void memo_free(Memo *memo) {
-    tdestroy(memo->root, free);
-    memo->root = NULL;
+    for (int i = 0; i < MEMO_TREES; i++)
+        tdestroy(memo->roots[i], free);
+    *memo = (Memo){0};
 }

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { MEMO_KEY_COUNTS = 12 };
+enum { MEMO_KEY_COUNTS = 10, MEMO_TREES = 2048 };
 
 /* Counts that are left out are 0. */
 typedef struct {
@@ -12,7 +12,7 @@ typedef struct {
 
 /* It starts zeroed. */
 typedef struct {
-    void *root;
+    void *roots[MEMO_TREES]; /* by the key's hash */
 } Memo;
 
 /* The result for `key`, or NULL. */

@@ -3,7 +3,7 @@
 #include "engine/plan/time/stage_time.h"
 #include "engine/train/pipeline_config.h"
 
-enum { SIZE_STEP = 4 };
+enum { SIZE_STEP = 2 };
 
 Prices unit_costs_prices(const UnitCosts *costs, const TrainerConfig *config) {
     return (Prices){costs->hardware, config->dtype, costs->node_ranks, config->ranks};

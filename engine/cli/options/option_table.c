@@ -430,7 +430,7 @@ const Option option_table[] = {
     {.name = "ranks-per-node", .group = "Plan", .commands = COMMAND_PLAN, .role = ROLE_LAUNCH,
      .type = TYPE_INTEGER, .offset = AT(ranks_per_node), .form = "auto|N", .fallback = "auto",
      .min = 1, .max = MAX_RANKS,
-     .help = "Plan for N ranks on each host. Auto takes --nproc if that is given, or else a "
+     .help = "Plan for N ranks on each host. Auto takes --nproc if that is above 1, or else a "
              "usual host's GPUs, which is mostly 8, and all of them on the CPU."},
     {.name = "gpu", .group = "Plan", .commands = COMMAND_PLAN, .role = ROLE_LAUNCH,
      .type = TYPE_CHOICE, .offset = AT(gpu), .form = "auto|h100|h200|a100|b200|l40s|rtx4090",

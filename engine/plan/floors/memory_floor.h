@@ -2,8 +2,8 @@
  *
  * A rank's memory has two parts. That of its passes does not depend on how the state is sharded or
  * kept, and that of its state does not depend on the micro-batch or on what the passes keep. So one
- * layout's count serves many others. Where neither part has been counted, the state's shards and
- * the activations that blocks keep stand in.
+ * layout's count serves many others. Where neither part has been counted, the state's shards, the
+ * libraries' allowance and the activations that blocks keep stand in.
  */
 #pragma once
 

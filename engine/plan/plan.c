@@ -19,16 +19,12 @@ static void keep_fuller(MemoryUse *fullest, const MemoryUse *use) {
 }
 
 /* The ranks of one stage are alike, and its first is never the smallest. */
-static int stage_stride(const TrainerConfig *config) {
-    return config->ranks / (int)config->strategy.pipeline;
-}
-
 static void measure(Plan *plan, const Budget *budget, bool gives_up) {
     const TrainerConfig *config = &plan->config;
     plan->use = (MemoryUse){0};
     plan->fits = true;
     for (int rank = 0; rank < config->ranks && (plan->fits || !gives_up);
-         rank += stage_stride(config)) {
+         rank += trainer_stage_ranks(config)) {
         Trainer trainer;
         trainer_lay_out(&trainer, config, rank, NULL);
         keep_fuller(&plan->use, &trainer.arena.use);
@@ -53,7 +49,7 @@ bool plan_measure_if_it_fits(Plan *plan, const Budget *budget) {
 Status plan_check_backend(const Plan *plan) {
     const TrainerConfig *config = &plan->config;
     Status status = OK;
-    for (int rank = 0; rank < config->ranks && status == OK; rank += stage_stride(config)) {
+    for (int rank = 0; rank < config->ranks && status == OK; rank += trainer_stage_ranks(config)) {
         Trainer trainer;
         trainer_lay_out(&trainer, config, rank, NULL);
         status = sharded_model_check(&trainer.model, config->backend, &config->device);

@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "engine/train/pipeline/stop_vote.h"
 #include "shard/cluster/agreement.h"
 #include "shard/cluster/signals.h"
 
@@ -79,11 +78,10 @@ static double time_for_saving(Deadline *deadline, const Trainer *trainer) {
                 deadline->save_seconds > 0 ? 0 : guess_saving(deadline, &trainer->config));
 }
 
-void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained) {
+void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained, int64_t stop_delay) {
     if (deadline->end <= 0)
         return;
-    double micro_batches =
-        MICRO_BATCHES_TO_STOP + (double)stop_vote_delay(&trainer->actions.pipeline);
+    double micro_batches = MICRO_BATCHES_TO_STOP + (double)stop_delay;
     signals_set_alarm(deadline->end - slack(deadline) -
                       (trained ? time_for_saving(deadline, trainer) : 0) -
                       micro_batches * deadline->micro_batch_seconds);

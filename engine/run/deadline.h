@@ -21,7 +21,7 @@ typedef struct {
 Status deadline_open(Deadline *deadline, Job *job, bool wanted);
 void deadline_note_step(Deadline *deadline, double seconds, int64_t micro_batches);
 /* Moves the alarm to suit what has been measured. Call it before each vote. Until the launch has
- * `trained` a step, there is nothing to leave time to save. */
-void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained);
+ * `trained` a step, there is nothing to leave time to save. `stop_delay` is stop_vote_delay()'s. */
+void deadline_review(Deadline *deadline, const Trainer *trainer, bool trained, int64_t stop_delay);
 /* Whether the end is near and no save has been timed, so that one should be made now. */
 bool deadline_wants_save(const Deadline *deadline, const Trainer *trainer);

@@ -64,8 +64,7 @@ static int64_t bookkeeping_bytes(const Run *run) {
 /* The most of any stage. */
 static int64_t alignment_bytes(const TrainerConfig *planned) {
     int64_t bytes = 0;
-    int stage_ranks = planned->ranks / (int)planned->strategy.pipeline;
-    for (int rank = 0; rank < planned->ranks; rank += stage_ranks) {
+    for (int rank = 0; rank < planned->ranks; rank += trainer_stage_ranks(planned)) {
         Trainer trainer;
         trainer_lay_out(&trainer, planned, rank, NULL);
         bytes = max64(bytes, trainer.arena.alignment_bytes);

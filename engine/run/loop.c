@@ -17,7 +17,6 @@ typedef struct {
     Run *run;
     Votes votes;
     Traffic sent[RESULT_SLOTS], counted;
-    int64_t first_step;
     double last_status;
 } Loop;
 
@@ -72,7 +71,7 @@ static Status report_step(Loop *loop, int64_t step) {
                         &report.stats));
     profile_note_step(&run->profile, step, report.seconds, &report.stats);
     TRY(profile_after_step(&run->profile, step, false));
-    if (step == loop->first_step)
+    if (step == loop->votes.first_step)
         TRY(job_log_free_memory(run->job, step));
     if (!is_first_rank(loop))
         return OK;
@@ -284,13 +283,13 @@ static Status take_step(Loop *loop, bool *stopping) {
     run->progress->step = step;
     if (evaluator_is_due(&run->evaluator, step))
         TRY(evaluate(loop, step));
-    if (step == loop->first_step && run->deadline.applies) /* timed before more are queued */
+    if (step == loop->votes.first_step && run->deadline.applies) /* timed before more are queued */
         TRY(collect(loop, step));
 
     loop->votes.save |= is_multiple(step, config->save.every) ||
                         is_multiple(step, config->save.keep_every) ||
                         is_multiple(step, config->export.every);
-    if (step - loop->first_step + 1 == config->stop.after_steps)
+    if (step - loop->votes.first_step + 1 == config->stop.after_steps)
         loop->votes.stop = STOP_AFTER_STEPS;
     return OK;
 }
@@ -354,7 +353,7 @@ static void announce_end(const Loop *loop, int *exit_status) {
     if (!finished)
         log_info("%s at step %lld of %lld by %s; %s", state, step, steps, reason,
                  !run_saves(run) ? "saving is off" : "the same command carries on");
-    else if (step < loop->first_step)
+    else if (step < loop->votes.first_step)
         log_info("the run has already finished, at step %lld", step);
     else
         log_info(
@@ -365,10 +364,7 @@ static void announce_end(const Loop *loop, int *exit_status) {
 }
 
 Status run_loop(Run *run, int *exit_status) {
-    Loop loop = {.run = run,
-                 .first_step = run->progress->step + 1,
-                 .votes = votes_open(run),
-                 .last_status = clock_now()};
+    Loop loop = {.run = run, .votes = votes_open(run), .last_status = clock_now()};
     Device *device = run->job->device;
     Saver *saver = &run->trainer.saver;
     TRY(before_first_step(&loop));

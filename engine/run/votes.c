@@ -7,7 +7,10 @@
 static const char TAG[] = "the next micro-batch";
 
 Votes votes_open(Run *run) {
-    return (Votes){.run = run, .first_step = run->progress->step + 1, .last_save = clock_now()};
+    return (Votes){.run = run,
+                   .first_step = run->progress->step + 1,
+                   .stop_delay = stop_vote_delay(&run->trainer.actions.pipeline),
+                   .last_save = clock_now()};
 }
 
 static int64_t steps_under_way(const Run *run) {
@@ -28,7 +31,7 @@ static Status check_before_voting(Votes *votes) {
     /* Another rank may be waiting for a collective that this one failed to queue, and never vote.
      */
     TRY(device_check(run->job->device));
-    deadline_review(&run->deadline, &run->trainer, has_trained(votes));
+    deadline_review(&run->deadline, &run->trainer, has_trained(votes), votes->stop_delay);
     return run->job->self->rank == 0 ? run_folder_check(&run->start->folder) : OK;
 }
 

@@ -15,6 +15,7 @@ typedef enum { STOP_NONE, STOP_AFTER_STEPS, STOP_RUNTIME, STOP_REQUESTED } StopR
 typedef struct {
     Run *run;
     int64_t first_step; /* of this launch */
+    int64_t stop_delay; /* in micro-batches */
     double last_save;
     /* Votes that have passed and are not yet acted on. A rank votes for a stop (a StopReason) or a
      * save by setting it. */

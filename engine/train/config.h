@@ -76,3 +76,12 @@ static inline int trainer_data_ranks(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
     return config->ranks / (int)(strategy->tensor * strategy->context * strategy->pipeline);
 }
+
+static inline int trainer_stage_ranks(const TrainerConfig *config) {
+    return config->ranks / (int)config->strategy.pipeline;
+}
+
+/* Of a step of that many sequences. */
+static inline int64_t trainer_micro_batches_of(const TrainerConfig *config, int64_t samples) {
+    return divide_up(samples, config->strategy.micro_batch * trainer_data_ranks(config));
+}

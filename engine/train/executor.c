@@ -119,8 +119,9 @@ Status executor_train(Trainer *trainer, const Step *step, const StepHooks *hooks
 Status executor_evaluate(Trainer *trainer, const Step *step, const StepHooks *hooks,
                          bool *stopped) {
     int64_t count = trainer_micro_batches(trainer, step->size.samples);
+    int64_t round = trainer->evaluation.pipeline.micro_batches;
     *stopped = false;
-    for (int64_t first = 0; first < count && !*stopped; first += trainer->evaluation_round)
+    for (int64_t first = 0; first < count && !*stopped; first += round)
         TRY(execute(trainer, step, &trainer->evaluation, first, hooks, stopped));
     return OK;
 }

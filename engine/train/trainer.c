@@ -175,9 +175,8 @@ static Slots take_orders(Trainer *trainer, const Stages *stages) {
         trainer->actions = take_order(trainer, &training, &slots);
     }
     if (config->forward_only || config->evaluates) {
-        trainer->evaluation_round = (int64_t)EVALUATION_MICRO_BATCHES * stages->ranks;
-        Pipeline round =
-            pipeline_forward_only(stages->ranks, stages->chunks, trainer->evaluation_round);
+        Pipeline round = pipeline_forward_only(stages->ranks, stages->chunks,
+                                               (int64_t)EVALUATION_MICRO_BATCHES * stages->ranks);
         trainer->evaluation = take_order(trainer, &round, &slots);
     }
     /* A pass then meets few slots of fields, and each pair is a CUDA graph of its own. */
@@ -292,8 +291,7 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
 }
 
 int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples) {
-    return divide_up(samples,
-                     trainer->config.strategy.micro_batch * mesh_data_ranks(&trainer->mesh));
+    return trainer_micro_batches_of(&trainer->config, samples);
 }
 
 Event *trainer_step_end(const Trainer *trainer, int64_t step) {

@@ -24,10 +24,9 @@ typedef struct {
     ShardedModel model;
     Feed feed;
     StageLink link;
-    Actions actions;          /* of the largest step */
-    Actions evaluation;       /* forward only, of a round that is repeated */
-    int64_t evaluation_round; /* its micro-batches */
-    HeadInput *in_flight;     /* by pass */
+    Actions actions;      /* of the largest step */
+    Actions evaluation;   /* forward only, of a round that is repeated */
+    HeadInput *in_flight; /* by pass */
     Balance balance;
     Updater updater;
     Saver saver;
@@ -41,6 +40,8 @@ typedef struct {
 
 /* Of a decided strategy. */
 MeshShape trainer_mesh_shape(const TrainerConfig *config);
+/* What a rank allows at least for the libraries and their communicators. */
+int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, MemoryKind kind);
 
 /* The strategy must be decided. Without a device it only counts. With one, a failure sticks to it.
  */
@@ -48,8 +49,6 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
 /* Readies the device, connects the mesh, and checks both. */
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step);
 /* Takes one that is zeroed too. */
-/* What a rank allows at least for the libraries and their communicators. */
-int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, MemoryKind kind);
 void trainer_free(Trainer *trainer);
 
 /* Threads that load or save state. */

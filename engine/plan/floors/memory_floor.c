@@ -1,6 +1,5 @@
 #include "engine/plan/floors/memory_floor.h"
 
-#include "engine/plan/time/step_time.h"
 #include "engine/train/pipeline_config.h"
 #include "engine/train/trainer.h"
 
@@ -88,7 +87,7 @@ static Bytes least_state(MemoryFloor *floor, const TrainerConfig *config) {
 }
 
 static int passes_in_flight(MemoryFloor *floor, const TrainerConfig *config, const Stages *stages) {
-    int64_t micro_batches = step_time_micro_batches(config);
+    int64_t micro_batches = trainer_micro_batches_of(config, config->global_batch);
     MemoKey key = {{stages->ranks, stages->chunks, micro_batches}};
     int *passes = memo_find(&floor->pass_counts, key);
     if (!passes) {

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "engine/plan/time/stage_time.h"
 #include "engine/plan/time/step_time.h"
+#include "engine/plan/valid_meshes.h"
 #include "engine/train/pipeline_config.h"
 
 enum { DENSE, EXPERTS, KINDS };
@@ -180,7 +181,7 @@ static Costs costs_of(TimeFloor *floor, const TrainerConfig *config) {
 double time_floor(TimeFloor *floor, const TrainerConfig *config) {
     Costs costs = costs_of(floor, config);
     const Stages *stages = unit_costs_stages(floor->costs, config);
-    double micro_batches = (double)step_time_micro_batches(config);
+    double micro_batches = (double)trainer_micro_batches_of(config, config->global_batch);
     bool ends_on_rank_0 = costs.row->before[stages->first_unit[1]].backward > 0;
     double busiest = 0, round_trip = 0, slowest = 0, update = 0;
     for (int rank = 0; rank < stages->ranks; rank++) {
@@ -210,7 +211,8 @@ static const double *played_ends(TimeFloor *floor, const Costs *costs, const Sta
         times[i].first_forward.compute = times[i].actions[DIRECTION_FORWARD].compute = work.forward;
         times[i].actions[DIRECTION_BACKWARD].compute = work.backward;
     }
-    Pipeline pipeline = trainer_pipeline(config, stages, step_time_micro_batches(config));
+    Pipeline pipeline =
+        trainer_pipeline(config, stages, trainer_micro_batches_of(config, config->global_batch));
     ends = memo_add(&floor->ends, key, stages->ranks * (int64_t)sizeof *ends);
     step_time_play(&pipeline, times, ends);
     free(times);
@@ -232,7 +234,7 @@ double time_floor_played(TimeFloor *floor, const TrainerConfig *config) {
 
 double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
     Work row = unit_costs_of_row(floor->costs, config)->before[config->table->units];
-    double rows = (double)divide_up(config->global_batch, trainer_data_ranks(config));
+    double rows = (double)valid_meshes_rows(config);
     return rows * (row.forward + row.backward) / (double)config->strategy.pipeline;
 }
 

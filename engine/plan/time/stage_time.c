@@ -4,7 +4,7 @@
 
 void stage_time_lay_out(Trainer *trainer, const TrainerConfig *config) {
     TrainerConfig whole = *config;
-    whole.ranks /= (int)config->strategy.pipeline;
+    whole.ranks = trainer_stage_ranks(config);
     whole.strategy.pipeline = whole.strategy.chunks = 1;
     whole.strategy.save_mode = SAVE_OFF;
     whole.global_batch = config->strategy.micro_batch;

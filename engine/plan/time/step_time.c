@@ -11,11 +11,6 @@
  * the one before, so a step of more than these is extrapolated. */
 enum { SETTLING_ROUNDS = 3, PLAYED_ROUNDS = 8 };
 
-int64_t step_time_micro_batches(const TrainerConfig *config) {
-    return divide_up(config->global_batch,
-                     config->strategy.micro_batch * trainer_data_ranks(config));
-}
-
 /* The caller frees them. */
 static StageTime *time_stages(const TrainerConfig *config, const Prices *prices,
                               const Stages *stages) {
@@ -136,7 +131,8 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     Prices prices = {hardware, config->dtype, node_ranks, config->ranks};
     Stages stages = trainer_stages(config);
     StageTime *times = time_stages(config, &prices, &stages);
-    Pipeline pipeline = trainer_pipeline(config, &stages, step_time_micro_batches(config));
+    Pipeline pipeline =
+        trainer_pipeline(config, &stages, trainer_micro_batches_of(config, config->global_batch));
     RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->contention, NULL});
     StepTime time = conclude(&stages, times, ranks, norm_seconds(&prices, config->ranks));
     free(ranks);

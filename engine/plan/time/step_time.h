@@ -26,7 +26,5 @@ struct StageTime;
 /* Gives the time at which each of a pipeline's ranks ends its last action. */
 void step_time_play(const Pipeline *pipeline, const struct StageTime *stages, double *ends);
 
-/* Of a step at the full batch. */
-int64_t step_time_micro_batches(const TrainerConfig *config);
 /* The arithmetic of a training step that MFU counts. */
 double step_time_flops(const TrainerConfig *config);

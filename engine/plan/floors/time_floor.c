@@ -5,7 +5,6 @@
 #include "base/memory.h"
 #include "engine/plan/time/stage_time.h"
 #include "engine/plan/time/step_time.h"
-#include "engine/plan/valid_meshes.h"
 #include "engine/train/pipeline_config.h"
 
 enum { DENSE, EXPERTS, KINDS };
@@ -234,7 +233,7 @@ double time_floor_played(TimeFloor *floor, const TrainerConfig *config) {
 
 double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
     Work row = unit_costs_of_row(floor->costs, config)->before[config->table->units];
-    double rows = (double)valid_meshes_rows(config);
+    double rows = (double)divide_up(config->global_batch, trainer_data_ranks(config));
     return rows * (row.forward + row.backward) / (double)config->strategy.pipeline;
 }
 

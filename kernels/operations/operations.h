@@ -272,9 +272,10 @@ HOST_DEVICE const float *rope_angles(const Rope *op, int64_t row) {
            document_position(documents, t, op->seq_len) * op->rotated;
 }
 
-/* Which keys a query may see. A window and documents narrow that further. */
+/* Which keys of its document a query may see. */
 typedef enum {
-    ATTENTION_CAUSAL, /* its own and those before it */
+    ATTENTION_CAUSAL,        /* its own and those before it, which a window narrows further */
+    ATTENTION_BIDIRECTIONAL, /* all; there is no window and no KV cache */
 } AttentionMask;
 
 /* All that a library's plan for attention depends on. With fewer key/value heads than query heads
@@ -320,8 +321,9 @@ static inline AttentionShape attention_packed(AttentionShape shape) {
 
 /* Back ends assert this of each operation. */
 static inline bool attention_shape_is_valid(const AttentionShape *shape) {
-    return shape->mask == ATTENTION_CAUSAL && shape->scale > 0 && shape->soft_cap >= 0 &&
-           shape->value_size > 0 && shape->q_stride >= shape->heads * shape->head_size &&
+    return (shape->mask == ATTENTION_CAUSAL || !shape->window) && shape->scale > 0 &&
+           shape->soft_cap >= 0 && shape->value_size > 0 &&
+           shape->q_stride >= shape->heads * shape->head_size &&
            shape->kv_stride >= shape->kv_heads * max64(shape->head_size, shape->value_size);
 }
 
@@ -342,7 +344,7 @@ HOST_DEVICE int64_t attention_first_key(const AttentionShape *shape, int64_t pos
  * and `log_sum_exp`; the backward pass reads them and `d_out`, and writes d_q, d_k and d_v. The
  * three may lie in one buffer or apart, and what lies between their rows is left alone.
  *
- * A query sees no key before its document. Dropout multiplies each probability by mask_factor(),
+ * A query sees no key outside its document. Dropout multiplies each probability by mask_factor(),
  * with the key's position in the sequence as the column.
  * cuDNN draws other masks, which also depend on the shape, but repeat for the same arguments. */
 typedef struct {
@@ -381,7 +383,22 @@ HOST_DEVICE int64_t attention_first_seen(const Attention *op, int64_t sequence, 
                  document_start(&op->documents, sequence * op->shape.seq_len + position));
 }
 
-/* Past the last query that sees a key. It never falls either. */
+/* Past the last key that a query sees. Neither it nor the next two ever fall. */
+HOST_DEVICE int64_t attention_keys_end(const Attention *op, int64_t sequence, int64_t position) {
+    const int64_t length = op->shape.seq_len;
+    if (op->shape.mask == ATTENTION_CAUSAL)
+        return position + 1;
+    return document_end(&op->documents, sequence * length + position, length);
+}
+
+/* The first query that sees a key. */
+HOST_DEVICE int64_t attention_seen_from(const Attention *op, int64_t sequence, int64_t position) {
+    if (op->shape.mask == ATTENTION_CAUSAL)
+        return position;
+    return document_start(&op->documents, sequence * op->shape.seq_len + position);
+}
+
+/* Past the last query that sees a key. */
 HOST_DEVICE int64_t attention_seen_until(const Attention *op, int64_t sequence, int64_t position) {
     const AttentionShape *shape = &op->shape;
     int64_t end =
@@ -393,7 +410,7 @@ HOST_DEVICE int64_t attention_seen_until(const Attention *op, int64_t sequence, 
  * values are copied to those rows of the KV cache, whose earlier rows hold the tokens before them.
  */
 typedef struct {
-    AttentionShape shape; /* with a batch of 1, and no dropout or documents */
+    AttentionShape shape; /* causal, with a batch of 1, and no dropout or documents */
     int64_t first;
     const void *q;      /* [seq_len, heads · head_size] */
     const void *k, *v;  /* [seq_len, kv_heads · head_size or value_size] */

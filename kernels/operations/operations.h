@@ -288,6 +288,9 @@ typedef struct {
     int64_t window;     /* the keys that a query sees, its own included; 0 for all before it */
     float dropout;      /* the rate, of the probabilities */
     bool has_documents; /* the operation's `documents` are not NULL */
+    /* If it is not 0, no document is longer, padding included. A GPU then does less for a long row
+     * of short documents. */
+    int64_t longest_document;
     AttentionMask mask;
     /* Of the scores; positive. It is a double so that each kernel rounds the factor that it needs,
      * such as scale · log₂ e or 1 / scale, only once. */
@@ -331,8 +334,9 @@ static inline bool shapes_equal(const AttentionShape *a, const AttentionShape *b
     return a->dtype == b->dtype && a->batch == b->batch && a->seq_len == b->seq_len &&
            a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_size == b->head_size &&
            a->value_size == b->value_size && a->window == b->window && a->dropout == b->dropout &&
-           a->has_documents == b->has_documents && a->mask == b->mask && a->scale == b->scale &&
-           a->soft_cap == b->soft_cap && a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
+           a->has_documents == b->has_documents && a->longest_document == b->longest_document &&
+           a->mask == b->mask && a->scale == b->scale && a->soft_cap == b->soft_cap &&
+           a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
 }
 
 /* The first key in the window of the query at `position`. */

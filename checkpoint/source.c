@@ -2,8 +2,10 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "checkpoint/hf/hub.h"
 #include "data/tokenizer/classes.h"
+#include "data/tokenizer/vocab_txt.h"
 #include "models/config/family.h"
 #include "models/config/presets.h"
 #include "models/units/decoder.h"
@@ -242,6 +244,8 @@ Status source_tokenizer(const ModelSource *source, SavedTokenizer *saved) {
         *saved = (SavedTokenizer){.source_config = json_deep_copy(source->file_config)};
         if (source->kind == SOURCE_HUGGING_FACE)
             TRY(tokenizer_files_read(source->base.where.text, &saved->files));
+        if (vocab_txt_convert(&saved->files) != OK)
+            log_warning("the model's tokenizer is not used: %s", error_message());
     }
     if (source->peft.table.count)
         TRY(take_adapters_tokenizer(source->peft.folder.text, &saved->files));

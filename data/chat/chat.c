@@ -39,7 +39,7 @@ static Status add_special_tokens(const TokenizerFiles *files, json_t *variables)
     TokenizerSettings settings;
     const char *name;
     json_t *token;
-    Status status = settings_read(files, &settings);
+    Status status = settings_read(files, NULL, &settings);
     json_object_foreach(settings.named, name, token) {
         json_t *text = json_is_object(token) ? json_object_get(token, "content") : token;
         if (json_is_string(text))

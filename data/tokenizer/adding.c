@@ -6,14 +6,13 @@
 #include "base/unicode.h"
 #include "data/tokenizer/parts.h"
 
-static json_t *entry_of(const char *content, int32_t id, const json_t *settings) {
+static json_t *entry_of(const char *content, int32_t id, const json_t *settings, bool special) {
     bool normalized = json_is_true(json_object_get(settings, "normalized"));
-    const json_t *special = json_present(settings, "special");
     return json_pack("{s:i, s:o, s:b, s:b, s:b, s:b, s:b}", "id", id, "content",
                      json_string_nocheck(content), "single_word", false, "lstrip",
                      json_is_true(json_object_get(settings, "lstrip")), "rstrip",
                      json_is_true(json_object_get(settings, "rstrip")), "normalized", normalized,
-                     "special", special ? json_is_true(special) : !normalized);
+                     "special", special);
 }
 
 static const char *content_of(const json_t *entry) {
@@ -33,14 +32,15 @@ static json_t *list_entries(const Tokenizer *tokenizer, const Names *tokens, jso
         const char *token = tokenizer_token(tokenizer, id);
         if (token && tokenizer_is_added(tokenizer, token))
             json_array_append_new(entries,
-                                  entry_of(token, id, json_object_get(tokenizer->added, token)));
+                                  entry_of(token, id, json_object_get(tokenizer->added, token),
+                                           tokenizer_is_special(tokenizer, id)));
     }
     for (int i = 0; i < tokens->count; i++) {
         const char *token = tokens->items[i];
         if (tokenizer_is_added(tokenizer, token) || json_object_get(seen, token))
             continue;
         int32_t id = tokenizer_id(tokenizer, token);
-        json_array_append_new(entries, entry_of(token, id == NO_TOKEN ? next++ : id, NULL));
+        json_array_append_new(entries, entry_of(token, id == NO_TOKEN ? next++ : id, NULL, true));
         json_array_append_new(fresh, json_string(token));
         json_object_set_new(seen, token, json_true());
     }

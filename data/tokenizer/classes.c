@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "base/path.h"
+#include "data/tokenizer/components/wordpiece.h"
 
 #define QWEN_PATTERN                                                                               \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"                            \
@@ -23,7 +24,7 @@
 
 /* transformers leaves the pattern of a smaller vocabulary alone. */
 enum { LEAST_FIXED_VOCABULARY = 100000 };
-enum { GPT2, NEOX, QWEN2, QWEN3_5, LLAMA, GEMMA };
+enum { GPT2, NEOX, QWEN2, QWEN3_5, LLAMA, GEMMA, BERT, ROBERTA };
 
 static const TokenizerClass classes[] = {
     [GPT2] = {.name = "GPT2Tokenizer", .defaults = "{" GPT_TOKENS "}"},
@@ -47,7 +48,23 @@ static const TokenizerClass classes[] = {
                .defaults = "{\"bos_token\": \"<bos>\", \"eos_token\": \"<eos>\", \"unk_token\": "
                            "\"<unk>\", \"pad_token\": \"<pad>\", \"mask_token\": \"<mask>\"}",
                .pipeline = PIPELINE_MARKS},
+    [BERT] = {.name = "BertTokenizer",
+              .defaults = "{\"unk_token\": \"[UNK]\", \"sep_token\": \"[SEP]\", \"pad_token\": "
+                          "\"[PAD]\", \"cls_token\": \"[CLS]\", \"mask_token\": \"[MASK]\"}",
+              .pipeline = PIPELINE_WORDPIECE},
+    [ROBERTA] = {.name = "RobertaTokenizer",
+                 .defaults = "{\"bos_token\": \"<s>\", \"eos_token\": \"</s>\", \"unk_token\": "
+                             "\"<unk>\", \"sep_token\": \"</s>\", \"pad_token\": \"<pad>\", "
+                             "\"cls_token\": \"<s>\", \"mask_token\": \"<mask>\"}"},
 };
+
+/* BertTokenizer's settings, and the normaliser's that they become. */
+static const struct {
+    const char *setting, *key;
+    bool may_be_null; /* which is then its default; the others' is true */
+} bert_settings[] = {{"do_lower_case", "lowercase", false},
+                     {"tokenize_chinese_chars", "handle_chinese_chars", false},
+                     {"strip_accents", "strip_accents", true}};
 
 /* The class where the files name none. Other models then take tokenizer.json as it is. */
 static const struct {
@@ -67,7 +84,9 @@ static const struct {
                      {"olmoe", NEOX, CLASS_IMPLIED},
                      {"gemma2", GEMMA, CLASS_IMPLIED},
                      {"gemma3", GEMMA, CLASS_IMPLIED},
-                     {"gemma3_text", GEMMA, CLASS_IMPLIED}};
+                     {"gemma3_text", GEMMA, CLASS_IMPLIED},
+                     {"bert", BERT, CLASS_IMPLIED},
+                     {"roberta", ROBERTA, CLASS_IMPLIED}};
 
 bool class_is_overruled(const char *model_type) {
     static const char *const types[] = {"mistral", "mixtral", "phi3",       "olmo2",
@@ -183,6 +202,81 @@ bool class_would_fix_pattern(const json_t *root) {
     return fixes;
 }
 
+const TokenizerClass *class_of_wordpiece(const json_t *root) {
+    return wordpiece_is_model(json_object_get(root, "model")) ? &classes[BERT] : NULL;
+}
+
+/* But for the settings in bert_settings. */
+static bool is_berts_pipeline(const json_t *root) {
+    const json_t *model = json_object_get(root, "model");
+    const json_t *normalizer = json_object_get(root, "normalizer");
+    return wordpiece_is_model(model) && has(model, "continuing_subword_prefix", WORDPIECE_PREFIX) &&
+           json_integer_value(json_object_get(model, "max_input_chars_per_word")) ==
+               WORDPIECE_CHARACTERS &&
+           has(normalizer, "type", "BertNormalizer") &&
+           !json_is_false(json_object_get(normalizer, "clean_text")) &&
+           has(json_object_get(root, "pre_tokenizer"), "type", "BertPreTokenizer");
+}
+
+Status class_set_bert_normalizer(const json_t *values, json_t *root) {
+    json_t *normalizer = json_object_get(root, "normalizer");
+    if (!has(normalizer, "type", "BertNormalizer"))
+        return OK;
+    for (int i = 0; i < COUNT_OF(bert_settings); i++) {
+        json_t *value = json_object_get(values, bert_settings[i].setting);
+        TRY(json_optional_boolean(values, bert_settings[i].setting, &(bool){false}));
+        if (json_is_boolean(value) || (value && bert_settings[i].may_be_null))
+            json_object_set(normalizer, bert_settings[i].key, value);
+    }
+    return OK;
+}
+
+static bool is_berts_default(const json_t *root, int setting) {
+    const json_t *value =
+        json_present(json_object_get(root, "normalizer"), bert_settings[setting].key);
+    return !value || (!bert_settings[setting].may_be_null && json_is_true(value));
+}
+
+static bool normalizes_as_bert(const json_t *config, const json_t *root) {
+    for (int i = 0; i < COUNT_OF(bert_settings); i++)
+        if (!json_object_get(config, bert_settings[i].setting) && !is_berts_default(root, i))
+            return false;
+    return is_berts_pipeline(root);
+}
+
+static bool has_default_tokens(const TokenizerClass *class, const json_t *root) {
+    const json_t *added = json_object_get(root, "added_tokens");
+    json_t *defaults = json_loads(class->defaults, 0, NULL), *token;
+    const char *key;
+    size_t found = 0, wanted = json_object_size(defaults);
+    json_object_foreach(defaults, key, token) {
+        size_t i = 0;
+        while (i < json_array_size(added) &&
+               !has(json_array_get(added, i), "content", json_string_value(token)))
+            i++;
+        found += i < json_array_size(added);
+    }
+    json_decref(defaults);
+    return found == wanted;
+}
+
+json_t *class_encoder_settings(const json_t *root) {
+    if (has(json_object_get(root, "post_processor"), "type", "RobertaProcessing") &&
+        matching_byte_level(&classes[ROBERTA], root) && has_default_tokens(&classes[ROBERTA], root))
+        return json_pack("{s:s, s:b}", "tokenizer_class", classes[ROBERTA].name, "add_prefix_space",
+                         class_has_prefix(root));
+    if (!is_berts_pipeline(root) || !json_present(root, "post_processor") ||
+        !has_default_tokens(&classes[BERT], root))
+        return NULL;
+    json_t *settings = json_pack("{s:s}", "tokenizer_class", classes[BERT].name);
+    for (int i = 0; i < COUNT_OF(bert_settings); i++)
+        if (!is_berts_default(root, i))
+            json_object_set(
+                settings, bert_settings[i].setting,
+                json_object_get(json_object_get(root, "normalizer"), bert_settings[i].key));
+    return settings;
+}
+
 /* A split at spaces may follow, which finds none. */
 static bool only_marks_spaces(const json_t *root) {
     json_t *steps = steps_of(root);
@@ -200,6 +294,8 @@ static bool splits_alike(const TokenizerClass *class, bool is_named, const json_
                          const json_t *root) {
     const json_t *prefix = json_present(config, "add_prefix_space"),
                  *step = json_object_get(root, "pre_tokenizer");
+    if (class->pipeline == PIPELINE_WORDPIECE)
+        return normalizes_as_bert(config, root);
     if (class->pipeline == PIPELINE_MARKS)
         return falls_back(root) && only_marks_spaces(root);
     if (class->pipeline == PIPELINE_BYTE_LEVEL)

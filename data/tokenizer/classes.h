@@ -8,6 +8,7 @@ typedef enum {
     PIPELINE_BYTE_LEVEL,
     PIPELINE_METASPACE, /* byte fallback, with a mark for each space and one before the text */
     PIPELINE_MARKS,     /* the same without that one */
+    PIPELINE_WORDPIECE,
 } ClassPipeline;
 
 typedef struct {
@@ -40,6 +41,14 @@ Status class_that_differs(const char *model_type, const TokenizerFiles *files,
                           const TokenizerClass **class, ClassReason *reason);
 
 /* The rest take the root of a tokenizer.json. */
+
+/* BertTokenizer if the model is WordPiece, for files that name no class; or else NULL. */
+const TokenizerClass *class_of_wordpiece(const json_t *root);
+/* If the pipeline is BERT's or RoBERTa's and has their special tokens: the keys with which a
+ * tokenizer_config.json makes transformers build that pipeline. Or else NULL. */
+json_t *class_encoder_settings(const json_t *root);
+/* Gives a BertNormalizer those of BertTokenizer's settings that `values` has. */
+Status class_set_bert_normalizer(const json_t *values, json_t *root);
 
 /* Whether a space is put before a text. */
 bool class_has_prefix(const json_t *root);

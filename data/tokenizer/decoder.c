@@ -3,8 +3,10 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "base/numbers.h"
 #include "data/tokenizer/parts.h"
 #include "data/tokenizer/text/alphabet.h"
+#include "data/tokenizer/text/replace.h"
 
 #define REPLACEMENT "\xEF\xBF\xBD"
 
@@ -81,6 +83,34 @@ static void emit_replaced(TextDecoder *decoder, const char *token, int64_t bytes
     }
 }
 
+/* The library makes these replacements in turn, within each token and its space. */
+static void clean_up(Text *piece) {
+    static const char *const pairs[][2] = {{" .", "."},     {" ?", "?"},           {" !", "!"},
+                                           {" ,", ","},     {" ' ", "'"},          {" n't", "n't"},
+                                           {" 'm", "'m"},   {" do not", " don't"}, {" 's", "'s"},
+                                           {" 've", "'ve"}, {" 're", "'re"}};
+    for (int i = 0; i < COUNT_OF(pairs); i++) {
+        Text cleaned = {0};
+        text_add_replaced(&cleaned, piece->data, piece->bytes, pairs[i][0],
+                          (int64_t)strlen(pairs[i][0]), pairs[i][1], (int64_t)strlen(pairs[i][1]));
+        free(piece->data);
+        *piece = cleaned;
+    }
+}
+
+static void emit_wordpiece(TextDecoder *decoder, const char *token, int64_t bytes, Text *text) {
+    const Decoding *decoding = &decoder->tokenizer->decoding;
+    int64_t prefix = (int64_t)strlen(decoding->joining);
+    bool joins = decoder->tokens > 0 && strncmp(token, decoding->joining, (size_t)prefix) == 0;
+    Text piece = {0};
+    text_add(&piece, " ", decoder->tokens > 0 && !joins);
+    text_add(&piece, token + joins * prefix, bytes - joins * prefix);
+    if (decoding->cleans_up)
+        clean_up(&piece);
+    emit(decoder, piece.data, piece.bytes, text);
+    free(piece.data);
+}
+
 void text_decode(TextDecoder *decoder, int32_t id, Text *text) {
     const Decoding *decoding = &decoder->tokenizer->decoding;
     const char *token = tokenizer_token(decoder->tokenizer, id);
@@ -93,6 +123,8 @@ void text_decode(TextDecoder *decoder, int32_t id, Text *text) {
     if (decoding->byte_level) {
         hold_bytes(token, bytes, &decoder->held);
         release_characters(decoder, false, text);
+    } else if (decoding->joining[0]) {
+        emit_wordpiece(decoder, token, bytes, text);
     } else if (decoding->byte_fallback && is_byte_token(token, bytes)) {
         text_add(&decoder->held, &(char){(char)strtol(token + 3, NULL, 16)}, 1);
     } else {

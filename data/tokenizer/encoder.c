@@ -7,7 +7,6 @@
 #include "base/numbers.h"
 #include "data/tokenizer/components/merger.h"
 #include "data/tokenizer/parts.h"
-#include "data/tokenizer/text/nfc.h"
 
 enum { SLICE_BYTES = 1 << 16 };
 
@@ -29,9 +28,10 @@ typedef struct {
 struct TextEncoder {
     const Stages *stages;
     bool raw_bytes;
-    int last_stage; /* the one after `stages`, which is `merger` */
+    int last_stage; /* the one after `stages`, which is the model */
     StageState states[MAX_STAGES + 1];
-    Merger *merger;
+    const WordPiece *wordpiece;
+    Merger *merger;  /* NULL unless the model is BPE */
     bool past_start; /* the text has had an added token, or a part through every stage */
     int64_t cuts;
     Ids *ids;
@@ -91,8 +91,8 @@ static Status run_rewrite(TextEncoder *encoder, int stage, Part part) {
     return pass_on(encoder, stage, output->data, output->bytes, part.ends);
 }
 
-static Status run_nfc(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
-    *taken = part.ends ? part.bytes : nfc_settled(part.text, part.bytes);
+static Status run_normal_form(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
+    *taken = part.ends ? part.bytes : normal_form_settled(part.text, part.bytes);
     return run_rewrite(encoder, stage, (Part){part.text, *taken, part.ends});
 }
 
@@ -126,16 +126,44 @@ static Status run_split(TextEncoder *encoder, int stage, Part part, int64_t *tak
     }
 }
 
+static Status run_words(TextEncoder *encoder, int stage, Part part) {
+    int64_t word = 0;
+    for (int64_t at = 0, next = 0; at < part.bytes; at = next) {
+        int32_t code = utf8_next(part.text, &next);
+        bool is_punctuation = bert_text_is_punctuation(code);
+        if (!is_punctuation && !unicode_is_white_space(code))
+            continue;
+        TRY(pass_on(encoder, stage, part.text + word, at - word, true));
+        if (is_punctuation)
+            TRY(pass_on(encoder, stage, part.text + at, next - at, true));
+        word = next;
+    }
+    return pass_on(encoder, stage, part.text + word, part.bytes - word, part.ends);
+}
+
+/* Gives the bytes taken. */
+static int64_t run_model(TextEncoder *encoder, Part part) {
+    if (encoder->merger)
+        return merger_encode(encoder->merger, part.text, part.bytes, part.ends, encoder->ids);
+    if (!part.ends)
+        return 0;
+    wordpiece_encode(encoder->wordpiece, part.text, part.bytes,
+                     &encoder->states[encoder->last_stage].output, encoder->ids);
+    return part.bytes;
+}
+
 static Status run_stage(TextEncoder *encoder, int stage, Part part, int64_t *taken) {
     *taken = part.bytes;
     if (stage == encoder->last_stage) {
-        *taken = merger_encode(encoder->merger, part.text, part.bytes, part.ends, encoder->ids);
+        *taken = run_model(encoder, part);
         return OK;
     }
     switch (encoder->stages->items[stage].kind) {
     case STAGE_ADDED: return run_added(encoder, stage, part, taken);
-    case STAGE_NFC: return run_nfc(encoder, stage, part, taken);
+    case STAGE_NORMAL_FORM: return run_normal_form(encoder, stage, part, taken);
     case STAGE_PREPEND: return run_prepend(encoder, stage, part);
+    case STAGE_WORDS: return run_words(encoder, stage, part);
+    case STAGE_CHARACTERS:
     case STAGE_REPLACE: return run_rewrite(encoder, stage, part);
     default: return run_split(encoder, stage, part, taken);
     }
@@ -171,7 +199,8 @@ TextEncoder *text_encoder_create(const Tokenizer *tokenizer) {
     const Stages *stages = encoder->stages = &tokenizer->stages;
     encoder->raw_bytes = tokenizer->raw_bytes;
     encoder->last_stage = stages->count;
-    encoder->merger = merger_create(&tokenizer->bpe);
+    encoder->wordpiece = &tokenizer->wordpiece;
+    encoder->merger = tokenizer->bpe.vocabulary ? merger_create(&tokenizer->bpe) : NULL;
     for (int i = 0; i < stages->count; i++)
         if (stages->items[i].pattern)
             encoder->states[i].matcher = matcher_create(stages->items[i].pattern);
@@ -186,7 +215,8 @@ void text_encoder_destroy(TextEncoder *encoder) {
         free(encoder->states[i].output.data);
         matcher_destroy(encoder->states[i].matcher);
     }
-    merger_destroy(encoder->merger);
+    if (encoder->merger)
+        merger_destroy(encoder->merger);
     free(encoder);
 }
 

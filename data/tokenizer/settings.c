@@ -92,13 +92,14 @@ static void list_named(TokenizerSettings *settings, json_t *specific) {
     json_object_update(settings->named, specific);
 }
 
-Status settings_read(const TokenizerFiles *files, TokenizerSettings *settings) {
+Status settings_read(const TokenizerFiles *files, const TokenizerClass *implied,
+                     TokenizerSettings *settings) {
     *settings = (TokenizerSettings){.named = json_object(), .extra = json_array()};
     TRY(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &settings->values));
     json_t *values = settings->values;
     const char *name = json_string_value(json_object_get(values, "tokenizer_class"));
     settings->is_plain = files->class_is_overruled || (name && class_is_plain(name));
-    settings->class = name && !settings->is_plain ? class_named(name) : NULL;
+    settings->class = settings->is_plain ? NULL : name ? class_named(name) : implied;
     if (!json_object_get(values, EXTRA_KEY) && json_object_get(values, ADDITIONAL_KEY))
         json_object_set(values, EXTRA_KEY, json_object_get(values, ADDITIONAL_KEY));
     json_object_del(values, ADDITIONAL_KEY);
@@ -127,6 +128,10 @@ void settings_free(TokenizerSettings *settings) {
     json_decref(settings->extra);
     json_decref(settings->numbered);
     *settings = (TokenizerSettings){0};
+}
+
+const char *settings_named_token(const TokenizerSettings *settings, const char *key) {
+    return content_of(json_object_get(settings->named, key));
 }
 
 static bool is_named(const TokenizerSettings *settings, const char *content) {
@@ -285,6 +290,8 @@ Status settings_apply(const TokenizerSettings *settings, json_t *root) {
     const json_t *values = settings->values;
     bool prefix = true, legacy = false;
     TRY(refuse_unsupported(values, root));
+    if (!settings->is_plain)
+        TRY(class_set_bert_normalizer(values, root));
     TRY(json_optional_boolean(values, "add_prefix_space", &prefix));
     TRY(json_optional_boolean(values, "legacy", &legacy));
     bool says_prefix = json_present(values, "add_prefix_space");

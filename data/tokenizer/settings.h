@@ -16,9 +16,13 @@ typedef struct {
     json_t *numbered; /* added_tokens.json where it counts, or else empty */
 } TokenizerSettings;
 
-/* Free them even if this fails. */
-Status settings_read(const TokenizerFiles *files, TokenizerSettings *settings);
+/* `implied` is the class if the files name none, or NULL. Free them even if this fails. */
+Status settings_read(const TokenizerFiles *files, const TokenizerClass *implied,
+                     TokenizerSettings *settings);
 void settings_free(TokenizerSettings *settings);
+
+/* The special token under a key such as "mask_token", or NULL. */
+const char *settings_named_token(const TokenizerSettings *settings, const char *key);
 
 /* Takes the added tokens of tokenizer.json, as its entries by content, and gives in the same form
  * those that transformers adds to the model, in its order. Release `added` even if this fails. */

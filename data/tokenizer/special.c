@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
+#include "data/tokenizer/parts.h"
 #include "data/tokenizer/settings.h"
 
 Status special_add_end_ids(const json_t *config, Ids *ids) {
@@ -50,7 +51,7 @@ static int32_t well_known_end(const Tokenizer *tokenizer) {
         if (ordinary == NO_TOKEN)
             ordinary = tokenizer_id(tokenizer, names[i]);
     }
-    return ordinary;
+    return ordinary != NO_TOKEN ? ordinary : tokenizer_id(tokenizer, "[SEP]");
 }
 
 Status special_end_of_text(const Tokenizer *tokenizer, const TokenizerFiles *files, int32_t *id) {
@@ -67,6 +68,33 @@ Status special_end_of_text(const Tokenizer *tokenizer, const TokenizerFiles *fil
         *id = well_known_end(tokenizer);
     json_decref(generation);
     free(ends.items);
+    return status;
+}
+
+static Status masking_token(const Tokenizer *tokenizer, const TokenizerSettings *settings,
+                            const char *key, const char *berts, const char *robertas, int32_t *id) {
+    const char *token = settings_named_token(settings, key);
+    if (!token)
+        token = tokenizer_id(tokenizer, berts) != NO_TOKEN ? berts : robertas;
+    *id = tokenizer_id(tokenizer, token);
+    if (*id != NO_TOKEN)
+        return OK;
+    return fail(ERROR_INPUT,
+                "masked LM needs a tokenizer with a %s, such as %s or %s, and this one has none",
+                key, berts, robertas);
+}
+
+Status special_masking(const Tokenizer *tokenizer, const TokenizerFiles *files,
+                       MaskingTokens *tokens) {
+    Status status;
+    TokenizerSettings settings;
+    TRY_OR_DONE(settings_read(files, NULL, &settings));
+    TRY_OR_DONE(
+        masking_token(tokenizer, &settings, "mask_token", "[MASK]", "<mask>", &tokens->mask));
+    TRY_OR_DONE(masking_token(tokenizer, &settings, "cls_token", "[CLS]", "<s>", &tokens->first));
+    status = masking_token(tokenizer, &settings, "sep_token", "[SEP]", "</s>", &tokens->separator);
+done:
+    settings_free(&settings);
     return status;
 }
 
@@ -95,8 +123,15 @@ static Status complete_tokenizer_config(const Tokenizer *tokenizer, int32_t begi
     Status status;
     TokenizerSettings settings;
     json_t *config = NULL;
-    TRY_OR_DONE(settings_read(files, &settings));
+    TRY_OR_DONE(settings_read(files, NULL, &settings));
     TRY_OR_DONE(tokenizer_files_json(files, FILE_TOKENIZER_CONFIG, &config));
+    if (tokenizer->encoder_settings) { /* its class names the special tokens */
+        if (!json_present(config, "tokenizer_class")) {
+            json_object_update(config, tokenizer->encoder_settings);
+            tokenizer_files_set_json(files, FILE_TOKENIZER_CONFIG, json_incref(config));
+        }
+        goto done;
+    }
     bool changed = set_missing(config, "tokenizer_class", json_string("PreTrainedTokenizerFast"));
     if (changed)
         set_missing(config, "model_input_names",

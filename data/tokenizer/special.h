@@ -7,6 +7,16 @@
  * else a token with a well-known name, or else NO_TOKEN. */
 Status special_end_of_text(const Tokenizer *tokenizer, const TokenizerFiles *files, int32_t *id);
 
+/* What an encoder's examples are made with: [CLS], [SEP] and [MASK], or <s>, </s> and <mask>. */
+typedef struct {
+    int32_t first, separator, mask;
+} MaskingTokens;
+
+/* Each is the cls_token, sep_token or mask_token of the tokenizer's configuration, or else the
+ * token with one of those names. It fails if there is none. */
+Status special_masking(const Tokenizer *tokenizer, const TokenizerFiles *files,
+                       MaskingTokens *tokens);
+
 /* Adds the eos_token_id, one or a list, of a config.json or a generation_config.json. */
 Status special_add_end_ids(const json_t *config, Ids *ids);
 

@@ -13,7 +13,7 @@ static Status read_settings(const TokenizerFiles *files, json_t *root, Tokenizer
     Status status;
     TokenizerSettings settings;
     json_t *added = NULL;
-    TRY_OR_DONE(settings_read(files, &settings));
+    TRY_OR_DONE(settings_read(files, class_of_wordpiece(root), &settings));
     TRY_OR_DONE(error_context(settings_apply(&settings, root), "%s",
                               tokenizer_file_name(FILE_TOKENIZER_CONFIG)));
     status = settings_added_tokens(&settings, *entries, &added);
@@ -40,11 +40,19 @@ static Status read_tokens(const TokenizerFiles *files, json_t *root, Tokenizer *
     TRY_OR_DONE(vocabulary_list(vocabulary));
     TRY_OR_DONE(stages_read(root, &tokenizer->stages));
     tokenizer->bpe.byte_level = tokenizer->stages.byte_level;
+    if (tokenizer->stages.byte_level && tokenizer->wordpiece.vocabulary)
+        TRY_OR_DONE(fail(ERROR_INPUT, "pre_tokenizer: ByteLevel is not supported with WordPiece"));
     tokenizer->added = json_incref(entries);
     status = added_tokens_activate(entries, vocabulary, &tokenizer->stages, tokenizer->normalized);
 done:
     json_decref(entries);
     return status;
+}
+
+static Status read_model(const json_t *model, Tokenizer *tokenizer) {
+    tokenizer->vocabulary.model = json_object_get(model, "vocab");
+    return wordpiece_is_model(model) ? wordpiece_read(model, &tokenizer->wordpiece)
+                                     : bpe_read(model, &tokenizer->bpe);
 }
 
 /* Truncation and padding are left over from the last call before the file was saved; transformers
@@ -58,9 +66,10 @@ static Status read_root(const TokenizerFiles *files, json_t *root, Tokenizer *to
     TRY(json_optional_string(root, "version", &version));
     if (strcmp(version, "1.0") != 0)
         return fail(ERROR_INPUT, "version %.60s is not supported; 1.0 is", version);
-    TRY(error_context(bpe_read(json_object_get(root, "model"), &tokenizer->bpe), "model"));
+    TRY(error_context(read_model(json_object_get(root, "model"), tokenizer), "model"));
     TRY(read_tokens(files, root, tokenizer));
     TRY(template_read(root, &tokenizer->vocabulary, &tokenizer->template));
+    tokenizer->encoder_settings = class_encoder_settings(root);
     return decoding_read(root, &tokenizer->decoding);
 }
 
@@ -70,7 +79,7 @@ static Status read_file(const TokenizerFiles *files, Tokenizer **tokenizer) {
         json_python_parse(files->data[FILE_TOKENIZER], files->bytes[FILE_TOKENIZER], &root), "%s",
         tokenizer_file_name(FILE_TOKENIZER)));
     Tokenizer *opened = NEW(Tokenizer, 1);
-    opened->vocabulary = (Vocabulary){.bpe = &opened->bpe, .added = json_object()};
+    opened->vocabulary = (Vocabulary){.added = json_object()};
     opened->normalized = json_object();
     Status status = read_root(files, root, opened);
     json_decref(root);
@@ -107,6 +116,8 @@ void tokenizer_close(Tokenizer *tokenizer) {
     if (!tokenizer)
         return;
     bpe_free(&tokenizer->bpe);
+    wordpiece_free(&tokenizer->wordpiece);
+    json_decref(tokenizer->encoder_settings);
     vocabulary_free(&tokenizer->vocabulary);
     json_decref(tokenizer->added);
     json_decref(tokenizer->normalized);
@@ -133,6 +144,14 @@ int32_t tokenizer_id(const Tokenizer *tokenizer, const char *token) {
 
 bool tokenizer_is_added(const Tokenizer *tokenizer, const char *token) {
     return *token && json_object_get(tokenizer->added, token);
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const char *token = tokenizer_token(tokenizer, id);
+    const json_t *entry = token ? json_object_get(tokenizer->added, token) : NULL;
+    const json_t *special = json_present(entry, "special");
+    return special ? json_is_true(special)
+                   : entry && !json_is_true(json_object_get(entry, "normalized"));
 }
 
 const char *tokenizer_fingerprint(const Tokenizer *tokenizer) {

@@ -1,6 +1,7 @@
-/* Tokenizers: `bytes`, and byte-level or byte-fallback BPE as a tokenizer.json describes it, with
- * the ids of Hugging Face's tokenizers library, and with what transformers adds from the files
- * beside it (settings.h). docs/tokenizers.md lists the components; any other is refused by name.
+/* Tokenizers: `bytes`, and WordPiece or byte-level or byte-fallback BPE as a tokenizer.json
+ * describes it, with the ids of Hugging Face's tokenizers library, and with what transformers adds
+ * from the files beside it (settings.h). docs/tokenizers.md lists the components; any other is
+ * refused by name.
  *
  * A Tokenizer never changes once open, so threads may share it. Each makes its own TextEncoder
  * (encoder.h) or TextDecoder (decoder.h). */
@@ -16,8 +17,8 @@ enum { BYTES_END_OF_TEXT = 256, BYTES_VOCABULARY = 257 };
 
 typedef struct Tokenizer Tokenizer;
 
-/* Opens bytes, a tokenizer.json, a model's folder, or a checkpoint or folder of shards that
- * carries one. Adds its files to `files`; free them even if this fails. */
+/* Opens bytes, a tokenizer.json, a vocab.txt, a model's folder, or a checkpoint or folder of shards
+ * that carries one. Adds its files to `files`; free them even if this fails. */
 Status tokenizer_load(const char *path, TokenizerFiles *files, Tokenizer **tokenizer);
 /* The files need not outlive it. */
 Status tokenizer_open(const TokenizerFiles *files, Tokenizer **tokenizer);
@@ -40,6 +41,8 @@ const char *tokenizer_token(const Tokenizer *tokenizer, int64_t id);
 /* The reverse, or NO_TOKEN. */
 int32_t tokenizer_id(const Tokenizer *tokenizer, const char *token);
 bool tokenizer_is_added(const Tokenizer *tokenizer, const char *token);
+/* Of the added tokens, those such as [SEP] that are no part of a text. */
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 /* "bytes", or 16 hexadecimal digits that depend on the token of each id and on nothing else. */
 const char *tokenizer_fingerprint(const Tokenizer *tokenizer);
 /* That of the tokens in tokenizer.json alone. Shards that have it

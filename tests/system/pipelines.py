@@ -199,6 +199,51 @@ def neox():
     return tokenizer
 
 
+BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+
+
+def bert(**normalizer):
+    """The trainer's WordPiece vocabulary changes from run to run, so this one is cut from BPE's."""
+    words = Tokenizer(models.BPE())
+    words.normalizer, words.pre_tokenizer = (
+        norm.BertNormalizer(**normalizer),
+        pre.BertPreTokenizer(),
+    )
+    pieces = sorted(trained(words, vocab_size=500, limit_alphabet=200).get_vocab())
+    tokens = [*BERT_TOKENS, *pieces, *(f"##{piece}" for piece in pieces if piece != "q")]
+    tokenizer = Tokenizer(
+        models.WordPiece({token: i for i, token in enumerate(tokens)}, unk_token="[UNK]")
+    )
+    tokenizer.normalizer, tokenizer.pre_tokenizer = words.normalizer, words.pre_tokenizer
+    tokenizer.add_special_tokens(BERT_TOKENS)
+    tokenizer.post_processor = template(tokenizer, "[CLS] $A [SEP]")
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def cased_bert():
+    tokenizer = bert(lowercase=False, clean_text=False, handle_chinese_chars=False)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_tokens([*stripping_tokens(True), " do not ' go ."])
+    return tokenizer
+
+
+def roberta():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    specials = ["<s>", "<pad>", "</s>", "<unk>"]
+    trained(
+        tokenizer,
+        vocab_size=900,
+        initial_alphabet=pre.ByteLevel.alphabet(),
+        special_tokens=specials,
+    )
+    tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True)])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return tokenizer
+
+
 FAMILIES = {
     "gpt2": byte_level,
     "neox": neox,
@@ -223,6 +268,9 @@ FAMILIES = {
     ),
     "metaspace": metaspace,
     "unknowns": unknowns,
+    "bert": bert,
+    "cased_bert": cased_bert,
+    "roberta": roberta,
 }
 
 

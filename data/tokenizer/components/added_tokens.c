@@ -25,14 +25,14 @@ static Status read_entry(const char *content, const json_t *json, AddedToken *to
 
 /* As in the tokenizers library, the id in the file does not count: a token that the model lacks
  * takes the next one after the model's. */
-static Status number(const json_t *entries, const Bpe *bpe, json_t *ids) {
-    int32_t next = (int32_t)json_object_size(bpe->vocabulary);
+static Status number(const json_t *entries, const json_t *model, json_t *ids) {
+    int32_t next = (int32_t)json_object_size(model);
     const char *content;
     json_t *entry;
     json_object_foreach((json_t *)entries, content, entry) {
         TRY(error_context(read_entry(content, entry, &(AddedToken){0}, &(bool){false}),
                           "added token \"%.60s\"", content));
-        int32_t id = bpe_id(bpe, content);
+        int32_t id = vocabulary_find(model, content);
         if (*content)
             json_object_set_new_nocheck(ids, content, json_integer(id == NO_TOKEN ? next++ : id));
     }
@@ -51,7 +51,7 @@ Status added_tokens_read(const json_t *root, Vocabulary *vocabulary, json_t **en
         TRY(error_context(component_string(entry, "content", &content), "added_tokens[%zu]", i));
         json_object_set_nocheck(*entries, content, entry);
     }
-    return number(*entries, vocabulary->bpe, vocabulary->added);
+    return number(*entries, vocabulary->model, vocabulary->added);
 }
 
 /* The model was trained with the ids of tokenizer.json, so none of those may change its meaning. */
@@ -72,7 +72,7 @@ static Status check_same(const json_t *ids, const Vocabulary *vocabulary) {
 
 Status added_tokens_extend(const json_t *entries, Vocabulary *vocabulary) {
     json_t *ids = json_object();
-    Status status = number(entries, vocabulary->bpe, ids);
+    Status status = number(entries, vocabulary->model, ids);
     if (status == OK)
         status = check_same(ids, vocabulary);
     if (status == OK)
@@ -86,11 +86,15 @@ static Status activate(const char *content, const json_t *entry, int32_t id, Sta
     AddedToken token = {.id = id};
     bool is_normalized = false;
     TRY(read_entry(content, entry, &token, &is_normalized));
+    Status status = OK;
     int64_t bytes;
     char *raw = json_python_bytes(content, &bytes);
     if (is_normalized) {
         Text text = stages_normalize(stages, raw, bytes);
-        token_trie_insert(&stages->added_normalized, text.data, text.bytes, token);
+        if (text.bytes == 0)
+            status = fail(ERROR_INPUT, "the normaliser leaves nothing of it");
+        else
+            token_trie_insert(&stages->added_normalized, text.data, text.bytes, token);
         if (text.bytes != bytes || memcmp(text.data, raw, (size_t)bytes) != 0)
             json_object_set_new_nocheck(normalized, content,
                                         json_stringn(text.data, (size_t)text.bytes));
@@ -99,7 +103,7 @@ static Status activate(const char *content, const json_t *entry, int32_t id, Sta
         token_trie_insert(&stages->added_raw, raw, bytes, token);
     }
     free(raw);
-    return OK;
+    return status;
 }
 
 Status added_tokens_activate(const json_t *entries, const Vocabulary *vocabulary, Stages *stages,

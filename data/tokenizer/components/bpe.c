@@ -11,7 +11,7 @@ static Status read_settings(const json_t *model, Bpe *bpe) {
     double dropout = 0;
     TRY(json_optional_string(model, "type", &type));
     if (strcmp(type, "BPE") != 0)
-        return fail(ERROR_INPUT, "%.60s is not supported; BPE is", type);
+        return fail(ERROR_INPUT, "%.60s is not supported; BPE and WordPiece are", type);
     TRY(component_check_keys(model, "vocab merges dropout unk_token fuse_unk byte_fallback "
                                     "ignore_merges continuing_subword_prefix end_of_word_suffix"));
     TRY(json_optional_number(model, "dropout", 0, 1, &dropout));
@@ -38,18 +38,14 @@ static void note_character(Bpe *bpe, int32_t code, int32_t id) {
 }
 
 static Status read_vocabulary(const json_t *model, Bpe *bpe) {
-    bpe->vocabulary = json_incref(json_object_get(model, "vocab"));
-    if (json_object_size(bpe->vocabulary) == 0)
-        return fail(ERROR_INPUT, "vocab must be an object of tokens and their ids");
+    TRY(vocabulary_read_model(model, &bpe->vocabulary));
     const char *token;
     json_t *value;
     json_object_foreach(bpe->vocabulary, token, value) {
-        int64_t id, end = 0;
-        TRY(error_context(json_need_integer(bpe->vocabulary, token, 0, MAX_TOKEN_ID, &id),
-                          "vocab"));
+        int64_t end = 0;
         int32_t code = utf8_next(token, &end);
         if (*token && !token[end])
-            note_character(bpe, code, (int32_t)id);
+            note_character(bpe, code, (int32_t)json_integer_value(value));
     }
     return OK;
 }

@@ -2,11 +2,10 @@
  * rank first and leftmost first, until none can. */
 #pragma once
 
-#include "base/json.h"
 #include "base/random.h"
+#include "data/tokenizer/components/vocabulary.h"
 
-enum { NO_TOKEN = -1 };
-enum { MAX_TOKEN_ID = (1 << 24) - 1, JOIN_BITS = 1 << 20 };
+enum { JOIN_BITS = 1 << 20 };
 
 typedef struct {
     int32_t left, right;
@@ -34,8 +33,7 @@ Status bpe_read(const json_t *model, Bpe *bpe);
 void bpe_free(Bpe *bpe);
 
 static inline int32_t bpe_id(const Bpe *bpe, const char *token) {
-    const json_t *id = json_object_get(bpe->vocabulary, token);
-    return id ? (int32_t)json_integer_value(id) : NO_TOKEN;
+    return vocabulary_find(bpe->vocabulary, token);
 }
 
 static inline uint64_t bpe_hash(int32_t left, int32_t right) {

@@ -13,8 +13,9 @@ typedef struct {
 /* Moves on to `next` from any place up to `latest`. */
 static Status advance(Reader *reader, Place latest, Place next) {
     if (reader->place > latest)
-        return fail(ERROR_INPUT, "it is not supported at this place; the order is ByteLevel, or "
-                                 "Replace or Metaspace, ByteFallback, Fuse, and then Strip");
+        return fail(ERROR_INPUT,
+                    "it is not supported at this place; the order is WordPiece or ByteLevel, or "
+                    "Replace or Metaspace, ByteFallback, Fuse, and then Strip");
     reader->place = next;
     return OK;
 }
@@ -64,6 +65,19 @@ static Status read_strip(const json_t *json, void *target) {
     return advance(reader, FUSED, STRIPPED);
 }
 
+static Status read_wordpiece(const json_t *json, void *target) {
+    Reader *reader = target;
+    Decoding *decoding = reader->decoding;
+    const char *prefix;
+    TRY(component_string(json, "prefix", &prefix));
+    if (!*prefix || strlen(prefix) >= sizeof decoding->joining)
+        return fail(ERROR_INPUT, "prefix must have 1 to %zu bytes", sizeof decoding->joining - 1);
+    memcpy(decoding->joining, prefix, strlen(prefix));
+    decoding->cleans_up = true;
+    TRY(json_optional_boolean(json, "cleanup", &decoding->cleans_up));
+    return advance(reader, AT_START, STRIPPED);
+}
+
 Status decoding_read(const json_t *root, Decoding *decoding) {
     static const ComponentType types[] = {
         {"ByteFallback", "", read_byte_fallback},
@@ -72,6 +86,7 @@ Status decoding_read(const json_t *root, Decoding *decoding) {
         {"Metaspace", METASPACE_KEYS, read_metaspace},
         {"Replace", REPLACE_KEYS, read_replace},
         {"Strip", "content start stop", read_strip},
+        {"WordPiece", "prefix cleanup", read_wordpiece},
     };
     decoding->joins_with_spaces = !json_present(root, "decoder");
     return component_read(root, &(ComponentKind){"decoder", "decoders", types, COUNT_OF(types)},

@@ -6,6 +6,8 @@
 
 typedef struct {
     bool joins_with_spaces; /* there is no decoder */
+    char joining[32];       /* WordPiece's: a token loses this prefix, or else gains a space, */
+    bool cleans_up;         /* unless it is punctuation or a contraction */
     bool byte_level, byte_fallback;
     Character from, to;  /* replaced in each token, */
     bool drops_in_first; /* but dropped from the first */

@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 #include "base/path.h"
 #include "data/tokenizer/components/component.h"
-#include "data/tokenizer/text/nfc.h"
+#include "data/tokenizer/text/replace.h"
 #include "data/tokenizer/text/versions.h"
 
 /* GPT-2's, which ByteLevel has built in. */
@@ -29,7 +29,25 @@ static Status add_split(Stages *stages, Stage stage, const char *source, bool li
 
 static Status read_nfc(const json_t *json, void *stages) {
     (void)json;
-    return add_stage(stages, (Stage){.kind = STAGE_NFC});
+    return add_stage(stages, (Stage){.kind = STAGE_NORMAL_FORM, .form = FORM_NFC});
+}
+
+static Status read_bert_normalizer(const json_t *json, void *stages) {
+    CharacterRules before = {.cleans = true, .spaces_ideographs = true}, after = {.lowers = true};
+    TRY(json_optional_boolean(json, "clean_text", &before.cleans));
+    TRY(json_optional_boolean(json, "handle_chinese_chars", &before.spaces_ideographs));
+    TRY(json_optional_boolean(json, "lowercase", &after.lowers));
+    after.drops_marks = after.lowers;
+    TRY(json_optional_boolean(json, "strip_accents", &after.drops_marks));
+    TRY(add_stage(stages, (Stage){.kind = STAGE_CHARACTERS, .rules = before}));
+    if (after.drops_marks)
+        TRY(add_stage(stages, (Stage){.kind = STAGE_NORMAL_FORM, .form = FORM_NFD}));
+    return add_stage(stages, (Stage){.kind = STAGE_CHARACTERS, .rules = after});
+}
+
+static Status read_bert_words(const json_t *json, void *stages) {
+    (void)json;
+    return add_stage(stages, (Stage){.kind = STAGE_WORDS});
 }
 
 static Status read_prepend(const json_t *json, void *stages) {
@@ -108,12 +126,15 @@ static Status read_metaspace(const json_t *json, void *target) {
 }
 
 static const ComponentType normalizers[] = {
+    {"BertNormalizer", "clean_text handle_chinese_chars strip_accents lowercase",
+     read_bert_normalizer},
     {"NFC", "", read_nfc},
     {"Prepend", "prepend", read_prepend},
     {"Replace", REPLACE_KEYS, read_replace},
 };
 
 static const ComponentType pre_tokenizers[] = {
+    {"BertPreTokenizer", "", read_bert_words},
     {"ByteLevel", BYTE_LEVEL_KEYS, read_byte_level},
     {"Digits", "individual_digits", read_digits},
     {"Metaspace", METASPACE_KEYS, read_metaspace},
@@ -140,21 +161,14 @@ void stages_free(Stages *stages) {
         pattern_free(stages->items[i].pattern);
 }
 
-static void replace(const Stage *stage, const char *at, const char *end, Text *result) {
-    const char *found;
-    while ((found = memmem(at, (size_t)(end - at), stage->from.text, (size_t)stage->from.bytes))) {
-        text_add(result, at, found - at);
-        text_add(result, stage->to.text, stage->to.bytes);
-        at = found + stage->from.bytes;
-    }
-    text_add(result, at, end - at);
-}
-
 void stage_rewrite(const Stage *stage, const char *text, int64_t bytes, Text *result) {
-    if (stage->kind == STAGE_NFC) {
-        nfc_normalize(text, bytes, result);
+    if (stage->kind == STAGE_NORMAL_FORM) {
+        normal_form_add(stage->form, text, bytes, result);
+    } else if (stage->kind == STAGE_CHARACTERS) {
+        bert_text_map(stage->rules, text, bytes, result);
     } else if (stage->kind == STAGE_REPLACE) {
-        replace(stage, text, text + bytes, result);
+        text_add_replaced(result, text, bytes, stage->from.text, stage->from.bytes, stage->to.text,
+                          stage->to.bytes);
     } else {
         text_add(result, stage->to.text, stage->to.bytes);
         text_add(result, text, bytes);
@@ -165,7 +179,7 @@ void stage_rewrite(const Stage *stage, const char *text, int64_t bytes, Text *re
 Text stages_normalize(const Stages *stages, const char *text, int64_t bytes) {
     Text result = {0};
     text_add(&result, text, bytes);
-    for (int i = 1; i < stages->normalized_stage; i++) {
+    for (int i = 1; i < stages->normalized_stage && result.bytes > 0; i++) {
         Text input = result;
         result = (Text){0};
         stage_rewrite(&stages->items[i], input.data, input.bytes, &result);

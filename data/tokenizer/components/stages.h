@@ -1,10 +1,12 @@
-/* What a text flows through before BPE: the searches for added tokens, the normalisers and the
- * pre-tokenisers, as one list. Between stages it is a series of pieces, which no later stage joins;
- * added tokens and splitting patterns end them. */
+/* What a text flows through before the model: the searches for added tokens, the normalisers and
+ * the pre-tokenisers, as one list. Between stages it is a series of pieces, which no later stage
+ * joins; added tokens and splitting patterns end them. */
 #pragma once
 
 #include "base/json.h"
 #include "base/unicode.h"
+#include "data/tokenizer/text/bert_text.h"
+#include "data/tokenizer/text/normal_forms.h"
 #include "data/tokenizer/text/pattern.h"
 #include "data/tokenizer/text/token_trie.h"
 
@@ -12,15 +14,19 @@ enum { MAX_STAGES = 32 };
 
 typedef enum {
     STAGE_ADDED,
-    STAGE_NFC,
+    STAGE_NORMAL_FORM,
+    STAGE_CHARACTERS,
     STAGE_PREPEND,
     STAGE_REPLACE,
     STAGE_SPLIT,
+    STAGE_WORDS, /* drops white space, and makes a piece of each word and punctuation mark */
 } StageKind;
 
 typedef struct {
     StageKind kind;
     const TokenTrie *added;
+    NormalForm form;
+    CharacterRules rules;
     Character from, to;       /* REPLACE; PREPEND puts `to` before each piece, */
     bool unless_there;        /* unless the piece starts with it, */
     bool first_only;          /* or before the text's first piece alone */
@@ -43,7 +49,7 @@ typedef struct {
 Status stages_read(const json_t *root, Stages *stages);
 void stages_free(Stages *stages);
 
-/* Adds to `result` what an NFC, PREPEND or REPLACE stage makes of a text. Whether PREPEND applies
+/* Adds to `result` what a normaliser's stage makes of a text. Whether PREPEND applies
  * is for the caller to say. */
 void stage_rewrite(const Stage *stage, const char *text, int64_t bytes, Text *result);
 /* What the normalisers make of a whole text that is not empty. The caller frees its data. */

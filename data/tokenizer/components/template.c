@@ -31,11 +31,16 @@ static Status add_special(const json_t *json, const json_t *item, const Vocabula
     return OK;
 }
 
+static Status check_first(const Template *template) {
+    if (template->before.count + template->after.count > 0)
+        return fail(ERROR_INPUT, "it is not supported twice");
+    return OK;
+}
+
 static Status read_template(const json_t *json, void *target) {
     const Reader *reader = target;
     Template *template = reader->template;
-    if (template->before.count + template->after.count > 0)
-        return fail(ERROR_INPUT, "it is not supported twice");
+    TRY(check_first(template));
     const json_t *items = json_object_get(json, "single");
     int texts = 0;
     for (size_t i = 0; i < json_array_size(items); i++) {
@@ -51,9 +56,28 @@ static Status read_template(const json_t *json, void *target) {
     return texts == 1 ? OK : fail(ERROR_INPUT, "single must hold the sequence A once");
 }
 
+/* It is [token, id]. */
+static Status add_named(const json_t *json, const char *key, const Vocabulary *vocabulary,
+                        Ids *ids) {
+    const json_t *id = json_array_get(json_object_get(json, key), 1);
+    if (!json_is_integer(id) || !vocabulary_token(vocabulary, json_integer_value(id)))
+        return fail(ERROR_INPUT, "%s must be a token and its id in the vocabulary", key);
+    ids_add(ids, (int32_t)json_integer_value(id));
+    return OK;
+}
+
+static Status read_enclosing(const json_t *json, void *target) {
+    const Reader *reader = target;
+    TRY(check_first(reader->template));
+    TRY(add_named(json, "cls", reader->vocabulary, &reader->template->before));
+    return add_named(json, "sep", reader->vocabulary, &reader->template->after);
+}
+
 Status template_read(const json_t *root, const Vocabulary *vocabulary, Template *template) {
     static const ComponentType types[] = {
+        {"BertProcessing", "sep cls", read_enclosing},
         {"ByteLevel", BYTE_LEVEL_KEYS, NULL},
+        {"RobertaProcessing", "sep cls trim_offsets add_prefix_space", read_enclosing},
         {"TemplateProcessing", "single pair special_tokens", read_template},
     };
     return component_read(root,

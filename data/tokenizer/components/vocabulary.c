@@ -8,6 +8,18 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 
+Status vocabulary_read_model(const json_t *model, json_t **ids) {
+    *ids = json_incref(json_object_get(model, "vocab"));
+    if (json_object_size(*ids) == 0)
+        return fail(ERROR_INPUT, "vocab must be an object of tokens and their ids");
+    const char *token;
+    json_t *id;
+    json_object_foreach(*ids, token, id) {
+        TRY(error_context(json_need_integer(*ids, token, 0, MAX_TOKEN_ID, &(int64_t){0}), "vocab"));
+    }
+    return OK;
+}
+
 static void take_fingerprint(Vocabulary *vocabulary) {
     uint64_t hash = 0;
     for (int32_t id = 0; id < vocabulary->size; id++)
@@ -18,7 +30,7 @@ static void take_fingerprint(Vocabulary *vocabulary) {
 }
 
 Status vocabulary_list(Vocabulary *vocabulary) {
-    json_t *sets[] = {vocabulary->bpe->vocabulary, vocabulary->added}, *id;
+    json_t *sets[] = {vocabulary->model, vocabulary->added}, *id;
     const char *token;
     for (int i = 0; i < COUNT_OF(sets); i++)
         json_object_foreach(sets[i], token, id) {
@@ -48,6 +60,6 @@ const char *vocabulary_token(const Vocabulary *vocabulary, int64_t id) {
 }
 
 int32_t vocabulary_id(const Vocabulary *vocabulary, const char *token) {
-    const json_t *added = json_object_get(vocabulary->added, token);
-    return added ? (int32_t)json_integer_value(added) : bpe_id(vocabulary->bpe, token);
+    int32_t added = vocabulary_find(vocabulary->added, token);
+    return added != NO_TOKEN ? added : vocabulary_find(vocabulary->model, token);
 }

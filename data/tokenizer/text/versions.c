@@ -93,6 +93,39 @@ static const Range inert[] = {
     {0x1E6C0, 0x1E6FF, 0},
 };
 
+/* The rest that are Cf, Mn or P now, and were not in Unicode 8. */
+static const Range later[] = {
+    {0x061D, 0x061D, 0},   {0x0890, 0x0891, 0},   {0x08D4, 0x08E2, 0},   {0x09FD, 0x09FD, 0},
+    {0x0A76, 0x0A76, 0},   {0x0AFA, 0x0AFF, 0},   {0x0B55, 0x0B55, 0},   {0x0C04, 0x0C04, 0},
+    {0x0C77, 0x0C77, 0},   {0x0C84, 0x0C84, 0},   {0x0D00, 0x0D00, 0},   {0x0D81, 0x0D81, 0},
+    {0x180F, 0x180F, 0},   {0x1885, 0x1886, 0},   {0x1B7D, 0x1B7E, 0},   {0x1DFB, 0x1DFB, 0},
+    {0x2E43, 0x2E4F, 0},   {0x2E52, 0x2E5D, 0},   {0xA8C5, 0xA8C5, 0},   {0xA8FF, 0xA8FF, 0},
+    {0xA9BD, 0xA9BD, 0},   {0x10EAD, 0x10EAD, 0}, {0x10F55, 0x10F59, 0}, {0x10F86, 0x10F89, 0},
+    {0x11073, 0x11074, 0}, {0x110C2, 0x110C2, 0}, {0x110CD, 0x110CD, 0}, {0x111C9, 0x111C9, 0},
+    {0x111CF, 0x111CF, 0}, {0x1123E, 0x1123E, 0}, {0x11438, 0x1145D, 0}, {0x11660, 0x1166C, 0},
+    {0x116B9, 0x116B9, 0}, {0x1182F, 0x1183B, 0}, {0x11944, 0x11946, 0}, {0x119D4, 0x119E2, 0},
+    {0x11A01, 0x11A0A, 0}, {0x11A33, 0x11A5B, 0}, {0x11A8A, 0x11AA2, 0}, {0x11C30, 0x11C45, 0},
+    {0x11C70, 0x11C71, 0}, {0x11C92, 0x11CB6, 0}, {0x11D31, 0x11D47, 0}, {0x11D90, 0x11D95, 0},
+    {0x11EF3, 0x11EF8, 0}, {0x11FFF, 0x11FFF, 0}, {0x12FF1, 0x12FF2, 0}, {0x13430, 0x13438, 0},
+    {0x16E97, 0x16E9A, 0}, {0x16F4F, 0x16F4F, 0}, {0x16FE2, 0x16FE4, 0}, {0x1CF00, 0x1CF46, 0},
+    {0x1E000, 0x1E02A, 0}, {0x1E944, 0x1E94A, 0}, {0x1E95E, 0x1E95F, 0},
+};
+
+/* Those that were, and have moved since. */
+static const Range moved[] = {{0x166D, 0x166D, PO_3},
+                              {0x1734, 0x1734, MN_3},
+                              {0x180E, 0x180E, CF_3},
+                              {0x111C9, 0x111C9, PO_4},
+                              {0x1171E, 0x1171E, MN_4}};
+
+/* Capitals from Unicode 16 on, with the lower case of each range's first. */
+static const Range capitals[] = {
+    {0x1C89, 0x1C89, 0x1C8A},    {0xA7CB, 0xA7CB, 0x0264}, {0xA7CC, 0xA7CC, 0xA7CD},
+    {0xA7CE, 0xA7CE, 0xA7CF},    {0xA7D2, 0xA7D2, 0xA7D3}, {0xA7D4, 0xA7D4, 0xA7D5},
+    {0xA7DA, 0xA7DA, 0xA7DB},    {0xA7DC, 0xA7DC, 0x019B}, {0x10D50, 0x10D65, 0x10D70},
+    {0x16EA0, 0x16EB8, 0x16EBB},
+};
+
 static const Range *find(const Range *ranges, int count, int32_t code) {
     int low = 0, high = count;
     while (low < high) {
@@ -112,4 +145,19 @@ int32_t versions_stand_in(int32_t code) {
 
 bool versions_is_inert(int32_t code) {
     return find(inert, COUNT_OF(inert), code) || find(recent, COUNT_OF(recent), code);
+}
+
+utf8proc_category_t versions_bert_category(int32_t code) {
+    if (code < later[0].first)
+        return utf8proc_category(code);
+    const Range *range = find(moved, COUNT_OF(moved), code);
+    if (range)
+        return utf8proc_category(range->stand_in);
+    bool is_new = versions_is_inert(code) || find(later, COUNT_OF(later), code);
+    return is_new ? UTF8PROC_CATEGORY_CN : utf8proc_category(code);
+}
+
+int32_t versions_lower(int32_t code) {
+    const Range *range = find(capitals, COUNT_OF(capitals), code);
+    return range ? range->stand_in + code - range->first : utf8proc_tolower(code);
 }

@@ -90,8 +90,10 @@ def shrunk(family):
     """With few merges, so that a mutation mostly lands on something else."""
     whole = description(family)
     model = whole["model"]
-    model["merges"] = model["merges"][:8]
-    needed = {token for pair in model["merges"] for token in (*pair, "".join(pair))}
+    needed = {*pipelines.BERT_TOKENS, "<pad>", "##a", "##b"}
+    if "merges" in model:
+        model["merges"] = model["merges"][:8]
+        needed |= {token for pair in model["merges"] for token in (*pair, "".join(pair))}
     kept = [t for t in model["vocab"] if t in needed or t in "<unk></s><s>abc" or "<0x2" in t]
     model["vocab"] = {token: i for i, token in enumerate(kept)}
     if family == "llama3":

@@ -2,35 +2,17 @@
 
 import argparse
 import json
-import os
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import peer
 import torch
+import trl_peer
 from datasets import Dataset
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
-
-RANKS = int(os.environ.get("WORLD_SIZE", "1"))
-
-
-class Clock(TrainerCallback):
-    """A step runs from the end of the one before, as Tessera's does."""
-
-    def __init__(self, device: str) -> None:
-        self.device = device
-        self.marks: list[float] = []
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
-
-    on_train_begin = on_step_end
 
 
 def stand_in_tokenizer() -> Any:
@@ -41,47 +23,22 @@ def stand_in_tokenizer() -> Any:
     )
 
 
-def settings(args: argparse.Namespace, folder: str) -> Any:
-    """TRL trains on the tokens of `assistant_masks` alone. It would recompute by default."""
-    return SFTConfig(
-        output_dir=folder,
-        use_cpu=args.device == "cpu",
-        bf16=args.precision == "bf16",
-        packing=True,
-        max_length=args.seq_len,
-        train_sampling_strategy="sequential",
-        per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=args.global_batch // (args.micro_batch * RANKS),
-        max_steps=args.steps,
-        gradient_checkpointing=False,
-        ddp_find_unused_parameters=False,
-        optim="adamw_torch_fused",
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-
-
 def train(args: argparse.Namespace) -> list[float]:
+    """TRL trains on the tokens of `assistant_masks` alone."""
     chats = [json.loads(line) for line in Path(args.data).read_text().splitlines()]
-    bf16, compiled = args.precision == "bf16", args.mode == "compiled"
-    model = peer.build(args.model, torch.device("cpu"), bf16, compiled, args.lora_rank)
-    clock = Clock(args.device)
     with tempfile.TemporaryDirectory() as folder:
         trainer = SFTTrainer(
-            model,
-            settings(args, folder),
+            peer.wrap(
+                peer.fresh_model(args.model, torch.device("cpu")),
+                args.precision,
+                args.mode,
+                args.lora_rank,
+            ),
+            SFTConfig(packing=True, **trl_peer.settings(args, folder)),
             train_dataset=Dataset.from_list(chats),
             processing_class=stand_in_tokenizer(),
-            callbacks=[clock],
         )
-        trainer.remove_callback(PrinterCallback)
-        assert len(trainer.train_dataset) == args.steps * args.global_batch
-        assert trainer.accelerator.num_processes == RANKS
-        torch.set_num_threads(args.threads)  # Accelerate chooses its own on several ranks
-        trainer.train()
-    return [end - start for start, end in zip(clock.marks, clock.marks[1:], strict=False)]
+        return trl_peer.time_steps(args, trainer)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 
 def measure(args: argparse.Namespace) -> dict[str, list[float]]:
-    model = peer.build(args.model, peer.join("cpu"), bf16=False, compiled=False)
+    model = peer.wrap(peer.fresh_model(args.model, peer.join("cpu")))
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.arange(16)[None]
     model(ids, labels=ids).loss.backward()

@@ -23,7 +23,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         for model, side in ours.items():
             print(f"{model} on {args.ranks} {args.device} rank(s), {step_tokens} tokens a step")
             for one in [side, *peers[model]]:
-                one.measure(step_tokens, args.device)
+                one.measure(args)
             peers[model] = sorted(peers[model], key=Side.median)[:1]
 
     for model, side in ours.items():

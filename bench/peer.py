@@ -33,20 +33,13 @@ def fresh_model(config: str, device: torch.device, experts: str = "eager") -> An
         )
 
 
-def build(
-    config: str,
-    device: torch.device,
-    bf16: bool,
-    compiled: bool,
-    lora_rank: int = 0,
-    experts: str = "eager",
-) -> Any:
+def wrap(model: Any, precision: str = "fp32", mode: str = "eager", lora_rank: int = 0) -> Any:
     """Masters, gradients and their reduction are fp32, as in Tessera."""
-    model = fresh_model(config, device, experts)
+    bf16 = precision == "bf16"
     if lora_rank:
         model = with_lora(model, lora_rank, bf16)
     blocks = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
-    if compiled:
+    if mode == "compiled":
         for block in blocks:
             block.compile()
     if dist.is_initialized():
@@ -74,42 +67,62 @@ def adamw(parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, 3e-4, (0.9, 0.95), fused=True)
 
 
-def time_steps(
-    args: argparse.Namespace, device: torch.device, step: Callable[[torch.Tensor], None]
-) -> list[float]:
-    """`step` takes a global batch, whose rows have the inputs and one token more."""
+def token_rows(args: argparse.Namespace, device: torch.device) -> torch.Tensor:
+    """Each has the inputs and one token more."""
     tokens = torch.from_numpy(np.load(args.data).astype(np.int64)).to(device)
-    samples = tokens.unfold(0, args.seq_len + 1, args.seq_len)
+    return tokens.unfold(0, args.seq_len + 1, args.seq_len)
+
+
+def time_steps(
+    args: argparse.Namespace, samples: torch.Tensor, step: Callable[[torch.Tensor], None]
+) -> list[float]:
+    """`step` takes a global batch of the samples."""
     seconds = []
     for batch in torch.split(samples, args.global_batch)[: args.steps]:
         start = time.perf_counter()
         step(batch)
-        if device.type == "cuda":
+        if samples.is_cuda:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     return seconds
 
 
-def train(args: argparse.Namespace) -> list[float]:
-    device = join(args.device)
+def fit(
+    args: argparse.Namespace,
+    model: Any,
+    samples: torch.Tensor,
+    loss_of: Callable[[torch.Tensor], torch.Tensor],
+) -> list[float]:
+    """`loss_of` takes a micro-batch of the samples."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    bf16 = args.precision == "bf16"
-    model = build(args.model, device, bf16, args.mode == "compiled", args.lora_rank, args.experts)
-    loss_of = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
+    casts = args.precision == "bf16" and ranks == 1
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = adamw(trained)
 
     def step(batch: torch.Tensor) -> None:
         parts = torch.split(batch[rank::ranks], args.micro_batch)
         for rows in parts:
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16 and ranks == 1):
-                loss = loss_of(model(rows[:, :-1], use_cache=False).logits, rows[:, 1:])
+            with torch.autocast(samples.device.type, torch.bfloat16, enabled=casts):
+                loss = loss_of(rows)
             torch.autograd.backward(loss / len(parts))
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    return time_steps(args, device, step)
+    return time_steps(args, samples, step)
+
+
+def train(args: argparse.Namespace) -> list[float]:
+    device = join(args.device)
+    model = wrap(
+        fresh_model(args.model, device, args.experts), args.precision, args.mode, args.lora_rank
+    )
+    mean = torch.compile(mean_loss) if args.mode == "compiled" else mean_loss
+
+    def loss_of(rows: torch.Tensor) -> torch.Tensor:
+        return mean(model(rows[:, :-1], use_cache=False).logits, rows[:, 1:])
+
+    return fit(args, model, token_rows(args, device), loss_of)
 
 
 def main(

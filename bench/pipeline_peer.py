@@ -128,7 +128,7 @@ def train(args: argparse.Namespace) -> list[float]:
         optimizer.step()
         optimizer.zero_grad()
 
-    return peer.time_steps(args, device, step)
+    return peer.time_steps(args, peer.token_rows(args, device), step)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,15 @@ ISA_LIMITS = {
 }
 
 
+def step_size(args: argparse.Namespace) -> int:
+    """In the benchmark's unit: tokens, or whatever a sample is."""
+    return int(args.global_batch * (args.seq_len if args.unit == "tokens" else 1))
+
+
+def rate(args: argparse.Namespace, step_seconds: float) -> str:
+    return f"{step_size(args) / step_seconds:.{0 if args.unit == 'tokens' else 3}f} {args.unit}/s"
+
+
 @dataclass
 class Side:
     name: str
@@ -46,9 +55,9 @@ class Side:
     peak_bytes: int = 0  # of a rank: on its GPU if it has one
     rank_flops: float = 0  # of a step
 
-    def measure(self, step_tokens: int, device: str) -> None:
+    def measure(self, args: argparse.Namespace) -> None:
         began = time.time()
-        with card_memory.sampled(device == "cuda") as used:
+        with card_memory.sampled(args.device == "cuda") as used:
             run = work.run(self.words, self.env)
         if self.metrics:
             lines = [json.loads(line) for line in self.metrics.read_text().splitlines()]
@@ -63,7 +72,7 @@ class Side:
         self.start_ups.append(ended - sum(seconds[1:]) - step - began)
         self.peak_bytes = max(self.peak_bytes, peak)
         print(
-            f"  {self.name:<60}{step_tokens / step:>8.0f} tokens/s, {peak >> 20:>6} MiB at most,"
+            f"  {self.name:<60}{rate(args, step):>17}, {peak >> 20:>6} MiB at most,"
             f" start-up {self.start_ups[-1]:.1f} s",
             flush=True,
         )
@@ -146,25 +155,25 @@ def compare(
     args: argparse.Namespace, own: list[Side], candidates: list[Side], shows_all: bool = False
 ) -> None:
     """The best of Tessera's settings, or all of them, beside the best of the peer's."""
-    step_tokens = args.global_batch * args.seq_len
-    print(f"{args.model} on {args.ranks} {args.device} rank(s), {step_tokens} tokens a step")
+    print(
+        f"{args.model} on {args.ranks} {args.device} rank(s), {step_size(args)} {args.unit} a step"
+    )
     for side in [*own, *candidates]:
-        side.measure(step_tokens, args.device)
+        side.measure(args)
     shown = own if shows_all else [min(own, key=Side.median)]
     best = [min(candidates, key=Side.median)] if candidates else []
     for side in [*shown, *best] * (args.rounds - 1):
-        side.measure(step_tokens, args.device)
+        side.measure(args)
     for ours in shown:
         summarise(args, ours, best)
 
 
 def summarise(args: argparse.Namespace, ours: Side, best: list[Side]) -> None:
-    step_tokens = args.global_batch * args.seq_len
     start_up = statistics.median(ours.start_ups)
-    print(f"{ours.name} {step_tokens / ours.median():.0f} tokens/s; start-up {start_up:.2f} s")
+    print(f"{ours.name} {rate(args, ours.median())}; start-up {start_up:.2f} s")
     for peer in best:
         print(
-            f"{peer.name} {step_tokens / peer.median():.0f} tokens/s; "
+            f"{peer.name} {rate(args, peer.median())}; "
             f"ratio {peer.median() / ours.median():.2f}; "
             f"Tessera's memory {ours.peak_bytes / peer.peak_bytes:.2f} of its"
         )
@@ -192,7 +201,7 @@ def parse(parser: argparse.ArgumentParser, **defaults: object) -> argparse.Names
     parser.add_argument("--peer-device", choices=["cpu", "cuda"], help="if not --device")
     parser.add_argument("--max-isa", choices=ISA_LIMITS, help="stand for an older processor")
     parser.add_argument("flags", nargs="*", help="more of Tessera's, after --")
-    parser.set_defaults(**defaults)
+    parser.set_defaults(**{"unit": "tokens"} | defaults)
     args = parser.parse_args()
     if args.steps < 2 or args.global_batch % args.ranks:
         parser.error("it takes two steps or more, and a --global-batch that divides over --ranks")

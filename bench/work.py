@@ -25,6 +25,16 @@ QWEN3: Shape = {
     "num_key_value_heads": 4,
     "head_dim": 64,
 }
+BERT: Shape = {
+    "model_type": "bert",
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": True,
+}
 SHAPES: dict[str, Shape] = {
     "llama-7m": {
         "vocab_size": 4096,
@@ -89,6 +99,14 @@ SHAPES: dict[str, Shape] = {
         "attn_pdrop": 0,
         "embd_pdrop": 0,
         "resid_pdrop": 0,
+    },
+    "bert-base": BERT,
+    "bert-large": BERT
+    | {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
     },
     # Each token takes an eighth of the experts, which together are as wide as dense-twin's MLP.
     "experts": QWEN3

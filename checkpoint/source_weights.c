@@ -94,6 +94,7 @@ Status source_open_weights(ModelSource *source, Readers readers) {
     } else if (!top->manifest) {
         base->seed = source->seed;
         TRY(whole_model_open_weights(base, readers.threads));
+        whole_model_log_heads(base);
     }
     return source_open_own_weights(source, readers.threads);
 }

@@ -11,9 +11,14 @@
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "models/config/changes.h"
 #include "models/config/config_json.h"
+#include "models/config/encoder_config.h"
+#include "models/config/family.h"
 #include "models/config/presets.h"
 #include "models/config/wrapper.h"
 #include "models/units/decoder.h"
+
+/* A folder is the same model to every command, and to each run that names it as its base. */
+enum { LACKING_HEAD_SEED = 0 };
 
 /* `source` is the config.json that the weights came with, or NULL. Releases `json`. */
 static Status configure(json_t *json, const json_t *source, const Names *changes, const char *from,
@@ -21,6 +26,20 @@ static Status configure(json_t *json, const json_t *source, const Names *changes
     Status status = model_config_with_changes(json, changes, config);
     json_decref(json);
     return error_context(status == OK ? wrapper_check(source, config) : status, "%s", from);
+}
+
+/* A plan needs no weights, and without them goes by the config.json alone. `json` is replaced. */
+static void follow_heads(const char *folder, json_t **json) {
+    const Family *family;
+    bool found;
+    if (family_of(*json, &family) != OK || !family->names->encoder.next_sentence ||
+        import_find(folder, path_format("%s.weight", family->names->encoder.next_sentence).text,
+                    &found) != OK)
+        return;
+    json_t *copy = json_copy(*json);
+    encoder_config_follow_weights(family, found, copy);
+    json_decref(*json);
+    *json = copy;
 }
 
 /* Fresh weights have no towers, so a wrapper's config.json alone stands for its text model. */
@@ -33,6 +52,8 @@ static Status open_config(WholeModel *model, const char *path, const Names *chan
     if (model->kind == SOURCE_FRESH) {
         json_decref(model->file_config);
         model->file_config = json_deep_copy(text);
+    } else {
+        follow_heads(model->where.text, &text);
     }
     return configure(text, model->file_config, changes, path, &model->config);
 }
@@ -202,10 +223,33 @@ Status whole_model_open_weights(WholeModel *model, int threads) {
     }
 }
 
+void whole_model_log_heads(const WholeModel *model) {
+    const Import *import = &model->import;
+    if (!import->tensors || !model_is_encoder(&model->config))
+        return;
+    Path fresh = {""}, carried = {""};
+    for (int i = 0; i < model->table.count; i++)
+        if (import_lacks(import, i))
+            fresh = path_format("%s%s%s", fresh.text, fresh.text[0] ? ", " : "",
+                                model->table.tensors[i].name);
+    for (int i = 0; i < import->carried.count; i++)
+        carried =
+            path_format("%s%s%s", carried.text, i ? ", " : "", import->carried.tensors[i].name);
+    if (fresh.text[0])
+        log_warning("newly initialised, because the weights lack them: %s", fresh.text);
+    if (carried.text[0])
+        log_info("not part of %s, and carried to exports unchanged: %s",
+                 model_architecture(&model->config), carried.text);
+}
+
 Status whole_model_read(WholeModel *model, int thread, int tensor, const Region *region,
                         float *values) {
     switch (model->kind) {
-    case SOURCE_HUGGING_FACE: return import_read(&model->import, tensor, region, values);
+    case SOURCE_HUGGING_FACE:
+        if (!import_lacks(&model->import, tensor))
+            return import_read(&model->import, tensor, region, values);
+        tensor_initialise(&model->table.tensors[tensor], LACKING_HEAD_SEED, region, values);
+        return OK;
     case SOURCE_CHECKPOINT:
         return checkpoint_read(&model->checkpoint, thread, tensor, MASTER_SLOT, region, values);
     default:

@@ -32,6 +32,9 @@ Status whole_model_open_as(const char *folder, const json_t *config, WholeModel 
 
 /* Checks that all the weights are there, and readies `threads` to read them. */
 Status whole_model_open_weights(WholeModel *model, int threads);
+/* Of an encoder whose weights are open: says which heads start fresh, and which are only carried.
+ */
+void whole_model_log_heads(const WholeModel *model);
 Status whole_model_read(WholeModel *model, int thread, int tensor, const Region *region,
                         float *values);
 /* Lets the files go, and keeps the configuration and the table. */

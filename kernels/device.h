@@ -17,6 +17,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
@@ -188,6 +189,7 @@ typedef struct {
     void (*pieces_cast)(Device *device, const Fp8Pieces *op);
     void (*embedding_forward)(Device *device, const EmbeddingForward *op);
     void (*embedding_backward)(Device *device, const EmbeddingBackward *op);
+    void (*one_hot)(Device *device, const OneHot *op);
     void (*norm_forward)(Device *device, const NormForward *op);
     void (*norm_backward)(Device *device, const NormBackward *op);
     void (*head_norm_forward)(Device *device, const HeadNorm *op);
@@ -195,6 +197,7 @@ typedef struct {
     void (*scale)(Device *device, const Scale *op);
     void (*clip_forward)(Device *device, const Clip *op);
     void (*clip_backward)(Device *device, const Clip *op);
+    void (*tanh_backward)(Device *device, const TanhBackward *op);
     void (*wide_norm_sums)(Device *device, const WideNorm *op);
     void (*wide_norm_forward)(Device *device, const WideNorm *op);
     void (*wide_norm_backward)(Device *device, const WideNorm *op);

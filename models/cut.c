@@ -103,7 +103,8 @@ void cut_pack_backward(const ShardedModel *model, int unit, const Pass *pass, co
 
 bool cut_gathers(const ShardedModel *model, int unit) {
     int before = layer_after(unit) - 1;
-    return before < 0 || block_reads_all_rows(&model->decoder.blocks[before]);
+    return before < 0 ? !model_is_encoder(model->config)
+                      : block_reads_all_rows(&model->decoder.blocks[before]);
 }
 
 void *cut_unpack_backward(const ShardedModel *model, int unit, const Pass *pass, void *message) {

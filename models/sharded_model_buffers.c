@@ -140,6 +140,16 @@ static void lay_out_side_inputs(ShardedModel *model, int tensor_ranks, Arena *ar
     layer_inputs_lay_out_scratch(inputs, &use, &model->scratch, arena);
 }
 
+static void lay_out_encoder_embedding(ShardedModel *model, int tensor_ranks, Arena *arena) {
+    const EncoderEmbedding *embedding = &model->decoder.embedding.encoder;
+    int64_t own = divide_up(sharded_model_tokens(model), tensor_ranks);
+    for (int i = 0; i < model->settings.passes; i++)
+        encoder_embedding_lay_out_pass(embedding, own, &model->passes[i], arena);
+    if (model->settings.backward)
+        encoder_embedding_lay_out_scratch(embedding, model->settings.dtype, own, &model->scratch,
+                                          arena);
+}
+
 static int most_backward_layers(const ShardedModel *model) {
     int64_t most = 0;
     for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++)
@@ -257,10 +267,15 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     tensor_parallel_lay_out(&model->parallel, mesh, arena);
     lay_out_passes(model, tensor_ranks, arena);
     lay_out_side_inputs(model, tensor_ranks, arena);
+    if (model_is_encoder(config) && sharded_model_holds(model, EMBEDDING_UNIT))
+        lay_out_encoder_embedding(model, tensor_ranks, arena);
     lay_out_linear_scratch(model, arena);
     if (holds_head(model))
         head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model),
                      tensor_ranks, logit_bytes(model), arena);
+    if (holds_head(model))
+        next_sentence_lay_out(&model->decoder.head.next_sentence, settings->dtype, settings->rows,
+                              divide_up(sharded_model_tokens(model), tensor_ranks), arena);
     model->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
                                   sharded_model_workspace_bytes(model, arena->backend, device));
 }

@@ -30,10 +30,11 @@ static void add_stream_exchanges(Tally *tally, int count) {
     add_exchanges(tally, count, tally->model->config->hidden);
 }
 
-/* Per-layer inputs send their table's rows each way, and the stream's gradient once more. */
+/* Per-layer inputs send their table's rows each way, and the stream's gradient once more. An
+ * encoder gathers that after its norm. */
 static void add_embedding(Tally *tally, bool backward) {
     int64_t inputs = tally->model->decoder.embedding.layer_inputs.projection.out;
-    add_stream_exchanges(tally, !backward || inputs);
+    add_stream_exchanges(tally, !backward || inputs || model_is_encoder(tally->model->config));
     add_exchanges(tally, 1, inputs);
 }
 

@@ -74,6 +74,8 @@ Status export_config(const ModelConfig *config, const SavedTokenizer *saved, DTy
     add_context_length(source, *json);
     json_decref(source);
     TRY(saved_tokenizer_token_ids(saved, *json));
+    if (config->encoder.counts_from_padding) /* the positions were trained from this one */
+        json_object_set_new(*json, "pad_token_id", json_integer(config->padding_id));
     if (wrapper_of(saved->source_config))
         wrap(saved->source_config, name, json);
     for (int i = 0; i < COUNT_OF(dropped_keys); i++)

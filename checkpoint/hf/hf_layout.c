@@ -44,8 +44,10 @@ Path hf_name_in_files(const TensorTable *table, const char *name) {
 }
 
 Path hf_name_in_memory(const TensorTable *table, const char *name) {
-    return replaced(hf_name_unwrapped(table, name).text, table->renamed.in_files,
-                    table->renamed.in_memory);
+    Path plain =
+        replaced(hf_name_unwrapped(table, name).text, "LayerNorm.gamma", "LayerNorm.weight");
+    plain = replaced(plain.text, "LayerNorm.beta", "LayerNorm.bias");
+    return replaced(plain.text, table->renamed.in_files, table->renamed.in_memory);
 }
 
 /* The rows that the first `parts` parts have in one turn. */

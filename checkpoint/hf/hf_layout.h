@@ -10,6 +10,11 @@
 /* The head's name inside transformers 5, whatever a family's files call it. */
 #define HEAD_MODULE "lm_head"
 
+/* That, or an encoder's, which lies within a larger head and keeps its name. */
+static inline const char *hf_head_module(const TensorTable *table) {
+    return table->head_bias == NO_TENSOR ? HEAD_MODULE : table->head_module;
+}
+
 /* In place of a slice's number: the tensor with all its parts or experts. */
 enum { HF_WHOLE = -1 };
 
@@ -38,7 +43,7 @@ Path hf_name_wrapped(const TensorTable *table, const char *name, HfWrapping wrap
 Path hf_name_unwrapped(const TensorTable *table, const char *name);
 /* A name in memory as the published files spell it. */
 Path hf_name_in_files(const TensorTable *table, const char *name);
-/* Undoes that and any wrapping. */
+/* Undoes that, any wrapping, and TensorFlow's names for a LayerNorm's tensors. */
 Path hf_name_in_memory(const TensorTable *table, const char *name);
 
 /* The rows of one matrix, with all its parts, before any transposing. */

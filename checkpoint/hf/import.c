@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "checkpoint/hf/foreign.h"
 #include "checkpoint/hf/hf_layout.h"
+#include "models/config/encoder_config.h"
 #include "models/config/family.h"
 
 typedef struct {
@@ -41,10 +42,13 @@ static json_t *names_of(const ModelConfig *config, const TensorTable *table) {
                 json_object_set(names, name.text + prefix, number);
         }
     ignore_unused_projections(config, names);
-    const char *heads[] = {HEAD_MODULE, family->head};
+    const char *heads[] = {hf_head_module(table), family->head};
     for (int i = 0; i < COUNT_OF(heads); i++)
         json_object_set_new(names, path_format("%s.weight", heads[i]).text,
                             json_integer(config->tied ? IMPORT_TIED_COPY : table->head));
+    if (table->head_bias != NO_TENSOR)
+        json_object_set_new(names, path_format("%s.bias", family->head).text,
+                            json_integer(IMPORT_BIAS_COPY));
     return names;
 }
 
@@ -83,11 +87,15 @@ static Status locate(const Listing *listing, const char *name, const Tensor *ten
 
 static Status add_known(const Listing *listing, const char *name, json_int_t number) {
     Import *import = listing->import;
-    bool is_copy = number == IMPORT_TIED_COPY;
-    int index = is_copy ? EMBEDDING_TENSOR : (int)(number % import->table->count),
+    bool is_bias = number == IMPORT_BIAS_COPY, is_copy = is_bias || number == IMPORT_TIED_COPY;
+    int index = is_bias   ? import->table->head_bias
+                : is_copy ? EMBEDDING_TENSOR
+                          : (int)(number % import->table->count),
         slice = is_copy ? HF_WHOLE : (int)(number / import->table->count) - 1;
     const Tensor *tensor = &import->table->tensors[index];
-    StoredTensor *stored = is_copy ? &import->tied_copy : &import->tensors[index];
+    StoredTensor *stored = is_bias   ? &import->bias_copy
+                           : is_copy ? &import->tied_copy
+                                     : &import->tensors[index];
     if (stored->found && (slice == HF_WHOLE) == (stored->slices != NULL))
         return fail(ERROR_INPUT, "the weights have these experts both fused and apart");
     if (slice != HF_WHOLE) {
@@ -122,7 +130,15 @@ static Status add_tensor(const Listing *listing, const char *name) {
                       "the %s that config.json describes has no such tensor; give the weights and "
                       "the config.json of one language model, with its quantization_config if it "
                       "has one",
-                      family->architecture);
+                      model_architecture(import->config));
+}
+
+/* Of two tied tensors, some writers keep the head's. */
+static void fall_back_on_copy(StoredTensor *stored, StoredTensor *copy) {
+    if (stored->found)
+        return;
+    *stored = *copy;
+    *copy = (StoredTensor){0};
 }
 
 static Status add_tensors(Listing *listing) {
@@ -141,11 +157,9 @@ static Status add_tensors(Listing *listing) {
                                  name);
     }
     weight_files_forget_names(files);
-    /* Of two tied tensors, some writers keep the head. */
-    if (!import->tensors[EMBEDDING_TENSOR].found) {
-        import->tensors[EMBEDDING_TENSOR] = import->tied_copy;
-        import->tied_copy = (StoredTensor){0};
-    }
+    fall_back_on_copy(&import->tensors[EMBEDDING_TENSOR], &import->tied_copy);
+    if (import->bias_copy.found)
+        fall_back_on_copy(&import->tensors[import->table->head_bias], &import->bias_copy);
     return OK;
 }
 
@@ -157,6 +171,14 @@ static Status add_files(WeightFiles *files, const char *folder) {
     TRY(foreign_check_folder(folder));
     return fail(ERROR_INPUT,
                 "%s has no " SAFETENSORS_NAME "; for fresh weights give its config.json", folder);
+}
+
+Status import_find(const char *folder, const char *name, bool *found) {
+    WeightFiles files = {0};
+    Status status = add_files(&files, folder);
+    *found = status == OK && weight_files_find(&files, name, "").json;
+    weight_files_close(&files);
+    return status;
 }
 
 static Status read_quantization(const char *folder, Quantization *quantization) {
@@ -178,6 +200,18 @@ Status import_open_some(const char *path, const json_t *names, const ModelConfig
     return add_tensors(&(Listing){.import = import, .names = names});
 }
 
+/* A bare encoder has a pooler, so that alone does not make a next-sentence head. */
+static void find_lacking_heads(Import *import) {
+    const TensorTable *table = import->table;
+    bool has[HEAD_KINDS] = {0};
+    for (int i = 0; i < table->count; i++)
+        has[table->tensors[i].head] |=
+            import->tensors[i].found && !starts_with(table->tensors[i].name, table->prefix);
+    for (int i = 0; i < table->count; i++)
+        import->lacks[table->tensors[i].head] =
+            table->tensors[i].head != HEAD_NONE && !has[table->tensors[i].head];
+}
+
 static Status check_found(const Import *import, int index) {
     const TensorTable *table = import->table;
     const Tensor *tensor = &table->tensors[index];
@@ -185,7 +219,7 @@ static Status check_found(const Import *import, int index) {
     int slice = stored->slices || (!stored->found && hf_is_published_apart(tensor)) ? 0 : HF_WHOLE;
     while (stored->slices && slice < hf_slices(tensor) && stored->slices[slice].found)
         slice++;
-    if (stored->slices ? slice == hf_slices(tensor) : stored->found)
+    if (stored->slices ? slice == hf_slices(tensor) : stored->found || import_lacks(import, index))
         return OK;
     return fail(ERROR_INPUT, "the weights lack %s%s",
                 hf_name_in_files(table, hf_slice_name(tensor, slice).text).text,
@@ -206,6 +240,7 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
     Status status = add_tensors(&listing);
     json_decref(names);
     TRY(status);
+    find_lacking_heads(import);
     for (int i = 0; i < table->count; i++)
         TRY(error_context(check_found(import, i), "%s", folder));
     return OK;
@@ -223,6 +258,7 @@ void import_close(Import *import) {
         free(stored->quantized);
     }
     free(import->tied_copy.quantized);
+    free(import->bias_copy.quantized);
     free(import->tensors);
     *import = (Import){0};
 }

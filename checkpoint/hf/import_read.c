@@ -17,17 +17,25 @@ static Status read_values(const Import *import, const StoredTensor *stored, int6
     return OK;
 }
 
-static Status check_tied_copy(const Import *import, int64_t position, int64_t count,
+static Status check_tied_copy(const Import *import, int index, int64_t position, int64_t count,
                               const float *values) {
     float copy[READ_ELEMENTS];
-    TRY(read_values(import, &import->tied_copy, position, count, copy));
+    const StoredTensor *stored =
+        index == EMBEDDING_TENSOR ? &import->tied_copy : &import->bias_copy;
+    if (!stored->found)
+        return OK;
+    TRY(read_values(import, stored, position, count, copy));
     if (memcmp((const void *)copy, (const void *)values, (size_t)count * sizeof *copy) == 0)
         return OK;
+    if (model_is_encoder(import->config))
+        return fail(
+            ERROR_INPUT, "%s: %s.%s differs from %s, which it is tied to",
+            import->files.files[stored->place.file].path, import->config->family->names->head,
+            index == EMBEDDING_TENSOR ? "weight" : "bias", import->table->tensors[index].name);
     return fail(ERROR_INPUT,
                 "%s: %s.weight differs from the embedding that it is tied to; set "
                 "tie_word_embeddings to false",
-                import->files.files[import->tied_copy.place.file].path,
-                import->config->family->names->head);
+                import->files.files[stored->place.file].path, import->config->family->names->head);
 }
 
 /* Of a region within one slice, if the tensor is in slices. */
@@ -45,8 +53,8 @@ static Status read_rows(const Import *import, int index, const StoredTensor *sto
         count = min64(min64(stretch.count, READ_ELEMENTS),
                       (run.step == 1 ? run.count : 1) * columns - column);
         TRY(read_values(import, stored, position, count, values + done));
-        if (index == EMBEDDING_TENSOR && import->tied_copy.found)
-            TRY(check_tied_copy(import, position, count, values + done));
+        if (index == EMBEDDING_TENSOR || index == import->table->head_bias)
+            TRY(check_tied_copy(import, index, position, count, values + done));
     }
     return OK;
 }

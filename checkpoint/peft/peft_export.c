@@ -119,8 +119,9 @@ static void list_contents(Contents *contents) {
                                   json_string(module));
     }
     if (model->config->tied && bits_of(modules, table, table->tensors) == HAS_OWN) {
-        add_tensor(contents, EMBEDDING_TENSOR, PEFT_PREFIX HEAD_MODULE ".weight");
-        json_array_append_new(contents->saved_modules, json_string(HEAD_MODULE));
+        add_tensor(contents, EMBEDDING_TENSOR,
+                   path_format(PEFT_PREFIX "%s.weight", hf_head_module(table)).text);
+        json_array_append_new(contents->saved_modules, json_string(hf_head_module(table)));
     }
     json_decref(modules);
 }
@@ -221,15 +222,16 @@ static json_t *adapter_config(const Contents *contents) {
     const ExportedModel *model = contents->model;
     const LoraConfig *lora = &model->config->lora;
     bool saves_modules = json_array_size(contents->saved_modules) > 0;
-    json_t *config = json_pack(
-        "{s:s, s:s, s:o?, s:I, s:o, s:f, s:b, s:o, s:O?, s:s, s:b, s:b}", "peft_type", "LORA",
-        "task_type", "CAUSAL_LM", "base_model_name_or_path",
-        model->base ? json_text(model->base) : NULL, "r", (json_int_t)lora->rank, "lora_alpha",
-        plain_number(lora->alpha), "lora_dropout", lora->dropout, "use_rslora", lora->rslora,
-        "target_modules", list_targets(lora, model->table, false), "modules_to_save",
-        saves_modules ? contents->saved_modules : NULL, "bias",
-        contents->has_biases ? "lora_only" : "none", "fan_in_fan_out",
-        model->config->family->names->transposed, "inference_mode", true);
+    json_t *config =
+        json_pack("{s:s, s:s?, s:o?, s:I, s:o, s:f, s:b, s:o, s:O?, s:s, s:b, s:b}", "peft_type",
+                  "LORA", "task_type", model_is_encoder(model->config) ? NULL : "CAUSAL_LM",
+                  "base_model_name_or_path", model->base ? json_text(model->base) : NULL, "r",
+                  (json_int_t)lora->rank, "lora_alpha", plain_number(lora->alpha), "lora_dropout",
+                  lora->dropout, "use_rslora", lora->rslora, "target_modules",
+                  list_targets(lora, model->table, false), "modules_to_save",
+                  saves_modules ? contents->saved_modules : NULL, "bias",
+                  contents->has_biases ? "lora_only" : "none", "fan_in_fan_out",
+                  model->config->family->names->transposed, "inference_mode", true);
     if (adapter_first_parameter(lora, model->table))
         add_parameters(lora, model->table, config);
     if (json_array_size(contents->token_modules) > 0)

@@ -39,7 +39,7 @@ static const json_t *entry_of(const Listing *listing, const TensorTable *table, 
     const json_t *entry = json_object_get(listing->entries, name.text);
     if (!entry)
         entry = json_object_get(listing->entries, hf_name_in_files(table, name.text).text);
-    if (entry || strcmp(module, HEAD_MODULE) != 0)
+    if (entry || strcmp(module, hf_head_module(table)) != 0)
         return entry;
     return json_object_get(
         listing->entries, path_format(PEFT_PREFIX "%s.%s%s", table->head_module, under, leaf).text);
@@ -47,7 +47,7 @@ static const json_t *entry_of(const Listing *listing, const TensorTable *table, 
 
 static bool is_saved_whole(const Listing *listing, const TensorTable *table, const char *module) {
     return peft_config_lists(listing->config, "modules_to_save", module) ||
-           (strcmp(module, HEAD_MODULE) == 0 &&
+           (strcmp(module, hf_head_module(table)) == 0 &&
             peft_config_lists(listing->config, "modules_to_save", table->head_module));
 }
 
@@ -159,8 +159,8 @@ static Status configure(Listing *listing, const ModelConfig *base, ModelConfig *
     TRY_OR_DONE(
         error_context(peft_config_read(listing->config, &config->lora), ADAPTER_CONFIG_NAME));
     TRY_OR_DONE(read_targets(listing, &plain, &config->lora));
-    TRY_OR_DONE(
-        read_vocabulary(listing, &plain, (const char *[]){embedding.text, HEAD_MODULE}, config));
+    TRY_OR_DONE(read_vocabulary(listing, &plain,
+                                (const char *[]){embedding.text, hf_head_module(&plain)}, config));
     if (config->vocabulary > base->vocabulary)
         config->grown_from = base->vocabulary;
     if (adapter_target_count(&config->lora) == 0)
@@ -225,7 +225,7 @@ static json_t *names_of(const PeftAdapter *adapter) {
         add_names(names, tensor_module(owner).text, rest, tensor == owner, i);
         add_names(names, peft_module(table, tensor).text, rest, tensor == owner, i);
     }
-    const char *heads[] = {HEAD_MODULE, table->head_module};
+    const char *heads[] = {hf_head_module(table), table->head_module};
     for (int i = 0; config->tied && i < COUNT_OF(heads); i++) {
         add_names(names, heads[i], "weight", true, IMPORT_TIED_COPY);
         add_names(names, heads[i], PEFT_TOKEN_ROWS, false, IMPORT_IGNORED);
@@ -251,7 +251,7 @@ static Status mark_tensors(const Listing *listing, PeftAdapter *adapter) {
                             hf_name_in_files(table, slice_name(table, tensor, slice).text).text);
         tensor->storage = found ? STORAGE_OWN : STORAGE_BASE;
         bool saved = is_saved_whole(listing, table, peft_module(table, tensor).text) ||
-                     (i == table->head && is_saved_whole(listing, table, HEAD_MODULE));
+                     (i == table->head && is_saved_whole(listing, table, hf_head_module(table)));
         tensor->with_adapter = found && tensor->kind == TENSOR_PLAIN &&
                                (saved || (i != EMBEDDING_TENSOR && i != table->head));
     }

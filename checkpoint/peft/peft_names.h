@@ -19,7 +19,8 @@ static inline const Tensor *peft_owner(const TensorTable *table, const Tensor *t
 /* A tensor's module, as it is in memory. */
 static inline Path peft_module(const TensorTable *table, const Tensor *tensor) {
     Path module = tensor_module(peft_owner(table, tensor));
-    return strcmp(module.text, table->head_module) == 0 ? path_format(HEAD_MODULE) : module;
+    return strcmp(module.text, table->head_module) == 0 ? path_format("%s", hf_head_module(table))
+                                                        : module;
 }
 
 /* PEFT wraps the experts' module once for each stack that it adapts, gate and up's first. This many

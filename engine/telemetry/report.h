@@ -70,9 +70,9 @@ static inline double token_flops_in_blocks(const TokenFlops *flops, int64_t docu
     return flops->fixed + flops->per_position * length + flops->per_position_in_window * windowed;
 }
 
-/* The most that a token takes: it has a target, and its row is one document. */
-static inline double token_flops_at(const TokenFlops *flops, int64_t seq_len) {
-    return token_flops_in_blocks(flops, seq_len) + flops->per_target;
+/* What a plan expects of a token, where its row is one document and that share has a target. */
+static inline double token_flops_at(const TokenFlops *flops, int64_t seq_len, double target_share) {
+    return token_flops_in_blocks(flops, seq_len) + target_share * flops->per_target;
 }
 
 /* What the time model expects of a step at the full batch and length, of such tokens. */

@@ -250,8 +250,9 @@ TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConf
     for (int i = 0; i < table->count; i++) {
         const Tensor *tensor = &table->tensors[i];
         int unit = i == table->head ? head_unit(table) : tensor->unit;
-        double *sum = i == table->head ? &flops[unit].per_target : &flops[unit].fixed;
-        if (i == table->head || (tensor->is_matrix && is_block_unit(table, unit)))
+        bool on_targets = i == table->head || (tensor->is_matrix && tensor->head == HEAD_MASKED_LM);
+        double *sum = on_targets ? &flops[unit].per_target : &flops[unit].fixed;
+        if (on_targets || (tensor->is_matrix && is_block_unit(table, unit)))
             *sum += 2.0 * (1 + (unit >= lowest) + param_groups_train(groups, i)) *
                     (double)tensor_active_elements(config, tensor);
     }
@@ -262,7 +263,8 @@ TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConf
         own->window = (double)spec.attention.window;
         if (spec.mixer == MIXER_ATTENTION || spec.mixer == MIXER_LATENT)
             *(own->window > 0 ? &own->per_position_in_window : &own->per_position) =
-                (block_unit(layer) >= lowest ? 3 : 1) * (double)(spec.attention.heads * sizes);
+                (block_unit(layer) >= lowest ? 3 : 1) * (spec.attention.bidirectional ? 2 : 1) *
+                (double)(spec.attention.heads * sizes);
     }
     return flops;
 }

@@ -58,7 +58,7 @@ static bool matches(Search *search, int index) {
     const Tensor *tensor = &table->tensors[index];
     bool is_tied = table->head == EMBEDDING_TENSOR;
     if (index == table->head && search->kind == (is_tied ? NAME_OF_TIED_HEAD : NAME_FULL))
-        return glob_matches(search, HEAD_MODULE ".weight") ||
+        return glob_matches(search, path_format("%s.weight", hf_head_module(table)).text) ||
                glob_matches(search, path_format("%s.weight", table->head_module).text);
     int slices = 0, last = 0;
     for (int slice = 0; slice < hf_slices(tensor); slice++)

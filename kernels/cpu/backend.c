@@ -285,6 +285,7 @@ KERNEL(pieces_amax, Fp8Pieces, op)
 KERNEL(pieces_cast, Fp8Pieces, op)
 KERNEL(embedding_forward, EmbeddingForward, op)
 KERNEL(embedding_backward, EmbeddingBackward, op)
+KERNEL(one_hot, OneHot, op)
 KERNEL(norm_forward, NormForward, op)
 KERNEL(norm_backward, NormBackward, op, cpu_of(device)->workspace)
 KERNEL(head_norm_forward, HeadNorm, op)
@@ -292,6 +293,7 @@ KERNEL(head_norm_backward, HeadNorm, op, cpu_of(device)->workspace)
 KERNEL(scale, Scale, op)
 KERNEL(clip_forward, Clip, op)
 KERNEL(clip_backward, Clip, op)
+KERNEL(tanh_backward, TanhBackward, op)
 KERNEL(wide_norm_sums, WideNorm, op)
 KERNEL(wide_norm_forward, WideNorm, op)
 KERNEL(wide_norm_backward, WideNorm, op, cpu_of(device)->workspace)
@@ -367,6 +369,7 @@ const Backend cpu_backend = {
     .pieces_cast = pieces_cast,
     .embedding_forward = embedding_forward,
     .embedding_backward = embedding_backward,
+    .one_hot = one_hot,
     .norm_forward = norm_forward,
     .norm_backward = norm_backward,
     .head_norm_forward = head_norm_forward,
@@ -374,6 +377,7 @@ const Backend cpu_backend = {
     .scale = scale,
     .clip_forward = clip_forward,
     .clip_backward = clip_backward,
+    .tanh_backward = tanh_backward,
     .wide_norm_sums = wide_norm_sums,
     .wide_norm_forward = wide_norm_forward,
     .wide_norm_backward = wide_norm_backward,

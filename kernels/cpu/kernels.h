@@ -8,6 +8,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
@@ -50,6 +51,7 @@ typedef struct {
     void (*scale)(const Scale *op);
     void (*clip_forward)(const Clip *op);
     void (*clip_backward)(const Clip *op);
+    void (*tanh_backward)(const TanhBackward *op);
     void (*wide_norm_sums)(const WideNorm *op);
     void (*wide_norm_forward)(const WideNorm *op);
     void (*wide_norm_backward)(const WideNorm *op, void *scratch);
@@ -68,6 +70,7 @@ typedef struct {
     void (*finish_sums)(const Matmul *op, const float *sums);
     void (*embedding_forward)(const EmbeddingForward *op);
     void (*embedding_backward)(const EmbeddingBackward *op);
+    void (*one_hot)(const OneHot *op);
     void (*rope)(const Rope *op);
     void (*swiglu_forward)(const Swiglu *op);
     void (*swiglu_backward)(const Swiglu *op);

@@ -11,9 +11,11 @@
     X(grouped_matmul, GroupedMatmul) X(grouped_sum_rows, GroupedSumRows) \
     X(amax, Amax) X(fp8_cast, Fp8Cast) X(pieces_amax, Fp8Pieces) X(pieces_cast, Fp8Pieces) \
     X(embedding_forward, EmbeddingForward) X(embedding_backward, EmbeddingBackward) \
+    X(one_hot, OneHot) \
     X(norm_forward, NormForward) X(norm_backward, NormBackward) \
     X(head_norm_forward, HeadNorm) X(head_norm_backward, HeadNorm) \
     X(scale, Scale) X(clip_forward, Clip) X(clip_backward, Clip) \
+    X(tanh_backward, TanhBackward) \
     X(wide_norm_sums, WideNorm) X(wide_norm_forward, WideNorm) X(wide_norm_backward, WideNorm) \
     X(route_scales_forward, RouteScales) X(route_scales_backward, RouteScales) \
     X(add_rows, AddRows) X(sum_rows, SumRows) X(dropout, Dropout) X(rope, Rope) \

@@ -527,10 +527,15 @@ typedef struct {
     /* Where the logits have been through a soft cap c, cross_entropy multiplies each gradient by
      * its slope, max(1 − (logit / c)², 0). 0 for none. */
     float soft_cap;
+    /* Two counts on the device, or NULL. The scale is multiplied by the first over the second. */
+    const double *ratio;
 } CrossEntropy;
 
 HOST_DEVICE float cross_entropy_row_scale(const CrossEntropy *op, int64_t token) {
-    return op->weights ? op->scale * op->weights[token] : op->scale;
+    float scale = op->scale;
+    if (op->ratio && op->ratio[1] > 0)
+        scale *= (float)(op->ratio[0] / op->ratio[1]);
+    return op->weights ? scale * op->weights[token] : scale;
 }
 
 /* What a step adds up, on each rank and then across ranks as F64 values. */

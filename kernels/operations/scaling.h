@@ -24,3 +24,11 @@ typedef struct {
     float limit;
     void *x, *saved; /* [count] */
 } Clip;
+
+/* gradient ·= 1 − out², where `out` is a tanh, as a soft cap of 1 gives it. */
+typedef struct {
+    DType dtype;
+    int64_t count;
+    const void *out; /* [count] */
+    void *gradient;  /* [count] */
+} TanhBackward;

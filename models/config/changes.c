@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "models/config/config_json.h"
+#include "models/config/encoder_config.h"
 #include "models/config/family.h"
 #include "models/config/full_heads.h"
 #include "models/config/wrapper.h"
@@ -46,6 +47,8 @@ static json_t *settable_keys(const Family *family) {
     layer_config_keys(&family->layers, keys);
     full_heads_keys(family, keys);
     rope_config_keys(&family->rope, keys);
+    if (family->names->encoder.next_sentence)
+        json_object_set_new(keys, ARCHITECTURES_KEY, json_null());
     json_object_update_new(keys,
                            json_pack("{sn sn sn}", "bos_token_id", "eos_token_id", "pad_token_id"));
     return keys;

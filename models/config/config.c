@@ -52,6 +52,7 @@ static AttentionSpec attention_of(const ModelConfig *config, int layer) {
                            .head_size = own_heads ? config->full_head_size : config->head_size,
                            .kv = kv_of(config, layer),
                            .window = model_window(config, layer),
+                           .bidirectional = model_is_encoder(config),
                            .scale = scale_of(config),
                            .value_size = config->latent.value_size,
                            .soft_cap = config->score_cap,
@@ -85,6 +86,7 @@ LayerSpec model_layer(const ModelConfig *config, int layer) {
                        .residual_dropout = config->residual_dropout,
                        .no_pre_norms = config->no_pre_norms,
                        .post_norms = config->post_norms,
+                       .normed_residual = model_is_encoder(config),
                        .branch_factor = config->branch_factor,
                        .input_size = config->layer_input_size,
                        .scalar = config->layer_scalars};
@@ -124,13 +126,15 @@ bool model_config_same_shape(const ModelConfig *a, const ModelConfig *b) {
            a->qkv_bias == b->qkv_bias && a->output_bias == b->output_bias &&
            a->feed_forward_bias == b->feed_forward_bias && same_experts(a, b) &&
            same_latents(&a->latent, &b->latent) && same_layers(a, b) &&
+           a->encoder.token_types == b->encoder.token_types &&
+           a->encoder.next_sentence == b->encoder.next_sentence &&
            (!a->learned_positions || a->max_positions == b->max_positions);
 }
 
 Status model_check_length(const ModelConfig *config, int64_t seq_len) {
-    if (config->learned_positions && seq_len > config->max_positions)
+    if (config->learned_positions && seq_len > model_max_length(config))
         return fail(ERROR_INPUT, "--seq-len %lld is beyond the model's %lld learned positions",
-                    (long long)seq_len, (long long)config->max_positions);
+                    (long long)seq_len, (long long)model_max_length(config));
     return OK;
 }
 

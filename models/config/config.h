@@ -1,7 +1,7 @@
-/* The decoder's configuration.
+/* A model's configuration.
  *
- * There is one decoder, and these fields are all that it knows of a model. A family (family.h) only
- * says how keys and tensor names map onto them. */
+ * There is one transformer, and these fields are all that it knows of a model. A family (family.h)
+ * only says how keys and tensor names map onto them. */
 #pragma once
 
 #include "models/config/expert_config.h"
@@ -53,16 +53,30 @@ static inline bool feed_forward_is_gated(FeedForwardKind kind) {
     return kind != FEED_FORWARD_GELU_ERF && kind != FEED_FORWARD_GELU_TANH;
 }
 
+/* BERT and its kin, which learn from masked tokens. A token sees its whole document, and a branch
+ * is norm(x + f(x)). The embedding has token types and a norm, and the head a transform and a bias.
+ */
+typedef struct {
+    bool present;
+    int64_t token_types;
+    /* As in RoBERTa, a token's position is the padding id plus the count of the tokens so far that
+     * are not padding, and a padding token's is that id. */
+    bool counts_from_padding;
+    bool erf_head;      /* the transform's GELU is the exact one, whatever the blocks' is */
+    bool next_sentence; /* it has the pooler, and that head */
+} EncoderSpec;
+
 enum { NO_PADDING_ID = -1 };
 
 typedef struct Family Family;
 
-/* Attention is causal. */
+/* Attention is causal, except in an encoder. */
 typedef struct {
     const Family *family;
     int64_t vocabulary, hidden, feed_forward, layers, heads, kv_heads, head_size;
     int64_t max_positions; /* advice, except with learned positions, which end there */
     bool tied;
+    EncoderSpec encoder;
 
     ModelNorm norm; /* of the blocks and the head */
     double norm_epsilon;
@@ -153,6 +167,7 @@ typedef struct {
     KvSpec kv;
     int64_t value_size; /* 0 for the head size */
     int64_t window;     /* 0 to see all earlier keys */
+    bool bidirectional; /* it sees the later keys too */
     double scale;       /* of the scores; 0 for 1 / √head_size */
     double soft_cap;    /* on the scaled scores, or 0 */
     bool sinks;         /* each head's softmax has one more score, a parameter */
@@ -200,12 +215,32 @@ typedef struct {
     double residual_dropout;
     bool no_pre_norms, post_norms;
     double branch_factor; /* 0 for none */
+    bool normed_residual; /* as Block has it */
     int64_t input_size;   /* of its third branch, or 0 */
     bool scalar;
 } LayerSpec;
 
 static inline bool model_is_gated(const ModelConfig *config) {
     return feed_forward_is_gated(config->feed_forward_kind);
+}
+
+static inline bool model_is_encoder(const ModelConfig *config) {
+    return config->encoder.present;
+}
+
+/* The share of the tokens that a plan expects to reach the head: all, or BERT's masked ones. */
+static inline double model_target_share(const ModelConfig *config) {
+    return model_is_encoder(config) ? 0.15 : 1;
+}
+
+/* The row of the learned positions that a document's first token takes. */
+static inline int64_t model_first_position(const ModelConfig *config) {
+    return config->encoder.counts_from_padding ? config->padding_id + 1 : 0;
+}
+
+/* The longest document that its positions are meant for. */
+static inline int64_t model_max_length(const ModelConfig *config) {
+    return config->max_positions - model_first_position(config);
 }
 
 /* 0 where the layer sees all earlier keys. */

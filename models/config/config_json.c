@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "kernels/operations/operations.h"
+#include "models/config/encoder_config.h"
 #include "models/config/family.h"
 #include "models/config/full_heads.h"
 
@@ -311,13 +312,14 @@ Status model_config_from_json(const json_t *json, ModelConfig *config) {
     TRY(check_borrowers(config));
     TRY(check_layer_inputs(config));
     TRY(read_padding_id(json, config));
+    TRY(encoder_config_read(json, config));
     return read_special_tokens(json, config);
 }
 
 json_t *model_config_to_json(const ModelConfig *config) {
     const Family *family = config->family;
-    json_t *json = json_pack("{s:[s], s:s}", "architectures", family->architecture, "model_type",
-                             family->name);
+    json_t *json = json_pack("{s:[s], s:s}", ARCHITECTURES_KEY, model_architecture(config),
+                             "model_type", family->name);
     for (const FamilyKey *key = family->keys; key->name; key++) {
         json_t *value = key_value(key, config);
         if (value)

@@ -110,6 +110,15 @@ typedef enum {
     QKV_FUSED_BY_HEAD, /* [head][q, k, v][head size] */
 } QkvStorage;
 
+/* An encoder's further modules. The first two, and the pooler, follow the prefix. */
+typedef struct {
+    const char *types, *embedding_norm;
+    const char *transform, *transform_norm;
+    const char *head_bias;              /* the module that has it; the head's own is tied to it */
+    const char *pooler, *next_sentence; /* NULL in a family that has no such head */
+    const char *with_next_sentence;     /* the architecture that has them */
+} EncoderNames;
+
 /* Modules as transformers' memory has them, to which ".weight" or ".bias" is added, or parameters
  * that are bare. All but the head's follow the prefix. */
 typedef struct {
@@ -119,13 +128,14 @@ typedef struct {
     const char *blocks;                                      /* before a block's number */
     const char *block[BLOCK_TENSOR_COUNT];                   /* by role */
     const char *buffers[4]; /* ends of the names in a file that are not weights */
-    const char *carried[2]; /* starts of those that are not trained, and that an export keeps */
+    const char *carried[3]; /* starts of those that are not trained, and that an export keeps */
     QkvStorage qkv;
     bool fused_gate; /* one matrix has all of the gate, and then all of up */
     bool transposed; /* a block's matrices are [in, out] */
     StackFiles stacks;
     Renaming renamed;
     bool linear_router; /* the router is an nn.Linear, like any other matrix */
+    EncoderNames encoder;
 } FamilyNames;
 
 /* What pad_token_id means for the embedding. */

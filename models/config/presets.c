@@ -183,6 +183,9 @@ static const struct {
     {"pythia-6.9b", "gpt_neox", SHAPE(50432, 4096, 16384, 32, 32, 2048) PYTHIA},
     {"pythia-12b", "gpt_neox", SHAPE(50688, 5120, 20480, 36, 40, 2048) PYTHIA},
     {"gpt-neox-20b", "gpt_neox", SHAPE(50432, 6144, 24576, 44, 64, 2048) PYTHIA ", 'hidden_act': 'gelu_fast'"},
+
+    {"bert-base", "bert", SHAPE(30522, 768, 3072, 12, 12, 512)},
+    {"bert-large", "bert", SHAPE(30522, 1024, 4096, 24, 16, 512)},
 };
 // clang-format on
 

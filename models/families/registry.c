@@ -13,7 +13,8 @@
     X(gemma2) X(gemma3_text) X(gemma4_text) X(gemma4_unified_text) \
     X(phi3) X(olmo2) X(olmo3) X(smollm3) X(granite) \
     X(qwen3_5_text) X(qwen3_5_moe_text) \
-    X(mixtral) X(qwen2_moe) X(qwen3_moe) X(olmoe) X(gpt_oss) X(deepseek_v3)
+    X(mixtral) X(qwen2_moe) X(qwen3_moe) X(olmoe) X(gpt_oss) X(deepseek_v3) \
+    X(bert) X(roberta)
 // clang-format on
 
 #define DECLARE(name) extern const Family name##_family;

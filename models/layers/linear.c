@@ -19,6 +19,14 @@ Linear linear_of(const Declaration *at, const int *weights, const int *biases, i
     return linear;
 }
 
+Linear linear_declare_whole(const Declaration *at, const char *prefix, const char *module,
+                            EncoderHead head, int64_t out) {
+    Tensor matrix = {.rows = out, .columns = at->config->hidden, .head = head};
+    int weight = declare_tensor(at, prefix, module, matrix);
+    int bias = declare_tensor(at, prefix, module, bias_of(matrix));
+    return linear_of(at, &weight, &bias, 1);
+}
+
 void linear_need(const Linear *linear, const Params *params, LinearNeeds *needs) {
     linear_weights_need(linear, params, needs);
     lora_need(linear, needs);

@@ -5,6 +5,9 @@
 
 /* Of `count` declared tensors that are split alike, and their biases, which may be NULL. */
 Linear linear_of(const Declaration *at, const int *weights, const int *biases, int count);
+/* Declares a layer of one of an encoder's heads, with a bias, which no rank splits. */
+Linear linear_declare_whole(const Declaration *at, const char *prefix, const char *module,
+                            EncoderHead head, int64_t out);
 /* Raises the scratch's sizes to what the layer needs. `params` need have no buffers. */
 void linear_need(const Linear *linear, const Params *params, LinearNeeds *needs);
 

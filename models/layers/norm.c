@@ -1,5 +1,17 @@
 #include "models/layers/norm.h"
 
+Norm norm_declare(const Declaration *at, const char *prefix, const char *module, EncoderHead head) {
+    const ModelConfig *config = at->config;
+    Tensor vector = norm_weight(config, config->hidden);
+    vector.head = head;
+    Norm norm = {.weight = declare_tensor(at, prefix, module, vector),
+                 .bias = NO_TENSOR,
+                 .epsilon = (float)config->norm_epsilon};
+    if (config->norm == MODEL_NORM_LAYER)
+        norm.bias = declare_tensor(at, prefix, module, bias_of(vector));
+    return norm;
+}
+
 int64_t norm_scale_bytes(const Norm *norm, int64_t own_tokens) {
     return (norm->bias == NO_TENSOR ? 1 : 2) * own_tokens * (int64_t)sizeof(float);
 }
@@ -122,9 +134,11 @@ const void *post_norm_backward(const Norm *norm, const Params *params, const Pas
 /* From this rank's rows of d_normed into its rows of d_hidden. */
 static void norm_backward(const NormedLinear *layers, const Pass *pass, const void *d_normed,
                           void *d_hidden) {
-    differentiate(layers->norm, layers->norm_params, pass, layers->kept,
-                  pass_own_rows(pass, d_normed), pass_own_rows(pass, d_hidden), !layers->starts,
-                  layers->dropout);
+    void *d_own = pass_own_rows(pass, d_normed);
+    if (layers->d_besides)
+        hidden_add(pass, (Hidden){d_own, .branch = layers->d_besides}, d_own);
+    differentiate(layers->norm, layers->norm_params, pass, layers->kept, d_own,
+                  pass_own_rows(pass, d_hidden), !layers->starts, layers->dropout);
 }
 
 /* Nothing waits for the weight's gradient, so with tensor parallelism it is what runs beside the

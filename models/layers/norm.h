@@ -21,6 +21,8 @@ typedef struct {
     void *normed; /* [tokens, hidden] */
 } NormBuffers;
 
+/* A norm of the model's kind over the hidden size, outside the blocks. */
+Norm norm_declare(const Declaration *at, const char *prefix, const char *module, EncoderHead head);
 int64_t norm_scale_bytes(const Norm *norm, int64_t own_tokens);
 
 /* The norm for one pass whose result, as it is, is that operand of a linear layer. It gives an FP8
@@ -63,8 +65,9 @@ typedef struct {
      * of those before `first` is in d_hidden instead. */
     TokenPick pick;
     int64_t first;
-    bool starts;  /* d_hidden is overwritten rather than added to */
-    bool gathers; /* d_hidden is then made whole on every tensor rank */
+    const void *d_besides; /* [own, hidden]: a further gradient of the norm's result, or NULL */
+    bool starts;           /* d_hidden is overwritten rather than added to */
+    bool gathers;          /* d_hidden is then made whole on every tensor rank */
     /* With a rate, the pass's `output` gets this rank's rows of d_hidden after this dropout. */
     RowDropout dropout;
 } NormedLinear;

@@ -73,6 +73,12 @@ static float first_value(const Tensor *tensor, uint64_t key, int64_t position) {
     return tensor->is_matrix || is_added ? 0 : 1;
 }
 
+static void clear_zero_row(const Tensor *tensor, Stretch stretch, float *values) {
+    int64_t start = tensor->zero_row * tensor->columns - stretch.position;
+    for (int64_t i = max64(start, 0); i < min64(start + tensor->columns, stretch.count); i++)
+        values[i] = 0;
+}
+
 void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region, float *values) {
     uint64_t key = seed;
     for (const char *at = tensor->name; *at; at++)
@@ -84,6 +90,8 @@ void tensor_initialise(const Tensor *tensor, uint64_t seed, const Region *region
         else
             for (int64_t i = 0; i < stretch.count; i++)
                 values[done + i] = first_value(tensor, key, stretch.position + i);
+        if (tensor->has_zero_row)
+            clear_zero_row(tensor, stretch, values + done);
         done += stretch.count;
     }
 }

@@ -31,6 +31,12 @@ typedef struct {
     double *totals;
 } RouterAccount;
 
+/* What an encoder takes besides the ids. Each is [own], of this tensor rank's tokens. */
+typedef struct {
+    const int32_t *types;
+    const int32_t *positions, *position_order; /* as embedding_backward takes them */
+} EncoderInputs;
+
 /* The model's inputs, on the device. All but `order` are of the whole micro-batch. */
 typedef struct {
     int64_t rows, seq_len;
@@ -38,7 +44,8 @@ typedef struct {
     const int32_t *order;   /* of this context rank's run, as embedding_backward takes it */
     Documents documents;    /* that attention and positions stay within */
     const int32_t *lengths; /* [rows]: the tokens before each one's padding; NULL for no padding */
-    RouterAccount routers;  /* NULLs, except in training a model with experts */
+    EncoderInputs encoder;
+    RouterAccount routers; /* NULLs, except in training a model with experts */
     /* Of dropout: the step's key, and where the rows lie in the global batch. */
     uint64_t mask_key;
     int64_t first_sequence, sequence_step;
@@ -85,6 +92,7 @@ typedef struct {
     void *exchange;      /* [tokens, hidden]: matmuls' results on their way to their owners */
     void *d_hidden;      /* [tokens, hidden] */
     void *d_attended, *d_qkv;
+    void *one_hot;           /* [own, an encoder's token types, padded] */
     void *d_loans[KV_LOANS]; /* like a pass's loans */
     void *layer_exchange;    /* [tokens, layers · a layer's inputs] */
     void *d_layer_inputs;    /* like a pass's layer_inputs */
@@ -135,8 +143,9 @@ typedef struct {
     void *loans[KV_LOANS]; /* [tokens, keys and values] that a layer lends to later ones */
     /* [own, layers · size]: the layers' own inputs, and their projected term before its norm. */
     void *layer_inputs, *layer_projected;
-    void *lows;           /* the running block's SAVED_LOWS, or NULL: see lora.h */
-    void *embedded;       /* [own, hidden]: what that was projected from */
+    void *lows;            /* the running block's SAVED_LOWS, or NULL: see lora.h */
+    void *embedded;        /* [own, hidden]: what that was projected from, or an encoder's sum */
+    float *embedded_scale; /* of the norm of that sum */
     int32_t *expert_rows; /* [layers, expert ranks, experts] on the host: the rows routed to each */
     Fp8Block *fp8;        /* within a block, in a run in FP8; otherwise NULL */
 } Pass;

@@ -14,6 +14,19 @@ static NormBuffers second_norm(const Block *block, const BlockBuffers *saved) {
                          buffers[SAVED_MIDDLE_SCALE], buffers[SAVED_MIDDLE_NORMED]};
 }
 
+/* What the branch after a norm is added to. */
+static const void *residual_at(const Block *block, const Pass *pass, NormBuffers norm) {
+    return block->normed_residual ? pass_own_rows(pass, norm.normed) : norm.input;
+}
+
+/* The backward passes of a branch's norm and first layer. */
+static void branch_start_backward(const Block *block, NormedLinear layers, const Pass *pass,
+                                  const void *d_y, void *d_hidden) {
+    layers.starts = block->normed_residual && layers.norm->weight != NO_TENSOR;
+    layers.d_besides = layers.starts ? pass_own_rows(pass, d_hidden) : NULL;
+    normed_linear_backward(&layers, pass, d_y, d_hidden);
+}
+
 static Branch branch_at(const Block *block, const Pass *pass, MaskSite site) {
     return (Branch){.addend = site == MASK_ATTENTION ? block->output_bias : block->down_bias,
                     .period = 1,
@@ -56,7 +69,7 @@ static void begin(const Block *block, const Params *params, const Pass *pass, Hi
     Norm norm = norm_feeding(&block->attention_norm, pass, mixer_input(&block->mixer), FP8_INPUT);
     own_norm_forward(&norm, params, pass, hidden, first);
     mixer_forward(&block->mixer, params, pass, first.normed, saved);
-    hidden = (Hidden){.residual = first.input};
+    hidden = (Hidden){.residual = residual_at(block, pass, first)};
     if (!block->parallel_residual)
         hidden = attention_branch(block, params, pass, hidden.residual, saved);
     norm = norm_feeding(&block->feed_forward_norm, pass, &block->feed_forward.gate_up, FP8_INPUT);
@@ -72,7 +85,7 @@ static void begin(const Block *block, const Params *params, const Pass *pass, Hi
 /* The rest of its branches. */
 static Hidden finish(const Block *block, const Params *params, const Pass *pass,
                      const BlockBuffers *saved, bool again) {
-    Hidden hidden = {.residual = second_norm(block, saved).input};
+    Hidden hidden = {.residual = residual_at(block, pass, second_norm(block, saved))};
     if (block->parallel_residual) {
         hidden = attention_branch(block, params, pass, hidden.residual, saved);
         hidden = hidden_add(pass, hidden, pass->output);
@@ -208,14 +221,15 @@ static void feed_forward_branch_backward(const Block *block, const Params *param
     Norm norm = block->feed_forward_norm;
     if (gathers && !block->branch_factor) /* its result is then the mixer's gradient */
         norm = norm_feeding(&norm, pass, mixer_output(&block->mixer), FP8_GRADIENT);
-    normed_linear_backward(&(NormedLinear){.norm = &norm,
-                                           .linear = &block->feed_forward.gate_up,
-                                           .norm_params = params,
-                                           .linear_params = params,
-                                           .kept = second_norm(block, saved),
-                                           .gathers = gathers,
-                                           .dropout = dropout_in_norm(block, pass, MASK_ATTENTION)},
-                           pass, d_gate_up, d_hidden);
+    branch_start_backward(block,
+                          (NormedLinear){.norm = &norm,
+                                         .linear = &block->feed_forward.gate_up,
+                                         .norm_params = params,
+                                         .linear_params = params,
+                                         .kept = second_norm(block, saved),
+                                         .gathers = gathers,
+                                         .dropout = dropout_in_norm(block, pass, MASK_ATTENTION)},
+                          pass, d_gate_up, d_hidden);
 }
 
 void *block_backward(const Block *block, const Params *params, const Pass *pass,
@@ -239,14 +253,15 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
         d_attended = attention_branch_backward(block, params, pass, d_hidden, saved);
     }
     const void *d_qkv = mixer_backward(&block->mixer, params, pass, d_attended, saved);
-    normed_linear_backward(
-        &(NormedLinear){.norm = &block->attention_norm,
-                        .linear = mixer_input(&block->mixer),
-                        .norm_params = params,
-                        .linear_params = params,
-                        .kept = first_norm(saved),
-                        .gathers = block_gathers(block),
-                        .dropout = dropout_in_norm(block->below, pass, MASK_FEED_FORWARD)},
+    branch_start_backward(
+        block,
+        (NormedLinear){.norm = &block->attention_norm,
+                       .linear = mixer_input(&block->mixer),
+                       .norm_params = params,
+                       .linear_params = params,
+                       .kept = first_norm(saved),
+                       .gathers = block_gathers(block),
+                       .dropout = dropout_in_norm(block->below, pass, MASK_FEED_FORWARD)},
         pass, d_qkv, d_hidden);
     activations_end_backward(&pass->saved, block->layer);
     return d_hidden;

@@ -10,6 +10,10 @@
 typedef struct Block {
     int layer;
     bool parallel_residual;
+    /* A branch is added to its norm's result, and not to the stream. That makes BERT's post-norm
+     * layers, cut one norm earlier: a block's first norm is the one that ends the layer below, and
+     * has its name. The first block has none, and the head has the last layer's. */
+    bool normed_residual;
     Norm attention_norm, feed_forward_norm;
     bool after_cut; /* its input's gradient leaves for another stage, so it is not gathered */
     /* With these only a rank's own rows of the stream's gradient are read, here and in the other
@@ -47,9 +51,10 @@ static inline bool block_reads_all_rows(const Block *block) {
     return block_has_mlp(block) && !block->post_norms;
 }
 
-/* Whether its backward pass ends by making its input's gradient whole on every tensor rank. */
+/* Whether its backward pass ends by making its input's gradient whole on every tensor rank. An
+ * encoder's embedding begins with a norm's backward pass, which takes a rank's own rows. */
 static inline bool block_gathers(const Block *block) {
-    return !block->after_cut && (!block->post_norms || block->layer == 0);
+    return !block->after_cut && (block->layer == 0 ? !block->normed_residual : !block->post_norms);
 }
 
 /* Whether a backward pass starts without the activation's result. Experts and norms that end the

@@ -123,7 +123,9 @@ static void fit_kv_heads(const Mesh *mesh, int64_t kv_heads, Tensor *tensor) {
 static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor role, bool bias) {
     const ModelConfig *config = scope->at->config;
     const FamilyNames *names = config->family->names;
-    if (!has_weight(spec, role) || (bias && !has_bias(config, spec, role)))
+    bool ends_layer_below = spec->normed_residual && role == BLOCK_ATTENTION_NORM;
+    if (!has_weight(spec, role) || (ends_layer_below && scope->layer == 0) ||
+        (bias && !has_bias(config, spec, role)))
         return NO_TENSOR;
     Tensor tensor = weight_shape(config, spec, role);
     fit_kv_heads(scope->at->mesh, spec->attention.kv_heads, &tensor);
@@ -141,7 +143,8 @@ static int declare(const BlockScope *scope, const LayerSpec *spec, BlockTensor r
                                   .label = role == BLOCK_QUERY ? "q" : "gate"};
     if (names->fused_gate && (role == BLOCK_GATE || role == BLOCK_UP))
         tensor.in_hf = (HfLayout){.parts = 2, .part = (int)role - BLOCK_GATE};
-    int index = scope_declare(scope, role, bias ? bias_of(tensor) : tensor);
+    BlockScope named = ends_layer_below ? block_scope(scope->at, scope->layer - 1) : *scope;
+    int index = scope_declare(&named, role, bias ? bias_of(tensor) : tensor);
     Tensor *added = &scope->at->table->tensors[index];
     added->in_hf.transposed = names->transposed && added->is_matrix;
     if (config->family->scales_residual && !bias && (role == BLOCK_OUTPUT || role == BLOCK_DOWN))
@@ -222,6 +225,7 @@ Block block_declare(const Declaration *at, int layer, const LayerSpec *spec) {
     BlockTensors tensors = declare_tensors(&scope, spec);
     Block block = {.layer = layer,
                    .parallel_residual = spec->parallel_residual,
+                   .normed_residual = spec->normed_residual,
                    .attention_norm = norm_of(&scope, &tensors, BLOCK_ATTENTION_NORM),
                    .feed_forward_norm = norm_of(&scope, &tensors, BLOCK_FEED_FORWARD_NORM),
                    .mixer_post_norm = norm_of(&scope, &tensors, BLOCK_ATTENTION_POST_NORM),

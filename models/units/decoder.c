@@ -35,6 +35,7 @@ void decoder_declare(Decoder *decoder, const ModelConfig *config, const Mesh *me
     at.unit = head_unit(table);
     decoder->head = head_declare(&at, &decoder->embedding);
     table->head = decoder->head.logits.parts[0].weight;
+    table->head_bias = decoder->head.bias;
 }
 
 void decoder_free(Decoder *decoder) {

@@ -16,13 +16,16 @@ Tensor vocabulary_matrix(const ModelConfig *config) {
 Embedding embedding_declare(const Declaration *at) {
     const ModelConfig *config = at->config;
     const FamilyNames *names = config->family->names;
-    int words = declare_tensor(at, names->prefix, names->embedding, vocabulary_matrix(config));
+    Tensor matrix = vocabulary_matrix(config);
+    matrix.has_zero_row = model_is_encoder(config) && config->padding_id != NO_PADDING_ID;
+    matrix.zero_row = config->padding_id;
+    int words = declare_tensor(at, names->prefix, names->embedding, matrix);
     Tensor positions = {.rows = config->max_positions, .columns = config->hidden};
     Embedding embedding = {.words = words,
                            .part = declared_part(at, words),
                            .padding_id = config->padding_id,
                            .positions =
-                               config->learned_positions
+                               config->learned_positions && !model_is_encoder(config)
                                    ? declare_tensor(at, names->prefix, names->positions, positions)
                                    : NO_TENSOR,
                            .max_positions = config->max_positions,
@@ -31,6 +34,7 @@ Embedding embedding_declare(const Declaration *at) {
                            .rounds_factor = config->embedding_by_root,
                            .dropout = config->embedding_dropout,
                            .tied = config->tied};
+    embedding.encoder = encoder_embedding_declare(at);
     embedding.layer_inputs = layer_inputs_declare(at);
     embedding.token_rows = token_rows_declare(at, words, config->lora.embedding_rows);
     return embedding;
@@ -62,19 +66,12 @@ Hidden embedding_forward(const Embedding *embedding, const Params *params, const
     Branch branch = branch_of(embedding, pass);
     RowDropout dropout =
         embedding->layer_inputs.size ? (RowDropout){0} : branch_defer_dropout(&branch, pass);
-    const void *embedded = branch_forward(&branch, params, pass, partial);
+    void *embedded = branch_forward(&branch, params, pass, partial);
+    if (embedding->encoder.token_types)
+        return encoder_embedding_forward(&embedding->encoder, params, pass, embedded, dropout);
     if (embedding->layer_inputs.size)
         layer_inputs_forward(&embedding->layer_inputs, params, pass, embedded);
     return (Hidden){.branch = embedded, .dropout = dropout};
-}
-
-/* The rows that no token writes must not keep an earlier step's gradient. */
-static void zero_rows(const Pass *pass, Gradient gradient, int64_t width, int64_t first,
-                      int64_t end) {
-    if (gradient.data && !gradient.accumulate && first < end)
-        pass->device->backend->zero(pass->device, STREAM_COMPUTE,
-                                    dtype_at(gradient.dtype, gradient.data, first * width),
-                                    (end - first) * width * dtype_size(gradient.dtype));
 }
 
 static LookupRows rows_of(const Embedding *embedding, const Pass *pass, int64_t first_id,
@@ -102,17 +99,21 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
                         void *d_hidden) {
     const LayerInputs *inputs = &embedding->layer_inputs;
     if (inputs->size) {
-        zero_rows(pass, params_gradient(params, inputs->table), inputs->projection.out, 0,
-                  inputs->part.share);
+        lookup_zero_rows(pass, params_gradient(params, inputs->table), inputs->projection.out, 0,
+                         inputs->part.share);
         layer_inputs_backward(inputs, params, pass, d_hidden);
     }
     Gradient d_words = params_gradient(params, embedding->words);
     if (!embedding->tied)
-        zero_rows(pass, d_words, pass->hidden, 0, embedding->part.share);
-    zero_rows(pass, params_gradient(params, embedding->positions), pass->hidden,
-              pass->batch.seq_len, embedding->max_positions);
+        lookup_zero_rows(pass, d_words, pass->hidden, 0, embedding->part.share);
+    lookup_zero_rows(pass, params_gradient(params, embedding->positions), pass->hidden,
+                     pass->batch.seq_len, embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
-    const void *d_out = branch_backward(&branch, params, pass, d_hidden);
+    const void *d_out = embedding->encoder.token_types
+                            ? encoder_embedding_backward(&embedding->encoder, params, pass,
+                                                         pass_own_rows(pass, d_hidden),
+                                                         branch_dropout(&branch, pass))
+                            : branch_backward(&branch, params, pass, d_hidden);
     const Box *words = &embedding->part.box;
     lookup_backward(rows_of(embedding, pass, words->row, words->rows), pass, d_out, d_words);
     token_rows_backward(embedding, *params, pass, d_out);

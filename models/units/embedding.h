@@ -2,6 +2,7 @@
  * for the rest, so its result is summed like any split matmul's. */
 #pragma once
 
+#include "models/layers/encoder/encoder_embedding.h"
 #include "models/layers/per_layer/layer_inputs.h"
 #include "models/layers/residual.h"
 #include "models/layers/token_rows.h"
@@ -12,6 +13,7 @@ typedef struct {
     int64_t padding_id;
     TokenRows token_rows;
     LayerInputs layer_inputs;
+    EncoderEmbedding encoder; /* which has an encoder's positions */
     int positions; /* [max_positions, hidden] and whole on every tensor rank; or NO_TENSOR */
     int64_t max_positions;
     double factor;      /* 0 for none */

@@ -2,6 +2,7 @@
 
 #include "kernels/span.h"
 #include "models/config/family.h"
+#include "models/layers/block_scope.h"
 
 /* A chunk has a multiple of ROW_GRANULE rows. The last one of picked tokens has one of
  * CHUNK_SIZES sizes. */
@@ -10,26 +11,41 @@ enum { ROW_GRANULE = 8, CHUNK_SIZES = 8 };
  * that they move. */
 enum { TRAINING_ROWS = 256 };
 
+/* An encoder's is the one that ends its last layer: see Block. */
+static Norm declare_final_norm(const Declaration *at) {
+    const FamilyNames *names = at->config->family->names;
+    BlockScope last = block_scope(at, (int)at->config->layers - 1);
+    return model_is_encoder(at->config)
+               ? norm_declare(at, last.prefix, names->block[BLOCK_ATTENTION_NORM], HEAD_NONE)
+               : norm_declare(at, names->prefix, names->final_norm, HEAD_NONE);
+}
+
+static int declare_bias(const Declaration *at) {
+    const char *module = at->config->family->names->encoder.head_bias;
+    Tensor bias = bias_of(vocabulary_matrix(at->config));
+    bias.head = HEAD_MASKED_LM;
+    return module ? declare_tensor(at, "", module, bias) : NO_TENSOR;
+}
+
 Head head_declare(const Declaration *at, const Embedding *embedding) {
     const ModelConfig *config = at->config;
     const FamilyNames *names = config->family->names;
-    Tensor vector = norm_weight(config, config->hidden);
-    Norm norm = {.weight = declare_tensor(at, names->prefix, names->final_norm, vector),
-                 .bias = NO_TENSOR,
-                 .epsilon = (float)config->norm_epsilon};
-    if (config->norm == MODEL_NORM_LAYER)
-        norm.bias = declare_tensor(at, names->prefix, names->final_norm, bias_of(vector));
+    Norm norm = declare_final_norm(at);
     int weight = config->tied ? embedding->words
                               : declare_tensor(at, "", names->head, vocabulary_matrix(config));
     Linear logits = linear_of(at, &weight, NULL, 1);
     logits.token_rows = config->tied ? embedding->token_rows
                                      : token_rows_declare(at, weight, config->lora.head_rows);
-    return (Head){.norm = norm,
-                  .logits = logits,
-                  .tied = config->tied,
-                  .factor = config->logit_divisor > 0 ? (float)(1 / config->logit_divisor) : 1,
-                  .soft_cap = (float)config->logit_cap,
-                  .words = declared_part(at, weight).box};
+    Head head = {.norm = norm,
+                 .logits = logits,
+                 .tied = config->tied,
+                 .factor = config->logit_divisor > 0 ? (float)(1 / config->logit_divisor) : 1,
+                 .soft_cap = (float)config->logit_cap,
+                 .words = declared_part(at, weight).box};
+    head.transform = transform_declare(at);
+    head.bias = declare_bias(at);
+    head.next_sentence = next_sentence_declare(at);
+    return head;
 }
 
 int64_t head_training_logit_bytes(const Head *head, DType dtype) {
@@ -56,6 +72,7 @@ void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int
     head->normed =
         activations_take(arena, tensor_ranks * own * head->logits.in * dtype_size(dtype));
     head->scale = activations_take(arena, norm_scale_bytes(&head->norm, own));
+    transform_lay_out(&head->transform, dtype, head->chunk, arena);
 }
 
 static const Params *matrix_of(const Head *head, const HeadParams *params) {
@@ -132,9 +149,22 @@ static TokenScores scores_by_token(const Head *head, const Pass *pass, const Row
 
 /* The soft cap is a pass of its own, so that each tanh is taken once, and not in each of the loss's
  * sweeps. */
-static void make_logits(const Head *head, const Params *matrix, const Pass *pass, const void *x,
+static void make_logits(const Head *head, const HeadParams *params, const Pass *pass, const void *x,
                         int64_t count) {
-    linear_forward(&head->logits, matrix, pass, count, x, head->chunk_logits);
+    if (transform_exists(&head->transform)) {
+        transform_forward(&head->transform, &params->own, pass, count, x);
+        x = head->transform.out;
+    }
+    linear_forward(&head->logits, matrix_of(head, params), pass, count, x, head->chunk_logits);
+    if (head->bias != NO_TENSOR)
+        pass->device->backend->add_rows(pass->device,
+                                        &(AddRows){.dtype = pass->dtype,
+                                                   .tokens = count,
+                                                   .width = head->logits.out,
+                                                   .period = 1,
+                                                   .in = head->chunk_logits,
+                                                   .rows = params_weight(&params->own, head->bias),
+                                                   .out = head->chunk_logits});
     if (head->factor != 1 || head->soft_cap > 0)
         pass_scale(pass, (Scale){.tokens = count,
                                  .width = head->logits.out,
@@ -145,12 +175,12 @@ static void make_logits(const Head *head, const Params *matrix, const Pass *pass
 }
 
 /* Makes a chunk's logits, and gives their loss operation with every tensor rank's statistics. */
-static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const Pass *pass,
+static CrossEntropy chunk_forward(const Head *head, const HeadParams *params, const Pass *pass,
                                   const Rows *rows, int64_t first) {
     const Targets *targets = &rows->targets;
     int64_t count = min64(head->chunk, rows->count - first);
     Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
-    make_logits(head, matrix, pass, pass_rows(pass, rows->x, first), count);
+    make_logits(head, params, pass, pass_rows(pass, rows->x, first), count);
     CrossEntropy op = {.dtype = pass->dtype,
                        .tokens = count,
                        .first_id = head->words.row,
@@ -179,13 +209,42 @@ static CrossEntropy chunk_forward(const Head *head, const Params *matrix, const 
 TokenScores head_forward(const Head *head, const HeadParams *params, const Pass *pass,
                          Hidden hidden, const Targets *targets) {
     begin(head, params, pass, hidden, head->normed);
+    SentenceScores sentences = {0};
+    if (next_sentence_exists(&head->next_sentence))
+        sentences = next_sentence_forward(&head->next_sentence, &params->own, pass,
+                                          pass_own_rows(pass, head->normed), &targets->sentences);
     Rows rows = take_rows(head, pass, targets, rounded_pick(head, pass, targets->pick),
                           head->normed, pass->scratch->exchange);
     for (int64_t first = 0; first < rows.count; first += head->chunk) {
-        CrossEntropy loss = chunk_forward(head, matrix_of(head, params), pass, &rows, first);
+        CrossEntropy loss = chunk_forward(head, params, pass, &rows, first);
         pass->device->backend->score_targets(pass->device, &loss);
     }
-    return scores_by_token(head, pass, &rows, true);
+    TokenScores scores = scores_by_token(head, pass, &rows, true);
+    scores.sentences = sentences;
+    return scores;
+}
+
+/* The linear layer that takes the norm's result, and the gradient of its own. */
+typedef struct {
+    const Linear *linear;
+    const Params *params;
+    const void *d_y;
+} FirstLayer;
+
+/* From the gradient of a chunk's logits, in their place, back to that layer. */
+static FirstLayer logits_backward(const Head *head, const HeadParams *params, const Pass *pass,
+                                  int64_t count) {
+    const Transform *transform = &head->transform;
+    const void *d_logits = head->chunk_logits;
+    if (!transform_exists(transform))
+        return (FirstLayer){&head->logits, matrix_of(head, params), d_logits};
+    added_rows_gradient(
+        head->bias, &params->own, pass,
+        (SumRows){.tokens = count, .width = head->logits.out, .period = 1, .x = d_logits});
+    linear_backward(&head->logits, matrix_of(head, params), pass, count, transform->out, d_logits,
+                    transform->out);
+    return (FirstLayer){&transform->dense, &params->own,
+                        transform_backward(transform, &params->own, pass, count)};
 }
 
 /* Picked rows need no memory of their own. Until the norm's backward pass d_hidden is free, and
@@ -193,41 +252,50 @@ TokenScores head_forward(const Head *head, const HeadParams *params, const Pass 
 void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
                             Hidden hidden, const Targets *targets, TokenScores *scores) {
     TokenPick pick = rounded_pick(head, pass, targets->pick);
-    void *d_logits = head->chunk_logits, *d_hidden = pass->scratch->d_hidden;
+    void *d_hidden = pass->scratch->d_hidden;
     void *d_x = pick.tokens ? d_hidden : pass->scratch->exchange;
     NormBuffers kept = begin(head, params, pass, hidden, pick.tokens ? d_hidden : head->normed);
+    SentenceScores sentences = {0};
+    const void *d_besides = NULL;
+    if (next_sentence_exists(&head->next_sentence))
+        d_besides = next_sentence_forward_backward(&head->next_sentence, &params->own, pass,
+                                                   pass_own_rows(pass, kept.normed),
+                                                   &targets->sentences, &sentences);
     Rows rows = take_rows(head, pass, targets, pick, kept.normed, head->normed);
     kept.normed = rows.x;
-    Params matrix = *matrix_of(head, params);
+    HeadParams of_chunk = *params;
     for (int64_t first = 0; first < rows.count; first += head->chunk) {
         span_begin(pass->device, COST_FORWARD, "logits and loss");
-        CrossEntropy loss = chunk_forward(head, &matrix, pass, &rows, first);
+        CrossEntropy loss = chunk_forward(head, params, pass, &rows, first);
         pass->device->backend->cross_entropy(pass->device, &loss);
         span_end(pass->device);
+        FirstLayer layer = logits_backward(head, &of_chunk, pass, loss.tokens);
         if (first + loss.tokens < rows.count)
-            linear_backward(&head->logits, &matrix, pass, loss.tokens,
-                            pass_rows(pass, rows.x, first), d_logits, pass_rows(pass, d_x, first));
+            linear_backward(layer.linear, layer.params, pass, loss.tokens,
+                            pass_rows(pass, rows.x, first), layer.d_y, pass_rows(pass, d_x, first));
         else
             normed_linear_backward(&(NormedLinear){.norm = &head->norm,
-                                                   .linear = &head->logits,
+                                                   .linear = layer.linear,
                                                    .norm_params = &params->own,
-                                                   .linear_params = &matrix,
+                                                   .linear_params = layer.params,
                                                    .kept = kept,
                                                    .pick = pick,
                                                    .first = first,
+                                                   .d_besides = d_besides,
                                                    .starts = true,
                                                    .gathers = !head->after_cut},
-                                   pass, d_logits, d_hidden);
-        params_accumulate(&matrix);
+                                   pass, layer.d_y, d_hidden);
+        params_accumulate(&of_chunk.own);
+        params_accumulate(&of_chunk.embedding);
     }
     *scores = scores_by_token(head, pass, &rows, false);
+    scores->sentences = sentences;
     return d_hidden;
 }
 
 const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
                              Hidden hidden) {
     begin(head, params, pass, hidden, head->normed);
-    make_logits(head, matrix_of(head, params), pass,
-                pass_rows(pass, head->normed, pass->tokens - 1), 1);
+    make_logits(head, params, pass, pass_rows(pass, head->normed, pass->tokens - 1), 1);
     return head->chunk_logits;
 }

@@ -5,10 +5,14 @@
  * chunk has one of a few sizes, for which matmuls are tuned and graphs are made once. With no
  * target it runs the smallest chunk, and so still writes its gradients and joins its collectives.
  * Where the count rounds up to all the tokens, nothing is moved.
+ *
+ * An encoder's has a transform before the matmul and a bias after it, on those tokens alone, and
+ * may have the next-sentence head beside it.
  */
 #pragma once
 
-#include "models/layers/norm.h"
+#include "models/layers/encoder/next_sentence.h"
+#include "models/layers/encoder/transform.h"
 #include "models/units/embedding.h"
 
 typedef struct {
@@ -18,6 +22,9 @@ typedef struct {
     bool after_cut;         /* as a block has it */
     float factor, soft_cap; /* of the logits: 1 and 0 for none */
     Box words;              /* this tensor rank's */
+    Transform transform;
+    int bias; /* of the logits, in its own unit even if it is tied; or NO_TENSOR */
+    NextSentence next_sentence;
 
     int64_t chunk;
     float *scale;                /* the norm's */
@@ -40,14 +47,16 @@ typedef struct {
     const int32_t *ids; /* [tokens]: an id or TARGET_MASKED */
     /* Training minimises scale · Σ weight · (−log p + z_loss · log² Σ exp(logit)). */
     float scale, z_loss;
-    const float *weights; /* [tokens], or NULL for 1 */
-    TokenPick pick;       /* has every token that is not masked, alike on all tensor ranks */
+    const float *weights;      /* [tokens], or NULL for 1 */
+    TokenPick pick;            /* has every token that is not masked, alike on all tensor ranks */
+    SentenceTargets sentences; /* for a next-sentence head */
 } Targets;
 
 /* On the device, [tokens] each, until the head runs again. */
 typedef struct {
     const float *nll;  /* −log p of each target, or 0 if masked; every tensor rank has them all */
     const float *hits; /* 1 where the target is the likeliest token and among this rank's words */
+    SentenceScores sentences; /* with no rows, unless there is a next-sentence head */
 } TokenScores;
 
 Head head_declare(const Declaration *at, const Embedding *embedding);

@@ -66,6 +66,8 @@ typedef enum {
     FP8_LATER_PART,
 } Fp8Role;
 
+typedef enum { HEAD_NONE, HEAD_MASKED_LM, HEAD_NEXT_SENTENCE, HEAD_KINDS } EncoderHead;
+
 /* A unit is what is gathered and reduced as one: the embedding, each block, and the head. */
 typedef struct {
     char name[TENSOR_NAME_BYTES]; /* as in transformers' memory; a part adds "[label]" */
@@ -92,6 +94,10 @@ typedef struct {
     Storage storage;
     bool with_adapter; /* it came whole with an adapter, and trains when that does */
     bool is_buffer;    /* no parameter, though the files have it: it never trains */
+    /* Which of an encoder's heads it belongs to. Files may lack one, which then starts fresh. */
+    EncoderHead head;
+    bool has_zero_row; /* a table's row for the padding id starts at 0 */
+    int64_t zero_row;
 } Tensor;
 
 typedef struct {
@@ -99,6 +105,7 @@ typedef struct {
     int count, units;
     int head;                /* the tensor that gives the logits, which may be the embedding */
     const char *head_module; /* what Hugging Face's files call it, even if it is tied */
+    int head_bias;           /* of the logits, or NO_TENSOR */
     const char *prefix;      /* of all names but the head's; a file may leave it out */
     Renaming renamed;
     bool wrappable; /* files may have it as the language_model of a larger one */

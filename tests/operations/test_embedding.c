@@ -128,8 +128,25 @@ static void embedding_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_embedding, cases, PLACE_ALIGNED);
 }
 
+static void check_one_hot(const void *parameters, DType dtype) {
+    const Case *size = parameters;
+    Tokens tokens = make_tokens(size);
+    const int64_t width = size->width;
+    Buffer *out = buffer_new("out", dtype, size->tokens * width, 1);
+    for (int64_t i = 0; i < out->count; i++)
+        expect(out, i, tokens.ids->values[i / width] == (double)(i % width), 0);
+    run(queue_one_hot, &(OneHot){dtype, size->tokens, width, tokens.ids->data, out->data});
+}
+
+static void one_hot_marks_the_column_of_each_id(void **state) {
+    (void)state;
+    static const Case cases[] = {{37, 8, 0, 2, 2}, {300, 11, 0, 14, 14}, {1, 1, 0, 1, 1}};
+    CHECK_CASES(check_one_hot, cases, PLACE_BOTH);
+}
+
 const Test embedding_tests[] = {TEST(MODE_SMALL, embedding_is_right_on_any_part_of_the_vocabulary),
                                 TEST(MODE_SMALL, embedding_backward_matches_finite_differences),
+                                TEST(MODE_SMALL, one_hot_marks_the_column_of_each_id),
                                 TEST(MODE_LARGE, embedding_is_right_at_model_sizes),
                                 TEST(MODE_HUGE, embedding_is_right_on_huge_tensors),
                                 {0}};

@@ -18,6 +18,7 @@ typedef struct {
     int64_t vocabulary, repeats;
     Buffer *targets, *losses, *hits, *statistics, *logits[MAX_PARTS];
     Buffer *weights; /* or NULL */
+    Buffer *ratio;   /* likewise */
     float soft_cap;
     double *whole; /* [tokens, vocabulary]: the logits before the operation */
 } Operands;
@@ -77,7 +78,8 @@ static CrossEntropy make_op(const Operands *o, int64_t part) {
                        .part = part,
                        .z_loss = z_loss_of(o),
                        .weights = o->weights ? o->weights->data : NULL,
-                       .soft_cap = o->soft_cap};
+                       .soft_cap = o->soft_cap,
+                       .ratio = o->ratio ? o->ratio->data : NULL};
     for (int64_t earlier = 0; earlier < part; earlier++)
         op.first_id += o->size->classes[earlier];
     return op;
@@ -130,7 +132,8 @@ static void expect_row(const Operands *o, const CrossEntropy *op, Buffer *gradie
     Softmax softmax = softmax_of(logits, o->vocabulary);
     double loss = softmax.max + log(softmax.sum) - logits[target];
     expect(o->losses, t, loss, softmax.error + sum_slack(3, loss));
-    const double scale = SCALE * (o->weights ? o->weights->values[t] : 1);
+    const double scale = SCALE * (o->weights ? o->weights->values[t] : 1) *
+                         (o->ratio ? o->ratio->values[0] / o->ratio->values[1] : 1);
     for (int64_t i = 0; i < op->classes; i++) {
         double shifted = logits[op->first_id + i] - softmax.max, p = exp(shifted) / softmax.sum;
         p *= 1 + 2 * op->z_loss * (softmax.max + log(softmax.sum));
@@ -235,6 +238,20 @@ static void a_weight_multiplies_its_rows_gradient_and_not_its_loss(void **state)
     (void)state;
     static const Case cases[] = {{11, 0, {257}, 7, 8, 0, false}, {11, 2, {64, 62}, 3, 8, 0, false}};
     CHECK_CASES(check_weighted, cases, PLACE_BOTH);
+}
+
+static void check_ratio(const void *parameters, DType dtype) {
+    Operands o = make_operands(parameters, dtype);
+    o.ratio = buffer_new("ratio", DTYPE_F64, 2, 1);
+    buffer_set(o.ratio, 0, 24);
+    buffer_set(o.ratio, 1, 3);
+    check_gradients(&o);
+}
+
+static void a_ratio_on_the_device_multiplies_the_gradient_and_not_the_loss(void **state) {
+    (void)state;
+    static const Case cases[] = {{5, 0, {2}, 0, 4, 0, false}};
+    CHECK_CASES(check_ratio, cases, PLACE_BOTH);
 }
 
 static void cross_entropy_is_right_on_a_whole_vocabulary(void **state) {
@@ -350,14 +367,16 @@ static void the_gradient_goes_back_through_a_soft_cap(void **state) {
     CHECK_CASES(check_capped, cases, PLACE_BOTH);
 }
 
-const Test loss_tests[] = {TEST(MODE_SMALL, the_gradient_goes_back_through_a_soft_cap),
-                           TEST(MODE_SMALL, cross_entropy_is_right_on_a_whole_vocabulary),
-                           TEST(MODE_SMALL, cross_entropy_is_right_on_a_split_vocabulary),
-                           TEST(MODE_SMALL, a_weight_multiplies_its_rows_gradient_and_not_its_loss),
-                           TEST(MODE_SMALL, cross_entropy_of_a_nan_logit_is_nan),
-                           TEST(MODE_SMALL, cross_entropy_gradient_matches_finite_differences),
-                           TEST(MODE_SMALL, a_hit_is_the_lowest_id_with_the_largest_logit),
-                           TEST(MODE_SMALL, loss_sum_adds_losses_and_counts_unmasked_targets),
-                           TEST(MODE_LARGE, cross_entropy_is_right_at_model_sizes),
-                           TEST(MODE_HUGE, cross_entropy_is_right_on_huge_tensors),
-                           {0}};
+const Test loss_tests[] = {
+    TEST(MODE_SMALL, the_gradient_goes_back_through_a_soft_cap),
+    TEST(MODE_SMALL, cross_entropy_is_right_on_a_whole_vocabulary),
+    TEST(MODE_SMALL, cross_entropy_is_right_on_a_split_vocabulary),
+    TEST(MODE_SMALL, a_weight_multiplies_its_rows_gradient_and_not_its_loss),
+    TEST(MODE_SMALL, a_ratio_on_the_device_multiplies_the_gradient_and_not_the_loss),
+    TEST(MODE_SMALL, cross_entropy_of_a_nan_logit_is_nan),
+    TEST(MODE_SMALL, cross_entropy_gradient_matches_finite_differences),
+    TEST(MODE_SMALL, a_hit_is_the_lowest_id_with_the_largest_logit),
+    TEST(MODE_SMALL, loss_sum_adds_losses_and_counts_unmasked_targets),
+    TEST(MODE_LARGE, cross_entropy_is_right_at_model_sizes),
+    TEST(MODE_HUGE, cross_entropy_is_right_on_huge_tensors),
+    {0}};

@@ -73,7 +73,25 @@ static void clip_bounds_values_and_stops_their_gradients(void **state) {
     CHECK_CASES(check_clip, counts, PLACE_BOTH);
 }
 
+static void check_tanh_backward(const void *parameters, DType dtype) {
+    const int64_t count = *(const int64_t *)parameters;
+    Buffer *out = buffer_random("out", dtype, count, 1, 0.5),
+           *gradient = buffer_random("gradient", dtype, count, 1, 1);
+    for (int64_t i = 0; i < count; i++) {
+        const double given = gradient->values[i], square = out->values[i] * out->values[i];
+        expect(gradient, i, given * (1 - square), 3 * FLT_EPSILON * fabs(given) * (1 + square));
+    }
+    run(queue_tanh_backward, &(TanhBackward){dtype, count, out->data, gradient->data});
+}
+
+static void tanh_passes_its_gradient_by_its_slope(void **state) {
+    (void)state;
+    static const int64_t counts[] = {37, 1, 20011};
+    CHECK_CASES(check_tanh_backward, counts, PLACE_BOTH);
+}
+
 const Test scaling_tests[] = {TEST(MODE_SMALL, scale_multiplies_caps_and_adds_only_its_columns),
                               TEST(MODE_SMALL, clip_bounds_values_and_stops_their_gradients),
+                              TEST(MODE_SMALL, tanh_passes_its_gradient_by_its_slope),
                               TEST(MODE_HUGE, scale_is_right_on_huge_tensors),
                               {0}};

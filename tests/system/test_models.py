@@ -11,7 +11,7 @@ import pytest
 import torch
 from model_files import FAMILIES, build, drive, logits, settings, write_json
 from product import Run, assert_identical, execute, refusal, report
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForPreTraining
 
 PUBLISHED = {
     "llama2-7b": 6_738_415_616,
@@ -22,6 +22,8 @@ PUBLISHED = {
     "qwen2.5-1.5b": 1_543_714_304,
     "qwen2.5-7b": 7_615_616_512,
     "qwen3-8b": 8_190_735_360,
+    "bert-base": 110_106_428,
+    "bert-large": 336_226_108,
     "gpt2-124m": 124_439_808,
     "gpt2-1.5b": 1_557_611_200,
     "pythia-160m": 162_322_944,
@@ -135,10 +137,9 @@ def test_presets_have_the_parameters_that_transformers_counts(sample):
     by_size = sorted(names, key=lambda name: -presets[name]["parameters"])
     smallest = {presets[name]["config"]["model_type"]: name for name in by_size}
     for name in {*always, *smallest.values(), *sample(names, 5)}:
+        kind = AutoModelForPreTraining if name.startswith("bert") else AutoModelForCausalLM
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.for_model(**presets[name]["config"])
-            )
+            model = kind.from_config(AutoConfig.for_model(**presets[name]["config"]))
         assert presets[name]["parameters"] == model.num_parameters(), name
         assert presets[name]["config"]["architectures"] == [type(model).__name__]
 

@@ -80,6 +80,11 @@ Status command_generate(const Options *options, int *exit_status) {
 
     TRY_OR_DONE(
         source_open_adapted(options->model, options->adapter, &options->model_set, &source));
+    if (model_is_encoder(&source.config))
+        TRY_OR_DONE(fail(ERROR_INPUT,
+                         "%s is a %s model, an encoder, which fills in masked tokens and cannot "
+                         "generate text; score it with tessera eval",
+                         options->model, source.config.family->name));
     GroupingRules rules = grouping_rules(options, &source.config, NULL);
     TRY_OR_DONE(param_groups_make(&rules, &source.table, &groups));
     TRY_OR_DONE(text_stream_open(&source, &prompt, &stream));

@@ -30,7 +30,7 @@ double length_in_epochs(const Options *given, const Options *options) {
 }
 
 int64_t default_seq_len(const ModelConfig *config) {
-    return min64(DEFAULT_SEQ_LEN, config->max_positions);
+    return min64(DEFAULT_SEQ_LEN, model_max_length(config));
 }
 
 /* 3e-3 at width 128 and 3e-4 at 4096, in two digits. Loaded weights take a tenth of that, but an

@@ -71,7 +71,8 @@ static int mark(const Search *search, Match match, const char *name, int *added)
 
 static Status refuse_target(const TensorTable *table, const char *name) {
     const Tensor *tensors = table->tensors;
-    bool is_head = strcmp(name, HEAD_MODULE) == 0 || strcmp(name, table->head_module) == 0;
+    bool is_head =
+        strcmp(name, hf_head_module(table)) == 0 || strcmp(name, table->head_module) == 0;
     if (is_head || module_is_named(tensor_module(&tensors[EMBEDDING_TENSOR]).text, name))
         return fail(ERROR_INPUT,
                     "--lora-targets: LoRA goes only on the blocks' matrices; to train %s, give "

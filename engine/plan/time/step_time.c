@@ -134,7 +134,7 @@ static double amax_seconds(const Prices *prices, const TrainerConfig *config) {
 double step_time_flops(const TrainerConfig *config) {
     TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
     return (double)(config->global_batch * config->seq_len) *
-           token_flops_at(&flops, config->seq_len);
+           token_flops_at(&flops, config->seq_len, model_target_share(config->model));
 }
 
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware) {

@@ -381,13 +381,36 @@ static void add_block(Bill *bill, const Block *block) {
 static void add_embedding(Bill *bill, const Embedding *embedding) {
     add_sweeps(bill, LOOKUP, bill->tokens * bill->hidden, NEVER_AGAIN);
     add_linear(bill, &embedding->layer_inputs.projection, bill->own, NEVER_AGAIN);
+    if (embedding->encoder.token_types) {
+        add_sweeps(bill, LOOKUP, 2 * bill->own * bill->hidden, NEVER_AGAIN);
+        add_sweeps(bill, NORM, bill->own * bill->hidden, NEVER_AGAIN);
+        bill->time.backward.traffic += exchange_seconds(bill);
+    }
     bill->time.forward.traffic += exchange_seconds(bill);
+}
+
+/* Of a chunk: an encoder's transform, the logits and their bias. */
+static LinearTime logits_time(const Bill *bill, const Head *head, double rows) {
+    LinearTime time = linear_time(bill, &head->logits, rows);
+    if (!transform_exists(&head->transform))
+        return time;
+    LinearTime dense = linear_time(bill, &head->transform.dense, rows);
+    double logits = rows * (double)head->logits.out, inner = rows * bill->hidden;
+    time.forward += dense.forward + price_sweeps(bill->prices, 3,
+                                                 IN_PLACE.forward * logits +
+                                                     (UNGATED.forward + NORM.forward) * inner);
+    time.input_gradient +=
+        dense.input_gradient +
+        price_sweeps(bill->prices, 2, (UNGATED.backward + NORM.backward) * inner);
+    time.weight_gradient += dense.weight_gradient + price_sweeps(bill->prices, 1, logits);
+    return time;
 }
 
 /* Tensor ranks gather its input, then each chunk's statistics, and exchange twice backward. */
 static void add_head(Bill *bill, const Head *head) {
-    double chunks = ceil(bill->tokens / (double)head->chunk), rows = bill->tokens / chunks;
-    LinearTime logits = linear_time(bill, &head->logits, rows);
+    double targets = model_target_share(bill->model->config) * bill->tokens;
+    double chunks = ceil(targets / (double)head->chunk), rows = targets / chunks;
+    LinearTime logits = logits_time(bill, head, rows);
     double loss = price_sweeps(bill->prices, 1, LOSS.forward * rows * (double)head->logits.out);
     double statistics =
         (bill->mesh->size[AXIS_TENSOR] - 1) * rows * (double)sizeof(LogitStatistics);

@@ -7,6 +7,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/one_hot.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -29,6 +30,7 @@ void VARIANT(head_norm_backward)(const HeadNorm *op, void *scratch);
 void VARIANT(scale)(const Scale *op);
 void VARIANT(clip_forward)(const Clip *op);
 void VARIANT(clip_backward)(const Clip *op);
+void VARIANT(tanh_backward)(const TanhBackward *op);
 void VARIANT(wide_norm_sums)(const WideNorm *op);
 void VARIANT(wide_norm_forward)(const WideNorm *op);
 void VARIANT(wide_norm_backward)(const WideNorm *op, void *scratch);
@@ -45,6 +47,7 @@ void VARIANT(widen_codes)(const MatmulOperand *codes, int64_t rows, int64_t colu
 void VARIANT(finish_sums)(const Matmul *op, const float *sums);
 void VARIANT(embedding_forward)(const EmbeddingForward *op);
 void VARIANT(embedding_backward)(const EmbeddingBackward *op);
+void VARIANT(one_hot)(const OneHot *op);
 void VARIANT(rope)(const Rope *op);
 void VARIANT(swiglu_forward)(const Swiglu *op);
 void VARIANT(swiglu_backward)(const Swiglu *op);

@@ -33,3 +33,9 @@ void VARIANT(embedding_backward)(const EmbeddingBackward *op) {
         }
     }
 }
+
+void VARIANT(one_hot)(const OneHot *op) {
+    for (int64_t t = 0; t < op->tokens; t++)
+        for (int64_t column = 0; column < op->width; column++)
+            store_one(op->dtype, op->out, t * op->width + column, op->ids[t] == column);
+}

@@ -40,3 +40,13 @@ void VARIANT(clip_backward)(const Clip *op) {
                           load_some(own.dtype, own.x, i, own.count - i)));
     }
 }
+
+void VARIANT(tanh_backward)(const TanhBackward *op) {
+    const TanhBackward own = *op;
+#pragma omp parallel for firstprivate(own) if (own.count > PARALLEL_ELEMENTS)
+    for (int64_t i = 0; i < own.count; i += LANES) {
+        Floats out = load_some(own.dtype, own.out, i, own.count - i);
+        store_some(own.dtype, own.gradient, i, own.count - i,
+                   load_some(own.dtype, own.gradient, i, own.count - i) * (1 - out * out));
+    }
+}

@@ -13,6 +13,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
@@ -39,6 +40,7 @@ void launch_pieces_cast(cudaStream_t stream, const Fp8Pieces *op);
 
 void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op);
 void launch_embedding_backward(cudaStream_t stream, const EmbeddingBackward *op);
+void launch_one_hot(cudaStream_t stream, const OneHot *op);
 
 void launch_norm_forward(cudaStream_t stream, const NormForward *op, const Variables *variables);
 void launch_norm_backward(cudaStream_t stream, const NormBackward *op, const Variables *variables,
@@ -48,6 +50,7 @@ void launch_head_norm_backward(cudaStream_t stream, const HeadNorm *op, void *sc
 void launch_scale(cudaStream_t stream, const Scale *op);
 void launch_clip_forward(cudaStream_t stream, const Clip *op);
 void launch_clip_backward(cudaStream_t stream, const Clip *op);
+void launch_tanh_backward(cudaStream_t stream, const TanhBackward *op);
 void launch_wide_norm_sums(cudaStream_t stream, const WideNorm *op);
 void launch_wide_norm_forward(cudaStream_t stream, const WideNorm *op);
 void launch_wide_norm_backward(cudaStream_t stream, const WideNorm *op, void *scratch);

@@ -70,3 +70,21 @@ extern "C" void launch_embedding_backward(cudaStream_t stream, const EmbeddingBa
                                                     : embedding_backward<Bf16, Bf16>;
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
+
+template <typename T>
+static __global__ void one_hot(OneHot op) {
+    const int64_t packs = divide_up(op.width, PACK);
+    FOR_EACH_ITEM(item, op.tokens * packs) {
+        const int64_t token = item / packs, column = item % packs * PACK;
+        float out[PACK];
+#pragma unroll
+        for (int i = 0; i < PACK; i++)
+            out[i] = op.ids[token] == column + i;
+        store((T *)op.out + token * op.width, column, op.width, out);
+    }
+}
+
+extern "C" void launch_one_hot(cudaStream_t stream, const OneHot *op) {
+    auto kernel = op->dtype == DTYPE_F32 ? one_hot<float> : one_hot<Bf16>;
+    LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
+}

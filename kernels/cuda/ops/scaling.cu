@@ -69,3 +69,21 @@ extern "C" void launch_clip_backward(cudaStream_t stream, const Clip *op) {
     auto kernel = op->dtype == DTYPE_F32 ? clip_backward<float> : clip_backward<Bf16>;
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }
+
+template <typename T>
+static __global__ void tanh_backward(TanhBackward op) {
+    FOR_EACH_ITEM(item, divide_up(op.count, PACK)) {
+        const Pack<T> d_out = load((const T *)op.gradient, item * PACK, op.count);
+        const Pack<T> out = load((const T *)op.out, item * PACK, op.count);
+        float d_in[PACK];
+#pragma unroll
+        for (int i = 0; i < PACK; i++)
+            d_in[i] = d_out[i] * (1 - out[i] * out[i]);
+        store((T *)op.gradient, item * PACK, op.count, d_in);
+    }
+}
+
+extern "C" void launch_tanh_backward(cudaStream_t stream, const TanhBackward *op) {
+    auto kernel = op->dtype == DTYPE_F32 ? tanh_backward<float> : tanh_backward<Bf16>;
+    LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
+}

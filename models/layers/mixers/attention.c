@@ -30,21 +30,21 @@ AttentionShape attention_shape(const SelfAttention *attention, const PassSize *s
     const AttentionSpec *spec = &attention->spec;
     HeadExchange exchange = head_exchange_with(&attention->exchange, which);
     HeadShare share = head_exchange_share(&exchange);
-    return (AttentionShape){.dtype = size->dtype,
-                            .batch = size->rows,
-                            .seq_len = size->seq_len,
-                            .heads = share.heads,
-                            .kv_heads = share.bundles,
-                            .head_size = spec->head_size,
-                            .value_size = attention_value_size(spec),
-                            .window = spec->window < size->positions ? spec->window : 0,
-                            .dropout = (float)spec->dropout,
-                            .mask = ATTENTION_CAUSAL,
-                            .scale =
-                                spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
-                            .soft_cap = (float)spec->soft_cap,
-                            .q_stride = head_exchange_stride(&exchange),
-                            .kv_stride = head_exchange_stride(&exchange)};
+    return (AttentionShape){
+        .dtype = size->dtype,
+        .batch = size->rows,
+        .seq_len = size->seq_len,
+        .heads = share.heads,
+        .kv_heads = share.bundles,
+        .head_size = spec->head_size,
+        .value_size = attention_value_size(spec),
+        .window = spec->window < size->positions ? spec->window : 0,
+        .dropout = (float)spec->dropout,
+        .mask = spec->bidirectional ? ATTENTION_BIDIRECTIONAL : ATTENTION_CAUSAL,
+        .scale = spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
+        .soft_cap = (float)spec->soft_cap,
+        .q_stride = head_exchange_stride(&exchange),
+        .kv_stride = head_exchange_stride(&exchange)};
 }
 
 void attention_need_bytes(const SelfAttention *attention, const PassSize *size,

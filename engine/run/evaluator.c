@@ -77,9 +77,10 @@ Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, i
         bool is_first = set == sets && set->part == PART_VALIDATION;
         if (is_first)
             note_first(&score, step, record);
-        if (is_first && strcmp(set->key, "eval") != 0)
-            evaluator->scores[evaluator->score_count++] =
-                (Score){"eval", score.loss, score.accuracy, score.tokens};
+        if (is_first && strcmp(set->key, "eval") != 0) {
+            evaluator->scores[evaluator->score_count] = score;
+            evaluator->scores[evaluator->score_count++].key = "eval";
+        }
         evaluator->scores[evaluator->score_count++] = score;
     }
     return OK;

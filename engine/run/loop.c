@@ -55,10 +55,12 @@ static Status report_step(Loop *loop, int64_t step) {
                                                   trainer_step_end(trainer, step)),
         .sent = loop->sent[step % RESULT_SLOTS],
         .state = *trainer_result(trainer, step),
-        .terms = trainer->config.objective->terms(trainer_result(trainer, step)),
+        .terms = trainer->config.objective->terms(&trainer_result(trainer, step)->totals,
+                                                  &trainer->config.loss),
         .routing = balance_report(&trainer->balance, step, size),
         .scores = run->evaluator.scores,
         .score_count = run->evaluator.score_count};
+    report.state.loss = report.terms.items[0].value;
     run->evaluator.score_count = 0;
     run->reported = step;
     deadline_note_step(&run->deadline, report.seconds,

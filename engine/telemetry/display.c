@@ -47,9 +47,12 @@ static Figure time_left(const Display *display, const StepReport *report, const 
 static void show_line(const Display *display, const StepReport *report, const RunFacts *facts) {
     const Tally *sums = &display->interval;
     double trained = sums->trained_steps > 0 ? (double)sums->trained_steps : NAN;
-    log_info("step %lld/%lld  loss %.4f  grad norm %.3g  lr %.2e  epoch %.2f  %s  %s left",
+    LossTerms means = report->terms;
+    for (int i = 0; i < means.count; i++)
+        means.items[i].value = sums->terms[i] / trained;
+    log_info("step %lld/%lld  loss %.4f%s  grad norm %.3g  lr %.2e  epoch %.2f  %s  %s left",
              (long long)report->step, (long long)facts->steps, sums->loss / trained,
-             sums->gradient_norm / trained, report->lr, report->epoch,
+             loss_terms_text(&means).text, sums->gradient_norm / trained, report->lr, report->epoch,
              speed_of(sums->tokens, sums->flops, sums->seconds, facts).text,
              time_left(display, report, facts).text);
 }
@@ -71,9 +74,9 @@ static void show_bar(const Display *display, const StepReport *report, const Run
 }
 
 void display_score(const Score *score, int64_t step) {
-    log_info("%s at step %lld: loss %.4f  perplexity %.4g  accuracy %.2f%%  on %s tokens",
-             score->key, (long long)step, score->loss, exp(score->loss), 100 * score->accuracy,
-             figure_count((double)score->tokens).text);
+    log_info("%s at step %lld: %s  on %s %s", score->key, (long long)step,
+             score_text(score, 4).text, figure_count((double)score->tokens).text,
+             score_unit(score));
 }
 
 static void show_score(Display *display, const Score *score, int64_t step) {

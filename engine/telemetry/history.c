@@ -58,7 +58,7 @@ static History read_lines(FILE *file, EvalLosses *losses) {
         keep(&history.last, line);
         if ((int64_t)point.step > losses->step)
             note_losses(line, (int64_t)point.step, losses);
-        if (strstr(line, "_accuracy\": "))
+        if (strstr(line, "\"eval_") || strstr(line, "\"test_"))
             keep(&history.last_evaluated, line);
     }
     free(line);

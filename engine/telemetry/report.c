@@ -113,10 +113,17 @@ static void add_statistics(Values *values, const Measures *of, const RunFacts *f
 static void add_scores(Values *values, const Score *scores, int count) {
     for (int i = 0; i < count; i++) {
         const Score *score = &scores[i];
+        const LossTerms *terms = &score->terms;
         add(values, (Value){score->key, "loss", VALUE_REAL, score->loss, true});
-        add(values, (Value){score->key, "perplexity", VALUE_REAL, exp(score->loss), true});
+        for (int term = 1; term < terms->count; term++)
+            add(values, (Value){score->key, terms->items[term].name, VALUE_REAL,
+                                terms->items[term].value, true});
+        if (!terms->unit)
+            add(values,
+                (Value){score->key, "perplexity", VALUE_REAL, exp(terms->cross_entropy), true});
         add(values, (Value){score->key, "accuracy", VALUE_REAL, score->accuracy, true});
-        add(values, (Value){score->key, "tokens", VALUE_WHOLE, (double)score->tokens, true});
+        add(values,
+            (Value){score->key, score_unit(score), VALUE_WHOLE, (double)score->tokens, true});
     }
 }
 
@@ -124,6 +131,26 @@ Values score_values(const Score *scores, int count) {
     Values values = {0};
     add_scores(&values, scores, count);
     return values;
+}
+
+Path loss_terms_text(const LossTerms *terms) {
+    Path text = {""};
+    for (int i = 1; i < terms->count; i++)
+        text = path_format("%s  %s %.4f", text.text, terms->items[i].name, terms->items[i].value);
+    for (char *at = text.text; (at = strchr(at, '_'));)
+        *at = ' ';
+    return text;
+}
+
+const char *score_unit(const Score *score) {
+    return score->terms.unit ? score->terms.unit : "tokens";
+}
+
+Path score_text(const Score *score, int decimals) {
+    Path perplexity = path_format("  perplexity %.*g", decimals, exp(score->terms.cross_entropy));
+    return path_format("loss %.*f%s%s  accuracy %.2f%%", decimals, score->loss,
+                       loss_terms_text(&score->terms).text,
+                       score->terms.unit ? "" : perplexity.text, 100 * score->accuracy);
 }
 
 Values report_values(const StepReport *report, const RunFacts *facts) {
@@ -142,6 +169,8 @@ void tally_add(Tally *tally, const StepReport *report) {
         tally->trained_steps++;
         tally->loss += report->state.loss;
         tally->gradient_norm += report->state.gradient_norm;
+        for (int i = 0; i < report->terms.count; i++)
+            tally->terms[i] += report->terms.items[i].value;
     }
     tally->tokens += (double)report->step_tokens;
     tally->targets += report->state.targets;

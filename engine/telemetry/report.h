@@ -3,25 +3,30 @@
 
 #include "base/auto.h"
 #include "base/json.h"
+#include "base/path.h"
 #include "engine/telemetry/rank_stats.h"
+
+enum { MAX_LOSS_TERMS = 8 };
+
+/* What an objective says of a step or an evaluation, by the names that the metrics take. */
+typedef struct {
+    struct {
+        const char *name;
+        double value;
+    } items[MAX_LOSS_TERMS]; /* the first is "loss" */
+    int count;
+    double cross_entropy; /* of a token, whose exponential is the perplexity */
+    /* What the loss is a mean over, if not tokens: "pairs". There is then no perplexity. */
+    const char *unit;
+} LossTerms;
 
 /* An evaluation's result. */
 typedef struct {
     const char *key; /* of its metrics: "eval", "eval_NAME" or "test" */
     double loss, accuracy;
-    int64_t tokens;
+    int64_t tokens; /* or the count of the terms' unit */
+    LossTerms terms;
 } Score;
-
-enum { MAX_LOSS_TERMS = 8 };
-
-/* What an objective says of a step, by the names that the metrics take. */
-typedef struct {
-    struct {
-        const char *name;
-        double value;
-    } items[MAX_LOSS_TERMS];
-    int count;
-} LossTerms;
 
 typedef struct {
     char key[32]; /* "expert_load_N" for layer N */
@@ -113,12 +118,17 @@ typedef struct {
 /* The caller frees the items. */
 Values report_values(const StepReport *report, const RunFacts *facts);
 Values score_values(const Score *scores, int count);
+/* As in "loss 2.1000  perplexity 8.166  accuracy 50.00%", with that many decimals in the loss. */
+Path score_text(const Score *score, int decimals);
+const char *score_unit(const Score *score);
+/* For a line: "  NAME VALUE" for each term after the first, with spaces for underscores. */
+Path loss_terms_text(const LossTerms *terms);
 
 /* Sums over some steps. */
 typedef struct {
     int64_t steps,
         trained_steps; /* those not skipped, which alone count in the loss and the norm */
-    double loss, gradient_norm;
+    double loss, gradient_norm, terms[MAX_LOSS_TERMS];
     double tokens, targets, flops, seconds, costs[COST_COUNT];
 } Tally;
 

@@ -12,7 +12,8 @@ static Status sum_totals(Trainer *trainer, StepTotals *totals) {
     Device *device = trainer->model.device;
     Collective *world = trainer->mesh.groups[GROUP_WORLD];
     if (world)
-        collective_all_reduce(world, DTYPE_F64, sizeof(StepTotals) / sizeof(double),
+        collective_all_reduce(world, DTYPE_F64,
+                              step_totals_values(trainer->config.objective->named_sums),
                               trainer->score);
     device->backend->copy(
         device, STREAM_COMPUTE,
@@ -79,7 +80,8 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
         &(StepHooks){.before_micro_batch = before_micro_batch, .context = &scoring}, abandoned));
     TRY_OR_DONE(stop_vote_end(&scoring.vote));
     TRY_OR_DONE(sum_totals(trainer, &totals));
-    score->loss = totals.loss / totals.targets;
+    score->terms = trainer->config.objective->terms(&totals, &trainer->config.loss);
+    score->loss = score->terms.items[0].value;
     score->accuracy = totals.hits / totals.targets;
     score->tokens = (int64_t)totals.targets;
     if (totals.targets == 0 && !*abandoned)

@@ -161,7 +161,8 @@ void step_update(Trainer *trainer, const Step *step) {
     span_begin(device, COST_OPTIMIZER, "optimizer");
     statistics_begin(&trainer->statistics);
     sharded_model_finish_gradients(&trainer->model);
-    updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size));
+    updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size),
+                 trainer->config.objective->named_sums);
     updater_apply(&trainer->updater, step->lr, step_key(trainer, step, KEY_UPDATE));
     sharded_model_cast_weights(&trainer->model, CAST_TRAINED);
     statistics_end(&trainer->statistics, step->number);

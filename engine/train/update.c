@@ -85,15 +85,14 @@ static void add_squares(const State *state, StepTotals *totals) {
                                             gradient_at(state, piece->offset), totals});
 }
 
-void updater_clip(const Updater *updater, double nominal_count) {
+void updater_clip(const Updater *updater, double nominal_count, int named_sums) {
     const UpdateSettings *settings = &updater->settings;
     Device *device = updater->groups[0].state->device;
     Collective *world = updater->groups[0].state->layout->mesh->groups[GROUP_WORLD];
     for (int i = 0; i < updater->group_count; i++)
         add_squares(updater->groups[i].state, updater->totals);
     if (world)
-        collective_all_reduce(world, DTYPE_F64, sizeof(StepTotals) / sizeof(double),
-                              updater->totals);
+        collective_all_reduce(world, DTYPE_F64, step_totals_values(named_sums), updater->totals);
     device->backend->step_decide(device, &(StepDecide){.totals = updater->totals,
                                                        .state = updater->step_state,
                                                        .nominal_targets = nominal_count,

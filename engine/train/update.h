@@ -45,8 +45,8 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
 Status updater_start(Updater *updater, const StepState *counts);
 
 /* Call it once STREAM_COMPUTE sees the step's gradients, which were divided by `nominal_count`.
- * Turns the totals into the step's state. */
-void updater_clip(const Updater *updater, double nominal_count);
+ * Turns the totals, with that many of their named sums, into the step's state. */
+void updater_clip(const Updater *updater, double nominal_count, int named_sums);
 /* `key` is the step's own, for stochastic rounding. When STREAM_COMPUTE has passed it, all the
  * state is up to date. */
 void updater_apply(const Updater *updater, double lr, uint64_t key);

@@ -538,11 +538,26 @@ HOST_DEVICE float cross_entropy_row_scale(const CrossEntropy *op, int64_t token)
     return op->weights ? scale * op->weights[token] : scale;
 }
 
+/* A term of an objective beside its loss, or anything else that it reports. */
+typedef struct {
+    double sum, count, hits;
+} NamedSum;
+
+enum { MAX_NAMED_SUMS = 3 };
+
 /* What a step adds up, on each rank and then across ranks as F64 values. */
 typedef struct {
     double loss, targets, gradient_squares;
-    double hits; /* targets that were the model's first choice; training does not count them */
+    double hits; /* targets that were the model's first choice; training need not count them */
+    NamedSum named[MAX_NAMED_SUMS];
 } StepTotals;
+
+/* The F64 values of totals that use only so many of the named sums. */
+HOST_DEVICE int64_t step_totals_values(int named_sums) {
+    return (
+        int64_t)((sizeof(StepTotals) - (size_t)(MAX_NAMED_SUMS - named_sums) * sizeof(NamedSum)) /
+                 sizeof(double));
+}
 
 /* totals->loss += Σ losses; totals->targets += the number of targets that are not masked;
  * totals->hits += Σ hits. */
@@ -552,7 +567,14 @@ typedef struct {
     const int32_t *targets; /* [tokens] */
     StepTotals *totals;
     const float *hits; /* [tokens], or NULL */
+    NamedSum *named;   /* if given, it gets the three sums in place of `totals` */
 } LossSum;
+
+HOST_DEVICE void loss_sum_add(const LossSum *op, double loss, double targets, double hits) {
+    *(op->named ? &op->named->sum : &op->totals->loss) += loss;
+    *(op->named ? &op->named->count : &op->totals->targets) += targets;
+    *(op->named ? &op->named->hits : &op->totals->hits) += hits;
+}
 
 /* totals->gradient_squares += Σ x². */
 typedef struct {
@@ -595,6 +617,7 @@ typedef struct {
     int64_t spike, spikes;
     int64_t averaged;    /* finite steps that have gone into typical_norm */
     double typical_norm; /* a running mean of gradient_norm, with spikes cut to their limit */
+    StepTotals totals;   /* of this step */
 } StepState;
 
 /* Turns the totals into the state as step_state_advance() says, and zeroes the totals. */

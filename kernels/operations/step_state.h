@@ -40,5 +40,8 @@ HOST_DEVICE void step_state_advance(const StepDecide *op) {
     state->gradient_scale = (float)(recount * clipped);
     state->correction1 = (float)(1.0 - pow(op->beta1, (double)state->updates));
     state->correction2 = (float)sqrt(1.0 - pow(op->beta2, (double)state->updates));
+    state->totals = *totals;
     totals->loss = totals->targets = totals->gradient_squares = totals->hits = 0;
+    for (int i = 0; i < MAX_NAMED_SUMS; i++)
+        totals->named[i].sum = totals->named[i].count = totals->named[i].hits = 0;
 }

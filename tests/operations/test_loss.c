@@ -328,9 +328,14 @@ static void check_loss_sum(const void *parameters, DType dtype) {
     }
     expect(totals, 0, totals->values[0] + sum, sum_slack(tokens, sum));
     expect(totals, 1, totals->values[1] + counted, 0);
-    run(queue_loss_sum, &(LossSum){tokens, losses->data, targets->data, totals->data, NULL});
+    run(queue_loss_sum, &(LossSum){tokens, losses->data, targets->data, totals->data, NULL, NULL});
     expect(totals, 3, totals->values[3] + sum, sum_slack(tokens, sum));
-    run(queue_loss_sum, &(LossSum){tokens, NULL, targets->data, totals->data, losses->data});
+    run(queue_loss_sum, &(LossSum){tokens, NULL, targets->data, totals->data, losses->data, NULL});
+    Buffer *named = buffer_random("named", DTYPE_F64, 3, 1, 1);
+    for (int i = 0; i < 3; i++)
+        expect(named, i, named->values[i] + (i == 1 ? counted : sum), sum_slack(tokens, sum + 1));
+    run(queue_loss_sum,
+        &(LossSum){tokens, losses->data, targets->data, totals->data, losses->data, named->data});
 }
 
 static void loss_sum_adds_losses_and_counts_unmasked_targets(void **state) {

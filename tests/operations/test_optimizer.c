@@ -255,16 +255,17 @@ static void assert_near(double got, double expected, double roundoff) {
 static void check_decision(const void *parameters, DType dtype) {
     (void)dtype;
     const Decision *decision = parameters;
-    Buffer *totals = buffer_new("totals", DTYPE_F64, 4, 1);
+    Buffer *totals = buffer_new("totals", DTYPE_F64, step_totals_values(MAX_NAMED_SUMS), 1);
     memcpy(totals->host, &decision->totals, sizeof(StepTotals));
     Buffer *buffer = make_state(&(StepState){.updates = 2, .skipped_steps = 5, .skip = 1});
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < totals->count; i++)
         expect(totals, i, 0, 0);
     expect_anything(buffer, 0, buffer->count);
     run(queue_step_decide,
         &(StepDecide){totals->data, buffer->data, 100, decision->clip, 0.9, 0.5, 0});
 
     const StepState *state = buffer->host;
+    assert_memory_equal(&state->totals, &decision->totals, sizeof(StepTotals));
     assert_int_equal(state->skip, decision->skip);
     assert_int_equal(state->updates, decision->skip ? 2 : 3);
     assert_int_equal(state->skipped_steps, decision->skip ? 6 : 5);
@@ -281,12 +282,13 @@ static void check_decision(const void *parameters, DType dtype) {
 /* Half the nominal targets are there, so gradients and their norm count double. */
 static void step_decide_clips_recounts_and_skips(void **state) {
     (void)state;
-    static const Decision cases[] = {{{150, 50, 16, 7}, 0, false, 2},
-                                     {{150, 50, 16, 0}, 10, false, 2},
-                                     {{150, 50, 16, 0}, 1, false, 2 / (8 + 1e-6)},
-                                     {{NAN, 50, 16, 0}, 1, true, 0},
-                                     {{150, 50, INFINITY, 0}, 1, true, 0},
-                                     {{0, 0, 0, 0}, 1, true, 0}};
+    static const Decision cases[] = {
+        {{150, 50, 16, 7, {{1, 2, 3}, {0, 0, 0}, {4, 5, 6}}}, 0, false, 2},
+        {{150, 50, 16, 0, {{0, 0, 0}}}, 10, false, 2},
+        {{150, 50, 16, 0, {{0, 0, 0}}}, 1, false, 2 / (8 + 1e-6)},
+        {{NAN, 50, 16, 0, {{0, 0, 0}}}, 1, true, 0},
+        {{150, 50, INFINITY, 0, {{0, 0, 0}}}, 1, true, 0},
+        {{0, 0, 0, 0, {{0, 0, 0}}}, 1, true, 0}};
     CHECK_CASES(check_decision, cases, PLACE_ALIGNED);
 }
 

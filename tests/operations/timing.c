@@ -318,7 +318,9 @@ static void time_loss(const Timer *timer) {
                        .targets = counting_ids(tokens),
                        .statistics = random_array(DTYPE_F32, 3 * tokens),
                        .losses = random_array(DTYPE_F32, tokens)};
-    LossSum sum = {tokens, op.losses, op.targets, zero_array(DTYPE_F64, 4), NULL};
+    LossSum sum = {tokens,     op.losses,
+                   op.targets, zero_array(DTYPE_F64, step_totals_values(MAX_NAMED_SUMS)),
+                   NULL,       NULL};
     buffers_upload();
     report(timer, "logit statistics", queue_logit_statistics, &op, 2 * tokens * classes, 0);
     report(timer, "cross entropy", queue_cross_entropy, &op, 4 * tokens * classes, 0);

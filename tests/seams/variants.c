@@ -67,12 +67,15 @@ static void *train_with_weights(const ObjectiveInput *input, const ObjectiveSett
                                            input->hidden, &targets, &scores);
     pass->device->backend->loss_sum(pass->device,
                                     &(LossSum){pass->own_count, scores.nll + pass->own_first,
-                                               ids + pass->own_first, input->totals, NULL});
+                                               ids + pass->own_first, input->totals, NULL, NULL});
     return d_hidden;
 }
 
-static LossTerms terms_with_count(const StepState *step) {
-    return (LossTerms){{{"loss", step->loss}, {"targets", step->targets}}, 2};
+static LossTerms terms_with_count(const StepTotals *totals, const ObjectiveSettings *settings) {
+    (void)settings;
+    return (LossTerms){
+        .items = {{"loss", totals->loss / totals->targets}, {"targets", totals->targets}},
+        .count = 2};
 }
 
 static void take_another_objective(TrainerConfig *config) {

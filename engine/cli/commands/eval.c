@@ -98,13 +98,20 @@ static void describe(const Options *options, Evaluation *evaluation) {
 }
 
 static void print_result(const Options *options, const Score *score) {
-    if (options->json)
-        report_print_json(json_pack("{s:f, s:o?, s:f, s:I}", "loss", score->loss, "perplexity",
-                                    json_real(exp(score->loss)), "accuracy", score->accuracy,
-                                    "tokens", (json_int_t)score->tokens));
-    else
-        printf("loss %.6f  perplexity %.6g  accuracy %.2f%%  over %lld tokens\n", score->loss,
-               exp(score->loss), 100 * score->accuracy, (long long)score->tokens);
+    if (!options->json) {
+        printf("%s  over %lld %s\n", score_text(score, 6).text, (long long)score->tokens,
+               score_unit(score));
+        return;
+    }
+    json_t *result = json_object();
+    Values values = score_values(score, 1);
+    for (const Value *value = values.items; value < values.items + values.count; value++)
+        json_object_set_new(result, value->name,
+                            value->type == VALUE_WHOLE ? json_integer((json_int_t)value->number)
+                            : isfinite(value->number)  ? json_real(value->number)
+                                                       : json_null());
+    free(values.items);
+    report_print_json(result);
 }
 
 static Status evaluate(const Options *given, Evaluation *evaluation) {

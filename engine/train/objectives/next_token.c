@@ -57,8 +57,10 @@ static void evaluate(const ObjectiveInput *input) {
                                                .hits = scores.hits});
 }
 
-static LossTerms terms(const StepState *step) {
-    return (LossTerms){.items = {{"loss", step->loss}}, .count = 1};
+static LossTerms terms(const StepTotals *totals, const ObjectiveSettings *settings) {
+    (void)settings;
+    double loss = totals->loss / totals->targets;
+    return (LossTerms){.items = {{"loss", loss}}, .count = 1, .cross_entropy = loss};
 }
 
 const Objective next_token_objective = {.fields = LOADER_ARRAYS,

@@ -34,8 +34,9 @@ typedef struct {
     void *(*train)(const ObjectiveInput *input, const ObjectiveSettings *settings, float scale);
     /* Adds to the totals, hits included. */
     void (*evaluate)(const ObjectiveInput *input);
-    /* Of a step that has ended. The first is "loss". */
-    LossTerms (*terms)(const StepState *step);
+    int named_sums; /* how many of the totals' it adds to */
+    /* Of a step that has ended, or of an evaluation, from the totals of all ranks. */
+    LossTerms (*terms)(const StepTotals *totals, const ObjectiveSettings *settings);
 } Objective;
 
 extern const Objective next_token_objective;

@@ -131,7 +131,5 @@ void VARIANT(loss_sum)(const LossSum *op) {
     }
     for (int64_t t = 0; op->hits && t < op->tokens; t++)
         hits += op->hits[t];
-    op->totals->loss += loss;
-    op->totals->targets += targets;
-    op->totals->hits += hits;
+    loss_sum_add(op, loss, targets, hits);
 }

@@ -210,11 +210,8 @@ static __global__ void __launch_bounds__(MAX_BLOCK) loss_sum(LossSum op) {
     loss = block_sum(loss);
     targets = block_sum(targets);
     hits = block_sum(hits);
-    if (threadIdx.x == 0) {
-        op.totals->loss += loss;
-        op.totals->targets += targets;
-        op.totals->hits += hits;
-    }
+    if (threadIdx.x == 0)
+        loss_sum_add(&op, loss, targets, hits);
 }
 
 extern "C" void launch_loss_sum(cudaStream_t stream, const LossSum *op) {

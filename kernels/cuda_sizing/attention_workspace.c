@@ -84,6 +84,8 @@ Status fused_attention_check(const AttentionShape *shape) {
     AttentionSplit split;
     if (shape->dtype != DTYPE_BF16)
         return fail(ERROR_INPUT, "cuDNN's attention needs bf16");
+    if (shape->mask != ATTENTION_CAUSAL)
+        return fail(ERROR_INPUT, "cuDNN's attention needs the causal mask");
     if (shape->head_size % 8 != 0 || shape->value_size % 8 != 0)
         return fail(ERROR_INPUT, "cuDNN's attention needs a head size that is a multiple of 8");
     if (shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0)

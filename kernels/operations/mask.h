@@ -11,21 +11,42 @@
 typedef struct {
     uint64_t key; /* of one step and one place in the model */
     int64_t first_sequence, sequence_step, first_head;
+    /* Unless they are NULL, each document is a sequence of its own, wherever it lies. By token: the
+     * document's number in the global batch, and where it starts in its row. */
+    const int32_t *sequences, *starts;
 } MaskPlace;
 
-HOST_DEVICE uint64_t mask_head_key(const MaskPlace *place, int64_t sequence, int64_t head) {
-    int64_t global = place->first_sequence + sequence * place->sequence_step;
+HOST_DEVICE uint64_t mask_global_key(const MaskPlace *place, int64_t global, int64_t head) {
     return random_key(random_key(place->key, (uint64_t)global),
                       (uint64_t)(place->first_head + head));
+}
+
+/* Of a whole row. */
+HOST_DEVICE uint64_t mask_head_key(const MaskPlace *place, int64_t sequence, int64_t head) {
+    return mask_global_key(place, place->first_sequence + sequence * place->sequence_step, head);
 }
 
 HOST_DEVICE uint64_t mask_row_key(uint64_t head_key, int64_t position) {
     return random_bits(head_key, (uint64_t)position);
 }
 
-/* That of head 0, for a token that counts through sequences of `seq_len`. */
+/* Where in a token's row the positions of its masks count from. */
+HOST_DEVICE int64_t mask_origin(const MaskPlace *place, int64_t token) {
+    return place->sequences ? place->starts[token] : 0;
+}
+
+/* The row key of one head of a token that counts through rows of `seq_len`. */
+HOST_DEVICE uint64_t mask_query_key(const MaskPlace *place, int64_t token, int64_t seq_len,
+                                    int64_t head) {
+    const uint64_t head_key = place->sequences
+                                  ? mask_global_key(place, place->sequences[token], head)
+                                  : mask_head_key(place, token / seq_len, head);
+    return mask_row_key(head_key, token % seq_len - mask_origin(place, token));
+}
+
+/* That of head 0. */
 HOST_DEVICE uint64_t mask_token_key(const MaskPlace *place, int64_t token, int64_t seq_len) {
-    return mask_row_key(mask_head_key(place, token / seq_len, 0), token % seq_len);
+    return mask_query_key(place, token, seq_len, 0);
 }
 
 /* Turns `x`, a column plus the low half of its row's key, into that element's random bits. It has

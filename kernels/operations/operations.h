@@ -288,9 +288,9 @@ typedef struct {
     int64_t window;     /* the keys that a query sees, its own included; 0 for all before it */
     float dropout;      /* the rate, of the probabilities */
     bool has_documents; /* the operation's `documents` are not NULL */
-    /* If it is not 0, no document is longer, padding included. A GPU then does less for a long row
-     * of short documents. */
-    int64_t longest_document;
+    /* Both or neither are 0. Otherwise no document is longer and no row has more, padding included,
+     * and a back end that is prepared for the shape also takes it with any shorter seq_len. */
+    int64_t longest_document, most_documents;
     AttentionMask mask;
     /* Of the scores; positive. It is a double so that each kernel rounds the factor that it needs,
      * such as scale · log₂ e or 1 / scale, only once. */
@@ -326,6 +326,8 @@ static inline AttentionShape attention_packed(AttentionShape shape) {
 static inline bool attention_shape_is_valid(const AttentionShape *shape) {
     return (shape->mask == ATTENTION_CAUSAL || !shape->window) && shape->scale > 0 &&
            shape->soft_cap >= 0 && shape->value_size > 0 &&
+           !shape->longest_document == !shape->most_documents &&
+           (shape->has_documents || !shape->most_documents) &&
            shape->q_stride >= shape->heads * shape->head_size &&
            shape->kv_stride >= shape->kv_heads * max64(shape->head_size, shape->value_size);
 }
@@ -335,8 +337,8 @@ static inline bool shapes_equal(const AttentionShape *a, const AttentionShape *b
            a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_size == b->head_size &&
            a->value_size == b->value_size && a->window == b->window && a->dropout == b->dropout &&
            a->has_documents == b->has_documents && a->longest_document == b->longest_document &&
-           a->mask == b->mask && a->scale == b->scale && a->soft_cap == b->soft_cap &&
-           a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
+           a->most_documents == b->most_documents && a->mask == b->mask && a->scale == b->scale &&
+           a->soft_cap == b->soft_cap && a->q_stride == b->q_stride && a->kv_stride == b->kv_stride;
 }
 
 /* The first key in the window of the query at `position`. */
@@ -349,7 +351,7 @@ HOST_DEVICE int64_t attention_first_key(const AttentionShape *shape, int64_t pos
  * three may lie in one buffer or apart, and what lies between their rows is left alone.
  *
  * A query sees no key outside its document. Dropout multiplies each probability by mask_factor(),
- * with the key's position in the sequence as the column.
+ * with the key's position, counted from the query's mask_origin(), as the column.
  * cuDNN draws other masks, which also depend on the shape, but repeat for the same arguments. */
 typedef struct {
     AttentionShape shape;

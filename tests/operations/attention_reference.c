@@ -61,6 +61,15 @@ int64_t first_seen(const Operands *o, int64_t row, int64_t t) {
     return t - (o->shape.window ? min64(earlier, o->shape.window - 1) : earlier);
 }
 
+int64_t keys_end(const Operands *o, int64_t row, int64_t t) {
+    const int64_t length = o->shape.seq_len;
+    int64_t end = t + 1;
+    while (o->shape.mask == ATTENTION_BIDIRECTIONAL && end < length &&
+           o->documents.positions[row * length + end] > 0)
+        end++;
+    return end;
+}
+
 static double factor_of(const Operands *o, const Offsets *at, int64_t position) {
     return o->factors ? o->factors[at->log_sum_exp * o->shape.seq_len + position] : 1;
 }
@@ -73,18 +82,19 @@ void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int6
                               int64_t statistic) {
     Offsets at = offsets_of(o, row, head, t);
     double max = -INFINITY, sum = 0, score_slack = 0;
-    for (int64_t j = first_seen(o, row, t); j <= t; j++) {
+    for (int64_t j = first_seen(o, row, t), end = keys_end(o, row, t); j < end; j++) {
         Bounded score = score_of(o, &at, j);
         double new_max = fmax(max, score.value);
         sum = sum * exp(max - new_max) + exp(score.value - new_max);
         max = new_max;
         score_slack = fmax(score_slack, score.slack + exp_error(score.value));
     }
-    double log_sum_exp = max + log(sum), log_slack = score_slack + sum_slack(t + 1, 1);
+    double log_sum_exp = max + log(sum),
+           log_slack = score_slack + sum_slack(keys_end(o, row, t), 1);
     expect(o->log_sum_exp, statistic, log_sum_exp, log_slack);
 
     double out[ATTENTION_MAX_HEAD_SIZE] = {0}, slack[ATTENTION_MAX_HEAD_SIZE] = {0};
-    for (int64_t j = first_seen(o, row, t); j <= t; j++) {
+    for (int64_t j = first_seen(o, row, t), end = keys_end(o, row, t); j < end; j++) {
         double p = exp(score_of(o, &at, j).value - log_sum_exp) * factor_of(o, &at, j);
         add_scaled(out, slack, (Bounded){p, p * 2 * (log_slack + storage_roundoff(o))},
                    o->in[V]->values + at.value + j * o->shape.kv_stride, o->shape.value_size);
@@ -105,7 +115,7 @@ static void add_backward(const Operands *o, const Offsets *at, int64_t row, int6
     double common_error = exp_error(log_sum_exp) + 3 * storage_roundoff(o) +
                           sum_slack(shape->seq_len * shape->heads / shape->kv_heads, 1);
     Bounded delta = dot(d_out, o->out->values + at->out, value_size, 1);
-    for (int64_t j = first_seen(o, row, t); j <= t; j++) {
+    for (int64_t j = first_seen(o, row, t), end = keys_end(o, row, t); j < end; j++) {
         int64_t key = at->key + j * shape->kv_stride, value = at->value + j * shape->kv_stride;
         Bounded score = score_of(o, at, j),
                 dp = dot(d_out, v + value, value_size, factor_of(o, at, j));

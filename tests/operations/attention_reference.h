@@ -42,6 +42,7 @@ Offsets offsets_of(const Operands *o, int64_t row, int64_t head, int64_t t);
 
 /* The first position that the query at `t` attends to. */
 int64_t first_seen(const Operands *o, int64_t row, int64_t t);
+int64_t keys_end(const Operands *o, int64_t row, int64_t t); /* past the last that it sees */
 
 /* `statistic` is where the query's log-sum-exp goes. */
 void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t,

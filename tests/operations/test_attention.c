@@ -16,13 +16,15 @@ typedef struct {
     Lengths lengths;
 } PackedCase;
 
-/* Zeros are one buffer of packed rows and the usual scale. */
+/* Zeros are one buffer of packed rows, the usual scale and the causal mask. */
 typedef struct {
     double scale;
     bool apart;            /* q, k and v each have a buffer */
     int64_t q_gap, kv_gap; /* between the rows of those */
     float soft_cap;
     int64_t value_size; /* 0 for the head size */
+    AttentionMask mask;
+    bool examples; /* the shape bounds the documents, and each has dropout's masks of its own */
 } Form;
 
 typedef struct {
@@ -34,6 +36,7 @@ typedef struct {
 /* The refusals that docs/gpu.md lists. Any other fails the case. */
 static bool is_beyond_cudnn(const AttentionShape *shape) {
     return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->value_size % 8 != 0 ||
+           (shape->mask != ATTENTION_CAUSAL && shape->has_documents && !shape->most_documents) ||
            shape->seq_len % 4 != 0 || shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
            (max64(shape->head_size, shape->value_size) > 128 &&
             strstr(error_message(), "hidden_dim")) ||
@@ -80,6 +83,7 @@ static AttentionShape shape_of(const FormedCase *formed, DType dtype) {
                                           .value_size = formed->form.value_size,
                                           .soft_cap = formed->form.soft_cap,
                                           .window = size->window,
+                                          .mask = formed->form.mask,
                                           .dropout = (float)size->dropout,
                                           .has_documents = formed->lengths.longest > 0});
     if (formed->form.scale != 0)
@@ -117,12 +121,29 @@ static void make_separate_inputs(Operands *o, double largest, int64_t repeats) {
     o->op.d_q = o->d_in[Q]->data, o->op.d_k = o->d_in[K]->data, o->op.d_v = o->d_in[V]->data;
 }
 
+/* A document's number is made from where it starts, so that no two are alike. */
+static void describe_examples(Operands *o, Lengths lengths) {
+    const int64_t length = o->shape.seq_len, tokens = o->shape.batch * length;
+    Buffer *sequences = buffer_integers("sequences", tokens, 1);
+    int64_t most = 0, count = 0;
+    for (int64_t t = 0; t < tokens; t++) {
+        count = t % length ? count + (o->documents.positions[t] == 0) : 1;
+        most = max64(most, count);
+        ((int32_t *)sequences->host)[t] =
+            (int32_t)(tokens - t + (int64_t)o->documents.positions[t]);
+    }
+    o->op.shape.longest_document = lengths.longest;
+    o->op.shape.most_documents = most + length % 3;
+    o->op.place.sequences = sequences->data;
+    o->op.place.starts = o->op.documents.starts;
+}
+
 static Operands make_operands(const FormedCase *formed, DType dtype) {
     const Case *size = &formed->size;
     Operands o = {.shape = shape_of(formed, dtype)};
     const int64_t tokens = size->batch * size->seq_len, out_count = tokens * out_columns(&o.shape);
     const int64_t repeats = huge_repeats(tokens * o.shape.q_stride);
-    o.op = (Attention){.shape = o.shape, .place = {77, 5, 3, 2}};
+    o.op = (Attention){.shape = o.shape, .place = {77, 5, 3, .first_head = 2}};
     o.op.shape.batch *= repeats;
     (formed->form.apart ? make_separate_inputs : make_packed_inputs)(&o, size->largest, repeats);
     o.out = buffer_new("out", dtype, out_count, repeats);
@@ -131,6 +152,8 @@ static Operands make_operands(const FormedCase *formed, DType dtype) {
     o.documents = case_documents(size->batch, size->seq_len, formed->lengths);
     o.op.out = o.out->data, o.op.log_sum_exp = o.log_sum_exp->data, o.op.d_out = o.d_out->data;
     o.op.documents = o.documents.device;
+    if (formed->form.examples)
+        describe_examples(&o, formed->lengths);
     return o;
 }
 
@@ -180,10 +203,16 @@ static void find_masks(Operands *o) {
                   count = o->log_sum_exp->count * length;
     o->factors = case_doubles(count);
     for (int64_t i = 0; i < count; i++) {
-        uint64_t key =
-            mask_head_key(&o->op.place, i / square / shape->heads, i / square % shape->heads);
-        o->factors[i] = mask_factor(mask_rate(shape->dropout),
-                                    mask_row_key(key, i / length % length), i % length);
+        const int64_t row = i / square / shape->heads, head = i / square % shape->heads;
+        const int64_t t = i / length % length;
+        int64_t start = 0;
+        uint64_t key = mask_head_key(&o->op.place, row, head);
+        if (o->op.place.sequences) {
+            start = t - (int64_t)o->documents.positions[row * length + t];
+            key = mask_global_key(&o->op.place, (shape->batch - row) * length - start, head);
+        }
+        o->factors[i] = mask_factor(mask_rate(shape->dropout), mask_row_key(key, t - start),
+                                    i % length - start);
     }
     DeviceInfo info;
     harness.backend->describe(harness.device, &info);
@@ -194,7 +223,8 @@ static void find_masks(Operands *o) {
     double seen = 0, dropped = 0;
     for (int64_t i = 0; i < count; i++) {
         int64_t t = i / length % length, j = i % length;
-        bool visible = first_seen(o, i / square / shape->heads, t) <= j && j <= t;
+        int64_t row = i / square / shape->heads;
+        bool visible = first_seen(o, row, t) <= j && j < keys_end(o, row, t);
         seen += visible;
         dropped += visible && o->factors[i] == 0;
     }
@@ -310,20 +340,22 @@ static void attention_takes_any_count_of_documents_in_a_row(void **state) {
         {.size = {3, 4, 1, 1, 16, 2, 0, 0, 0, 0}, .lengths = {4, 4}},
         {.size = {3, 260, 1, 1, 16, 2, 0, 0, 0, 0}, .lengths = {1, 260}},
         {.size = {1, 580, 1, 1, 16, 12, 0, 0, 40, 0}, .lengths = {1, 150}},
-        {{2, 68, 6, 2, 32, 2, 0, 0, 0, 0}, {1, 30}, {0.3, true, 8, 24, 1.5f, 16}}};
+        {{2, 68, 6, 2, 32, 2, 0, 0, 0, 0},
+         {1, 30},
+         {0.3, true, 8, 24, 1.5f, 16, .mask = ATTENTION_CAUSAL}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
 }
 
 static void attention_takes_separate_buffers_with_any_strides(void **state) {
     (void)state;
     static const FormedCase cases[] = {
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 0, 0, 0}},
-        {{3, 19, 3, 1, 6, 2, 0, 0, 0, 0}, {0}, {0, true, 1, 5, 0, 0}},
-        {{2, 20, 2, 2, 8, 2, 0, 0, 0, 0}, {0}, {0, true, 8, 4, 0, 0}},
-        {{2, 140, 2, 1, 8, 2, 0, 0, 50, 0.25}, {1, 90}, {0, true, 8, 40, 0, 0}}};
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 0, .soft_cap = 0}},
+        {{3, 19, 3, 1, 6, 2, 0, 0, 0, 0}, {0}, {0, true, 1, 5, .soft_cap = 0}},
+        {{2, 20, 2, 2, 8, 2, 0, 0, 0, 0}, {0}, {0, true, 8, 4, .soft_cap = 0}},
+        {{2, 140, 2, 1, 8, 2, 0, 0, 50, 0.25}, {1, 90}, {0, true, 8, 40, .soft_cap = 0}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
     static const FormedCase whole_vectors[] = {
-        {{1, 16, 2, 1, 32, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 8, 0, 0}}};
+        {{1, 16, 2, 1, 32, 2, 0, 0, 0, 0}, {0}, {0, true, 0, 8, .soft_cap = 0}}};
     CHECK_CASES(check_formed, whole_vectors, PLACE_EACH);
 }
 
@@ -331,9 +363,9 @@ static void attention_takes_separate_buffers_with_any_strides(void **state) {
 static void attention_takes_any_scale(void **state) {
     (void)state;
     static const FormedCase cases[] = {
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {1, false, 0, 0, 0, 0}},
-        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0.03, false, 0, 0, 0, 0}},
-        {{1, 132, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 90}, {0.7, true, 8, 0, 0, 0}}};
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {1, false, 0, 0, .soft_cap = 0}},
+        {{2, 36, 4, 2, 16, 2, 0, 0, 0, 0}, {0}, {0.03, false, 0, 0, .soft_cap = 0}},
+        {{1, 132, 2, 1, 8, 2, 0, 0, 0, 0}, {1, 90}, {0.7, true, 8, 0, .soft_cap = 0}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
 }
 
@@ -355,6 +387,43 @@ static void attention_takes_wide_heads_and_values_of_another_size(void **state) 
         {{2, 19, 3, 3, 22, 2, 0, 0, 7, 0}, {0}, {.value_size = 10}},
         {.size = {1, 20, 2, 1, 512, 2, 0, 0, 0, 0}},
         {.size = {1, 21, 1, 1, 258, 2, 0, 0, 9, 0}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+#define UNMASKED .mask = ATTENTION_BIDIRECTIONAL
+
+static void bidirectional_attention_sees_the_whole_sequence(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {{{1, 1, 1, 1, 2, 2, 0, 0, 0, 0}, {0}, {UNMASKED}},
+                                       {{3, 19, 4, 2, 6, 2, 0, 0, 0, 0.5}, {0}, {UNMASKED}},
+                                       {{1, 140, 2, 1, 16, 12, 0, 0, 0, 0}, {0}, {UNMASKED}},
+                                       {{2, 36, 2, 2, 16, 2, 0, 0, 0, 0.25}, {0}, {UNMASKED}},
+                                       {{1, 20, 1, 1, 136, 2, 0, 0, 0, 0}, {0}, {UNMASKED}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+static void bidirectional_attention_sees_the_whole_document_and_no_more(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{3, 19, 4, 2, 6, 2, 0, 0, 0, 0}, {1, 7}, {UNMASKED}},
+        {{2, 36, 1, 1, 16, 2, 0, 0, 0, 0}, {1, 1}, {UNMASKED}},
+        {{1, 580, 1, 1, 16, 12, 0, 0, 0, 0}, {20, 280}, {UNMASKED}},
+        {{2, 260, 1, 1, 8, 2, 0, 0, 0, 0}, {127, 129}, {UNMASKED}},
+        {{2, 140, 2, 1, 32, 2, 0, 0, 0, 0.25}, {1, 90}, {UNMASKED}},
+        {{2, 68, 6, 2, 32, 2, 0, 0, 0, 0}, {1, 30}, {0.3, true, 8, 24, 1.5f, 16, UNMASKED}}};
+    CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
+}
+
+/* One prepared shape serves shorter rows too. */
+static void attention_takes_rows_of_examples_with_masks_of_their_own(void **state) {
+    (void)state;
+    static const FormedCase cases[] = {
+        {{1, 64, 2, 2, 16, 2, 0, 0, 0, 0}, {1, 20}, {UNMASKED, .examples = true}},
+        {{1, 580, 1, 1, 16, 2, 0, 60, 0, 0}, {1, 150}, {UNMASKED, .examples = true}},
+        {{2, 68, 4, 2, 32, 2, 0, 28, 0, 0.25}, {1, 30}, {UNMASKED, .examples = true}},
+        {{1, 140, 2, 1, 32, 2, 0, 0, 20, 0.25}, {30, 90}, {.examples = true}},
+        {{1, 36, 2, 1, 16, 2, 0, 92, 0, 0}, {36, 36}, {.soft_cap = 1.5f, .examples = true}},
+        {{1, 36, 2, 1, 16, 2, 0, 0, 0, 0}, {1, 1}, {.soft_cap = 1.5f, UNMASKED, .examples = true}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
 }
 
@@ -479,8 +548,8 @@ static void cached_attention_gives_what_the_whole_sequence_does(void **state) {
 static void cached_attention_takes_separate_buffers_and_any_scale(void **state) {
     (void)state;
     static const FormedCase cases[] = {
-        {{1, 19, 6, 2, 6, 2, 0, 0, 0, 0}, {0}, {1, true, 1, 5, 0, 0}},
-        {{1, 9, 2, 1, 32, 2, 0, 0, 4, 0}, {0}, {0.03, true, 0, 8, 0, 0}}};
+        {{1, 19, 6, 2, 6, 2, 0, 0, 0, 0}, {0}, {1, true, 1, 5, .soft_cap = 0}},
+        {{1, 9, 2, 1, 32, 2, 0, 0, 4, 0}, {0}, {0.03, true, 0, 8, .soft_cap = 0}}};
     CHECK_CASES(check_formed_cached, cases, PLACE_BOTH);
 }
 
@@ -496,6 +565,8 @@ static void cached_attention_takes_a_cap_wide_heads_and_values_of_another_size(v
 static void check_self(const void *parameters, DType dtype) {
     const FormedCase *formed = parameters;
     AttentionShape shape = shape_of(formed, dtype);
+    if (formed->form.examples)
+        shape.longest_document = formed->lengths.longest, shape.most_documents = 40;
     if (prepare(&formed->size, &shape))
         require(harness.backend->self_check(harness.device));
 }
@@ -506,7 +577,9 @@ static void self_check_passes(void **state) {
         {.size = {4, 1024, 12, 2, 128, 0, 0, 0, 0, 0}},
         {.size = {2, 64, 2, 1, 16, 0, 0, 0, 48, 0.1}},
         {.size = {2, 4096, 2, 1, 16, 0, 0, 0, 0, 0}, .lengths = {1, 1}},
-        {.size = {2, 64, 4, 2, 16, 0, 0, 0, 0, 0.1}, .form = {1, true, 8, 0, 0, 0}},
+        {.size = {2, 64, 4, 2, 16, 0, 0, 0, 0, 0.1}, .form = {1, true, 8, 0, .soft_cap = 0}},
+        {{2, 64, 2, 2, 16, 0, 0, 0, 0, 0}, {0}, {UNMASKED}},
+        {{1, 4096, 2, 2, 16, 0, 0, 0, 0, 0.1}, {1, 128}, {UNMASKED, .examples = true}},
         {.size = {2, 64, 2, 1, 24, 0, 0, 0, 0, 0}, .form = {.soft_cap = 50, .value_size = 16}}};
     CHECK_CASES(check_self, cases, PLACE_ALIGNED);
 }
@@ -557,6 +630,9 @@ const Test attention_tests[] = {
     TEST(MODE_SMALL, attention_takes_separate_buffers_with_any_strides),
     TEST(MODE_SMALL, attention_takes_any_scale),
     TEST(MODE_SMALL, attention_caps_its_scores),
+    TEST(MODE_SMALL, bidirectional_attention_sees_the_whole_sequence),
+    TEST(MODE_SMALL, bidirectional_attention_sees_the_whole_document_and_no_more),
+    TEST(MODE_SMALL, attention_takes_rows_of_examples_with_masks_of_their_own),
     TEST(MODE_SMALL, attention_takes_wide_heads_and_values_of_another_size),
     TEST(MODE_SMALL, the_usual_scale_gives_each_kernel_a_correctly_rounded_factor),
     TEST(MODE_SMALL, one_document_gives_the_bits_of_no_documents),

@@ -12,7 +12,7 @@ typedef struct {
 /* The reference is given each token's place in the global batch. */
 static void check_dropout(const void *parameters, DType dtype) {
     const Case *size = parameters;
-    const MaskPlace place = {99, 4, 3, 0}, whole = {99, 0, 1, 0};
+    const MaskPlace place = {99, 4, .sequence_step = 3}, whole = {99, .sequence_step = 1};
     const int64_t stride = size->width + size->gap;
     const float gain = 1 + size->more_gain;
     Buffer *in = buffer_random("in", dtype, size->tokens * stride, 1, 1);
@@ -46,7 +46,7 @@ static void dropout_follows_the_place_in_the_global_batch(void **state) {
 
 /* Whether the element with these coordinates is dropped: key, sequence, head, position, column. */
 static bool is_dropped(float rate, const int64_t at[5]) {
-    MaskPlace place = {(uint64_t)at[0], 0, 1, 0};
+    MaskPlace place = {(uint64_t)at[0], .sequence_step = 1};
     return mask_factor(mask_rate(rate), mask_row_key(mask_head_key(&place, at[1], at[2]), at[3]),
                        at[4]) == 0;
 }

@@ -266,7 +266,7 @@ static void norm_adds_one_to_its_weight_in_fp32(void **state) {
     plus_one = false;
 }
 
-static const RowDropout DROPOUT = {0.3f, 4, 6, {99, 4, 3, 0}};
+static const RowDropout DROPOUT = {0.3f, 4, 6, {99, 4, .sequence_step = 3}};
 
 /* By the dropout operation, into a new buffer. */
 static Buffer *dropped(const Case *size, const Buffer *in) {

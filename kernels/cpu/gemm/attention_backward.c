@@ -1,4 +1,4 @@
-/* A task takes one key/value head of one sequence with all its query heads, so it alone writes
+/* A task takes one key/value head of one span with all its query heads, so it alone writes
  * their gradients. Where that leaves threads idle, several tasks share a head's query blocks and
  * their sums are added in a fixed order. */
 #include <omp.h>
@@ -8,7 +8,7 @@
 
 /* One thread's scratch. */
 typedef struct {
-    float *d_keys, *d_values;           /* [seq_len, strip_depth], and a tile of rows more */
+    float *d_keys, *d_values;           /* [span, strip_depth], and a tile of rows more */
     float *queries, *d_out, *d_queries; /* strips */
     float *query_rows, *d_out_rows;     /* panels of [QUERY_BLOCK / WORD, TILE_COLUMNS] */
     float *keys, *values, *keys_across; /* [KEY_BLOCK, KEY_PITCH] */
@@ -16,9 +16,13 @@ typedef struct {
     float *value_factors, *key_factors; /* [KEY_BLOCK, FACTOR_PITCH]: weights and d_scores */
 } Slot;
 
-static int64_t sums_words(const AttentionShape *shape) {
+static int64_t span_words(const AttentionShape *shape, int64_t positions) {
     const int64_t depth = strip_depth(max64(shape->head_size, shape->value_size));
-    return round_up((shape->seq_len + KEY_TILE) * depth, 16);
+    return round_up((positions + KEY_TILE) * depth, 16);
+}
+
+static int64_t sums_words(const AttentionShape *shape) {
+    return span_words(shape, shape->seq_len);
 }
 
 static int64_t slot_words(const AttentionShape *shape) {
@@ -117,19 +121,21 @@ static Queries queries_seeing(const QueryBlock *block, int64_t key) {
     const int64_t length = block->op->shape.seq_len, last = min64(key + KEY_TILE, length) - 1;
     const int64_t end =
         document_end(&block->op->documents, block->sequence * length + last, length);
-    const int64_t first = max64(key - block->first, 0) / QUERY_TILE * QUERY_TILE;
+    const int64_t from = attention_seen_from(block->op, block->sequence, key);
+    const int64_t first = max64(from - block->first, 0) / QUERY_TILE * QUERY_TILE;
     return (Queries){first, round_up(min64(block->count, end - block->first), QUERY_TILE) - first};
 }
 
 static void add_key_gradients(const QueryBlock *block, Keys keys, const Slot *slot) {
     const int64_t size = block->size, value_size = block->value_size;
+    const int64_t row = keys.first - span_around(block->op, block->sequence, block->first).first;
     Queries seeing[KEY_BLOCK / KEY_TILE];
     for (int64_t j = 0; j < keys.count; j += KEY_TILE)
         seeing[j / KEY_TILE] = queries_seeing(block, keys.first + j);
     add_to_keys(slot->value_factors, keys.count, seeing, slot->d_out_rows, value_size,
-                slot->d_values + keys.first * strip_depth(value_size));
+                slot->d_values + row * strip_depth(value_size));
     add_to_keys(slot->key_factors, keys.count, seeing, slot->query_rows, size,
-                slot->d_keys + keys.first * strip_depth(size));
+                slot->d_keys + row * strip_depth(size));
 }
 
 static void meet_keys(const QueryBlock *block, const Offsets *offsets, Keys all, const Slot *slot) {
@@ -171,9 +177,9 @@ static void backward_block(const Attention *op, int64_t sequence, int64_t head, 
     read_panels(d_out, slot->d_out_rows);
     read_strips(block.queries, slot->queries);
     read_strips(d_out, slot->d_out);
-    memset(slot->d_queries, 0, (size_t)(QUERY_BLOCK * strip_depth(block.size)) * sizeof(float));
+    clear_strips(&block, block.size, slot->d_queries);
     products_begin();
-    for (int64_t key = attention_first_seen(op, sequence, first); key < first + block.count;
+    for (int64_t key = attention_first_seen(op, sequence, first); key < block.keys.rows;
          key += KEY_BLOCK)
         meet_keys(&block, &offsets, keys_from(&block, key), slot);
     products_end();
@@ -186,18 +192,21 @@ static void backward_block(const Attention *op, int64_t sequence, int64_t head, 
 }
 
 /* `group` counts key/value heads through the batch. */
-static void run_task(const Attention *op, int64_t group, int64_t part, int64_t parts, Slot slot) {
+static void run_task(const Attention *op, int64_t group, Span span, int64_t part, int64_t parts,
+                     Slot slot) {
     const AttentionShape *shape = &op->shape;
     int64_t heads = shape->heads / shape->kv_heads;
-    int64_t blocks = divide_up(shape->seq_len, QUERY_BLOCK);
-    memset(slot.d_keys, 0, (size_t)(2 * sums_words(shape)) * sizeof(float));
+    int64_t blocks = divide_up(span.end - span.first, QUERY_BLOCK);
+    const size_t bytes = (size_t)span_words(shape, span.end - span.first) * sizeof(float);
+    memset(slot.d_keys, 0, bytes);
+    memset(slot.d_values, 0, bytes);
     for (int64_t item = part; item < heads * blocks; item += parts)
         backward_block(op, group / shape->kv_heads, group % shape->kv_heads * heads + item % heads,
-                       item / heads * QUERY_BLOCK, &slot);
+                       span.first + item / heads * QUERY_BLOCK, &slot);
 }
 
 /* Adds up the key and value gradients of `parts` slots from `slot` on. */
-static void write_group(const Attention *op, int64_t group, int64_t parts, Slot slot) {
+static void write_group(const Attention *op, int64_t group, Span span, int64_t parts, Slot slot) {
     const AttentionShape *shape = &op->shape;
     const int64_t apart = slot_words(shape);
     for (int values = 0; values < 2; values++) {
@@ -207,32 +216,46 @@ static void write_group(const Attention *op, int64_t group, int64_t parts, Slot 
         const float scale = values ? 1 : (float)shape->scale;
         View to = head_in(shape, values ? op->d_v : op->d_k, shape->kv_stride, size,
                           group / shape->kv_heads, group % shape->kv_heads, shape->seq_len);
-        for (int64_t j = 0; j < shape->seq_len; j++)
+        for (int64_t j = span.first; j < span.end; j++)
             for (int64_t d = 0; d < to.columns; d += LANES) {
                 Floats sum = {0};
                 for (int64_t part = 0; part < parts; part++)
-                    sum += load(sums + part * apart + j * pitch + d);
+                    sum += load(sums + part * apart + (j - span.first) * pitch + d);
                 store_some(to.dtype, to.data, j * to.stride + d, to.columns - d, sum * scale);
             }
     }
 }
 
+/* Takes the spans that begin at one of the `count` positions from `from` on, each alone. */
+static void run_spans(const Attention *op, int64_t group, int64_t from, int64_t count, Slot slot) {
+    for (int64_t position = from; position < min64(from + count, op->shape.seq_len);) {
+        const Span span = span_around(op, group / op->shape.kv_heads, position);
+        if (span.first == position) {
+            run_task(op, group, span, 0, 1, slot);
+            write_group(op, group, span, 1, slot);
+        }
+        position = span.end;
+    }
+}
+
 void VARIANT(attention_backward)(const Attention *op, void *scratch) {
     const AttentionShape *shape = &op->shape;
-    int64_t groups = shape->batch * shape->kv_heads, parts = omp_get_max_threads() / groups;
-    if (parts <= 1) {
+    const int64_t groups = shape->batch * shape->kv_heads, parts = omp_get_max_threads() / groups;
+    const bool by_document = shape->mask != ATTENTION_CAUSAL && shape->has_documents;
+    if (by_document || parts <= 1) {
+        const int64_t run = by_document ? QUERY_BLOCK : shape->seq_len;
+        const int64_t runs = divide_up(shape->seq_len, run);
 #pragma omp parallel for schedule(dynamic)
-        for (int64_t group = 0; group < groups; group++) {
-            Slot slot = slot_at(shape, scratch, omp_get_thread_num());
-            run_task(op, group, 0, 1, slot);
-            write_group(op, group, 1, slot);
-        }
+        for (int64_t task = 0; task < groups * runs; task++)
+            run_spans(op, task / runs, task % runs * run, run,
+                      slot_at(shape, scratch, omp_get_thread_num()));
         return;
     }
+    const Span whole = {0, shape->seq_len};
 #pragma omp parallel for
     for (int64_t task = 0; task < groups * parts; task++)
-        run_task(op, task / parts, task % parts, parts, slot_at(shape, scratch, task));
+        run_task(op, task / parts, whole, task % parts, parts, slot_at(shape, scratch, task));
 #pragma omp parallel for
     for (int64_t group = 0; group < groups; group++)
-        write_group(op, group, parts, slot_at(shape, scratch, group * parts));
+        write_group(op, group, whole, parts, slot_at(shape, scratch, group * parts));
 }

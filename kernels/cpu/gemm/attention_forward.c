@@ -61,12 +61,12 @@ static void attend_block(const QueryBlock *block, float *scratch) {
     Running so_far = {.out = queries + words};
     for (int i = 0; i < QUERY_BLOCK; i++)
         so_far.max[i] = -FLT_MAX; /* finite, since all of a query's first block may be hidden */
-    memset(so_far.out, 0, (size_t)(QUERY_BLOCK * strip_depth(size)) * sizeof(float));
+    clear_strips(block, size, so_far.out);
     read_strips(block->queries, queries);
 
     products_begin();
     for (int64_t key = attention_first_seen(block->op, block->sequence, block->first);
-         key < block->first + block->count; key += KEY_BLOCK) {
+         key < block->keys.rows; key += KEY_BLOCK) {
         Keys all = keys_from(block, key);
         Fetch following[2];
         fetch_following(block, all, following);
@@ -96,6 +96,19 @@ static void attend_block(const QueryBlock *block, float *scratch) {
     write_strips(block->out, so_far.out, so_far.sum);
 }
 
+/* Takes the blocks that begin at one of the QUERY_BLOCK positions from `from` on. */
+static void attend_blocks(const Attention *op, int64_t sequence, int64_t head, int64_t from,
+                          float *scratch) {
+    const Span span = span_around(op, sequence, from);
+    int64_t first = min64(span.first + round_up(from - span.first, QUERY_BLOCK), span.end);
+    while (first < min64(from + QUERY_BLOCK, op->shape.seq_len)) {
+        QueryBlock block;
+        query_block_open(&block, op, sequence, head, first);
+        attend_block(&block, scratch);
+        first += block.count;
+    }
+}
+
 /* The backward pass needs more scratch, and says how much. */
 void VARIANT(attention_forward)(const Attention *op, void *scratch) {
     const AttentionShape *shape = &op->shape;
@@ -104,8 +117,7 @@ void VARIANT(attention_forward)(const Attention *op, void *scratch) {
 #pragma omp parallel for schedule(dynamic)
     for (int64_t task = 0; task < shape->batch * shape->heads * blocks; task++) {
         int64_t head = task / blocks, index = blocks - 1 - task % blocks; /* longest first */
-        QueryBlock block;
-        query_block_open(&block, op, head / shape->heads, head % shape->heads, index * QUERY_BLOCK);
-        attend_block(&block, (float *)((char *)scratch + omp_get_thread_num() * own_bytes));
+        attend_blocks(op, head / shape->heads, head % shape->heads, index * QUERY_BLOCK,
+                      (float *)((char *)scratch + omp_get_thread_num() * own_bytes));
     }
 }

@@ -9,7 +9,8 @@ typedef struct {
     int32_t starts[QUERY_BLOCK]; /* of each query's document; past the last query, of that one's */
     bool drops;
     MaskRate rate;
-    Words low[QUERY_BLOCK / LANES], high[QUERY_BLOCK / LANES]; /* the halves of each row key */
+    /* The halves of each row key, the low one less the query's mask_origin(). */
+    Words low[QUERY_BLOCK / LANES], high[QUERY_BLOCK / LANES];
 } BlockMasks;
 
 static inline void block_masks_fill(BlockMasks *masks, const Attention *op, int64_t sequence,
@@ -20,11 +21,11 @@ static inline void block_masks_fill(BlockMasks *masks, const Attention *op, int6
     masks->drops = op->shape.dropout > 0;
     if (!masks->drops)
         return;
-    uint64_t head_key = mask_head_key(&op->place, sequence, head);
     masks->rate = mask_rate(op->shape.dropout);
-    for (int i = 0; i < QUERY_BLOCK; i++) {
-        uint64_t key = mask_row_key(head_key, first + i);
-        masks->low[i / LANES][i % LANES] = (uint32_t)key;
+    for (int i = 0; i < round_up(count, STRIP); i++) {
+        const int64_t query = token + min64(i, count - 1);
+        const uint64_t key = mask_query_key(&op->place, query, op->shape.seq_len, head);
+        masks->low[i / LANES][i % LANES] = (uint32_t)key - (uint32_t)mask_origin(&op->place, query);
         masks->high[i / LANES][i % LANES] = (uint32_t)(key >> 32);
     }
 }
@@ -62,4 +63,10 @@ INLINE void mask_documents(float *scores, int64_t key, int64_t keys, const int32
             memcpy(&start, starts + lane, sizeof start);
             store(at, choose(start > (int32_t)(key + j), splat(-INFINITY), load(at)));
         }
+}
+
+/* Of `keys` keys, hides all but the first `kept`. */
+INLINE void mask_last_keys(float *scores, int64_t kept, int64_t keys) {
+    for (int64_t at = kept * STRIP; at < keys * STRIP; at += LANES)
+        store(scores + at, splat(-INFINITY));
 }

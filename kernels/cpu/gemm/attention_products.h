@@ -16,7 +16,7 @@ enum {
 };
 _Static_assert(KEY_BLOCK % KEY_TILE == 0 && STRIP % QUERY_TILE == 0, "blocks are whole tiles");
 
-/* Whole tiles of keys. Those past the last query read as zeros, and no query sees them. */
+/* Whole tiles of keys. Those past the last that a block sees read as zeros, and are hidden. */
 typedef struct {
     int64_t first, count;
 } Keys;

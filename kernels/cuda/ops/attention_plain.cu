@@ -1,4 +1,4 @@
-/* Causal attention in fp32 arithmetic, tile by tile, for whatever cuDNN does not take. Scores never
+/* Attention in fp32 arithmetic, tile by tile, for whatever cuDNN does not take. Scores never
  * leave the chip. The backward pass is two kernels, one that owns queries and one that owns keys,
  * so each gradient has one writer: no atomics and no workspace, for computing the scores twice. */
 #include <float.h>
@@ -16,6 +16,7 @@ struct Head {
     float scale, cap;
     /* Offsets of position 0 in q, k, v, out and log_sum_exp, and in their gradients. */
     int64_t query, key, value, out, statistics;
+    int64_t first_token, number; /* of its sequence in the batch, and of the head */
     uint64_t mask_key;
 
     __device__ Head(const Attention &op, int64_t sequence, int64_t head)
@@ -30,7 +31,8 @@ struct Head {
           key(sequence * length * kv_stride + head / (shape.heads / shape.kv_heads) * size),
           value(sequence * length * kv_stride + head / (shape.heads / shape.kv_heads) * value_size),
           out(sequence * length * out_stride + head * value_size),
-          statistics((sequence * shape.heads + head) * length), mask_key(key_of_mask) {}
+          statistics((sequence * shape.heads + head) * length), first_token(sequence * length),
+          number(head), mask_key(key_of_mask) {}
 
     /* From q·k: the score, and its derivative. */
     __device__ __forceinline__ float score(float dot, float &slope) const {
@@ -83,40 +85,51 @@ static __device__ __forceinline__ Job job_of(int64_t index, int64_t batch, int64
     return {index / heads % batch, index % heads, index / heads / batch};
 }
 
+static __device__ float document_factor(MaskRate rate, const MaskPlace &place, int64_t token,
+                                        int64_t length, int64_t head, int64_t key) {
+    return mask_factor(rate, mask_query_key(&place, token, length, head),
+                       key - mask_origin(&place, token));
+}
+
 /* A tile of queries against a tile of keys. Its functions take their rows. */
 struct Meeting {
     int64_t first_query, first_key;
-    int lead; /* of the queries */
 
-    __device__ Meeting(int64_t queries, int64_t keys)
-        : first_query(queries), first_key(keys), lead((int)(queries - keys)) {}
+    __device__ Meeting(int64_t queries, int64_t keys) : first_query(queries), first_key(keys) {}
 
-    /* `reach` is that of either. */
-    __device__ __forceinline__ bool sees(int query, int key, int reach) const {
-        return (unsigned)(lead + query - key) < (unsigned)reach;
-    }
-
-    __device__ __forceinline__ float factor(MaskRate rate, uint64_t head_key, int query,
-                                            int key) const {
-        return mask_factor(rate, mask_row_key(head_key, first_query + query), first_key + key);
+    template <typename T>
+    __device__ __forceinline__ float factor(MaskRate rate, const MaskPlace &place,
+                                            const Head<T> &head, int query, int key) const {
+        if (!place.sequences)
+            return mask_factor(rate, mask_row_key(head.mask_key, first_query + query),
+                               first_key + key);
+        return document_factor(rate, place,
+                               head.first_token + min64(first_query + query, head.length - 1),
+                               head.length, head.number, first_key + key);
     }
 };
 
-/* For each row that a thread owns, how many keys that query sees, or how many queries see that key.
+/* For each row that a thread owns, the keys that that query sees, or the queries that see that key.
  * Rows past the end repeat the last. */
 template <int D>
 struct Reach {
-    int rows[Tile<D>::OWNED];
+    int first[Tile<D>::OWNED], count[Tile<D>::OWNED];
 
     __device__ __forceinline__ Reach(const Attention &op, const Job &job, bool of_queries) {
 #pragma unroll
         for (int r = 0; r < Tile<D>::OWNED; r++) {
             const int64_t position =
                 min64(job.tile * Tile<D>::ROWS + Tile<D>::owned(r), op.shape.seq_len - 1);
-            rows[r] =
-                (int)(of_queries ? position + 1 - attention_first_seen(&op, job.sequence, position)
-                                 : attention_seen_until(&op, job.sequence, position) - position);
+            first[r] = (int)(of_queries ? attention_first_seen(&op, job.sequence, position)
+                                        : attention_seen_from(&op, job.sequence, position));
+            count[r] = (int)(of_queries ? attention_keys_end(&op, job.sequence, position)
+                                        : attention_seen_until(&op, job.sequence, position)) -
+                       first[r];
         }
+    }
+
+    __device__ __forceinline__ bool has(int r, int64_t position) const {
+        return (unsigned)((int)position - first[r]) < (unsigned)count[r];
     }
 };
 
@@ -125,6 +138,11 @@ template <int D>
 static __device__ __forceinline__ int64_t first_visit(const Attention &op, const Job &job) {
     return attention_first_seen(&op, job.sequence, job.tile * Tile<D>::ROWS) / Tile<D>::ROWS *
            Tile<D>::ROWS;
+}
+
+template <int D>
+static __device__ __forceinline__ int64_t last_position(const Attention &op, const Job &job) {
+    return min64((job.tile + 1) * Tile<D>::ROWS, op.shape.seq_len) - 1;
 }
 
 /* Turns scores into weights relative to each row's running maximum, and rescales what has been
@@ -140,7 +158,7 @@ soften(typename Tile<D>::Scores &scores, const Meeting &meeting, const Reach<D> 
         float new_max = max[r];
 #pragma unroll
         for (int s = 0; s < Tiles::SEEN; s++) {
-            const bool visible = meeting.sees(Tiles::owned(r), Tiles::seen(s), reach.rows[r]);
+            const bool visible = reach.has(r, meeting.first_key + Tiles::seen(s));
             float slope;
             scores[r][s] = visible ? head.score(scores[r][s], slope) : -INFINITY;
             new_max = fmaxf(new_max, scores[r][s]);
@@ -181,7 +199,8 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
         for (int r = 0; r < Tiles::OWNED; r++)
             max[r] = -FLT_MAX;
         const Reach<D> reach(op, job, true);
-        for (int64_t visit = first_visit<D>(op, job); visit <= first; visit += Tiles::ROWS) {
+        const int64_t end = attention_keys_end(&op, job.sequence, last_position<D>(op, job));
+        for (int64_t visit = first_visit<D>(op, job); visit < end; visit += Tiles::ROWS) {
             head.template fill_keys<D>(keys, values, op, visit);
             __syncthreads();
             typename Tiles::Scores scores;
@@ -192,7 +211,7 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
 #pragma unroll
                 for (int i = 0; i < Tiles::OWNED * Tiles::SEEN; i++) {
                     const int r = i / Tiles::SEEN, s = i % Tiles::SEEN;
-                    scores[r][s] *= meeting.factor(mask_rate(op.shape.dropout), head.mask_key,
+                    scores[r][s] *= meeting.factor(mask_rate(op.shape.dropout), op.place, head,
                                                    Tiles::owned(r), Tiles::seen(s));
                 }
             }
@@ -267,10 +286,11 @@ struct BackwardTiles {
             const int key = OWNS_QUERIES ? Tiles::seen(s) : Tiles::owned(r);
             float slope;
             const float score = head.score(p[r][s], slope);
-            p[r][s] =
-                meeting.sees(query, key, reach.rows[r]) ? fast_exp(score - log_sum_exp[query]) : 0;
+            const int64_t other =
+                OWNS_QUERIES ? meeting.first_key + key : meeting.first_query + query;
+            p[r][s] = reach.has(r, other) ? fast_exp(score - log_sum_exp[query]) : 0;
             const float m =
-                op.shape.dropout > 0 ? meeting.factor(rate, head.mask_key, query, key) : 1;
+                op.shape.dropout > 0 ? meeting.factor(rate, op.place, head, query, key) : 1;
             d_scores[r][s] = slope * p[r][s] * (m * d_scores[r][s] - delta[query]);
             p[r][s] *= m;
         }
@@ -291,7 +311,8 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
         tiles.fill_queries(op, head, first);
         typename Tiles::Sums d_query = {};
         const Reach<D> reach(op, job, true);
-        for (int64_t visit = first_visit<D>(op, job); visit <= first; visit += Tiles::ROWS) {
+        const int64_t end = attention_keys_end(&op, job.sequence, last_position<D>(op, job));
+        for (int64_t visit = first_visit<D>(op, job); visit < end; visit += Tiles::ROWS) {
             head.template fill_keys<D>(tiles.keys, tiles.values, op, visit);
             __syncthreads();
             typename Tiles::Scores p, d_scores;
@@ -318,11 +339,12 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
         head.template fill_keys<D>(tiles.keys, tiles.values, op, first);
         typename Tiles::Sums d_key = {}, d_value = {};
         const Reach<D> reach(op, job, false);
-        const int64_t end =
-            attention_seen_until(&op, job.sequence, min64(first + Tiles::ROWS, head.length) - 1);
+        const int64_t begin =
+            attention_seen_from(&op, job.sequence, first) / Tiles::ROWS * Tiles::ROWS;
+        const int64_t end = attention_seen_until(&op, job.sequence, last_position<D>(op, job));
         for (int64_t member = 0; member < group; member++) {
             head = Head<T>(op, job.sequence, job.head * group + member);
-            for (int64_t visit = first; visit < end; visit += Tiles::ROWS) {
+            for (int64_t visit = begin; visit < end; visit += Tiles::ROWS) {
                 tiles.fill_queries(op, head, visit);
                 __syncthreads();
                 typename Tiles::Scores p, d_scores;

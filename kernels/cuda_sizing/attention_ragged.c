@@ -22,7 +22,9 @@ RaggedScratch ragged_scratch_lay_out(const AttentionSplit *split, AttentionPass 
     if (s.slots == 0)
         return s;
     s.lengths = take(&s, scratch, s.slots * (int64_t)sizeof(int32_t));
-    s.staged[TENSOR_ENDS] = take(&s, scratch, s.slots * piece->seq_len * (int64_t)sizeof(int32_t));
+    if (pass_takes(piece, pass, TENSOR_ENDS))
+        s.staged[TENSOR_ENDS] =
+            take(&s, scratch, s.slots * piece->seq_len * (int64_t)sizeof(int32_t));
     for (AttentionTensor tensor = 0; tensor < TENSOR_COUNT; tensor++) {
         if (tensor == TENSOR_ENDS || !pass_takes(piece, pass, tensor))
             continue;

@@ -8,6 +8,10 @@
  * document of two stretches or more is alone in its segment, and no segment of several documents
  * passes three stretches.
  *
+ * A shape that bounds the count and the length of its documents, as a row of examples does, has a
+ * slot for each instead, which is only as long as a document and needs no mask. Such a plan does
+ * not depend on the row's length.
+ *
  * cuDNN wants a ragged log-sum-exp by token and then head, and sizes its fp32 sums by the strides
  * of the gradients. So those four tensors are staged: they lie densely in scratch, and are copied.
  */
@@ -26,7 +30,8 @@ int64_t ragged_slots(int64_t seq_len);
  * front of cuDNN's own workspace, without a gap. NVIDIA's tests round the count up in this way,
  * which keeps that workspace aligned to 256 bytes. */
 static inline int64_t ragged_token_bound(const AttentionShape *piece) {
-    return round_up(piece->batch * piece->seq_len, 256 / (int64_t)sizeof(float));
+    return round_up(max64(piece->batch * piece->seq_len, split_sequence_length(piece)),
+                    256 / (int64_t)sizeof(float));
 }
 
 /* Where the segment of stretch number `stretch` begins among a piece's tokens: at the end of a

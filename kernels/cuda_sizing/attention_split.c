@@ -40,7 +40,8 @@ bool split_start(const AttentionShape *whole, int64_t slots, AttentionSplit *spl
 }
 
 AttentionSplit split_like(const AttentionSplit *model, const AttentionShape *whole) {
-    AttentionSplit split = {*whole, *whole, model->slots};
+    AttentionSplit split = {*whole, *whole,
+                            whole->most_documents ? whole->most_documents : model->slots};
     split.piece.batch = next_divisor_below(whole->batch, model->piece.batch + 1);
     split.piece.heads = model->piece.heads;
     split.piece.kv_heads = model->piece.kv_heads;
@@ -67,7 +68,7 @@ static bool has_value_size(AttentionTensor tensor) {
 
 TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor) {
     const AttentionShape *whole = &split->whole, *piece = &split->piece;
-    const int64_t length = whole->seq_len, sequences = sequences_of(split);
+    const int64_t length = split_sequence_length(whole), sequences = sequences_of(split);
     const int64_t size = has_value_size(tensor) ? whole->value_size : whole->head_size;
     const int64_t heads = has_kv_heads(tensor) ? piece->kv_heads : piece->heads;
     if (tensor == TENSOR_LOG_SUM_EXP && split_stages(split, tensor))

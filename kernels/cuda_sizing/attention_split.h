@@ -17,7 +17,7 @@ typedef enum {
     TENSOR_V,
     TENSOR_OUT,
     TENSOR_LOG_SUM_EXP,
-    TENSOR_ENDS,  /* of each key's document, where there are documents */
+    TENSOR_ENDS,  /* of each key's document, where a sequence may hold several */
     TENSOR_D_OUT, /* this and those below are the backward pass's alone */
     TENSOR_D_Q,
     TENSOR_D_K,
@@ -29,6 +29,12 @@ typedef struct {
     AttentionShape whole, piece;
     int64_t slots; /* for each sequence, as attention_ragged.h says; 0 where they are dense */
 } AttentionSplit;
+
+/* The length that cuDNN is told its sequences have: a row's, or else a document's in whole tiles.
+ */
+static inline int64_t split_sequence_length(const AttentionShape *shape) {
+    return shape->most_documents ? round_up(shape->longest_document, 128) : shape->seq_len;
+}
 
 /* One piece's view of a tensor: [sequence, head, position, element], with strides in elements.
  * TENSOR_ENDS lines up with the scores instead, so its positions come last. In a ragged split the
@@ -42,8 +48,8 @@ typedef struct {
 bool split_start(const AttentionShape *whole, int64_t slots, AttentionSplit *split);
 /* Moves on to the next smaller piece. False, with no change, if there is none. */
 bool split_shrink(AttentionSplit *split);
-/* Cuts a shape with the model's heads into pieces of the same heads and slots, and of no more
- * sequences. */
+/* Cuts a shape with the model's heads into pieces of the same heads, of no more sequences, and of
+ * the same slots unless it bounds its documents. */
 AttentionSplit split_like(const AttentionSplit *model, const AttentionShape *whole);
 int64_t split_count(const AttentionSplit *split);
 /* Where piece number `piece` begins in the whole batch. */
@@ -58,7 +64,7 @@ static inline bool split_stages(const AttentionSplit *split, int tensor) {
 TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor);
 
 static inline bool pass_takes(const AttentionShape *shape, AttentionPass pass, int tensor) {
-    return tensor == TENSOR_ENDS ? shape->has_documents
+    return tensor == TENSOR_ENDS ? shape->has_documents && !shape->most_documents
                                  : pass == PASS_BACKWARD || tensor < TENSOR_D_OUT;
 }
 

@@ -58,6 +58,24 @@ Status fused_fit_ragged(const AttentionShape *shape, AttentionPass pass, int64_t
     return OK;
 }
 
+/* Some engines keep their sums for every position of every slot. */
+static int64_t documents_estimate(const AttentionSplit *split, AttentionPass pass,
+                                  bool deterministic) {
+    AttentionShape slots = split->piece;
+    slots.batch *= split->slots;
+    slots.seq_len = split_sequence_length(&split->piece);
+    return ragged_scratch_lay_out(split, pass, NULL).bytes +
+           (pass == PASS_BACKWARD ? fused_backward_estimate(&slots, deterministic) : MIB);
+}
+
+int64_t fused_fit_documents(const AttentionShape *shape, AttentionPass pass, bool deterministic,
+                            int64_t bytes, AttentionSplit *split) {
+    split_start(shape, shape->most_documents, split);
+    while (documents_estimate(split, pass, deterministic) > bytes && split_shrink(split))
+        continue;
+    return documents_estimate(split, pass, deterministic);
+}
+
 /* 0 where the pass stays dense on every GPU. */
 static int64_t ragged_workspace(const AttentionShape *shape, AttentionPass pass, int64_t target) {
     AttentionSplit split;
@@ -68,7 +86,12 @@ static int64_t ragged_workspace(const AttentionShape *shape, AttentionPass pass,
 }
 
 int64_t fused_forward_workspace(const AttentionShape *shape) {
-    return fused_attention_check(shape) == OK ? ragged_workspace(shape, PASS_FORWARD, 0) : 0;
+    AttentionSplit split;
+    if (fused_attention_check(shape) != OK)
+        return 0;
+    return shape->most_documents
+               ? fused_fit_documents(shape, PASS_FORWARD, false, FUSED_WORKSPACE_TARGET, &split)
+               : ragged_workspace(shape, PASS_FORWARD, 0);
 }
 
 /* One fp32 value for each query lies between a piece's log-sum-exp and the next piece's, and, in
@@ -84,8 +107,8 @@ Status fused_attention_check(const AttentionShape *shape) {
     AttentionSplit split;
     if (shape->dtype != DTYPE_BF16)
         return fail(ERROR_INPUT, "cuDNN's attention needs bf16");
-    if (shape->mask != ATTENTION_CAUSAL)
-        return fail(ERROR_INPUT, "cuDNN's attention needs the causal mask");
+    if (shape->mask != ATTENTION_CAUSAL && shape->has_documents && !shape->most_documents)
+        return fail(ERROR_INPUT, "cuDNN's bidirectional attention needs a bound on the documents");
     if (shape->head_size % 8 != 0 || shape->value_size % 8 != 0)
         return fail(ERROR_INPUT, "cuDNN's attention needs a head size that is a multiple of 8");
     if (shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0)
@@ -93,25 +116,38 @@ Status fused_attention_check(const AttentionShape *shape) {
     if (shape->has_documents && shape->seq_len * 4 % CUDNN_ALIGNMENT != 0)
         return fail(ERROR_INPUT, "with --document-mask cuDNN's attention needs a sequence length "
                                  "that is a multiple of 4");
-    if (!split_start(shape, 0, &split))
+    if (!split_start(shape, shape->most_documents, &split))
         return fail(ERROR_INPUT, "one sequence's queries, keys and values pass 2^31 elements");
     return OK;
 }
 
-Status fused_attention_workspace(const AttentionShape *shape, bool deterministic, int64_t *bytes) {
+/* Of a shape whose sequences are rows or segments of them. */
+static Status rows_workspace(const AttentionShape *shape, bool deterministic, int64_t *bytes) {
     AttentionSplit split;
-    TRY(fused_attention_check(shape));
     split_start(shape, 0, &split);
     fused_fit_backward(&split, deterministic, FUSED_WORKSPACE_TARGET);
     TRY(fused_check_alignment(&split.piece));
     int64_t needed = fused_backward_estimate(&split.piece, deterministic);
     if (needed > FUSED_WORKSPACE_LIMIT) /* which rules out only the engines that keep scores */
         needed = estimate(&split.piece, deterministic, false);
+    if (!deterministic)
+        needed = max64(needed, ragged_workspace(shape, PASS_BACKWARD, FUSED_WORKSPACE_TARGET));
+    *bytes = needed;
+    return OK;
+}
+
+Status fused_attention_workspace(const AttentionShape *shape, bool deterministic, int64_t *bytes) {
+    AttentionSplit split;
+    int64_t needed;
+    TRY(fused_attention_check(shape));
+    if (shape->most_documents)
+        needed = fused_fit_documents(shape, PASS_BACKWARD, deterministic, FUSED_WORKSPACE_TARGET,
+                                     &split);
+    else
+        TRY(rows_workspace(shape, deterministic, &needed));
     if (needed > FUSED_WORKSPACE_LIMIT)
         return fail(ERROR_INPUT, "cuDNN's attention needs a workspace of %s at this length",
                     figure_bytes(needed).text);
-    if (!deterministic)
-        needed = max64(needed, ragged_workspace(shape, PASS_BACKWARD, FUSED_WORKSPACE_TARGET));
     *bytes = fused_seed_bytes(shape) + max64(needed, fused_forward_workspace(shape));
     return OK;
 }

@@ -39,5 +39,10 @@ Status fused_fit_ragged(const AttentionShape *shape, AttentionPass pass, int64_t
 /* A bound on such a piece's workspace, with its scratch. */
 int64_t fused_ragged_estimate(const AttentionSplit *split, AttentionPass pass);
 
+/* The largest piece with a slot for each document that fits in `bytes` on every GPU, or else the
+ * smallest. Returns the bound on its workspace, with its scratch. */
+int64_t fused_fit_documents(const AttentionShape *shape, AttentionPass pass, bool deterministic,
+                            int64_t bytes, AttentionSplit *split);
+
 /* Refuses a piece that would leave cuDNN's buffers unaligned. */
 Status fused_check_alignment(const AttentionShape *piece);

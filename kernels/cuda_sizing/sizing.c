@@ -34,6 +34,10 @@ Status cuda_refuse_cudnn(const char *what) {
 }
 
 Status cuda_check(const DeviceSettings *settings, const Workload *workload) {
+    if (settings->attention == ATTENTION_CUDNN_DENSE && workload &&
+        workload->attention[0].most_documents)
+        return fail(ERROR_INPUT, "--attention cudnn-dense does not go with masked LM or "
+                                 "preferences, whose examples are always ragged");
     if (!attention_insists_on_cudnn(settings->attention) || !workload || workload->forward_only)
         return OK;
     for (int i = 0; i < workload->attention_count; i++)

@@ -161,7 +161,11 @@ enum { SEED_UID = TENSOR_COUNT + 1, OFFSET_UID, QUERY_LENGTHS_UID, KEY_LENGTHS_U
 static BoundTensor as_dense(const Audit *audit, BoundTensor bound) {
     if (bound.offsets_uid) {
         assert_int_equal(bound.sizes[0], segmented_piece.scratch.slots);
-        bound.sizes[0] = audit->split->piece.batch;
+        const AttentionShape *piece = &audit->split->piece;
+        const int positions = bound.strides[3] == 1 ? 2 : 3;
+        assert_int_equal(bound.sizes[positions], split_sequence_length(piece));
+        bound.strides[0] = bound.strides[0] / bound.sizes[positions] * piece->seq_len;
+        bound.sizes[0] = piece->batch, bound.sizes[positions] = piece->seq_len;
     }
     return bound;
 }
@@ -254,7 +258,7 @@ static void audit_execution(const Execution *execution, void *context) {
         assert_true(first_head < 0 || head == first_head); /* all of one piece */
         first_head = head;
     }
-    assert_int_equal(ends != NULL, audit->op.shape.has_documents);
+    assert_int_equal(ends != NULL, pass_takes(&audit->op.shape, audit->pass, TENSOR_ENDS));
     if (ends)
         audit_ends(audit, ends, first_head / audit->op.shape.heads);
     /* Two of lengths, and offsets for each tensor but the ends. */

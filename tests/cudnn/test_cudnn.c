@@ -53,10 +53,16 @@ static const char *known_refusal(const AttentionShape *shape, bool deterministic
     const bool is_latent = shape->head_size == 192 && shape->value_size == 128 &&
                            !(deterministic && shape->has_documents && shape->dropout == 0);
     const int64_t widest = gpu->sm_version == 90 ? 256 : is_sm_100 && is_latent ? 192 : 128;
+    if (shape->most_documents && gpu->sm_version == 120)
+        return "ragged examples need";
+    if (shape->most_documents && deterministic && gpu->sm_version < 90)
+        return "Deterministic algorithm is not supported";
     if (shape->head_size > widest)
         return "hidden_dim";
     if (is_sm_100 && shape->dropout > 0 && deterministic)
         return "Deterministic algorithm is not supported";
+    if (shape->most_documents)
+        return NULL;
     int64_t score_bytes = is_sm_100 && shape->dropout > 0 ? scores / 8 : 0;
     if (deterministic && (!is_sm_100 || shape->has_documents || shape->soft_cap > 0))
         score_bytes = 2 * scores;
@@ -67,6 +73,10 @@ static const char *known_refusal(const AttentionShape *shape, bool deterministic
  */
 static void check_route(const FusedAttention *fused, AttentionPass pass, bool deterministic) {
     const AttentionShape *shape = &fused->splits[pass].whole;
+    if (shape->most_documents) {
+        assert_int_equal(fused->splits[pass].slots, shape->most_documents);
+        return;
+    }
     if (gpu->sm_version == 100 && shape->dropout > 0)
         return;
     const bool ragged = shape->has_documents && (gpu->sm_version == 90 || gpu->sm_version == 100) &&
@@ -366,6 +376,42 @@ static void plans_take_a_soft_cap_and_values_of_another_size(void **state) {
     }
 }
 
+static AttentionShape row_of_examples(AttentionShape shape, int64_t documents, int64_t longest) {
+    shape.dtype = DTYPE_BF16, shape.batch = 1, shape.seq_len = documents * longest;
+    shape.has_documents = true, shape.longest_document = longest;
+    shape.most_documents = documents + divide_up(documents, 16);
+    return attention_packed(shape);
+}
+
+/* BERT-large in both phases, and pairs of answers for Mistral 7B and Gemma 2 27B. */
+static void rows_of_examples_have_a_ragged_sequence_for_each_document(void **state) {
+    (void)state;
+    const AttentionShape bert = {
+        .heads = 16, .kv_heads = 16, .head_size = 64, .mask = ATTENTION_BIDIRECTIONAL};
+    const AttentionShape mistral = {.heads = 32, .kv_heads = 8, .head_size = 128, .window = 1024};
+    const AttentionShape gemma = {.heads = 32, .kv_heads = 16, .head_size = 128, .soft_cap = 50};
+    AttentionShape shapes[] = {row_of_examples(bert, 64, 512),  row_of_examples(bert, 256, 128),
+                               row_of_examples(bert, 8, 100),   row_of_examples(mistral, 8, 2048),
+                               row_of_examples(gemma, 4, 1000), row_of_examples(bert, 4, 256)};
+    shapes[0].dropout = shapes[1].dropout = 0.1f;
+    shapes[5].soft_cap = 50;
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        check_shape(&shapes[i], false);
+        if (takes_one_in(3, __func__))
+            check_shape(&shapes[i], true);
+    }
+}
+
+static void bidirectional_attention_is_dense_without_documents_and_needs_their_bound(void **state) {
+    (void)state;
+    AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 8, 512, 12, 12, 64, 0, 0.1f, false);
+    shape.mask = ATTENTION_BIDIRECTIONAL;
+    check_shape(&shape, false);
+    shape.has_documents = true;
+    assert_int_equal(fused_attention_check(&shape), ERROR_INPUT);
+    assert_non_null(strstr(error_message(), "a bound on the documents"));
+}
+
 static void a_small_workspace_splits_heads_and_a_smaller_is_refused(void **state) {
     (void)state;
     const AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 3, 1001, 12, 3, 64, 0, 0, false);
@@ -483,6 +529,8 @@ int main(int argc, char **argv) {
         TEST(dropout_is_in_sixteenths_on_sm_100_alone_and_scaled_to_match),
         TEST(plans_take_separate_buffers_and_any_scale),
         TEST(plans_take_a_soft_cap_and_values_of_another_size),
+        TEST(rows_of_examples_have_a_ragged_sequence_for_each_document),
+        TEST(bidirectional_attention_is_dense_without_documents_and_needs_their_bound),
         TEST(a_small_workspace_splits_heads_and_a_smaller_is_refused),
         TEST(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),
         TEST(refusals_give_their_reason),

@@ -228,7 +228,7 @@ Status attention_run(AttentionKernel *kernel, AttentionPass pass, const Attentio
     for (int i = 0; i < MAX_ATTENTION_SHAPES * ATTENTION_VARIANTS; i++) {
         const FusedAttention *fused =
             &kernel->fused[i / ATTENTION_VARIANTS][i % ATTENTION_VARIANTS];
-        if (!shapes_equal(&fused->splits[pass].whole, &op->shape))
+        if (!fused_attention_has_plan(fused, pass, &op->shape))
             continue;
         if (fused_attention_takes(fused, pass, op))
             return run_fused(kernel, fused, pass, op, variables, workspace);

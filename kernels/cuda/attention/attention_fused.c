@@ -5,6 +5,8 @@
 #include "base/log.h"
 #include "kernels/cuda/attention/ragged_kernels.h"
 
+enum { FIRST_RAGGED_VERSION = 91002, FIRST_AMPERE_RAGGED_VERSION = 91801 };
+
 /* Cuts a refusal down to one line. cuDNN's log has a "Reason:" for each call that the refusal
  * passed through, innermost first, followed by the condition in its source. */
 static Status explain_refusal(Status status) {
@@ -74,7 +76,6 @@ static void start_dense(FusedAttention *fused, const AttentionShape *shape, bool
  * position of every slot. Before 9.10 the backward pass needs a second padding mask, after the
  * nodes that a modifier can add, and 9.10.0 and 9.10.1 are faulty. */
 static Status check_ragged_target(const CudnnTarget *target) {
-    enum { FIRST_RAGGED_VERSION = 91002 };
     if (target->dense)
         return fail(ERROR_INPUT, "--attention cudnn-dense asks for it");
     if (target->sm_version / 10 != 9 && target->sm_version / 10 != 10)
@@ -101,8 +102,24 @@ static Status plan_ragged(Cudnn *cudnn, FusedAttention *fused, const AttentionSh
     return plan_passes(cudnn, fused, backward, deterministic, workspace_bytes);
 }
 
+/* Transformer Engine, too, keeps a ragged log-sum-exp from sm_120. */
+static Status plan_documents(Cudnn *cudnn, FusedAttention *fused, const AttentionShape *shape,
+                             bool backward, bool deterministic, int64_t workspace_bytes) {
+    const int sm_version = cudnn_target(cudnn)->sm_version;
+    if (sm_version >= 120 ||
+        cudnn_version() < (sm_version < 90 ? FIRST_AMPERE_RAGGED_VERSION : FIRST_RAGGED_VERSION))
+        return fail(ERROR_DEVICE,
+                    "ragged examples need cuDNN 9.10.2 on sm_90 or sm_100, or 9.18.1 on sm_8x");
+    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+        fused_fit_documents(shape, pass, deterministic, workspace_bytes - fused_seed_bytes(shape),
+                            &fused->splits[pass]);
+    return plan_passes(cudnn, fused, backward, deterministic, workspace_bytes);
+}
+
 static Status plan_best(Cudnn *cudnn, const AttentionShape *shape, bool backward,
                         bool deterministic, int64_t workspace_bytes, FusedAttention *fused) {
+    if (shape->most_documents)
+        return plan_documents(cudnn, fused, shape, backward, deterministic, workspace_bytes);
     if (shape->has_documents) {
         if (plan_ragged(cudnn, fused, shape, backward, deterministic, workspace_bytes) == OK)
             return OK;
@@ -144,9 +161,17 @@ void fused_attention_destroy(FusedAttention *fused) {
     *fused = (FusedAttention){0};
 }
 
+bool fused_attention_has_plan(const FusedAttention *fused, AttentionPass pass,
+                              const AttentionShape *shape) {
+    AttentionShape planned = fused->splits[pass].whole;
+    if (planned.most_documents)
+        planned.seq_len = min64(planned.seq_len, shape->seq_len);
+    return fused->plans[pass] && shapes_equal(&planned, shape);
+}
+
 bool fused_attention_takes(const FusedAttention *fused, AttentionPass pass, const Attention *op) {
     const AttentionSplit *split = &fused->splits[pass];
-    if (!fused->plans[pass] || !shapes_equal(&split->whole, &op->shape))
+    if (!fused_attention_has_plan(fused, pass, &op->shape))
         return false;
     void *addresses[TENSOR_COUNT];
     split_bind(split, pass, op, 0, addresses);
@@ -160,7 +185,9 @@ bool fused_attention_takes(const FusedAttention *fused, AttentionPass pass, cons
 /* Pieces of the same rows follow one another, and share their segments. */
 static Status run_ragged(const FusedAttention *fused, AttentionPass pass, const Attention *op,
                          int64_t index, CudnnRandom random, char *scratch) {
-    const AttentionSplit *split = &fused->splits[pass];
+    AttentionSplit rows = fused->splits[pass];
+    rows.whole.seq_len = rows.piece.seq_len = op->shape.seq_len;
+    const AttentionSplit *split = &rows;
     const int64_t token = split_first_token(split, index);
     RaggedPiece piece = {.shape = split->piece,
                          .documents = {op->documents.starts + token, op->documents.ends + token},

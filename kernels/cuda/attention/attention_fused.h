@@ -5,7 +5,8 @@
  * SEED_STRIDE integers apart, which the caller writes before each pass.
  *
  * A pass over documents is ragged where it can be, and its scratch then lies between the seeds and
- * cuDNN's own workspace. Otherwise it is dense. Either way it reads and writes the same tensors. */
+ * cuDNN's own workspace. Otherwise it is dense. Either way it reads and writes the same tensors. A
+ * shape that bounds its documents is always ragged, and its plans also take shorter rows. */
 #pragma once
 
 #include "kernels/cuda/attention/cudnn_attention.h"
@@ -32,7 +33,9 @@ Status fused_attention_create_like(Cudnn *cudnn, const FusedAttention *model,
                                    int64_t workspace_bytes, FusedAttention *fused);
 void fused_attention_destroy(FusedAttention *fused);
 
-/* Whether there is a plan for this shape and the addresses are aligned as it needs. */
+bool fused_attention_has_plan(const FusedAttention *fused, AttentionPass pass,
+                              const AttentionShape *shape);
+/* Whether it has a plan for the operation and the addresses are aligned as that needs. */
 bool fused_attention_takes(const FusedAttention *fused, AttentionPass pass, const Attention *op);
 Status fused_attention_run(const FusedAttention *fused, AttentionPass pass, const Attention *op,
                            void *workspace);

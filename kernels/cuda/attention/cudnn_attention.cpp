@@ -89,7 +89,7 @@ void lay_out(Graph &graph, fe::graph::Tensor_attributes &attributes, const Atten
 
 /* Key j is within the left bound W of query i where j + W > i. */
 std::optional<int64_t> left_bound_of(const AttentionShape &shape) {
-    if (shape.window > 0 && shape.window < shape.seq_len)
+    if (shape.window > 0 && shape.window < split_sequence_length(&shape))
         return shape.window;
     return std::nullopt;
 }
@@ -156,29 +156,43 @@ struct SoftCap {
     }
 };
 
+/* Of the queries and of the keys; null unless the split is ragged. */
+template <typename Options>
+std::pair<Tensor, Tensor> add_lengths(Options &options, Graph &graph, const AttentionSplit *split) {
+    const int64_t slots = split->piece.batch * split->slots;
+    if (slots == 0)
+        return {};
+    const Tensor queries = add_integers(graph, TENSOR_QUERY_LENGTHS, slots, fe::DataType_t::INT32);
+    const Tensor keys = add_integers(graph, TENSOR_KEY_LENGTHS, slots, fe::DataType_t::INT32);
+    options.set_seq_len_q(queries).set_seq_len_kv(keys);
+    return {queries, keys};
+}
+
+bool masks_documents(const AttentionShape &shape) {
+    return pass_takes(&shape, PASS_FORWARD, TENSOR_ENDS);
+}
+
 /* The frontend takes no mask beside a modifier, so this one ends with the nodes that the padding of
  * ragged sequences, the causal mask and the window would have added. */
 template <typename Options>
 void modify_scores(Options &options, Graph &graph, const AttentionSplit *split) {
     const AttentionShape shape = split->whole;
-    const Tensor ends = shape.has_documents ? add_document_ends(graph, split) : nullptr;
+    const Tensor ends = masks_documents(shape) ? add_document_ends(graph, split) : nullptr;
     const auto cap = std::make_shared<SoftCap>(SoftCap{shape.soft_cap, nullptr});
-    Tensor query_lengths, key_lengths;
-    if (const int64_t slots = split->piece.batch * split->slots) {
-        query_lengths = add_integers(graph, TENSOR_QUERY_LENGTHS, slots, fe::DataType_t::INT32);
-        key_lengths = add_integers(graph, TENSOR_KEY_LENGTHS, slots, fe::DataType_t::INT32);
-        options.set_seq_len_q(query_lengths).set_seq_len_kv(key_lengths);
-    }
+    const auto lengths = add_lengths(options, graph, split);
+    const int64_t length = split_sequence_length(&shape);
     options.set_score_mod([=](const std::shared_ptr<Graph> &inner, Tensor scores) {
         if (shape.soft_cap > 0)
             scores = cap->forward(*inner, scores);
         if (ends)
             scores = hide_earlier_documents(*inner, scores, ends);
-        if (query_lengths)
-            scores = modifiers::padding_mask(inner, scores, key_lengths, query_lengths);
+        if (lengths.first)
+            scores = modifiers::padding_mask(inner, scores, lengths.second, lengths.first);
+        if (shape.mask != ATTENTION_CAUSAL)
+            return scores;
         return modifiers::sliding_window_mask(inner, scores, fe::DiagonalAlignment_t::TOP_LEFT,
-                                              left_bound_of(shape), 0, shape.seq_len, shape.seq_len,
-                                              nullptr, nullptr);
+                                              left_bound_of(shape), 0, length, length, nullptr,
+                                              nullptr);
     });
     if constexpr (std::is_same_v<Options, fe::graph::SDPA_backward_attributes>)
         if (shape.soft_cap > 0)
@@ -188,7 +202,7 @@ void modify_scores(Options &options, Graph &graph, const AttentionSplit *split) 
 }
 
 bool has_modifier(const AttentionShape &shape) {
-    return shape.has_documents || shape.soft_cap > 0;
+    return masks_documents(shape) || shape.soft_cap > 0;
 }
 
 /* What the two passes share. */
@@ -200,7 +214,9 @@ Options options_for(Graph &graph, const AttentionSplit *split, int sm_version) {
     if (has_modifier(shape)) {
         modify_scores(options, graph, split);
     } else {
-        options.set_causal_mask(true);
+        if (add_lengths(options, graph, split).first)
+            options.set_padding_mask(true);
+        options.set_causal_mask(shape.mask == ATTENTION_CAUSAL);
         if (const auto bound = left_bound_of(shape))
             options.set_diagonal_band_left_bound((int)*bound);
     }
@@ -307,7 +323,8 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
         /* For these the frontend adds copies of its own, which fail where two CUDA runtimes are
          * installed, and shifts the workspace off its alignment. */
         const size_t version = cudnnGetVersion();
-        if (version < 90600 || (version <= 91500 && split->whole.seq_len % 128 != 0))
+        if (version < 90600 ||
+            (version <= 91500 && split_sequence_length(&split->whole) % 128 != 0))
             throw std::runtime_error(
                 "it needs cuDNN 9.6, and 9.16 unless the length is a multiple of 128");
         auto made = std::make_unique<CudnnPlan>();

@@ -2,6 +2,20 @@
 #include "kernels/cuda/attention/ragged_kernels.h"
 #include "kernels/cuda/common/threads.cuh"
 
+/* `end` is the token after the slot's last. */
+static __device__ void fill_slot(const RaggedScratch &s, int64_t slot, int64_t length,
+                                 int64_t end) {
+    s.lengths[slot] = (int32_t)length;
+#pragma unroll
+    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++) {
+        if (!s.offsets[tensor])
+            continue;
+        s.offsets[tensor][slot + 1] = end * s.strides[tensor];
+        if (slot == 0)
+            s.offsets[tensor][0] = 0;
+    }
+}
+
 /* A block takes one stretch. Segments fill the slots from the first, and the stretches without one
  * fill them from the last. */
 static __global__ void find_segments(RaggedPiece piece) {
@@ -22,22 +36,36 @@ static __global__ void find_segments(RaggedPiece piece) {
     int32_t *ends = (int32_t *)s.staged[TENSOR_ENDS] + slot * seq_len;
     for (int64_t i = threadIdx.x; i < length; i += blockDim.x)
         ends[i] = piece.documents.ends[first + i] - position;
+    if (threadIdx.x == 0)
+        fill_slot(s, slot, length, length > 0 ? first + length : tokens);
+}
+
+/* A block takes the documents that start among FLAT_BLOCK tokens, and the last the empty slots. */
+static __global__ void find_documents(RaggedPiece piece) {
+    const int seq_len = (int)piece.shape.seq_len, tokens = (int)piece.shape.batch * seq_len;
+    const int first = (int)blockIdx.x * FLAT_BLOCK, end = (int)min64(first + FLAT_BLOCK, tokens);
+    auto starts = [&](int token) { return piece.documents.starts[token] == token % seq_len; };
+    int slot = 0;
+    for (int token = (int)threadIdx.x; token < first; token += (int)blockDim.x)
+        slot += starts(token);
+    slot = block_sum(slot);
     if (threadIdx.x > 0)
         return;
-    s.lengths[slot] = (int32_t)length;
-#pragma unroll
-    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++) {
-        if (!s.offsets[tensor])
-            continue;
-        s.offsets[tensor][slot + 1] = (length > 0 ? first + length : tokens) * s.strides[tensor];
-        if (own == 0)
-            s.offsets[tensor][0] = 0;
+    for (int token = first, next; token < end; token = next) {
+        next = token / seq_len * seq_len + piece.documents.ends[token];
+        if (starts(token))
+            fill_slot(piece.scratch, slot++, next - token, next);
     }
+    while (end == tokens && slot < piece.scratch.slots)
+        fill_slot(piece.scratch, slot++, 0, tokens);
 }
 
 extern "C" void launch_find_segments(cudaStream_t stream, const RaggedPiece *piece) {
-    LAUNCH(find_segments, grid_for(piece->scratch.slots),
-           block_for(piece->shape.seq_len, FLAT_BLOCK), 0, stream, *piece);
+    if (piece->shape.most_documents)
+        LAUNCH_FLAT(find_documents, piece->shape.batch * piece->shape.seq_len, stream, *piece);
+    else
+        LAUNCH(find_segments, grid_for(piece->scratch.slots),
+               block_for(piece->shape.seq_len, FLAT_BLOCK), 0, stream, *piece);
 }
 
 /* An item is one head of one token. */

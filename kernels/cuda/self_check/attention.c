@@ -139,6 +139,8 @@ static Status check_dropout(Trial *trial, AttentionKernel *kernel, const Attenti
     return OK;
 }
 
+enum { CHECKED_DOCUMENTS = 6 }; /* in a sequence, and one more for a slot to stay empty */
+
 /* The first sequence has documents of one token, and one that starts inside its second half, which
  * hides a whole tile. The second changes at its middle, a tile's edge, and before its last token.
  */
@@ -175,10 +177,13 @@ static bool is_fused(const AttentionKernel *kernel, int index) {
     return kernel->fused[index][AS_TRAINED].plans[PASS_FORWARD] != NULL;
 }
 
+/* Whether it is ragged and could be dense. */
 static bool is_ragged(const AttentionKernel *kernel, int index) {
-    for (AttentionVariant variant = 0; variant < ATTENTION_VARIANTS; variant++)
-        if (kernel->fused[index][variant].splits[PASS_FORWARD].slots > 0)
+    for (AttentionVariant variant = 0; variant < ATTENTION_VARIANTS; variant++) {
+        const AttentionSplit *split = &kernel->fused[index][variant].splits[PASS_FORWARD];
+        if (split->slots > 0 && !split->whole.most_documents)
             return true;
+    }
     return false;
 }
 
@@ -194,6 +199,10 @@ static AttentionShape shortened(AttentionShape shape, bool fused) {
     shape.seq_len = fused ? min64(round_up(shape.seq_len, 4), 256) : 40;
     shape.window = min64(shape.window, shape.seq_len / 3);
     shape.soft_cap = fminf(shape.soft_cap, 2);
+    if (shape.most_documents) {
+        shape.longest_document = min64(round_up(shape.longest_document, 128), shape.seq_len);
+        shape.most_documents = CHECKED_DOCUMENTS;
+    }
     return shape;
 }
 

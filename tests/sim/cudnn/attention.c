@@ -96,7 +96,8 @@ static int64_t value_size_of(const Execution *execution) {
 static bool sees(const Execution *execution, Row query, Row key) {
     const TensorLayout *layout = &execution->plan.layouts[TENSOR_ENDS];
     const int32_t *ends = execution->addresses[TENSOR_ENDS];
-    return !execution->plan.shape.has_documents || execution->forgets_documents ||
+    return !pass_takes(&execution->plan.shape, PASS_FORWARD, TENSOR_ENDS) ||
+           execution->forgets_documents ||
            query.position <
                ends[key.sequence * layout->strides[0] + key.position * layout->strides[3]];
 }
@@ -107,6 +108,11 @@ static int64_t first_key(const Execution *execution, Row query) {
     while (key.position < query.position && !sees(execution, query, key))
         key.position++;
     return key.position;
+}
+
+static int64_t keys_end(const Execution *execution, Row query) {
+    return execution->plan.shape.mask == ATTENTION_CAUSAL ? query.position + 1
+                                                          : length_of(execution, query.sequence);
 }
 
 /* Like cuDNN's, the masks follow from the seed, the offset and the place within the piece. */
@@ -125,10 +131,12 @@ static double dropout_factor(const Execution *execution, Row query, Row key) {
 static void forward(const Execution *execution, Row query, Row key, int64_t size) {
     const int64_t value_size = value_size_of(execution);
     double total = 0;
-    for (key.position = first_key(execution, query); key.position <= query.position; key.position++)
+    for (key.position = first_key(execution, query); key.position < keys_end(execution, query);
+         key.position++)
         total += exp(score(execution, query, key, size));
     float out[ATTENTION_MAX_HEAD_SIZE] = {0};
-    for (key.position = first_key(execution, query); key.position <= query.position; key.position++)
+    for (key.position = first_key(execution, query); key.position < keys_end(execution, query);
+         key.position++)
         add_scaled(out,
                    dropout_factor(execution, query, key) * exp(score(execution, query, key, size)) /
                        total,
@@ -147,7 +155,7 @@ static void backward(const Execution *execution, Row query, Row key, int64_t siz
     const float log_sum_exp = *(float *)row_at(execution, TENSOR_LOG_SUM_EXP, query);
     float d_query[ATTENTION_MAX_HEAD_SIZE] = {0};
     sums += first_key(execution, query) * (size + value_size);
-    for (key.position = first_key(execution, query); key.position <= query.position;
+    for (key.position = first_key(execution, query); key.position < keys_end(execution, query);
          key.position++, sums += size + value_size) {
         double kept = dropout_factor(execution, query, key);
         double capped = score(execution, query, key, size), p = exp(capped - log_sum_exp);
@@ -172,8 +180,8 @@ static void run_key_head(const Execution *execution, Row key) {
     float *sums = NEW(float, length *width);
     for (int64_t i = 0; i < group * length; i++) {
         Row query = {key.sequence, key.head * group + i / length, i % length};
-        sim_counters.cudnn_scores +=
-            query.position + 1 - attention_first_key(&execution->plan.shape, query.position);
+        sim_counters.cudnn_scores += keys_end(execution, query) -
+                                     attention_first_key(&execution->plan.shape, query.position);
         if (is_forward)
             forward(execution, query, key, size);
         else
@@ -187,23 +195,39 @@ static void run_key_head(const Execution *execution, Row key) {
     free(sums);
 }
 
+static void require_tensor(const TensorLayout *layout, const void *address) {
+    int64_t last = 0;
+    for (int i = 0; i < 4; i++)
+        last += (layout->sizes[i] - 1) * layout->strides[i];
+    sim_memory_require_device("cuDNN", "a tensor", address, (last + 1) * dtype_size(layout->dtype));
+    if ((uintptr_t)address % CUDNN_ALIGNMENT != 0 || layout->strides[3] != 1)
+        sim_fatal("cuDNN: a tensor is misaligned, or its rows are not dense");
+}
+
 /* Ragged sequences lie in order within the tokens that the plan was bounded to. Some engines never
  * read the offsets, and take the sequences to have no gaps between them. */
 static void check_ragged(const Execution *execution) {
     const CudnnPlan *plan = &execution->plan;
     const int64_t slots = plan->layouts[TENSOR_Q].sizes[0];
-    for (int64_t slot = 0, token = 0; slot <= slots; slot++) {
+    int64_t token = 0;
+    for (int64_t slot = 0; slot <= slots; slot++) {
         for (int tensor = 0; tensor < TENSOR_COUNT; tensor++)
             if (execution->offsets[tensor] &&
                 execution->offsets[tensor][slot] != token * plan->layouts[tensor].strides[2])
                 sim_fatal("cuDNN: a ragged offset is not the sum of the lengths before it");
         const int64_t length = slot < slots ? execution->lengths[slot] : 0;
         token += length;
-        if (length < 0 || length > plan->shape.seq_len ||
+        if (length < 0 || length > split_sequence_length(&plan->shape) ||
             token > plan->shape.batch * plan->shape.seq_len)
             sim_fatal("cuDNN: ragged lengths pass the plan's bounds");
         if (slot > 0 && length > 0 && execution->lengths[slot - 1] == 0)
             sim_fatal("cuDNN: a ragged sequence after an empty one is not modelled");
+    }
+    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++) {
+        TensorLayout layout = plan->layouts[tensor];
+        layout.sizes[0] = 1, layout.sizes[2] = token;
+        if (execution->offsets[tensor])
+            require_tensor(&layout, execution->addresses[tensor]);
     }
 }
 
@@ -264,6 +288,7 @@ static int64_t ragged_workspace_of(const AttentionSplit *split, AttentionPass pa
     const AttentionShape *piece = &split->piece;
     AttentionShape slots = *piece;
     slots.batch *= split->slots;
+    slots.seq_len = split_sequence_length(piece);
     const bool bounded = (sm == 90 || sm == 100) && !deterministic && piece->head_size % 16 == 0 &&
                          piece->value_size % 16 == 0;
     if (pass == PASS_FORWARD || !bounded)
@@ -334,20 +359,12 @@ void cudnn_plan_destroy(CudnnPlan *plan) {
         plan->destroyed = true;
 }
 
-static void require_tensor(const TensorLayout *layout, const void *address) {
-    int64_t last = 0;
-    for (int i = 0; i < 4; i++)
-        last += (layout->sizes[i] - 1) * layout->strides[i];
-    sim_memory_require_device("cuDNN", "a tensor", address, (last + 1) * dtype_size(layout->dtype));
-    if ((uintptr_t)address % CUDNN_ALIGNMENT != 0 || layout->strides[3] != 1)
-        sim_fatal("cuDNN: a tensor is misaligned, or its rows are not dense");
-}
-
 static void require_integers(DType width, int64_t count, const void *address) {
     require_tensor(&(TensorLayout){width, {count, 1, 1, 1}, {1, 1, 1, 1}}, address);
 }
 
-/* Returns the tensor's bytes. Ragged sequences reach as far as the bound on their tokens. */
+/* Returns the tensor's bytes. Ragged sequences reach as far as the bound on their tokens, but a row
+ * of examples may be shorter, which shows only when it runs. */
 static int64_t bind_tensor(Execution *execution, AttentionTensor tensor, void *address,
                            const int64_t *offsets) {
     TensorLayout layout = execution->plan.layouts[tensor];
@@ -355,8 +372,10 @@ static int64_t bind_tensor(Execution *execution, AttentionTensor tensor, void *a
         require_integers(DTYPE_F64, layout.sizes[0] + 1, offsets);
         execution->offsets[tensor] = offsets;
         layout.sizes[0] = execution->plan.shape.batch;
+        layout.sizes[2] = execution->plan.shape.seq_len;
     }
-    require_tensor(&layout, address);
+    if (!execution->plan.shape.most_documents)
+        require_tensor(&layout, address);
     execution->addresses[tensor] = address;
     const int64_t *sizes = layout.sizes;
     return sizes[0] * sizes[1] * sizes[2] * sizes[3] * dtype_size(layout.dtype);

@@ -21,9 +21,10 @@ static Status drain(Rows *rows) {
                    .source_count = 1};
     phase_weigh(&phase);
     Loader *loader;
-    TRY(loader_start(rows, &(LoaderSettings){&phase, 1, INT32_MAX, ROWS, 0, 1, 60, false},
+    TRY(loader_start(rows,
+                     &(LoaderSettings){&phase, 1, INT32_MAX, {.samples = ROWS}, 0, 1, 60, false},
                      &loader));
-    int32_t *batch = NEW(int32_t, loader_batch_elements(ROWS, SEQ_LEN));
+    int32_t *batch = NEW(int32_t, batch_elements(&(BatchFormat){.samples = ROWS}, SEQ_LEN));
     Status status = OK;
     double start = clock_now(), tokens = 0;
     for (LoadedBatch loaded = {0}; status == OK && clock_now() - start < SECONDS;

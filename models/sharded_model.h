@@ -12,6 +12,12 @@
 
 enum { MAX_OTHER_LENGTHS = 8 };
 
+/* Micro-batches of examples are one row, of any multiple of `granule` tokens. */
+typedef struct {
+    int64_t documents, longest; /* how many there are at most, and how long each is at most */
+    int64_t granule;
+} ExampleSizes;
+
 typedef struct {
     DType dtype; /* of activations */
     bool fp8;    /* with bf16: the blocks' linear layers multiply in FP8 */
@@ -22,6 +28,7 @@ typedef struct {
 
     int64_t rows, seq_len;                    /* of the largest micro-batch */
     int64_t other_lengths[MAX_OTHER_LENGTHS]; /* that micro-batches may have; the rest are 0 */
+    ExampleSizes examples;                    /* zeros where they are rows of one length */
     int passes;                               /* in flight at once, of any chunks */
     bool backward;                            /* false has no buffers for a backward pass */
     bool document_mask;                       /* every micro-batch has documents */

@@ -8,8 +8,12 @@
 
 PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
-    return (PassSize){settings->dtype, settings->rows, seq_len, model->scratch.positions,
-                      context_run_most(model->parallel.mesh, settings->rows * seq_len)};
+    return (PassSize){settings->dtype,
+                      settings->rows,
+                      seq_len,
+                      model->scratch.positions,
+                      context_run_most(model->parallel.mesh, settings->rows * seq_len),
+                      settings->examples.documents};
 }
 
 static bool holds_layer(const ShardedModel *model, int layer) {
@@ -250,13 +254,15 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     assert(!settings->cache_positions ||
            (settings->cache_positions >= settings->seq_len && settings->rows == 1 &&
             tensor_ranks == 1 && !settings->backward && !settings->document_mask));
-    *model =
-        (ShardedModel){.config = config,
-                       .settings = *settings,
-                       .device = arena->device,
-                       .group_count = settings->group_count,
-                       .next = NO_TURN,
-                       .scratch.positions = max64(settings->seq_len, settings->cache_positions)};
+    *model = (ShardedModel){.config = config,
+                            .settings = *settings,
+                            .device = arena->device,
+                            .group_count = settings->group_count,
+                            .next = NO_TURN,
+                            .scratch.positions =
+                                settings->examples.documents
+                                    ? settings->examples.longest
+                                    : max64(settings->seq_len, settings->cache_positions)};
     decoder_declare(&model->decoder, config, mesh, &model->table);
     if (!settings->stages.ranks)
         model->settings.stages = stages_whole(model->table.units);

@@ -78,39 +78,66 @@ bool blend_has_part(const BlendSettings *settings, Part part) {
     return read_split(settings->split, part, &(RowSettings){0}) == OK;
 }
 
-Status blend_open(const BlendSettings *settings, const Names *paths, int64_t vocabulary,
-                  Reading reading, Blend *blend) {
+Status blend_open_with(const BlendSettings *settings, const Names *paths, BlendOpener *open,
+                       void *context, Blend *blend) {
     *blend = (Blend){.split = settings->split,
                      .count = paths->count,
                      .datasets = NEW(Dataset, paths->count),
+                     .examples = NEW(ExampleSource, paths->count),
                      .rows = NEW(Rows, paths->count)};
     if (settings->weights)
         TRY(read_weights(settings->weights, paths->count,
                          blend->weights = NEW(double, MAX_SOURCES)));
     for (int i = 0; i < blend->count; i++)
-        TRY(dataset_open(paths->items[i], blend_hints(settings, vocabulary), reading,
-                         &blend->datasets[i]));
+        TRY(open(context, paths->items[i], &blend->datasets[i], &blend->examples[i]));
     return OK;
+}
+
+typedef struct {
+    TokenHints hints;
+    Reading reading;
+} TokenOpening;
+
+static Status open_tokens(void *context, const char *path, Dataset *dataset,
+                          ExampleSource *examples) {
+    const TokenOpening *opening = context;
+    (void)examples;
+    return dataset_open(path, opening->hints, opening->reading, dataset);
+}
+
+Status blend_open(const BlendSettings *settings, const Names *paths, int64_t vocabulary,
+                  Reading reading, Blend *blend) {
+    TokenOpening opening = {blend_hints(settings, vocabulary), reading};
+    return blend_open_with(settings, paths, open_tokens, &opening, blend);
 }
 
 int64_t blend_open_bytes(const Blend *blend) {
     int64_t bytes = 0;
-    for (int i = 0; i < blend->count; i++)
+    for (int i = 0; i < blend->count; i++) {
+        const ExampleSource *examples = &blend->examples[i];
         bytes += dataset_open_bytes(&blend->datasets[i]);
+        if (examples->reader && examples->reader->open_bytes)
+            bytes += examples->reader->open_bytes(examples->state);
+    }
     return bytes;
 }
 
 Status blend_cut(Blend *blend, RowShape shape, Part part) {
     RowSettings settings = {.seq_len = shape.seq_len, .unpacked = shape.unpacked};
-    TRY(rows_check_packing(blend->datasets, blend->count, shape.unpacked));
+    bool of_examples = blend_documents(blend) > 0;
+    if (!of_examples)
+        TRY(rows_check_packing(blend->datasets, blend->count, shape.unpacked));
     TRY(read_split(blend->split, part, &settings));
     blend->document_mask = false;
     for (int i = 0; i < blend->count; i++) {
         Dataset *dataset = &blend->datasets[i];
-        settings.separate = shape.document_mask == AUTO ? dataset->apart : shape.document_mask;
+        Rows *rows = &blend->rows[i];
+        settings.separate =
+            of_examples || (shape.document_mask == AUTO ? dataset->apart : shape.document_mask);
         blend->document_mask |= settings.separate;
-        rows_close(&blend->rows[i]);
-        TRY(rows_open(dataset, &settings, &blend->rows[i]));
+        rows_close(rows);
+        TRY(of_examples ? rows_open_examples(dataset, blend->examples[i], &settings, rows)
+                        : rows_open(dataset, &settings, rows));
         dataset_rest(dataset);
     }
     return OK;
@@ -119,9 +146,12 @@ Status blend_cut(Blend *blend, RowShape shape, Part part) {
 void blend_close(Blend *blend) {
     for (int i = 0; i < blend->count; i++) {
         rows_close(&blend->rows[i]);
+        if (blend->examples[i].reader)
+            blend->examples[i].reader->close(blend->examples[i].state);
         dataset_close(&blend->datasets[i]);
     }
     free(blend->datasets);
+    free(blend->examples);
     free(blend->rows);
     free(blend->weights);
     *blend = (Blend){0};
@@ -129,6 +159,21 @@ void blend_close(Blend *blend) {
 
 static double weight_of(const Blend *blend, int source) {
     return blend->weights ? blend->weights[source] : (double)blend->rows[source].count;
+}
+
+int blend_documents(const Blend *blend) {
+    return blend->count > 0 && blend->examples->reader ? blend->examples->reader->documents : 0;
+}
+
+double blend_mean_length(const Blend *blend) {
+    double sum = 0, total = 0;
+    for (int i = 0; i < blend->count; i++) {
+        const Rows *rows = &blend->rows[i];
+        double mean = rows->census.mean_length;
+        sum += weight_of(blend, i) * (mean > 0 ? mean : (double)rows->settings.seq_len);
+        total += weight_of(blend, i);
+    }
+    return blend_documents(blend) ? sum / total : 0;
 }
 
 bool blend_has_examples(const Blend *blend) {
@@ -157,20 +202,30 @@ Phase blend_phase(const Blend *blend, Phase phase) {
     phase.legacy = blend->datasets[0].selection.reading.legacy;
     for (int i = 0; i < blend->count; i++) {
         const Dataset *dataset = &blend->datasets[i];
-        APPEND(phase.sources, phase.source_count) =
-            (PhaseSource){.path = memory_format("%s", dataset->name),
-                          .fingerprint = blend->rows[i].fingerprint,
-                          .tokens = dataset->tokens,
-                          .rows = blend->rows[i].count,
-                          .weight = weight_of(blend, i)};
+        APPEND(phase.sources, phase.source_count) = (PhaseSource){
+            .path = memory_format("%s", dataset->name),
+            .fingerprint = blend->rows[i].fingerprint,
+            .tokens = blend_documents(blend) ? blend->rows[i].part.count : dataset->tokens,
+            .rows = blend->rows[i].count,
+            .weight = weight_of(blend, i)};
     }
     phase_weigh(&phase);
     return phase;
 }
 
+static Path describe_examples(const Rows *rows) {
+    bool pairs = rows->examples.reader->documents > 1;
+    Path mean = path_format(", about %.0f on average", rows->census.mean_length);
+    return path_format("%lld %s of up to %lld tokens%s%s", (long long)rows->count,
+                       pairs ? "pairs" : "examples", (long long)rows->settings.seq_len,
+                       pairs ? " a side" : "", rows->census.mean_length > 0 ? mean.text : "");
+}
+
 static Path describe_rows(const Rows *rows) {
     const Packing *packing = &rows->packing;
     long long count = rows->count, length = rows->settings.seq_len;
+    if (rows->examples.reader)
+        return describe_examples(rows);
     if (!rows->dataset->masked)
         return path_format("%s tokens in %lld samples of %lld",
                            figure_count((double)rows->part.count).text, count, length);
@@ -191,6 +246,9 @@ void blend_log_files(const Dataset *dataset, const char *label) {
 }
 
 void blend_log_cuts(const Rows *rows, const char *label) {
+    const ExampleReader *reader = rows->examples.reader;
+    if (reader && reader->log)
+        reader->log(rows->examples.state, label);
     long long emptied = rows->packing.emptied_count, cut = rows->packing.cut - emptied;
     if (cut > 0)
         log_warning("%s: %lld of those examples are longer than --seq-len, and lose their ends",
@@ -211,7 +269,8 @@ void blend_log(const Blend *blend) {
         const Dataset *dataset = rows->dataset;
         Path share = path_format("; %.3g%% of the blend", 100 * weight_of(blend, i) / total);
         log_info("data: %s (%s): %s%s%s", dataset->name, dataset->format, describe_rows(rows).text,
-                 rows->settings.separate ? "; documents are kept apart" : "",
+                 rows->settings.separate && !rows->examples.reader ? "; documents are kept apart"
+                                                                   : "",
                  blend->count > 1 ? share.text : "");
         blend_log_files(dataset, "data");
         blend_log_cuts(rows, "data");

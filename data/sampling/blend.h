@@ -20,9 +20,10 @@ typedef struct {
     const char *split;
     int count;
     Dataset *datasets;
-    Rows *rows;         /* after blend_cut() */
-    double *weights;    /* NULL to go by the numbers of rows */
-    bool document_mask; /* of any source */
+    ExampleSource *examples; /* all zeros where the samples are rows */
+    Rows *rows;              /* after blend_cut() */
+    double *weights;         /* NULL to go by the numbers of rows */
+    bool document_mask;      /* of any source */
 } Blend;
 
 typedef struct {
@@ -40,10 +41,22 @@ bool blend_has_part(const BlendSettings *settings, Part part);
 /* Close the blend even if this fails. */
 Status blend_open(const BlendSettings *settings, const Names *paths, int64_t vocabulary,
                   Reading reading, Blend *blend);
+/* Opens one source, and leaves `examples` zeroed if its samples are rows. Examples that are not
+ * made of stored tokens need only a `dataset` with its name, format and selection. Both are closed
+ * with the blend, the examples first, even if this fails. */
+typedef Status BlendOpener(void *context, const char *path, Dataset *dataset,
+                           ExampleSource *examples);
+Status blend_open_with(const BlendSettings *settings, const Names *paths, BlendOpener *open,
+                       void *context, Blend *blend);
 /* Makes the rows, or makes them again. */
 Status blend_cut(Blend *blend, RowShape shape, Part part);
 void blend_close(Blend *blend);
 
+/* The documents in each sample; 0 where those are rows. */
+int blend_documents(const Blend *blend);
+/* Of the documents that it draws, with seq_len for a source that does not know; 0 for rows. */
+double blend_mean_length(const Blend *blend);
+/* Whether any of its rows are packed from examples. */
 bool blend_has_examples(const Blend *blend);
 int64_t blend_rows(const Blend *blend);
 /* The most memory that its open files hold. */

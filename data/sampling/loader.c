@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/numbers.h"
 #include "base/sort.h"
+#include "data/sampling/example_batch.h"
 
 enum { DEPTH = 4 };
 
@@ -20,8 +21,9 @@ struct Loader {
     int32_t *batches; /* [DEPTH, capacity] */
     int32_t *scratch; /* [tokens] */
     int32_t *whole;   /* [LOADER_ARRAYS, seq_len]: a row before it is cut short */
+    ExampleBatch examples;
     LoadedBatch loaded[DEPTH];
-    int64_t step_targets;
+    BatchCounts step;
     bool *is_unchecked; /* by source: it has been read since its last check */
     pthread_t thread;
     pthread_mutex_t mutex;
@@ -31,9 +33,11 @@ struct Loader {
     Failure failure; /* of micro-batch `made` */
 };
 
-int64_t loader_bytes(int64_t rows, int64_t seq_len) {
-    return ((DEPTH + 1) * loader_batch_elements(rows, seq_len) + rows * seq_len) *
-           (int64_t)sizeof(int32_t);
+int64_t loader_bytes(const BatchFormat *format, int64_t seq_len) {
+    int64_t longest = batch_longest_row(format, seq_len);
+    int64_t elements = (DEPTH + 1) * batch_elements(format, longest) + batch_rows(format) * longest;
+    return elements * (int64_t)sizeof(int32_t) +
+           (format->documents ? example_batch_bytes(format, seq_len) : 0);
 }
 
 static int32_t *batch_at(const Loader *loader, int64_t index) {
@@ -42,7 +46,7 @@ static int32_t *batch_at(const Loader *loader, int64_t index) {
 
 static int64_t loader_micro_batches(const LoaderSettings *settings, int64_t step) {
     return divide_up(phase_step_size(settings->phase, step).samples,
-                     settings->rows * settings->ranks);
+                     settings->format.samples * settings->ranks);
 }
 
 static Row row_at(int32_t *first, int64_t stride) {
@@ -76,15 +80,25 @@ static Status read_row(Loader *loader, Sample sample, int64_t length, Row row, b
     return OK;
 }
 
-static Status read_batch(Loader *loader, int64_t step, int64_t index, bool *read_again) {
+/* The place in the global batch of sample `i` of this rank's micro-batch `index`. */
+static int64_t place_of(const LoaderSettings *settings, int64_t index, int64_t i) {
+    return (index * settings->format.samples + i) * settings->ranks + settings->rank;
+}
+
+static LoadedBatch *being_made(Loader *loader) {
+    return &loader->loaded[loader->made % DEPTH];
+}
+
+static Status read_rows(Loader *loader, int64_t step, int64_t index, bool *read_again) {
     const LoaderSettings *settings = &loader->settings;
     StepSize size = phase_step_size(settings->phase, step);
-    int64_t tokens = settings->rows * size.seq_len;
-    int32_t *batch = batch_at(loader, loader->made), *inputs = batch + LOADER_INPUTS * tokens;
-    int32_t *lengths = batch + LOADER_ARRAYS * tokens;
-    for (int64_t i = 0; i < settings->rows; i++) {
+    int64_t rows = settings->format.samples, tokens = rows * size.seq_len;
+    int32_t *batch = batch_at(loader, loader->made), *lengths = batch + LOADER_ARRAYS * tokens;
+    LoadedBatch *loaded = being_made(loader);
+    *loaded = (LoadedBatch){.seq_len = size.seq_len};
+    for (int64_t i = 0; i < rows; i++) {
         Row row = row_at(batch + i * size.seq_len, tokens);
-        int64_t place = (index * settings->rows + i) * settings->ranks + settings->rank;
+        int64_t place = place_of(settings, index, i);
         if (place < size.samples) {
             Sample sample = phase_sample(settings->phase, step, place);
             TRY(read_row(loader, sample, size.seq_len, row, read_again));
@@ -93,12 +107,48 @@ static Status read_batch(Loader *loader, int64_t step, int64_t index, bool *read
             row_pad(row, 0, size.seq_len);
             lengths[i] = 0;
         }
+        loaded->tokens += lengths[i];
     }
+    return OK;
+}
+
+static Status read_example(Loader *loader, Sample sample, int64_t place, bool *read_again) {
+    ExampleDraw draw = {sample.row, sample.epoch, (uint64_t)loader->settings.phase->seed};
+    Example example = example_batch_room(&loader->examples);
+    pthread_mutex_lock(&reading);
+    Status status = rows_read_example(&loader->sources[sample.source], draw, &example);
+    pthread_mutex_unlock(&reading);
+    if (status != OK)
+        return check_source(loader, sample.source, status, read_again);
+    loader->is_unchecked[sample.source] = true;
+    example_batch_add(&loader->examples, &example, place);
+    return OK;
+}
+
+static Status read_examples(Loader *loader, int64_t step, int64_t index, bool *read_again) {
+    const LoaderSettings *settings = &loader->settings;
+    int64_t samples = phase_step_size(settings->phase, step).samples;
+    loader->examples.count = 0;
+    for (int64_t i = 0; i < settings->format.samples; i++) {
+        int64_t place = place_of(settings, index, i);
+        if (place < samples)
+            TRY(read_example(loader, phase_sample(settings->phase, step, place), place,
+                             read_again));
+    }
+    *being_made(loader) = example_batch_write(&loader->examples, batch_at(loader, loader->made));
+    return OK;
+}
+
+static int64_t tokens_being_made(Loader *loader) {
+    return batch_rows(&loader->settings.format) * being_made(loader)->seq_len;
+}
+
+static Status read_batch(Loader *loader, int64_t step, int64_t index, bool *read_again) {
+    const LoaderSettings *settings = &loader->settings;
+    TRY((settings->format.documents ? read_examples : read_rows)(loader, step, index, read_again));
     for (int source = 0; source < settings->phase->source_count; source++)
         if (loader->is_unchecked[source])
             TRY(check_source(loader, source, OK, read_again));
-    if (!*read_again)
-        sort_places(inputs, (int32_t)tokens, batch + LOADER_ORDER * tokens, loader->scratch);
     return OK;
 }
 
@@ -111,25 +161,36 @@ static Status make_batch(Loader *loader, int64_t step, int64_t index) {
     return OK;
 }
 
+static int64_t count_wanted(Loader *loader, int array) {
+    int64_t tokens = tokens_being_made(loader), count = 0;
+    const int32_t *values = batch_at(loader, loader->made) + array * tokens;
+    for (int64_t i = 0; i < tokens; i++)
+        count += values[i] != NO_TARGET;
+    return count;
+}
+
 /* It goes backward, and so leaves the step's first micro-batch made. */
-static Status count_targets(Loader *loader, int64_t step, int64_t tokens) {
-    const int32_t *targets = batch_at(loader, loader->made) + LOADER_TARGETS * tokens;
-    loader->step_targets = 0;
+static Status count_step(Loader *loader, int64_t step) {
+    BatchCounts *counts = &loader->step;
+    *counts = (BatchCounts){0};
     for (int64_t index = loader_micro_batches(&loader->settings, step) - 1; index >= 0; index--) {
         TRY(make_batch(loader, step, index));
-        for (int64_t i = 0; i < tokens; i++)
-            loader->step_targets += targets[i] != NO_TARGET;
+        counts->targets += (double)count_wanted(loader, LOADER_TARGETS);
+        counts->tokens += (double)being_made(loader)->tokens;
+        if (loader->settings.format.documents)
+            counts->labels += (double)count_wanted(loader, LOADER_LABELS);
     }
     return OK;
 }
 
 static Status make_next(Loader *loader, int64_t step, int64_t index) {
-    const LoaderSettings *settings = &loader->settings;
-    int64_t seq_len = phase_step_size(settings->phase, step).seq_len;
-    TRY(settings->counts_targets && index == 0
-            ? count_targets(loader, step, settings->rows * seq_len)
-            : make_batch(loader, step, index));
-    loader->loaded[loader->made % DEPTH] = (LoadedBatch){seq_len, loader->step_targets};
+    TRY(loader->settings.counts && index == 0 ? count_step(loader, step)
+                                              : make_batch(loader, step, index));
+    int32_t *batch = batch_at(loader, loader->made);
+    int64_t tokens = tokens_being_made(loader);
+    sort_places(batch + LOADER_INPUTS * tokens, (int32_t)tokens, batch + LOADER_ORDER * tokens,
+                loader->scratch);
+    being_made(loader)->step = loader->step;
     return OK;
 }
 
@@ -170,13 +231,15 @@ static void loader_free(Loader *loader) {
     free(loader->batches);
     free(loader->scratch);
     free(loader->whole);
+    example_batch_free(&loader->examples);
     free(loader->is_unchecked);
     free(loader);
 }
 
 Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **loader) {
-    int64_t tokens = settings->rows * settings->phase->seq_len;
-    int64_t capacity = loader_batch_elements(settings->rows, settings->phase->seq_len);
+    const BatchFormat *format = &settings->format;
+    int64_t longest = batch_longest_row(format, settings->phase->seq_len);
+    int64_t tokens = batch_rows(format) * longest, capacity = batch_elements(format, longest);
     Loader *started = NEW(Loader, 1);
     *started = (Loader){.sources = sources,
                         .settings = *settings,
@@ -185,6 +248,8 @@ Status loader_start(Rows *sources, const LoaderSettings *settings, Loader **load
                         .batches = NEW(int32_t, DEPTH * capacity),
                         .whole = NEW(int32_t, LOADER_ARRAYS * settings->phase->seq_len),
                         .scratch = NEW(int32_t, tokens)};
+    if (format->documents)
+        started->examples = example_batch_make(format, settings->phase->seq_len);
     pthread_mutex_init(&started->mutex, NULL);
     clock_condition_init(&started->changed);
     if (pthread_create(&started->thread, NULL, run_loader, started) != 0) {
@@ -218,7 +283,7 @@ Status loader_next(Loader *loader, int32_t *to, LoadedBatch *loaded) {
     if (status == OK) {
         *loaded = loader->loaded[loader->taken % DEPTH];
         memcpy(to, batch_at(loader, loader->taken++),
-               (size_t)loader_batch_elements(loader->settings.rows, loaded->seq_len) * sizeof *to);
+               (size_t)batch_elements(&loader->settings.format, loaded->seq_len) * sizeof *to);
     }
     unlock_and_wake(loader);
     return status;

@@ -1,5 +1,6 @@
 #include "data/sampling/rows.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -67,6 +68,19 @@ Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows) {
                     "'tessera prepare' does",
                     dataset->name);
     rows->tokens = NEW(int32_t, settings->seq_len + 1);
+    return OK;
+}
+
+Status rows_open_examples(Dataset *dataset, ExampleSource examples, const RowSettings *settings,
+                          Rows *rows) {
+    *rows = (Rows){.dataset = dataset, .settings = *settings, .examples = examples};
+    ExampleCut cut = {settings->seq_len, settings->from, settings->to};
+    TRY(examples.reader->cut(examples.state, &cut, &rows->census));
+    assert(rows->census.count > 0);
+    rows->count = rows->census.count;
+    double length = rows->census.mean_length > 0 ? rows->census.mean_length : (double)cut.seq_len;
+    rows->part.count = (int64_t)ceil(length * examples.reader->documents * (double)rows->count);
+    rows->fingerprint = rows->census.fingerprint;
     return OK;
 }
 
@@ -140,6 +154,9 @@ static Status pack_row(Rows *rows, int64_t index, Row row) {
 }
 
 Status rows_check(Rows *rows, Status reading, bool *read_again) {
+    const ExampleReader *reader = rows->examples.reader;
+    if (reader && reader->check)
+        return reader->check(rows->examples.state, reading, read_again);
     bool disturbed = false;
     dataset_watch_take_turn(&rows->dataset->watch);
     TRY(dataset_check(rows->dataset, reading, &disturbed));
@@ -153,5 +170,16 @@ Status rows_read(Rows *rows, int64_t index, Row row) {
     TRY((rows->dataset->masked ? pack_row : cut_row)(rows, index, row));
     if (!rows->settings.separate)
         mark_document(row, 0, rows->settings.seq_len);
+    return OK;
+}
+
+Status rows_read_example(Rows *rows, ExampleDraw draw, Example *example) {
+    const ExampleReader *reader = rows->examples.reader;
+    int64_t seq_len = rows->settings.seq_len;
+    memset(example->types, 0, (size_t)(reader->documents * seq_len) * sizeof *example->types);
+    example->label = NO_TARGET;
+    TRY(reader->read(rows->examples.state, draw, example));
+    for (int i = 0; i < reader->documents; i++)
+        assert(example->lengths[i] > 0 && example->lengths[i] <= seq_len);
     return OK;
 }

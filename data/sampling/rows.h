@@ -1,7 +1,9 @@
 /* A part of a data set as numbered rows of seq_len inputs and targets, whatever the seed and the
- * layout. Row i of a stream is its tokens i·S to i·S + S; masked examples are packed. */
+ * layout. Row i of a stream is its tokens i·S to i·S + S; masked examples are packed. With
+ * a source of examples, those are numbered instead, and rows_read_example() reads them. */
 #pragma once
 
+#include "data/examples/source.h"
 #include "data/sampling/packing.h"
 
 typedef struct {
@@ -19,6 +21,8 @@ typedef struct {
     uint64_t fingerprint; /* of the data set and the part */
     int64_t filled;       /* the positions of the last row read that are not padding */
     Packing packing;
+    ExampleSource examples; /* which it does not own; or zeros */
+    ExampleCensus census;
     int32_t *tokens; /* [seq_len + 1], of a stream */
 } Rows;
 
@@ -33,9 +37,12 @@ Status rows_check_packing(const Dataset *datasets, int count, bool unpacked);
 
 /* Refuses a part that is too small for a row. Close them even if this fails. */
 Status rows_open(Dataset *dataset, const RowSettings *settings, Rows *rows);
+Status rows_open_examples(Dataset *dataset, ExampleSource examples, const RowSettings *settings,
+                          Rows *rows);
 void rows_close(Rows *rows);
 
 Status rows_read(Rows *rows, int64_t index, Row row);
+Status rows_read_example(Rows *rows, ExampleDraw draw, Example *example);
 /* As dataset_check(), which must pass before rows are used. Each call also looks at one file in
  * turn that need not have been read. */
 Status rows_check(Rows *rows, Status reading, bool *read_again);

@@ -114,7 +114,7 @@ Sample phase_sample(const Phase *phase, int64_t step, int64_t row) {
     if (phase->shuffle)
         index = permute(random_key((uint64_t)phase->seed, (uint64_t)(counter / source->rows)),
                         source->rows, index);
-    return (Sample){(int)(source - phase->sources), index};
+    return (Sample){(int)(source - phase->sources), index, counter / source->rows};
 }
 
 /* A Feistel network permutes the next even power of two; applying it again until the result is in

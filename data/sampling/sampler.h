@@ -45,7 +45,7 @@ typedef struct {
 
 typedef struct {
     int source;
-    int64_t row;
+    int64_t row, epoch;
 } Sample;
 
 /* Sets the sources' parts from their weights, of which one at least is positive. */

@@ -50,17 +50,13 @@ static void sum_over_ranks(const Balance *balance, double *values, int64_t count
         collective_all_reduce(world, DTYPE_F64, count, values);
 }
 
-void balance_begin_step(Balance *balance, const Feed *feed, StepSize size) {
+void balance_begin_step(Balance *balance, const Feed *feed, StepSize size, double nominal_count) {
     const ShardedModel *model = balance->model;
     if (!model)
         return;
     Device *device = model->device;
-    const int *place = model->parallel.mesh->place;
-    /* The other ranks along these axes have the same rows. */
-    bool counts = place[AXIS_TENSOR] == 0 && place[AXIS_CONTEXT] == 0 && place[AXIS_PIPELINE] == 0;
     double *own = &balance->staged_scales[balance->steps_begun++ % SCALE_SLOTS];
-    *own = term_weight(model->config, size) * (double)(counts * feed->step_targets) /
-           feed->objective->nominal_count(size);
+    *own = term_weight(model->config, size) * feed_own_counts(feed).targets / nominal_count;
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, balance->scale, own, sizeof *own});
     if (balance_is_trained(balance))

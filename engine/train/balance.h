@@ -32,7 +32,7 @@ RouterAccount balance_account(const Balance *balance);
 
 /* On STREAM_COMPUTE and on every rank: once the feed has the step's first micro-batch, and after
  * its last. */
-void balance_begin_step(Balance *balance, const Feed *feed, StepSize size);
+void balance_begin_step(Balance *balance, const Feed *feed, StepSize size, double nominal_count);
 void balance_end_step(const Balance *balance, int64_t step);
 
 /* Once the step has ended. It lasts until the next call. */

@@ -55,6 +55,10 @@ typedef struct {
     Strategy strategy;
 
     int64_t seq_len, global_batch;
+    /* Where the samples are examples: the documents in each, of up to seq_len tokens, and the
+     * length that those have on average, or 0 if it is not known. */
+    int documents;
+    double mean_length;
     Ramp batch_ramp, length_ramp;
     bool document_mask;   /* the micro-batches say where their documents start and end */
     bool evaluation_mask; /* those of some evaluation set do, whether or not training's do */
@@ -90,7 +94,7 @@ static inline int trainer_stage_ranks(const TrainerConfig *config) {
     return config->ranks / (int)config->strategy.pipeline;
 }
 
-/* Of a step of that many sequences. */
+/* Of a step of that many samples. */
 static inline int64_t trainer_micro_batches_of(const TrainerConfig *config, int64_t samples) {
     return divide_up(samples, config->strategy.micro_batch * trainer_data_ranks(config));
 }

@@ -61,17 +61,20 @@ static void transfer(const Trainer *trainer, const Action *action) {
         (Message){.group = back ? GROUP_BACKWARD : GROUP_FORWARD,
                   .sending = sending,
                   .buffer = sending ? action->reads : action->writes,
-                  .bytes = cut_bytes(&trainer->model, cut, back, trainer->feed.seq_len)});
+                  .bytes = cut_bytes(&trainer->model, cut, back,
+                                     feed_length(&trainer->feed, action->micro_batch))});
 }
 
-/* The first micro-batch begins ahead of the step's transfers on every rank, so the routers' sum
- * over all ranks has the same place among those on each. */
+/* The first micro-batch begins ahead of the step's transfers on every rank, so its sums
+ * over all ranks have the same place among those on each. */
 static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
     TRY(feed_load(&trainer->feed, step->loader, micro_batch));
     if (step->forward_only)
         return OK;
     if (micro_batch == 0) {
-        balance_begin_step(&trainer->balance, &trainer->feed, step->size);
+        feed_begin_step(&trainer->feed);
+        balance_begin_step(&trainer->balance, &trainer->feed, step->size,
+                           trainer->config.objective->nominal_count(step->size));
         trainer->step_flops = 0;
     }
     int sharing_ranks = trainer->config.ranks / trainer_data_ranks(&trainer->config);

@@ -3,35 +3,52 @@
 #pragma once
 
 #include "data/sampling/loader.h"
-#include "engine/train/objectives/objective.h"
+#include "engine/telemetry/report.h"
+#include "models/layers/token_pick.h"
 #include "models/sharded_model.h"
 
 enum { FEED_SLOTS = 2 };
 
+/* What the host knows of a micro-batch that is on the device. */
 typedef struct {
-    const Objective *objective;
+    LoadedBatch loaded;
+    int64_t picked;
+} FedBatch;
+
+typedef struct {
+    BatchFormat format;
     ShardedModel *model;
     int64_t capacity;            /* of a micro-batch's fields and its pick, in elements */
     int slots;                   /* micro-batches that may be in use at once */
     int32_t *fields;             /* on the device: [slots, capacity] */
     int32_t *staged[FEED_SLOTS]; /* [capacity] in host memory */
-    int64_t *picked;             /* [slots] in host memory: each pick's count */
+    FedBatch *batches;           /* [slots] in host memory */
     Event *uploaded[FEED_SLOTS];
     int64_t fed;
-    int64_t seq_len, step_targets; /* as the loader gave them with the last micro-batch */
+    LoadedBatch last;
+
+    /* Of examples alone: the global batch's on the device, and this rank's on their way there. */
+    BatchCounts *counts, *staged_counts;
+    int64_t steps_begun;
 } Feed;
 
-void feed_lay_out(Feed *feed, const Objective *objective, ShardedModel *model, int slots,
-                  Arena *arena);
+void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots, Arena *arena);
 
 /* Puts the loader's next micro-batch on the device, in place of the one `slots` before it. The one
- * wait is for a free staging buffer. Micro-batches that are in use together have one length. */
+ * wait is for a free staging buffer. */
 Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch);
+/* Once a training step's first micro-batch is loaded, on every rank: queues the sum of `counts`. */
+void feed_begin_step(Feed *feed);
+/* This rank's term of that sum, if the loader counts. Of the ranks that share samples, one has it.
+ */
+BatchCounts feed_own_counts(const Feed *feed);
+
 /* Begins a pass of one that is there. `batch` has all but its sizes and arrays. It keeps its
  * documents if `document_mask` or the model's settings say so. */
 void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,
                      bool document_mask);
-const int32_t *feed_fields(const Feed *feed, int64_t micro_batch);
+/* Of each of its rows. */
+int64_t feed_length(const Feed *feed, int64_t micro_batch);
 /* The tokens of this context rank's run that have a target. */
 TokenPick feed_pick(const Feed *feed, int64_t micro_batch);
 /* Of training on the micro-batch that was loaded last, on all the ranks that share it. */

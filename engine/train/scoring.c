@@ -60,7 +60,7 @@ Status scoring_run(Trainer *trainer, Blend *blend, int64_t samples, Control *con
     Phase phase =
         blend_phase(blend, (Phase){.seq_len = trainer->config.seq_len, .global_batch = samples});
     LoaderSettings settings = trainer_loader_settings(trainer, &phase, 1, 1);
-    settings.counts_targets = false;
+    settings.counts = false;
     Loader *loader = NULL;
     StepTotals totals;
     Status status;

@@ -60,7 +60,7 @@ static ObjectiveInput objective_input(const Trainer *trainer, const Task *task,
     return (ObjectiveInput){.decoder = &trainer->model.decoder,
                             .params = &task->kept->params,
                             .pass = task->pass,
-                            .fields = feed_fields(&trainer->feed, task->action->micro_batch),
+                            .counts = trainer->feed.counts,
                             .pick = feed_pick(&trainer->feed, task->action->micro_batch),
                             .hidden = task->kept->hidden,
                             .totals = totals};

@@ -7,6 +7,7 @@
 #include "bucket/upload.h"
 #include "checkpoint/hf/export.h"
 #include "checkpoint/peft/merge.h"
+#include "engine/train/batch_format.h"
 #include "engine/train/pipeline_config.h"
 #include "models/cut.h"
 #include "shard/cluster/agreement.h"
@@ -107,12 +108,13 @@ static ParamGroupSpec group_spec(const TrainerConfig *config, const Mesh *mesh, 
 static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mesh,
                                     const Stages *stages, int passes) {
     const Strategy *strategy = &config->strategy;
+    BatchFormat format = trainer_batch_format(config);
     ModelSettings settings = {.dtype = config->dtype,
                               .fp8 = config->fp8,
                               .group_count = config->param_groups.count,
                               .group_of = config->param_groups.group_of,
-                              .rows = strategy->micro_batch,
-                              .seq_len = config->seq_len,
+                              .rows = batch_rows(&format),
+                              .seq_len = batch_longest_row(&format, config->seq_len),
                               .stages = *stages,
                               .passes = passes,
                               .backward = !config->forward_only,
@@ -124,6 +126,9 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
                               .logit_bytes = allowances_of(config)->loss_bytes};
     for (int i = 0; i < settings.group_count; i++)
         settings.groups[i] = group_spec(config, mesh, i);
+    if (format.documents)
+        settings.examples =
+            (ExampleSizes){format.samples * format.documents, config->seq_len, format.granule};
     for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.steps > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;
@@ -211,7 +216,7 @@ static void lay_out_model(Trainer *trainer) {
     ModelSettings settings = model_settings(config, &trainer->mesh, &stages, slots.passes);
     sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
     trainer->in_flight = NEW(HeadInput, slots.passes);
-    feed_lay_out(&trainer->feed, config->objective, model, slots.micro_batches, arena);
+    feed_lay_out(&trainer->feed, trainer_batch_format(config), model, slots.micro_batches, arena);
     stage_link_lay_out(&trainer->link, &trainer->mesh, slots.messages, largest_message(model),
                        arena);
 }
@@ -291,11 +296,12 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
     return (LoaderSettings){.phase = phase,
                             .first_step = first_step,
                             .last_step = last_step,
-                            .rows = trainer->config.strategy.micro_batch,
+                            .format = trainer->feed.format,
                             .rank = mesh_data_rank(&trainer->mesh),
                             .ranks = mesh_data_ranks(&trainer->mesh),
                             .timeout = trainer->config.device.timeout,
-                            .counts_targets = balance_is_trained(&trainer->balance)};
+                            .counts =
+                                trainer->config.documents || balance_is_trained(&trainer->balance)};
 }
 
 int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples) {

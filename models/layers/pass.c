@@ -11,7 +11,8 @@ void pass_begin(Pass *pass, const MicroBatch *batch) {
     pass->share = divide_up(pass->tokens, mesh->size[AXIS_TENSOR]);
     pass->own_first = mesh->place[AXIS_TENSOR] * pass->share;
     pass->own_count = min64(pass->share, pass->tokens - pass->own_first);
-    assert(pass->own_count > 0 &&
+    assert(pass->own_count > 0);
+    assert(batch->examples.documents ||
            batch->first_position + batch->seq_len <= pass->scratch->positions);
     assert(batch->first_position == 0 || pass->scratch->caches);
 }

@@ -37,14 +37,31 @@ typedef struct {
     const int32_t *positions, *position_order; /* as embedding_backward takes them */
 } EncoderInputs;
 
+/* A micro-batch of examples is one row, in which their documents lie end to end, and then a little
+ * padding. Its arrays are on the device. Whatever a CUDA graph holds should go by `room` and not by
+ * the counts, which differ in every micro-batch. */
+typedef struct {
+    int documents;         /* in each example; 0, like all the rest, where the samples are rows */
+    int64_t room;          /* the most examples that a micro-batch has */
+    int64_t count, tokens; /* that this one has, without the padding; they may be 0 */
+    /* [room · documents + 1]: where each document starts, and the last ends. Example i has those
+     * from i · documents on, and the documents past the last example are empty. */
+    const int32_t *bounds;
+    const int32_t *types;     /* [seq_len] */
+    const int32_t *labels;    /* [seq_len]: an example's at its first token, else TARGET_MASKED */
+    const int32_t *sequences; /* [seq_len]: the number of its document in the global batch */
+} BatchExamples;
+
 /* The model's inputs, on the device. All but `order` are of the whole micro-batch. */
 typedef struct {
     int64_t rows, seq_len;
     const int32_t *inputs;  /* [rows · seq_len] */
+    const int32_t *targets; /* likewise, or NULL: an id or TARGET_MASKED */
     const int32_t *order;   /* of this context rank's run, as embedding_backward takes it */
     Documents documents;    /* that attention and positions stay within */
     const int32_t *lengths; /* [rows]: the tokens before each one's padding; NULL for no padding */
     EncoderInputs encoder;
+    BatchExamples examples;
     RouterAccount routers; /* NULLs, except in training a model with experts */
     /* Of dropout: the step's key, and where the rows lie in the global batch. */
     uint64_t mask_key;
@@ -120,11 +137,13 @@ typedef struct {
 
 typedef struct Fp8Block Fp8Block; /* see linear_fp8.h */
 
-/* What buffers are sized by: a micro-batch, and the positions of the longest sequence. */
+/* What buffers are sized by: a micro-batch, and the positions of the longest sequence, which for
+ * examples is a document. */
 typedef struct {
     DType dtype;
     int64_t rows, seq_len, positions;
-    int64_t tokens; /* the most that a context rank has of those rows · seq_len */
+    int64_t tokens;    /* the most that a context rank has of those rows · seq_len */
+    int64_t documents; /* the most in a row of examples, but for its padding; otherwise 0 */
 } PassSize;
 
 typedef struct {
@@ -166,8 +185,12 @@ static inline int64_t pass_all_tokens(const Pass *pass) {
 }
 
 static inline PassSize pass_size(const Pass *pass) {
-    return (PassSize){pass->dtype, pass->batch.rows, pass->batch.seq_len, pass->scratch->positions,
-                      context_run_most(pass_mesh(pass), pass_all_tokens(pass))};
+    return (PassSize){pass->dtype,
+                      pass->batch.rows,
+                      pass->batch.seq_len,
+                      pass->scratch->positions,
+                      context_run_most(pass_mesh(pass), pass_all_tokens(pass)),
+                      pass->batch.examples.room * pass->batch.examples.documents};
 }
 
 /* Where this tensor rank's own tokens start in the micro-batch. */
@@ -178,6 +201,10 @@ static inline int64_t pass_first_own_token(const Pass *pass) {
 /* The ids of the pass's tokens. */
 static inline const int32_t *pass_inputs(const Pass *pass) {
     return pass->batch.inputs + pass->first_token;
+}
+
+static inline const int32_t *pass_targets(const Pass *pass) {
+    return pass->batch.targets + pass->first_token;
 }
 
 /* A [tokens, hidden] buffer from a token on, and from this rank's first. */

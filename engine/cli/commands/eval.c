@@ -8,6 +8,7 @@
 #include "checkpoint/source_weights.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/auto_values.h"
+#include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/report.h"
 #include "engine/plan/valid_meshes.h"
@@ -37,9 +38,13 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     PreparingSettings preparing = preparing_settings(options);
     ScratchRequest request = {&preparing, blend_hints(&settings, source->config.vocabulary),
                               reading, evaluation->job.control, source};
+    ObjectiveDataSettings wanted = objective_data_settings(options);
+    ObjectiveData objective = {&wanted, &preparing, source, source->config.vocabulary,
+                               reading, AUTO};
+    TRY(objective_for_model(options->objective, &source->config, &objective.kind));
     TRY(scratch_data_open(&request, &options->data, &evaluation->data));
-    TRY(blend_open(&settings, &evaluation->data.paths, source->config.vocabulary, reading,
-                   &evaluation->blend));
+    TRY(objective_data_open(&objective, &settings, &evaluation->data.paths, &evaluation->blend));
+    TRY(objective_options_resolve(objective.kind, options));
     TRY(scratch_data_finish(&evaluation->data, &options->data, evaluation->blend.datasets));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
@@ -58,6 +63,7 @@ static TrainerConfig config_of(const Options *options, const Evaluation *evaluat
     TrainerConfig config = trainer_settings(options, &evaluation->source, &cluster);
     config.forward_only = config.evaluates = true;
     config.document_mask = evaluation->blend.document_mask;
+    config.mean_length = blend_mean_length(&evaluation->blend);
     config.param_groups = evaluation->groups;
     config.strategy.frozen = FROZEN_SHARDED;
     config.strategy.recompute = RECOMPUTE_NONE;

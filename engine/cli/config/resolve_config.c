@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
+#include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
 #include "engine/plan/valid_meshes.h"
@@ -92,6 +93,10 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
         vocabulary = data->vocabulary;
     else
         TRY(planned_vocabulary(model, options, &vocabulary));
+    int64_t objective = data ? (int64_t)data->objective : AUTO;
+    if (!data)
+        TRY(objective_for_model(options->objective, &model->config, &objective));
+    TRY(objective_options_resolve(objective, options));
     TRY(adapter_options_resolve(&vocabulary, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
@@ -99,7 +104,9 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
 
     *config = config_of(options, model, cluster, progress->schedule_origin);
     TrainerConfig *trainer = &config->trainer;
-    trainer->document_mask = data ? data->training.document_mask : options->document_mask == true;
+    trainer->document_mask =
+        data ? data->training.document_mask : trainer->documents || options->document_mask == true;
+    trainer->mean_length = data ? blend_mean_length(&data->training) : 0;
     trainer->evaluation_mask = data && evaluation_sets_mask_documents(&data->evaluation);
 
     TRY(lr_schedule_check(&config->lr));

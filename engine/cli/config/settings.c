@@ -37,6 +37,14 @@ BlendSettings blend_settings(const Options *options) {
                                options->token_type == AUTO ? 0 : 2 << options->token_type};
 }
 
+ObjectiveDataSettings objective_data_settings(const Options *options) {
+    return (ObjectiveDataSettings){.objective = options->objective};
+}
+
+ObjectiveKind objective_kind(const Options *options) {
+    return options->objective == AUTO ? OBJECTIVE_NEXT_TOKEN : (ObjectiveKind)options->objective;
+}
+
 EvaluationPaths evaluation_paths(const Options *options) {
     return (EvaluationPaths){.validation = options->eval_data, .test = options->test_data};
 }
@@ -143,6 +151,7 @@ StartSettings start_settings(const Options *options) {
                                      .accept_changes = options->accept_changes},
                            .data = {.paths = options->data,
                                     .blend = blend_settings(options),
+                                    .objective = objective_data_settings(options),
                                     .evaluation = evaluation_paths(options),
                                     .preparing = preparing_settings(options),
                                     .deciding = token_settings(options)},
@@ -216,6 +225,7 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .strategy = strategy_settings(options),
         .seq_len = sizes.seq_len,
         .global_batch = sizes.global_batch,
+        .documents = objective_documents(objective_kind(options)),
         .batch_ramp = sizes.batch_ramp,
         .length_ramp = sizes.length_ramp,
         .dtype = precision_dtype((Precision)options->precision),
@@ -224,7 +234,7 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .reduce_dtype = options->grad_reduce_dtype,
         .state_dtype = (DType)options->optimizer_state,
         .seed = (uint64_t)options->seed,
-        .objective = &next_token_objective,
+        .objective = objective_of(objective_kind(options)),
         .loss = {.z_loss = options->z_loss},
         .update = {.optimizer = {.beta1 = options->beta1,
                                  .beta2 = options->beta2,

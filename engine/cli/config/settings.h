@@ -8,6 +8,9 @@
 
 JobSettings job_settings(const Options *options);
 BlendSettings blend_settings(const Options *options);
+ObjectiveDataSettings objective_data_settings(const Options *options);
+/* After objective_options_resolve(). */
+ObjectiveKind objective_kind(const Options *options);
 EvaluationPaths evaluation_paths(const Options *options);
 /* With today's date. */
 ChatSettings chat_settings(const Options *options);

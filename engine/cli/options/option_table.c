@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "engine/cli/options/options.h"
 #include "engine/train/lr_schedule.h"
+#include "engine/train/objectives/kinds.h"
 #include "models/config/lora_config.h"
 #include "shard/cluster/launch.h"
 
@@ -61,6 +62,12 @@ const Option option_table[] = {
      .fallback = "auto",
      .help = "Read files of bare tokens as this type. Auto takes uint16 where the vocabulary "
              "fits in it."},
+
+    {.name = "objective", .group = "Objective", .commands = MESH, .role = ROLE_DATA,
+     .type = TYPE_CHOICE, .offset = AT(objective), .form = "auto|" OBJECTIVE_NAMES,
+     .fallback = "auto",
+     .help = "Train on this loss. Auto takes masked-lm for an encoder such as BERT, preference "
+             "for data with chosen and rejected answers, and otherwise next-token."},
 
     {.name = "seq-len", .group = "Size", .commands = COMPUTE | COMMAND_INSPECT, .role = ROLE_DATA,
      .type = TYPE_INTEGER, .offset = AT(seq_len), .form = "auto|N", .fallback = "auto", .min = 1,

@@ -40,6 +40,8 @@ typedef struct {
     char *data_weights, *split;
     int64_t token_type, document_mask, packing, part, step, samples;
 
+    int64_t objective; /* ObjectiveKind, or AUTO */
+
     int64_t tokens;
     double epochs;
     int64_t seq_len, global_batch, micro_batch, steps;

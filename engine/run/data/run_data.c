@@ -5,17 +5,17 @@
 
 /* A set of its own is whole, and a part of several sources takes each by its size. */
 static Status open_set(const DataSettings *settings, Inputs *inputs, const Names *training,
-                       int64_t vocabulary, Reading reading, EvaluationSet *set) {
+                       ObjectiveData objective, EvaluationSet *set) {
     BlendSettings own = {.split = set->path ? NULL : settings->blend.split,
                          .token_bytes = settings->blend.token_bytes};
     if (!set->path)
-        return blend_open(&own, training, vocabulary, reading, &set->blend);
-    Reading held_out = {set->part == PART_TEST ? SPLIT_TEST : SPLIT_VALIDATION,
-                        .legacy = reading.legacy};
+        return objective_data_open(&objective, &own, training, &set->blend);
+    objective.reading = (Reading){set->part == PART_TEST ? SPLIT_TEST : SPLIT_VALIDATION,
+                                  .legacy = objective.reading.legacy};
     Names paths = {0};
-    Status status = inputs_locate(inputs, set->path, held_out, &paths);
+    Status status = inputs_locate(inputs, set->path, objective.reading, &paths);
     if (status == OK)
-        status = blend_open(&own, &paths, vocabulary, held_out, &set->blend);
+        status = objective_data_open(&objective, &own, &paths, &set->blend);
     names_free(&paths);
     return status;
 }
@@ -42,7 +42,12 @@ Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunDa
                      .hints = blend_hints(&settings->blend, vocabulary),
                      .several = settings->paths.count + settings->evaluation.validation.count > 1 ||
                                 settings->evaluation.test};
+    ObjectiveData objective = {.settings = &settings->objective,
+                               .preparing = &settings->preparing,
+                               .model = owner->model,
+                               .reading = reading};
     *data = (RunData){0};
+    TRY(objective_for_model(settings->objective.objective, &owner->model->config, &objective.kind));
     if (reading.legacy)
         log_info("the data is read as the earlier version that began this run read it: every file "
                  "of a folder, and no field of a row but its content");
@@ -50,12 +55,12 @@ Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunDa
     for (int i = 0; i < settings->paths.count; i++)
         TRY_OR_DONE(inputs_locate(&inputs, settings->paths.items[i], reading, &paths));
     TRY_OR_DONE(find_vocabulary(settings, owner, &paths, &data->vocabulary));
-    vocabulary = data->vocabulary.rows;
-    TRY_OR_DONE(blend_open(&settings->blend, &paths, vocabulary, reading, &data->training));
+    objective.vocabulary = data->vocabulary.rows;
+    TRY_OR_DONE(objective_data_open(&objective, &settings->blend, &paths, &data->training));
+    data->objective = (ObjectiveKind)objective.kind;
     TRY_OR_DONE(evaluation_sets_list(&settings->evaluation, &settings->blend, &data->evaluation));
     for (int i = 0; i < data->evaluation.count; i++)
-        TRY_OR_DONE(
-            open_set(settings, &inputs, &paths, vocabulary, reading, &data->evaluation.items[i]));
+        TRY_OR_DONE(open_set(settings, &inputs, &paths, objective, &data->evaluation.items[i]));
     status = inputs_finish(&inputs, &data->record);
 done:
     names_free(&paths);

@@ -3,17 +3,20 @@
 
 #include "engine/run/data/evaluation_sets.h"
 #include "engine/run/data/inputs.h"
+#include "engine/run/data/objective_data.h"
 #include "engine/run/data/run_vocabulary.h"
 
 typedef struct {
     Names paths;
     BlendSettings blend;
+    ObjectiveDataSettings objective;
     EvaluationPaths evaluation;
     PreparingSettings preparing;
     Names deciding; /* as in Inputs */
 } DataSettings;
 
 typedef struct {
+    ObjectiveKind objective;
     Blend training;
     EvaluationSets evaluation;
     ReadingRecord record;

@@ -1,32 +1,14 @@
 /* Causal language modelling: the mean cross-entropy of the targets that are not masked. It serves
  * pretraining and SFT alike. */
-#include "data/sampling/loader.h"
 #include "engine/train/objectives/objective.h"
-
-_Static_assert((int)NO_TARGET == (int)TARGET_MASKED,
-               "the loader's targets go to the loss as they are");
-
-static void bind_inputs(const int32_t *fields, MicroBatch *batch) {
-    int64_t tokens = batch->rows * batch->seq_len;
-    batch->inputs = fields + LOADER_INPUTS * tokens;
-    batch->order = fields + LOADER_ORDER * tokens;
-    batch->documents = (Documents){fields + LOADER_STARTS * tokens, fields + LOADER_ENDS * tokens};
-    batch->lengths = fields + LOADER_ARRAYS * tokens;
-}
 
 static double nominal_count(StepSize size) {
     return (double)size.samples * (double)size.seq_len;
 }
 
-/* The loader has shifted them already, so a run's last token has its target too. */
-static const int32_t *target_ids(const ObjectiveInput *input) {
-    const Pass *pass = input->pass;
-    return input->fields + LOADER_TARGETS * pass_all_tokens(pass) + pass->first_token;
-}
-
 static void *train(const ObjectiveInput *input, const ObjectiveSettings *settings, float scale) {
     const Pass *pass = input->pass;
-    Targets targets = {.ids = target_ids(input),
+    Targets targets = {.ids = pass_targets(pass),
                        .scale = scale,
                        .z_loss = (float)settings->z_loss,
                        .pick = input->pick};
@@ -44,7 +26,7 @@ static void *train(const ObjectiveInput *input, const ObjectiveSettings *setting
 
 static void evaluate(const ObjectiveInput *input) {
     const Pass *pass = input->pass;
-    Targets targets = {.ids = target_ids(input), .pick = input->pick};
+    Targets targets = {.ids = pass_targets(pass), .pick = input->pick};
     TokenScores scores =
         head_forward(&input->decoder->head, input->params, pass, input->hidden, &targets);
     /* Every tensor rank has every loss, but only the hits in its own part of the vocabulary. */
@@ -63,10 +45,5 @@ static LossTerms terms(const StepTotals *totals, const ObjectiveSettings *settin
     return (LossTerms){.items = {{"loss", loss}}, .count = 1, .cross_entropy = loss};
 }
 
-const Objective next_token_objective = {.fields = LOADER_ARRAYS,
-                                        .target_field = LOADER_TARGETS,
-                                        .bind = bind_inputs,
-                                        .nominal_count = nominal_count,
-                                        .train = train,
-                                        .evaluate = evaluate,
-                                        .terms = terms};
+const Objective next_token_objective = {
+    .nominal_count = nominal_count, .train = train, .evaluate = evaluate, .terms = terms};

@@ -1,8 +1,10 @@
-/* An objective: what a batch holds, which head it runs, and the loss that comes of it. */
+/* An objective: which head a micro-batch goes through, and the loss that comes of it. */
 #pragma once
 
+#include "data/sampling/batch.h"
 #include "data/sampling/sampler.h"
 #include "engine/telemetry/report.h"
+#include "engine/train/objectives/kinds.h"
 #include "models/units/decoder.h"
 
 typedef struct {
@@ -14,17 +16,14 @@ typedef struct {
     const Decoder *decoder;
     const HeadParams *params;
     const Pass *pass;
-    const int32_t *fields; /* [fields, rows · seq_len], on the device */
-    TokenPick pick;        /* of the pass's tokens, those that have a target */
+    /* On the device: those of the global batch, where a step trains on examples. */
+    const BatchCounts *counts;
+    TokenPick pick; /* of the pass's tokens, those that have a target */
     Hidden hidden;
     StepTotals *totals; /* on the device; summed over all ranks, they count each target once */
 } ObjectiveInput;
 
 typedef struct {
-    int fields; /* arrays that the loader gives for a micro-batch, each with an int32 a token */
-    int target_field; /* the one that is TARGET_MASKED where the head has nothing to do */
-    /* Points the model's inputs into them. `batch` has its sizes. */
-    void (*bind)(const int32_t *fields, MicroBatch *batch);
     /* What a step's summed loss is divided by in its backward passes. The true count is known only
      * after them, and the update makes up the difference. */
     double (*nominal_count)(StepSize size);
@@ -40,3 +39,5 @@ typedef struct {
 } Objective;
 
 extern const Objective next_token_objective;
+
+const Objective *objective_of(ObjectiveKind kind);

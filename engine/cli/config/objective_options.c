@@ -1,0 +1,23 @@
+#include "engine/cli/config/objective_options.h"
+
+#include "engine/cli/config/settings.h"
+
+static Status refuse(const Options *options, const char *flag, const char *reason) {
+    return fail(ERROR_INPUT, "%s cannot be used with --objective %s, %s", flag,
+                option_choice("objective", options->objective).text, reason);
+}
+
+static Status check_examples(const Options *options) {
+    if (!options->packing)
+        return refuse(options, "--packing off", "where a sample is always one example");
+    if (options->document_mask == false)
+        return refuse(options, "--document-mask off", "which keeps its examples apart");
+    if (options->seq_len_ramp_steps > 0)
+        return refuse(options, "--seq-len-ramp-steps", "whose examples have lengths of their own");
+    return OK;
+}
+
+Status objective_options_resolve(int64_t kind, Options *options) {
+    options->objective = kind == OBJECTIVE_NEXT_TOKEN ? AUTO : kind;
+    return objective_documents(objective_kind(options)) ? check_examples(options) : OK;
+}

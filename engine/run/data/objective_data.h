@@ -1,0 +1,29 @@
+/* Which objective a model and its data call for, and the data as that objective reads it. */
+#pragma once
+
+#include "checkpoint/source.h"
+#include "data/sampling/blend.h"
+#include "engine/run/data/preparing.h"
+#include "engine/train/objectives/kinds.h"
+
+typedef struct {
+    int64_t objective; /* an ObjectiveKind, or AUTO */
+} ObjectiveDataSettings;
+
+typedef struct {
+    const ObjectiveDataSettings *settings;
+    const PreparingSettings *preparing;
+    const ModelSource *model;
+    int64_t vocabulary;
+    Reading reading;
+    /* An ObjectiveKind; or AUTO, and then the first source that is opened decides it. */
+    int64_t kind;
+} ObjectiveData;
+
+/* What the flag or else the model decides, which is AUTO where that is left to the data. It refuses
+ * an objective that the model cannot be trained on. */
+Status objective_for_model(int64_t given, const ModelConfig *model, int64_t *kind);
+
+/* As blend_open(), with a source of examples for each path where the objective takes examples. */
+Status objective_data_open(ObjectiveData *data, const BlendSettings *settings, const Names *paths,
+                           Blend *blend);

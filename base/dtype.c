@@ -1,32 +1,10 @@
 #include "base/dtype.h"
 
 #include <assert.h>
-#include <math.h>
 
 const char *dtype_name(DType dtype) {
     static const char *const names[] = {"fp32", "bf16", "fp16", "fp64", "e4m3", "e5m2"};
     return names[dtype];
-}
-
-static float f16_to_float(uint16_t bits) {
-    int exponent = (bits >> 10) & 31, mantissa = bits & 1023;
-    float magnitude = exponent == 0    ? ldexpf((float)mantissa, -24)
-                      : exponent == 31 ? (mantissa ? NAN : INFINITY)
-                                       : ldexpf((float)(mantissa + 1024), exponent - 25);
-    return bits & 0x8000 ? -magnitude : magnitude;
-}
-
-/* Rounds to nearest, ties to even. A mantissa that rounds up to 2048 carries into the exponent. */
-static uint16_t f16_from_float(float value) {
-    int sign = signbit(value) ? 0x8000 : 0;
-    float magnitude = fabsf(value);
-    if (isnan(value))
-        return 0x7E00;
-    if (magnitude >= 65520.0f)
-        return (uint16_t)(sign | 0x7C00);
-    int exponent = magnitude < 0x1p-14f ? -14 : ilogbf(magnitude);
-    int mantissa = (int)lrintf(ldexpf(magnitude, 10 - exponent));
-    return (uint16_t)(sign | (((exponent + 14) << 10) + mantissa));
 }
 
 /* Runs of a fixed length, which compilers turn into vectors. */

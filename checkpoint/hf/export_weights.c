@@ -42,7 +42,7 @@ static Status fetch(Writer *writer, const Entry *entry, int part, const Region *
     TRY(check_cancelled(writer->request));
     TRY(writer->model->read(writer->model->context, 0, index, MASTER_SLOT, region, values));
     for (int64_t i = 0; entry->dtype == DTYPE_F16 && i < region->count; i++)
-        if (isfinite(values[i]) && fabsf(values[i]) >= 65520)
+        if (f16_overflows(values[i]))
             return fail(ERROR_INPUT, "%s has a value of %g, which fp16 cannot hold; export in bf16",
                         writer->model->table->tensors[index].name, values[i]);
     return OK;

@@ -22,7 +22,7 @@ void codec_free(Codec *codec) {
 static void split_planes(const void *values, int64_t count, DType dtype, unsigned char *planes) {
     const uint32_t *words = values;
     const uint16_t *halves = values;
-    if (dtype == DTYPE_BF16) {
+    if (dtype_is_16_bit(dtype)) {
 #pragma omp simd
         for (int64_t i = 0; i < count; i++) {
             planes[i] = (unsigned char)halves[i];
@@ -41,6 +41,11 @@ static void split_planes(const void *values, int64_t count, DType dtype, unsigne
 
 /* bf16 is the upper two planes of fp32. */
 static void join_planes(const unsigned char *planes, int64_t count, DType dtype, float *values) {
+    if (dtype == DTYPE_F16) {
+        for (int64_t i = 0; i < count; i++)
+            values[i] = f16_to_float((uint16_t)(planes[i] | planes[count + i] << 8));
+        return;
+    }
     const unsigned char *upper = dtype == DTYPE_BF16 ? planes : planes + 2 * count;
     uint32_t kept = dtype == DTYPE_BF16 ? 0xFFFF0000u : 0xFFFFFFFFu;
 #pragma omp simd

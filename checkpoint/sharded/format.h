@@ -32,13 +32,13 @@ enum { CHECKPOINT_VERSION = 2, FRAME_ELEMENTS = 1 << 20 };
 typedef struct {
     int64_t tensor; /* its place in the manifest's list */
     int64_t slot;   /* its place in the tensor's list; 0 is the master weights */
-    int64_t dtype;  /* 0 for fp32, 1 for bf16 */
+    int64_t dtype;  /* 0 for fp32, 1 for bf16, 2 for fp16 */
     Region region;
     int64_t offset, bytes; /* in the file */
     uint64_t checksum;     /* XXH3-64 of those bytes */
 } FrameRecord;
 
-_Static_assert(sizeof(FrameRecord) == 96 && DTYPE_F32 == 0 && DTYPE_BF16 == 1,
+_Static_assert(sizeof(FrameRecord) == 96 && DTYPE_F32 == 0 && DTYPE_BF16 == 1 && DTYPE_F16 == 2,
                "the format is fixed");
 
 /* What the manifest says of a shard file. */

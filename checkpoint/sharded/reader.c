@@ -65,8 +65,8 @@ static bool is_within(int64_t first, int64_t count, int64_t size) {
 
 static bool is_valid(const Checkpoint *checkpoint, const FrameRecord *record) {
     if (record->tensor < 0 || record->slot < 0 ||
-        record->slot >= checkpoint->slots[record->tensor].count ||
-        (record->dtype != DTYPE_F32 && record->dtype != DTYPE_BF16))
+        record->slot >= checkpoint->slots[record->tensor].count || record->dtype < DTYPE_F32 ||
+        record->dtype > DTYPE_F16)
         return false;
     const Tensor *tensor = &checkpoint->table.tensors[record->tensor];
     const Region *region = &record->region;

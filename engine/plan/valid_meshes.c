@@ -318,7 +318,7 @@ Status valid_meshes_check(const TrainerConfig *config) {
     free(meshes.items);
     if (meshes.count == 0)
         return refuse_mesh(*config);
-    if (config->dtype == DTYPE_F32 &&
+    if (config->dtype != DTYPE_BF16 &&
         (config->state_dtype == DTYPE_BF16 || config->gradient_dtype == DTYPE_BF16))
         return fail(ERROR_INPUT,
                     "--optimizer-state bf16 and --grad-dtype bf16 need --precision bf16");

@@ -163,7 +163,7 @@ static RunFacts facts_of(Run *run) {
         .pipelined = config->strategy.pipeline > 1,
         .parameters = param_groups_trained_elements(&config->param_groups, config->table),
         .device_bytes = run->fullest.device,
-        .peak_flops = run->trainer.config.dtype == DTYPE_BF16 ? hardware_peak_flops(info.name) : 0,
+        .peak_flops = dtype_is_16_bit(config->dtype) ? hardware_peak_flops(info.name) : 0,
         .planned = run->planned_rate};
 }
 

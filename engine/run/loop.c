@@ -38,6 +38,16 @@ static void announce_epochs(const Phase *phase, int64_t step) {
     }
 }
 
+static const char *remedy_for_skips(const Run *run) {
+    const TrainerConfig *config = &run->trainer.config;
+    if (run->progress->counts.overflowed && config->update.loss_scale != AUTO)
+        return "the gradients overflow fp16, so lower --loss-scale or leave it out";
+    return config->dtype == DTYPE_F16
+               ? "fp16's range may be too small for this model, so use --precision bf16, or roll "
+                 "back with --resume PATH and a lower --lr"
+               : "roll back with --resume PATH and a lower --lr";
+}
+
 static Status report_step(Loop *loop, int64_t step) {
     Run *run = loop->run;
     Trainer *trainer = &run->trainer;
@@ -66,7 +76,8 @@ static Status report_step(Loop *loop, int64_t step) {
     deadline_note_step(&run->deadline, report.seconds,
                        trainer_micro_batches(trainer, size.samples));
     run->progress->counts = report.state;
-    if (report.state.targets > 0) /* a step without any says nothing of the weights */
+    /* A step without a target says nothing of the weights, nor does the search for a scale. */
+    if (report.state.targets > 0 && !report.state.seeking_scale)
         run->progress->skipped_in_a_row =
             report.state.skip && !report.state.spike ? run->progress->skipped_in_a_row + 1 : 0;
     TRY(rank_stats_take(&trainer->timeline, &trainer->statistics, run->job->control, step,
@@ -88,9 +99,9 @@ static Status report_step(Loop *loop, int64_t step) {
     if (run->progress->skipped_in_a_row >= run->config->stop.max_skipped_steps)
         return fail(ERROR_DEVICE,
                     "%lld steps in a row were not finite, up to step %lld, and nothing has been "
-                    "saved since they began; "
-                    "roll back with --resume PATH and a lower --lr",
-                    (long long)run->progress->skipped_in_a_row, (long long)step);
+                    "saved since they began; %s",
+                    (long long)run->progress->skipped_in_a_row, (long long)step,
+                    remedy_for_skips(run));
     return OK;
 }
 
@@ -132,7 +143,7 @@ static Status save(Loop *loop, bool last) {
     TRY(collect(loop, step));
     TRY(saver_wait(saver));
     TRY(check_saves(loop));
-    if (saver->saved_step == step || (run->progress->skipped_in_a_row > 0 && !last))
+    if (saver->saved_step == step || (progress_doubts_weights(run->progress) && !last))
         return OK;
     return run_start_saving(run);
 }
@@ -317,6 +328,13 @@ static Status check_updated(const Loop *loop) {
     const Run *run = loop->run;
     if (!run_is_finished(run) || run->progress->counts.updates > 0)
         return OK;
+    if (run->progress->counts.overflowed)
+        return fail(
+            ERROR_DEVICE,
+            "no step updated the weights, so there is no trained model to export: the "
+            "gradients still overflowed fp16 at a loss scale of %g; give more --steps, or a "
+            "lower --loss-scale",
+            run->progress->counts.used_loss_scale);
     return fail(run->progress->skipped_in_a_row > 0 ? ERROR_DEVICE : ERROR_INPUT,
                 "no step updated the weights, so there is no trained model to export: all were "
                 "skipped, %s",

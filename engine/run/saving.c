@@ -84,7 +84,7 @@ Status run_start_saving(Run *run) {
         .carried = &run->carried,
         .permit = permit,
         .secure = secure_metrics,
-        .committed = progress->skipped_in_a_row > 0 ? after_last_resort : after_commit,
+        .committed = progress_doubts_weights(progress) ? after_last_resort : after_commit,
         .context = run};
     if (run->job->self->rank == 0) {
         flush_metrics(run);

@@ -96,6 +96,9 @@ void metrics_add(Metrics *metrics, const StepReport *report) {
     if (report->state.targets == 0)
         log_warning("step %lld was skipped: all its targets are masked, or cut off by its length",
                     (long long)report->step);
+    else if (report->state.overflowed)
+        log_info("step %lld was skipped: its gradients overflowed fp16 at a loss scale of %g",
+                 (long long)report->step, report->state.used_loss_scale);
     else if (report->state.skip)
         log_warning(
             "step %lld was skipped: its loss is %g and its gradient norm %g (%lld skipped so far)",

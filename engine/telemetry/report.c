@@ -45,6 +45,8 @@ static void add_training(Values *values, const StepReport *report) {
     add(values, (Value){"train", "skipped", VALUE_TRUTH, (double)report->state.skip, false});
     add_whole(values, "train", "skipped_steps", report->state.skipped_steps);
     add_whole(values, "train", "spikes", report->state.spikes);
+    if (report->state.used_loss_scale > 0)
+        add_real(values, "train", "loss_scale", report->state.used_loss_scale);
 }
 
 static void add_routing(Values *values, const RoutingReport *routing) {

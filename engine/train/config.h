@@ -5,11 +5,13 @@
 #include "engine/train/pipeline/actions.h"
 #include "engine/train/update.h"
 
-typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_FP8 } Precision;
+typedef enum { PRECISION_FP32, PRECISION_BF16, PRECISION_FP8, PRECISION_FP16 } Precision;
 
 /* Of the weights and the activations. FP8 is only for the operands of some matmuls. */
 static inline DType precision_dtype(Precision precision) {
-    return precision == PRECISION_FP32 ? DTYPE_F32 : DTYPE_BF16;
+    return precision == PRECISION_FP32   ? DTYPE_F32
+           : precision == PRECISION_FP16 ? DTYPE_F16
+                                         : DTYPE_BF16;
 }
 
 typedef enum { SAVE_ASYNC, SAVE_SYNC, SAVE_OFF } SaveMode;

@@ -26,7 +26,8 @@ static MicroBatch describe(const Trainer *trainer, const Step *step, int64_t mic
     return (MicroBatch){.mask_key = step_key(trainer, step, KEY_DROPOUT),
                         .first_sequence = rows_before + mesh_data_rank(&trainer->mesh),
                         .sequence_step = data_ranks,
-                        .routers = balance_account(&trainer->balance)};
+                        .routers = balance_account(&trainer->balance),
+                        .loss_scale = updater_loss_scale(&trainer->updater)};
 }
 
 /* It keeps the embedding's weights for a tied head and for the backward pass. */

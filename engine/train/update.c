@@ -61,11 +61,23 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
     }
 }
 
+/* A moving scale goes on from where a checkpoint has left it. */
+static LossScale first_loss_scale(double wanted, LossScale saved) {
+    if (wanted != AUTO)
+        return (LossScale){.value = (float)wanted};
+    return saved.value > 0 ? saved : (LossScale){.value = FIRST_LOSS_SCALE};
+}
+
+const float *updater_loss_scale(const Updater *updater) {
+    return updater->settings.loss_scale != 0 ? &updater->step_state->loss_scale.value : NULL;
+}
+
 Status updater_start(Updater *updater, const StepState *counts) {
     const State *state = updater->groups[0].state;
     Device *device = state->device;
     StepState *staged = (StepState *)state->settings.staging;
     *staged = *counts;
+    staged->loss_scale = first_loss_scale(updater->settings.loss_scale, counts->loss_scale);
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, updater->step_state, staged, sizeof *staged});
     device->backend->zero(device, STREAM_COMPUTE, updater->totals, sizeof(StepTotals));
@@ -93,13 +105,15 @@ void updater_clip(const Updater *updater, double nominal_count, int named_sums) 
         add_squares(updater->groups[i].state, updater->totals);
     if (world)
         collective_all_reduce(world, DTYPE_F64, step_totals_values(named_sums), updater->totals);
-    device->backend->step_decide(device, &(StepDecide){.totals = updater->totals,
-                                                       .state = updater->step_state,
-                                                       .nominal_targets = nominal_count,
-                                                       .clip = settings->clip,
-                                                       .beta1 = settings->optimizer.beta1,
-                                                       .beta2 = settings->optimizer.beta2,
-                                                       .spike_factor = settings->spike_factor});
+    device->backend->step_decide(device,
+                                 &(StepDecide){.totals = updater->totals,
+                                               .state = updater->step_state,
+                                               .nominal_targets = nominal_count,
+                                               .clip = settings->clip,
+                                               .beta1 = settings->optimizer.beta1,
+                                               .beta2 = settings->optimizer.beta2,
+                                               .spike_factor = settings->spike_factor,
+                                               .moves_loss_scale = settings->loss_scale == AUTO});
 }
 
 /* One sweep over a group's state. */
@@ -125,16 +139,18 @@ static void update_range(const GroupUpdate *update, const OffloadBuffer *buffer,
             continue;
         Piece piece = piece_slice(whole, from - whole->offset, to - from);
         const ParamOptions *options = &updater->options[piece.tensor];
-        OptimizerInput input = {.state = state,
-                                .piece = piece,
-                                .weights = state->has_master ? (Bf16 *)state->weights + from : NULL,
-                                .gradient = gradient_at(state, from),
-                                .step = updater->step_state,
-                                .settings = updater->settings.optimizer,
-                                .lr = update->lr * options->lr_factor,
-                                .weight_decay = options->weight_decay,
-                                .rounding = piece_rounding(layout, &piece, update->key),
-                                .workspace = update->group->workspace};
+        OptimizerInput input = {
+            .state = state,
+            .piece = piece,
+            .weights =
+                state->has_master ? dtype_at(state->settings.dtype, state->weights, from) : NULL,
+            .gradient = gradient_at(state, from),
+            .step = updater->step_state,
+            .settings = updater->settings.optimizer,
+            .lr = update->lr * options->lr_factor,
+            .weight_decay = options->weight_decay,
+            .rounding = piece_rounding(layout, &piece, update->key),
+            .workspace = update->group->workspace};
         for (int slot = 0; slot < state->slot_count; slot++) {
             DType dtype = state->slots[slot].dtype;
             input.slots[slot] = is_offloaded(state, slot)

@@ -13,6 +13,7 @@
 typedef struct {
     OptimizerSettings optimizer;
     double clip, spike_factor; /* as StepDecide has them */
+    double loss_scale;         /* a fixed one, AUTO for one that moves, or 0 for none */
 } UpdateSettings;
 
 typedef struct {
@@ -41,7 +42,10 @@ typedef struct {
 void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
                      const ShardedModel *model, const Statistics *statistics, Arena *arena);
 
-/* Takes the counts and the typical norm, which a checkpoint carries. */
+/* On the device, as a backward pass takes it; NULL in a run that does not scale its loss. */
+const float *updater_loss_scale(const Updater *updater);
+
+/* Takes the counts, the typical norm and the loss scale, which a checkpoint carries. */
 Status updater_start(Updater *updater, const StepState *counts);
 
 /* Call it once STREAM_COMPUTE sees the step's gradients, which were divided by `nominal_count`.

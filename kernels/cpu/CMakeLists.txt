@@ -26,7 +26,8 @@ target_sources(tessera_kernels PRIVATE attention_check.c backend.c fp8_matmul.c 
   $<TARGET_OBJECTS:tessera_vector_baseline>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-  tessera_vector_kernels(tessera_vector_avx2 avx2 8 -mavx2 -mfma)
+  # Every processor with AVX2 has F16C, which is older.
+  tessera_vector_kernels(tessera_vector_avx2 avx2 8 -mavx2 -mfma -mf16c)
   tessera_vector_kernels(tessera_vector_avx512 avx512 16 ${avx512})
   tessera_vector_kernels(tessera_vector_paired paired 16 ${avx512} -mavx512bf16)
   tessera_vector_kernels(tessera_vector_amx amx 16 ${avx512} -mavx512bf16)

@@ -5,7 +5,7 @@
 static float element_of(DType dtype, const void *data, int64_t i) {
     if (dtype_is_fp8(dtype))
         return fp8_to_float(dtype, ((const Fp8 *)data)[i]);
-    return dtype == DTYPE_F32 ? ((const float *)data)[i] : bf16_to_float(((const Bf16 *)data)[i]);
+    return dtype_get(dtype, data, i);
 }
 
 static float operand_at(const MatmulOperand *operand, int64_t row, int64_t column) {

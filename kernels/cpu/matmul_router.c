@@ -44,10 +44,10 @@ void matmul_router_prepare(MatmulRouter *router, const Workload *workload, void 
     router->scratch = scratch;
 }
 
-/* With AVX2 our kernels are the faster in fp32 too. */
+/* With AVX2 our kernels are the faster in fp32 too. oneDNN 2 has no fp16 on a CPU. */
 static bool onednn_takes(const MatmulRouter *router, DType dtype) {
     return dtype == DTYPE_F32 ? router->instructions->vectors != CPU_ISA_AVX2
-                              : router->onednn_takes_bf16;
+                              : dtype == DTYPE_BF16 && router->onednn_takes_bf16;
 }
 
 static bool has_gaps(const Matmul *op) {

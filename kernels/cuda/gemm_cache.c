@@ -72,6 +72,7 @@ static Status make_layout(cublasLtMatrixLayout_t *layout, DType dtype, int64_t r
                           int64_t columns, bool transposed, int64_t stride) {
     static const cudaDataType types[] = {[DTYPE_F32] = CUDA_R_32F,
                                          [DTYPE_BF16] = CUDA_R_16BF,
+                                         [DTYPE_F16] = CUDA_R_16F,
                                          [DTYPE_E4M3] = CUDA_R_8F_E4M3,
                                          [DTYPE_E5M2] = CUDA_R_8F_E5M2};
     TRY_BLAS(cublasLtMatrixLayoutCreate, layout, types[dtype],

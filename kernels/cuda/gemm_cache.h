@@ -2,7 +2,7 @@
  *
  * A plan is made for each combination of shape, types and alignment when it first occurs, and takes
  * one of the algorithms that cuBLASLt suggests. Sums are fp32 throughout: no TF32, and no partial
- * sums in bf16. Only an FP8 matmul with `fast_accumulation` may keep fewer bits.
+ * sums in 16 bits. Only an FP8 matmul with `fast_accumulation` may keep fewer bits.
  */
 #pragma once
 

@@ -105,8 +105,8 @@ Status fused_check_alignment(const AttentionShape *piece) {
 
 Status fused_attention_check(const AttentionShape *shape) {
     AttentionSplit split;
-    if (shape->dtype != DTYPE_BF16)
-        return fail(ERROR_INPUT, "cuDNN's attention needs bf16");
+    if (!dtype_is_16_bit(shape->dtype))
+        return fail(ERROR_INPUT, "cuDNN's attention needs bf16 or fp16");
     if (shape->mask != ATTENTION_CAUSAL && shape->has_documents && !shape->most_documents)
         return fail(ERROR_INPUT, "cuDNN's bidirectional attention needs a bound on the documents");
     if (shape->head_size % 8 != 0 || shape->value_size % 8 != 0)

@@ -99,11 +99,6 @@ typedef struct {
     float log_alpha, slope; /* the derivatives of log α by a_log, and by a or dt_bias */
 } DeltaGates;
 
-HOST_DEVICE float delta_element(DType dtype, const void *array, int64_t index) {
-    return dtype == DTYPE_F32 ? ((const float *)array)[index]
-                              : bf16_to_float(((const Bf16 *)array)[index]);
-}
-
 /* A position past the sequence's end leaves the state as it is. */
 HOST_DEVICE DeltaGates delta_gates(const DeltaRule *op, int64_t sequence, int64_t position,
                                    int64_t head) {
@@ -113,13 +108,13 @@ HOST_DEVICE DeltaGates delta_gates(const DeltaRule *op, int64_t sequence, int64_
         return gates;
     const int64_t token = sequence * op->shape.seq_len + position;
     const int64_t at = token * op->gate_stride + head;
-    const float x = delta_element(dtype, op->a, at) + delta_element(dtype, op->dt_bias, head);
-    const float rate = expf(delta_element(dtype, op->a_log, head)), small = expf(-fabsf(x));
+    const float x = dtype_get(dtype, op->a, at) + dtype_get(dtype, op->dt_bias, head);
+    const float rate = expf(dtype_get(dtype, op->a_log, head)), small = expf(-fabsf(x));
     const bool starts = !op->state && position == document_start(&op->documents, token);
     gates.log_alpha = -rate * ((x > 0 ? x : 0) + log1pf(small));
     gates.slope = -rate * (x > 0 ? 1 : small) / (1 + small);
     gates.alpha = starts ? 0 : expf(gates.log_alpha);
-    gates.beta = 1 / (1 + expf(-delta_element(dtype, op->b, at)));
+    gates.beta = 1 / (1 + expf(-dtype_get(dtype, op->b, at)));
     return gates;
 }
 

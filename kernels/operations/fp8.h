@@ -1,6 +1,6 @@
 /* The operations that make a matmul's FP8 operands, with current scaling: a tensor is scaled by its
  * own largest magnitude (amax), which stays on the device. operations.h has the conventions, and
- * says how an amax is raised. The matmuls need a Workload with `fp8`. */
+ * says how an amax is raised. They take no F16. The matmuls need a Workload with `fp8`. */
 #pragma once
 
 #include "base/fp8.h"

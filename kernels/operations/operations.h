@@ -1,11 +1,11 @@
 /* The arguments and the meaning of every operation that a device offers.
  *
  * Matrices are row-major and dense unless a stride, in elements, is given. A `void *` holds the
- * struct's `dtype`, F32 or BF16, unless its comment names another; arithmetic is fp32 and a stored
- * value is rounded once, to nearest. All pointers are device memory, aligned to their element and
- * no more: back ends are fastest on 16-byte aligned rows and right on any. Any size from 1 up is
- * valid, past 2^31 elements too. Outputs do not overlap inputs unless that is said. The same
- * arguments give the same bits, except in cuDNN's attention when not deterministic.
+ * struct's `dtype`, F32, BF16 or F16, unless its comment names another; arithmetic is fp32 and a
+ * stored value is rounded once, to nearest. All pointers are device memory, aligned to their
+ * element and no more: back ends are fastest on 16-byte aligned rows and right on any. Any size
+ * from 1 up is valid, past 2^31 elements too. Outputs do not overlap inputs unless that is said.
+ * The same arguments give the same bits, except in cuDNN's attention when not deterministic.
  *
  * An `amax`, unless it is NULL, is raised to the largest magnitude of an output as it is stored,
  * where NaN is the largest of all. The caller zeroes it first. fp8.h says what it is for.
@@ -16,6 +16,7 @@
 
 #include "base/dtype.h"
 #include "base/nf4.h"
+#include "kernels/operations/loss_scale.h"
 #include "kernels/operations/mask.h"
 
 /* The documents that tile each sequence of a batch. A token's own takes the positions from its
@@ -47,7 +48,7 @@ typedef struct {
 /* A matrix whose values are its stored elements times *scale. */
 typedef struct {
     const void *data;
-    DType dtype; /* F32 or BF16; or E4M3 or E5M2, if the other operand is one of these too */
+    DType dtype; /* E4M3 or E5M2 only if the other operand is one of these too */
     int64_t stride;
     bool transposed;
     const float *scale; /* on the device, so that a kernel can have just written it; NULL for 1 */
@@ -61,7 +62,7 @@ typedef struct {
     MatmulOperand a; /* [m, k], or [k, m] if transposed */
     MatmulOperand b; /* [k, n], or [n, k] if transposed */
     void *c;         /* [m, n] */
-    DType c_dtype;   /* F32 or BF16 */
+    DType c_dtype;   /* F32, BF16 or F16 */
     int64_t c_stride;
     bool accumulate;
     bool fast_accumulation; /* a GPU may keep FP8's partial sums in fewer bits than fp32 has */
@@ -531,10 +532,11 @@ typedef struct {
     float soft_cap;
     /* Two counts on the device, or NULL. The scale is multiplied by the first over the second. */
     const double *ratio;
+    const float *loss_scale; /* multiplies `scale`; see loss_scale.h */
 } CrossEntropy;
 
 HOST_DEVICE float cross_entropy_row_scale(const CrossEntropy *op, int64_t token) {
-    float scale = op->scale;
+    float scale = op->scale * loss_scale_of(op->loss_scale);
     if (op->ratio && op->ratio[1] > 0)
         scale *= (float)(op->ratio[0] / op->ratio[1]);
     return op->weights ? scale * op->weights[token] : scale;
@@ -620,6 +622,10 @@ typedef struct {
     int64_t averaged;    /* finite steps that have gone into typical_norm */
     double typical_norm; /* a running mean of gradient_norm, with spikes cut to their limit */
     StepTotals totals;   /* of this step */
+    LossScale loss_scale;
+    float used_loss_scale; /* by this step; 0 in a run that does not scale */
+    bool overflowed;       /* its scaled gradients were not finite, although its loss was */
+    bool seeking_scale;    /* and that was in the search for the run's first scale */
 } StepState;
 
 /* Turns the totals into the state as step_state_advance() says, and zeroes the totals. */
@@ -630,6 +636,7 @@ typedef struct {
     double clip;            /* 0 for none */
     double beta1, beta2;
     double spike_factor; /* a norm over this times the typical one is a spike; 0 for never */
+    bool moves_loss_scale;
 } StepDecide;
 
 /* Where an array's elements lie in their logical tensor, which keys stochastic rounding so that the
@@ -655,17 +662,18 @@ HOST_DEVICE uint64_t rounding_bits(const Rounding *rounding, int64_t i) {
  * state, the master, `first` and `second` are rounded by bf16_from_float_with_noise() with bits
  * 0–15, 16–31 and 32–47 of rounding_bits(), after the update has used their fp32 values. */
 typedef struct {
-    DType state_dtype, gradient_dtype;
+    DType state_dtype, gradient_dtype; /* F32 or BF16 */
+    DType weight_dtype;                /* BF16 or F16 */
     int64_t count;
     void *master, *first, *second; /* [count] of state_dtype: the weight and its two moments */
-    Bf16 *weight;                  /* [count]; NULL with BF16 state */
+    void *weight;                  /* [count] of weight_dtype; NULL with BF16 state */
     const void *gradient;          /* [count] of gradient_dtype */
     const StepState *state;
     double lr, beta1, beta2, epsilon, weight_decay;
     Rounding rounding;
 } AdamW;
 
-/* sum += x. A BF16 sum is rounded with bits 0–15 of rounding_bits(). */
+/* sum += x, in F32 or BF16. A BF16 sum is rounded with bits 0–15 of rounding_bits(). */
 typedef struct {
     DType dtype;
     int64_t count;

@@ -72,8 +72,15 @@ typedef struct {
     float *weights;              /* [tokens, chosen] */
     const float *d_weights;
     const double *d_balance; /* the gradient of each sequence's balance term, if there are counts */
+    const float *loss_scale; /* multiplies that; see loss_scale.h */
     void *d_logits;          /* [tokens, experts] */
 } Route;
+
+/* The balance term's gradient by a score is this times the count of the score's expert. */
+HOST_DEVICE float route_balance_gradient(const Route *op, int64_t sequence) {
+    return (float)(*op->d_balance * loss_scale_of(op->loss_scale) *
+                   routing_balance_factor(&op->routing, sequence));
+}
 
 /* Larger for what ranks first. No two are equal, whatever the values, so choices are always
  * distinct experts. */

@@ -4,7 +4,7 @@
 #include "kernels/operations/operations.h"
 
 /* sum = or += the parts, which are added first, in order and in fp32. The result is rounded to
- * nearest, so with one part this converts between F32 and BF16. */
+ * nearest, so with one part this converts between types. */
 typedef struct {
     DType dtype, sum_dtype;
     int64_t parts, count;

@@ -40,8 +40,7 @@ void pass_copy_own_rows(const Pass *pass, void *to, const void *from) {
 }
 
 float pass_rounded(const Pass *pass, double factor) {
-    return pass->dtype == DTYPE_BF16 ? bf16_to_float(bf16_from_float((float)factor))
-                                     : (float)factor;
+    return dtype_round(pass->dtype, (float)factor);
 }
 
 void pass_scale(const Pass *pass, Scale op) {

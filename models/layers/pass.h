@@ -63,6 +63,8 @@ typedef struct {
     EncoderInputs encoder;
     BatchExamples examples;
     RouterAccount routers; /* NULLs, except in training a model with experts */
+    /* On the device, for all that starts a gradient from the loss; NULL without fp16. */
+    const float *loss_scale;
     /* Of dropout: the step's key, and where the rows lie in the global batch. */
     uint64_t mask_key;
     int64_t first_sequence, sequence_step;

@@ -189,6 +189,7 @@ static CrossEntropy chunk_forward(const Head *head, const HeadParams *params, co
                        .scale = targets->scale * head->factor,
                        .soft_cap = head->soft_cap,
                        .z_loss = targets->z_loss,
+                       .loss_scale = pass->batch.loss_scale,
                        .logits = head->chunk_logits,
                        .targets = targets->ids + first,
                        .weights = targets->weights ? targets->weights + first : NULL,

@@ -242,7 +242,11 @@ static void destroy(Collective *collective) {
 }
 
 static ncclDataType_t type_of(DType dtype) {
-    return dtype == DTYPE_F64 ? ncclFloat64 : dtype == DTYPE_F32 ? ncclFloat32 : ncclBfloat16;
+    static const ncclDataType_t types[] = {[DTYPE_F32] = ncclFloat32,
+                                           [DTYPE_BF16] = ncclBfloat16,
+                                           [DTYPE_F16] = ncclFloat16,
+                                           [DTYPE_F64] = ncclFloat64};
+    return types[dtype];
 }
 
 /* Even a non-blocking communicator's calls enter CUDA's driver, where they may block. They are

@@ -99,6 +99,15 @@ static void write_slot(const State *state, StateSlot slot, const Piece *piece, i
         state->device->backend->copy(state->device, STREAM_COMPUTE, &copy);
 }
 
+static Status check_fp16_range(const State *state, const Piece *piece, const float *values) {
+    for (int64_t i = 0; i < piece->region.count; i++)
+        if (f16_overflows(values[i]))
+            return fail(ERROR_INPUT,
+                        "%s has a value of %g, which fp16 cannot hold; use --precision bf16",
+                        state->layout->table->tensors[piece->tensor].name, values[i]);
+    return OK;
+}
+
 static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource source,
                           void *context) {
 #pragma omp parallel for num_threads(state->settings.threads)
@@ -109,12 +118,14 @@ static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource so
         failure_keep(&chunk->failure, source(context, thread, chunk->piece.tensor, slot->name,
                                              &chunk->piece.region, values));
         DType narrowest = chunk->slot == STATE_MASTER ? state->settings.dtype : slot->dtype;
+        if (chunk->failure.status == OK && narrowest == DTYPE_F16)
+            failure_keep(&chunk->failure, check_fp16_range(state, &chunk->piece, values));
         if (chunk->failure.status != OK)
             continue;
         if (state_is_nf4(state))
             quantize_chunk(state, thread, chunk->piece.region.count);
-        else if (narrowest == DTYPE_BF16)
-            dtype_from_floats(DTYPE_BF16, staging_of(state, thread, DTYPE_BF16), values,
+        else if (narrowest != DTYPE_F32)
+            dtype_from_floats(narrowest, staging_of(state, thread, narrowest), values,
                               chunk->piece.region.count);
     }
     for (int thread = 0; thread < count; thread++)

@@ -75,7 +75,7 @@ static double factor_of(const Operands *o, const Offsets *at, int64_t position) 
 }
 
 static double storage_roundoff(const Operands *o) {
-    return o->shape.dtype == DTYPE_BF16 ? BF16_ROUNDOFF : F32_ROUNDOFF;
+    return fmax(early_rounding(o->shape.dtype, 1), F32_ROUNDOFF);
 }
 
 void expect_attention_forward(const Operands *o, int64_t row, int64_t head, int64_t t,

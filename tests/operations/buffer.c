@@ -30,7 +30,7 @@ double round_to(DType dtype, double value) {
         return value;
     if (dtype_is_fp8(dtype))
         return fp8_to_float(dtype, fp8_from_float(dtype, (float)value));
-    return dtype == DTYPE_F32 ? (float)value : bf16_to_float(bf16_from_float((float)value));
+    return dtype_round(dtype, (float)value);
 }
 
 static double element(DType dtype, const void *array, int64_t i) {
@@ -38,7 +38,7 @@ static double element(DType dtype, const void *array, int64_t i) {
         return ((const double *)array)[i];
     if (dtype_is_fp8(dtype))
         return fp8_to_float(dtype, ((const Fp8 *)array)[i]);
-    return dtype == DTYPE_F32 ? ((const float *)array)[i] : bf16_to_float(((const Bf16 *)array)[i]);
+    return dtype_get(dtype, array, i);
 }
 
 static int64_t host_bytes(const Buffer *buffer) {
@@ -80,12 +80,10 @@ void buffer_set(Buffer *buffer, int64_t i, double value) {
     assert(0 <= i && i < buffer->count);
     if (buffer->dtype == DTYPE_F64)
         ((double *)buffer->host)[i] = value;
-    else if (buffer->dtype == DTYPE_F32)
-        ((float *)buffer->host)[i] = (float)value;
     else if (dtype_is_fp8(buffer->dtype))
         ((Fp8 *)buffer->host)[i] = fp8_from_float(buffer->dtype, (float)value);
     else
-        ((Bf16 *)buffer->host)[i] = bf16_from_float((float)value);
+        dtype_set(buffer->dtype, buffer->host, i, (float)value);
     buffer->values[i] = element(buffer->dtype, buffer->host, i);
 }
 

@@ -84,11 +84,13 @@ static bool takes_case(int index) {
     return index == 0 || sample_takes(harness.test, harness.sampled_cases++, harness.one_in);
 }
 
-void check_cases(Check check, const void *cases, size_t size, int count, Placements placements) {
+void check_cases(Check check, const void *cases, size_t size, int count, Placements placements,
+                 DType last) {
     for (int index = 0; index < count; index++) {
         const void *parameters = (const char *)cases + (size_t)index * size;
-        for (DType dtype = harness.mode == MODE_HUGE ? DTYPE_BF16 : DTYPE_F32; dtype <= DTYPE_BF16;
-             dtype++) {
+        const bool is_huge = harness.mode == MODE_HUGE;
+        const DType end = is_huge || index % 1 != 0 ? DTYPE_BF16 : last;
+        for (DType dtype = is_huge ? DTYPE_BF16 : DTYPE_F32; dtype <= end; dtype++) {
             if (!takes_case(index))
                 continue;
             int made = check_variant(check, parameters, index, dtype, 0);

@@ -3,7 +3,7 @@
  * A case makes buffers, says what it expects of each element that the operation should write, and
  * calls run(). Every other byte, inputs, gaps between rows and guards included, must stay as it
  * was. An expectation is an exact value and a slack for fp32 arithmetic; the stored result must be
- * the rounding of some value within that slack, so bf16 gets no tolerance of its own.
+ * the rounding of some value within that slack, so 16 bits get no tolerance of their own.
  */
 #pragma once
 
@@ -62,13 +62,18 @@ typedef enum {
 
 typedef void (*Check)(const void *parameters, DType dtype);
 
-/* Calls `check` for each entry of the array `cases`, in each placement, in fp32 and bf16; huge
- * cases run in bf16 only. The buffers that it made are freed after each call.
+/* Calls `check` for each entry of the array `cases`, in each placement, in fp32 and bf16. fp16
+ * shares its kernels' source with bf16, so it takes every third entry. Huge cases run in bf16 only.
+ * The buffers that it made are freed after each call.
  *
  * Where the harness takes a sample, the first entry is the core, which runs in every variant. */
 #define CHECK_CASES(check, cases, placements)                                                      \
-    check_cases((check), (cases), sizeof((cases)[0]), COUNT_OF(cases), (placements))
-void check_cases(Check check, const void *cases, size_t size, int count, Placements placements);
+    check_cases((check), (cases), sizeof((cases)[0]), COUNT_OF(cases), (placements), DTYPE_F16)
+/* For an operation that has no fp16. */
+#define CHECK_CASES_WITHOUT_F16(check, cases, placements)                                          \
+    check_cases((check), (cases), sizeof((cases)[0]), COUNT_OF(cases), (placements), DTYPE_BF16)
+void check_cases(Check check, const void *cases, size_t size, int count, Placements placements,
+                 DType last);
 
 /* How often `elements` must be repeated to make a huge tensor; 1 in the other modes. */
 int64_t huge_repeats(int64_t elements);
@@ -144,6 +149,15 @@ double case_random(void);
 /* The largest relative error of one rounding to nearest. */
 #define F32_ROUNDOFF 0x1p-24
 #define BF16_ROUNDOFF 0x1p-8
+#define F16_ROUNDOFF 0x1p-11
+
+/* The largest error of storing a value on the way to a result, which in fp32 counts as none. fp16's
+ * subnormal numbers are as far apart as its least normal ones. */
+static inline double early_rounding(DType dtype, double value) {
+    return dtype == DTYPE_BF16  ? BF16_ROUNDOFF * fabs(value)
+           : dtype == DTYPE_F16 ? F16_ROUNDOFF * fmax(fabs(value), 0x1p-14)
+                                : 0;
+}
 
 /* Of an fp32 sum, in any order, of `terms` products whose absolute values add up to `magnitude`.
  * Independent rounding errors grow with the square root of their number. */

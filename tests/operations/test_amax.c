@@ -33,7 +33,7 @@ static void amax_rises_to_the_largest_magnitude(void **state) {
     static const Case cases[] = {
         {7, 4099, 5, 0, -3},      {1, 1, 0, 0, 0},           {9, 13, 0, 0.25, 0}, {9, 13, 3, 2, 0},
         {3, 64, 0, 0, -INFINITY}, {3, 64, 0, INFINITY, NAN}, {3, 5, 0, NAN, 0}};
-    CHECK_CASES(check_amax, cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_amax, cases, PLACE_BOTH);
 }
 
 /* The operations' own tests check their outputs. */
@@ -142,22 +142,22 @@ static void kernels_give_the_amax_of_what_they_store(void **state) {
     (void)state;
     static const Case cases[] = {{37, 83, 0, 0, 0},  {1, 3, 0, 0, 0},         {2, 8203, 0, 0, 90},
                                  {3, 16, 0, 1e6, 0}, {3, 16, 0, 0, INFINITY}, {3, 16, 0, 0, NAN}};
-    CHECK_CASES(check_activations, cases, PLACE_ALIGNED);
-    CHECK_CASES(check_norms, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_activations, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_norms, cases, PLACE_ALIGNED);
 }
 
 static void amax_is_right_at_model_sizes(void **state) {
     (void)state;
     static const Case cases[] = {{509, 1536, 512, 0, -7}};
-    CHECK_CASES(check_amax, cases, PLACE_ALIGNED);
-    CHECK_CASES(check_activations, cases, PLACE_ALIGNED);
-    CHECK_CASES(check_norms, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_amax, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_activations, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_norms, cases, PLACE_ALIGNED);
 }
 
 static void amax_is_right_on_huge_tensors(void **state) {
     (void)state;
     static const Case cases[] = {{13, 1536, 0, 0, 5}, {13, 1536, 8, 0, 5}};
-    CHECK_CASES(check_amax, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_amax, cases, PLACE_ALIGNED);
 }
 
 const Test amax_tests[] = {TEST(MODE_SMALL, amax_rises_to_the_largest_magnitude),

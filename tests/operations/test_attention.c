@@ -586,7 +586,7 @@ static void self_check_passes(void **state) {
 
 static void self_check_passes_with_every_kind_of_matmul(void **state) {
     (void)state;
-    for (DType dtype = DTYPE_F32; dtype <= DTYPE_BF16; dtype++) {
+    for (DType dtype = DTYPE_F32; dtype <= DTYPE_F16; dtype++) {
         require(harness_prepare(&(Workload){.dtype = dtype,
                                             .norm_width = 8,
                                             .has_groups = true,

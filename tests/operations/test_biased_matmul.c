@@ -22,9 +22,8 @@ static void check_typed(const Case *size, DType operands, DType dtype) {
             double term = a->values[i / n * k + j] * b->values[i % n * k + j] * scale->values[0];
             sum += term, magnitude += fabs(term);
         }
-        double early_rounding = dtype == DTYPE_BF16 ? BF16_ROUNDOFF * fabs(sum) : 0;
         expect(c, i, sum + bias->values[i % n],
-               sum_slack(k + 1, magnitude) + early_rounding +
+               sum_slack(k + 1, magnitude) + early_rounding(dtype, sum) +
                    (dtype_is_fp8(operands) ? fp8_sum_slack(magnitude) : 0));
     }
     const Matmul op = {m,
@@ -58,7 +57,7 @@ static void biased_matmul_adds_the_bias_to_every_row(void **state) {
     static const Case fp8_cases[] = {{7, 32, 16, 0.3f}, {7, 13, 16, 0.3f}};
     if (harness.has_fp8) {
         harness_prepare_fp8();
-        CHECK_CASES(check_fp8, fp8_cases, PLACE_EACH);
+        CHECK_CASES_WITHOUT_F16(check_fp8, fp8_cases, PLACE_EACH);
     }
 }
 

@@ -82,7 +82,7 @@ static void check_convolution(const void *parameters, DType dtype) {
         /* The sum's gradient is rounded into d_out. */
         const double error =
             (sum_slack(taps, magnitude) + 2 * exp_error(sum)) * fabs(d_out->values[i]) +
-            (dtype == DTYPE_BF16 ? BF16_ROUNDOFF * fabs(d_sum) : 0);
+            early_rounding(dtype, d_sum);
         for (int64_t back = 0; back < reach && !size->carries; back++) {
             const int64_t w = (c + 1) * taps - 1 - back, row = i - back * channels;
             const double input = x->values[(t - back) * stride + c];
@@ -233,14 +233,15 @@ static void follow_tokens(Rule *r) {
     }
 }
 
-/* A result has been through a few matmuls, each with sums a chunk or a head deep, and in bf16 with
- * rounded operands. So its error goes by the largest result of its kind, not by itself. */
+/* A result has been through a few matmuls, each with sums a chunk or a head deep, and in 16 bits
+ * with rounded operands. So its error goes by the largest result of its kind, not by itself. */
 static double slack_among(DType dtype, const double *exact, int64_t rows, int64_t columns,
                           int64_t stride) {
     double largest = 1e-6; /* decays far below this may count as 0 */
     for (int64_t i = 0; i < rows * columns; i++)
         largest = fmax(largest, fabs(exact[i / columns * stride + i % columns]));
-    return dtype == DTYPE_BF16 ? 4 * BF16_ROUNDOFF * largest : 2 * sum_slack(DELTA_CHUNK, largest);
+    return dtype != DTYPE_F32 ? 4 * early_rounding(dtype, largest)
+                              : 2 * sum_slack(DELTA_CHUNK, largest);
 }
 
 /* Of the buffer's columns from `first` to below `end`, where `exact` has rows of `width`. */

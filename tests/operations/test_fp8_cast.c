@@ -90,12 +90,12 @@ static const Case awkward_cases[] = {{133, 150, 3, BOTH, 3},
 
 static void fp8_cast_scales_pads_and_transposes(void **state) {
     (void)state;
-    CHECK_CASES(check_cast, awkward_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_cast, awkward_cases, PLACE_BOTH);
 }
 
 static void fp8_cast_only_pads_and_transposes_codes(void **state) {
     (void)state;
-    CHECK_CASES(check_codes, awkward_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_codes, awkward_cases, PLACE_BOTH);
 }
 
 static void fp8_cast_rounds_every_bf16_as_the_host_does(void **state) {
@@ -154,7 +154,7 @@ static void fp8_cast_passes_what_is_not_finite_on_to_the_matmul(void **state) {
     (void)state;
     static const double cases[] = {INFINITY, -INFINITY, NAN};
     harness_prepare_fp8();
-    CHECK_CASES(check_overflow, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_overflow, cases, PLACE_ALIGNED);
 }
 
 enum { PARTS = 3, SLOTS = 5, OWN_PART = 1 };
@@ -218,16 +218,16 @@ static void fp8_pieces_share_their_tensors_scale_over_ranks(void **state) {
         {7, {37, 0, 20011, 16, 3, 64, 5}},
         {1, {1}},
         {FP8_MAX_PIECES, {32, 32, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 15, 17}}};
-    CHECK_CASES(check_pieces, cases, PLACE_EACH);
+    CHECK_CASES_WITHOUT_F16(check_pieces, cases, PLACE_EACH);
 }
 
 static void fp8_cast_is_right_at_model_sizes(void **state) {
     (void)state;
     static const Case cases[] = {{509, 1536, 0, BOTH, 20}};
     static const Pieces pieces[] = {{3, {1536 * 512, 1536 * 64 + 3, 1536 * 64}}};
-    CHECK_CASES(check_cast, cases, PLACE_ALIGNED);
-    CHECK_CASES(check_codes, cases, PLACE_ALIGNED);
-    CHECK_CASES(check_pieces, pieces, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_cast, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_codes, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_pieces, pieces, PLACE_ALIGNED);
 }
 
 /* Each row has one value, so that the transposed copy repeats too. */

@@ -18,10 +18,6 @@ static Dot dot_of(const Matmul *op, const double *a, const double *b, int64_t ro
     return dot;
 }
 
-static double early_rounding(DType dtype, double value) {
-    return dtype == DTYPE_BF16 ? BF16_ROUNDOFF * fabs(value) : 0;
-}
-
 typedef struct {
     int64_t m, n, k;
     bool biased;

@@ -29,7 +29,7 @@ static void expect_dot(Buffer *c, int64_t at, Dot dot, double old, bool may_roun
         double term = dot.a[i * dot.a_step] * dot.b[i * dot.b_step];
         sum += term, magnitude += fabs(term);
     }
-    double early = may_round_early && c->dtype == DTYPE_BF16 ? BF16_ROUNDOFF * fabs(sum) : 0;
+    double early = may_round_early ? early_rounding(c->dtype, sum) : 0;
     expect(c, at, old + sum, sum_slack(dot.terms + 1, magnitude) + early);
 }
 

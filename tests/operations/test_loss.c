@@ -17,8 +17,9 @@ typedef struct {
     const Case *size;
     int64_t vocabulary, repeats;
     Buffer *targets, *losses, *hits, *statistics, *logits[MAX_PARTS];
-    Buffer *weights; /* or NULL */
-    Buffer *ratio;   /* likewise */
+    Buffer *weights;    /* or NULL */
+    Buffer *ratio;      /* likewise */
+    Buffer *loss_scale; /* in fp16, or else NULL */
     float soft_cap;
     double *whole; /* [tokens, vocabulary]: the logits before the operation */
 } Operands;
@@ -51,6 +52,7 @@ static Operands make_operands(const Case *size, DType dtype) {
         const int32_t choices[] = {0, (int32_t)o.vocabulary - 1, TARGET_MASKED, any, any};
         ((int32_t *)o.targets->host)[t] = choices[t % COUNT_OF(choices)];
     }
+    o.loss_scale = dtype == DTYPE_F16 ? buffer_scalar("loss_scale", 512) : NULL;
     o.losses = buffer_new("losses", DTYPE_F32, size->tokens, o.repeats);
     o.hits = buffer_new("hits", DTYPE_F32, size->tokens, o.repeats);
     o.statistics = buffer_new("statistics", DTYPE_F32,
@@ -79,7 +81,8 @@ static CrossEntropy make_op(const Operands *o, int64_t part) {
                        .z_loss = z_loss_of(o),
                        .weights = o->weights ? o->weights->data : NULL,
                        .soft_cap = o->soft_cap,
-                       .ratio = o->ratio ? o->ratio->data : NULL};
+                       .ratio = o->ratio ? o->ratio->data : NULL,
+                       .loss_scale = o->loss_scale ? o->loss_scale->data : NULL};
     for (int64_t earlier = 0; earlier < part; earlier++)
         op.first_id += o->size->classes[earlier];
     return op;
@@ -133,7 +136,8 @@ static void expect_row(const Operands *o, const CrossEntropy *op, Buffer *gradie
     double loss = softmax.max + log(softmax.sum) - logits[target];
     expect(o->losses, t, loss, softmax.error + sum_slack(3, loss));
     const double scale = SCALE * (o->weights ? o->weights->values[t] : 1) *
-                         (o->ratio ? o->ratio->values[0] / o->ratio->values[1] : 1);
+                         (o->ratio ? o->ratio->values[0] / o->ratio->values[1] : 1) *
+                         (o->loss_scale ? o->loss_scale->values[0] : 1);
     for (int64_t i = 0; i < op->classes; i++) {
         double shifted = logits[op->first_id + i] - softmax.max, p = exp(shifted) / softmax.sum;
         p *= 1 + 2 * op->z_loss * (softmax.max + log(softmax.sum));

@@ -101,8 +101,8 @@ static void matmul_is_right_in_every_kind(void **state) {
 
 static void check_types_and_scales(const void *size, DType dtype) {
     static const float scales[][2] = {{0, 0}, {0.3f, 0}, {0, -7}, {0x1p-9f, 448}};
-    for (DType b = DTYPE_F32; b <= DTYPE_BF16; b++)
-        for (DType c = DTYPE_F32; c <= DTYPE_BF16; c++)
+    for (DType b = DTYPE_F32; b <= DTYPE_F16; b++)
+        for (DType c = DTYPE_F32; c <= DTYPE_F16; c++)
             for (int i = 0; i < COUNT_OF(scales); i++)
                 for (Kind kind = FORWARD; kind <= BOTH_TRANSPOSED; kind++)
                     check_typed(size, kind, (Types){dtype, b, c, scales[i][0], scales[i][1]},
@@ -119,7 +119,7 @@ static void matmul_takes_a_type_and_a_scale_for_each_operand(void **state) {
 static void matmul_takes_any_operand_misaligned(void **state) {
     (void)state;
     static const Case size = {16, 32, 64, 0};
-    for (DType dtype = DTYPE_F32; dtype <= DTYPE_BF16; dtype++)
+    for (DType dtype = DTYPE_F32; dtype <= DTYPE_F16; dtype++)
         for (harness.misaligned = 0; harness.misaligned < 8; harness.misaligned++)
             check_training_kinds(&size, dtype);
 }
@@ -175,28 +175,28 @@ static void fp8_matmul_is_right_in_every_form(void **state) {
     (void)state;
     static const Case cases[] = {{5, 16, 32, 16}, {1, 16, 16, 0}, {7, 9, 16, 0}, {3, 16, 21, 0}};
     harness_prepare_fp8();
-    CHECK_CASES(check_fp8_forms, cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_fp8_forms, cases, PLACE_BOTH);
 }
 
 static void fp8_matmul_is_right_across_blocks(void **state) {
     (void)state;
     static const Case cases[] = {{1031, 16, 32, 0}, {19, 1040, 16, 16}, {21, 32, 4112, 0}};
     harness_prepare_fp8();
-    CHECK_CASES(check_fp8_training_kinds, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_fp8_training_kinds, cases, PLACE_ALIGNED);
 }
 
 static void fp8_matmul_is_right_at_model_sizes(void **state) {
     (void)state;
     static const Case cases[] = {{253, 1536, 1536, 0}, {64, 128, 16384, 0}};
     harness_prepare_fp8();
-    CHECK_CASES(check_fp8_training_kinds, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_fp8_training_kinds, cases, PLACE_ALIGNED);
 }
 
 static void fp8_matmul_is_right_on_huge_tensors(void **state) {
     (void)state;
     static const Case cases[] = {{13, 65552, 16, 0}, {13, 16, 4112, 0}};
     harness_prepare_fp8();
-    CHECK_CASES(check_fp8_training_kinds, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_fp8_training_kinds, cases, PLACE_ALIGNED);
 }
 
 const Test fp8_matmul_tests[] = {TEST(MODE_SMALL, fp8_matmul_is_right_in_every_form),

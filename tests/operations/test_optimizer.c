@@ -2,7 +2,8 @@
 
 typedef struct {
     int64_t count;
-    bool boxed;          /* the array lies in some columns of a wider tensor */
+    bool boxed; /* the array lies in some columns of a wider tensor */
+    bool f16_weight;
     bool other_gradient; /* AdamW's gradient is bf16 with fp32 state, or the reverse */
     bool no_weight, skip;
 } Case;
@@ -63,7 +64,7 @@ static void check_parts(int64_t count, int64_t parts, DType dtype, DType sum_dty
         for (int64_t part = 0; part < parts; part++)
             total += (float)x->values[part * count + i];
         total += accumulate ? (float)sum->values[i] : 0;
-        total = sum_dtype == DTYPE_BF16 ? bf16_to_float(bf16_from_float(total)) : total;
+        total = dtype_round(sum_dtype, total);
         expect_between(sum, i, total, total);
     }
     run(queue_sum_parts,
@@ -73,7 +74,7 @@ static void check_parts(int64_t count, int64_t parts, DType dtype, DType sum_dty
 
 static void check_sum_parts(const void *parameters, DType dtype) {
     int64_t count = ((const Case *)parameters)->count;
-    for (DType sum_dtype = DTYPE_F32; sum_dtype <= DTYPE_BF16; sum_dtype++) {
+    for (DType sum_dtype = DTYPE_F32; sum_dtype <= DTYPE_F16; sum_dtype++) {
         check_parts(count, 1, dtype, sum_dtype, false);
         check_parts(count, 3, dtype, sum_dtype, true);
     }
@@ -128,6 +129,7 @@ typedef struct {
 static Update make_update(const Case *size, DType dtype) {
     int64_t count = size->count, repeats = huge_repeats(count);
     DType other = dtype == DTYPE_F32 ? DTYPE_BF16 : DTYPE_F32;
+    DType weight_dtype = size->f16_weight ? DTYPE_F16 : DTYPE_BF16;
     Update u = {.state = {.updates = 3,
                           .skip = size->skip,
                           .gradient_scale = 0.7f,
@@ -147,8 +149,9 @@ static Update make_update(const Case *size, DType dtype) {
         }
     }
     if (dtype == DTYPE_F32 && !size->no_weight)
-        u.weight = buffer_new("weight", DTYPE_BF16, count, repeats);
+        u.weight = buffer_new("weight", weight_dtype, count, repeats);
     u.op = (AdamW){.state_dtype = dtype,
+                   .weight_dtype = weight_dtype,
                    .gradient_dtype = u.gradient->dtype,
                    .count = count * repeats,
                    .master = u.master->data,
@@ -194,7 +197,7 @@ static void check_adamw(const void *parameters, DType dtype) {
         expect_update(&u, i);
     run(queue_adamw, &u.op);
     for (int64_t i = 0; i < size->count && u.weight && !size->skip; i++)
-        if (u.weight->values[i] != round_to(DTYPE_BF16, u.master->values[i]))
+        if (u.weight->values[i] != round_to(u.weight->dtype, u.master->values[i]))
             case_fail("a weight is not its stored master, rounded");
 }
 
@@ -202,15 +205,15 @@ static const Case small_cases[] = {
     {.count = 1},
     {.count = 7, .boxed = true, .other_gradient = true},
     {.count = 1024, .no_weight = true},
-    {.count = 1531, .boxed = true},
+    {.count = 1531, .boxed = true, .f16_weight = true},
     {.count = 70001, .other_gradient = true},
 };
 static const Case whole_vectors[] = {{.count = 64}};
 
 static void accumulate_is_right_and_rounds_by_position(void **state) {
     (void)state;
-    CHECK_CASES(check_accumulate, small_cases, PLACE_BOTH);
-    CHECK_CASES(check_accumulate, whole_vectors, PLACE_EACH);
+    CHECK_CASES_WITHOUT_F16(check_accumulate, small_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_accumulate, whole_vectors, PLACE_EACH);
 }
 
 static void sum_parts_adds_in_order_and_rounds_once(void **state) {
@@ -230,14 +233,14 @@ static void measure_is_right_and_counts_no_padding(void **state) {
 
 static void adamw_is_right_and_rounds_by_position(void **state) {
     (void)state;
-    CHECK_CASES(check_adamw, small_cases, PLACE_BOTH);
-    CHECK_CASES(check_adamw, whole_vectors, PLACE_EACH);
+    CHECK_CASES_WITHOUT_F16(check_adamw, small_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_adamw, whole_vectors, PLACE_EACH);
 }
 
 static void adamw_writes_nothing_in_a_skipped_step(void **state) {
     (void)state;
     static const Case cases[] = {{.count = 77, .skip = true}};
-    CHECK_CASES(check_adamw, cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_adamw, cases, PLACE_BOTH);
 }
 
 typedef struct {
@@ -262,7 +265,7 @@ static void check_decision(const void *parameters, DType dtype) {
         expect(totals, i, 0, 0);
     expect_anything(buffer, 0, buffer->count);
     run(queue_step_decide,
-        &(StepDecide){totals->data, buffer->data, 100, decision->clip, 0.9, 0.5, 0});
+        &(StepDecide){totals->data, buffer->data, 100, decision->clip, 0.9, 0.5, 0, false});
 
     const StepState *state = buffer->host;
     assert_memory_equal(&state->totals, &decision->totals, sizeof(StepTotals));
@@ -292,6 +295,58 @@ static void step_decide_clips_recounts_and_skips(void **state) {
     CHECK_CASES(check_decision, cases, PLACE_ALIGNED);
 }
 
+typedef struct {
+    bool moves;
+    LossScale before;
+    double loss, targets, norm; /* the norm without the scale */
+    LossScale after;
+    bool overflowed, seeking;
+} ScaledDecision;
+
+static void check_scaled_decision(const void *parameters, DType dtype) {
+    (void)dtype;
+    const ScaledDecision *decision = parameters;
+    const double scale = decision->before.value;
+    Buffer *totals = buffer_new("totals", DTYPE_F64, sizeof(StepTotals) / sizeof(double), 1);
+    *(StepTotals *)totals->host = (StepTotals){.loss = decision->loss,
+                                               .targets = decision->targets,
+                                               .gradient_squares = pow(decision->norm * scale, 2)};
+    Buffer *buffer = make_state(&(StepState){.loss_scale = decision->before});
+    expect_anything(totals, 0, totals->count);
+    expect_anything(buffer, 0, buffer->count);
+    run(queue_step_decide, &(StepDecide){.totals = totals->data,
+                                         .state = buffer->data,
+                                         .nominal_targets = 50,
+                                         .moves_loss_scale = decision->moves});
+
+    const StepState *state = buffer->host;
+    assert_memory_equal(&state->loss_scale, &decision->after, sizeof(LossScale));
+    assert_near(state->used_loss_scale, scale, 0);
+    assert_int_equal(state->overflowed, decision->overflowed);
+    assert_int_equal(state->seeking_scale, decision->seeking);
+    assert_int_equal(state->skip, decision->norm != 4);
+    if (state->skip)
+        return;
+    assert_near(state->gradient_norm, 4, 0x1p-53);
+    assert_near(state->gradient_scale, 1 / scale, F32_ROUNDOFF);
+}
+
+static void step_decide_takes_the_loss_scale_out_and_moves_it(void **state) {
+    (void)state;
+    static const ScaledDecision cases[] = {
+        {true, {1024, 0, 0}, 150, 50, 4, {1024, 1, 1}, false, false},
+        {true, {1024, 1999, 1}, 150, 50, 4, {2048, 0, 1}, false, false},
+        {true, {0x1p127f, 1999, 1}, 150, 50, 4, {0x1p127f, 0, 1}, false, false},
+        {true, {1024, 0, 0}, 150, 50, INFINITY, {512, 0, 0}, true, true},
+        {true, {0x1p-16f, 0, 0}, 150, 50, NAN, {0x1p-17f, 0, 0}, true, false},
+        {true, {FLT_MIN, 7, 1}, 150, 50, NAN, {FLT_MIN, 0, 1}, true, false},
+        {true, {1024, 0, 0}, NAN, 50, NAN, {512, 0, 0}, false, false},
+        {true, {1024, 7, 1}, 0, 0, 0, {1024, 7, 1}, false, false},
+        {false, {1000, 0, 0}, 150, 50, 4, {1000, 0, 0}, false, false},
+        {false, {1000, 0, 0}, 150, 50, INFINITY, {1000, 0, 0}, true, false}};
+    CHECK_CASES_WITHOUT_F16(check_scaled_decision, cases, PLACE_ALIGNED);
+}
+
 static void check_all(const void *parameters, DType dtype) {
     check_accumulate(parameters, dtype);
     buffers_free();
@@ -306,13 +361,13 @@ static void optimizer_is_right_at_model_sizes(void **state) {
     (void)state;
     static const Case cases[] = {{.count = 1536 * 4096 + 3},
                                  {.count = 1536 * 2048, .boxed = true, .other_gradient = true}};
-    CHECK_CASES(check_all, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_all, cases, PLACE_ALIGNED);
 }
 
 static void optimizer_is_right_on_huge_tensors(void **state) {
     (void)state;
     static const Case cases[] = {{.count = 100003}};
-    CHECK_CASES(check_all, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_all, cases, PLACE_ALIGNED);
 }
 
 const Test optimizer_tests[] = {TEST(MODE_SMALL, accumulate_is_right_and_rounds_by_position),
@@ -320,6 +375,7 @@ const Test optimizer_tests[] = {TEST(MODE_SMALL, accumulate_is_right_and_rounds_
                                 TEST(MODE_SMALL, square_sum_is_right_and_keeps_a_nan),
                                 TEST(MODE_SMALL, measure_is_right_and_counts_no_padding),
                                 TEST(MODE_SMALL, step_decide_clips_recounts_and_skips),
+                                TEST(MODE_SMALL, step_decide_takes_the_loss_scale_out_and_moves_it),
                                 TEST(MODE_SMALL, adamw_is_right_and_rounds_by_position),
                                 TEST(MODE_SMALL, adamw_writes_nothing_in_a_skipped_step),
                                 TEST(MODE_LARGE, optimizer_is_right_at_model_sizes),

@@ -198,7 +198,9 @@ static void run_backward(const Case *size, Operands *o, const Buffer *counts) {
     Buffer *d_weights = buffer_random("d_weights", DTYPE_F32, size->tokens * chosen, 1, 1);
     Buffer *d_balance = buffer_new("d_balance", DTYPE_F64, 1, 1);
     Buffer *d_logits = buffer_new("d_logits", o->op.dtype, size->tokens * experts, 1);
-    buffer_set(d_balance, 0, 0.7);
+    const double loss_scale = o->op.dtype == DTYPE_F16 ? 8 : 1;
+    buffer_set(d_balance, 0, 0.7 / loss_scale);
+    o->op.loss_scale = loss_scale > 1 ? buffer_scalar("loss_scale", loss_scale)->data : NULL;
     o->op.d_weights = d_weights->data, o->op.d_balance = d_balance->data;
     o->op.d_logits = d_logits->data;
     for (int64_t t = 0; t < size->tokens; t++) {

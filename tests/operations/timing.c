@@ -334,6 +334,7 @@ static void time_optimizer(const Timer *timer) {
     *(StepState *)state->host =
         (StepState){.gradient_scale = 1, .correction1 = 1, .correction2 = 1};
     AdamW op = {.state_dtype = DTYPE_F32,
+                .weight_dtype = DTYPE_BF16,
                 .gradient_dtype = DTYPE_F32,
                 .count = count,
                 .master = random_array(DTYPE_F32, count),

@@ -60,6 +60,14 @@ def assert_follows_in_bf16(run, wanted):
     assert abs(errors.mean()) < bias, f"grad_norm is biased: {errors}"
 
 
+def assert_follows_in_fp16(run, wanted):
+    """It has three bits more than bf16."""
+    tokens = np.diff(run.column("tokens"), prepend=0)
+    for key, counts in ("loss", tokens), ("grad_norm", [TOKENS_IN_A_NORM]):
+        bounds = [bf16_bound(run.options["model"], count) / 8 for count in counts]
+        assert (abs(errors := errors_of(run, wanted, key)) < bounds).all(), (key, errors, bounds)
+
+
 def assert_follows_in(precision, run, wanted):
     {"fp32": assert_follows, "bf16": assert_follows_in_bf16}[precision](run, wanted)
 

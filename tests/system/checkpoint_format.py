@@ -12,6 +12,7 @@ import zstandard
 KINDS = ("weight", "first_moment", "second_moment")
 RECORD = struct.Struct("<11qQ")
 FOOTER_MAGIC = 0x184D2A54
+FP16 = 2
 
 
 def zeroed(text):
@@ -38,8 +39,10 @@ def read_records(data, entry):
     return list(RECORD.iter_unpack(footer))
 
 
-def decode(frame, count):
+def decode(frame, count, dtype):
     planes = np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(-1, count)
+    if dtype == FP16:
+        return planes.T.copy().view("<f2").ravel()
     values = np.zeros((count, 4), np.uint8)
     values[:, 4 - len(planes) :] = planes.T
     return values.view("<f4").ravel()
@@ -56,7 +59,7 @@ def read(folder):
     }
     for entry in manifest["files"]:
         data = (Path(folder) / entry["name"]).read_bytes()
-        for tensor, kind, _, *box, first, count, offset, size, checksum in read_records(
+        for tensor, kind, dtype, *box, first, count, offset, size, checksum in read_records(
             data, entry
         ):
             frame = data[offset : offset + size]
@@ -64,7 +67,7 @@ def read(folder):
             row, column, _, columns = box
             down, across = np.divmod(np.arange(first, first + count), columns)
             array = state[tensors[tensor]["name"], KINDS[kind]]
-            array.reshape(len(array), -1)[row + down, column + across] = decode(frame, count)
+            array.reshape(len(array), -1)[row + down, column + across] = decode(frame, count, dtype)
     return state
 
 

@@ -31,7 +31,7 @@ def run(job, tmp_path_factory):
         ({"steps": 1.5}, "whole number"),
         ({"steps": "1e30"}, "whole number"),
         ({"global_batch": 0}, "--global-batch is '0'"),
-        ({"precision": "fp16"}, "fp32|bf16"),
+        ({"precision": "fp4"}, "fp32|bf16"),
         ({"device_memory": "big"}, "80GiB"),
         ({"max_runtime": "soon"}, "3h50m"),
         ({"reset": "all"}, "optimizer,schedule,data"),

@@ -131,8 +131,10 @@ static Status evaluate(const Options *given, Evaluation *evaluation) {
     TRY(scoring_run(&evaluation->trainer, &evaluation->blend, options.global_batch,
                     evaluation->job.control, 0, &evaluation->score, &(bool){false}));
     if (!isfinite(evaluation->score.loss))
-        return fail(ERROR_DEVICE, "the loss is not finite; the weights of %s may not be",
-                    options.model);
+        return fail(
+            ERROR_DEVICE, "the loss is not finite; the weights of %s may not be%s", options.model,
+            options.precision == PRECISION_FP16 ? ", or its activations may need --precision bf16"
+                                                : "");
     return mesh_unregister(&evaluation->trainer.mesh, evaluation->job.device);
 }
 

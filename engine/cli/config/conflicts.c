@@ -39,10 +39,20 @@ static Status check_export(const Options *options) {
     return OK;
 }
 
+/* A run's config.yaml has every setting, so auto is taken from a file whatever the precision. */
+static Status check_loss_scale(const Options *options) {
+    bool is_given =
+        options->loss_scale != AUTO || option_origin(options, "loss-scale") == FROM_FLAG;
+    if (is_given && options->precision != PRECISION_FP16)
+        return fail(ERROR_INPUT, "--loss-scale has no effect without --precision fp16");
+    return OK;
+}
+
 Status conflicts_refuse(const Options *given) {
     TRY(auto_values_check(given));
     if (given->skip_spikes > 0 && given->skip_spikes <= 1)
         return fail(ERROR_INPUT, "--skip-spikes is a factor above 1, such as 5");
+    TRY(check_loss_scale(given));
     TRY(check_evaluation(given));
     return check_export(given);
 }

@@ -132,8 +132,10 @@ static Status resume_progress(const Start *start, Progress *progress) {
                       resume->checkpoint.folder.text));
     if (resume->reset & RESET_SCHEDULE)
         progress->schedule_origin = progress->step;
-    if (resume->reset & RESET_OPTIMIZER)
+    if (resume->reset & RESET_OPTIMIZER) {
         progress->counts.updates = progress->counts.averaged = 0;
+        progress->counts.loss_scale = (LossScale){0};
+    }
     if (resume->reset & RESET_DATA)
         progress->context = 0;
     progress->origin = start->origin;

@@ -101,6 +101,7 @@ static void compare_options(const json_t *saved, const Options *options, int64_t
                             Changes *changes) {
     for (const Option *option = option_table; option < option_table + option_count; option++) {
         bool is_type = option->offset == offsetof(Options, precision) ||
+                       option->offset == offsetof(Options, loss_scale) ||
                        option->offset == offsetof(Options, grad_dtype) ||
                        option->offset == offsetof(Options, grad_reduce_dtype);
         const json_t *before = json_object_get(saved, option->name);

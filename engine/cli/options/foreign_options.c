@@ -75,7 +75,9 @@ static const struct {
      "use --model-set router_aux_loss_coef=X, where X is this times the layers with experts, over "
      "the experts that a token takes"},
 
-    {"bf16 bfloat16 fp16 float16 dtype torch_dtype", "use --precision fp32|bf16|fp8; bf16 is the default"},
+    {"bf16 bfloat16 fp16 float16 dtype torch_dtype", "use --precision fp32|bf16|fp8|fp16; bf16 is the default"},
+    {"initial_loss_scale init_loss_scale initial_scale_power min_loss_scale loss_scale_window hysteresis",
+     "--precision fp16 finds its loss scale as PyTorch does; --loss-scale X fixes it"},
     {"reduce_dtype mixed_precision_reduce communication_data_type grad_reduce_in_bf16 "
      "*reduce_scatter_with_fp32_accumulation", "use --grad-reduce-dtype bf16; fp32 is the default"},
     {"accumulate_allreduce_grads_in_fp32 grad_reduce_in_fp32",

@@ -208,7 +208,8 @@ const Option option_table[] = {
     {.name = "max-skipped-steps", .group = "Optimizer", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_INTEGER, .offset = AT(max_skipped_steps), .form = "N", .fallback = "20", .min = 1,
      .max = 1e10,
-     .help = "Stop the run after N steps in a row whose loss or gradient is not finite."},
+     .help = "Stop the run after N steps in a row whose loss or gradient is not finite. Those "
+             "that look for fp16's first loss scale do not count."},
 
     {.name = "eval-data", .group = "Evaluation", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_TEXTS, .offset = AT(eval_data), .form = "[NAME=]PATH",
@@ -239,9 +240,15 @@ const Option option_table[] = {
              "checkpoints/best. Add --export-best to export it."},
 
     {.name = "precision", .group = "Numerics", .commands = COMPUTE, .role = ROLE_FREE,
-     .type = TYPE_CHOICE, .offset = AT(precision), .form = "fp32|bf16|fp8", .fallback = "bf16",
+     .type = TYPE_CHOICE, .offset = AT(precision), .form = "fp32|bf16|fp8|fp16", .fallback = "bf16",
      .help = "Hold the weights and activations in this type. With fp8 they are bf16, and the "
-             "blocks' linear layers round their matmuls' operands to 8 bits."},
+             "blocks' linear layers round their matmuls' operands to 8 bits. With fp16 training "
+             "scales its loss."},
+    {.name = "loss-scale", .group = "Numerics", .commands = RUN, .role = ROLE_FREE,
+     .type = TYPE_REAL, .offset = AT(loss_scale), .form = "auto|X", .fallback = "auto", .min = 1e-6,
+     .max = 1e15,
+     .help = "In fp16, multiply the loss by X for the backward pass. Auto starts at 65536, halves "
+             "after an overflow, and doubles after 2000 steps without one."},
     {.name = "optimizer-state", .group = "Numerics", .commands = RUN, .role = ROLE_OPTIMIZER,
      .type = TYPE_CHOICE, .offset = AT(optimizer_state), .form = "fp32|bf16", .fallback = "fp32",
      .help = "Hold the optimizer's state in this type. With bf16 there are no master weights, "

@@ -64,6 +64,7 @@ typedef struct {
     int64_t precision;                   /* Precision */
     int64_t optimizer_state, grad_dtype; /* DType */
     int64_t grad_reduce_dtype;           /* DType, or AUTO */
+    double loss_scale;
     int64_t attention, seed, deterministic, shuffle;
 
     int64_t device, cuda_graphs, threads, nproc;

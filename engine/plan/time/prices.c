@@ -44,7 +44,7 @@ double price_fp8_matmul(const Prices *prices, Load load) {
 /* Whether no GPU's cuDNN takes it. At great lengths that depends on the heads that the mesh leaves
  * a rank. In fp32 it never does, which that type's rate stands for. */
 static bool falls_back(const Prices *prices, const AttentionShape *shape) {
-    return !prices->hardware->is_cpu && shape->dtype == DTYPE_BF16 &&
+    return !prices->hardware->is_cpu && dtype_is_16_bit(shape->dtype) &&
            fused_attention_workspace(shape, false, &(int64_t){0}) != OK;
 }
 

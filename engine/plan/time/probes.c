@@ -38,12 +38,13 @@ static AdamW take_update(Arena *arena, const ProbeSizes *sizes) {
     const StateSettings *types = &sizes->state;
     int64_t count = sizes->elements;
     AdamW op = {.state_dtype = types->state_dtype,
+                .weight_dtype = types->dtype,
                 .gradient_dtype = types->gradient_dtype,
                 .count = count,
                 .master = take(arena, types->state_dtype, count),
                 .first = take(arena, types->state_dtype, count),
                 .second = take(arena, types->state_dtype, count),
-                .weight = probe_has_master(sizes) ? take(arena, DTYPE_BF16, count) : NULL,
+                .weight = probe_has_master(sizes) ? take(arena, types->dtype, count) : NULL,
                 .gradient = take(arena, types->gradient_dtype, count),
                 .state = &step,
                 .lr = 1e-4,

@@ -150,7 +150,7 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     free(times);
 
     time.tokens_per_second = (double)(config->global_batch * config->seq_len) / time.seconds;
-    if (hardware->peak_flops > 0 && config->dtype == DTYPE_BF16 && !config->forward_only)
+    if (hardware->peak_flops > 0 && dtype_is_16_bit(config->dtype) && !config->forward_only)
         time.mfu = step_time_flops(config) / time.seconds / config->ranks / hardware->peak_flops;
     return time;
 }

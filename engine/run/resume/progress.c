@@ -121,6 +121,22 @@ static json_t *phase_to_json(const Phase *phase) {
                      "unpacked", phase->unpacked ? json_true() : NULL);
 }
 
+static Status loss_scale_from_json(const json_t *json, LossScale *scale) {
+    double value = 0;
+    int64_t good_steps = 0;
+    bool found = false;
+    TRY(json_optional_number(json, "value", FLT_MIN, FLT_MAX, &value));
+    TRY(json_optional_integer(json, "good_steps", 0, LOSS_SCALE_GROWTH_STEPS - 1, &good_steps));
+    TRY(json_optional_boolean(json, "found", &found));
+    *scale = (LossScale){(float)value, (int32_t)good_steps, found};
+    return OK;
+}
+
+static json_t *loss_scale_to_json(const LossScale *scale) {
+    return json_pack("{s:f, s:i, s:b}", "value", (double)scale->value, "good_steps",
+                     (int)scale->good_steps, "found", (int)scale->found);
+}
+
 static Status watch_from_json(const json_t *manifest, Progress *progress) {
     const json_t *norms = json_object_get(manifest, "gradient_norms"),
                  *scores = json_present(manifest, "evaluation");
@@ -131,6 +147,9 @@ static Status watch_from_json(const json_t *manifest, Progress *progress) {
     TRY(json_optional_number(norms, "typical", 0, DBL_MAX, &counts->typical_norm));
     TRY(json_optional_integer(norms, "skipped_in_a_row", 0, progress->step,
                               &progress->skipped_in_a_row));
+    TRY(error_context(
+        loss_scale_from_json(json_object_get(manifest, "loss_scale"), &counts->loss_scale),
+        "loss_scale"));
     TRY(json_optional_boolean(manifest, "evaluation_owed", &progress->evaluation_owed));
     if (!scores)
         return OK;
@@ -210,6 +229,8 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
     json_object_update_new(json, watch_to_json(progress));
     json_object_set_new(json, LINEAGE_KEY, json_deep_copy(progress->lineage));
     reading_record_to_json(&progress->reading, json);
+    if (progress->counts.loss_scale.value > 0)
+        json_object_set_new(json, "loss_scale", loss_scale_to_json(&progress->counts.loss_scale));
     if (progress->origin.fingerprint)
         json_object_set_new(json, "model_fingerprint", json_hex(progress->origin.fingerprint));
     if (progress->origin.run_id)
@@ -217,6 +238,10 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
     if (progress->context)
         json_object_set_new(json, "context", json_integer(progress->context));
     return json;
+}
+
+bool progress_doubts_weights(const Progress *progress) {
+    return progress->skipped_in_a_row > (progress->counts.overflowed ? 1 : 0);
 }
 
 const Phase *progress_phase(const Progress *progress) {

@@ -54,6 +54,10 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
 /* The keys that an evaluation changes; null where the manifest is to have none. */
 json_t *progress_evaluation_to_json(const Progress *progress);
 
+/* Whether steps are being skipped for which the weights may be at fault. A single overflow in fp16
+ * is routine. */
+bool progress_doubts_weights(const Progress *progress);
+
 const Phase *progress_phase(const Progress *progress);
 /* The phase that `step` is, or would be, in. */
 const Phase *progress_phase_at(const Progress *progress, int64_t step);

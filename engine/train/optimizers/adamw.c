@@ -7,6 +7,7 @@ static void update(const OptimizerInput *input) {
     const State *state = input->state;
     state->device->backend->adamw(state->device,
                                   &(AdamW){.state_dtype = state->settings.state_dtype,
+                                           .weight_dtype = state->settings.dtype,
                                            .gradient_dtype = state->settings.gradient_dtype,
                                            .count = input->piece.region.count,
                                            .master = input->slots[STATE_MASTER],

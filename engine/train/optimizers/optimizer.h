@@ -13,7 +13,7 @@ typedef struct {
     const State *state;
     Piece piece;
     void *slots[MAX_STATE_SLOTS]; /* its master weights, and then the optimizer's own slots */
-    Bf16 *weights;                /* to be rounded from the masters; NULL if they are the masters */
+    void *weights;                /* to be rounded from the masters; NULL if they are the masters */
     const void *gradient;         /* before it is multiplied by step->gradient_scale */
     const StepState *step;        /* nothing may change if it says to skip */
     OptimizerSettings settings;

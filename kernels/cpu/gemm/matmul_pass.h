@@ -122,6 +122,15 @@ INLINE void write_whole_tile(TileSums *sums, DType dtype, void *to, int64_t stri
         tile_store(sums, to, stride);
         return;
     }
+    if (!PAIRED && dtype == DTYPE_F16) {
+        EACH_SUM (sums, r, v) {
+            const int64_t at = r * stride + v * LANES;
+            if (accumulate)
+                sums->at[r][v] += load_some(DTYPE_F16, to, at, LANES);
+            store_some(DTYPE_F16, to, at, LANES, sums->at[r][v]);
+        }
+        return;
+    }
     if (accumulate) {
         EACH_SUM (sums, r, v)
             sums->at[r][v] += load_some(DTYPE_BF16, to, r * stride + v * LANES, LANES);

@@ -23,6 +23,8 @@ INLINE void pack_along(View from, int64_t rows, int64_t words, float *to, int64_
         copy_along(view_inside(from, DTYPE_BF16), rows, words, to, pitch);
     else if (view_covers(from, DTYPE_F32, rows, columns))
         copy_along(view_inside(from, DTYPE_F32), rows, words, to, pitch);
+    else if (view_covers(from, DTYPE_F16, rows, columns))
+        copy_along(view_inside(from, DTYPE_F16), rows, words, to, pitch);
     else
         copy_along(from, rows, words, to, pitch);
 }
@@ -43,6 +45,8 @@ INLINE void pack_across(View from, int64_t columns, int64_t words, Panels to) {
         copy_across(view_inside(from, DTYPE_BF16), columns, words, to);
     else if (view_covers(from, DTYPE_F32, words * WORD, round_up(columns, to.width)))
         copy_across(view_inside(from, DTYPE_F32), columns, words, to);
+    else if (view_covers(from, DTYPE_F16, words * WORD, round_up(columns, to.width)))
+        copy_across(view_inside(from, DTYPE_F16), columns, words, to);
     else
         copy_across(from, columns, words, to);
 }
@@ -131,6 +135,8 @@ static __attribute__((unused)) void pack_transposed(View from, int64_t rows, int
                 load_square(view_inside(corner, DTYPE_BF16), square);
             else if (view_covers(corner, DTYPE_F32, LANES, LANES))
                 load_square(view_inside(corner, DTYPE_F32), square);
+            else if (view_covers(corner, DTYPE_F16, LANES, LANES))
+                load_square(view_inside(corner, DTYPE_F16), square);
             else
                 load_square(corner, square);
             transpose(square);

@@ -18,8 +18,9 @@ INLINE void expand_to_f32(const Nf4Block *block, float *out) {
 }
 
 /* Here it reads five, so the table is there twice. */
-INLINE void expand_to_bf16(const Nf4Block *block, Bf16 *out) {
-    const __m512i table = _mm512_broadcast_i64x4((__m256i)narrow(load(levels) * block->absmax));
+INLINE void expand_to_16_bits(DType dtype, const Nf4Block *block, uint16_t *out) {
+    const __m512i table =
+        _mm512_broadcast_i64x4((__m256i)narrow(dtype, load(levels) * block->absmax));
     UNROLL
     for (int i = 0; i < NF4_BLOCK; i += 2 * LANES) {
         __m512i bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(block->codes + i / 2)));
@@ -45,11 +46,11 @@ INLINE void expand_to_f32(const Nf4Block *block, float *out) {
 }
 
 /* AVX2 permutes bytes but not pairs of them, so each byte of a value has a table of its own. */
-INLINE void expand_to_bf16(const Nf4Block *block, Bf16 *out) {
+INLINE void expand_to_16_bits(DType dtype, const Nf4Block *block, uint16_t *out) {
     const __m256i first =
-        _mm256_broadcastsi128_si256((__m128i)narrow(load(levels) * block->absmax));
+        _mm256_broadcastsi128_si256((__m128i)narrow(dtype, load(levels) * block->absmax));
     const __m256i second =
-        _mm256_broadcastsi128_si256((__m128i)narrow(load(levels + LANES) * block->absmax));
+        _mm256_broadcastsi128_si256((__m128i)narrow(dtype, load(levels + LANES) * block->absmax));
     const __m256i low_byte = _mm256_set1_epi16(0xFF);
     const __m256i lows = _mm256_packus_epi16(first & low_byte, second & low_byte);
     const __m256i highs =
@@ -82,10 +83,10 @@ INLINE void expand_to_f32(const Nf4Block *block, float *out) {
     }
 }
 
-INLINE void expand_to_bf16(const Nf4Block *block, Bf16 *out) {
-    Bf16 table[NF4_LEVEL_COUNT];
+INLINE void expand_to_16_bits(DType dtype, const Nf4Block *block, uint16_t *out) {
+    uint16_t table[NF4_LEVEL_COUNT];
     for (int i = 0; i < NF4_LEVEL_COUNT; i += LANES)
-        store_some(DTYPE_BF16, table, i, LANES, load(levels + i) * block->absmax);
+        store_some(dtype, table, i, LANES, load(levels + i) * block->absmax);
     UNROLL
     for (int i = 0; i < NF4_BLOCK; i += 2) {
         const uint8_t byte = block->codes[i / 2];
@@ -103,5 +104,6 @@ void VARIANT(dequantize)(const Dequantize *op) {
         if (own.dtype == DTYPE_F32)
             expand_to_f32(&own.blocks[block], (float *)own.out + block * NF4_BLOCK);
         else
-            expand_to_bf16(&own.blocks[block], (Bf16 *)own.out + block * NF4_BLOCK);
+            expand_to_16_bits(own.dtype, &own.blocks[block],
+                              (uint16_t *)own.out + block * NF4_BLOCK);
 }

@@ -65,7 +65,7 @@ void VARIANT(adamw)(const AdamW *shared) {
         store_some(DTYPE_F32, op.first, i, left, first);
         store_some(DTYPE_F32, op.second, i, left, second);
         if (op.weight)
-            store_some(DTYPE_BF16, op.weight, i, left, master);
+            store_some(op.weight_dtype, op.weight, i, left, master);
     }
 }
 

@@ -96,7 +96,7 @@ static void softmax_gradient(const Route *op, int64_t t, float weighted, float *
     const float *row = routing->scores + t * experts;
     float mean = op->rule.rescale ? 0 : weighted;
     if (routing->counts) {
-        const float factor = (float)(*op->d_balance * routing_balance_factor(routing, sequence));
+        const float factor = route_balance_gradient(op, sequence);
 #pragma omp simd reduction(+ : mean)
         for (int64_t i = 0; i < experts; i++) {
             d_row[i] = factor * routing->counts[sequence * experts + i];

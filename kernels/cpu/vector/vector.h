@@ -129,7 +129,7 @@ INLINE void store(float *to, Floats x) {
     memcpy(to, &x, sizeof x);
 }
 
-INLINE Floats widen(Halves x) {
+INLINE Floats widen_bf16(Halves x) {
 #if defined(AVX512)
     return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)x) << 16);
 #elif defined(AVX2)
@@ -157,7 +157,7 @@ INLINE Words round_to_halves(Floats x) {
 #endif
 }
 
-INLINE Halves narrow(Floats x) {
+INLINE Halves narrow_bf16(Floats x) {
     const Words halves = round_to_halves(x);
 #if defined(AVX512)
     return (Halves)_mm512_cvtepi32_epi16((__m512i)halves);
@@ -169,17 +169,59 @@ INLINE Halves narrow(Floats x) {
 #endif
 }
 
-/* All of `low` and then all of `high`. */
+/* All of `low` and then all of `high`, in bf16. */
 INLINE DoubleHalves narrow_two(Floats low, Floats high) {
 #if defined(AVX2)
     return (DoubleHalves)_mm256_permute4x64_epi64(
         _mm256_packus_epi32((__m256i)round_to_halves(low), (__m256i)round_to_halves(high)), 0xD8);
 #else
-    const Halves parts[2] = {narrow(low), narrow(high)};
+    const Halves parts[2] = {narrow_bf16(low), narrow_bf16(high)};
     DoubleHalves both;
     memcpy(&both, parts, sizeof both);
     return both;
 #endif
+}
+
+#if defined(AVX512)
+INLINE Floats widen_f16(Halves x) {
+    return _mm512_cvtph_ps((__m256i)x);
+}
+
+INLINE Halves narrow_f16(Floats x) {
+    return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+#elif defined(AVX2)
+INLINE Floats widen_f16(Halves x) {
+    return _mm256_cvtph_ps((__m128i)x);
+}
+
+INLINE Halves narrow_f16(Floats x) {
+    return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+#else
+/* With no instruction for them, these are too long to copy into every loop. */
+static __attribute__((noinline, unused)) Floats widen_f16(Halves x) {
+    Floats wide = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        wide[lane] = f16_to_float(x[lane]);
+    return wide;
+}
+
+static __attribute__((noinline, unused)) Halves narrow_f16(Floats x) {
+    Halves halves = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        halves[lane] = f16_from_float(x[lane]);
+    return halves;
+}
+#endif
+
+/* From and to either 16-bit type. The hint keeps fp16 out of the straight path of bf16's loops. */
+INLINE Floats widen(DType dtype, Halves x) {
+    return __builtin_expect(dtype == DTYPE_F16, 0) ? widen_f16(x) : widen_bf16(x);
+}
+
+INLINE Halves narrow(DType dtype, Floats x) {
+    return __builtin_expect(dtype == DTYPE_F16, 0) ? narrow_f16(x) : narrow_bf16(x);
 }
 
 /* `count` 16-bit values, less than a vector's worth, and then zeros. */
@@ -213,12 +255,12 @@ INLINE Floats load_some(DType dtype, const void *array, int64_t index, int64_t l
     }
     Halves halves;
     if (whole) {
-        memcpy(&halves, (const Bf16 *)array + index, sizeof halves);
+        memcpy(&halves, (const uint16_t *)array + index, sizeof halves);
     } else {
-        Floats few = load_few_halves((const Bf16 *)array + index, left);
+        Floats few = load_few_halves((const uint16_t *)array + index, left);
         memcpy(&halves, &few, sizeof halves);
     }
-    return widen(halves);
+    return widen(dtype, halves);
 }
 
 INLINE void store_some(DType dtype, void *array, int64_t index, int64_t left, Floats x) {
@@ -230,26 +272,22 @@ INLINE void store_some(DType dtype, void *array, int64_t index, int64_t left, Fl
             store_few_halves((float *)array + index, 2 * left, x);
         return;
     }
-    Halves halves = narrow(x);
+    Halves halves = narrow(dtype, x);
     if (whole) {
-        memcpy((Bf16 *)array + index, &halves, sizeof halves);
+        memcpy((uint16_t *)array + index, &halves, sizeof halves);
     } else {
         Floats few = {0};
         memcpy(&few, &halves, sizeof halves);
-        store_few_halves((Bf16 *)array + index, left, few);
+        store_few_halves((uint16_t *)array + index, left, few);
     }
 }
 
 INLINE float load_one(DType dtype, const void *array, int64_t index) {
-    return dtype == DTYPE_F32 ? ((const float *)array)[index]
-                              : bf16_to_float(((const Bf16 *)array)[index]);
+    return dtype_get(dtype, array, index);
 }
 
 INLINE void store_one(DType dtype, void *array, int64_t index, float value) {
-    if (dtype == DTYPE_F32)
-        ((float *)array)[index] = value;
-    else
-        ((Bf16 *)array)[index] = bf16_from_float(value);
+    dtype_set(dtype, array, index, value);
 }
 
 /* Writes, or adds to, one element of a gradient that is wanted. */

@@ -74,11 +74,17 @@ Tensor add_integers(Graph &graph, int tensor, int64_t count,
                             .set_alignment(CUDNN_ALIGNMENT));
 }
 
+fe::DataType_t type_of(DType dtype) {
+    return dtype == DTYPE_F32   ? fe::DataType_t::FLOAT
+           : dtype == DTYPE_F16 ? fe::DataType_t::HALF
+                                : fe::DataType_t::BFLOAT16;
+}
+
 void lay_out(Graph &graph, fe::graph::Tensor_attributes &attributes, const AttentionSplit *split,
              AttentionTensor tensor) {
     const TensorLayout layout = split_layout(split, tensor);
     attributes.set_uid(uid_of(tensor))
-        .set_data_type(layout.dtype == DTYPE_F32 ? fe::DataType_t::FLOAT : fe::DataType_t::BFLOAT16)
+        .set_data_type(type_of(layout.dtype))
         .set_dim({std::begin(layout.sizes), std::end(layout.sizes)})
         .set_stride({std::begin(layout.strides), std::end(layout.strides)})
         .set_alignment(CUDNN_ALIGNMENT);
@@ -333,7 +339,7 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
         made->split = *split;
         Graph &graph = made->graph;
         const int sm_version = cudnn->target.sm_version;
-        graph.set_io_data_type(fe::DataType_t::BFLOAT16)
+        graph.set_io_data_type(type_of(split->whole.dtype))
             .set_intermediate_data_type(fe::DataType_t::FLOAT)
             .set_compute_data_type(fe::DataType_t::FLOAT)
             .set_sm_version(frontend_sm_version(sm_version, split->whole, pass, deterministic))

@@ -1,4 +1,4 @@
-/* cuDNN's fused attention in bf16, one plan for one pass over one piece.
+/* cuDNN's fused attention in 16 bits, one plan for one pass over one piece.
  *
  * cudnn_attention.cpp implements this on NVIDIA's frontend. cudnn_absent.c stands in for it in a
  * build without cuDNN, where opening fails and says so.

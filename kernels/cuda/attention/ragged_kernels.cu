@@ -95,7 +95,7 @@ HOST_DEVICE int64_t staged_packs(const RaggedScratch *s) {
     return (s->strides[TENSOR_D_Q] + s->strides[TENSOR_D_K] + s->strides[TENSOR_D_V]) / PACK;
 }
 
-/* An item is one pack of one token. */
+/* An item is one pack of one token. It only moves bits, so Bf16 stands for fp16 too. */
 static __global__ void unstage_gradients(RaggedPiece piece) {
     const RaggedScratch &s = piece.scratch;
     const int64_t packs = staged_packs(&s);

@@ -1,5 +1,5 @@
-/* A thread's unit of memory traffic: N consecutive elements of fp32 or bf16, or FP8 codes, which
- * are only ever raw.
+/* A thread's unit of memory traffic: N consecutive elements of fp32, bf16 or fp16, or FP8 codes,
+ * which are only ever raw.
  *
  * A whole, aligned pack moves in accesses of up to 16 bytes, and any other element by element. The
  * choice is made at each access, so a kernel has one body for every size and alignment, and which
@@ -9,10 +9,28 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <type_traits>
 
 #include "base/dtype.h"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda_sizing/kernel_scratch.h"
+
+/* fp16's bits, as a type apart from Bf16's. */
+enum class F16 : uint16_t {};
+
+/* The instance of a template whose first argument is the element type of `dtype`. Any further
+ * arguments follow it. */
+#define FOR_DTYPE(dtype, name, ...)                                                                \
+    ((dtype) == DTYPE_F32   ? name<float, ##__VA_ARGS__>                                           \
+     : (dtype) == DTYPE_F16 ? name<F16, ##__VA_ARGS__>                                             \
+                            : name<Bf16, ##__VA_ARGS__>)
+
+/* The same where the second argument is a gradient's type, which is `dtype` or F32. */
+#define FOR_DTYPES(dtype, gradient_dtype, name)                                                    \
+    ((gradient_dtype) == DTYPE_F32 ? FOR_DTYPE(dtype, name, float)                                 \
+     : (dtype) == DTYPE_F16        ? name<F16, F16>                                                \
+                                   : name<Bf16, Bf16>)
 
 template <typename To, typename From>
 __device__ __forceinline__ To same_bits(From from) {
@@ -30,6 +48,10 @@ __device__ __forceinline__ float to_float(Bf16 value) {
     return bf16_to_float(value);
 }
 
+__device__ __forceinline__ float to_float(F16 value) {
+    return __half2float(__half_raw{(uint16_t)value});
+}
+
 __device__ __forceinline__ void set_rounded(float *to, float value) {
     *to = value;
 }
@@ -38,9 +60,13 @@ __device__ __forceinline__ void set_rounded(Bf16 *to, float value) {
     *to = bf16_from_float(value);
 }
 
+__device__ __forceinline__ void set_rounded(F16 *to, float value) {
+    *to = (F16)__half_raw(__float2half_rn(value)).x;
+}
+
 template <typename T, int N = PACK>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
-    static constexpr bool IS_BF16 = sizeof(T) == sizeof(Bf16);
+    static constexpr bool IS_BF16 = std::is_same_v<T, Bf16>, IS_F16 = std::is_same_v<T, F16>;
     static constexpr int BITS = 8 * sizeof(T), IN_WORD = 32 / BITS;
     uint32_t words[N * sizeof(T) / 4];
 
@@ -48,6 +74,8 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
         static_assert(IN_WORD <= 2, "a code's value depends on its type");
         if constexpr (IS_BF16)
             return same_bits<float>(i % 2 ? words[i / 2] & 0xFFFF0000u : words[i / 2] << 16);
+        else if constexpr (IS_F16)
+            return to_float(raw(i));
         else
             return same_bits<float>(words[i]);
     }
@@ -81,7 +109,7 @@ __device__ __forceinline__ Pack<T, N> load(const T *array, int64_t first, int64_
         NOTE_ACCESSES(N * sizeof(T) / alignof(Pack<T, N>), alignof(Pack<T, N>));
         return *reinterpret_cast<const Pack<T, N> *>(array + first);
     }
-    T filler = 0;
+    T filler = {};
     if constexpr (sizeof(T) > 1)
         set_rounded(&filler, fill);
     Pack<T, N> pack = {};
@@ -118,6 +146,9 @@ __device__ __forceinline__ Pack<T, N> rounded(const float (&values)[N]) {
         if constexpr (Pack<T, N>::IS_BF16) {
             __nv_bfloat162_raw pair = __floats2bfloat162_rn(values[i], values[i + 1]);
             pack.words[i / 2] = pair.x | (uint32_t)pair.y << 16;
+        } else if constexpr (Pack<T, N>::IS_F16) {
+            __half2_raw pair = __floats2half2_rn(values[i], values[i + 1]);
+            pack.words[i / 2] = pair.x | (uint32_t)pair.y << 16;
         } else {
             pack.set_raw(i, values[i]);
             pack.set_raw(i + 1, values[i + 1]);
@@ -129,4 +160,14 @@ template <typename T, int N>
 __device__ __forceinline__ void store(T *array, int64_t first, int64_t count,
                                       const float (&values)[N]) {
     store(array, first, count, rounded<T>(values));
+}
+
+/* To either 16-bit type, so that a kernel with one such array need not be compiled twice. */
+template <int N>
+__device__ __forceinline__ void store_as(DType dtype, void *array, int64_t first, int64_t count,
+                                         const float (&values)[N]) {
+    if (dtype == DTYPE_F16)
+        store((F16 *)array, first, count, values);
+    else
+        store((Bf16 *)array, first, count, values);
 }

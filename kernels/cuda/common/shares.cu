@@ -40,7 +40,7 @@ static __global__ void __launch_bounds__(MAX_BLOCK) sum_shares(Shares shares) {
 
 void launch_sum_shares(cudaStream_t stream, const Shares &shares) {
     constexpr int64_t FEWEST_TERMS = 4;
-    auto kernel = shares.dtype == DTYPE_F32 ? sum_shares<float> : sum_shares<Bf16>;
+    auto kernel = FOR_DTYPE(shares.dtype, sum_shares);
     LAUNCH(kernel, grid_for(divide_up(shares.width, COLUMNS)),
            block_for(divide_up(shares.count, FEWEST_TERMS) * ROW_LANES, MAX_BLOCK), 0, stream,
            shares);

@@ -146,8 +146,7 @@ static void launch_convolution(cudaStream_t stream, const Convolution *op, float
 
 extern "C" void launch_convolution_backward(cudaStream_t stream, const Convolution *op,
                                             void *scratch) {
-    (op->shape.dtype == DTYPE_F32 ? launch_convolution<float>
-                                  : launch_convolution<Bf16>)(stream, op, (float *)scratch);
+    FOR_DTYPE(op->shape.dtype, launch_convolution)(stream, op, (float *)scratch);
 }
 
 extern "C" void launch_convolution_forward(cudaStream_t stream, const Convolution *op) {

@@ -371,12 +371,10 @@ static void launch_delta(cudaStream_t stream, const DeltaRule *op, void *scratch
 }
 
 extern "C" void launch_delta_rule_forward(cudaStream_t stream, const DeltaRule *op, void *scratch) {
-    (op->shape.dtype == DTYPE_F32 ? launch_delta<float> : launch_delta<Bf16>)(stream, op, scratch,
-                                                                              false);
+    FOR_DTYPE(op->shape.dtype, launch_delta)(stream, op, scratch, false);
 }
 
 extern "C" void launch_delta_rule_backward(cudaStream_t stream, const DeltaRule *op,
                                            void *scratch) {
-    (op->shape.dtype == DTYPE_F32 ? launch_delta<float> : launch_delta<Bf16>)(stream, op, scratch,
-                                                                              true);
+    FOR_DTYPE(op->shape.dtype, launch_delta)(stream, op, scratch, true);
 }

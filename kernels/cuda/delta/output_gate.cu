@@ -17,7 +17,7 @@ static __global__ void output_gate_forward(OutputGate op) {
 }
 
 extern "C" void launch_output_gate_forward(cudaStream_t stream, const OutputGate *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? output_gate_forward<float> : output_gate_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, output_gate_forward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -43,6 +43,6 @@ static __global__ void output_gate_backward(OutputGate op) {
 }
 
 extern "C" void launch_output_gate_backward(cudaStream_t stream, const OutputGate *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? output_gate_backward<float> : output_gate_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, output_gate_backward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }

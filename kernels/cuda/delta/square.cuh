@@ -1,5 +1,5 @@
-/* A 64 × 64 matrix of floats in the registers of a block, and the matmul of two. In bf16 the matmul
- * rounds its operands and runs on tensor cores; in fp32 it rounds nothing. */
+/* A 64 × 64 matrix of floats in the registers of a block, and the matmul of two. In 16 bits the
+ * matmul rounds its operands and runs on tensor cores; in fp32 it rounds nothing. */
 #pragma once
 
 #ifdef __CUDACC__ /* the simulator brings its own */
@@ -130,7 +130,47 @@ enum Transposes { PLAIN, LEFT_TRANSPOSED, RIGHT_TRANSPOSED };
 /* A block's shared memory, 32-byte aligned. Between matmuls, and after a barrier, `result` is free
  * for other uses. The whole block calls multiply(). */
 template <typename T>
-struct Multiplier;
+struct Multiplier {
+    using Element = std::conditional_t<std::is_same_v<T, F16>, __half, __nv_bfloat16>;
+    Staged<T> left, right;
+    Staged<float> result;
+
+    /* A warp takes two fragments of the result, side by side. */
+    template <Transposes HOW = PLAIN>
+    __device__ __forceinline__ Square multiply(const Square &a, const Square &b) {
+        using namespace nvcuda::wmma;
+        constexpr int F = 16, PITCH = Staged<T>::PITCH;
+        using LeftOrder = std::conditional_t<HOW == LEFT_TRANSPOSED, col_major, row_major>;
+        using RightOrder = std::conditional_t<HOW == RIGHT_TRANSPOSED, col_major, row_major>;
+        const int row = threadIdx.x / WARP / 2 * F, first = threadIdx.x / WARP % 2 * 2 * F;
+        left.set(a);
+        right.set(b);
+        __syncthreads();
+        fragment<accumulator, F, F, F, float> sums[2];
+        fill_fragment(sums[0], 0.0f);
+        fill_fragment(sums[1], 0.0f);
+#pragma unroll
+        for (int k = 0; k < SIDE; k += F) {
+            fragment<matrix_a, F, F, F, Element, LeftOrder> x;
+            const T *from = HOW == LEFT_TRANSPOSED ? &left.at[k][row] : &left.at[row][k];
+            load_matrix_sync(x, (const Element *)from, PITCH);
+#pragma unroll
+            for (int f = 0; f < 2; f++) {
+                fragment<matrix_b, F, F, F, Element, RightOrder> y;
+                const int column = first + f * F;
+                from = HOW == RIGHT_TRANSPOSED ? &right.at[column][k] : &right.at[k][column];
+                load_matrix_sync(y, (const Element *)from, PITCH);
+                mma_sync(sums[f], x, y, sums[f]);
+            }
+        }
+#pragma unroll
+        for (int f = 0; f < 2; f++)
+            store_matrix_sync(&result.at[row][first + f * F], sums[f], Staged<float>::PITCH,
+                              mem_row_major);
+        __syncthreads();
+        return result.get();
+    }
+};
 
 template <>
 struct Multiplier<float> {
@@ -149,47 +189,5 @@ struct Multiplier<float> {
                 sums = sums + x * right.get(k);
         __syncthreads();
         return sums;
-    }
-};
-
-template <>
-struct Multiplier<Bf16> {
-    Staged<Bf16> left, right;
-    Staged<float> result;
-
-    /* A warp takes two fragments of the result, side by side. */
-    template <Transposes HOW = PLAIN>
-    __device__ __forceinline__ Square multiply(const Square &a, const Square &b) {
-        using namespace nvcuda::wmma;
-        constexpr int F = 16, PITCH = Staged<Bf16>::PITCH;
-        using LeftOrder = std::conditional_t<HOW == LEFT_TRANSPOSED, col_major, row_major>;
-        using RightOrder = std::conditional_t<HOW == RIGHT_TRANSPOSED, col_major, row_major>;
-        const int row = threadIdx.x / WARP / 2 * F, first = threadIdx.x / WARP % 2 * 2 * F;
-        left.set(a);
-        right.set(b);
-        __syncthreads();
-        fragment<accumulator, F, F, F, float> sums[2];
-        fill_fragment(sums[0], 0.0f);
-        fill_fragment(sums[1], 0.0f);
-#pragma unroll
-        for (int k = 0; k < SIDE; k += F) {
-            fragment<matrix_a, F, F, F, __nv_bfloat16, LeftOrder> x;
-            const Bf16 *from = HOW == LEFT_TRANSPOSED ? &left.at[k][row] : &left.at[row][k];
-            load_matrix_sync(x, (const __nv_bfloat16 *)from, PITCH);
-#pragma unroll
-            for (int f = 0; f < 2; f++) {
-                fragment<matrix_b, F, F, F, __nv_bfloat16, RightOrder> y;
-                const int column = first + f * F;
-                from = HOW == RIGHT_TRANSPOSED ? &right.at[column][k] : &right.at[k][column];
-                load_matrix_sync(y, (const __nv_bfloat16 *)from, PITCH);
-                mma_sync(sums[f], x, y, sums[f]);
-            }
-        }
-#pragma unroll
-        for (int f = 0; f < 2; f++)
-            store_matrix_sync(&result.at[row][first + f * F], sums[f], Staged<float>::PITCH,
-                              mem_row_major);
-        __syncthreads();
-        return result.get();
     }
 };

@@ -113,7 +113,7 @@ template <int N>
 static void launch_attend(cudaStream_t stream, const CachedAttention *op) {
     const AttentionShape &shape = op->shape;
     const int64_t runs = divide_up(op->first + shape.seq_len, KEY_RUN<N>);
-    auto kernel = shape.dtype == DTYPE_F32 ? attend<float, N> : attend<Bf16, N>;
+    auto kernel = FOR_DTYPE(shape.dtype, attend, N);
     LAUNCH(kernel, grid_for(shape.seq_len * shape.heads),
            block_for(runs * WARP, MAX_WARPS<N> * WARP), 0, stream, *op, (float)(1 / shape.scale));
 }
@@ -122,7 +122,7 @@ extern "C" void launch_cached_attention(cudaStream_t stream, const CachedAttenti
     const AttentionShape &shape = op->shape;
     const int64_t widest = max64(shape.head_size, shape.value_size);
     const int64_t packs = divide_up(shape.kv_heads * widest, PACK);
-    auto fill = shape.dtype == DTYPE_F32 ? fill_cache<float> : fill_cache<Bf16>;
+    auto fill = FOR_DTYPE(shape.dtype, fill_cache);
     LAUNCH_FLAT(fill, shape.seq_len * packs, stream, *op, packs);
     if (op->out)
         (widest <= WARP * PACK ? launch_attend<PACK> : launch_attend<2 * PACK>)(stream, op);

@@ -392,12 +392,10 @@ static void launch_pass(cudaStream_t stream, const Attention *op, const Variable
 
 extern "C" void launch_plain_attention_forward(cudaStream_t stream, const Attention *op,
                                                const Variables *variables) {
-    (op->shape.dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, variables,
-                                                                            false);
+    FOR_DTYPE(op->shape.dtype, launch_pass)(stream, op, variables, false);
 }
 
 extern "C" void launch_plain_attention_backward(cudaStream_t stream, const Attention *op,
                                                 const Variables *variables) {
-    (op->shape.dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, variables,
-                                                                            true);
+    FOR_DTYPE(op->shape.dtype, launch_pass)(stream, op, variables, true);
 }

@@ -55,7 +55,7 @@ static __global__ void sinks_backward(AttentionSinks op, float *shares, int64_t 
 }
 
 extern "C" void launch_sinks_forward(cudaStream_t stream, const AttentionSinks *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? sinks_forward<float> : sinks_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, sinks_forward);
     LAUNCH_FLAT(kernel, op->batch * op->seq_len * op->heads * SINK_LANES, stream, *op);
 }
 
@@ -63,7 +63,7 @@ extern "C" void launch_sinks_backward(cudaStream_t stream, const AttentionSinks 
                                       void *scratch) {
     const int64_t lanes = op->heads * SINK_LANES;
     const int64_t count = min64(op->batch * op->seq_len, divide_up(SHARING_THREADS, lanes));
-    auto kernel = op->dtype == DTYPE_F32 ? sinks_backward<float> : sinks_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, sinks_backward);
     LAUNCH_FLAT(kernel, count * lanes, stream, *op, (float *)scratch, count);
     launch_sum_shares(stream, {(float *)scratch, count, op->heads, op->gradient_dtype, op->d_sinks,
                                op->accumulate});

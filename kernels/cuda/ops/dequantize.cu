@@ -1,4 +1,4 @@
-/* NF4 to fp32 or bf16. A pack comes from one word of codes, and neighbouring threads write
+/* NF4 to any type. A pack comes from one word of codes, and neighbouring threads write
  * neighbouring packs. A thread reads so little that it loads for several packs before it stores. */
 #include "kernels/cuda/common/threads.cuh"
 
@@ -44,7 +44,7 @@ static __global__ void dequantize(Dequantize op) {
 }
 
 extern "C" void launch_dequantize(cudaStream_t stream, const Dequantize *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? dequantize<float> : dequantize<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, dequantize);
     const int64_t packs = op->count / PACK;
     LAUNCH(kernel, grid_for(divide_up(packs, NF4_TILE_PACKS)), block_for(packs, FLAT_BLOCK), 0,
            stream, *op);

@@ -65,7 +65,7 @@ static __global__ void dispatch(Dispatch op) {
 }
 
 extern "C" void launch_dispatch(cudaStream_t stream, const Dispatch *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? dispatch<float> : dispatch<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, dispatch);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -108,7 +108,7 @@ static __global__ void combine_forward(Combine op) {
 }
 
 extern "C" void launch_combine_forward(cudaStream_t stream, const Combine *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? combine_forward<float> : combine_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, combine_forward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -151,7 +151,7 @@ static __global__ void combine_backward(Combine op, int64_t terms) {
 }
 
 extern "C" void launch_combine_backward(cudaStream_t stream, const Combine *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? combine_backward<float> : combine_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, combine_backward);
     const int64_t terms = op->chosen + (op->shared != NULL);
     LAUNCH_FLAT(kernel, op->tokens * terms * WARP, stream, *op, terms);
 }

@@ -26,7 +26,7 @@ static __global__ void dropout(Dropout op, const Variables *variables) {
 }
 
 extern "C" void launch_dropout(cudaStream_t stream, const Dropout *op, const Variables *variables) {
-    auto kernel = op->dtype == DTYPE_F32 ? dropout<float> : dropout<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, dropout);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op, variables);
 }
 

@@ -15,7 +15,7 @@ static __global__ void embedding_forward(EmbeddingForward op) {
 }
 
 extern "C" void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? embedding_forward<float> : embedding_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, embedding_forward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -65,9 +65,7 @@ static __global__ void embedding_backward(EmbeddingBackward op) {
 }
 
 extern "C" void launch_embedding_backward(cudaStream_t stream, const EmbeddingBackward *op) {
-    auto kernel = op->dtype == DTYPE_F32            ? embedding_backward<float, float>
-                  : op->gradient_dtype == DTYPE_F32 ? embedding_backward<Bf16, float>
-                                                    : embedding_backward<Bf16, Bf16>;
+    auto kernel = FOR_DTYPES(op->dtype, op->gradient_dtype, embedding_backward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -85,6 +83,6 @@ static __global__ void one_hot(OneHot op) {
 }
 
 extern "C" void launch_one_hot(cudaStream_t stream, const OneHot *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? one_hot<float> : one_hot<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, one_hot);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }

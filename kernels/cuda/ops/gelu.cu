@@ -18,7 +18,7 @@ static __global__ void gelu_forward(Gelu op) {
 }
 
 extern "C" void launch_gelu_forward(cudaStream_t stream, const Gelu *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? gelu_forward<float> : gelu_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, gelu_forward);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }
 
@@ -44,6 +44,6 @@ static __global__ void gelu_backward(Gelu op) {
 }
 
 extern "C" void launch_gelu_backward(cudaStream_t stream, const Gelu *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? gelu_backward<float> : gelu_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, gelu_backward);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }

@@ -60,8 +60,6 @@ static void launch_group_sums(cudaStream_t stream, const GroupedSumRows &op) {
 }
 
 extern "C" void launch_grouped_sum_rows(cudaStream_t stream, const GroupedSumRows *op) {
-    auto typed = op->dtype == DTYPE_F32            ? launch_group_sums<float, float>
-                 : op->gradient_dtype == DTYPE_F32 ? launch_group_sums<Bf16, float>
-                                                   : launch_group_sums<Bf16, Bf16>;
+    auto typed = FOR_DTYPES(op->dtype, op->gradient_dtype, launch_group_sums);
     typed(stream, *op);
 }

@@ -101,9 +101,9 @@ static void launch_pass(cudaStream_t stream, const HeadNorm *op, float *scratch)
 }
 
 extern "C" void launch_head_norm_forward(cudaStream_t stream, const HeadNorm *op) {
-    (op->dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, nullptr);
+    FOR_DTYPE(op->dtype, launch_pass)(stream, op, nullptr);
 }
 
 extern "C" void launch_head_norm_backward(cudaStream_t stream, const HeadNorm *op, void *scratch) {
-    (op->dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, (float *)scratch);
+    FOR_DTYPE(op->dtype, launch_pass)(stream, op, (float *)scratch);
 }

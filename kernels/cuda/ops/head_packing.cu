@@ -94,13 +94,13 @@ static __global__ void unpack_heads(HeadPacking op, int64_t packs) {
 }
 
 extern "C" void launch_pack_heads(cudaStream_t stream, const HeadPacking *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? pack_heads<float> : pack_heads<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, pack_heads);
     const int64_t packs = row_packs(&op->row);
     LAUNCH_FLAT(kernel, divide_up(op->tokens, HEAD_ITEM_TOKENS) * packs, stream, *op, packs);
 }
 
 extern "C" void launch_unpack_heads(cudaStream_t stream, const HeadPacking *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? unpack_heads<float> : unpack_heads<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, unpack_heads);
     const int64_t packs = row_packs(&op->row);
     LAUNCH_FLAT(kernel, divide_up(op->tokens, HEAD_ITEM_TOKENS) * packs, stream, *op, packs);
 }

@@ -48,8 +48,7 @@ static __global__ void sum_latent_keys(LatentHeads op) {
 
 template <bool BACKWARD>
 static void launch_latent_moves(cudaStream_t stream, const LatentHeads *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? move_latent_heads<float, BACKWARD>
-                                         : move_latent_heads<Bf16, BACKWARD>;
+    auto kernel = FOR_DTYPE(op->dtype, move_latent_heads, BACKWARD);
     LAUNCH_FLAT(kernel, op->tokens * op->heads * LATENT_LANES, stream, *op);
 }
 
@@ -59,6 +58,6 @@ extern "C" void launch_latent_heads_forward(cudaStream_t stream, const LatentHea
 
 extern "C" void launch_latent_heads_backward(cudaStream_t stream, const LatentHeads *op) {
     launch_latent_moves<true>(stream, op);
-    auto kernel = op->dtype == DTYPE_F32 ? sum_latent_keys<float> : sum_latent_keys<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, sum_latent_keys);
     LAUNCH_FLAT(kernel, op->tokens * op->rotary_size, stream, *op);
 }

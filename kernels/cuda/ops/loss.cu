@@ -63,10 +63,8 @@ static __global__ void __launch_bounds__(MAX_BLOCK) logit_statistics(CrossEntrop
 }
 
 extern "C" void launch_logit_statistics(cudaStream_t stream, const CrossEntropy *op) {
-    const bool f32 = op->dtype == DTYPE_F32;
-    auto kernel = f32 ? logit_statistics<float> : logit_statistics<Bf16>;
-    LAUNCH(kernel, grid_for(op->tokens), f32 ? row_block<float>(op) : row_block<Bf16>(op), 0,
-           stream, *op);
+    auto kernel = FOR_DTYPE(op->dtype, logit_statistics);
+    LAUNCH(kernel, grid_for(op->tokens), FOR_DTYPE(op->dtype, row_block)(op), 0, stream, *op);
 }
 
 static __device__ __forceinline__ LogitStatistics merge_parts(const CrossEntropy &op,
@@ -146,12 +144,11 @@ static __global__ void __launch_bounds__(MAX_BLOCK)
 
 extern "C" void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op,
                                      const Variables *variables) {
-    const bool f32 = op->dtype == DTYPE_F32;
-    auto plain = f32 ? cross_entropy<float, false> : cross_entropy<Bf16, false>;
-    auto capped = f32 ? cross_entropy<float, true> : cross_entropy<Bf16, true>;
+    auto plain = FOR_DTYPE(op->dtype, cross_entropy, false);
+    auto capped = FOR_DTYPE(op->dtype, cross_entropy, true);
     auto kernel = op->soft_cap > 0 ? capped : plain;
-    LAUNCH(kernel, grid_for(op->tokens), f32 ? row_block<float>(op) : row_block<Bf16>(op), 0,
-           stream, *op, variables);
+    LAUNCH(kernel, grid_for(op->tokens), FOR_DTYPE(op->dtype, row_block)(op), 0, stream, *op,
+           variables);
 }
 
 /* The whole block calls it, and all its threads take the same path. */
@@ -191,10 +188,8 @@ static __global__ void __launch_bounds__(MAX_BLOCK) score_targets(CrossEntropy o
 }
 
 extern "C" void launch_score_targets(cudaStream_t stream, const CrossEntropy *op) {
-    const bool f32 = op->dtype == DTYPE_F32;
-    auto kernel = f32 ? score_targets<float> : score_targets<Bf16>;
-    LAUNCH(kernel, grid_for(op->tokens), f32 ? row_block<float>(op) : row_block<Bf16>(op), 0,
-           stream, *op);
+    auto kernel = FOR_DTYPE(op->dtype, score_targets);
+    LAUNCH(kernel, grid_for(op->tokens), FOR_DTYPE(op->dtype, row_block)(op), 0, stream, *op);
 }
 
 static __global__ void __launch_bounds__(MAX_BLOCK) loss_sum(LossSum op) {

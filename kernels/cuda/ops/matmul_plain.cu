@@ -11,13 +11,7 @@ static __device__ __forceinline__ float to_float(Fp8Element<FP8> element) {
     return fp8_to_float(FP8, element.code);
 }
 
-template <typename C>
-static __device__ __forceinline__ void write_result(const Matmul &op, int64_t at, float value) {
-    C *c = (C *)op.c + at;
-    set_rounded(c, op.accumulate ? to_float(*c) + value : value);
-}
-
-template <typename A, typename B>
+template <typename B, typename A>
 static __global__ void plain_matmul(Matmul op) {
     FOR_EACH_ITEM(item, op.m * op.n) {
         const int64_t row = item / op.n, column = item % op.n;
@@ -29,28 +23,26 @@ static __global__ void plain_matmul(Matmul op) {
         for (int64_t i = 0; i < op.k; i++)
             sum += to_float(a[i * a_step]) * to_float(b[i * b_step]);
         sum *= matmul_scale(&op);
-        if (op.c_dtype == DTYPE_F32)
-            write_result<float>(op, row * op.c_stride + column, sum);
-        else
-            write_result<Bf16>(op, row * op.c_stride + column, sum);
+        const int64_t at = row * op.c_stride + column;
+        dtype_set(op.c_dtype, op.c, at,
+                  op.accumulate ? dtype_get(op.c_dtype, op.c, at) + sum : sum);
     }
 }
 
 template <typename A>
 static auto kernel_for(DType b) {
-    return b == DTYPE_F32 ? plain_matmul<A, float> : plain_matmul<A, Bf16>;
+    return FOR_DTYPE(b, plain_matmul, A);
 }
 
 template <DType A>
 static auto fp8_kernel_for(DType b) {
-    return b == DTYPE_E4M3 ? plain_matmul<Fp8Element<A>, Fp8Element<DTYPE_E4M3>>
-                           : plain_matmul<Fp8Element<A>, Fp8Element<DTYPE_E5M2>>;
+    return b == DTYPE_E4M3 ? plain_matmul<Fp8Element<DTYPE_E4M3>, Fp8Element<A>>
+                           : plain_matmul<Fp8Element<DTYPE_E5M2>, Fp8Element<A>>;
 }
 
 extern "C" void launch_plain_matmul(cudaStream_t stream, const Matmul *op) {
     const DType a = op->a.dtype, b = op->b.dtype;
-    auto kernel = a == DTYPE_F32    ? kernel_for<float>(b)
-                  : a == DTYPE_BF16 ? kernel_for<Bf16>(b)
+    auto kernel = !dtype_is_fp8(a)  ? FOR_DTYPE(a, kernel_for)(b)
                   : a == DTYPE_E4M3 ? fp8_kernel_for<DTYPE_E4M3>(b)
                                     : fp8_kernel_for<DTYPE_E5M2>(b);
     LAUNCH_FLAT(kernel, op->m * op->n, stream, *op);

@@ -41,7 +41,7 @@ static __global__ void add_measures(const Measures *shares, int64_t count, Measu
 extern "C" void launch_measure(cudaStream_t stream, const Measure *op, void *scratch) {
     const int64_t items = divide_up(op->count, 4 * PACK); /* four packs pay for a reduction */
     const int64_t count = min64(divide_up(items, FLAT_BLOCK), SUMMING_BLOCKS);
-    auto kernel = op->dtype == DTYPE_F32 ? measure_shares<float> : measure_shares<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, measure_shares);
     LAUNCH(kernel, grid_for(count), block_for(items, FLAT_BLOCK), 0, stream, *op,
            (Measures *)scratch);
     LAUNCH(add_measures, 1, block_for(count, FLAT_BLOCK), 0, stream, (const Measures *)scratch,

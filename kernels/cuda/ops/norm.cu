@@ -123,12 +123,11 @@ static __global__ void __launch_bounds__(MAX_BLOCK)
     largest.raise<T>(op.amax);
 }
 
-#define DROPPING(kernel, op, T, CENTRED)                                                           \
-    ((op)->dropout.rate > 0 ? kernel<T, CENTRED, true> : kernel<T, CENTRED, false>)
-#define CENTRING(kernel, op, T)                                                                    \
-    ((op)->mean ? DROPPING(kernel, op, T, true) : DROPPING(kernel, op, T, false))
+#define DROPPING(kernel, op, CENTRED)                                                              \
+    ((op)->dropout.rate > 0 ? FOR_DTYPE((op)->dtype, kernel, CENTRED, true)                        \
+                            : FOR_DTYPE((op)->dtype, kernel, CENTRED, false))
 #define VARIANT_FOR(kernel, op)                                                                    \
-    ((op)->dtype == DTYPE_F32 ? CENTRING(kernel, op, float) : CENTRING(kernel, op, Bf16))
+    ((op)->mean ? DROPPING(kernel, op, true) : DROPPING(kernel, op, false))
 
 extern "C" void launch_norm_forward(cudaStream_t stream, const NormForward *op,
                                     const Variables *variables) {
@@ -239,11 +238,12 @@ static __global__ void __launch_bounds__(MAX_BLOCK)
                 sum[i] += old[i];
             store(share, column, op.width, sum);
         }
-        if constexpr (DROPS && Pack<T>::IS_BF16)
+        if constexpr (DROPS && sizeof(T) < sizeof(float))
             write_branch_gradient<T>(op, row, row_key(op.dropout, variables, token), largest);
     }
     store(share, first, op.width, kept_share);
-    if constexpr (DROPS && !Pack<T>::IS_BF16) /* in the loop above, fp32 would spill registers */
+    /* In the loop above, fp32 would spill registers. */
+    if constexpr (DROPS && sizeof(T) == sizeof(float))
         for (int64_t token = blockIdx.x; token < op.tokens; token += gridDim.x)
             write_branch_gradient<T>(op, token * op.width, row_key(op.dropout, variables, token),
                                      largest);

@@ -79,7 +79,7 @@ static __global__ void add_shares(const double *shares, int64_t count, StepTotal
 extern "C" void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch) {
     const int64_t items = divide_up(op->count, 4 * PACK); /* four packs pay for a reduction */
     const int64_t count = min64(divide_up(items, FLAT_BLOCK), SUMMING_BLOCKS);
-    auto kernel = op->dtype == DTYPE_F32 ? square_shares<float> : square_shares<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, square_shares);
     LAUNCH(kernel, grid_for(count), block_for(items, FLAT_BLOCK), 0, stream, *op,
            (double *)scratch);
     LAUNCH(add_shares, 1, block_for(count, FLAT_BLOCK), 0, stream, (const double *)scratch, count,
@@ -101,7 +101,7 @@ struct AdamFactors {
     float beta1, rest1, beta2, rest2, epsilon;
 };
 
-/* A thread takes a whole pack whatever the state's type, so that the bf16 weights and gradients
+/* A thread takes a whole pack whatever the state's type, so that the 16-bit weights and gradients
  * move 16 bytes at a time too. */
 template <typename S, typename G>
 static __global__ void adamw(AdamW op, const Variables *variables, AdamFactors factors) {
@@ -135,7 +135,7 @@ static __global__ void adamw(AdamW op, const Variables *variables, AdamFactors f
         store((S *)op.first, at, op.count, with_noise<S>(first, noise, 16));
         store((S *)op.second, at, op.count, with_noise<S>(second, noise, 32));
         if (op.weight)
-            store(op.weight, at, op.count, master);
+            store_as(op.weight_dtype, op.weight, at, op.count, master);
     }
 }
 

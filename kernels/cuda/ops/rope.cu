@@ -27,6 +27,6 @@ static __global__ void rope(Rope op) {
 }
 
 extern "C" void launch_rope(cudaStream_t stream, const Rope *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? rope<float> : rope<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, rope);
     LAUNCH_FLAT(kernel, op->tokens * op->heads * divide_up(op->rotated / 2, PACK), stream, *op);
 }

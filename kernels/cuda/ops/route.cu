@@ -78,7 +78,7 @@ static __global__ void route_forward(Route op) {
 }
 
 extern "C" void launch_route_forward(cudaStream_t stream, const Route *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? route_forward<float> : route_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, route_forward);
     LAUNCH_FLAT(kernel, op->routing.tokens * WARP, stream, *op);
 }
 
@@ -98,8 +98,7 @@ static __global__ void route_backward(Route op) {
         const float weighted = route_weighted_gradient(&op, t);
         const float spread = op.rule.rescale ? weighted / route_divisor(&op, t) : 0;
         const float *counts = routing.counts ? routing.counts + sequence * experts : NULL;
-        const float factor =
-            counts ? (float)(*op.d_balance * routing_balance_factor(&routing, sequence)) : 0;
+        const float factor = counts ? route_balance_gradient(&op, sequence) : 0;
 
         /* A softmax passes a part of every score's gradient to every logit. */
         float mean = 0;
@@ -117,7 +116,7 @@ static __global__ void route_backward(Route op) {
 }
 
 extern "C" void launch_route_backward(cudaStream_t stream, const Route *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? route_backward<float> : route_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, route_backward);
     LAUNCH_FLAT(kernel, op->routing.tokens * WARP, stream, *op);
 }
 

@@ -13,8 +13,7 @@ static __global__ void route_scales_forward(RouteScales op) {
 
 extern "C" void launch_route_scales_forward(cudaStream_t stream, const RouteScales *op) {
     const Routing &routing = op->route.routing;
-    auto kernel =
-        op->route.dtype == DTYPE_F32 ? route_scales_forward<float> : route_scales_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->route.dtype, route_scales_forward);
     LAUNCH_FLAT(kernel, routing.tokens * routing.chosen, stream, *op);
 }
 
@@ -33,8 +32,7 @@ static __global__ void __launch_bounds__(MAX_BLOCK, 1) route_scales_backward(Rou
 
 extern "C" void launch_route_scales_backward(cudaStream_t stream, const RouteScales *op) {
     const Routing &routing = op->route.routing;
-    auto kernel = op->gradient_dtype == DTYPE_F32 ? route_scales_backward<float>
-                                                  : route_scales_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->gradient_dtype, route_scales_backward);
     LAUNCH(kernel, grid_for(routing.experts), block_for(routing.tokens * routing.chosen, MAX_BLOCK),
            0, stream, *op);
 }

@@ -18,7 +18,7 @@ static __global__ void add_rows(AddRows op) {
 }
 
 extern "C" void launch_add_rows(cudaStream_t stream, const AddRows *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? add_rows<float> : add_rows<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, add_rows);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -49,9 +49,7 @@ static __global__ void sum_rows(SumRows op, int64_t parts) {
 }
 
 static void launch_parts(cudaStream_t stream, const SumRows &op, int64_t parts) {
-    auto kernel = op.dtype == DTYPE_F32            ? sum_rows<float, float>
-                  : op.gradient_dtype == DTYPE_F32 ? sum_rows<Bf16, float>
-                                                   : sum_rows<Bf16, Bf16>;
+    auto kernel = FOR_DTYPES(op.dtype, op.gradient_dtype, sum_rows);
     LAUNCH_FLAT(kernel, parts * op.period * divide_up(op.width, PACK), stream, op, parts);
 }
 

@@ -30,7 +30,7 @@ static __global__ void scale(Scale op) {
 }
 
 extern "C" void launch_scale(cudaStream_t stream, const Scale *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? scale<float> : scale<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, scale);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -48,7 +48,7 @@ static __global__ void clip_forward(Clip op) {
 }
 
 extern "C" void launch_clip_forward(cudaStream_t stream, const Clip *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? clip_forward<float> : clip_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, clip_forward);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }
 
@@ -66,7 +66,7 @@ static __global__ void clip_backward(Clip op) {
 }
 
 extern "C" void launch_clip_backward(cudaStream_t stream, const Clip *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? clip_backward<float> : clip_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, clip_backward);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }
 
@@ -84,6 +84,6 @@ static __global__ void tanh_backward(TanhBackward op) {
 }
 
 extern "C" void launch_tanh_backward(cudaStream_t stream, const TanhBackward *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? tanh_backward<float> : tanh_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, tanh_backward);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }

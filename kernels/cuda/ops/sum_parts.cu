@@ -1,7 +1,7 @@
 /* The sum of what ranks have sent. An item is one pack of every part. */
 #include "kernels/cuda/common/threads.cuh"
 
-template <typename T, typename S>
+template <typename S, typename T>
 static __global__ void sum_parts(SumParts op) {
     FOR_EACH_ITEM(item, divide_up(op.count, PACK)) {
         const int64_t at = item * PACK;
@@ -26,9 +26,12 @@ static __global__ void sum_parts(SumParts op) {
     }
 }
 
+template <typename T>
+static auto kernel_for_sums(DType sum_dtype) {
+    return FOR_DTYPE(sum_dtype, sum_parts, T);
+}
+
 extern "C" void launch_sum_parts(cudaStream_t stream, const SumParts *op) {
-    const bool wide = op->sum_dtype == DTYPE_F32;
-    auto kernel = op->dtype == DTYPE_F32 ? (wide ? sum_parts<float, float> : sum_parts<float, Bf16>)
-                                         : (wide ? sum_parts<Bf16, float> : sum_parts<Bf16, Bf16>);
+    auto kernel = FOR_DTYPE(op->dtype, kernel_for_sums)(op->sum_dtype);
     LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op);
 }

@@ -47,10 +47,10 @@ static __device__ __forceinline__ void differentiate(float gate, float up, float
 }
 
 /* In GateKind's order. */
-#define VARIANTS(kernel, T)                                                                        \
+#define VARIANTS(kernel, dtype)                                                                    \
     {                                                                                              \
-        kernel<T, GATE_SILU>, kernel<T, GATE_GELU_ERF>, kernel<T, GATE_GELU_TANH>,                 \
-            kernel<T, GATE_CLAMPED>                                                                \
+        FOR_DTYPE(dtype, kernel, GATE_SILU), FOR_DTYPE(dtype, kernel, GATE_GELU_ERF),              \
+            FOR_DTYPE(dtype, kernel, GATE_GELU_TANH), FOR_DTYPE(dtype, kernel, GATE_CLAMPED)       \
     }
 
 template <typename T, GateKind KIND>
@@ -71,9 +71,8 @@ static __global__ void swiglu_forward(Swiglu op) {
 }
 
 extern "C" void launch_swiglu_forward(cudaStream_t stream, const Swiglu *op) {
-    void (*const f32[])(Swiglu) = VARIANTS(swiglu_forward, float);
-    void (*const bf16[])(Swiglu) = VARIANTS(swiglu_forward, Bf16);
-    auto kernel = (op->dtype == DTYPE_F32 ? f32 : bf16)[op->gate];
+    void (*const kernels[])(Swiglu) = VARIANTS(swiglu_forward, op->dtype);
+    auto kernel = kernels[op->gate];
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -106,8 +105,7 @@ static __global__ void swiglu_backward(Swiglu op) {
 }
 
 extern "C" void launch_swiglu_backward(cudaStream_t stream, const Swiglu *op) {
-    void (*const f32[])(Swiglu) = VARIANTS(swiglu_backward, float);
-    void (*const bf16[])(Swiglu) = VARIANTS(swiglu_backward, Bf16);
-    auto kernel = (op->dtype == DTYPE_F32 ? f32 : bf16)[op->gate];
+    void (*const kernels[])(Swiglu) = VARIANTS(swiglu_backward, op->dtype);
+    auto kernel = kernels[op->gate];
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }

@@ -24,9 +24,8 @@ static __global__ void wide_norm_sums(WideNorm op) {
 }
 
 extern "C" void launch_wide_norm_sums(cudaStream_t stream, const WideNorm *op) {
-    const bool f32 = op->dtype == DTYPE_F32;
-    auto squares = f32 ? wide_norm_sums<float, false> : wide_norm_sums<Bf16, false>;
-    auto dots = f32 ? wide_norm_sums<float, true> : wide_norm_sums<Bf16, true>;
+    auto squares = FOR_DTYPE(op->dtype, wide_norm_sums, false);
+    auto dots = FOR_DTYPE(op->dtype, wide_norm_sums, true);
     auto kernel = op->dots ? dots : squares;
     LAUNCH_FLAT(kernel, op->tokens * WARP, stream, *op);
 }
@@ -50,7 +49,7 @@ static __global__ void wide_norm_forward(WideNorm op) {
 }
 
 extern "C" void launch_wide_norm_forward(cudaStream_t stream, const WideNorm *op) {
-    auto kernel = op->dtype == DTYPE_F32 ? wide_norm_forward<float> : wide_norm_forward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, wide_norm_forward);
     LAUNCH_FLAT(kernel, op->tokens * divide_up(op->width, PACK), stream, *op);
 }
 
@@ -83,7 +82,7 @@ static __global__ void wide_norm_backward(WideNorm op, int64_t parts, float *sha
 extern "C" void launch_wide_norm_backward(cudaStream_t stream, const WideNorm *op, void *scratch) {
     const int64_t packs = divide_up(op->width, PACK);
     const int64_t parts = min64(op->tokens, min64(max64(SHARING_THREADS / packs, 1), MAX_SHARES));
-    auto kernel = op->dtype == DTYPE_F32 ? wide_norm_backward<float> : wide_norm_backward<Bf16>;
+    auto kernel = FOR_DTYPE(op->dtype, wide_norm_backward);
     LAUNCH_FLAT(kernel, parts * packs, stream, *op, parts, (float *)scratch);
     launch_sum_shares(stream, {(float *)scratch, parts, op->width, op->gradient_dtype, op->d_weight,
                                op->accumulate});

@@ -112,7 +112,7 @@ static double dot(Trial *trial, const Result *a, const Pair *b) {
     for (int64_t row = 0; arrived && row < a->rows; row++)
         for (int64_t column = 0; column < a->columns; column++) {
             const int64_t i = a->first + row * a->stride + column;
-            sum += element_of(b->dtype, host, i) * element_of(b->dtype, host + bytes, i);
+            sum += (double)dtype_get(b->dtype, host, i) * dtype_get(b->dtype, host + bytes, i);
         }
     cuda_release(trial->device, MEMORY_HOST, host);
     return sum;

@@ -60,7 +60,7 @@ static double relative_error(const Result *result, const float *reference, const
     for (int64_t row = 0; row < result->rows; row++)
         for (int64_t column = 0; column < result->columns; column++) {
             const int64_t i = result->first + row * result->stride + column;
-            double value = element_of(result->pair->dtype, checked, i);
+            double value = dtype_get(result->pair->dtype, checked, i);
             difference += (value - reference[i]) * (value - reference[i]);
             norm += (double)reference[i] * reference[i];
         }

@@ -8,7 +8,7 @@
 
 #include "kernels/device.h"
 
-/* In rounding to nearest. */
+/* In rounding to nearest. The second bounds fp16's too. */
 #define F32_ROUNDOFF 0x1p-24
 #define BF16_ROUNDOFF 0x1p-8
 
@@ -44,8 +44,3 @@ Pair *trial_random_pair(Trial *trial, DType dtype, int64_t count, float scale);
 Status trial_compare(Trial *trial, const Result *result, double tolerance);
 /* Frees the pairs, after which the next comparison can begin. */
 void trial_end(Trial *trial);
-
-/* Of a host array of F32 or BF16. */
-static inline double element_of(DType dtype, const void *array, int64_t i) {
-    return dtype == DTYPE_F32 ? ((const float *)array)[i] : bf16_to_float(((const Bf16 *)array)[i]);
-}

@@ -36,6 +36,7 @@ static Route route_of(const Router *router, const Params *params, const Pass *pa
                    .weights = saved->buffers[SAVED_ROUTE_WEIGHTS],
                    .d_weights = pass->scratch->experts.d_weights,
                    .d_balance = batch->routers.balance_scale,
+                   .loss_scale = batch->loss_scale,
                    .d_logits = pass->scratch->experts.d_logits};
 }
 

@@ -14,16 +14,12 @@ static inline float get(const SimMatrix *matrix, int64_t row, int64_t column) {
     int64_t index = row * matrix->row_step + column * matrix->column_step;
     if (dtype_is_fp8(matrix->dtype))
         return fp8_to_float(matrix->dtype, ((const Fp8 *)matrix->data)[index]);
-    return matrix->dtype == DTYPE_F32 ? ((const float *)matrix->data)[index]
-                                      : bf16_to_float(((const Bf16 *)matrix->data)[index]);
+    return dtype_get(matrix->dtype, matrix->data, index);
 }
 
 static inline void set(const SimMatrix *matrix, int64_t row, int64_t column, float value) {
     int64_t index = row * matrix->row_step + column * matrix->column_step;
-    if (matrix->dtype == DTYPE_F32)
-        ((float *)matrix->data)[index] = value;
-    else
-        ((Bf16 *)matrix->data)[index] = bf16_from_float(value);
+    dtype_set(matrix->dtype, matrix->data, index, value);
 }
 
 float sim_matrix_get(const SimMatrix *matrix, int64_t row, int64_t column) {

@@ -51,7 +51,7 @@ static Algorithm choose(const SimProblem *problem, const SimPreference *preferen
         .workspace_bytes = preference->workspace_bytes,
         .rounds_partial_sums = preference->reduction_schemes & lossy &&
                                preference->workspace_bytes > 0 && problem->gemm.k >= SPLIT_MIN_K &&
-                               problem->gemm.d.dtype == DTYPE_BF16,
+                               dtype_is_16_bit(problem->gemm.d.dtype),
     };
     for (int role = 0; role < SIM_MATRICES; role++) {
         int64_t stride = problem->ranges[role].stride;

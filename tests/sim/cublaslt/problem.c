@@ -19,6 +19,7 @@ static DType dtype_of(const char *function, uint32_t type) {
     switch (type) {
     case CUDA_R_32F: return DTYPE_F32;
     case CUDA_R_16BF: return DTYPE_BF16;
+    case CUDA_R_16F: return DTYPE_F16;
     case CUDA_R_8F_E4M3: return DTYPE_E4M3;
     case CUDA_R_8F_E5M2: return DTYPE_E5M2;
     default: sim_fatal("%s: matrices of type %u are not modelled", function, type);
@@ -107,7 +108,7 @@ static cublasStatus_t read_fp8(const char *function, const SimOperation *operati
     return CUBLAS_STATUS_SUCCESS;
 }
 
-/* The documentation's table of types, as far as fp32 and bf16 go. */
+/* The documentation's table of types, as far as fp32, bf16 and fp16 go. */
 static cublasStatus_t read_types(const char *function, const SimOperation *operation,
                                  SimGemm *gemm) {
     if (operation->a_scale || operation->b_scale || operation->fast_accumulation)
@@ -115,7 +116,7 @@ static cublasStatus_t read_types(const char *function, const SimOperation *opera
                           "%s: scales and fast accumulation are for FP8 alone", function);
     bool supported = operation->scale_type == CUDA_R_32F && gemm->a.dtype == gemm->b.dtype &&
                      gemm->c.dtype == gemm->d.dtype &&
-                     (gemm->d.dtype == DTYPE_F32 || gemm->a.dtype == DTYPE_BF16);
+                     (gemm->d.dtype == DTYPE_F32 || gemm->d.dtype == gemm->a.dtype);
     switch (operation->compute_type) {
     case CUBLAS_COMPUTE_32F:
     case CUBLAS_COMPUTE_32F_PEDANTIC: break;

@@ -57,16 +57,16 @@ static int64_t length_of(const Execution *execution, int64_t sequence) {
     return execution->plan.ragged ? execution->lengths[sequence] : execution->plan.shape.seq_len;
 }
 
-static double dot(const Bf16 *a, const Bf16 *b, int64_t size) {
+static double dot(DType dtype, const void *a, const void *b, int64_t size) {
     double sum = 0;
     for (int64_t i = 0; i < size; i++)
-        sum += (double)bf16_to_float(a[i]) * bf16_to_float(b[i]);
+        sum += (double)dtype_get(dtype, a, i) * dtype_get(dtype, b, i);
     return sum;
 }
 
-static void add_scaled(float *sum, double factor, const Bf16 *row, int64_t size) {
+static void add_scaled(DType dtype, float *sum, double factor, const void *row, int64_t size) {
     for (int64_t i = 0; i < size; i++)
-        sum[i] += (float)factor * bf16_to_float(row[i]);
+        sum[i] += (float)factor * dtype_get(dtype, row, i);
 }
 
 /* Of the scores. It computes in double, so for the usual scale it takes the exact root. */
@@ -78,9 +78,9 @@ static double divisor_of(const Execution *execution) {
 
 static double score(const Execution *execution, Row query, Row key, int64_t size) {
     const double cap = execution->plan.shape.soft_cap;
-    const double scaled =
-        dot(row_at(execution, TENSOR_Q, query), row_at(execution, TENSOR_K, key), size) /
-        divisor_of(execution);
+    const double scaled = dot(execution->plan.shape.dtype, row_at(execution, TENSOR_Q, query),
+                              row_at(execution, TENSOR_K, key), size) /
+                          divisor_of(execution);
     return cap > 0 ? cap * tanh(scaled / cap) : scaled;
 }
 
@@ -129,6 +129,7 @@ static double dropout_factor(const Execution *execution, Row query, Row key) {
 }
 
 static void forward(const Execution *execution, Row query, Row key, int64_t size) {
+    const DType dtype = execution->plan.shape.dtype;
     const int64_t value_size = value_size_of(execution);
     double total = 0;
     for (key.position = first_key(execution, query); key.position < keys_end(execution, query);
@@ -137,21 +138,22 @@ static void forward(const Execution *execution, Row query, Row key, int64_t size
     float out[ATTENTION_MAX_HEAD_SIZE] = {0};
     for (key.position = first_key(execution, query); key.position < keys_end(execution, query);
          key.position++)
-        add_scaled(out,
+        add_scaled(dtype, out,
                    dropout_factor(execution, query, key) * exp(score(execution, query, key, size)) /
                        total,
                    row_at(execution, TENSOR_V, key), value_size);
     if (execution->corrupt)
         out[value_size - 1] = (float)sim_fault_spoil(out[value_size - 1]);
-    dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_OUT, query), out, value_size);
+    dtype_from_floats(dtype, row_at(execution, TENSOR_OUT, query), out, value_size);
     *(float *)row_at(execution, TENSOR_LOG_SUM_EXP, query) = (float)log(total);
 }
 
 /* Adds to `sums`, [positions, size + value size]: the gradients of this head's keys and values. */
 static void backward(const Execution *execution, Row query, Row key, int64_t size, float *sums) {
+    const DType dtype = execution->plan.shape.dtype;
     const int64_t value_size = value_size_of(execution);
-    const Bf16 *d_out = row_at(execution, TENSOR_D_OUT, query);
-    const double delta = dot(d_out, row_at(execution, TENSOR_OUT, query), value_size);
+    const void *d_out = row_at(execution, TENSOR_D_OUT, query);
+    const double delta = dot(dtype, d_out, row_at(execution, TENSOR_OUT, query), value_size);
     const float log_sum_exp = *(float *)row_at(execution, TENSOR_LOG_SUM_EXP, query);
     float d_query[ATTENTION_MAX_HEAD_SIZE] = {0};
     sums += first_key(execution, query) * (size + value_size);
@@ -159,21 +161,22 @@ static void backward(const Execution *execution, Row query, Row key, int64_t siz
          key.position++, sums += size + value_size) {
         double kept = dropout_factor(execution, query, key);
         double capped = score(execution, query, key, size), p = exp(capped - log_sum_exp);
-        double d_score = p *
-                         (kept * dot(d_out, row_at(execution, TENSOR_V, key), value_size) - delta) *
-                         cap_slope(execution, capped) / divisor_of(execution);
-        add_scaled(d_query, d_score, row_at(execution, TENSOR_K, key), size);
-        add_scaled(sums, d_score, row_at(execution, TENSOR_Q, query), size);
-        add_scaled(sums + size, kept * p, d_out, value_size);
+        double d_score =
+            p * (kept * dot(dtype, d_out, row_at(execution, TENSOR_V, key), value_size) - delta) *
+            cap_slope(execution, capped) / divisor_of(execution);
+        add_scaled(dtype, d_query, d_score, row_at(execution, TENSOR_K, key), size);
+        add_scaled(dtype, sums, d_score, row_at(execution, TENSOR_Q, query), size);
+        add_scaled(dtype, sums + size, kept * p, d_out, value_size);
     }
     if (execution->corrupt)
         d_query[size - 1] = (float)sim_fault_spoil(d_query[size - 1]);
-    dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_Q, query), d_query, size);
+    dtype_from_floats(dtype, row_at(execution, TENSOR_D_Q, query), d_query, size);
 }
 
 static void run_key_head(const Execution *execution, Row key) {
     const int64_t *sizes = execution->plan.layouts[TENSOR_Q].sizes, size = sizes[3];
     const int64_t group = sizes[1] / execution->plan.layouts[TENSOR_K].sizes[1];
+    const DType dtype = execution->plan.shape.dtype;
     const bool is_forward = execution->plan.pass == PASS_FORWARD;
     const int64_t width = size + value_size_of(execution);
     const int64_t length = length_of(execution, key.sequence);
@@ -189,8 +192,8 @@ static void run_key_head(const Execution *execution, Row key) {
     }
     for (key.position = 0; key.position < length && !is_forward; key.position++) {
         const float *row = sums + key.position * width;
-        dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_K, key), row, size);
-        dtype_from_floats(DTYPE_BF16, row_at(execution, TENSOR_D_V, key), row + size, width - size);
+        dtype_from_floats(dtype, row_at(execution, TENSOR_D_K, key), row, size);
+        dtype_from_floats(dtype, row_at(execution, TENSOR_D_V, key), row + size, width - size);
     }
     free(sums);
 }

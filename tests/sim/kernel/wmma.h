@@ -1,10 +1,12 @@
-/* The tensor cores' matmul of 16 × 16 fragments of bf16, as mma.h has it. A lane holds half a row
- * of the sums, and so the row of the left operand and the half of the right one that go into it. */
+/* The tensor cores' matmul of 16 × 16 fragments of bf16 or fp16, as mma.h has it. A lane holds half
+ * a row of the sums, and so the row of the left operand and the half of the right one that go into
+ * it. */
 #pragma once
 
 #include "base/dtype.h"
 #include "tests/sim/kernel/grid.h"
 
+struct __half;
 struct __nv_bfloat16;
 
 namespace nvcuda::wmma {
@@ -41,16 +43,17 @@ inline void fill_fragment(Sums &sums, float value) {
         sum = value;
 }
 
-template <typename Use, typename Order>
-void load_matrix_sync(fragment<Use, 16, 16, 16, __nv_bfloat16, Order> &to,
-                      const __nv_bfloat16 *from, unsigned stride) {
+template <typename Use, typename T, typename Order>
+void load_matrix_sync(fragment<Use, 16, 16, 16, T, Order> &to, const T *from, unsigned stride) {
+    static_assert(std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>);
+    constexpr DType DTYPE = std::is_same_v<T, __half> ? DTYPE_F16 : DTYPE_BF16;
     check_alignment(from, stride);
     const size_t down = std::is_same_v<Order, row_major> ? stride : 1;
     const size_t across = std::is_same_v<Order, row_major> ? 1 : stride;
-    const Bf16 *corner = (const Bf16 *)from + to.first_row() * down + to.first_column() * across;
+    const T *corner = from + to.first_row() * down + to.first_column() * across;
     for (int i = 0; i < to.ROWS; i++)
         for (int j = 0; j < to.COLUMNS; j++)
-            to.at[i][j] = bf16_to_float(corner[i * down + j * across]);
+            to.at[i][j] = dtype_get(DTYPE, corner, i * down + j * across);
 }
 
 template <typename Left, typename Right>

@@ -69,17 +69,14 @@ static void add(DType dtype, int64_t count, void *sum, const void *term) {
             ((float *)sum)[i] += ((const float *)term)[i];
     else
         for (int64_t i = 0; i < count; i++)
-            ((Bf16 *)sum)[i] = bf16_from_float(bf16_to_float(((Bf16 *)sum)[i]) +
-                                               bf16_to_float(((const Bf16 *)term)[i]));
+            dtype_set(dtype, sum, i, dtype_get(dtype, sum, i) + dtype_get(dtype, term, i));
 }
 
 static void spoil(DType dtype, void *element) {
     if (dtype == DTYPE_F64)
         *(double *)element = sim_fault_spoil(*(double *)element);
-    else if (dtype == DTYPE_F32)
-        *(float *)element = (float)sim_fault_spoil(*(float *)element);
     else
-        *(Bf16 *)element = bf16_from_float((float)sim_fault_spoil(bf16_to_float(*(Bf16 *)element)));
+        dtype_set(dtype, element, 0, (float)sim_fault_spoil(dtype_get(dtype, element, 0)));
 }
 
 /* `parts` is [ranks, count], and lacks this rank's. */
@@ -179,6 +176,7 @@ static DType dtype_of(const char *function, const Request *request) {
     switch (request->type) {
     case ncclFloat32: return DTYPE_F32;
     case ncclBfloat16: return DTYPE_BF16;
+    case ncclFloat16: return DTYPE_F16;
     case ncclFloat64: return DTYPE_F64;
     default: sim_fatal("%s: type %d is not modelled", function, request->type);
     }

@@ -11,10 +11,8 @@ static const struct {
     const char *name;
     int64_t size;
 } TYPES[ncclNumTypes] = {
-    [ncclUint8] = {"uint8", 1},
-    [ncclBfloat16] = {"bf16", 2},
-    [ncclFloat32] = {"fp32", 4},
-    [ncclFloat64] = {"fp64", 8},
+    [ncclUint8] = {"uint8", 1},  [ncclBfloat16] = {"bf16", 2}, [ncclFloat16] = {"fp16", 2},
+    [ncclFloat32] = {"fp32", 4}, [ncclFloat64] = {"fp64", 8},
 };
 
 int64_t sim_type_size(int type) {

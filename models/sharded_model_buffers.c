@@ -280,7 +280,8 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
         head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model),
                      tensor_ranks, logit_bytes(model), arena);
     if (holds_head(model))
-        next_sentence_lay_out(&model->decoder.head.next_sentence, settings->dtype, settings->rows,
+        next_sentence_lay_out(&model->decoder.head.next_sentence, settings->dtype,
+                              settings->examples.documents,
                               divide_up(sharded_model_tokens(model), tensor_ranks), arena);
     model->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE,
                                   sharded_model_workspace_bytes(model, arena->backend, device));

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "data/tokenizer/special.h"
 #include "models/config/config_json.h"
 #include "models/config/family.h"
 #include "models/config/wrapper.h"
@@ -52,6 +53,23 @@ static void add_context_length(const json_t *source, json_t *json) {
         json_object_set(json, "n_ctx", positions);
 }
 
+/* RoBERTa's positions were trained from its own. Otherwise the data's tokenizer names it. */
+static Status set_encoder_padding(const ModelConfig *config, const SavedTokenizer *saved,
+                                  json_t *json) {
+    int32_t id = config->encoder.counts_from_padding ? (int32_t)config->padding_id : NO_TOKEN;
+    if (id == NO_TOKEN && saved->from_data && tokenizer_files_have_vocabulary(&saved->files)) {
+        Tokenizer *tokenizer = NULL;
+        Status status = tokenizer_open(&saved->files, &tokenizer);
+        if (status == OK)
+            status = special_padding(tokenizer, &saved->files, &id);
+        tokenizer_close(tokenizer);
+        TRY(status);
+    }
+    if (id != NO_TOKEN && id < config->vocabulary)
+        json_object_set_new(json, "pad_token_id", json_integer(id));
+    return OK;
+}
+
 /* `json` is the text model's, and becomes the wrapper's. */
 static void wrap(const json_t *source, const char *dtype, json_t **json) {
     json_object_set_new(*json, "dtype", json_string(dtype));
@@ -74,8 +92,8 @@ Status export_config(const ModelConfig *config, const SavedTokenizer *saved, DTy
     add_context_length(source, *json);
     json_decref(source);
     TRY(saved_tokenizer_token_ids(saved, *json));
-    if (config->encoder.counts_from_padding) /* the positions were trained from this one */
-        json_object_set_new(*json, "pad_token_id", json_integer(config->padding_id));
+    if (model_is_encoder(config))
+        TRY(set_encoder_padding(config, saved, *json));
     if (wrapper_of(saved->source_config))
         wrap(saved->source_config, name, json);
     for (int i = 0; i < COUNT_OF(dropped_keys); i++)

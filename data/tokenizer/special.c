@@ -71,12 +71,26 @@ Status special_end_of_text(const Tokenizer *tokenizer, const TokenizerFiles *fil
     return status;
 }
 
-static Status masking_token(const Tokenizer *tokenizer, const TokenizerSettings *settings,
-                            const char *key, const char *berts, const char *robertas, int32_t *id) {
+static int32_t encoders_token(const Tokenizer *tokenizer, const TokenizerSettings *settings,
+                              const char *key, const char *berts, const char *robertas) {
     const char *token = settings_named_token(settings, key);
     if (!token)
         token = tokenizer_id(tokenizer, berts) != NO_TOKEN ? berts : robertas;
-    *id = tokenizer_id(tokenizer, token);
+    return tokenizer_id(tokenizer, token);
+}
+
+Status special_padding(const Tokenizer *tokenizer, const TokenizerFiles *files, int32_t *id) {
+    TokenizerSettings settings;
+    Status status = settings_read(files, NULL, &settings);
+    if (status == OK)
+        *id = encoders_token(tokenizer, &settings, "pad_token", "[PAD]", "<pad>");
+    settings_free(&settings);
+    return status;
+}
+
+static Status masking_token(const Tokenizer *tokenizer, const TokenizerSettings *settings,
+                            const char *key, const char *berts, const char *robertas, int32_t *id) {
+    *id = encoders_token(tokenizer, settings, key, berts, robertas);
     if (*id != NO_TOKEN)
         return OK;
     return fail(ERROR_INPUT,

@@ -16,6 +16,8 @@ typedef struct {
  * token with one of those names. It fails if there is none. */
 Status special_masking(const Tokenizer *tokenizer, const TokenizerFiles *files,
                        MaskingTokens *tokens);
+/* The pad_token likewise, or NO_TOKEN. */
+Status special_padding(const Tokenizer *tokenizer, const TokenizerFiles *files, int32_t *id);
 
 /* Adds the eos_token_id, one or a list, of a config.json or a generation_config.json. */
 Status special_add_end_ids(const json_t *config, Ids *ids);

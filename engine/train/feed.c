@@ -1,5 +1,6 @@
 #include "engine/train/feed.h"
 
+#include "engine/train/encoder_fields.h"
 #include "kernels/span.h"
 
 _Static_assert((int)NO_TARGET == (int)TARGET_MASKED,
@@ -14,6 +15,8 @@ enum { COUNT_SLOTS = FEED_SLOTS + 1 };
 void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots, Arena *arena) {
     int64_t elements = batch_elements(&format, model->settings.seq_len) +
                        TOKEN_PICK_ARRAYS * sharded_model_tokens(model);
+    if (model_is_encoder(model->config))
+        elements += ENCODER_FIELD_ARRAYS * sharded_model_tokens(model);
     *feed = (Feed){.format = format,
                    .model = model,
                    .slots = slots,
@@ -87,6 +90,50 @@ static void order_own_run(const Feed *feed, int32_t *fields, const LoadedBatch *
             *kept++ = (int32_t)(order[i] - run.first);
 }
 
+/* Gives `batch` its sizes, and points it into a micro-batch's fields. */
+static void bind(const Feed *feed, const int32_t *fields, const LoadedBatch *loaded,
+                 MicroBatch *batch) {
+    const BatchFormat *format = &feed->format;
+    const int32_t *table = fields + batch_table_offset(format, loaded->seq_len);
+    int64_t tokens = batch_tokens(feed, loaded);
+    batch->rows = batch_rows(format);
+    batch->seq_len = loaded->seq_len;
+    batch->inputs = fields + LOADER_INPUTS * tokens;
+    batch->targets = fields + LOADER_TARGETS * tokens;
+    batch->order = fields + LOADER_ORDER * tokens;
+    batch->documents = (Documents){fields + LOADER_STARTS * tokens, fields + LOADER_ENDS * tokens};
+    if (!format->documents) {
+        batch->lengths = table;
+        return;
+    }
+    batch->examples = (BatchExamples){.documents = format->documents,
+                                      .room = format->samples,
+                                      .count = loaded->examples,
+                                      .tokens = loaded->tokens,
+                                      .bounds = table,
+                                      .types = fields + LOADER_TYPES * tokens,
+                                      .labels = fields + LOADER_LABELS * tokens,
+                                      .sequences = fields + LOADER_SEQUENCES * tokens};
+}
+
+/* An encoder's fields follow the pick. */
+static int64_t encoder_offset(const Feed *feed, const LoadedBatch *loaded) {
+    return pick_offset(feed, loaded) + TOKEN_PICK_ARRAYS * own_run(feed, loaded).count;
+}
+
+static ContextRun encoder_run(const Feed *feed, const LoadedBatch *loaded) {
+    return pass_own_run(feed->model->parallel.mesh, batch_tokens(feed, loaded));
+}
+
+/* Gives where they end. */
+static int64_t add_encoder_fields(const Feed *feed, int32_t *fields, const LoadedBatch *loaded) {
+    MicroBatch batch = {0};
+    ContextRun own = encoder_run(feed, loaded);
+    bind(feed, fields, loaded, &batch);
+    encoder_fields_make(feed->model->config, &batch, own, fields + encoder_offset(feed, loaded));
+    return encoder_offset(feed, loaded) + ENCODER_FIELD_ARRAYS * own.count;
+}
+
 Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch) {
     Device *device = feed->model->device;
     int64_t slot = feed->fed++ % FEED_SLOTS;
@@ -98,6 +145,8 @@ Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch) {
     fed->loaded = feed->last;
     order_own_run(feed, staged, &fed->loaded);
     int64_t elements = pick_offset(feed, &fed->loaded) + pick_targets(feed, staged, fed);
+    if (model_is_encoder(feed->model->config))
+        elements = add_encoder_fields(feed, staged, &fed->loaded);
     TRY(sharded_model_set_length(feed->model, fed->loaded.seq_len));
     int64_t bytes = elements * (int64_t)sizeof(int32_t);
     device->backend->copy(device, STREAM_COMPUTE,
@@ -127,35 +176,14 @@ void feed_begin_step(Feed *feed) {
         collective_all_reduce(world, DTYPE_F64, sizeof *own / sizeof(double), feed->counts);
 }
 
-/* Gives `batch` its sizes, and points it into a micro-batch's fields. */
-static void bind(const Feed *feed, const int32_t *fields, const LoadedBatch *loaded,
-                 MicroBatch *batch) {
-    const BatchFormat *format = &feed->format;
-    const int32_t *table = fields + batch_table_offset(format, loaded->seq_len);
-    int64_t tokens = batch_tokens(feed, loaded);
-    batch->rows = batch_rows(format);
-    batch->seq_len = loaded->seq_len;
-    batch->inputs = fields + LOADER_INPUTS * tokens;
-    batch->targets = fields + LOADER_TARGETS * tokens;
-    batch->order = fields + LOADER_ORDER * tokens;
-    batch->documents = (Documents){fields + LOADER_STARTS * tokens, fields + LOADER_ENDS * tokens};
-    if (!format->documents) {
-        batch->lengths = table;
-        return;
-    }
-    batch->examples = (BatchExamples){.documents = format->documents,
-                                      .room = format->samples,
-                                      .count = loaded->examples,
-                                      .tokens = loaded->tokens,
-                                      .bounds = table,
-                                      .types = fields + LOADER_TYPES * tokens,
-                                      .labels = fields + LOADER_LABELS * tokens,
-                                      .sequences = fields + LOADER_SEQUENCES * tokens};
-}
-
 void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,
                      bool document_mask) {
-    bind(feed, fields_of(feed, micro_batch), &batch_of(feed, micro_batch)->loaded, &batch);
+    const int32_t *fields = fields_of(feed, micro_batch);
+    const LoadedBatch *loaded = &batch_of(feed, micro_batch)->loaded;
+    bind(feed, fields, loaded, &batch);
+    if (model_is_encoder(feed->model->config))
+        batch.encoder = encoder_fields_bind(&batch, encoder_run(feed, loaded),
+                                            fields + encoder_offset(feed, loaded));
     if (!document_mask && !feed->model->settings.document_mask)
         batch.documents = (Documents){0};
     pass_begin(pass, &batch);

@@ -228,9 +228,11 @@ static inline bool model_is_encoder(const ModelConfig *config) {
     return config->encoder.present;
 }
 
+#define ENCODER_TARGET_SHARE 0.15
+
 /* The share of the tokens that a plan expects to reach the head: all, or BERT's masked ones. */
 static inline double model_target_share(const ModelConfig *config) {
-    return model_is_encoder(config) ? 0.15 : 1;
+    return model_is_encoder(config) ? ENCODER_TARGET_SHARE : 1;
 }
 
 /* The row of the learned positions that a document's first token takes. */

@@ -2,6 +2,13 @@
 
 #include <assert.h>
 
+ContextRun pass_own_run(const Mesh *mesh, int64_t tokens) {
+    ContextRun run = context_run(mesh, tokens);
+    int64_t share = divide_up(run.count, mesh->size[AXIS_TENSOR]);
+    int64_t first = mesh->place[AXIS_TENSOR] * share;
+    return (ContextRun){run.first + first, min64(share, run.count - first)};
+}
+
 void pass_begin(Pass *pass, const MicroBatch *batch) {
     const Mesh *mesh = pass_mesh(pass);
     pass->batch = *batch;
@@ -9,8 +16,9 @@ void pass_begin(Pass *pass, const MicroBatch *batch) {
     pass->first_token = run.first;
     pass->tokens = run.count;
     pass->share = divide_up(pass->tokens, mesh->size[AXIS_TENSOR]);
-    pass->own_first = mesh->place[AXIS_TENSOR] * pass->share;
-    pass->own_count = min64(pass->share, pass->tokens - pass->own_first);
+    ContextRun own = pass_own_run(mesh, pass_all_tokens(pass));
+    pass->own_first = own.first - run.first;
+    pass->own_count = own.count;
     assert(pass->own_count > 0);
     assert(batch->examples.documents ||
            batch->first_position + batch->seq_len <= pass->scratch->positions);

@@ -31,10 +31,12 @@ typedef struct {
     double *totals;
 } RouterAccount;
 
-/* What an encoder takes besides the ids. Each is [own], of this tensor rank's tokens. */
+/* What an encoder takes besides the ids, for this tensor rank's tokens. */
 typedef struct {
-    const int32_t *types;
-    const int32_t *positions, *position_order; /* as embedding_backward takes them */
+    const int32_t *types;                      /* [own] */
+    const int32_t *positions, *position_order; /* [own], as embedding_backward takes them */
+    const int32_t *labels;                     /* [own]: as in BatchExamples */
+    const int32_t *label_pick;                 /* the arrays of a TokenPick of those */
 } EncoderInputs;
 
 /* A micro-batch of examples is one row, in which their documents lie end to end, and then a little
@@ -173,6 +175,9 @@ typedef struct {
 
 /* Gives the pass its next micro-batch, which is no larger than it was laid out for. */
 void pass_begin(Pass *pass, const MicroBatch *batch);
+
+/* Of a micro-batch of so many tokens, those that this rank's pass will have as its own. */
+ContextRun pass_own_run(const Mesh *mesh, int64_t tokens);
 
 /* The pass for a linear layer that no rank splits, and that takes only this rank's tokens. */
 Pass pass_own_tokens(const Pass *pass);

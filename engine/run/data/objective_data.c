@@ -1,9 +1,22 @@
 #include "engine/run/data/objective_data.h"
 
+#include "models/config/family.h"
+
 Status objective_for_model(int64_t given, const ModelConfig *model, int64_t *kind) {
-    (void)model;
-    *kind = given;
-    if (given != AUTO && given != OBJECTIVE_NEXT_TOKEN)
+    bool is_encoder = model_is_encoder(model);
+    *kind = is_encoder ? OBJECTIVE_MASKED_LM : given;
+    if (is_encoder && given != AUTO && given != OBJECTIVE_MASKED_LM)
+        return fail(ERROR_INPUT,
+                    "--objective %s needs a decoder, and a %s model is an encoder, which sees the "
+                    "tokens that it would have to predict; it takes masked-lm",
+                    given == OBJECTIVE_NEXT_TOKEN ? "next-token" : "preference",
+                    model->family->name);
+    if (!is_encoder && given == OBJECTIVE_MASKED_LM)
+        return fail(ERROR_INPUT,
+                    "--objective masked-lm needs an encoder, such as BERT or RoBERTa, and a %s "
+                    "model is a decoder",
+                    model->family->name);
+    if (given == OBJECTIVE_PREFERENCE)
         return fail(ERROR_INPUT, "this --objective cannot be trained yet");
     return OK;
 }

@@ -15,12 +15,7 @@ static void *train(const ObjectiveInput *input, const ObjectiveSettings *setting
     TokenScores scores;
     void *d_hidden = head_forward_backward(&input->decoder->head, input->params, pass,
                                            input->hidden, &targets, &scores);
-    /* Every tensor rank has every loss, and counts those of its own tokens. */
-    pass->device->backend->loss_sum(pass->device,
-                                    &(LossSum){.tokens = pass->own_count,
-                                               .losses = scores.nll + pass->own_first,
-                                               .targets = targets.ids + pass->own_first,
-                                               .totals = input->totals});
+    objective_add_losses(input, &scores);
     return d_hidden;
 }
 
@@ -29,14 +24,7 @@ static void evaluate(const ObjectiveInput *input) {
     Targets targets = {.ids = pass_targets(pass), .pick = input->pick};
     TokenScores scores =
         head_forward(&input->decoder->head, input->params, pass, input->hidden, &targets);
-    /* Every tensor rank has every loss, but only the hits in its own part of the vocabulary. */
-    bool counts_losses = pass_mesh(pass)->place[AXIS_TENSOR] == 0;
-    pass->device->backend->loss_sum(pass->device,
-                                    &(LossSum){.tokens = pass->tokens,
-                                               .losses = counts_losses ? scores.nll : NULL,
-                                               .targets = targets.ids,
-                                               .totals = input->totals,
-                                               .hits = scores.hits});
+    objective_add_scores(input, &scores);
 }
 
 static LossTerms terms(const StepTotals *totals, const ObjectiveSettings *settings) {

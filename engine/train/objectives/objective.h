@@ -39,5 +39,11 @@ typedef struct {
 } Objective;
 
 extern const Objective next_token_objective;
+extern const Objective masked_lm_objective;
 
 const Objective *objective_of(ObjectiveKind kind);
+
+/* These add the head's results for the pass's targets to the totals: in training, and with the hits
+ * in an evaluation. */
+void objective_add_losses(const ObjectiveInput *input, const TokenScores *scores);
+void objective_add_scores(const ObjectiveInput *input, const TokenScores *scores);

@@ -33,3 +33,15 @@ void sort_places(const int32_t *keys, int32_t count, int32_t *order, int32_t *sc
         from = to;
     }
 }
+
+int64_t last_not_above(const int64_t *values, int64_t count, int64_t wanted) {
+    int64_t low = 0, high = count - 1;
+    while (low < high) {
+        int64_t middle = high - (high - low) / 2;
+        if (values[middle] <= wanted)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return low;
+}

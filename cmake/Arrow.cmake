@@ -1,4 +1,4 @@
-# tessera-arrow, through which prepare reads Parquet and Arrow files. It is a program of its own, so
+# tessera-arrow, through which Parquet and Arrow files are read. It is a program of its own, so
 # that Arrow may come with its own C++ runtime and compression libraries, as conda's and pip's do.
 set(TESSERA_ARROW AUTO CACHE STRING "Read Parquet and Arrow files: ON, OFF or AUTO")
 set(TESSERA_ARROW_ROOT ${PROJECT_SOURCE_DIR}/.deps/arrow CACHE PATH
@@ -35,7 +35,7 @@ if(arrow_version LESS 21)
 endif()
 message(STATUS "Parquet and Arrow files: ${arrow_library}")
 
-add_executable(tessera-arrow data/corpus/arrow_rows.cpp)
+add_executable(tessera-arrow data/corpus/arrow_rows.cpp data/corpus/parquet/parquet_server.cpp)
 get_filename_component(arrow_folder ${arrow_library} DIRECTORY)
 set_target_properties(tessera-arrow PROPERTIES CXX_STANDARD 20 INSTALL_RPATH ${arrow_folder})
 target_include_directories(tessera-arrow SYSTEM PRIVATE ${arrow_headers})

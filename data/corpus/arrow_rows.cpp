@@ -6,6 +6,8 @@
 // that cannot be read gives a line on standard error, and status 2. One without a column of the
 // first group gives status 3, and then a line for each column of text or messages, after a 't' or a
 // 'c'.
+//
+// Its other command, parquet-rows, is in parquet/parquet_messages.h.
 #include <algorithm>
 #include <arrow/api.h>
 #include <arrow/extension_type.h>
@@ -20,6 +22,8 @@
 
 // After the libraries' headers, which use the name of its macro fail().
 #include "data/corpus/json/json_row.h"
+#include "data/corpus/parquet/parquet_messages.h"
+#include "data/corpus/parquet/parquet_server.h"
 
 namespace {
 
@@ -284,10 +288,12 @@ bool is_out_of_memory(const arrow::Status &status) {
 
 int main(int count, char **arguments) {
     if (count < 3) {
-        fputs("tessera-arrow is run by tessera prepare\n", stderr);
+        fputs("tessera-arrow is run by tessera\n", stderr);
         return 1;
     }
     Names given(arguments + 2, arguments + count);
+    if (arguments[1] == std::string(PARQUET_ROWS_COMMAND))
+        return serve_parquet_rows(given);
     auto first = std::find(given.begin() + 1, given.end(), "--");
     auto second = std::find(first + (first != given.end()), given.end(), "--");
     Columns columns{{given.begin(), first}, {given.begin(), second}, {second, given.end()}, {}};

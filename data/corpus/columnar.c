@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "data/corpus/frame_rows.h"
 #include "data/corpus/json/field_names.h"
+#include "data/corpus/parquet/arrow_program.h"
 
 enum { EXIT_BAD_TABLE = 2, EXIT_NO_CONTENT = 3 };
 
@@ -116,9 +117,7 @@ static Status finish(Helper *helper) {
         return refuse_with_advice(reason);
     reason[strcspn(reason, "\n")] = '\0';
     if (WIFSIGNALED(result))
-        return fail(
-            WTERMSIG(result) == SIGSEGV || WTERMSIG(result) == SIGABRT ? ERROR_INPUT : ERROR_SYSTEM,
-            "Arrow's library ended on signal %d; the file may be damaged", WTERMSIG(result));
+        return arrow_program_died(WTERMSIG(result));
     return fail(WEXITSTATUS(result) == EXIT_BAD_TABLE ? ERROR_INPUT : ERROR_SYSTEM, "%s", reason);
 }
 
@@ -129,8 +128,7 @@ static Status pull_rows(void *context, char *data, int64_t room, int64_t *got) {
 }
 
 Status columnar_read(const char *format, Stream *stream, int descriptor, Feed *feed) {
-    Path program =
-        path_join(path_parent(path_absolute("/proc/self/exe").text).text, "tessera-arrow");
+    Path program = arrow_program();
     if (!path_exists(program.text))
         return feed_stop(feed, suggest_pipe(format, descriptor >= 0, feed));
     Status status;

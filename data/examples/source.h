@@ -6,6 +6,8 @@
  */
 #pragma once
 
+#include <math.h>
+
 #include "data/formats/readers/token_format.h"
 
 enum { EXAMPLE_MAX_DOCUMENTS = 2 };
@@ -31,12 +33,19 @@ typedef struct {
     double from, to; /* the part, as shares of the whole */
 } ExampleCut;
 
+/* Its part of so many tokens or examples. */
+static inline Span example_cut_part(const ExampleCut *cut, int64_t whole) {
+    int64_t first = llround(cut->from * (double)whole);
+    return (Span){first, llround(cut->to * (double)whole) - first};
+}
+
 /* What a cut holds. */
 typedef struct {
     int64_t count;
     uint64_t fingerprint; /* of all that decides the examples but the draw */
     double mean_length;   /* of a document; an estimate will do, or 0 where it is not known */
     int64_t longest;      /* no document is longer, whatever seq_len is; or 0 likewise */
+    int64_t block;        /* as a PhaseSource's */
 } ExampleCensus;
 
 /* A kind of source. The last three may be NULL. */

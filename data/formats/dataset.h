@@ -31,6 +31,8 @@ typedef struct {
     bool apart;           /* its documents are kept apart unless the user says otherwise */
     char tokenizer[32];   /* its fingerprint; empty if the files do not say */
     int tokenizer_file;   /* one that does */
+    /* Its name, where the user says it instead of the files; or NULL. */
+    const char *given_tokenizer;
     /* Of the length and of tokens from all along the data, so it is quick at any size, and does
      * not depend on the format, the path or how the stream is cut into files. */
     uint64_t fingerprint;

@@ -5,11 +5,15 @@
 
 #include "data/formats/readers/megatron.h"
 
-static Status list_folder(const char *folder, Names *paths) {
+static bool has_token_suffix(const char *path) {
+    return token_file_format_by_name(path) != NULL;
+}
+
+static Status list_folder(const char *folder, SuffixTest *has_suffix, Names *paths) {
     Names entries;
     TRY(folder_list(folder, &entries));
     for (int i = 0; i < entries.count; i++)
-        if (entries.items[i][0] != '.' && token_file_format_by_name(entries.items[i]))
+        if (entries.items[i][0] != '.' && has_suffix(entries.items[i]))
             names_add(paths, path_join(folder, entries.items[i]).text);
     names_free(&entries);
     return OK;
@@ -24,11 +28,11 @@ static void list_matches(const char *pattern, Names *paths) {
     globfree(&found);
 }
 
-Status listing_find(const char *name, Selection *selection) {
+Status listing_find_with(const char *name, SuffixTest *has_suffix, Selection *selection) {
     Status status = OK;
     Names paths = {0};
     if (strcmp(name, SYNTHETIC_NAME) != 0 && path_is_folder(name)) {
-        TRY_OR_DONE(list_folder(name, &paths));
+        TRY_OR_DONE(list_folder(name, has_suffix, &paths));
         status = paths.count
                      ? selection_add_folder(selection, name, &paths)
                      : fail(ERROR_INPUT,
@@ -47,6 +51,10 @@ Status listing_find(const char *name, Selection *selection) {
 done:
     names_free(&paths);
     return status;
+}
+
+Status listing_find(const char *name, Selection *selection) {
+    return listing_find_with(name, has_token_suffix, selection);
 }
 
 bool listing_is_raw(const char *name, TokenHints hints) {

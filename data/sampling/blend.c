@@ -207,6 +207,7 @@ Phase blend_phase(const Blend *blend, Phase phase) {
             .fingerprint = blend->rows[i].fingerprint,
             .tokens = blend_documents(blend) ? blend->rows[i].part.count : dataset->tokens,
             .rows = blend->rows[i].count,
+            .block = blend->rows[i].census.block,
             .weight = weight_of(blend, i)};
     }
     phase_weigh(&phase);

@@ -104,6 +104,19 @@ double phase_epoch(const Phase *phase, int64_t step) {
     return drawn / rows;
 }
 
+/* A last block that is not full stays in the last window. */
+static int64_t shuffled(uint64_t key, const PhaseSource *source, int64_t index) {
+    int64_t block = source->block, window = block * SHUFFLED_BLOCKS;
+    if (block == 0 || source->rows <= window)
+        return permute(key, source->rows, index);
+    int64_t first = index / window * window, full_blocks = source->rows / block;
+    int64_t place = first + permute(random_key(key, (uint64_t)first),
+                                    min64(window, source->rows - first), index - first);
+    return place / block == full_blocks
+               ? place
+               : permute(key, full_blocks, place / block) * block + place % block;
+}
+
 Sample phase_sample(const Phase *phase, int64_t step, int64_t row) {
     int64_t draw = draws_before(phase, step) + row;
     const PhaseSource *source = phase->sources;
@@ -112,8 +125,8 @@ Sample phase_sample(const Phase *phase, int64_t step, int64_t row) {
     assert(source->rows > 0);
     int64_t counter = source->counter + taken_of(source, draw), index = counter % source->rows;
     if (phase->shuffle)
-        index = permute(random_key((uint64_t)phase->seed, (uint64_t)(counter / source->rows)),
-                        source->rows, index);
+        index = shuffled(random_key((uint64_t)phase->seed, (uint64_t)(counter / source->rows)),
+                         source, index);
     return (Sample){(int)(source - phase->sources), index, counter / source->rows};
 }
 

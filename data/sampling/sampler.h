@@ -3,14 +3,15 @@
  *
  * The sources take turns in proportion to their weights, evenly and without chance. Each has a
  * counter that runs through its rows, epoch after epoch, and a keyed permutation, new for each
- * epoch, shuffles them.
+ * epoch, shuffles them. Rows that are costly to read apart are shuffled twice: their blocks, and
+ * then the rows within each window of SHUFFLED_BLOCKS blocks.
  */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_SOURCES = 1024, RAMP_STAGES = 8 };
+enum { MAX_SOURCES = 1024, RAMP_STAGES = 8, SHUFFLED_BLOCKS = 32 };
 
 /* A size that grows to its full value in RAMP_STAGES equal stages, over the run's first `steps`. */
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     char *path;
     uint64_t fingerprint;
     int64_t tokens, rows;
+    int64_t block;                  /* the rows that are read together, or 0 */
     double weight;                  /* 0 for one that is only remembered */
     int64_t counter;                /* rows drawn from it before the phase */
     int64_t parts, parts_from_here; /* the weight as a whole number, and with those after it */

@@ -55,6 +55,14 @@ DataSplit split_of_name(const char *name) {
     return read_words(name, &(bool){false});
 }
 
+bool split_is_parquet(const char *path) {
+    const char *dot = strrchr(path, '.'), *binned = ".parquet_";
+    if (!dot || !starts_with(dot, binned))
+        return path_has_suffix(path, ".parquet");
+    const char *bin = dot + strlen(binned);
+    return *bin && !bin[strspn(bin, "0123456789")];
+}
+
 /* Cuts the suffix off `name`, and that of compression. */
 static Kind cut_suffix(Path *name) {
     char *dot = strrchr(name->text, '.');
@@ -62,12 +70,13 @@ static Kind cut_suffix(Path *name) {
     size_t length = strlen(suffix);
     if (!dot || split_of_word(suffix, length) != SPLIT_UNNAMED) /* corpus.train */
         return KIND_PROSE;
+    bool is_parquet = split_is_parquet(dot);
     *dot = '\0';
     if (is_one_of(suffix, length, WORDS("gz", "gzip", "zst", "zstd", "xz", "bz2", "lz4")))
         return cut_suffix(name);
-    if (is_one_of(suffix, length,
-                  WORDS("json", "jsonl", "ndjson", "jsonlines", "parquet", "arrow", "csv", "tsv",
-                        "tar", "tgz", "zip")))
+    if (is_parquet || is_one_of(suffix, length,
+                                WORDS("json", "jsonl", "ndjson", "jsonlines", "arrow", "csv", "tsv",
+                                      "tar", "tgz", "zip")))
         return KIND_ROWS;
     if (is_one_of(suffix, length, WORDS("bin", "npy", "h5", "hdf5", "ds")))
         return KIND_TOKENS;

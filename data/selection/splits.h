@@ -45,3 +45,5 @@ SplitFiles split_entry(const SplitFiles *files, int first);
 bool split_may_be_data(const char *path);
 /* Whether it is one of rows, or of an archive of them. */
 bool split_may_be_rows(const char *path);
+/* Whether it is .parquet, or .parquet_K as a length bin of LDDL has it. */
+bool split_is_parquet(const char *path);

@@ -22,6 +22,9 @@ static Status read_tokens(NamedFile file, json_t *vocabulary) {
     const char *text = file.data;
     if (!utf8_is_valid(text, file.bytes) || memchr(text, 0, (size_t)file.bytes))
         return fail(ERROR_INPUT, "it is not text in UTF-8");
+    if (!memchr(text, '\n', (size_t)file.bytes))
+        return fail(ERROR_INPUT, "%s; it needs a token on each line",
+                    file.bytes ? "it has no line feeds" : "it is empty");
     Text token = {0};
     int64_t at = unicode_byte_order_mark(text, file.bytes).bytes;
     for (int64_t id = 0; at < file.bytes; id++) {

@@ -59,6 +59,9 @@ static Status open_data(Start *start) {
     if (resumed) {
         TRY(error_context(reading_record_from_json(resumed->manifest, &owner.record), "%s",
                           resumed->folder.text));
+        if (!(start->resume.reset & RESET_DATA))
+            owner.mask_rate = json_number_value(
+                json_object_get(resume_saved_settings(&start->resume), "mask-rate"));
         owner.legacy = keeps_its_data(start) && progress_is_legacy(resumed->manifest);
         owner.record.tables_as_text =
             keeps_its_data(start) && (owner.record.tables_as_text || owner.legacy);

@@ -12,6 +12,7 @@
 #include "data/formats/readers/hdf5_array.h"
 
 enum { PLANE_MASK = 1, PLANE_LABELS = 2, CEREBRAS_PLANES = 3 };
+enum { LEAST_USER_BLOCK = 512 };
 enum { IGNORED_LABEL = -100, SCAN_VALUES = 1 << 16, MAX_ROW = 1 << 24 };
 /* What the library holds of an open file, and of the index of its chunks. */
 enum { OPEN_BYTES = 1 << 20, MAX_INDEX_BYTES = 64 << 20, BYTES_AN_INDEX_BYTE = 128 };
@@ -26,9 +27,17 @@ typedef struct {
     { &(s)->ids, &(s)->offsets, &(s)->padding, &(s)->mask, &(s)->labels }
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+/* The signature may follow a user block of 512 bytes times any power of two. A large one is looked
+ * for only in a file that is named as HDF5. */
 static bool recognises(const char *path, const unsigned char *start) {
-    (void)path;
-    return memcmp(start, "\x89HDF\r\n\x1a\n", 8) == 0;
+    for (int at = 0; at < SNIFF_BYTES; at = at ? 2 * at : LEAST_USER_BLOCK)
+        if (memcmp(start + at, "\x89HDF\r\n\x1a\n", 8) == 0)
+            return true;
+    hid_t file = 0;
+    bool opens = (path_has_suffix(path, ".h5") || path_has_suffix(path, ".hdf5")) &&
+                 hdf5_open(path, &file) == OK;
+    hdf5_release(file);
+    return opens;
 }
 
 /* Leaves `value` alone if the attribute is missing or is not one value of that type. */
@@ -66,7 +75,8 @@ static Status open_arrays(Shard *shard) {
     if (hdf5_has(shard->file, "masked_lm_positions") || hdf5_has(shard->file, "masked_lm_ids"))
         return fail(
             ERROR_INPUT,
-            "it is a BERT shard, whose input_ids are already masked; prepare the text again");
+            "it is a BERT shard, whose input_ids are already masked; train an encoder such as "
+            "bert-base on it, or prepare the text again");
     TRY(hdf5_array_open(
         shard->file,
         NAMES(TOKENS_DATASET, "input_ids", "data", shard->only_name[0] ? shard->only_name : NULL),

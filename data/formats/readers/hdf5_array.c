@@ -35,7 +35,9 @@ static Status check_filters(Hdf5Array *array) {
 /* h5py stores booleans as an enumeration. Values are read as they are stored, because the library's
  * conversions cost more than the reading. */
 static Status check_type(Hdf5Array *array) {
-    hid_t stored = array->stored = H5Dget_type(array->data);
+    array->stored = H5Dget_type(array->data);
+    array->ragged = H5Tget_class(array->stored) == H5T_VLEN;
+    hid_t stored = array->ragged ? H5Tget_super(array->stored) : H5Tcopy(array->stored);
     hid_t plain = H5Tget_class(stored) == H5T_ENUM ? H5Tget_super(stored) : H5Tcopy(stored);
     H5T_class_t kind = H5Tget_class(plain);
     size_t width = H5Tget_size(plain);
@@ -43,10 +45,7 @@ static Status check_type(Hdf5Array *array) {
                                 H5Tget_order(plain) == H5T_ORDER_BE};
     bool whole = H5Tget_precision(plain) == 8 * width && H5Tget_size(stored) == width;
     hdf5_release(plain);
-    if (kind == H5T_VLEN)
-        return fail(ERROR_INPUT,
-                    "/%s has rows of varying length; pad them, and add an attention_mask",
-                    array->name);
+    hdf5_release(stored);
     if (kind != H5T_INTEGER || !whole || (width != 1 && width != 2 && width != 4 && width != 8))
         return fail(ERROR_INPUT, "/%s must be integers", array->name);
     return OK;
@@ -76,14 +75,15 @@ static int64_t cache_bytes(const Hdf5Array *array) {
     hid_t creation = H5Dget_create_plist(array->data);
     int dimensions = H5Pget_chunk(creation, MAX_DIMENSIONS, sizes);
     hdf5_release(creation);
-    hsize_t chunk = (hsize_t)array->type.width;
+    int64_t width = array->ragged ? (int64_t)sizeof(hvl_t) : array->type.width;
+    hsize_t chunk = (hsize_t)width;
     for (int i = 0; i < dimensions && i < MAX_DIMENSIONS; i++)
         chunk *= sizes[i];
-    int64_t whole = array->rows * array->planes * array->columns * array->type.width;
+    int64_t whole = array->rows * array->planes * array->columns * width;
     return 2 * min64(CACHE_BYTES, whole) + 3 * (int64_t)(chunk < UINT32_MAX ? chunk : UINT32_MAX);
 }
 
-Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array) {
+Status hdf5_array_open_any(hid_t file, const char *const *names, Hdf5Array *array) {
     while (*names && !hdf5_has(file, *names))
         names++;
     *array = (Hdf5Array){.name = *names};
@@ -102,6 +102,15 @@ Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array) {
     TRY(check_type(array));
     TRY(check_shape(array));
     array->cache_bytes = array->compressed ? cache_bytes(array) : 0;
+    return OK;
+}
+
+Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array) {
+    TRY(hdf5_array_open_any(file, names, array));
+    if (array->ragged)
+        return fail(ERROR_INPUT,
+                    "/%s has rows of varying length; pad them, and add an attention_mask",
+                    array->name);
     return OK;
 }
 

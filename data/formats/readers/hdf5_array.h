@@ -12,6 +12,7 @@ typedef struct {
     IntegerType type;
     int dimensions;
     int64_t rows, planes, columns;
+    bool ragged; /* each value is a list of integers, which only hdf5_lists.h reads */
     bool compressed;
     int64_t cache_bytes; /* its cache, and what unpacking a chunk takes */
 } Hdf5Array;
@@ -20,6 +21,8 @@ bool hdf5_has(hid_t file, const char *name);
 /* Opens the first of `names`, a list that ends with NULL, that the file has. Having none is no
  * failure. Close it even if this fails. */
 Status hdf5_array_open(hid_t file, const char *const *names, Hdf5Array *array);
+/* The same, but it may be ragged. */
+Status hdf5_array_open_any(hid_t file, const char *const *names, Hdf5Array *array);
 void hdf5_array_close(Hdf5Array *array);
 
 /* Whether it can still be read once it is closed, through `file`, in which it was opened. */

@@ -25,6 +25,15 @@ Status hdf5_open(const char *path, hid_t *file) {
     return status;
 }
 
+int64_t hdf5_user_block_bytes(hid_t data) {
+    hsize_t bytes = 0;
+    hid_t file = H5Iget_file_id(data), creation = H5Fget_create_plist(file);
+    H5Pget_userblock(creation, &bytes);
+    hdf5_release(creation);
+    hdf5_release(file);
+    return (int64_t)bytes;
+}
+
 static herr_t take_innermost(unsigned position, const H5E_error2_t *error, void *unused) {
     (void)unused;
     if (position == 0 && error->desc)

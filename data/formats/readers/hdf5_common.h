@@ -20,6 +20,9 @@ void hdf5_quiet(void);
 /* For reading, with that access. */
 Status hdf5_open(const char *path, hid_t *file);
 
+/* Of the file that holds a data set. Addresses within the file count from there. */
+int64_t hdf5_user_block_bytes(hid_t data);
+
 /* Passes a result that is not negative; otherwise fails with "cannot `action`" and HDF5's reason.
  */
 Status hdf5_check(int64_t result, Status status, const char *action);

@@ -84,7 +84,7 @@ static bool find_index(hid_t data, Hdf5Storage *storage) {
 
 bool hdf5_storage_find(hid_t data, int width, const File *file, Hdf5Storage *storage) {
     *storage = (Hdf5Storage){.file = file, .width = width};
-    if (file->remote || !lies_in(data, file))
+    if (file->remote || !lies_in(data, file) || hdf5_user_block_bytes(data) > 0)
         return false;
     hsize_t chunk = 0;
     hid_t creation = H5Dget_create_plist(data);

@@ -1,4 +1,6 @@
 /* NumPy's .npy: a magic number, a version, a header that is a Python dict, then the array. */
+#include "data/formats/readers/npy.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,7 +8,7 @@
 #include "base/numbers.h"
 #include "data/formats/readers/flat.h"
 
-enum { MAX_HEADER_BYTES = 65536 };
+enum { MAX_PREFIX_BYTES = 12, MAX_HEADER_BYTES = 65536 };
 
 static bool recognises(const char *path, const unsigned char *start) {
     (void)path;
@@ -52,24 +54,48 @@ static Status parse_shape(const char *header, int64_t *count) {
     return OK;
 }
 
-static Status open_array(TokenFile *file) {
-    unsigned char start[12];
-    TRY(file_read(&file->file, 0, start, sizeof start));
+/* `start` has MAX_PREFIX_BYTES. */
+static Status find_header(const unsigned char *start, Span *header) {
     if (start[6] < 1 || start[6] > 3)
         return fail(ERROR_INPUT, ".npy version %d is not supported", start[6]);
-    int64_t prefix = start[6] == 1 ? 10 : 12, length = 0;
-    for (int64_t i = prefix - 1; i >= 8; i--)
-        length = length << 8 | start[i];
-    if (length > MAX_HEADER_BYTES)
-        return fail(ERROR_INPUT, "the array's header is damaged");
-    file->start = prefix + length;
+    *header = (Span){start[6] == 1 ? 10 : 12, 0};
+    for (int64_t i = header->first - 1; i >= 8; i--)
+        header->count = header->count << 8 | start[i];
+    return header->count > MAX_HEADER_BYTES ? fail(ERROR_INPUT, "the array's header is damaged")
+                                            : OK;
+}
+
+static Status parse_header(const char *header, IntegerType *type, int64_t *count) {
+    TRY(parse_type(header, type));
+    return parse_shape(header, count);
+}
+
+Status npy_parse(const char *data, int64_t bytes, NpyArray *array) {
+    Span place;
+    if (bytes < MAX_PREFIX_BYTES || !recognises(NULL, (const unsigned char *)data))
+        return fail(ERROR_INPUT, "it is not a .npy file");
+    TRY(find_header((const unsigned char *)data, &place));
+    array->start = place.first + place.count;
+    if (array->start > bytes)
+        return fail(ERROR_INPUT, "the array's header is cut short");
+    char *header = memory_format("%.*s", (int)place.count, data + place.first);
+    Status status = parse_header(header, &array->type, &array->count);
+    free(header);
+    return status;
+}
+
+static Status open_array(TokenFile *file) {
+    unsigned char start[MAX_PREFIX_BYTES];
+    Span place;
+    TRY(file_read(&file->file, 0, start, sizeof start));
+    TRY(find_header(start, &place));
+    file->start = place.first + place.count;
 
     Status status;
     int64_t promised;
-    char *header = NEW(char, length + 1);
-    TRY_OR_DONE(file_read(&file->file, prefix, header, length));
-    TRY_OR_DONE(parse_type(header, &file->type));
-    TRY_OR_DONE(parse_shape(header, &promised));
+    char *header = NEW(char, place.count + 1);
+    TRY_OR_DONE(file_read(&file->file, place.first, header, place.count));
+    TRY_OR_DONE(parse_header(header, &file->type, &promised));
     status = flat_measure(file, promised);
 done:
     free(header);

@@ -39,8 +39,8 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     ScratchRequest request = {&preparing, blend_hints(&settings, source->config.vocabulary),
                               reading, evaluation->job.control, source};
     ObjectiveDataSettings wanted = objective_data_settings(options);
-    ObjectiveData objective = {&wanted, &preparing, source, source->config.vocabulary,
-                               reading, AUTO};
+    ObjectiveData objective = {&wanted, &preparing,  source, source->config.vocabulary,
+                               reading, .kind = AUTO};
     TRY(objective_for_model(options->objective, &source->config, &objective.kind));
     TRY(scratch_data_open(&request, &options->data, &evaluation->data));
     TRY(objective_data_open(&objective, &settings, &evaluation->data.paths, &evaluation->blend));

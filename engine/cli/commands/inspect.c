@@ -30,6 +30,8 @@ Status command_inspect(const Options *options, int *exit_status) {
     if (option_origin(options, "packing") != FROM_DEFAULT && (is_run || is_model(path)))
         return fail(ERROR_INPUT, "--packing is for data, and %s is a %s", path,
                     is_run ? "run, which has its own" : "model");
+    if (options->mask_rate != AUTO && (is_run || is_model(path)))
+        return fail(ERROR_INPUT, "--mask-rate is for data, and has no effect on %s", path);
     PreparingSettings preparing = preparing_settings(options);
     if (options->model && (is_run || is_model(path)))
         return fail(ERROR_INPUT, "--model is for a corpus, and has no effect on %s", path);

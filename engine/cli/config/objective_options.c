@@ -18,6 +18,9 @@ static Status check_examples(const Options *options) {
 }
 
 Status objective_options_resolve(int64_t kind, Options *options) {
+    if (options->mask_rate != AUTO && kind != OBJECTIVE_MASKED_LM)
+        return fail(ERROR_INPUT,
+                    "--mask-rate has no effect, because the objective is not masked-lm");
     options->objective = kind == OBJECTIVE_NEXT_TOKEN ? AUTO : kind;
     return objective_documents(objective_kind(options)) ? check_examples(options) : OK;
 }

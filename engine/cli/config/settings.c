@@ -38,7 +38,8 @@ BlendSettings blend_settings(const Options *options) {
 }
 
 ObjectiveDataSettings objective_data_settings(const Options *options) {
-    return (ObjectiveDataSettings){.objective = options->objective};
+    return (ObjectiveDataSettings){.objective = options->objective,
+                                   .mask_rate = options->mask_rate};
 }
 
 ObjectiveKind objective_kind(const Options *options) {

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "checkpoint/hf/hub.h"
+#include "data/masked_lm/stored/example_files.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
@@ -176,6 +177,12 @@ Status inspect_data(const Options *options, const char *path) {
     TRY(find_hints(options, &request.hints));
     if (options->model)
         TRY_OR_DONE(source_open(options->model, NULL, &model));
+    if (options->model ? model_is_encoder(&model.config) : example_files_format(path) != NULL) {
+        status = inspect_masked_lm(options, path, request.model);
+        goto done;
+    }
+    if (options->mask_rate != AUTO)
+        TRY_OR_DONE(fail(ERROR_INPUT, "--mask-rate needs an encoder as --model"));
     TRY_OR_DONE(scratch_data_open(&request, &names, &data));
     if (options->model && !data.folder.text[0])
         TRY_OR_DONE(fail(ERROR_INPUT,

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "base/numbers.h"
-#include "checkpoint/sharded/saved_tokenizer.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/row_report.h"
@@ -14,12 +13,14 @@ typedef struct {
     Progress progress;
     const Phase *phase;
     Options settings; /* of the run's data */
+    double mask_rate; /* or 0 */
     Blend blend;
     Tokenizer *tokenizer;
 } History;
 
 static Status read_settings(History *history) {
-    static const char *const names[] = {"split", "token-type", "document-mask", "test-data"};
+    static const char *const names[] = {"split",     "token-type", "document-mask",
+                                        "test-data", "objective",  "tokenizer"};
     const json_t *saved =
         json_object_get(source_checkpoint(&history->source)->manifest, "settings");
     TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
@@ -31,6 +32,7 @@ static Status read_settings(History *history) {
         if (*report_text(saved, names[i]))
             TRY(option_set(option, report_text(saved, names[i]), &history->settings));
     }
+    history->mask_rate = json_number_value(json_object_get(saved, "mask-rate"));
     const json_t *sets = json_object_get(saved, "eval-data");
     for (size_t i = 0; i < json_array_size(sets); i++)
         if (json_is_string(json_array_get(sets, i)))
@@ -52,8 +54,16 @@ static Status open_data(History *history) {
     BlendSettings settings = blend_settings(&history->settings);
     EvaluationPaths sets = evaluation_paths(&history->settings);
     evaluation_files(&sets, blend_hints(&settings, vocabulary), phase->legacy, &evaluated);
-    Status status = blend_open(&settings, paths, vocabulary,
-                               (Reading){SPLIT_TRAIN, &evaluated, phase->legacy}, &history->blend);
+    ObjectiveDataSettings wanted = objective_data_settings(&history->settings);
+    PreparingSettings preparing = preparing_settings(&history->settings);
+    ObjectiveData objective = {.settings = &wanted,
+                               .preparing = &preparing,
+                               .model = &history->source,
+                               .vocabulary = vocabulary,
+                               .reading = {SPLIT_TRAIN, &evaluated, phase->legacy},
+                               .kind = objective_kind(&history->settings),
+                               .earlier_mask_rate = history->mask_rate};
+    Status status = objective_data_open(&objective, &settings, paths, &history->blend);
     names_free(&evaluated);
     TRY(status);
     TRY(blend_cut(&history->blend, row_shape(&history->settings), PART_TRAIN));
@@ -66,15 +76,9 @@ static Status open_data(History *history) {
 }
 
 static Status open_tokenizer(const Options *options, History *history) {
-    SavedTokenizer saved = {0};
-    Status status =
-        row_report_tokenizer(options->tokenizer, &history->blend.datasets[0], &history->tokenizer);
-    if (status == OK && !history->tokenizer)
-        status = source_tokenizer(&history->source, &saved);
-    if (status == OK && saved.files.data[FILE_TOKENIZER])
-        status = tokenizer_open(&saved.files, &history->tokenizer);
-    saved_tokenizer_free(&saved);
-    return status;
+    TRY(row_report_tokenizer(options->tokenizer, &history->blend.datasets[0], &history->tokenizer));
+    return history->tokenizer ? OK
+                              : row_report_models_tokenizer(&history->source, &history->tokenizer);
 }
 
 static Status open_history(const Options *options, const char *path, History *history) {
@@ -104,8 +108,12 @@ Status inspect_step(const Options *options, const char *path) {
     StepSize size = phase_step_size(phase, options->step);
     for (int64_t row = 0; row < size.samples && row != options->samples; row++) {
         Sample sample = phase_sample(phase, options->step, row);
-        TRY_OR_DONE(row_report_add(&history.blend.rows[sample.source], sample.row, size.seq_len,
-                                   history.tokenizer, samples));
+        Rows *rows = &history.blend.rows[sample.source];
+        ExampleDraw draw = {sample.row, sample.epoch, (uint64_t)phase->seed};
+        TRY_OR_DONE(
+            rows->examples.reader
+                ? row_report_add_example(rows, draw, history.tokenizer, samples)
+                : row_report_add(rows, sample.row, size.seq_len, history.tokenizer, samples));
     }
     report_print(options,
                  json_pack("{s:I, s:I, s:I, s:O}", "step", (json_int_t)options->step,

@@ -23,6 +23,15 @@ Status row_report_tokenizer(const char *name, const Dataset *dataset, Tokenizer 
     return status;
 }
 
+Status row_report_models_tokenizer(const ModelSource *model, Tokenizer **tokenizer) {
+    SavedTokenizer saved = {0};
+    Status status = source_tokenizer(model, &saved);
+    if (status == OK && saved.files.data[FILE_TOKENIZER])
+        status = tokenizer_open(&saved.files, tokenizer);
+    saved_tokenizer_free(&saved);
+    return status;
+}
+
 static void add_words(Text *text, const char *words) {
     text_add(text, words, (int64_t)strlen(words));
 }
@@ -34,19 +43,22 @@ static void add_token(TextDecoder *decoder, int32_t id, Text *text) {
         add_words(text, path_format(text->bytes ? " %d" : "%d", id).text);
 }
 
-static json_t *document_text(const Tokenizer *tokenizer, Row row, int32_t start, int64_t end) {
+/* A target is the token after its own position if `ahead`, and otherwise the one at it. */
+static json_t *document_text(const Tokenizer *tokenizer, Row row, int32_t start, int64_t end,
+                             bool ahead) {
     TextDecoder decoder = {.tokenizer = tokenizer};
     Text text = {0};
     bool marking = false;
     add_words(&text, "");
-    add_token(&decoder, row.inputs[start], &text);
+    if (ahead)
+        add_token(&decoder, row.inputs[start], &text);
     for (int32_t i = start; i < end; i++) {
         bool trained = row.targets[i] != NO_TARGET;
         if (trained != marking)
             add_words(&text, trained ? TRAINED_START : TRAINED_END);
         marking = trained;
-        if (trained || i + 1 < end)
-            add_token(&decoder, trained ? row.targets[i] : row.inputs[i + 1], &text);
+        if (trained || i + ahead < end)
+            add_token(&decoder, trained ? row.targets[i] : row.inputs[i + ahead], &text);
     }
     if (tokenizer)
         text_decode_end(&decoder, &text);
@@ -56,17 +68,27 @@ static json_t *document_text(const Tokenizer *tokenizer, Row row, int32_t start,
     return json;
 }
 
+static json_t *value_of(int32_t value) {
+    return value == NO_TARGET ? json_null() : json_integer(value);
+}
+
+static json_t *list_of(const int32_t *values, int64_t count) {
+    json_t *list = json_array();
+    for (int64_t i = 0; i < count; i++)
+        json_array_append_new(list, value_of(values[i]));
+    return list;
+}
+
 static json_t *row_to_json(const Rows *rows, Row row, int64_t length, const Tokenizer *tokenizer) {
     int64_t used = min64(rows->filled, length);
-    json_t *inputs = json_array(), *targets = json_array(), *documents = json_array();
+    json_t *inputs = list_of(row.inputs, used), *targets = list_of(row.targets, used);
+    json_t *documents = json_array();
     for (int32_t i = 0; i < used; i++) {
-        json_array_append_new(inputs, json_integer(row.inputs[i]));
-        json_array_append_new(targets, row.targets[i] == NO_TARGET ? json_null()
-                                                                   : json_integer(row.targets[i]));
         if (row.starts[i] == i)
             json_array_append_new(
-                documents, json_pack("{s:i, s:o?}", "start", i, "text",
-                                     document_text(tokenizer, row, i, min64(row.ends[i], used))));
+                documents,
+                json_pack("{s:i, s:o?}", "start", i, "text",
+                          document_text(tokenizer, row, i, min64(row.ends[i], used), true)));
     }
     return json_pack("{s:o, s:o, s:o, s:I}", "inputs", inputs, "targets", targets, "documents",
                      documents, "padding", (json_int_t)(length - used));
@@ -82,6 +104,40 @@ Status row_report_add(Rows *rows, int64_t index, int64_t shown, const Tokenizer 
         json_t *sample = json_pack("{s:o, s:I}", "source", json_text(rows->dataset->name), "row",
                                    (json_int_t)index);
         json_object_update_new(sample, row_to_json(rows, row, shown, tokenizer));
+        json_array_append_new(samples, sample);
+    }
+    free(arrays);
+    return status;
+}
+
+/* One document alone is an encoder's. */
+static json_t *example_to_json(const Example *example, int count, const Tokenizer *tokenizer) {
+    Row row = {.inputs = example->ids, .targets = example->targets};
+    json_t *documents = json_array();
+    int32_t end = 0;
+    for (int i = 0; i < count; i++) {
+        int32_t start = end;
+        end += example->lengths[i];
+        json_array_append_new(documents,
+                              json_pack("{s:i, s:o?}", "start", start, "text",
+                                        document_text(tokenizer, row, start, end, count > 1)));
+    }
+    return json_pack("{s:o, s:o, s:o, s:o, s:o}", "inputs", list_of(example->ids, end), "targets",
+                     list_of(example->targets, end), "types", list_of(example->types, end), "label",
+                     value_of(example->label), "documents", documents);
+}
+
+Status row_report_add_example(Rows *rows, ExampleDraw draw, const Tokenizer *tokenizer,
+                              json_t *samples) {
+    int documents = rows->examples.reader->documents;
+    int64_t room = documents * rows->settings.seq_len;
+    int32_t *arrays = NEW(int32_t, 3 * room);
+    Example example = {.ids = arrays, .targets = arrays + room, .types = arrays + 2 * room};
+    Status status = rows_read_example(rows, draw, &example);
+    if (status == OK) {
+        json_t *sample = json_pack("{s:o, s:I}", "source", json_text(rows->dataset->name), "row",
+                                   (json_int_t)draw.index);
+        json_object_update_new(sample, example_to_json(&example, documents, tokenizer));
         json_array_append_new(samples, sample);
     }
     free(arrays);

@@ -68,6 +68,11 @@ const Option option_table[] = {
      .fallback = "auto",
      .help = "Train on this loss. Auto takes masked-lm for an encoder such as BERT, preference "
              "for data with chosen and rejected answers, and otherwise next-token."},
+    {.name = "mask-rate", .group = "Objective", .commands = MESH | COMMAND_INSPECT,
+     .role = ROLE_DATA, .type = TYPE_REAL, .offset = AT(mask_rate), .form = "auto|X",
+     .fallback = "auto", .min = 1e-6, .max = 1,
+     .help = "Mask this share of the tokens for masked-lm, afresh in each epoch. Auto takes 0.15, "
+             "or the masks that the files hold."},
 
     {.name = "seq-len", .group = "Size", .commands = COMPUTE | COMMAND_INSPECT, .role = ROLE_DATA,
      .type = TYPE_INTEGER, .offset = AT(seq_len), .form = "auto|N", .fallback = "auto", .min = 1,

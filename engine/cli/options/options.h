@@ -41,6 +41,7 @@ typedef struct {
     int64_t token_type, document_mask, packing, part, step, samples;
 
     int64_t objective; /* ObjectiveKind, or AUTO */
+    double mask_rate;
 
     int64_t tokens;
     double epochs;

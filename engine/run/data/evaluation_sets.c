@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "data/formats/listing.h"
+#include "data/masked_lm/stored/example_files.h"
 #include "data/selection/corpus_files.h"
 
 #define SET_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
@@ -59,7 +60,10 @@ void evaluation_sets_close(EvaluationSets *sets) {
 
 static void add_files(const char *name, TokenHints hints, Reading reading, Names *files) {
     Selection selection = {.reading = reading};
-    if (listing_is_raw(name, hints))
+    const ExampleFormat *stored = example_files_format(name);
+    if (stored)
+        (void)example_files_list(name, stored, &selection);
+    else if (listing_is_raw(name, hints))
         (void)corpus_files_list(&(Names){(char **)&name, 1}, NULL, &selection);
     else
         (void)listing_find(name, &selection);

@@ -14,6 +14,7 @@
 #include "base/log.h"
 #include "checkpoint/hf/hub.h"
 #include "data/formats/listing.h"
+#include "data/masked_lm/stored/example_files.h"
 #include "data/prepare/note.h"
 #include "data/selection/corpus_files.h"
 #include "data/selection/folder_visits.h"
@@ -236,8 +237,13 @@ static Status prepare_together(Preparation *work) {
                                   : folder_await(work->result.out.text);
 }
 
+bool inputs_is_corpus(const char *name, TokenHints hints, const ModelSource *model) {
+    bool reads_examples = model && model_is_encoder(&model->config);
+    return listing_is_raw(name, hints) && !(reads_examples && example_files_format(name));
+}
+
 Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *paths) {
-    if (!listing_is_raw(name, inputs->hints)) {
+    if (!inputs_is_corpus(name, inputs->hints, inputs->owner->model)) {
         names_add(paths, name);
         return OK;
     }

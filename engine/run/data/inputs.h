@@ -15,6 +15,7 @@ typedef struct {
     const Checkpoint *resumed; /* NULL for a fresh start */
     bool legacy;               /* as a Reading's */
     ReadingRecord record;
+    double mask_rate;     /* as an ObjectiveData's earlier one */
     bool trains;          /* so --add-token must name tokens that are new */
     bool every_rank;      /* the ranks share no folder; otherwise rank 0 prepares for all */
     bool may_be_unshared; /* so a host that does not see what rank 0 has prepared makes its own */
@@ -35,6 +36,8 @@ typedef struct {
     uint64_t effects;
 } Inputs;
 
+/* Whether a name is of text that must be prepared for the model, which may be NULL. */
+bool inputs_is_corpus(const char *name, TokenHints hints, const ModelSource *model);
 /* Adds the path of the tokens that a name stands for. Every rank calls it. */
 Status inputs_locate(Inputs *inputs, const char *name, Reading reading, Names *paths);
 /* After the last: refuses a flag that has had no effect on any, and gives what the run must keep.

@@ -1,5 +1,6 @@
 #include "engine/run/data/objective_data.h"
 
+#include "engine/run/data/masked_lm_data.h"
 #include "models/config/family.h"
 
 Status objective_for_model(int64_t given, const ModelConfig *model, int64_t *kind) {
@@ -26,11 +27,22 @@ typedef struct {
     TokenHints hints;
 } Opening;
 
+static Status open_masked_lm(const Opening *opening, const char *path, Dataset *dataset,
+                             ExampleSource *examples) {
+    ObjectiveData *data = opening->data;
+    double rate = data->settings->mask_rate, earlier = data->earlier_mask_rate;
+    MaskedLmRequest request = {data->model, data->preparing->tokenizer,
+                               rate == AUTO && earlier > 0 ? earlier : rate, opening->hints,
+                               data->reading};
+    return masked_lm_data_open(&request, path, dataset, examples, &data->draws_masks);
+}
+
 static Status open_source(void *context, const char *path, Dataset *dataset,
                           ExampleSource *examples) {
     const Opening *opening = context;
     ObjectiveData *data = opening->data;
-    (void)examples;
+    if (data->kind == OBJECTIVE_MASKED_LM)
+        return open_masked_lm(opening, path, dataset, examples);
     TRY(dataset_open(path, opening->hints, data->reading, dataset));
     if (data->kind == AUTO)
         data->kind = OBJECTIVE_NEXT_TOKEN;
@@ -40,5 +52,8 @@ static Status open_source(void *context, const char *path, Dataset *dataset,
 Status objective_data_open(ObjectiveData *data, const BlendSettings *settings, const Names *paths,
                            Blend *blend) {
     Opening opening = {data, blend_hints(settings, data->vocabulary)};
-    return blend_open_with(settings, paths, open_source, &opening, blend);
+    TRY(blend_open_with(settings, paths, open_source, &opening, blend));
+    if (data->kind != OBJECTIVE_MASKED_LM)
+        return OK;
+    return masked_lm_data_check_rate(data->settings->mask_rate, data->draws_masks, paths->items[0]);
 }

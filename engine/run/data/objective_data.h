@@ -8,6 +8,7 @@
 
 typedef struct {
     int64_t objective; /* an ObjectiveKind, or AUTO */
+    double mask_rate;  /* or AUTO */
 } ObjectiveDataSettings;
 
 typedef struct {
@@ -18,6 +19,8 @@ typedef struct {
     Reading reading;
     /* An ObjectiveKind; or AUTO, and then the first source that is opened decides it. */
     int64_t kind;
+    double earlier_mask_rate; /* a resumed run's, which stands for AUTO; or 0 */
+    bool draws_masks;         /* of any source that has been opened */
 } ObjectiveData;
 
 /* What the flag or else the model decides, which is AUTO where that is left to the data. It refuses

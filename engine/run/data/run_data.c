@@ -45,7 +45,8 @@ Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunDa
     ObjectiveData objective = {.settings = &settings->objective,
                                .preparing = &settings->preparing,
                                .model = owner->model,
-                               .reading = reading};
+                               .reading = reading,
+                               .earlier_mask_rate = owner->mask_rate};
     *data = (RunData){0};
     TRY(objective_for_model(settings->objective.objective, &owner->model->config, &objective.kind));
     if (reading.legacy)

@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "data/formats/listing.h"
 #include "shard/cluster/agreement.h"
 
 /* Shards are opened again by their paths, so they cannot be unlinked ahead. In a session of its
@@ -68,7 +67,7 @@ Status scratch_data_open(const ScratchRequest *request, const Names *names, Scra
     bool has_corpus = false;
     *data = (ScratchData){0};
     for (int i = 0; i < names->count; i++)
-        has_corpus |= listing_is_raw(names->items[i], request->hints);
+        has_corpus |= inputs_is_corpus(names->items[i], request->hints, request->model);
     if (!has_corpus)
         failure_keep(&data->idle_flag, scratch_data_refuse_flags(request->preparing));
     else if (!self || self->rank == 0 || owner.every_rank)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "checkpoint/hf/hub.h"
 #include "data/chat/tuning.h"
 #include "data/tokenizer/adding.h"
 #include "data/tokenizer/classes.h"
@@ -22,6 +23,8 @@ typedef struct {
 
 static Status open_data_tokenizer(const Check *check, DataTokenizer *data) {
     const char *fingerprint = check->dataset->tokenizer;
+    if (check->dataset->given_tokenizer)
+        return tokenizer_find(check->dataset->given_tokenizer, &data->files, &data->tokenizer);
     if (strcmp(fingerprint, BYTES_TOKENIZER) == 0)
         return tokenizer_load(BYTES_TOKENIZER, &data->files, &data->tokenizer);
     Path folder = dataset_tokenizer_folder(check->dataset);
@@ -184,7 +187,7 @@ Status tokenizer_check_training(const Blend *blend, const TokenizerChoice *choic
     if (choice->added_tokens->count > 0)
         TRY(add_tokens(choice, &saved->files));
     for (int i = 0; i < blend->count; i++)
-        if (blend->datasets[i].tokenizer[0])
+        if (blend->datasets[i].tokenizer[0] && !blend->datasets[i].given_tokenizer)
             TRY(tuning_adopt(dataset_tokenizer_folder(&blend->datasets[i]).text,
                              saved->from_data ? NULL : saved->source_config, &saved->files));
     malloc_trim(0);

@@ -8,7 +8,6 @@
 #include "checkpoint/hf/export_target.h"
 #include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/source_export.h"
-#include "data/formats/listing.h"
 #include "data/selection/corpus_files.h"
 #include "engine/run/exports/export_record.h"
 #include "engine/run/exports/export_steps.h"
@@ -103,7 +102,7 @@ static Status stay_out_of_corpus(const Survey *survey, const char *flag, const c
             return fail(ERROR_INPUT, "%s %s is the run's data; give another name", flag, place);
         bool is_skipped = run && place_is_within(place, run) && !place_is_within(set, run);
         for (int j = 0; j < files->count && !is_skipped; j++)
-            if (would_read(set, files->items[j]) && listing_is_raw(set, hints))
+            if (would_read(set, files->items[j]) && inputs_is_corpus(set, hints, survey->model))
                 return fail(ERROR_INPUT,
                             "%s %s lies in the data %s, so the next launch would take its files "
                             "for text; give a place outside the data, or inside --out",

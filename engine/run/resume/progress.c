@@ -39,6 +39,7 @@ static Status source_from_json(const json_t *json, int64_t seq_len, PhaseSource 
     TRY(json_need_integer(json, "tokens", 1, MAX_COUNT, &source->tokens));
     source->rows = max64((source->tokens - 1) / seq_len, 1);
     TRY(json_optional_integer(json, "rows", 1, MAX_COUNT / seq_len, &source->rows));
+    TRY(json_optional_integer(json, "block", 1, MAX_SIZE, &source->block));
     TRY(json_optional_number(json, "weight", 0, 1e18, &source->weight));
     return json_need_integer(json, "counter", 0, MAX_COUNT / seq_len, &source->counter);
 }
@@ -106,10 +107,12 @@ static json_t *phase_to_json(const Phase *phase) {
     for (const PhaseSource *source = phase->sources; source < phase->sources + phase->source_count;
          source++)
         json_array_append_new(
-            sources, json_pack("{s:o, s:o, s:I, s:I, s:f, s:I}", "path", json_bytes(source->path),
-                               "fingerprint", json_hex(source->fingerprint), "tokens",
-                               (json_int_t)source->tokens, "rows", (json_int_t)source->rows,
-                               "weight", source->weight, "counter", (json_int_t)source->counter));
+            sources,
+            json_pack("{s:o, s:o, s:I, s:I, s:f, s:I, s:o*}", "path", json_bytes(source->path),
+                      "fingerprint", json_hex(source->fingerprint), "tokens",
+                      (json_int_t)source->tokens, "rows", (json_int_t)source->rows, "weight",
+                      source->weight, "counter", (json_int_t)source->counter, "block",
+                      source->block ? json_integer(source->block) : NULL));
     return json_pack("{s:I, s:I, s:I, s:I, s:b, s:I, s:I, s:o*, s:o*, s:i, s:o, s:o*}",
                      "first_step", (json_int_t)phase->first_step, "seq_len",
                      (json_int_t)phase->seq_len, "global_batch", (json_int_t)phase->global_batch,

@@ -15,8 +15,8 @@ INTRODUCTION = """\
 A flag may be written `--seq-len 1024`, `--seq-len=1024` or `--seq_len 1024`. Numbers may be
 `3e-4`; counts `512k`, `2M`, `10B` or `1T`, in powers of 1,000; sizes `80GiB`; and times `3h50m`.
 `train` and `plan` read the same names from `--config run.yaml`; a flag that repeats is a list.
-Of any other flag that is given twice the later counts, with a warning, but `--field` and
-`--test-data` are refused, and `--reset` and `--statistics` add up.
+Of any other flag that is given twice the later counts, with a warning, but `--field` is
+refused, and `--reset` and `--statistics` add up.
 
 Paths are local, and may begin with `~`. Checkpoints, models and exports may also be in
 [a bucket](buckets.md). Any other URL or a `$VARIABLE` is refused, and so is an output

@@ -39,14 +39,28 @@ static int64_t taken_of(const PhaseSource *source, int64_t draws) {
                                 : (int64_t)(((__int128)draws * source->parts + all / 2) / all);
 }
 
-static int64_t stage_of(Ramp ramp, int64_t step) {
-    return step > ramp.steps ? RAMP_STAGES : RAMP_STAGES * (step - 1) / ramp.steps;
+const char *run_unit_name(RunUnit unit) {
+    static const char *const names[RUN_UNITS] = {"steps", "samples", "tokens"};
+    return names[unit];
 }
 
-/* The first step of the next stage. */
-static int64_t stage_end(Ramp ramp, int64_t step) {
-    return step > ramp.steps ? INT64_MAX
-                             : divide_up((stage_of(ramp, step) + 1) * ramp.steps, RAMP_STAGES) + 1;
+/* An amount of training, in each unit. */
+typedef struct {
+    int64_t in[RUN_UNITS];
+} Amount;
+
+static int64_t stage_of(Ramp ramp, Amount taken) {
+    int64_t done = taken.in[ramp.unit];
+    return done >= ramp.length ? RAMP_STAGES : RAMP_STAGES * done / ramp.length;
+}
+
+/* How many steps of `each` are left in the stage. */
+static int64_t steps_in_stage(Ramp ramp, Amount taken, Amount each) {
+    int64_t stage = stage_of(ramp, taken);
+    if (stage == RAMP_STAGES)
+        return INT64_MAX;
+    int64_t end = divide_up((stage + 1) * ramp.length, RAMP_STAGES);
+    return divide_up(end - taken.in[ramp.unit], each.in[ramp.unit]);
 }
 
 static int64_t ramp_value(Ramp ramp, int64_t full, int64_t stage) {
@@ -57,30 +71,41 @@ int64_t ramp_length(Ramp ramp, int64_t full, int64_t stage) {
     return stage == RAMP_STAGES ? full : max64(ramp.from, ramp_value(ramp, full, stage) / 8 * 8);
 }
 
-StepSize phase_step_size(const Phase *phase, int64_t step) {
+static StepSize size_after(const Phase *phase, Amount taken) {
     return (StepSize){
-        ramp_value(phase->batch_ramp, phase->global_batch, stage_of(phase->batch_ramp, step)),
-        ramp_length(phase->length_ramp, phase->seq_len, stage_of(phase->length_ramp, step))};
+        ramp_value(phase->batch_ramp, phase->global_batch, stage_of(phase->batch_ramp, taken)),
+        ramp_length(phase->length_ramp, phase->seq_len, stage_of(phase->length_ramp, taken))};
 }
 
-/* The samples, or the tokens, of the phase's steps before `step`. */
-static int64_t sum_before(const Phase *phase, int64_t step, bool tokens) {
-    int64_t sum = 0;
-    for (int64_t at = phase->first_step, next; at < step; at = next) {
-        StepSize size = phase_step_size(phase, at);
-        next =
-            min64(step, min64(stage_end(phase->batch_ramp, at), stage_end(phase->length_ramp, at)));
-        sum += (next - at) * size.samples * (tokens ? size.seq_len : 1);
+/* By the whole run. Each turn of the loop takes steps of one size. */
+static Amount taken_before(const Phase *phase, int64_t step) {
+    Amount taken = {{min64(phase->first_step, step) - 1, phase->samples, phase->tokens}};
+    while (taken.in[IN_STEPS] < step - 1) {
+        StepSize size = size_after(phase, taken);
+        Amount each = {{1, size.samples, size.samples * size.seq_len}};
+        int64_t steps = min64(steps_in_stage(phase->batch_ramp, taken, each),
+                              steps_in_stage(phase->length_ramp, taken, each));
+        steps = min64(steps, step - 1 - taken.in[IN_STEPS]);
+        for (RunUnit unit = 0; unit < RUN_UNITS; unit++)
+            taken.in[unit] += steps * each.in[unit];
     }
-    return sum;
+    return taken;
 }
 
-static int64_t draws_before(const Phase *phase, int64_t step) {
-    return sum_before(phase, step, false);
+StepSize phase_step_size(const Phase *phase, int64_t step) {
+    return size_after(phase, taken_before(phase, step));
+}
+
+int64_t phase_taken(const Phase *phase, int64_t step, RunUnit unit) {
+    return taken_before(phase, step).in[unit];
 }
 
 int64_t phase_samples(const Phase *phase, int64_t step) {
-    return phase->samples + draws_before(phase, step);
+    return phase_taken(phase, step, IN_SAMPLES);
+}
+
+static int64_t draws_before(const Phase *phase, int64_t step) {
+    return phase_samples(phase, step) - phase->samples;
 }
 
 int64_t phase_counter(const Phase *phase, int source, int64_t step) {
@@ -91,7 +116,7 @@ int64_t phase_counter(const Phase *phase, int source, int64_t step) {
 }
 
 int64_t phase_tokens(const Phase *phase, int64_t step) {
-    return phase->tokens + sum_before(phase, step, true);
+    return phase_taken(phase, step, IN_TOKENS);
 }
 
 double phase_epoch(const Phase *phase, int64_t step) {

@@ -13,9 +13,17 @@
 
 enum { MAX_SOURCES = 1024, RAMP_STAGES = 8, SHUFFLED_BLOCKS = 32 };
 
-/* A size that grows to its full value in RAMP_STAGES equal stages, over the run's first `steps`. */
+/* What a stretch of a run is measured in. */
+typedef enum { IN_STEPS, IN_SAMPLES, IN_TOKENS, RUN_UNITS } RunUnit;
+
+/* "steps", "samples" or "tokens", as flags and files have them. */
+const char *run_unit_name(RunUnit unit);
+
+/* A size that grows to its full value in RAMP_STAGES equal stages, over the run's first `length`
+ * units. A step's stage goes by what was taken before it. Zeros are no ramp. */
 typedef struct {
-    int64_t from, steps;
+    int64_t from, length;
+    RunUnit unit;
 } Ramp;
 
 typedef struct {
@@ -62,6 +70,8 @@ StepSize phase_step_size(const Phase *phase, int64_t step);
 int64_t phase_counter(const Phase *phase, int source, int64_t step);
 int64_t phase_samples(const Phase *phase, int64_t step);
 int64_t phase_tokens(const Phase *phase, int64_t step);
+/* Either of those, or the steps. */
+int64_t phase_taken(const Phase *phase, int64_t step, RunUnit unit);
 /* The passes over the data by then: the counters of the sources in use, over all their rows. */
 double phase_epoch(const Phase *phase, int64_t step);
 /* What row `row` of the step's global batch holds. */

@@ -193,7 +193,7 @@ int64_t valid_meshes_rows(const TrainerConfig *config) {
 /* The first of the run's lengths that leaves a rank without a token, or 0. */
 static int64_t length_too_short(const TrainerConfig *config, int64_t micro_batch) {
     const Strategy *strategy = &config->strategy;
-    int first = config->length_ramp.steps > 0 ? 0 : RAMP_STAGES;
+    int first = config->length_ramp.length > 0 ? 0 : RAMP_STAGES;
     for (int stage = RAMP_STAGES; stage >= first; stage--) {
         int64_t length = ramp_length(config->length_ramp, config->seq_len, stage);
         if (!context_runs_reach_all(micro_batch * length, (int)strategy->context,
@@ -304,7 +304,7 @@ static Status refuse_mesh(TrainerConfig config) {
 }
 
 static Status check_ramp(const char *name, Ramp ramp, int64_t full) {
-    if (ramp.steps > 0 && ramp.from > full)
+    if (ramp.length > 0 && ramp.from > full)
         return fail(ERROR_INPUT, "--%s-ramp-from is %lld; here it must be from 1 to %lld", name,
                     (long long)ramp.from, (long long)full);
     return OK;

@@ -169,17 +169,23 @@ static RunFacts facts_of(Run *run) {
 
 static MetricsStart metrics_start_of(const Run *run, int64_t shared) {
     const Phase *phase = progress_phase(run->progress);
+    const RunData *data = &run->start->data;
+    bool validates = evaluation_sets_have_validation(&data->evaluation);
     int64_t step = run->progress->step;
     return (MetricsStart){
         .folder = run->start->folder.path.text,
-        .kept_step = shared,
-        .kept_tokens =
-            shared < 0 ? 0 : phase_tokens(progress_phase_at(run->progress, shared + 1), shared + 1),
+        .kept = {shared, shared < 0 ? -1 : progress_taken(run->progress, shared, IN_SAMPLES),
+                 shared < 0 ? -1 : progress_taken(run->progress, shared, IN_TOKENS)},
         .aside = run_folder_aside(&run->start->folder, METRICS_FILE),
         .launch = {.launched = clock_wall() - (clock_now() - run->launched),
                    .step = step,
                    .samples = phase_samples(phase, step + 1),
-                   .micro_batches = trainer_micro_batches(&run->trainer, phase->global_batch)}};
+                   .micro_batches = trainer_micro_batches(&run->trainer, phase->global_batch),
+                   .is_bert = validates && model_is_encoder(run->trainer.config.model),
+                   .train_samples = blend_rows(&data->training),
+                   .eval_samples = validates ? evaluation_samples(data->evaluation.items,
+                                                                  &run->config->evaluation)
+                                             : 0}};
 }
 
 /* Later steps have to beat the best one that can be had. The present step is about to be saved. */

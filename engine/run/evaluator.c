@@ -6,7 +6,7 @@
 
 enum { USUAL_EVALUATIONS = 10, MAX_USUAL_PERIOD = 1000 };
 
-static int64_t samples_of(const EvaluationSet *set, const EvaluationSettings *settings) {
+int64_t evaluation_samples(const EvaluationSet *set, const EvaluationSettings *settings) {
     int64_t rows = blend_rows(&set->blend);
     return settings->samples == AUTO || set->part == PART_TEST ? rows
                                                                : min64(rows, settings->samples);
@@ -17,9 +17,9 @@ void evaluation_match_record(const EvaluationSettings *settings, const Evaluatio
     if (sets->count == 0)
         return;
     const EvaluationSet *first = sets->items;
-    uint64_t fingerprint = random_bits(
-        random_bits(blend_fingerprint(&first->blend), (uint64_t)samples_of(first, settings)),
-        (uint64_t)first->blend.rows->settings.seq_len);
+    uint64_t fingerprint = random_bits(random_bits(blend_fingerprint(&first->blend),
+                                                   (uint64_t)evaluation_samples(first, settings)),
+                                       (uint64_t)first->blend.rows->settings.seq_len);
     if (record->fingerprint != fingerprint)
         *record = (ScoreRecord){.fingerprint = fingerprint};
 }
@@ -67,8 +67,8 @@ Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, i
             !target_reached(settings, record, step))
             break;
         Score score = {.key = set->key};
-        TRY(scoring_run(trainer, &set->blend, samples_of(set, settings), control, step, &score,
-                        abandoned));
+        TRY(scoring_run(trainer, &set->blend, evaluation_samples(set, settings), control, step,
+                        &score, abandoned));
         if (*abandoned) {
             *record = before;
             evaluator->score_count = 0;

@@ -17,9 +17,12 @@ typedef struct {
     const EvaluationSettings *settings;
     EvaluationSets *sets;
     /* Of the last evaluation. A first set that has a name is there twice: as "eval" too. */
-    Score scores[MAX_EVALUATION_SETS + 3];
+    Score scores[2 * MAX_EVALUATION_SETS + 3];
     int score_count;
 } Evaluator;
+
+/* How many of the set's samples an evaluation takes. */
+int64_t evaluation_samples(const EvaluationSet *set, const EvaluationSettings *settings);
 
 /* Forgets a `record` of other samples than the first set now has. */
 void evaluation_match_record(const EvaluationSettings *settings, const EvaluationSets *sets,
@@ -27,7 +30,7 @@ void evaluation_match_record(const EvaluationSettings *settings, const Evaluatio
 
 /* After `step`. Step 0 stands for the weights that the run begins with. */
 bool evaluator_is_due(const Evaluator *evaluator, int64_t step);
-/* Scores the validation sets, and the test set if the run ends here, and updates `record`. If a
+/* Scores the validation sets, and the test sets if the run ends here, and updates `record`. If a
  * signal has it `abandoned`, there are no scores and the record is as it was. */
 Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, int64_t step,
                      ScoreRecord *record, bool *abandoned);

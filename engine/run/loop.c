@@ -25,6 +25,14 @@ static bool is_first_rank(const Loop *loop) {
     return loop->run->job->self->rank == 0;
 }
 
+static double rate_of(const Run *run, int64_t step) {
+    const LrSchedule *schedule = &run->config->lr;
+    int64_t origin = progress_taken(run->progress, schedule->origin, schedule->unit);
+    return lr_schedule_rate(schedule,
+                            progress_taken(run->progress, step - 1, schedule->unit) - origin,
+                            progress_taken(run->progress, step, schedule->unit) - origin);
+}
+
 /* After the first few, only where an epoch takes long enough not to flood the log. */
 static void announce_epochs(const Phase *phase, int64_t step) {
     for (int i = 0; i < phase->source_count; i++) {
@@ -60,7 +68,7 @@ static Status report_step(Loop *loop, int64_t step) {
         .step_tokens = size.samples * size.seq_len,
         .tokens = phase_tokens(phase, step + 1),
         .epoch = phase_epoch(phase, step + 1),
-        .lr = lr_schedule_rate(&run->config->lr, step),
+        .lr = rate_of(run, step),
         .seconds = device->backend->event_seconds(device, trainer_step_end(trainer, step - 1),
                                                   trainer_step_end(trainer, step)),
         .sent = loop->sent[step % RESULT_SLOTS],
@@ -286,7 +294,7 @@ static Status take_step(Loop *loop, bool *stopping) {
     TRY(executor_train(&run->trainer,
                        &(Step){.number = step,
                                .size = phase_step_size(progress_phase(run->progress), step),
-                               .lr = lr_schedule_rate(&config->lr, step),
+                               .lr = rate_of(run, step),
                                .loader = run->loader,
                                .document_mask = run->trainer.config.document_mask},
                        &(StepHooks){before_micro_batch, before_update, loop}, stopping));

@@ -10,7 +10,7 @@
 
 Status metrics_open(Metrics *metrics, const RunFacts *facts, const MetricsStart *start) {
     *metrics = (Metrics){.facts = *facts};
-    return lines_open(&metrics->lines, start->folder, start->kept_step, start->aside.text);
+    return lines_open(&metrics->lines, start->folder, start->kept[IN_STEPS], start->aside.text);
 }
 
 /* As config.yaml has them, indented so that Markdown leaves them as they are. */
@@ -27,7 +27,7 @@ static void add_configuration(Metrics *metrics, int64_t step) {
         free(text);
         text = longer;
     }
-    tensorboard_add_text(&metrics->by_step, step, "config", text);
+    tensorboard_add_text(&metrics->events[IN_STEPS], step, "config", text);
     free(text);
     json_decref(settings);
 }
@@ -36,10 +36,13 @@ static Status open_tensorboard(Metrics *metrics, const MetricsStart *start) {
     const char *elsewhere = metrics->facts.wanted.tensorboard_dir;
     Path folder =
         elsewhere ? path_format("%s", elsewhere) : path_join(start->folder, "tensorboard");
-    TRY(tensorboard_open(&metrics->by_step, folder.text, start->kept_step + 1));
+    TRY(tensorboard_open(&metrics->events[IN_STEPS], folder.text, start->kept[IN_STEPS] + 1));
     add_configuration(metrics, start->launch.step + 1);
-    return tensorboard_open(&metrics->by_tokens, path_join(folder.text, "tokens").text,
-                            start->kept_step < 0 ? 0 : start->kept_tokens + 1);
+    for (RunUnit axis = IN_SAMPLES; axis < RUN_UNITS; axis++)
+        TRY(tensorboard_open(&metrics->events[axis],
+                             path_join(folder.text, run_unit_name(axis)).text,
+                             start->kept[axis] + 1));
+    return OK;
 }
 
 void metrics_begin(Metrics *metrics, const MetricsStart *start) {
@@ -49,26 +52,33 @@ void metrics_begin(Metrics *metrics, const MetricsStart *start) {
         log_warning("%s; training goes on without MLPerf's events", error_message());
 }
 
-/* Against tokens go only the values that say how well the model learns. */
-static void add_scalars(Journal *events, int64_t at, const Values *values, bool by_tokens) {
+/* Against samples and tokens go only the values that say how well the model learns. */
+static void add_scalars(Journal *events, int64_t at, const Values *values, RunUnit axis) {
     Scalar *scalars = NEW(Scalar, values->count);
     int count = 0;
     for (const Value *value = values->items; value < values->items + values->count; value++) {
         bool of_learning = value->is_score || strcmp(value->group, "train") == 0;
-        if (by_tokens && !(of_learning && value->type == VALUE_REAL))
+        if (axis != IN_STEPS && !(of_learning && value->type == VALUE_REAL))
             continue;
-        snprintf(scalars[count].tag, sizeof scalars->tag, "%s%s/%s", value->group,
-                 by_tokens ? "_by_tokens" : "", value->name);
+        snprintf(scalars[count].tag, sizeof scalars->tag, "%s%s%s/%s", value->group,
+                 axis == IN_STEPS ? "" : "_by_", axis == IN_STEPS ? "" : run_unit_name(axis),
+                 value->name);
         scalars[count++].value = (float)value->number;
     }
     tensorboard_add_scalars(events, at, scalars, count);
     free(scalars);
 }
 
+/* At the end of the report's step. */
+static void add_curves(Metrics *metrics, const StepReport *report, const Values *values) {
+    const int64_t at[RUN_UNITS] = {report->step, report->samples, report->tokens};
+    for (RunUnit axis = 0; axis < RUN_UNITS; axis++)
+        add_scalars(&metrics->events[axis], at[axis], values, axis);
+}
+
 void metrics_add_initial(Metrics *metrics, const Score *scores, int count) {
     Values values = score_values(scores, count);
-    add_scalars(&metrics->by_step, 0, &values, false);
-    add_scalars(&metrics->by_tokens, 0, &values, true);
+    add_curves(metrics, &(StepReport){0}, &values);
     free(values.items);
     for (const Score *score = scores; score < scores + count; score++) {
         display_score(score, 0);
@@ -90,8 +100,7 @@ static void add_line(Metrics *metrics, const StepReport *report) {
 void metrics_add(Metrics *metrics, const StepReport *report) {
     add_line(metrics, report);
     Values values = report_values(report, &metrics->facts);
-    add_scalars(&metrics->by_step, report->step, &values, false);
-    add_scalars(&metrics->by_tokens, report->tokens, &values, true);
+    add_curves(metrics, report, &values);
     free(values.items);
     if (report->state.targets == 0)
         log_warning("step %lld was skipped: all its targets are masked, or cut off by its length",
@@ -112,16 +121,15 @@ void metrics_add(Metrics *metrics, const StepReport *report) {
 void metrics_add_late(Metrics *metrics, const StepReport *report) {
     Values values = score_values(report->scores, report->score_count);
     lines_amend(&metrics->lines, report->step, &values);
-    add_scalars(&metrics->by_step, report->step, &values, false);
-    add_scalars(&metrics->by_tokens, report->tokens, &values, true);
+    add_curves(metrics, report, &values);
     free(values.items);
     display_scores(&metrics->display, report);
     mllog_add(&metrics->mllog, report, NULL);
 }
 
 void metrics_flush(Metrics *metrics) {
-    journal_flush(&metrics->by_step);
-    journal_flush(&metrics->by_tokens);
+    for (RunUnit axis = 0; axis < RUN_UNITS; axis++)
+        journal_flush(&metrics->events[axis]);
     journal_flush(&metrics->lines);
 }
 
@@ -132,8 +140,8 @@ void metrics_finish(Metrics *metrics, bool success, double initial_loss) {
 
 void metrics_close(Metrics *metrics) {
     journal_close(&metrics->lines);
-    journal_close(&metrics->by_step);
-    journal_close(&metrics->by_tokens);
+    for (RunUnit axis = 0; axis < RUN_UNITS; axis++)
+        journal_close(&metrics->events[axis]);
     mllog_close(&metrics->mllog);
     display_free(&metrics->display);
     free(metrics->initial);

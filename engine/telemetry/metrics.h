@@ -2,12 +2,13 @@
  * has one. Once it is open, nothing that fails here is more than a warning. */
 #pragma once
 
+#include "data/sampling/sampler.h"
 #include "engine/telemetry/display.h"
 #include "engine/telemetry/mllog.h"
 
 typedef struct {
     RunFacts facts;
-    Journal lines, by_step, by_tokens;
+    Journal lines, events[RUN_UNITS]; /* TensorBoard's, by their axis */
     Mllog mllog;
     Display display;
     LastScore *initial; /* [initial_count], under the keys that they have on step 1's line */
@@ -16,8 +17,9 @@ typedef struct {
 
 typedef struct {
     const char *folder;
-    /* What the folder's files hold past this point is set aside. The step is -1 for all of it. */
-    int64_t kept_step, kept_tokens;
+    /* What the folder's files hold past this point, in each unit, is set aside; -1 for all of it.
+     */
+    int64_t kept[RUN_UNITS];
     Path aside; /* for those lines */
     MllogStart launch;
 } MetricsStart;

@@ -34,13 +34,41 @@ static void emit(Mllog *mllog, Entry entry) {
     json_decref(event);
 }
 
+/* BERT's rules count its "epochs" in samples. */
 static json_t *position(const Mllog *mllog) {
-    return json_pack("{s:I, s:I}", "step", (json_int_t)mllog->step, "samples_count",
-                     (json_int_t)mllog->samples);
+    return json_pack("{s:I, s:I, s:o*}", "step", (json_int_t)mllog->step, "samples_count",
+                     (json_int_t)mllog->samples, "epoch_num",
+                     mllog->is_bert ? json_integer(mllog->samples) : NULL);
 }
 
 static void emit_edge(Mllog *mllog, const char *type, const char *key, double time) {
     emit(mllog, (Entry){type, key, .metadata = position(mllog), .time = time});
+}
+
+static void emit_point(Mllog *mllog, const char *key, json_t *value) {
+    emit(mllog, (Entry){POINT, key, .value = value});
+}
+
+/* One that is left at auto is not in force. */
+static void emit_setting(Mllog *mllog, const RunFacts *facts, const char *key, const char *option) {
+    json_t *value = json_object_get(facts->settings, option);
+    if (!json_is_string(value) || strcmp(json_string_value(value), "auto") != 0)
+        emit_point(mllog, key, json_incref(value));
+}
+
+/* Beside Muon they are those of the tensors that take AdamW. */
+static void emit_optimizer(Mllog *mllog, const RunFacts *facts) {
+    static const struct {
+        const char *adamw, *lamb, *option;
+    } settings[] = {{"opt_adamw_beta_1", "opt_lamb_beta_1", "beta1"},
+                    {"opt_adamw_beta_2", "opt_lamb_beta_2", "beta2"},
+                    {"opt_adamw_epsilon", "opt_lamb_epsilon", "eps"},
+                    {"opt_adamw_weight_decay", "opt_lamb_weight_decay_rate", "weight-decay"}};
+    bool is_lamb = strcmp(facts->optimizer, "lamb") == 0;
+    for (int i = 0; i < COUNT_OF(settings); i++)
+        emit_setting(mllog, facts, is_lamb ? settings[i].lamb : settings[i].adamw,
+                     settings[i].option);
+    emit_point(mllog, "opt_name", json_string(facts->optimizer));
 }
 
 static void emit_settings(Mllog *mllog, const RunFacts *facts, int64_t micro_batches) {
@@ -52,25 +80,31 @@ static void emit_settings(Mllog *mllog, const RunFacts *facts, int64_t micro_bat
                     {"opt_base_learning_rate", "lr"},
                     {"opt_end_learning_rate", "min-lr"},
                     {"opt_learning_rate_warmup_steps", "warmup-steps"},
+                    {"opt_learning_rate_warmup_samples", "warmup-samples"},
+                    {"opt_learning_rate_warmup_tokens", "warmup-tokens"},
                     {"opt_learning_rate_training_steps", "steps"},
                     {"opt_learning_rate_decay_schedule", "schedule"},
-                    {"opt_adamw_beta_1", "beta1"},
-                    {"opt_adamw_beta_2", "beta2"},
-                    {"opt_adamw_epsilon", "eps"},
-                    {"opt_adamw_weight_decay", "weight-decay"},
-                    {"opt_gradient_clip_norm", "grad-clip"}};
+                    {"opt_gradient_clip_norm", "grad-clip"},
+                    {"target_accuracy", "target-accuracy"},
+                    {"target_loss", "target-loss"}};
     for (int i = 0; i < COUNT_OF(settings); i++)
-        emit(mllog,
-             (Entry){POINT, settings[i].key,
-                     .value = json_incref(json_object_get(facts->settings, settings[i].option))});
-    emit(mllog, (Entry){POINT, "opt_name", .value = json_string(facts->optimizer)});
-    emit(mllog,
-         (Entry){POINT, "gradient_accumulation_steps", .value = json_integer(micro_batches)});
+        emit_setting(mllog, facts, settings[i].key, settings[i].option);
+    emit_optimizer(mllog, facts);
+    emit_point(mllog, "gradient_accumulation_steps", json_integer(micro_batches));
+}
+
+/* Nothing here drops the host's caches, so the log says that they were not cleared. */
+static void emit_benchmark(Mllog *mllog, const MllogStart *start) {
+    emit_point(mllog, "submission_benchmark", json_string("bert"));
+    emit_point(mllog, "submission_division", json_string("open"));
+    emit_point(mllog, "cache_clear", json_false());
+    emit_point(mllog, "train_samples", json_integer(start->train_samples));
+    emit_point(mllog, "eval_samples", json_integer(start->eval_samples));
 }
 
 Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start) {
     const char *path = facts->wanted.mllog;
-    *mllog = (Mllog){.step = start->step, .samples = start->samples};
+    *mllog = (Mllog){.is_bert = start->is_bert, .step = start->step, .samples = start->samples};
     if (!path)
         return OK;
     if (strcmp(path, "-") != 0) {
@@ -79,6 +113,8 @@ Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start) 
     }
     mllog->on = mllog->in_block = true;
     emit(mllog, (Entry){START, "init_start", .time = start->launched});
+    if (start->is_bert)
+        emit_benchmark(mllog, start);
     emit_settings(mllog, facts, start->micro_batches);
     emit(mllog, (Entry){END, .key = "init_stop"});
     emit_edge(mllog, START, "run_start", 0);

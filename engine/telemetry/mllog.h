@@ -6,7 +6,7 @@
 #include "engine/telemetry/report.h"
 
 typedef struct {
-    bool on, in_block;
+    bool on, in_block, is_bert;
     Journal journal; /* closed for standard output */
     int64_t step, samples;
     double step_ended, evaluation_ended; /* of the last step evaluated, on the wall clock */
@@ -16,6 +16,10 @@ typedef struct {
     double launched;       /* on the wall clock */
     int64_t step, samples; /* already trained */
     int64_t micro_batches;
+    /* The run is one of MLPerf's BERT benchmark in the open division: an encoder with a validation
+     * set. It then logs what that benchmark's rules ask for. */
+    bool is_bert;
+    int64_t train_samples, eval_samples; /* in an epoch, and in the first set's evaluation */
 } MllogStart;
 
 Status mllog_open(Mllog *mllog, const RunFacts *facts, const MllogStart *start);

@@ -15,18 +15,18 @@ static double left_at(const LrSchedule *schedule, double progress) {
     }
 }
 
-/* At `t` steps of `length`, counted from 1. */
-static double rate_at(const LrSchedule *schedule, double length, double t) {
-    double warmup = (double)schedule->warmup_steps, peak = schedule->lr, least = schedule->min_lr;
+static double rate_at(const LrSchedule *schedule, double t) {
+    double length = (double)schedule->length;
+    double warmup = (double)schedule->warmup, peak = schedule->lr, least = schedule->min_lr;
     if (t <= warmup)
         return peak * t / warmup;
     if (schedule->kind == SCHEDULE_INVERSE_SQRT)
         return fmax(least, peak * sqrt(fmax(warmup, 1) / t));
 
     bool at_end = schedule->kind == SCHEDULE_WSD;
-    double decay = schedule->decay_steps != AUTO ? (double)schedule->decay_steps
-                   : at_end                      ? ceil(USUAL_WSD_SHARE * length)
-                                                 : length - warmup;
+    double decay = schedule->decay != AUTO ? (double)schedule->decay
+                   : at_end                ? ceil(USUAL_WSD_SHARE * length)
+                                           : length - warmup;
     double start = at_end ? fmax(warmup, length - decay) : warmup;
     double progress = fmin(fmax((t - start) / (at_end ? length - start : decay), 0), 1);
     if (schedule->kind == SCHEDULE_EXPONENTIAL)
@@ -36,17 +36,18 @@ static double rate_at(const LrSchedule *schedule, double length, double t) {
 }
 
 /* A step at a rate of 0 learns nothing, and a short run has few steps to spare. */
-double lr_schedule_rate(const LrSchedule *schedule, int64_t step) {
-    double t = (double)(step - schedule->origin),
-           length = (double)(schedule->steps - schedule->origin);
-    double rate = rate_at(schedule, length, t);
-    bool first_zero = rate == 0 && (t == 1 || rate_at(schedule, length, t - 1) > 0);
-    return first_zero ? rate_at(schedule, length, t - 0.5) : rate;
+double lr_schedule_rate(const LrSchedule *schedule, int64_t before, int64_t after) {
+    double rate = rate_at(schedule, (double)after);
+    if (rate > 0 || (before > 0 && rate_at(schedule, (double)before) == 0))
+        return rate;
+    double end = (double)after; /* or where, within the step, the decay ends */
+    if (schedule->kind != SCHEDULE_WSD && schedule->decay != AUTO)
+        end = fmin(end, (double)(schedule->warmup + schedule->decay));
+    return rate_at(schedule, ((double)before + end) / 2);
 }
 
 bool lr_schedule_ends_at_zero(const LrSchedule *schedule) {
-    return schedule->lr > 0 &&
-           rate_at(schedule, (double)schedule->steps, (double)schedule->steps) == 0;
+    return schedule->lr > 0 && rate_at(schedule, (double)schedule->length) == 0;
 }
 
 bool lr_schedule_decays(LrScheduleKind kind) {

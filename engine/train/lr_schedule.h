@@ -1,4 +1,5 @@
-/* The learning rate, a pure function of the settings and the step. */
+/* The learning rate, a pure function of the settings and of how far the run has come, in steps,
+ * samples or tokens. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,6 +7,7 @@
 
 #include "base/auto.h"
 #include "base/error.h"
+#include "data/sampling/sampler.h"
 
 /* The names that --schedule takes, in the order of the kinds. */
 #define LR_SCHEDULE_NAMES "constant|linear|cosine|wsd|polynomial|exponential|inverse-sqrt"
@@ -24,15 +26,17 @@ typedef struct {
     LrScheduleKind kind;
     double lr, min_lr, power;
     int64_t origin; /* the step that it began after: 0, unless it has been reset */
-    int64_t steps;  /* the run's last */
-    int64_t warmup_steps;
-    int64_t decay_steps; /* or AUTO */
+    RunUnit unit;   /* of the rest */
+    int64_t length; /* from there to the run's end */
+    int64_t warmup;
+    int64_t decay; /* or AUTO */
 } LrSchedule;
 
-double lr_schedule_rate(const LrSchedule *schedule, int64_t step);
+/* Of the step that takes the schedule from `before` to `after`. */
+double lr_schedule_rate(const LrSchedule *schedule, int64_t before, int64_t after);
 /* Whether the formula ends at 0, so that the last step takes the rate of half a step earlier. */
 bool lr_schedule_ends_at_zero(const LrSchedule *schedule);
-/* Whether it heeds decay_steps. */
+/* Whether it heeds `decay`. */
 bool lr_schedule_decays(LrScheduleKind kind);
 /* Refuses a floor that it cannot reach. */
 Status lr_schedule_check(const LrSchedule *schedule);

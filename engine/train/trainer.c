@@ -129,7 +129,7 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
     if (format.documents)
         settings.examples =
             (ExampleSizes){format.samples * format.documents, config->seq_len, format.granule};
-    for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.steps > 0; stage++)
+    for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.length > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;
 }

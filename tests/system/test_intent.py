@@ -145,7 +145,7 @@ def test_a_run_that_is_in_a_folder_named_tilde_carries_on_there(job, tmp_path):
 def test_a_flag_that_is_given_twice_loses_nothing_in_silence(new_run):
     run = new_run().train(stop_after=1, seed=[1, 0])
     assert "--seed is given more than once" in run.log
-    assert "given twice" in run.refusal(test_data=["a", "b"])
+    assert "given twice" in run.refusal(field=["a", "b"])
     changes = {"reset": ["optimizer", "schedule"], "beta1": 0.5, "lr": 0.01, "stop_after": 1}
     assert run.train(**changes).steps()[-1] == 2
 

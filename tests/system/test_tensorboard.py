@@ -31,7 +31,8 @@ def assert_shows_the_lines(run, folder=None):
     folder = folder or run.folder / "tensorboard"
     assert points(folder, "train/loss") == written(run, "step", "loss")
     assert points(folder, "time/step_seconds") == written(run, "step", "step_seconds")
-    assert points(folder / "tokens", "train_by_tokens/loss") == written(run, "tokens", "loss")
+    for axis in ("samples", "tokens"):
+        assert points(folder / axis, f"train_by_{axis}/loss") == written(run, axis, "loss")
 
 
 def test_each_step_shows_once_after_a_kill_and_a_resume(new_run, group):
@@ -50,7 +51,7 @@ def test_each_step_shows_once_after_a_kill_and_a_resume(new_run, group):
 
 
 def test_a_roll_back_hides_the_steps_that_it_passes_over(new_run):
-    run = new_run(save_every=4).train()
+    run = new_run(save_every=4, batch_ramp_samples=20).train()
     run.train(resume=run.checkpoint(4), stop_after=2)
     assert run.column("step") == list(range(1, 7))
     assert_shows_the_lines(run)
@@ -66,9 +67,10 @@ def test_scores_and_the_configuration_go_to_the_folder_asked_for(new_run, job, t
     initial = np.float32(run.metrics()[0]["initial_eval_wiki_loss"])
     assert scores == [(0, initial), *written(run, "step", "eval_wiki_loss")]
     assert [step for step, _ in scores] == [0, 4, 8, 12]
-    by_tokens = points(tmp_path / "board/tokens", "eval_by_tokens/accuracy")
-    assert by_tokens[0] == points(tmp_path / "board", "eval/accuracy")[0]
-    assert by_tokens[1:] == written(run, "tokens", "eval_accuracy")
+    for axis in ("samples", "tokens"):
+        curve = points(tmp_path / "board" / axis, f"eval_by_{axis}/accuracy")
+        assert curve[0] == points(tmp_path / "board", "eval/accuracy")[0]
+        assert curve[1:] == written(run, axis, "eval_accuracy")
 
     board = accumulate(tmp_path / "board")
     assert list(board.PluginTagToContent("text")) == ["config"]

@@ -50,6 +50,19 @@ def test_every_set_scores_as_eval_does_and_training_is_undisturbed(job, new_run,
     assert not evaluated(run, "initial_test_loss")
 
 
+def test_several_test_sets_are_scored_whole_under_their_names(job, new_run, sets):
+    run = new_run(test_data=[f"own={sets[0]}", sets[1]], split="8,0,2", eval_batches=1, steps=3)
+    run.train(stop_after=1).train()
+    flags = {key: job[key] for key in ("seq_len", "precision", "device")}
+    for key, data in {"test_own": sets[0], "test_far_away": sets[1]}.items():
+        wanted = report("eval", model=run.checkpoint(), data=data, **flags)
+        assert evaluated(run, f"{key}_loss") == {3: pytest.approx(wanted["loss"], 1e-5)}
+        assert evaluated(run, f"{key}_tokens") == {3: wanted["tokens"]}
+    assert list(evaluated(run, "test_loss")) == [3]
+    assert len(report("inspect", run.folder, step=2)["samples"]) == job["global_batch"]
+    assert "as in --test-data NAME=PATH" in run.refusal(test_data=[sets[0], sets[0]])
+
+
 def test_the_initial_loss_is_transformers_and_is_measured_once(job, new_run, sets):
     run = new_run(eval_data=sets[1], eval_every=0).train(stop_after=2)
     wanted = reference.loss_of(reference.load(job["model"]), np.load(sets[1]), range(7), 24).item()

@@ -3,6 +3,7 @@
 
 #include "engine/cli/options/options.h"
 #include "engine/run/resume/progress.h"
+#include "engine/train/lr_schedule.h"
 
 enum { DEFAULT_GLOBAL_BATCH = 32, UNKNOWN_ROWS = -1 };
 
@@ -21,5 +22,8 @@ typedef struct {
     int64_t rows; /* of the training data; with UNKNOWN_ROWS, the steps may stay AUTO */
 } AutoBasis;
 
-/* Decides them in `options`, whose batch and sequence length are decided. */
+/* Decides them in `options`, whose batch and sequence length are decided. Of flags that differ only
+ * in their unit, it leaves one set. */
 Status auto_values_decide(const AutoBasis *basis, Options *options);
+/* From options with every value decided. */
+LrSchedule schedule_settings(const Progress *progress, const Options *options);

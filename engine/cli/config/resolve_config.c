@@ -12,19 +12,12 @@
 
 /* From options with every value decided. */
 static RunConfig config_of(const Options *options, const ModelSource *model, const Cluster *cluster,
-                           int64_t schedule_origin) {
+                           const Progress *progress) {
     return (RunConfig){
         .steps = options->steps,
         .trainer = trainer_settings(options, model, cluster),
         .memory_limits = memory_limits(options),
-        .lr = {.kind = (LrScheduleKind)options->schedule,
-               .lr = options->lr,
-               .min_lr = options->min_lr,
-               .power = options->schedule_power,
-               .origin = schedule_origin,
-               .steps = options->steps,
-               .warmup_steps = options->warmup_steps,
-               .decay_steps = options->decay_steps},
+        .lr = schedule_settings(progress, options),
         .evaluation = {.last_step = options->steps,
                        .every = options->eval_every,
                        .samples = options->eval_batches == AUTO
@@ -55,8 +48,8 @@ static RunConfig config_of(const Options *options, const ModelSource *model, con
         .shared_settings = shared_settings(options)};
 }
 
-static Status check_ramp(const char *name, int64_t from, int64_t steps) {
-    return from != AUTO && steps == 0
+static Status check_ramp(const char *name, int64_t from, bool ramps) {
+    return from != AUTO && !ramps
                ? fail(ERROR_INPUT, "--%s-ramp-from needs --%s-ramp-steps", name, name)
                : OK;
 }
@@ -102,7 +95,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
     TRY(auto_values_decide(&(AutoBasis){given, &model->config, progress, rows}, options));
 
-    *config = config_of(options, model, cluster, progress->schedule_origin);
+    *config = config_of(options, model, cluster, progress);
     TrainerConfig *trainer = &config->trainer;
     trainer->document_mask =
         data ? data->training.document_mask : trainer->documents || options->document_mask == true;
@@ -110,8 +103,9 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     trainer->evaluation_mask = data && evaluation_sets_mask_documents(&data->evaluation);
 
     TRY(lr_schedule_check(&config->lr));
-    if (options->decay_steps != AUTO && !lr_schedule_decays(config->lr.kind))
-        return fail(ERROR_INPUT, "--decay-steps has no effect on --schedule %s",
+    if (config->lr.decay != AUTO && !lr_schedule_decays(config->lr.kind))
+        return fail(ERROR_INPUT, "--decay-%s has no effect on --schedule %s",
+                    run_unit_name(config->lr.unit),
                     option_choice("schedule", options->schedule).text);
     TRY(profile_parse(options->profile, options->steps, &config->profile));
     GroupingRules rules = grouping_rules(options, &model->config, &adamw_optimizer);
@@ -121,8 +115,8 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
 
 /* It comes after the comparison with a checkpoint, whose message says more. */
 static Status check_sizes(const Options *options, const RunConfig *config) {
-    TRY(check_ramp("batch", options->batch_ramp_from, options->batch_ramp_steps));
-    TRY(check_ramp("seq-len", options->seq_len_ramp_from, options->seq_len_ramp_steps));
+    TRY(check_ramp("batch", options->batch_ramp_from, has_batch_ramp(options)));
+    TRY(check_ramp("seq-len", options->seq_len_ramp_from, options->seq_len_ramp_steps > 0));
     return valid_meshes_check(&config->trainer);
 }
 

@@ -39,7 +39,7 @@ Status saved_options_inherit(const Resume *resume, Options *options) {
         (resume->keep == 0 || resume->keep > options->keep))
         options->keep = resume->keep;
     /* A ramp that is dropped takes its start with it. */
-    if (options->batch_ramp_steps == 0)
+    if (!has_batch_ramp(options))
         options->batch_ramp_from = given.batch_ramp_from;
     if (options->seq_len_ramp_steps == 0)
         options->seq_len_ramp_from = given.seq_len_ramp_from;
@@ -90,7 +90,7 @@ static bool is_same(const json_t *before, const json_t *now) {
 
 static bool goes_with_more_steps(const Option *option, const json_t *saved,
                                  const Options *options) {
-    bool is_share = option->offset == offsetof(Options, warmup_steps) &&
+    bool is_share = strncmp(option->name, "warmup-", strlen("warmup-")) == 0 &&
                     option_origin(options, "warmup-fraction") != FROM_DEFAULT;
     return (option->offset == offsetof(Options, steps) || is_share) &&
            options->steps > json_integer_value(json_object_get(saved, "steps"));

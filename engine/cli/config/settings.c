@@ -176,18 +176,29 @@ RowShape row_shape(const Options *options) {
                       .unpacked = !options->packing};
 }
 
-static Ramp ramp_of(int64_t from, int64_t steps, int64_t full) {
-    return steps == 0 ? (Ramp){0, 0}
-                      : (Ramp){from == AUTO ? divide_up(full, RAMP_STAGES) : from, steps};
+static Ramp ramp_of(int64_t from, int64_t length, RunUnit unit, int64_t full) {
+    return length == 0 ? (Ramp){0}
+                       : (Ramp){from == AUTO ? divide_up(full, RAMP_STAGES) : from, length, unit};
+}
+
+RunUnit unit_in_use(const int64_t lengths[RUN_UNITS], int64_t none) {
+    return lengths[IN_TOKENS] != none    ? IN_TOKENS
+           : lengths[IN_SAMPLES] != none ? IN_SAMPLES
+                                         : IN_STEPS;
+}
+
+bool has_batch_ramp(const Options *options) {
+    return options->batch_ramp[unit_in_use(options->batch_ramp, 0)] > 0;
 }
 
 Phase phase_settings(const Options *options) {
+    RunUnit unit = unit_in_use(options->batch_ramp, 0);
     return (Phase){.seq_len = options->seq_len,
                    .global_batch = options->global_batch,
-                   .batch_ramp = ramp_of(options->batch_ramp_from, options->batch_ramp_steps,
+                   .batch_ramp = ramp_of(options->batch_ramp_from, options->batch_ramp[unit], unit,
                                          options->global_batch),
                    .length_ramp = ramp_of(options->seq_len_ramp_from, options->seq_len_ramp_steps,
-                                          options->seq_len),
+                                          IN_STEPS, options->seq_len),
                    .seed = options->seed,
                    .shuffle = options->shuffle,
                    .unpacked = !options->packing};
@@ -243,7 +254,7 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
                    .clip = options->grad_clip,
                    .spike_factor = options->skip_spikes,
                    .loss_scale = options->precision == PRECISION_FP16 ? options->loss_scale : 0},
-        .evaluates = options->eval_data.count > 0 || options->test_data || options->split,
+        .evaluates = options->eval_data.count > 0 || options->test_data.count > 0 || options->split,
         .exports = options->export_to != NULL,
         .saves_to_bucket = options_save_to_bucket(options),
         .exports_to_bucket = options->export_to && path_is_url(options->export_to),

@@ -31,6 +31,9 @@ void start_settings_free(StartSettings *settings);
 
 RowShape row_shape(const Options *options);
 /* The sizes and the order of the samples, without any source. */
+/* Of a length that has a flag for each unit: the one that is not `none`, or else IN_STEPS. */
+RunUnit unit_in_use(const int64_t lengths[RUN_UNITS], int64_t none);
+bool has_batch_ramp(const Options *options);
 Phase phase_settings(const Options *options);
 
 /* The ranks that will run a job. */

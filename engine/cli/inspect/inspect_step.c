@@ -18,9 +18,17 @@ typedef struct {
     Tokenizer *tokenizer;
 } History;
 
+/* Earlier releases saved their one test set as a text, and not as a list. */
+static void add_sets(const json_t *sets, Names *names) {
+    if (json_is_string(sets))
+        names_add(names, json_bytes_value(sets));
+    for (size_t i = 0; i < json_array_size(sets); i++)
+        add_sets(json_array_get(sets, i), names);
+}
+
 static Status read_settings(History *history) {
-    static const char *const names[] = {"split",     "token-type", "document-mask",
-                                        "test-data", "objective",  "tokenizer"};
+    static const char *const names[] = {"split", "token-type", "document-mask", "objective",
+                                        "tokenizer"};
     const json_t *saved =
         json_object_get(source_checkpoint(&history->source)->manifest, "settings");
     TRY(options_parse(COMMAND_TRAIN, 0, NULL, &history->settings));
@@ -33,10 +41,8 @@ static Status read_settings(History *history) {
             TRY(option_set(option, report_text(saved, names[i]), &history->settings));
     }
     history->mask_rate = json_number_value(json_object_get(saved, "mask-rate"));
-    const json_t *sets = json_object_get(saved, "eval-data");
-    for (size_t i = 0; i < json_array_size(sets); i++)
-        if (json_is_string(json_array_get(sets, i)))
-            names_add(&history->settings.eval_data, json_bytes_value(json_array_get(sets, i)));
+    add_sets(json_object_get(saved, "eval-data"), &history->settings.eval_data);
+    add_sets(json_object_get(saved, "test-data"), &history->settings.test_data);
     return OK;
 }
 

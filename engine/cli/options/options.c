@@ -96,8 +96,7 @@ static Status repeat_flag(const Option *option, const char *value, Options *opti
     bool changed = status == OK && option->type != TYPE_TEXTS && !json_equal(before, now);
     if (changed && option->type == TYPE_CHOICES)
         *bits |= json_integer_value(before);
-    else if (changed && (option->offset == offsetof(Options, field) ||
-                         option->offset == offsetof(Options, test_data)))
+    else if (changed && option->offset == offsetof(Options, field))
         status = fail(ERROR_INPUT, "--%s is given twice, as %s and %s, and takes only one",
                       option->name, json_bytes_value(before), value);
     else if (changed)
@@ -176,7 +175,9 @@ Status options_choose_one(const Options *options, const char *const *names, int 
         const Option *option;
         TRY(option_find(COMMAND_TRAIN, names[i], &option));
         json_t *value = option_get(option, options);
-        Origin origin = json_is_number(value) ? option_origin(options, names[i]) : FROM_DEFAULT;
+        bool is_off = json_number_value(value) == 0 && strcmp(option->fallback, "0") == 0;
+        Origin origin =
+            json_is_number(value) && !is_off ? option_origin(options, names[i]) : FROM_DEFAULT;
         json_decref(value);
         if (origin > strongest)
             strongest = origin, *chosen = i, rival = -1;

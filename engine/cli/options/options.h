@@ -8,6 +8,7 @@
 #include "base/auto.h"
 #include "base/json.h"
 #include "base/path.h"
+#include "data/sampling/sampler.h"
 
 typedef enum {
     COMMAND_PREPARE = 1 << 0,
@@ -43,12 +44,12 @@ typedef struct {
     int64_t objective; /* ObjectiveKind, or AUTO */
     double mask_rate;
 
-    int64_t tokens;
+    int64_t tokens, run_samples;
     double epochs;
     int64_t seq_len, global_batch, micro_batch, steps;
     double lr, min_lr, beta1, beta2, eps, weight_decay, grad_clip;
-    int64_t warmup_steps, schedule, max_skipped_steps;
-    int64_t decay_steps, batch_ramp_from, batch_ramp_steps, seq_len_ramp_from, seq_len_ramp_steps;
+    int64_t schedule, max_skipped_steps, batch_ramp_from, seq_len_ramp_from, seq_len_ramp_steps;
+    int64_t warmup[RUN_UNITS], decay[RUN_UNITS], batch_ramp[RUN_UNITS]; /* by the flags' unit */
     double warmup_fraction, schedule_power, z_loss, skip_spikes;
     Names weight_decay_for, lr_factor;
 
@@ -57,8 +58,7 @@ typedef struct {
     double lora_alpha, lora_dropout;
     char *lora_targets, *adapter;
 
-    Names eval_data;
-    char *test_data;
+    Names eval_data, test_data;
     int64_t eval_every, eval_batches, keep_best;
     double target_loss, target_accuracy;
 
@@ -149,7 +149,8 @@ Status option_set(const Option *option, const char *text, Options *options);
 json_t *option_get(const Option *option, const Options *options);
 Origin option_origin(const Options *options, const char *name);
 /* Of options that say the same thing, the one in force: a flag wins over a line of --config, and
- * two of one kind are refused. `names` ends with NULL; `chosen` is 0 if none was given. */
+ * two of one kind are refused. One at its default counts as not given. `names` ends with NULL;
+ * `chosen` is 0 if none was given. */
 Status options_choose_one(const Options *options, const char *const *names, int *chosen);
 /* The name of an option's choice. */
 Path option_choice(const char *name, int64_t value);

@@ -16,38 +16,54 @@ const char *evaluation_set_path(const char *text) {
     return length > 0 && text[length] == '=' && !path_exists(text) ? text + length + 1 : text;
 }
 
+static const char *key_of(Part part) {
+    return part == PART_TEST ? "test" : "eval";
+}
+
 /* Among several, a set without a name takes its file's. */
-static EvaluationSet name_set(const char *text, bool alone) {
-    EvaluationSet set = {.part = PART_VALIDATION, .path = evaluation_set_path(text)};
+static EvaluationSet name_set(const char *text, Part part, bool alone) {
+    EvaluationSet set = {.part = part, .path = evaluation_set_path(text)};
     bool named = set.path != text;
     Path name = named ? path_format("%.*s", (int)(set.path - 1 - text), text) : path_name(text);
     name.text[strcspn(name.text, ".")] = '\0';
     for (char *at = name.text; *at; at++)
         *at = strchr(SET_NAME_LETTERS, *at) ? *at : '_';
-    snprintf(set.key, sizeof set.key, named || !alone ? "eval_%.50s" : "eval", name.text);
+    snprintf(set.key, sizeof set.key, named || !alone ? "%s_%.50s" : "%s", key_of(part), name.text);
     return set;
+}
+
+/* A part of the training data comes first, and has no name. */
+static Status add_sets(const Names *given, Part part, bool splits, EvaluationSets *sets) {
+    if (given->count > MAX_EVALUATION_SETS)
+        return fail(ERROR_INPUT, "--%s-data is given over %d times", key_of(part),
+                    MAX_EVALUATION_SETS);
+    if (splits) {
+        EvaluationSet *set = &APPEND(sets->items, sets->count);
+        *set = (EvaluationSet){.part = part};
+        snprintf(set->key, sizeof set->key, "%s", key_of(part));
+    }
+    for (int i = 0; i < given->count; i++)
+        APPEND(sets->items, sets->count) =
+            name_set(given->items[i], part, given->count == 1 && !splits);
+    return OK;
 }
 
 Status evaluation_sets_list(const EvaluationPaths *paths, const BlendSettings *training,
                             EvaluationSets *sets) {
-    const Names *given = &paths->validation;
+    const Names *tests = &paths->test;
+    bool replaces_part =
+        tests->count == 1 && evaluation_set_path(tests->items[0]) == tests->items[0];
     *sets = (EvaluationSets){0};
-    if (given->count > MAX_EVALUATION_SETS)
-        return fail(ERROR_INPUT, "--eval-data is given over %d times", MAX_EVALUATION_SETS);
-    bool splits = blend_has_part(training, PART_VALIDATION);
-    if (splits)
-        APPEND(sets->items, sets->count) = (EvaluationSet){"eval", .part = PART_VALIDATION};
-    for (int i = 0; i < given->count; i++)
-        APPEND(sets->items, sets->count) = name_set(given->items[i], given->count == 1 && !splits);
-    if (paths->test || blend_has_part(training, PART_TEST))
-        APPEND(sets->items, sets->count) = (EvaluationSet){"test", PART_TEST, .path = paths->test};
+    TRY(add_sets(&paths->validation, PART_VALIDATION, blend_has_part(training, PART_VALIDATION),
+                 sets));
+    TRY(add_sets(tests, PART_TEST, blend_has_part(training, PART_TEST) && !replaces_part, sets));
     for (int i = 0; i < sets->count; i++)
         for (int j = 0; j < i; j++)
             if (strcmp(sets->items[i].key, sets->items[j].key) == 0)
                 return fail(ERROR_INPUT,
                             "two evaluation sets would both report %s_loss; name them, as in "
-                            "--eval-data NAME=PATH",
-                            sets->items[i].key);
+                            "--%s-data NAME=PATH",
+                            sets->items[i].key, key_of(sets->items[i].part));
     return OK;
 }
 
@@ -76,8 +92,9 @@ void evaluation_files(const EvaluationPaths *paths, TokenHints hints, bool legac
     for (int i = 0; i < paths->validation.count; i++)
         add_files(evaluation_set_path(paths->validation.items[i]), hints,
                   (Reading){SPLIT_VALIDATION, .legacy = legacy}, files);
-    if (paths->test)
-        add_files(paths->test, hints, (Reading){SPLIT_TEST, .legacy = legacy}, files);
+    for (int i = 0; i < paths->test.count; i++)
+        add_files(evaluation_set_path(paths->test.items[i]), hints,
+                  (Reading){SPLIT_TEST, .legacy = legacy}, files);
 }
 
 Status evaluation_sets_cut(EvaluationSets *sets, RowShape shape) {

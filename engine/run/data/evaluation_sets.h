@@ -1,14 +1,14 @@
-/* The data that a run is evaluated on: its validation sets, and then any test set. */
+/* The data that a run is evaluated on: its validation sets, and then its test sets. */
 #pragma once
 
 #include "data/sampling/blend.h"
 
-enum { MAX_EVALUATION_SETS = 64, EVALUATION_KEY_BYTES = 64 };
+enum { MAX_EVALUATION_SETS = 64 }; /* that each flag gives */
+enum { EVALUATION_KEY_BYTES = 64 };
 
 /* Besides these, a split of the training data gives sets. */
 typedef struct {
-    Names validation; /* each [NAME=]PATH */
-    const char *test; /* or NULL */
+    Names validation, test; /* each [NAME=]PATH */
 } EvaluationPaths;
 
 typedef struct {

@@ -41,7 +41,7 @@ Status run_data_open(const DataSettings *settings, const DataOwner *owner, RunDa
                      .owner = owner,
                      .hints = blend_hints(&settings->blend, vocabulary),
                      .several = settings->paths.count + settings->evaluation.validation.count > 1 ||
-                                settings->evaluation.test};
+                                settings->evaluation.test.count > 0};
     ObjectiveData objective = {.settings = &settings->objective,
                                .preparing = &settings->preparing,
                                .model = owner->model,

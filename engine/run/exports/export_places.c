@@ -165,8 +165,8 @@ Status export_places_check(const ExportPlaces *places, const char *checkpoints, 
         names_add(&survey.sets, data->paths.items[i]);
     for (int i = 0; i < data->evaluation.validation.count; i++)
         names_add(&survey.sets, evaluation_set_path(data->evaluation.validation.items[i]));
-    if (data->evaluation.test)
-        names_add(&survey.sets, data->evaluation.test);
+    for (int i = 0; i < data->evaluation.test.count; i++)
+        names_add(&survey.sets, evaluation_set_path(data->evaluation.test.items[i]));
     Status status = places->target ? error_context(check_targets(&survey, step), "--export") : OK;
     if (status == OK)
         status = keep_output_out_of_corpus(&survey);

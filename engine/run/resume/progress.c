@@ -48,13 +48,17 @@ static Status ramp_from_json(const json_t *json, int64_t full, Ramp *ramp) {
     if (!json)
         return OK;
     TRY(json_need_integer(json, "from", 1, full, &ramp->from));
-    return json_need_integer(json, "steps", 1, MAX_COUNT / RAMP_STAGES, &ramp->steps);
+    for (RunUnit unit = 0; unit < RUN_UNITS; unit++)
+        if (json_present(json, run_unit_name(unit)))
+            ramp->unit = unit;
+    return json_need_integer(json, run_unit_name(ramp->unit), 1, MAX_COUNT / RAMP_STAGES,
+                             &ramp->length);
 }
 
 static json_t *ramp_to_json(Ramp ramp) {
-    return ramp.steps ? json_pack("{s:I, s:I}", "from", (json_int_t)ramp.from, "steps",
-                                  (json_int_t)ramp.steps)
-                      : NULL;
+    return ramp.length ? json_pack("{s:I, s:I}", "from", (json_int_t)ramp.from,
+                                   run_unit_name(ramp.unit), (json_int_t)ramp.length)
+                       : NULL;
 }
 
 static bool is_legacy(const json_t *phase) {
@@ -258,6 +262,12 @@ const Phase *progress_phase_at(const Progress *progress, int64_t step) {
     return phase;
 }
 
+int64_t progress_taken(const Progress *progress, int64_t step, RunUnit unit) {
+    return progress->phase_count
+               ? phase_taken(progress_phase_at(progress, step + 1), step + 1, unit)
+               : 0;
+}
+
 static int next_in_use(const Phase *phase, int source) {
     while (source < phase->source_count && phase->sources[source].weight == 0)
         source++;
@@ -275,12 +285,16 @@ bool phases_share_data(const Phase *a, const Phase *b) {
     return i == a->source_count && j == b->source_count;
 }
 
+static bool ramps_equal(Ramp a, Ramp b) {
+    return a.from == b.from && a.length == b.length && a.unit == b.unit;
+}
+
 static bool is_continued_by(const Phase *now, const Phase *wanted) {
     if (now->seq_len != wanted->seq_len || now->global_batch != wanted->global_batch ||
         now->seed != wanted->seed || now->shuffle != wanted->shuffle ||
         now->legacy != wanted->legacy || now->unpacked != wanted->unpacked ||
-        memcmp(&now->batch_ramp, &wanted->batch_ramp, sizeof(Ramp)) != 0 ||
-        memcmp(&now->length_ramp, &wanted->length_ramp, sizeof(Ramp)) != 0 ||
+        !ramps_equal(now->batch_ramp, wanted->batch_ramp) ||
+        !ramps_equal(now->length_ramp, wanted->length_ramp) ||
         now->source_count < wanted->source_count || !phases_share_data(now, wanted))
         return false;
     bool alone = now->source_count == 1;

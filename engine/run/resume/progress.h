@@ -61,6 +61,9 @@ bool progress_doubts_weights(const Progress *progress);
 const Phase *progress_phase(const Progress *progress);
 /* The phase that `step` is, or would be, in. */
 const Phase *progress_phase_at(const Progress *progress, int64_t step);
+/* What the steps up to `step` take, each at the size of its own phase; 0 before there is a phase.
+ */
+int64_t progress_taken(const Progress *progress, int64_t step, RunUnit unit);
 /* Whether the sources in use are the same, in the same order. */
 bool phases_share_data(const Phase *a, const Phase *b);
 /* Takes `wanted` over, and starts it at the next step if it differs from the present phase or if

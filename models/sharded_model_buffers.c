@@ -13,7 +13,8 @@ PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
                       seq_len,
                       model->scratch.positions,
                       context_run_most(model->parallel.mesh, settings->rows * seq_len),
-                      settings->examples.documents};
+                      settings->examples.documents,
+                      model->scratch.padding};
 }
 
 static bool holds_layer(const ShardedModel *model, int layer) {
@@ -263,6 +264,8 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
                                 settings->examples.documents
                                     ? settings->examples.longest
                                     : max64(settings->seq_len, settings->cache_positions)};
+    if (settings->examples.documents)
+        model->scratch.padding = divide_up(settings->examples.granule, settings->examples.longest);
     decoder_declare(&model->decoder, config, mesh, &model->table);
     if (!settings->stages.ranks)
         model->settings.stages = stages_whole(model->table.units);

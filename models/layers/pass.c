@@ -73,7 +73,9 @@ static MaskPlace mask_place(const Pass *pass, uint64_t purpose) {
     const MicroBatch *batch = &pass->batch;
     return (MaskPlace){.key = random_key(batch->mask_key, purpose),
                        .first_sequence = batch->first_sequence,
-                       .sequence_step = batch->sequence_step};
+                       .sequence_step = batch->sequence_step,
+                       .sequences = batch->examples.sequences,
+                       .starts = batch->documents.starts};
 }
 
 MaskPlace pass_mask_place(const Pass *pass, int layer, MaskSite site) {

@@ -106,6 +106,7 @@ typedef struct {
 
 typedef struct {
     int64_t positions;   /* of the longest sequence */
+    int64_t padding;     /* the most documents that pad a row of examples */
     float *rope;         /* [positions, rotary size] */
     float *sliding_rope; /* the same where sliding layers have settings of their own, or NULL */
     float *long_rope;    /* and for LongRoPE, where a sequence can be long enough */
@@ -148,6 +149,7 @@ typedef struct {
     int64_t rows, seq_len, positions;
     int64_t tokens;    /* the most that a context rank has of those rows · seq_len */
     int64_t documents; /* the most in a row of examples, but for its padding; otherwise 0 */
+    int64_t padding;   /* as a Scratch's */
 } PassSize;
 
 typedef struct {
@@ -197,7 +199,8 @@ static inline PassSize pass_size(const Pass *pass) {
                       pass->batch.seq_len,
                       pass->scratch->positions,
                       context_run_most(pass_mesh(pass), pass_all_tokens(pass)),
-                      pass->batch.examples.room * pass->batch.examples.documents};
+                      pass->batch.examples.room * pass->batch.examples.documents,
+                      pass->scratch->padding};
 }
 
 /* Where this tensor rank's own tokens start in the micro-batch. */

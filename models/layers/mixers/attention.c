@@ -40,6 +40,8 @@ AttentionShape attention_shape(const SelfAttention *attention, const PassSize *s
         .value_size = attention_value_size(spec),
         .window = spec->window < size->positions ? spec->window : 0,
         .dropout = (float)spec->dropout,
+        .longest_document = size->documents ? size->positions : 0,
+        .most_documents = size->documents + size->padding,
         .mask = spec->bidirectional ? ATTENTION_BIDIRECTIONAL : ATTENTION_CAUSAL,
         .scale = spec->scale > 0 ? spec->scale : attention_scale(spec->head_size),
         .soft_cap = (float)spec->soft_cap,

@@ -18,23 +18,30 @@ typedef struct {
     int64_t first;
 } Chunk;
 
-static Status chunk_checksum(WholeModel *model, Chunk chunk, int thread, float *values,
+/* What is summed. */
+typedef struct {
+    const TensorTable *table;
+    StateSource read;
+    void *context;
+} Weights;
+
+static Status chunk_checksum(const Weights *weights, Chunk chunk, int thread, float *values,
                              uint64_t *checksum) {
-    const Tensor *tensor = &model->table.tensors[chunk.tensor];
+    const Tensor *tensor = &weights->table->tensors[chunk.tensor];
     int64_t count = min64(CHECKSUM_CHUNK, tensor_elements(tensor) - chunk.first);
-    TRY(whole_model_read(model, thread, chunk.tensor,
-                         &(Region){tensor_box(tensor), chunk.first, count}, values));
+    TRY(weights->read(weights->context, thread, chunk.tensor, MASTER_SLOT,
+                      &(Region){tensor_box(tensor), chunk.first, count}, values));
     uint64_t seed = XXH3_64bits(tensor->name, strlen(tensor->name)) + (uint64_t)chunk.first;
     *checksum = XXH3_64bits_withSeed(values, (size_t)count * sizeof *values, seed);
     return OK;
 }
 
 /* A sum over chunks, so that any number of ranks and threads get the same. */
-static Status own_share(WholeModel *model, int threads, int rank, int ranks, uint64_t *share) {
+static Status own_share(const Weights *weights, int threads, int rank, int ranks, uint64_t *share) {
     Chunk *chunks = NULL;
     int64_t count = 0;
-    for (int i = 0; i < model->table.count; i++)
-        for (int64_t first = 0; first < tensor_elements(&model->table.tensors[i]);
+    for (int i = 0; i < weights->table->count; i++)
+        for (int64_t first = 0; first < tensor_elements(&weights->table->tensors[i]);
              first += CHECKSUM_CHUNK)
             APPEND(chunks, count) = (Chunk){i, first};
     Failure *failures = NEW(Failure, threads);
@@ -46,7 +53,7 @@ static Status own_share(WholeModel *model, int threads, int rank, int ranks, uin
         uint64_t checksum = 0;
         if (failures[thread].status == OK)
             failure_keep(&failures[thread],
-                         chunk_checksum(model, chunks[i], thread,
+                         chunk_checksum(weights, chunks[i], thread,
                                         values + thread * (int64_t)CHECKSUM_CHUNK, &checksum));
         sum += checksum;
     }
@@ -60,12 +67,14 @@ static Status own_share(WholeModel *model, int threads, int rank, int ranks, uin
     return status;
 }
 
-static Status checksum_of(WholeModel *model, Readers readers, uint64_t *checksum) {
+Status weights_checksum(const TensorTable *table, StateSource read, void *context, Readers readers,
+                        uint64_t *checksum) {
+    const Weights weights = {table, read, context};
     if (!readers.control)
-        return own_share(model, readers.threads, 0, 1, checksum);
+        return own_share(&weights, readers.threads, 0, 1, checksum);
     const Membership *self = control_membership(readers.control);
     uint64_t share;
-    TRY(own_share(model, readers.threads, self->rank, self->size, &share));
+    TRY(own_share(&weights, readers.threads, self->rank, self->size, &share));
     uint64_t *shares = NEW(uint64_t, self->size);
     Status status = agree_gather(readers.control, TAG, &share, sizeof share, shares);
     *checksum = 0;
@@ -74,6 +83,16 @@ static Status checksum_of(WholeModel *model, Readers readers, uint64_t *checksum
     free(shares);
     TRY(status);
     return agree_broadcast(readers.control, TAG, checksum, sizeof *checksum);
+}
+
+static Status read_whole(void *model, int thread, int tensor, const char *slot,
+                         const Region *region, float *values) {
+    (void)slot;
+    return whole_model_read(model, thread, tensor, region, values);
+}
+
+static Status checksum_of(WholeModel *model, Readers readers, uint64_t *checksum) {
+    return weights_checksum(&model->table, read_whole, model, readers, checksum);
 }
 
 void base_model_place(json_t *record, const WholeModel *model) {

@@ -13,6 +13,10 @@ typedef struct {
 
 #define ONE_READER ((Readers){.threads = 1})
 
+/* Of every value of the table's tensors, as `read` gives them. */
+Status weights_checksum(const TensorTable *table, StateSource read, void *context, Readers readers,
+                        uint64_t *checksum);
+
 /* Of a model whose weights are open. It reads them all. The caller releases the record. */
 Status base_model_record(WholeModel *model, Readers readers, json_t **record);
 

@@ -39,6 +39,24 @@ void source_extend(ModelSource *source, const ModelConfig *config) {
     take(source, config, &source->table);
 }
 
+Status source_keep_layers(ModelSource *source, const KeptLayers *kept) {
+    if (source_has_overlay(source))
+        return fail(ERROR_INPUT,
+                    "it cannot cut an adapter, or a run that lies over a base model; export that "
+                    "as a whole model first");
+    const TensorTable *whole = &source->base.table;
+    ModelConfig cut;
+    TRY(kept_layers_cut(kept, &source->config, &cut));
+    take(source, &cut, &(TensorTable){0});
+    for (int i = 0; i < source->table.count; i++) {
+        Tensor *tensor = &source->table.tensors[i];
+        Path name = kept_layers_whole_name(kept, &cut, tensor->name);
+        tensor->storage = whole->tensors[tensor_table_find(whole, name.text, i)].storage;
+    }
+    source->kept = *kept;
+    return OK;
+}
+
 /* `config` is the checkpoint's but for --model-set. */
 static void take_checkpoint(ModelSource *source, ModelConfig config, const Checkpoint *checkpoint) {
     config.vocabulary = checkpoint->config.vocabulary;

@@ -1,13 +1,14 @@
 /* Whatever a user names as a model, as one table of tensors that can be read.
  *
  * At the bottom is a whole model. Over it may lie a PEFT adapter, or a checkpoint that holds only
- * what was trained. A run may add a fresh adapter and rows for new tokens. Each tensor is read from
- * the topmost place that has it. */
+ * what was trained. A run may leave layers out, and add a fresh adapter and rows for new tokens.
+ * Each tensor is read from the topmost place that has it. */
 #pragma once
 
 #include "checkpoint/base_model.h"
 #include "checkpoint/peft/peft_import.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
+#include "models/config/kept_layers.h"
 
 /* Where a tensor's values are read from. */
 typedef struct {
@@ -15,6 +16,9 @@ typedef struct {
     int index;    /* in that one's table */
     int64_t rows; /* that it has there */
     float *mean;  /* of those, which any further rows begin as */
+    /* Where only some layers are kept of a tensor that has rows, or columns, for each in turn: how
+     * many a layer has. Otherwise 0. */
+    int64_t layer_rows, layer_columns;
 } TensorPlace;
 
 /* It holds pointers into itself, so it stays where it was opened. */
@@ -27,6 +31,7 @@ typedef struct {
     uint64_t seed;       /* of fresh weights */
 
     WholeModel base;     /* under a checkpoint, it is opened with the weights */
+    KeptLayers kept;     /* of the base's */
     PeftAdapter peft;    /* its table is empty if there is none */
     Checkpoint partial;  /* it has no manifest if there is none */
     Checkpoint *resumed; /* a run's own, which then stands in for those two; or NULL */
@@ -64,8 +69,9 @@ const char *source_base_folder(const ModelSource *source);
  * have made of its vocabulary and its tying. */
 bool source_fits_under(const ModelConfig *model, const ModelConfig *saved);
 
-/* These two come before the weights are opened. The first takes the same model with more tokens or
- * with an adapter. */
+/* These three come before the weights are opened. The first takes a whole model. */
+Status source_keep_layers(ModelSource *source, const KeptLayers *kept);
+/* Takes the same model with more tokens or with an adapter. */
 void source_extend(ModelSource *source, const ModelConfig *config);
 /* Takes the adapter, the vocabulary and the tensors of a run's own checkpoint, which is of this
  * model, and outlives the reading. */

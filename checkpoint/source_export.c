@@ -93,6 +93,11 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
     TRY(source_spare(source, request->target));
     if (!request->claim)
         TRY(spare_origin(source, request->target));
+    if (request->format == EXPORT_ADAPTER && source_cuts_base(source))
+        return fail(ERROR_INPUT,
+                    "the adapter of %s lies on some of its base model's layers (--keep-layers), "
+                    "which a PEFT folder cannot say; export the model instead",
+                    source->where.text);
     TRY(open_weights(source, request->format));
     Path absolute;
     SavedTokenizer tokenizer;

@@ -8,12 +8,37 @@
 #include "models/adapter.h"
 #include "models/layers/params.h"
 
+/* In the record of a base of which only some layers are used. */
+#define KEPT_LAYERS_KEY "kept_layers"
+
 static Checkpoint *top_checkpoint(ModelSource *source) {
     return source->resumed ? source->resumed : &source->partial;
 }
 
+/* Each stretch is cut where one layer's values end. */
+static Status read_kept_layers(ModelSource *source, const TensorPlace *place, int thread,
+                               const Region *region, float *values) {
+    const Tensor *whole = &source->base.table.tensors[place->index];
+    int64_t columns =
+        place->layer_columns ? source->kept.count * place->layer_columns : whole->columns;
+    int64_t each = place->layer_columns ? place->layer_columns : place->layer_rows * columns;
+    for (int64_t done = 0, count; done < region->count; done += count) {
+        Stretch stretch = region_stretch(region, columns, done);
+        int64_t piece = stretch.position / each, within = stretch.position % each;
+        int64_t from = piece / source->kept.count * source->base.config.layers +
+                       source->kept.layers[piece % source->kept.count];
+        count = min64(stretch.count, each - within);
+        TRY(whole_model_read(&source->base, thread, place->index,
+                             &(Region){tensor_box(whole), from * each + within, count},
+                             values + done));
+    }
+    return OK;
+}
+
 static Status read_place(ModelSource *source, const TensorPlace *place, int thread,
                          const char *slot, const Region *region, float *values) {
+    if (place->layer_rows || place->layer_columns)
+        return read_kept_layers(source, place, thread, region, values);
     switch (place->layer) {
     case PLACE_CHECKPOINT:
         return checkpoint_read(top_checkpoint(source), thread, place->index, slot, region, values);
@@ -22,21 +47,36 @@ static Status read_place(ModelSource *source, const TensorPlace *place, int thre
     }
 }
 
-/* A head that an adapter has parted from the embedding begins as the base's embedding. */
+/* A head that an adapter has parted from the embedding begins as the base's embedding. Of all
+ * tensors, only those that give the layers' own inputs shrink when layers are left out. */
+static TensorPlace place_in_base(const ModelSource *source, int index) {
+    const TensorTable *base = &source->base.table;
+    const Tensor *tensor = &source->table.tensors[index];
+    Path name = kept_layers_whole_name(&source->kept, &source->config, tensor->name);
+    int found = index == source->table.head ? base->head : tensor_table_find(base, name.text, 0);
+    TensorPlace place = {.layer = PLACE_BASE, .index = found};
+    if (found == NO_TENSOR)
+        return place;
+    const Tensor *whole = &base->tensors[found];
+    place.layer_rows = whole->rows > tensor->rows ? source->config.layer_input_size : 0;
+    place.layer_columns = whole->columns > tensor->columns ? source->config.layer_input_size : 0;
+    place.rows = min64(whole->rows, tensor->rows);
+    return place;
+}
+
 static TensorPlace place_of(ModelSource *source, int index) {
     const Checkpoint *checkpoint = top_checkpoint(source);
     const TensorTable *top = checkpoint->manifest ? &checkpoint->table : &source->peft.table;
     const char *name = source->table.tensors[index].name;
     int found = tensor_table_find(top, name, index);
     if (found != NO_TENSOR && top->tensors[found].storage == STORAGE_OWN)
-        return (TensorPlace){checkpoint->manifest ? PLACE_CHECKPOINT : PLACE_PEFT, found,
-                             top->tensors[found].rows, NULL};
-    const TensorTable *base = &source->base.table;
-    if (source->table.tensors[index].kind != TENSOR_PLAIN || base->count == 0)
-        return (TensorPlace){PLACE_FRESH, index, source->table.tensors[index].rows, NULL};
-    found = index == source->table.head ? base->head : tensor_table_find(base, name, 0);
-    return (TensorPlace){PLACE_BASE, found, found == NO_TENSOR ? 0 : base->tensors[found].rows,
-                         NULL};
+        return (TensorPlace){.layer = checkpoint->manifest ? PLACE_CHECKPOINT : PLACE_PEFT,
+                             .index = found,
+                             .rows = top->tensors[found].rows};
+    const Tensor *tensor = &source->table.tensors[index];
+    if (tensor->kind != TENSOR_PLAIN || source->base.table.count == 0)
+        return (TensorPlace){.layer = PLACE_FRESH, .index = index, .rows = tensor->rows};
+    return place_in_base(source, index);
 }
 
 static Status take_mean(ModelSource *source, TensorPlace *place, int64_t columns) {
@@ -83,6 +123,26 @@ Status source_open_own_weights(ModelSource *source, int threads) {
     return place_tensors(source);
 }
 
+/* They must make of the base the model that the checkpoint has. */
+static Status take_recorded_layers(ModelSource *source) {
+    const char *text = NULL;
+    ModelConfig cut;
+    source->kept.count = 0;
+    TRY(json_optional_string(source->base_record, KEPT_LAYERS_KEY, &text));
+    if (!text)
+        return OK;
+    TRY(kept_layers_parse(text, &source->kept));
+    TRY(kept_layers_cut(&source->kept, &source->base.config, &cut));
+    return source_fits_under(&cut, &source->config)
+               ? OK
+               : fail(ERROR_INPUT, "they do not make the model that it holds");
+}
+
+bool source_cuts_base(const ModelSource *source) {
+    return source->base_record ? json_present(source->base_record, KEPT_LAYERS_KEY) != NULL
+                               : source->kept.count > 0;
+}
+
 Status source_open_weights(ModelSource *source, Readers readers) {
     WholeModel *base = &source->base;
     const Checkpoint *top = top_checkpoint(source);
@@ -91,6 +151,8 @@ Status source_open_weights(ModelSource *source, Readers readers) {
         TRY(base_model_open(source->base_record, source->base_folder.text, top->folder.text,
                             readers, base));
         base_model_place(source->base_record, base);
+        TRY(error_context(take_recorded_layers(source), "%s: its base's " KEPT_LAYERS_KEY,
+                          top->folder.text));
     } else if (!top->manifest) {
         base->seed = source->seed;
         TRY(whole_model_open_weights(base, readers.threads));
@@ -195,8 +257,13 @@ Status source_carried(ModelSource *source, SavedCarried *saved, const Carried **
 }
 
 Status source_record_base(ModelSource *source, Readers readers) {
-    return source->base_record ? OK
-                               : base_model_record(&source->base, readers, &source->base_record);
+    if (source->base_record)
+        return OK;
+    TRY(base_model_record(&source->base, readers, &source->base_record));
+    if (source->kept.count)
+        json_object_set_new(source->base_record, KEPT_LAYERS_KEY,
+                            kept_layers_to_json(&source->kept));
+    return OK;
 }
 
 void source_describe(const ModelSource *source, bool names_base, json_t *description) {

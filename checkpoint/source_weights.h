@@ -21,6 +21,8 @@ Status source_carried(ModelSource *source, SavedCarried *saved, const Carried **
 
 /* Of weights that are open: makes the record of the base, if there is none yet. */
 Status source_record_base(ModelSource *source, Readers readers);
+/* Whether the model has only some of its base's layers. */
+bool source_cuts_base(const ModelSource *source);
 /* Adds to a checkpoint's manifest what it needs beyond the config.json. */
 void source_describe(const ModelSource *source, bool names_base, json_t *description);
 

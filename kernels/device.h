@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "kernels/operations/delta.h"
+#include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
 #include "kernels/operations/fused_matmul.h"
 #include "kernels/operations/grouped_matmul.h"
@@ -88,6 +89,9 @@ typedef struct {
     AttentionShape attention[MAX_ATTENTION_SHAPES]; /* the layers' distinct shapes, if any */
     int attention_count;
     DeltaShape delta; /* of the gated delta layers; zeroed if there are none */
+    /* Of a second model, which only goes forward: the last so many of the shapes, and its delta. */
+    int frozen_attention_count;
+    DeltaShape frozen_delta;
     int64_t norm_width;
     bool also_documents; /* some forward passes, without dropout, have documents all the same */
     bool forward_only;   /* there is no backward pass, and no dropout */
@@ -98,6 +102,11 @@ typedef struct {
 
 /* Does nothing for a shape that it has. */
 void workload_add_attention(Workload *workload, const AttentionShape *shape);
+
+static inline bool workload_trains_attention(const Workload *workload, int index) {
+    return !workload->forward_only &&
+           index < workload->attention_count - workload->frozen_attention_count;
+}
 
 typedef struct {
     char name[128];      /* "NVIDIA H100 80GB HBM3", "CPU, AVX2" */
@@ -237,6 +246,8 @@ typedef struct {
     void (*logit_statistics)(Device *device, const CrossEntropy *op);
     void (*cross_entropy)(Device *device, const CrossEntropy *op);
     void (*score_targets)(Device *device, const CrossEntropy *op);
+    void (*distill_statistics)(Device *device, const Distill *op);
+    void (*distill)(Device *device, const Distill *op);
     void (*loss_sum)(Device *device, const LossSum *op);
     void (*square_sum)(Device *device, const SquareSum *op);
     void (*measure)(Device *device, const Measure *op);

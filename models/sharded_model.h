@@ -39,12 +39,18 @@ typedef struct {
     /* Positions of one sequence that a KV cache holds, or 0. A cache needs one row, one tensor
      * rank, and no backward pass or documents; seq_len is then the most tokens in one pass. */
     int64_t cache_positions;
+    /* A device has one workspace. A guest takes none, and is laid out first: the model that names
+     * it then sizes, checks and prepares the device for both. A guest's head is laid out after
+     * that. */
+    bool is_guest;
+    const struct ShardedModel *guest;
 } ModelSettings;
 
 /* A forward or backward pass of one micro-batch through one of this rank's stages. */
 typedef struct {
     int chunk, pass;
     bool backward;
+    bool is_extra; /* it goes forward ahead of the micro-batch's own turn */
 } Turn;
 
 #define NO_TURN ((Turn){.chunk = -1})
@@ -53,7 +59,7 @@ typedef struct {
 typedef enum { TOWARD_EMBEDDING = -1, TOWARD_HEAD = 1 } Prefetch;
 
 /* It holds pointers into itself, so it stays where it was laid out. */
-typedef struct {
+typedef struct ShardedModel {
     const ModelConfig *config;
     ModelSettings settings;
     Device *device;
@@ -97,6 +103,10 @@ LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk);
 UnitWalk sharded_model_walk(const ShardedModel *model, Turn turn);
 /* What buffers are sized by, for micro-batches of that length. */
 PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len);
+/* Of the residual stream, for a tensor rank's tokens of the largest micro-batch. */
+int64_t sharded_model_stream_bytes(const ShardedModel *model);
+/* What its head is laid out with. */
+int64_t sharded_model_logit_bytes(const ShardedModel *model);
 /* Raises the saved activations to what a layer needs in the largest micro-batch. */
 void sharded_model_need_saved(const ShardedModel *model, int layer, ActivationSettings *saved);
 
@@ -116,6 +126,9 @@ Traffic sharded_model_planned_traffic(const ShardedModel *model, const Turn *tur
 /* The part of that which is one turn's activations. A backward turn is `resident` if it directly
  * follows its own forward turn, so that its last block need not be recomputed. */
 Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident);
+/* What a head that goes only forward sends to tensor ranks for a micro-batch, with so many bytes of
+ * statistics for each token; 0 on a rank without the head. */
+int64_t sharded_model_head_traffic(const ShardedModel *model, int64_t token_bytes);
 
 /* Readies the device, and fills the tables. */
 Status sharded_model_prepare(ShardedModel *model);

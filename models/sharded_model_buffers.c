@@ -17,6 +17,11 @@ PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
                       model->scratch.padding};
 }
 
+int64_t sharded_model_stream_bytes(const ShardedModel *model) {
+    return divide_up(sharded_model_tokens(model), model->parallel.mesh->size[AXIS_TENSOR]) *
+           model->config->hidden * dtype_size(model->settings.dtype);
+}
+
 static bool holds_layer(const ShardedModel *model, int layer) {
     return sharded_model_holds(model, block_unit(layer));
 }
@@ -182,8 +187,7 @@ static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) 
                                 .horizon = settings->offload_horizon};
     PassSize size = sharded_model_pass_size(model, settings->seq_len);
     /* A stage without a block has the stream too. */
-    saved.bytes[SAVED_INPUT] =
-        divide_up(size.tokens, tensor_ranks) * model->config->hidden * dtype_size(size.dtype);
+    saved.bytes[SAVED_INPUT] = sharded_model_stream_bytes(model);
     saved.bytes[SAVED_INPUT_NORMED] = tensor_ranks * saved.bytes[SAVED_INPUT];
     for (int layer = 0; layer < decoder->layers; layer++)
         if (holds_layer(model, layer))
@@ -239,7 +243,7 @@ static void lay_out_groups(ShardedModel *model, const Mesh *mesh, Arena *arena) 
     }
 }
 
-static int64_t logit_bytes(const ShardedModel *model) {
+int64_t sharded_model_logit_bytes(const ShardedModel *model) {
     const ModelSettings *settings = &model->settings;
     const State *state = &model->groups[model->table.tensors[model->table.head].group].state;
     if (!settings->backward || !state->settings.trainable)
@@ -279,9 +283,11 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
     if (model_is_encoder(config) && sharded_model_holds(model, EMBEDDING_UNIT))
         lay_out_encoder_embedding(model, tensor_ranks, arena);
     lay_out_linear_scratch(model, arena);
+    if (settings->is_guest)
+        return;
     if (holds_head(model))
         head_lay_out(&model->decoder.head, settings->dtype, sharded_model_tokens(model),
-                     tensor_ranks, logit_bytes(model), arena);
+                     tensor_ranks, sharded_model_logit_bytes(model), arena);
     if (holds_head(model))
         next_sentence_lay_out(&model->decoder.head.next_sentence, settings->dtype,
                               settings->examples.documents,

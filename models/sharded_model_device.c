@@ -5,7 +5,7 @@
 #include "models/sharded_model.h"
 
 /* It is the whole model's, so that every stage is checked and prepared alike. */
-static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichShare which) {
+static Workload own_workload(const ShardedModel *model, int64_t seq_len, WhichShare which) {
     const ModelSettings *settings = &model->settings;
     PassSize size = sharded_model_pass_size(model, seq_len);
     const ModelConfig *config = model->config;
@@ -32,6 +32,23 @@ static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichSha
         shape.has_documents = settings->document_mask;
         workload_add_attention(&workload, &shape);
     }
+    return workload;
+}
+
+static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichShare which) {
+    Workload workload = own_workload(model, seq_len, which);
+    if (!model->settings.guest)
+        return workload;
+    Workload guest = own_workload(model->settings.guest, seq_len, which);
+    int own_shapes = workload.attention_count;
+    for (int i = 0; i < guest.attention_count; i++)
+        workload_add_attention(&workload, &guest.attention[i]);
+    workload.frozen_attention_count = workload.attention_count - own_shapes;
+    workload.frozen_delta = guest.delta;
+    workload.norm_width = max64(workload.norm_width, guest.norm_width);
+    workload.has_groups |= guest.has_groups;
+    workload.has_gelu_matmuls |= guest.has_gelu_matmuls;
+    workload.has_batched_matmuls |= guest.has_batched_matmuls;
     return workload;
 }
 
@@ -79,7 +96,7 @@ Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
 
 typedef void (*RopeFill)(const RopeConfig *, int64_t, int64_t, int64_t, float *);
 
-static Status fill_rope_table(ShardedModel *model, RopeFill fill, const RopeConfig *rope,
+static Status fill_rope_table(const ShardedModel *model, RopeFill fill, const RopeConfig *rope,
                               int64_t size, float *table) {
     Device *device = model->device;
     const Scratch *scratch = &model->scratch;
@@ -97,10 +114,7 @@ static Status fill_rope_table(ShardedModel *model, RopeFill fill, const RopeConf
     return OK;
 }
 
-Status sharded_model_prepare(ShardedModel *model) {
-    TRY(model_check_length(model->config, model->scratch.positions));
-    TRY(device_check(model->device));
-    TRY(sharded_model_set_length(model, model->settings.seq_len));
+static Status fill_rope_tables(const ShardedModel *model) {
     const ModelConfig *config = model->config;
     const Scratch *scratch = &model->scratch;
     TRY(fill_rope_table(model, rope_table_fill, &config->rope, config->rotary_size, scratch->rope));
@@ -108,4 +122,12 @@ Status sharded_model_prepare(ShardedModel *model) {
                         scratch->sliding_rope));
     return fill_rope_table(model, rope_table_fill_long, &config->rope, config->rotary_size,
                            scratch->long_rope);
+}
+
+Status sharded_model_prepare(ShardedModel *model) {
+    TRY(model_check_length(model->config, model->scratch.positions));
+    TRY(device_check(model->device));
+    TRY(sharded_model_set_length(model, model->settings.seq_len));
+    TRY(fill_rope_tables(model));
+    return model->settings.guest ? fill_rope_tables(model->settings.guest) : OK;
 }

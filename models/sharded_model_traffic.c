@@ -38,11 +38,15 @@ static void add_embedding(Tally *tally, bool backward) {
     add_exchanges(tally, 1, inputs);
 }
 
+static void add_head_forward(Tally *tally, int64_t token_bytes) {
+    add_stream_exchanges(tally, 1);
+    tally->traffic.bytes[AXIS_TENSOR] += (tensor_ranks(tally) - 1) * tally->tokens * token_bytes;
+}
+
 /* It runs both ways in the backward turn. */
 static void add_head(Tally *tally) {
-    add_stream_exchanges(tally, 2 + !tally->model->decoder.head.after_cut);
-    tally->traffic.bytes[AXIS_TENSOR] +=
-        (tensor_ranks(tally) - 1) * tally->tokens * (int64_t)sizeof(LogitStatistics);
+    add_head_forward(tally, sizeof(LogitStatistics));
+    add_stream_exchanges(tally, 1 + !tally->model->decoder.head.after_cut);
 }
 
 /* A router's counts go to the experts' ranks, and are all-reduced along the axes that split a
@@ -131,17 +135,29 @@ static void add_backward(Tally *tally, int chunk, bool resident) {
         add_embedding(tally, true);
 }
 
-Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident) {
+static Tally tally_of(const ShardedModel *model) {
     const Mesh *mesh = model->parallel.mesh;
-    Tally tally = {.model = model,
+    return (Tally){.model = model,
                    .mesh = mesh,
                    .tokens =
                        context_run(mesh, model->settings.rows * model->settings.seq_len).count};
+}
+
+Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident) {
+    Tally tally = tally_of(model);
     if (turn.backward)
         add_backward(&tally, turn.chunk, resident);
     else
         add_forward(&tally, turn.chunk);
     return tally.traffic;
+}
+
+int64_t sharded_model_head_traffic(const ShardedModel *model, int64_t token_bytes) {
+    Tally tally = tally_of(model);
+    if (!sharded_model_holds(model, head_unit(&model->table)))
+        return 0;
+    add_head_forward(&tally, token_bytes);
+    return tally.traffic.bytes[AXIS_TENSOR];
 }
 
 typedef enum { TURN_FORWARD, TURN_BACKWARD, TURN_RESIDENT, TURN_KINDS } TurnKind;
@@ -159,9 +175,11 @@ static TurnKind kind_of(const Turn *turns, int64_t index) {
 /* Gives the count of micro-batches. */
 static int64_t add_turns(const ShardedModel *model, const Turn *turns, int64_t count,
                          Traffic *traffic) {
-    int64_t counts[MAX_STAGES][TURN_KINDS] = {0};
-    for (int64_t i = 0; i < count; i++)
+    int64_t counts[MAX_STAGES][TURN_KINDS] = {0}, micro_batches = 0;
+    for (int64_t i = 0; i < count; i++) {
         counts[turns[i].chunk][kind_of(turns, i)]++;
+        micro_batches += turns[i].chunk == 0 && !turns[i].backward && !turns[i].is_extra;
+    }
     for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++)
         for (TurnKind kind = 0; kind < TURN_KINDS; kind++) {
             Turn turn = {.chunk = chunk, .backward = kind != TURN_FORWARD};
@@ -169,7 +187,7 @@ static int64_t add_turns(const ShardedModel *model, const Turn *turns, int64_t c
             for (int i = 0; i < TRAFFIC_KINDS; i++)
                 traffic->bytes[i] += counts[chunk][kind] * each.bytes[i];
         }
-    return counts[0][TURN_FORWARD];
+    return micro_batches;
 }
 
 /* Those of the gathers that the turns ask for, in order. The caller frees them. */

@@ -26,6 +26,12 @@ static bool describes(const json_t *json, const json_t *own) {
     return same;
 }
 
+/* transformers checks the length of such a list even in a family that makes no use of it. */
+static bool lists_other_layers(const ModelConfig *config, const char *key, const json_t *value) {
+    return path_has_suffix(key, "layer_types") && json_is_array(value) &&
+           (int64_t)json_array_size(value) != config->layers;
+}
+
 /* The source's value stays wherever it means the same model, which after --model-set it may not.
  * Rotary settings keep the spellings that transformers 4 and 5 read alike. */
 static void add_source_keys(const ModelConfig *config, json_t *source, json_t **json) {
@@ -34,6 +40,8 @@ static void add_source_keys(const ModelConfig *config, json_t *source, json_t **
     json_object_foreach(source, key, value) {
         if (json_object_get(own, key) &&
             (rope_config_key(key, &config->family->rope) || strcmp(key, "architectures") == 0))
+            continue;
+        if (lists_other_layers(config, key, value))
             continue;
         json_t *trial = json_copy(*json);
         json_object_set(trial, key, value);

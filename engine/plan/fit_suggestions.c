@@ -97,7 +97,7 @@ static const char *change_training(Change change, TrainerConfig *config) {
 /* The most ranks of a host that can divide the experts. */
 static int most_expert_ranks(const PlanRequest *request) {
     const TrainerConfig *config = &request->config;
-    int64_t experts = max64(tensor_table_experts(config->table), 1),
+    int64_t experts = max64(trainer_experts(config), 1),
             stage_ranks = config->ranks / max64(config->strategy.pipeline, 1);
     int ranks = request->node_ranks;
     while (ranks > 1 && (experts % ranks != 0 || stage_ranks % ranks != 0))
@@ -202,7 +202,7 @@ static Outcome try_any_mesh(const PlanRequest *request, Path *text) {
  * experts, or a sequence's activations. */
 static Outcome try_ranks(const PlanRequest *request, bool searches, Path *flags) {
     Outcome outcome = try_changes(*request, (Change[MAX_CHANGES]){NO_CHANGE}, flags);
-    if (outcome == DOES_NOT_FIT && tensor_table_experts(request->config.table) > 0)
+    if (outcome == DOES_NOT_FIT && trainer_experts(&request->config) > 0)
         outcome = try_changes(*request, (Change[MAX_CHANGES]){DIVIDE_EXPERTS}, flags);
     return outcome != FITS && searches ? try_any_mesh(request, flags) : outcome;
 }

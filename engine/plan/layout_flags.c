@@ -62,10 +62,9 @@ static void add_flag(const Strategy *strategy, Flag flag, Path *text) {
 static bool has_effect(const TrainerConfig *config, Flag flag) {
     switch (flag) {
     case FLAG_CHUNKS: return config->strategy.pipeline > 1;
-    case FLAG_EXPERT: return tensor_table_experts(config->table) > 0;
+    case FLAG_EXPERT: return trainer_experts(config) > 0;
     case FLAG_RESHARD: return trainer_shards(config);
-    case FLAG_FROZEN:
-        return trainer_shards(config) && param_groups_freeze_any(&config->param_groups);
+    case FLAG_FROZEN: return trainer_shards(config) && trainer_freezes_any(config);
     default: return true;
     }
 }

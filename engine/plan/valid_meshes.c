@@ -16,7 +16,8 @@ enum { MAX_MICRO_BATCH_TOKENS = 1 << 28 };
 typedef bool Rule(const TrainerConfig *config, int64_t count);
 
 static bool splits_layers(const TrainerConfig *config, int64_t tensor) {
-    return model_splits_over(config->model, (int)tensor);
+    return model_splits_over(config->model, (int)tensor) &&
+           (!config->companion.kind || model_splits_over(config->companion.model, (int)tensor));
 }
 
 static bool takes_tensor(const TrainerConfig *config, int64_t tensor) {
@@ -27,8 +28,16 @@ static bool takes_context(const TrainerConfig *config, int64_t context) {
     return config->ranks / config->strategy.tensor % context == 0;
 }
 
+static bool companion_is_shallower(const TrainerConfig *config) {
+    return config->companion.kind && config->companion.model->layers < config->model->layers;
+}
+
+static int64_t fewest_layers(const TrainerConfig *config) {
+    return (companion_is_shallower(config) ? config->companion.model : config->model)->layers;
+}
+
 static int64_t most_stages(const TrainerConfig *config) {
-    return min64(config->model->layers, MAX_STAGES);
+    return min64(fewest_layers(config), MAX_STAGES);
 }
 
 static int64_t ranks_left_for_pipeline(const TrainerConfig *config) {
@@ -45,10 +54,14 @@ static bool takes_chunks(const TrainerConfig *config, int64_t chunks) {
     return chunks == 1 || (pipeline > 1 && pipeline * chunks <= most_stages(config));
 }
 
+static int64_t companion_experts(const TrainerConfig *config) {
+    return config->companion.kind ? tensor_table_experts(config->companion.table) : 0;
+}
+
 static bool takes_expert(const TrainerConfig *config, int64_t expert) {
     return expert == 1 || (config->ranks / config->strategy.pipeline % expert == 0 &&
-                           model_expert_layers(config->model) > 0 &&
-                           tensor_table_experts(config->table) % expert == 0);
+                           trainer_experts(config) > 0 && trainer_experts(config) % expert == 0 &&
+                           companion_experts(config) % expert == 0);
 }
 
 /* One copy of the state holds whole expert groups. */
@@ -75,17 +88,22 @@ static Status refuse_tensor(const TrainerConfig *config) {
                     "values: %s",
                     tensor, config->ranks,
                     values_that_pass(config, takes_tensor, model->heads).text);
-    Path also = {""}, full = {""};
+    Path also = {""}, full = {""}, whose = {""};
+    if (model_splits_over(model, (int)tensor)) {
+        model = config->companion.model;
+        whose = path_format("%s's ", config->companion.role);
+    }
     if (model_has_delta_layers(model))
         also = path_format(" and linear attention's %lld key heads",
                            (long long)model->delta.key_heads);
     if (model->full_kv_heads)
         full = path_format(" and the full layers' %lld", (long long)model->full_kv_heads);
-    return fail(ERROR_INPUT,
-                "--tensor-parallel %lld must divide the %lld heads%s, and divide or be a multiple "
-                "of the %lld key/value heads%s; valid values: %s",
-                tensor, (long long)model->heads, also.text, (long long)model->kv_heads, full.text,
-                values_that_pass(config, splits_layers, model->heads).text);
+    return fail(
+        ERROR_INPUT,
+        "--tensor-parallel %lld must divide the %s%lld heads%s, and divide or be a multiple "
+        "of the %lld key/value heads%s; valid values: %s",
+        tensor, whose.text, (long long)model->heads, also.text, (long long)model->kv_heads,
+        full.text, values_that_pass(config, splits_layers, model->heads).text);
 }
 
 /* Names an axis that has ranks, as a factor of what must divide. */
@@ -103,10 +121,11 @@ static Status refuse_context(const TrainerConfig *config) {
 }
 
 static Path stage_limit(const TrainerConfig *config) {
-    long long layers = config->model->layers;
+    long long layers = fewest_layers(config);
+    const char *whose = companion_is_shallower(config) ? config->companion.role : "model";
     return layers > MAX_STAGES
                ? path_format("the limit of %d", MAX_STAGES)
-               : path_format("the model's %lld layer%s", layers, layers == 1 ? "" : "s");
+               : path_format("the %s's %lld layer%s", whose, layers, layers == 1 ? "" : "s");
 }
 
 static Status refuse_pipeline(const TrainerConfig *config) {
@@ -140,7 +159,9 @@ static Status refuse_chunks(const TrainerConfig *config) {
 
 static Status refuse_expert(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
-    long long asked = strategy->expert, experts = tensor_table_experts(config->table);
+    long long asked = strategy->expert, experts = trainer_experts(config);
+    if (companion_experts(config) % asked != 0)
+        experts = companion_experts(config);
     if (experts == 0)
         return fail(ERROR_INPUT,
                     "--expert-parallel %lld has no effect, because the model has no experts; "
@@ -312,6 +333,9 @@ static Status check_ramp(const char *name, Ramp ramp, int64_t full) {
 
 Status valid_meshes_check(const TrainerConfig *config) {
     TRY(model_check_length(config->model, config->seq_len));
+    if (config->companion.kind)
+        TRY(error_context(model_check_length(config->companion.model, config->seq_len), "--%s",
+                          config->companion.role));
     TRY(check_ramp("batch", config->batch_ramp, config->global_batch));
     TRY(check_ramp("seq-len", config->length_ramp, config->seq_len));
     Meshes meshes = valid_meshes_list(config);

@@ -42,7 +42,7 @@ static void describe_strategy(const Run *run) {
         describe_pipeline(&trainer->config);
     if (strategy->expert > 1)
         log_info("experts: %lld of a layer's on each of %lld ranks",
-                 (long long)(tensor_table_experts(trainer->config.table) / strategy->expert),
+                 (long long)(trainer_experts(&trainer->config) / strategy->expert),
                  (long long)strategy->expert);
     log_info("memory: %s on the device and %s on the host, %s",
              figure_bytes(run->fullest.device).text, figure_bytes(run->fullest.host).text,

@@ -16,7 +16,7 @@ enum { MANIFEST_ENTRY_BYTES = 16 << 10 };
 /* An axis that is left to the plan may yet get ranks. */
 static int64_t communication_threads(const TrainerConfig *config) {
     bool pipelined = config->strategy.pipeline != 1;
-    int groups = GROUP_COUNT - (tensor_table_experts(config->table) ? 0 : EXPERT_GROUPS) -
+    int groups = GROUP_COUNT - (trainer_experts(config) ? 0 : EXPERT_GROUPS) -
                  (config->strategy.context == 1) - (pipelined ? 0 : PIPELINE_GROUPS);
     int streams = (pipelined ? STREAM_REPLICATE : STREAM_FORWARD) + (config->ranks > 1);
     return streams - 1 + (config->ranks > 1 ? groups : 0);

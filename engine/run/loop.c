@@ -8,6 +8,7 @@
 #include "engine/run/run.h"
 #include "engine/run/votes.h"
 #include "engine/train/executor.h"
+#include "engine/train/objectives/distillation.h"
 #include "shard/cluster/signals.h"
 
 enum { MAX_FAILED_SAVES = 3 };
@@ -73,8 +74,8 @@ static Status report_step(Loop *loop, int64_t step) {
                                                   trainer_step_end(trainer, step)),
         .sent = loop->sent[step % RESULT_SLOTS],
         .state = *trainer_result(trainer, step),
-        .terms = trainer->config.objective->terms(&trainer_result(trainer, step)->totals,
-                                                  &trainer->config.loss),
+        .terms = distillation_terms(trainer->config.objective,
+                                    &trainer_result(trainer, step)->totals, &trainer->config.loss),
         .routing = balance_report(&trainer->balance, step, size),
         .scores = run->evaluator.scores,
         .score_count = run->evaluator.score_count};

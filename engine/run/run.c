@@ -72,6 +72,7 @@ Status run_open(Run *run, const TrainerConfig *planned, Failure *damage) {
     }
     sharded_model_cast_weights(&trainer->model, CAST_ALL);
     log_weights(run, clock_now() - began);
+    TRY(companion_source_load(&run->start->companion, &trainer->companion, job->control));
     run->settings = run_config_planned_settings(run->config, &planned->strategy);
     run->evaluator =
         (Evaluator){.settings = &run->config->evaluation, .sets = &run->start->data.evaluation};

@@ -93,6 +93,7 @@ Status run_start_saving(Run *run) {
     }
     source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
                     request.description);
+    companion_source_describe(&run->start->companion, request.description);
     return saver_start(&run->trainer.saver, run->job->control, &request);
 }
 

@@ -132,6 +132,9 @@ Status start_check_tokenizer(Start *start, Failure *damage) {
     TRY(tokenizer_check_training(&start->data.training, &choice, tokenizer));
     for (int i = 0; i < start->data.evaluation.count; i++)
         TRY(tokenizer_check(&start->data.evaluation.items[i].blend, tokenizer));
+    const CompanionSource *companion = &start->companion;
+    if (companion->request.name)
+        TRY(tokenizer_check_companion(tokenizer, &companion->source, companion->request.role));
     tokenizer_warn_of_class(&start->model.config, tokenizer);
     return OK;
 }
@@ -141,6 +144,9 @@ Status start_open_weights(Start *start, const TrainerConfig *config, Readers rea
     ModelSource *model = &start->model;
     model->seed = config->seed;
     TRY(source_open_weights(model, readers));
+    TRY(companion_source_open_weights(&start->companion, config,
+                                      start->resume.found ? &start->resume.checkpoint : NULL,
+                                      readers));
     if (start->resume.found)
         return OK;
     if (param_groups_need_base(&config->param_groups) && config->strategy.save_mode != SAVE_OFF)
@@ -160,6 +166,7 @@ void start_close(Start *start) {
     saved_tokenizer_free(&start->tokenizer);
     checkpoint_close(&start->resume.checkpoint);
     run_data_close(&start->data);
+    companion_source_close(&start->companion);
     source_close(&start->model);
     run_folder_close(&start->folder);
 }

@@ -5,6 +5,7 @@
 
 #include "engine/run/data/run_data.h"
 #include "engine/run/exports/export_places.h"
+#include "engine/run/resume/companion_source.h"
 #include "engine/run/resume/origin.h"
 
 typedef struct {
@@ -22,7 +23,8 @@ typedef struct {
     RunFolder folder;
     Resume resume;
     ModelSource model;
-    ModelOrigin origin; /* of a run that is resumed */
+    ModelOrigin origin;        /* of a run that is resumed */
+    CompanionSource companion; /* once the configuration is resolved */
     RunData data;
     SavedTokenizer tokenizer; /* that checkpoints carry; on rank 0, after start_check_tokenizer() */
 } Start;

@@ -47,6 +47,22 @@ static inline const char *strategy_offload_name(const Strategy *strategy) {
     return strategy->offload_optimizer ? "optimizer" : "none";
 }
 
+typedef enum {
+    COMPANION_NONE,
+    COMPANION_SEPARATE,  /* it has weights of its own */
+    COMPANION_UNADAPTED, /* it is the model that trains, without its LoRA */
+} CompanionKind;
+
+/* Of the frozen model that companion.h runs. The last three are there for either kind. */
+typedef struct {
+    CompanionKind kind;
+    const char *role; /* "teacher" or "reference" */
+    bool evaluates;   /* evaluations run it too */
+    const ModelConfig *model;
+    const TensorTable *table;
+    ParamGrouping param_groups; /* all frozen */
+} CompanionConfig;
+
 /* What it points to outlives the trainer. */
 typedef struct {
     const ModelConfig *model;
@@ -73,6 +89,7 @@ typedef struct {
     ObjectiveSettings loss;
     ParamGrouping param_groups;
     UpdateSettings update;
+    CompanionConfig companion;
 
     bool forward_only; /* for evaluation alone: no backward pass, update or telemetry */
     bool evaluates, exports, profiles;
@@ -80,11 +97,35 @@ typedef struct {
     int64_t statistics; /* STATISTICS_ bits */
 } TrainerConfig;
 
+/* Of a trainer that would take the companion alone forward, on the same ranks. */
+static inline TrainerConfig companion_config(const TrainerConfig *config) {
+    TrainerConfig own = *config;
+    own.model = config->companion.model;
+    own.table = config->companion.table;
+    own.param_groups = config->companion.param_groups;
+    own.companion = (CompanionConfig){0};
+    own.forward_only = true;
+    own.strategy.recompute = RECOMPUTE_NONE;
+    own.strategy.offload_activations = own.strategy.offload_optimizer = false;
+    return own;
+}
+
+/* Of a layer of the model or, if that has none, of its companion. */
+static inline int64_t trainer_experts(const TrainerConfig *config) {
+    int64_t own = tensor_table_experts(config->table);
+    return own || !config->companion.kind ? own : tensor_table_experts(config->companion.table);
+}
+
+/* Whether the strategy's `frozen` has anything to act on. */
+static inline bool trainer_freezes_any(const TrainerConfig *config) {
+    return param_groups_freeze_any(&config->param_groups) || config->companion.kind;
+}
+
 /* Whether any parameter group is sharded. The experts' are so over tensor ranks too. */
 static inline bool trainer_shards(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
     return strategy->shard * strategy->context > 1 ||
-           (tensor_table_experts(config->table) && strategy->tensor > strategy->expert);
+           (trainer_experts(config) && strategy->tensor > strategy->expert);
 }
 
 static inline int trainer_data_ranks(const TrainerConfig *config) {

@@ -3,10 +3,19 @@
 #include <assert.h>
 
 #include "kernels/span.h"
-#include "models/cut.h"
 
 static Turn turn_of(const Action *action) {
-    return action ? (Turn){action->chunk, action->pass, action->kind == ACTION_BACKWARD} : NO_TURN;
+    if (!action)
+        return NO_TURN;
+    return (Turn){
+        .chunk = action->chunk, .pass = action->pass, .backward = action->kind == ACTION_BACKWARD};
+}
+
+static const Action *next_forward(const Actions *actions, const Action *action) {
+    do
+        action = actions_next_compute(actions, action - actions->items);
+    while (action && action->kind != ACTION_FORWARD);
+    return action;
 }
 
 /* A pipeline's passes take turns, so there a profile says whose each one is. */
@@ -29,12 +38,15 @@ static void compute(Trainer *trainer, const Step *step, const Actions *actions, 
     const Action *last = actions_last_compute(actions, index);
     const Action *next = actions_next_compute(actions, index);
     bool is_forward = action->kind == ACTION_FORWARD;
-    Task task = {.action = action,
-                 .stage = sharded_model_stage(&trainer->model, action->chunk),
-                 .pass = sharded_model_begin_turn(&trainer->model, turn_of(action), turn_of(next)),
-                 .kept = &trainer->in_flight[action->pass],
-                 .adjoins =
-                     is_forward ? actions_continue(action, next) : actions_continue(last, action)};
+    bool is_accompanied =
+        trainer->companion.model && (!step->forward_only || trainer->config.companion.evaluates);
+    Task task = {
+        .action = action,
+        .stage = sharded_model_stage(&trainer->model, action->chunk),
+        .pass = sharded_model_begin_turn(&trainer->model, turn_of(action), turn_of(next)),
+        .companion = is_accompanied ? companion_pass(&trainer->companion, action->pass) : NULL,
+        .kept = &trainer->in_flight[action->pass],
+        .adjoins = is_forward ? actions_continue(action, next) : actions_continue(last, action)};
     /* No earlier pass has prefetched these weights, and they can come while the pipeline fills. */
     if (action->reads != NO_SLOT && !last)
         sharded_model_gather(&trainer->model, task.stage.first, TOWARD_HEAD);
@@ -42,6 +54,12 @@ static void compute(Trainer *trainer, const Step *step, const Actions *actions, 
         task.received = stage_link_open(&trainer->link, action->reads);
 
     int spans = begin_task_spans(trainer, action);
+    if (is_accompanied && is_forward) {
+        companion_begin_turn(&trainer->companion, turn_of(action),
+                             turn_of(next_forward(actions, action)));
+        step_companion_forward(trainer, step, &task);
+        sharded_model_begin_turn(&trainer->model, turn_of(action), turn_of(next));
+    }
     (is_forward ? step_forward : step_backward)(trainer, step, &task);
     while (spans-- > 0)
         span_end(trainer->model.device);
@@ -54,15 +72,15 @@ static void compute(Trainer *trainer, const Step *step, const Actions *actions, 
 
 static void transfer(const Trainer *trainer, const Action *action) {
     bool sending = action->kind == ACTION_SEND, back = action->direction == DIRECTION_BACKWARD;
-    Stage stage = sharded_model_stage(&trainer->model, action->chunk);
-    int cut = sending == back ? stage.first : stage.end;
-    stage_link_transfer(
-        &trainer->link,
-        (Message){.group = back ? GROUP_BACKWARD : GROUP_FORWARD,
-                  .sending = sending,
-                  .buffer = sending ? action->reads : action->writes,
-                  .bytes = cut_bytes(&trainer->model, cut, back,
-                                     feed_length(&trainer->feed, action->micro_batch))});
+    int own = stages_index(&trainer->model.settings.stages, trainer->mesh.place[AXIS_PIPELINE],
+                           action->chunk);
+    stage_link_transfer(&trainer->link,
+                        (Message){.group = back ? GROUP_BACKWARD : GROUP_FORWARD,
+                                  .sending = sending,
+                                  .buffer = sending ? action->reads : action->writes,
+                                  .bytes = trainer_message_bytes(
+                                      trainer, own + (sending != back), back,
+                                      feed_length(&trainer->feed, action->micro_batch))});
 }
 
 /* The first micro-batch begins ahead of the step's transfers on every rank, so its sums
@@ -79,6 +97,9 @@ static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
     }
     int sharing_ranks = trainer->config.ranks / trainer_data_ranks(&trainer->config);
     trainer->step_flops += feed_flops(&trainer->feed, &trainer->token_flops) / sharing_ranks;
+    if (trainer->companion.model)
+        trainer->step_flops +=
+            feed_flops(&trainer->feed, &trainer->companion_flops) / sharing_ranks;
     return OK;
 }
 

@@ -58,20 +58,48 @@ typedef struct {
     int64_t count;
 } Turns;
 
+/* Of the model, and of a companion with weights of its own. */
+typedef struct {
+    CompanionKind companion;
+    Turns own, guest;
+} TurnLists;
+
 /* The plan only asks which turns are of one pass, so each micro-batch may have its own. */
 static void add_turn(void *context, Compute compute) {
-    Turns *turns = context;
-    APPEND(turns->items, turns->count) =
-        (Turn){compute.chunk, (int)compute.micro_batch, compute.direction == DIRECTION_BACKWARD};
+    TurnLists *lists = context;
+    Turn turn = {.chunk = compute.chunk,
+                 .pass = (int)compute.micro_batch,
+                 .backward = compute.direction == DIRECTION_BACKWARD};
+    if (lists->companion && !turn.backward) {
+        Turns *turns = lists->companion == COMPANION_SEPARATE ? &lists->guest : &lists->own;
+        APPEND(turns->items, turns->count) = (Turn){.chunk = turn.chunk, .is_extra = true};
+    }
+    APPEND(lists->own.items, lists->own.count) = turn;
+}
+
+/* A teacher's statistics travel with its student's, which are counted already. */
+static int64_t companion_head_bytes(const TrainerConfig *config, const ShardedModel *model) {
+    int64_t usual = sizeof(LogitStatistics), taught = sizeof(DistillStatistics);
+    return sharded_model_head_traffic(model->settings.guest ? model->settings.guest : model,
+                                      config->loss.distill.has_teacher ? taught - usual : usual);
 }
 
 static Traffic listed_traffic(const TrainerConfig *config, const ShardedModel *model,
                               int64_t micro_batches) {
     Pipeline pipeline = trainer_pipeline(config, &model->settings.stages, micro_batches);
-    Turns turns = {0};
-    compute_order_of_rank(&pipeline, model->parallel.mesh->place[AXIS_PIPELINE], add_turn, &turns);
-    Traffic traffic = sharded_model_planned_traffic(model, turns.items, turns.count);
-    free(turns.items);
+    TurnLists lists = {.companion = config->companion.kind};
+    compute_order_of_rank(&pipeline, model->parallel.mesh->place[AXIS_PIPELINE], add_turn, &lists);
+    Traffic traffic = sharded_model_planned_traffic(model, lists.own.items, lists.own.count);
+    Traffic guest = {0};
+    if (model->settings.guest)
+        guest = sharded_model_planned_traffic(model->settings.guest, lists.guest.items,
+                                              lists.guest.count);
+    for (int i = 0; i < TRAFFIC_KINDS; i++)
+        traffic.bytes[i] += guest.bytes[i];
+    if (config->companion.kind)
+        traffic.bytes[AXIS_TENSOR] += micro_batches * companion_head_bytes(config, model);
+    free(lists.own.items);
+    free(lists.guest.items);
     return traffic;
 }
 

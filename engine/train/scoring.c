@@ -21,6 +21,7 @@ static Status sum_totals(Trainer *trainer, StepTotals *totals) {
     TRY(device_wait_stream(device, STREAM_COMPUTE));
     *totals = *trainer->score_result;
     sharded_model_reshard(&trainer->model); /* so that every step sends what was planned */
+    companion_reshard(&trainer->companion);
     return OK;
 }
 

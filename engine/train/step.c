@@ -7,6 +7,7 @@
  */
 #include "engine/train/step.h"
 
+#include "engine/train/objectives/distillation.h"
 #include "kernels/span.h"
 #include "models/cut.h"
 
@@ -56,6 +57,47 @@ HeadInput step_forward_whole(ShardedModel *model, const Pass *pass) {
     return input;
 }
 
+/* Where the companion's part starts, in the message that enters a stage. */
+static void *companion_part(const Trainer *trainer, int stage, const Pass *pass, void *message) {
+    return (char *)message +
+           companion_message(&trainer->companion, stage, pass->batch.seq_len).start;
+}
+
+void step_companion_forward(Trainer *trainer, const Step *step, const Task *task) {
+    ShardedModel *model = trainer->companion.model;
+    const Action *action = task->action;
+    int index =
+        stages_index(&model->settings.stages, trainer->mesh.place[AXIS_PIPELINE], action->chunk);
+    Stage stage = sharded_model_stage(model, action->chunk);
+    Pass *pass = &task->companion->pass;
+    HeadInput *kept = &task->companion->kept;
+    span_begin(pass->device, COST_FORWARD, trainer->config.companion.role);
+    feed_begin_pass(&trainer->feed, action->micro_batch, pass,
+                    (MicroBatch){.forward_only = true, .without_lora = model == &trainer->model},
+                    step->document_mask);
+    Hidden hidden = task->received
+                        ? cut_unpack_forward(model, stage.first, pass,
+                                             companion_part(trainer, index, pass, task->received))
+                        : embed(model, pass, &kept->params.embedding);
+    hidden = forward_blocks(model, stage, pass, hidden);
+    if (action->writes != NO_SLOT) {
+        void *message = stage_link_open(&trainer->link, action->writes);
+        cut_pack_forward(model, stage.end, pass, hidden,
+                         companion_part(trainer, index + 1, pass, message));
+    } else {
+        kept->hidden = hidden_add(pass, hidden, pass->output);
+        kept->params.own = sharded_model_gather(model, head_unit(&model->table), TOWARD_HEAD);
+    }
+    span_end(pass->device);
+}
+
+static CompanionInput companion_input(const Trainer *trainer, const CompanionPass *own) {
+    if (!own)
+        return (CompanionInput){0};
+    return (CompanionInput){&trainer->companion.model->decoder, &own->kept.params, &own->pass,
+                            own->kept.hidden};
+}
+
 static ObjectiveInput objective_input(const Trainer *trainer, const Task *task,
                                       StepTotals *totals) {
     return (ObjectiveInput){.decoder = &trainer->model.decoder,
@@ -64,6 +106,7 @@ static ObjectiveInput objective_input(const Trainer *trainer, const Task *task,
                             .counts = trainer->feed.counts,
                             .pick = feed_pick(&trainer->feed, task->action->micro_batch),
                             .hidden = task->kept->hidden,
+                            .companion = companion_input(trainer, task->companion),
                             .totals = totals};
 }
 
@@ -84,7 +127,8 @@ void step_forward(Trainer *trainer, const Step *step, const Task *task) {
                          stage_link_open(&trainer->link, action->writes));
         return;
     }
-    if (!step->forward_only && !task->adjoins) /* another pass will use the shared buffers */
+    /* Another pass, or the companion's head, will use the shared buffers. */
+    if (task->companion || (!step->forward_only && !task->adjoins))
         hidden = hidden_add(pass, hidden, pass->output);
     task->kept->hidden = hidden;
     task->kept->params.own = sharded_model_gather(model, head_unit(&model->table), TOWARD_HEAD);
@@ -102,8 +146,8 @@ static void *loss_and_gradient(Trainer *trainer, const Step *step, const Task *t
     ObjectiveInput input = objective_input(trainer, task, trainer->updater.totals);
     sharded_model_open_gradients(model, head_unit(&model->table), accumulation,
                                  &task->kept->params.own);
-    void *d_hidden = config->objective->train(
-        &input, &config->loss, (float)(1 / config->objective->nominal_count(step->size)));
+    void *d_hidden = distillation_train(config->objective, &input, &config->loss,
+                                        (float)(1 / config->objective->nominal_count(step->size)));
     sharded_model_reduce_gradients(model, head_unit(&model->table), accumulation);
     return d_hidden;
 }
@@ -163,12 +207,13 @@ void step_update(Trainer *trainer, const Step *step) {
     statistics_begin(&trainer->statistics);
     sharded_model_finish_gradients(&trainer->model);
     updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size),
-                 trainer->config.objective->named_sums);
+                 distillation_named_sums(trainer->config.objective, &trainer->config.loss));
     updater_apply(&trainer->updater, step->lr, step_key(trainer, step, KEY_UPDATE));
     sharded_model_cast_weights(&trainer->model, CAST_TRAINED);
     statistics_end(&trainer->statistics, step->number);
     balance_end_step(&trainer->balance, step->number);
     sharded_model_reshard(&trainer->model);
+    companion_reshard(&trainer->companion);
 
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_HOST, trainer_result(trainer, step->number),

@@ -18,12 +18,14 @@ typedef struct {
     const Action *action;
     Stage stage;
     Pass *pass;
-    HeadInput *kept; /* from its forward pass to its backward pass */
-    void *received;  /* its message; NULL where it starts from an end of the model */
-    bool adjoins;    /* no other pass runs between this stage's forward and backward passes */
+    HeadInput *kept;          /* from its forward pass to its backward pass */
+    CompanionPass *companion; /* the same for that, or NULL where it does not run */
+    void *received;           /* its message; NULL where it starts from an end of the model */
+    bool adjoins; /* no other pass runs between this stage's forward and backward passes */
 } Task;
 
 /* Each opens the buffer of any message that it writes, and leaves it to the caller to close. */
+void step_companion_forward(Trainer *trainer, const Step *step, const Task *task);
 void step_forward(Trainer *trainer, const Step *step, const Task *task);
 void step_backward(Trainer *trainer, const Step *step, const Task *task);
 void step_update(Trainer *trainer, const Step *step);

@@ -155,7 +155,7 @@ MeshShape trainer_mesh_shape(const TrainerConfig *config) {
                  [AXIS_SHARD] = (int)strategy->shard,
                  [AXIS_REPLICATE] = trainer_data_ranks(config) / (int)strategy->shard},
         .kv_replicas = model_kv_replicas(config->model, (int)strategy->tensor),
-        .experts = tensor_table_experts(config->table) ? (int)strategy->expert : 0,
+        .experts = trainer_experts(config) ? (int)strategy->expert : 0,
         .tied = param_groups_train_tied(&config->param_groups, config->table),
         .narrows = config->reduce_dtype == DTYPE_BF16};
 }
@@ -194,17 +194,36 @@ static Slots take_orders(Trainer *trainer, const Stages *stages) {
     return slots;
 }
 
+int64_t trainer_message_bytes(const Trainer *trainer, int stage, bool backward, int64_t seq_len) {
+    const ShardedModel *model = &trainer->model;
+    if (!backward && trainer->companion.model)
+        return companion_message(&trainer->companion, stage, seq_len).end;
+    return cut_bytes(model, model->settings.stages.first_unit[stage], backward, seq_len);
+}
+
 /* No message that goes back over a cut is larger than the one that came forward. */
-static int64_t largest_message(const ShardedModel *model) {
-    int64_t bytes = 0, seq_len = model->settings.seq_len;
-    for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++) {
-        Stage stage = sharded_model_stage(model, chunk);
-        if (stage.first != EMBEDDING_UNIT)
-            bytes = max64(bytes, cut_bytes(model, stage.first, false, seq_len));
-        if (stage.end < model->table.units)
-            bytes = max64(bytes, cut_bytes(model, stage.end, false, seq_len));
+static int64_t largest_message(const Trainer *trainer) {
+    const ModelSettings *settings = &trainer->model.settings;
+    const Stages *stages = &settings->stages;
+    int64_t bytes = 0;
+    for (int chunk = 0; chunk < stages->chunks; chunk++) {
+        int own = stages_index(stages, trainer->mesh.place[AXIS_PIPELINE], chunk);
+        for (int stage = own > 0 ? own : 1; stage <= own + 1 && stage < stages_count(stages);
+             stage++)
+            bytes = max64(bytes, trainer_message_bytes(trainer, stage, false, settings->seq_len));
     }
     return bytes;
+}
+
+/* NULL unless the companion has weights of its own. */
+static const ShardedModel *lay_out_guest(Trainer *trainer) {
+    if (trainer->config.companion.kind != COMPANION_SEPARATE)
+        return NULL;
+    TrainerConfig own = companion_config(&trainer->config);
+    Stages stages = trainer_stages(&own);
+    ModelSettings settings = model_settings(&own, &trainer->mesh, &stages, 1);
+    return companion_lay_out_separate(&trainer->companion, &own, settings, &trainer->mesh,
+                                      &trainer->arena);
 }
 
 static void lay_out_model(Trainer *trainer) {
@@ -214,10 +233,12 @@ static void lay_out_model(Trainer *trainer) {
     Stages stages = trainer_stages(config);
     Slots slots = take_orders(trainer, &stages);
     ModelSettings settings = model_settings(config, &trainer->mesh, &stages, slots.passes);
+    settings.guest = lay_out_guest(trainer);
     sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
+    companion_lay_out(&trainer->companion, config->companion.kind, model, arena);
     trainer->in_flight = NEW(HeadInput, slots.passes);
     feed_lay_out(&trainer->feed, trainer_batch_format(config), model, slots.micro_batches, arena);
-    stage_link_lay_out(&trainer->link, &trainer->mesh, slots.messages, largest_message(model),
+    stage_link_lay_out(&trainer->link, &trainer->mesh, slots.messages, largest_message(trainer),
                        arena);
 }
 
@@ -266,6 +287,10 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     trainer->control = control;
     trainer->token_flops = param_groups_flops(&trainer->config.param_groups, trainer->config.model,
                                               trainer->config.table);
+    const CompanionConfig *companion = &trainer->config.companion;
+    if (companion->kind)
+        trainer->companion_flops =
+            param_groups_flops(&companion->param_groups, companion->model, companion->table);
     control_name_stages(control, (int)strategy->pipeline, (int)strategy->chunks);
     TRY(sharded_model_prepare(&trainer->model));
     if (device->backend->self_check)
@@ -273,6 +298,7 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     control_mark(control, step, "connecting");
     TRY(warn_of_other_ranks_fallback(device, control));
     TRY(mesh_connect(&trainer->mesh, control, device));
+    companion_connect(&trainer->companion, &trainer->mesh);
     TRY(mesh_check(&trainer->mesh));
     return mesh_register(&trainer->mesh, control, &trainer->arena);
 }
@@ -286,6 +312,7 @@ void trainer_free(Trainer *trainer) {
     free(trainer->actions.items);
     free(trainer->evaluation.items);
     stage_link_free(&trainer->link);
+    companion_free(&trainer->companion);
     sharded_model_free(&trainer->model);
     arena_free(&trainer->arena);
     *trainer = (Trainer){0};

@@ -3,17 +3,11 @@
 
 #include "checkpoint/sharded/saver.h"
 #include "engine/train/balance.h"
-#include "engine/train/config.h"
+#include "engine/train/companion.h"
 #include "shard/parallel/stage_link.h"
 
 /* Steps whose results may be on their way down at once. */
 enum { RESULT_SLOTS = 2 };
-
-/* What a forward pass hands to the head. A stage without the head has at most the embedding's. */
-typedef struct {
-    Hidden hidden;
-    HeadParams params;
-} HeadInput;
 
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct {
@@ -22,6 +16,7 @@ typedef struct {
     Mesh mesh;
     Control *control; /* once it is prepared */
     ShardedModel model;
+    Companion companion;
     Feed feed;
     StageLink link;
     Actions actions;      /* of the largest step */
@@ -32,8 +27,8 @@ typedef struct {
     Saver saver;
     Timeline timeline;
     Statistics statistics;
-    TokenFlops token_flops; /* once it is prepared */
-    double step_flops;      /* this rank's share, of the step that was queued last */
+    TokenFlops token_flops, companion_flops; /* once it is prepared */
+    double step_flops; /* this rank's share, of the step that was queued last */
 
     StepTotals *score, *score_result;    /* of an evaluation: on the device, and in host memory */
     StepState *results;                  /* [RESULT_SLOTS] in host memory */
@@ -52,6 +47,9 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
 Status trainer_prepare(Trainer *trainer, Control *control, int64_t step);
 /* Takes one that is zeroed too. */
 void trainer_free(Trainer *trainer);
+
+/* Of the message that enters one of the pipeline's stages, or of the one that comes back. */
+int64_t trainer_message_bytes(const Trainer *trainer, int stage, bool backward, int64_t seq_len);
 
 /* Threads that load or save state. */
 int trainer_file_threads(const DeviceSettings *device);

@@ -44,13 +44,12 @@ static int64_t allocation_bytes(MemoryKind kind, int64_t bytes) {
     return round_up(bytes, 256);
 }
 
-static int64_t delta_bytes(const CpuInstructions *set, const Workload *workload, int threads) {
-    const DeltaShape *shape = &workload->delta;
+static int64_t delta_bytes(const CpuInstructions *set, const DeltaShape *shape, bool backward,
+                           int threads) {
     if (shape->key_heads == 0)
         return 0;
     return max64(set->kernels->convolution_scratch_bytes(shape, threads),
-                 cpu_gemms_for(set, shape->dtype)
-                     ->delta_scratch_bytes(shape, !workload->forward_only, threads));
+                 cpu_gemms_for(set, shape->dtype)->delta_scratch_bytes(shape, backward, threads));
 }
 
 static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
@@ -63,7 +62,9 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
             max64(attention, cpu_attention_for(&set, workload->dtype)
                                  ->scratch_bytes(&workload->attention[i], settings->threads));
     int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
-    int64_t delta = delta_bytes(&set, workload, settings->threads);
+    int64_t delta =
+        max64(delta_bytes(&set, &workload->delta, !workload->forward_only, settings->threads),
+              delta_bytes(&set, &workload->frozen_delta, false, settings->threads));
     return matmul_router_own_bytes(workload) + max64(max64(matmul, delta), max64(attention, norm));
 }
 
@@ -329,6 +330,8 @@ KERNEL(combine_backward, Combine, op)
 KERNEL(logit_statistics, CrossEntropy, op)
 KERNEL(cross_entropy, CrossEntropy, op)
 KERNEL(score_targets, CrossEntropy, op)
+KERNEL(distill_statistics, Distill, op)
+KERNEL(distill, Distill, op)
 KERNEL(loss_sum, LossSum, op)
 KERNEL(square_sum, SquareSum, op)
 KERNEL(measure, Measure, op)
@@ -417,6 +420,8 @@ const Backend cpu_backend = {
     .logit_statistics = logit_statistics,
     .cross_entropy = cross_entropy,
     .score_targets = score_targets,
+    .distill_statistics = distill_statistics,
+    .distill = distill,
     .loss_sum = loss_sum,
     .square_sum = square_sum,
     .measure = measure,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/operations/delta.h"
+#include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
@@ -93,6 +94,8 @@ typedef struct {
     void (*logit_statistics)(const CrossEntropy *op);
     void (*cross_entropy)(const CrossEntropy *op);
     void (*score_targets)(const CrossEntropy *op);
+    void (*distill_statistics)(const Distill *op);
+    void (*distill)(const Distill *op);
     void (*loss_sum)(const LossSum *op);
     void (*square_sum)(const SquareSum *op);
     void (*measure)(const Measure *op);

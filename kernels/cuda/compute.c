@@ -76,6 +76,7 @@ KERNEL(combine_forward, Combine)
 KERNEL(combine_backward, Combine)
 KERNEL(logit_statistics, CrossEntropy)
 KERNEL(score_targets, CrossEntropy)
+KERNEL(distill_statistics, Distill)
 KERNEL(loss_sum, LossSum)
 
 #define VARYING_KERNEL(name, Type)                                                                 \
@@ -84,6 +85,7 @@ KERNEL(loss_sum, LossSum)
 VARYING_KERNEL(norm_forward, NormForward)
 VARYING_KERNEL(dropout, Dropout)
 VARYING_KERNEL(cross_entropy, CrossEntropy)
+VARYING_KERNEL(distill, Distill)
 VARYING_KERNEL(step_decide, StepDecide)
 VARYING_KERNEL(adamw, AdamW)
 

@@ -32,6 +32,7 @@
     X(route_forward, Route) X(route_backward, Route) \
     X(balance_tally, BalanceTerms) X(balance_add, BalanceTerms) X(sort_choices, SortChoices) \
     X(dispatch, Dispatch) X(combine_forward, Combine) X(combine_backward, Combine) \
+    X(distill_statistics, Distill) X(distill, Distill) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \
     X(score_targets, CrossEntropy) X(loss_sum, LossSum) \
     X(square_sum, SquareSum) X(measure, Measure) X(step_decide, StepDecide) X(adamw, AdamW)

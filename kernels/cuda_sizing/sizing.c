@@ -17,7 +17,7 @@ static int64_t attention_workspace_bytes(const DeviceSettings *settings, const W
     int64_t most = 0, bytes;
     for (int i = 0; i < workload->attention_count; i++) {
         AttentionShape shape = workload->attention[i];
-        if (!workload->forward_only &&
+        if (workload_trains_attention(workload, i) &&
             fused_attention_workspace(&shape, settings->deterministic, &bytes) == OK)
             most = max64(most, bytes);
         shape.has_documents |= workload->also_documents;
@@ -38,21 +38,27 @@ Status cuda_check(const DeviceSettings *settings, const Workload *workload) {
         workload->attention[0].most_documents)
         return fail(ERROR_INPUT, "--attention cudnn-dense does not go with masked LM or "
                                  "preferences, whose examples are always ragged");
-    if (!attention_insists_on_cudnn(settings->attention) || !workload || workload->forward_only)
+    if (!attention_insists_on_cudnn(settings->attention) || !workload)
         return OK;
     for (int i = 0; i < workload->attention_count; i++)
-        if (fused_attention_workspace(&workload->attention[i], settings->deterministic,
+        if (workload_trains_attention(workload, i) &&
+            fused_attention_workspace(&workload->attention[i], settings->deterministic,
                                       &(int64_t){0}) != OK)
             return cuda_refuse_cudnn("attention");
     return OK;
 }
 
+static int64_t delta_bytes(const DeltaShape *shape, bool backward) {
+    return shape->key_heads > 0
+               ? max64(convolution_scratch_bytes(shape), delta_scratch_bytes(shape, backward))
+               : 0;
+}
+
 int64_t cuda_workspace_bytes(const DeviceSettings *settings, const Workload *workload) {
     int64_t own = max64(shares_scratch_bytes(workload->norm_width), square_sum_scratch_bytes());
     own = max64(own, max64(measure_scratch_bytes(), sort_choices_scratch_bytes()));
-    if (workload->delta.key_heads > 0)
-        own = max64(own, max64(convolution_scratch_bytes(&workload->delta),
-                               delta_scratch_bytes(&workload->delta, !workload->forward_only)));
+    own = max64(own, max64(delta_bytes(&workload->delta, !workload->forward_only),
+                           delta_bytes(&workload->frozen_delta, false)));
     int64_t attention = attention_workspace_bytes(settings, workload);
     return round_up(max64(MATMUL_WORKSPACE_BYTES, max64(own, attention)), 256);
 }

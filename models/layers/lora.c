@@ -213,6 +213,8 @@ static MatmulOperand d_y_operand(const Linear *linear, const Pass *pass, const v
 void lora_forward(const Linear *linear, const Params *params, const Pass *pass, const void *x,
                   void *y) {
     const Lora *lora = &linear->lora;
+    if (pass->batch.without_lora)
+        return;
     DType y_dtype = linear_result_dtype(linear, pass);
     for (int first = 0, end; first < lora->count; first = end) {
         end = run_end(lora, params, pass, first);

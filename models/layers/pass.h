@@ -72,6 +72,7 @@ typedef struct {
     int64_t first_sequence, sequence_step;
     /* No backward pass follows, so nothing is kept, offloaded or dropped out. */
     bool forward_only;
+    bool without_lora; /* with that: the frozen weights alone */
     /* With caches: the first token's position, which is where the last pass ended, or 0 to start
      * a new sequence. */
     int64_t first_position;

@@ -1,5 +1,7 @@
 #include "models/units/head.h"
 
+#include <assert.h>
+
 #include "kernels/span.h"
 #include "models/config/family.h"
 #include "models/layers/block_scope.h"
@@ -73,6 +75,12 @@ void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int
         activations_take(arena, tensor_ranks * own * head->logits.in * dtype_size(dtype));
     head->scale = activations_take(arena, norm_scale_bytes(&head->norm, own));
     transform_lay_out(&head->transform, dtype, head->chunk, arena);
+}
+
+void head_lay_out_teacher(Head *head, int tensor_ranks, Arena *arena) {
+    if (tensor_ranks > 1)
+        head->taught = arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS,
+                                  tensor_ranks * head->chunk * (int64_t)sizeof(DistillStatistics));
 }
 
 static const Params *matrix_of(const Head *head, const HeadParams *params) {
@@ -174,12 +182,11 @@ static void make_logits(const Head *head, const HeadParams *params, const Pass *
                                  .out = head->chunk_logits});
 }
 
-/* Makes a chunk's logits, and gives their loss operation with every tensor rank's statistics. */
-static CrossEntropy chunk_forward(const Head *head, const HeadParams *params, const Pass *pass,
-                                  const Rows *rows, int64_t first) {
+/* Makes a chunk's logits, and gives their loss operation. */
+static CrossEntropy chunk_logits(const Head *head, const HeadParams *params, const Pass *pass,
+                                 const Rows *rows, int64_t first) {
     const Targets *targets = &rows->targets;
     int64_t count = min64(head->chunk, rows->count - first);
-    Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
     make_logits(head, params, pass, pass_rows(pass, rows->x, first), count);
     CrossEntropy op = {.dtype = pass->dtype,
                        .tokens = count,
@@ -195,6 +202,15 @@ static CrossEntropy chunk_forward(const Head *head, const HeadParams *params, co
                        .weights = targets->weights ? targets->weights + first : NULL,
                        .losses = rows->nll + first,
                        .hits = rows->hits + first};
+    return op;
+}
+
+/* The same with every tensor rank's statistics. */
+static CrossEntropy chunk_forward(const Head *head, const HeadParams *params, const Pass *pass,
+                                  const Rows *rows, int64_t first) {
+    CrossEntropy op = chunk_logits(head, params, pass, rows, first);
+    Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
+    int64_t count = op.tokens;
     if (group) {
         op.statistics = head->statistics + group->rank * count;
         pass->device->backend->logit_statistics(pass->device, &op);
@@ -248,6 +264,35 @@ static FirstLayer logits_backward(const Head *head, const HeadParams *params, co
                         transform_backward(transform, &params->own, pass, count)};
 }
 
+/* The teacher's rows are the student's, and its scores are their divergences. */
+static Rows teacher_rows(const Targets *targets, TokenPick pick) {
+    const Teacher *teacher = targets->teacher;
+    const Head *head = teacher->head;
+    begin(head, teacher->params, teacher->pass, teacher->hidden, head->normed);
+    return take_rows(head, teacher->pass, targets, pick, head->normed,
+                     teacher->pass->scratch->exchange);
+}
+
+/* Turns the logits of a student's chunk into their gradient. */
+static void distill_chunk(const Rows *taught, CrossEntropy student, int64_t first) {
+    const Teacher *teacher = taught->targets.teacher;
+    const Head *head = teacher->head;
+    const Pass *pass = teacher->pass;
+    Collective *group = pass_mesh(pass)->groups[GROUP_TENSOR];
+    CrossEntropy own = chunk_logits(head, teacher->params, pass, taught, first);
+    assert(own.tokens == student.tokens && own.stride == student.stride);
+    Distill op = {student, own.logits, teacher->weight, teacher->temperature, NULL, own.losses};
+    if (group) {
+        op.statistics = head->taught + group->rank * own.tokens;
+        pass->device->backend->distill_statistics(pass->device, &op);
+        collective_all_gather(group, DTYPE_F32, own.tokens * (int64_t)sizeof(DistillStatistics) / 4,
+                              op.statistics, head->taught);
+        op.statistics = head->taught;
+        op.student.parts = group->size;
+    }
+    pass->device->backend->distill(pass->device, &op);
+}
+
 /* Picked rows need no memory of their own. Until the norm's backward pass d_hidden is free, and
  * holds first the norm's result and then the rows' gradient. */
 void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
@@ -264,11 +309,17 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
                                                    &targets->sentences, &sentences);
     Rows rows = take_rows(head, pass, targets, pick, kept.normed, head->normed);
     kept.normed = rows.x;
+    const Teacher *teacher = targets->teacher;
+    Rows taught = teacher ? teacher_rows(targets, pick) : (Rows){0};
     HeadParams of_chunk = *params;
     for (int64_t first = 0; first < rows.count; first += head->chunk) {
         span_begin(pass->device, COST_FORWARD, "logits and loss");
-        CrossEntropy loss = chunk_forward(head, params, pass, &rows, first);
-        pass->device->backend->cross_entropy(pass->device, &loss);
+        CrossEntropy loss =
+            (teacher ? chunk_logits : chunk_forward)(head, params, pass, &rows, first);
+        if (teacher)
+            distill_chunk(&taught, loss, first);
+        else
+            pass->device->backend->cross_entropy(pass->device, &loss);
         span_end(pass->device);
         FirstLayer layer = logits_backward(head, &of_chunk, pass, loss.tokens);
         if (first + loss.tokens < rows.count)
@@ -289,6 +340,8 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
         params_accumulate(&of_chunk.own);
         params_accumulate(&of_chunk.embedding);
     }
+    if (teacher)
+        scores_by_token(teacher->head, teacher->pass, &taught, false);
     *scores = scores_by_token(head, pass, &rows, false);
     scores->sentences = sentences;
     return d_hidden;

@@ -35,13 +35,24 @@ typedef struct {
     /* The same and the targets, by the rows of the picked tokens. */
     float *picked_scores, *picked_weights;
     int32_t *picked_ids;
-    Event *fence; /* around the work on those */
+    Event *fence;              /* around the work on those */
+    DistillStatistics *taught; /* like `statistics`, of a teacher's head */
 } Head;
 
 /* The embedding's unit is used only by a head that is tied. */
 typedef struct {
     Params own, embedding;
 } HeadParams;
+
+/* A frozen model's head, at the same tokens as a student's. It has the student's vocabulary and
+ * chunk, and buffers of its own. The two take each chunk together. */
+typedef struct {
+    const Head *head;
+    const HeadParams *params;
+    const Pass *pass;
+    Hidden hidden;
+    float weight, temperature; /* as Distill has them */
+} Teacher;
 
 typedef struct {
     const int32_t *ids; /* [tokens]: an id or TARGET_MASKED */
@@ -50,6 +61,8 @@ typedef struct {
     const float *weights;      /* [tokens], or NULL for 1 */
     TokenPick pick;            /* has every token that is not masked, alike on all tensor ranks */
     SentenceTargets sentences; /* for a next-sentence head */
+    /* For head_forward_backward(), or NULL. Distill's objective then takes the place of −log p. */
+    const Teacher *teacher;
 } Targets;
 
 /* On the device, [tokens] each, until the head runs again. */
@@ -66,12 +79,18 @@ int64_t head_training_logit_bytes(const Head *head, DType dtype);
 /* The logits of a chunk take about `logit_bytes`; with 0, only head_last_logits() may be used. */
 void head_lay_out(Head *head, DType dtype, int64_t tokens, int tensor_ranks, int64_t logit_bytes,
                   Arena *arena);
+/* After that, for one that is to teach. */
+void head_lay_out_teacher(Head *head, int tensor_ranks, Arena *arena);
 
 TokenScores head_forward(const Head *head, const HeadParams *params, const Pass *pass,
                          Hidden hidden, const Targets *targets);
 /* Both ways at once, without the hits. Gives the gradient of `hidden`, [tokens, hidden]. */
 void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
                             Hidden hidden, const Targets *targets, TokenScores *scores);
+/* [tokens] on the device, once a student's head has run with it: as Distill gives them. */
+static inline const float *head_divergences(const Teacher *teacher) {
+    return teacher->head->scores;
+}
 /* The last token's logits. */
 const void *head_last_logits(const Head *head, const HeadParams *params, const Pass *pass,
                              Hidden hidden);

@@ -93,6 +93,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[], grouped_matmul_tests[],
     scaling_tests[], wide_norm_tests[], route_scales_tests[], sinks_tests[], latent_tests[],
     delta_tests[], route_tests[], dispatch_tests[], head_packing_tests[], amax_tests[];
+extern const Test distillation_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[], gelu_matmul_tests[],
     batched_matmul_tests[];
@@ -270,6 +271,8 @@ DEFINE_QUEUE(gelu_backward)
 DEFINE_QUEUE(logit_statistics)
 DEFINE_QUEUE(cross_entropy)
 DEFINE_QUEUE(score_targets)
+DEFINE_QUEUE(distill_statistics)
+DEFINE_QUEUE(distill)
 DEFINE_QUEUE(loss_sum)
 DEFINE_QUEUE(square_sum)
 DEFINE_QUEUE(measure)

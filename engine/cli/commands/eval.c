@@ -29,7 +29,8 @@ typedef struct {
 /* Decides the sizes of `options`: the samples make one global batch. */
 static Status open_inputs(Options *options, Evaluation *evaluation) {
     ModelSource *source = &evaluation->source;
-    TRY(source_open_adapted(options->model, options->adapter, &options->model_set, source));
+    ModelRequest model = model_request(options);
+    TRY(model_request_open(&model, model.name, model.adapter, NULL, source));
     source->seed = (uint64_t)options->seed;
     /* --split cuts what train would read. Without it, a folder gives its held-out split. */
     Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN

@@ -9,6 +9,7 @@
 #include "engine/plan/fit_suggestions.h"
 #include "engine/plan/planner.h"
 #include "engine/plan/time/cpu_rates.h"
+#include "engine/run/data/tokenizer_check.h"
 #include "kernels/cuda_sizing/sizing.h"
 
 /* A GPU's name or a size of device memory means a GPU, whether or not this host has one. */
@@ -87,6 +88,17 @@ static Status check_places(const Options *options, const ModelSource *source) {
     return status;
 }
 
+static Status check_tokenizers(const ModelSource *source, const CompanionSource *companion) {
+    if (!companion->request.name)
+        return OK;
+    SavedTokenizer saved;
+    Status status = source_tokenizer(source, &saved);
+    if (status == OK)
+        status = tokenizer_check_companion(&saved, &companion->source, companion->request.role);
+    saved_tokenizer_free(&saved);
+    return status;
+}
+
 static void choose(const PlanRequest *search, PlanReport *report) {
     if (!report->options->search) {
         planner_choose(report->request, &report->plan);
@@ -152,19 +164,22 @@ Status command_plan(const Options *options, int *exit_status) {
     (void)exit_status;
     Status status;
     ModelSource source;
+    CompanionSource companion = {0};
     Cluster cluster;
     RunConfig config = {0};
     PlanRequest request = {0};
     Options open = options->search ? open_to_search(options) : *options;
-    TRY_OR_DONE(
-        source_open_adapted(options->model, options->adapter, &options->model_set, &source));
+    ModelRequest model = model_request(options);
+    TRY_OR_DONE(model_request_open(&model, model.name, model.adapter, NULL, &source));
     TRY_OR_DONE(find_cluster(options, &cluster, &request));
     TRY_OR_DONE(conflicts_refuse(options));
     TRY_OR_DONE(check_places(options, &source));
-    TRY_OR_DONE(resolve_config_without_data(&open, &cluster, &source, &config));
+    TRY_OR_DONE(resolve_config_without_data(&open, &cluster, &source, &companion, &config));
+    TRY_OR_DONE(check_tokenizers(&source, &companion));
     status = report_on(options, &config, request);
 done:
     run_config_free(&config);
+    companion_source_close(&companion);
     source_close(&source);
     return status;
 }

@@ -1,8 +1,10 @@
 #include "engine/cli/config/resolve_config.h"
 
 #include "base/log.h"
+#include "checkpoint/source_weights.h"
 #include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
+#include "engine/cli/config/companion_options.h"
 #include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
@@ -69,11 +71,15 @@ static Status planned_vocabulary(const ModelSource *model, const Options *option
 }
 
 static Status check_groups(const Options *options, const ModelSource *model,
-                           const ParamGrouping *groups) {
-    if (options->frozen_weights != AUTO && !param_groups_freeze_any(groups))
+                           const TrainerConfig *trainer) {
+    if (options->frozen_weights != AUTO && !trainer_freezes_any(trainer))
         return fail(ERROR_INPUT, "--frozen-weights has no effect, because nothing is frozen");
     if (options->export_format == EXPORT_ADAPTER && !model->config.lora.rank)
         return fail(ERROR_INPUT, "--export-format adapter needs --lora-rank or --adapter");
+    if (options->export_format == EXPORT_ADAPTER && source_cuts_base(model))
+        return fail(ERROR_INPUT,
+                    "--export-format adapter cannot go with --keep-layers, because a "
+                    "PEFT folder cannot say which layers it lies on; export the model");
     return OK;
 }
 
@@ -90,6 +96,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     if (!data)
         TRY(objective_for_model(options->objective, &model->config, &objective));
     TRY(objective_options_resolve(objective, options));
+    TRY(companion_options_resolve(given, options));
     TRY(adapter_options_resolve(&vocabulary, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
@@ -109,8 +116,16 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
                     option_choice("schedule", options->schedule).text);
     TRY(profile_parse(options->profile, options->steps, &config->profile));
     GroupingRules rules = grouping_rules(options, &model->config, &adamw_optimizer);
-    TRY(param_groups_make(&rules, &model->table, &trainer->param_groups));
-    return check_groups(options, model, &trainer->param_groups);
+    return param_groups_make(&rules, &model->table, &trainer->param_groups);
+}
+
+/* `resumed` may be NULL. */
+static Status add_companion(const Options *options, const ModelSource *model,
+                            const Checkpoint *resumed, CompanionSource *companion,
+                            TrainerConfig *trainer) {
+    CompanionRequest request = companion_request(options);
+    TRY(companion_source_open(&request, model, resumed, companion, trainer));
+    return check_groups(options, model, trainer);
 }
 
 /* It comes after the comparison with a checkpoint, whose message says more. */
@@ -204,6 +219,8 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
         progress_begin(progress, launch_random_token(), start->model.kind != SOURCE_FRESH);
     }
     TRY(decide_and_check(given, cluster, &start->model, &start->data, &options, progress, config));
+    TRY(add_companion(&options, &start->model, resume->found ? &resume->checkpoint : NULL,
+                      &start->companion, &config->trainer));
     if (resume->found) {
         Changes changes = saved_options_compare(start, progress, &options);
         int64_t is_new = is_new_request(start, given, progress, &changes);
@@ -222,9 +239,10 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
 }
 
 Status resolve_config_without_data(const Options *given, const Cluster *cluster, ModelSource *model,
-                                   RunConfig *config) {
+                                   CompanionSource *companion, RunConfig *config) {
     Options options = *given;
     Progress fresh = {.from_weights = model->kind != SOURCE_FRESH};
     TRY(decide_and_check(given, cluster, model, NULL, &options, &fresh, config));
+    TRY(add_companion(&options, model, NULL, companion, &config->trainer));
     return check_sizes(&options, config);
 }

@@ -12,4 +12,4 @@ Status resolve_config(const Options *given, const Cluster *cluster, Start *start
                       Progress *progress, bool *anew);
 /* As for a fresh run on data that is large. */
 Status resolve_config_without_data(const Options *given, const Cluster *cluster, ModelSource *model,
-                                   RunConfig *config);
+                                   CompanionSource *companion, RunConfig *config);

@@ -138,6 +138,15 @@ static Names token_settings(const Options *options) {
     return names;
 }
 
+ModelRequest model_request(const Options *options) {
+    return (ModelRequest){.name = options->model,
+                          .adapter = options->adapter,
+                          .changes = options->model_set,
+                          .keep_layers = options->keep_layers,
+                          .export_to = options->export_to,
+                          .accept_changes = options->accept_changes};
+}
+
 StartSettings start_settings(const Options *options) {
     return (StartSettings){.out = options->out,
                            .checkpoint_dir = options->checkpoint_dir,
@@ -145,11 +154,7 @@ StartSettings start_settings(const Options *options) {
                            .resume = {.from = options->resume,
                                       .reset = options->reset,
                                       .accept_changes = options->accept_changes},
-                           .model = {.name = options->model,
-                                     .adapter = options->adapter,
-                                     .changes = options->model_set,
-                                     .export_to = options->export_to,
-                                     .accept_changes = options->accept_changes},
+                           .model = model_request(options),
                            .data = {.paths = options->data,
                                     .blend = blend_settings(options),
                                     .objective = objective_data_settings(options),
@@ -247,7 +252,9 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .state_dtype = (DType)options->optimizer_state,
         .seed = (uint64_t)options->seed,
         .objective = objective_of(objective_kind(options)),
-        .loss = {.z_loss = options->z_loss},
+        .loss = {.z_loss = options->z_loss,
+                 .distill = {options->teacher != NULL, options->distill_weight,
+                             options->distill_temperature}},
         .update = {.optimizer = {.beta1 = options->beta1,
                                  .beta2 = options->beta2,
                                  .epsilon = options->eps},
@@ -281,7 +288,7 @@ DType export_dtype(int64_t given, int64_t format) {
 json_t *shared_settings(const Options *options) {
     static const char *const own[] = {"model",       "adapter", "out",    "tokenizer",
                                       "data",        "threads", "device", "device-memory",
-                                      "host-memory", "nproc"};
+                                      "host-memory", "nproc",   "teacher"};
     json_t *settings = options_to_json(options);
     for (int i = 0; i < COUNT_OF(own); i++)
         json_object_del(settings, own[i]);

@@ -23,6 +23,7 @@ GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
 /* From --dtype or --export-dtype, and the format. */
 DType export_dtype(int64_t given, int64_t format);
 
+ModelRequest model_request(const Options *options);
 /* Free it with start_settings_free(). */
 StartSettings start_settings(const Options *options);
 void start_settings_free(StartSettings *settings);

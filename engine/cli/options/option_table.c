@@ -164,6 +164,23 @@ const Option option_table[] = {
      .help = "Train the tensors whose names match, in spite of an adapter or --freeze. It may be "
              "repeated."},
 
+    {.name = "teacher", .group = "Distillation", .commands = RUN, .role = ROLE_FREE,
+     .type = TYPE_TEXT, .offset = AT(teacher), .form = "MODEL",
+     .help = "Also learn the predictions of this frozen model, which must have the same "
+             "vocabulary. It takes what --model takes."},
+    {.name = "distill-weight", .group = "Distillation", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_REAL, .offset = AT(distill_weight), .form = "auto|X", .fallback = "auto",
+     .max = 1,
+     .help = "Give the divergence from the teacher this share of the loss, and the data's own "
+             "targets the rest. Auto takes 0.5."},
+    {.name = "distill-temperature", .group = "Distillation", .commands = RUN,
+     .role = ROLE_OPTIMIZER, .type = TYPE_REAL, .offset = AT(distill_temperature), .form = "auto|X",
+     .fallback = "auto", .min = 0.01, .max = 100,
+     .help = "Divide both models' logits by X before their predictions are compared. Auto takes 1."},
+    {.name = "keep-layers", .group = "Distillation", .commands = MESH, .role = ROLE_FREE,
+     .type = TYPE_TEXT, .offset = AT(keep_layers), .form = "A,B,...",
+     .help = "Keep only these layers of --model, which count from 0, such as 0,2,5-7."},
+
     {.name = "lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE, .type = TYPE_REAL,
      .offset = AT(lr), .form = "auto|X", .fallback = "auto", .max = 1e38,
      .help = "Set the peak learning rate. Auto takes a lower one for a wider model, and a tenth "

@@ -57,6 +57,8 @@ typedef struct {
     int64_t lora_rank, rslora, frozen_dtype;
     double lora_alpha, lora_dropout;
     char *lora_targets, *adapter;
+    char *teacher, *keep_layers;
+    double distill_weight, distill_temperature;
 
     Names eval_data, test_data;
     int64_t eval_every, eval_batches, keep_best;

@@ -52,7 +52,7 @@ static bool uses(const Plan *plan, Column column) {
     case CONTEXT:
     case CONTEXT_SENT: return strategy->context > 1;
     case EXPERT:
-    case EXPERT_SENT: return tensor_table_experts(plan->config.table) > 0;
+    case EXPERT_SENT: return trainer_experts(&plan->config) > 0;
     case OFFLOAD: return strategy->offload_activations || strategy->offload_optimizer;
     case RESHARD: return !strategy->reshard_after_forward && trainer_shards(&plan->config);
     default: return true;

@@ -32,7 +32,7 @@ static json_t *mesh_to_json(const Plan *plan) {
     set_integer(mesh, "context", strategy->context);
     set_integer(mesh, "pipeline", strategy->pipeline);
     set_integer(mesh, "chunks", strategy->chunks);
-    if (tensor_table_experts(plan->config.table))
+    if (trainer_experts(&plan->config))
         set_integer(mesh, "expert", strategy->expert);
     json_object_update_new(
         mesh, json_pack("{s:b, s:I, s:I, s:s, s:s, s:b, s:i, s:I, s:I, s:o, s:f, s:f}", "fits",
@@ -91,7 +91,7 @@ void plan_report_print_json(const PlanReport *report) {
     set_integer(json, "active_parameters", model_active_parameters(config->model, config->table));
     set_integer(json, "trained_parameters",
                 param_groups_trained_elements(&config->param_groups, config->table));
-    if (param_groups_freeze_any(&config->param_groups))
+    if (trainer_freezes_any(config))
         json_object_set_new(
             json, "frozen_weights",
             json_string(frozen_weights_name((FrozenWeights)config->strategy.frozen)));

@@ -18,6 +18,14 @@ static void print_job(const PlanReport *report) {
     if (param_groups_freeze_any(&config->param_groups))
         print_line("it trains %s",
                    param_groups_summary(&config->param_groups, config->model, config->table).text);
+    const CompanionConfig *companion = &config->companion;
+    if (companion->kind)
+        print_line("its %s %s", companion->role,
+                   companion->kind == COMPANION_UNADAPTED
+                       ? "is the model without its adapter"
+                       : path_format("has %s, frozen",
+                                     model_size_text(companion->model, companion->table).text)
+                             .text);
     Mesh mesh = mesh_at(trainer_mesh_shape(config), 0);
     if (config->fp8)
         print_line("%s", fp8_summary(config->model, &mesh).text);
@@ -31,9 +39,9 @@ static void print_flags(const TrainerConfig *config) {
            (long long)strategy->shard, (long long)strategy->tensor,
            (long long)strategy->micro_batch, recompute_name((Recompute)strategy->recompute),
            save_mode_name((SaveMode)strategy->save_mode));
-    if (tensor_table_experts(config->table))
+    if (trainer_experts(config))
         printf(" --expert-parallel %lld", (long long)strategy->expert);
-    if (param_groups_freeze_any(&config->param_groups) && trainer_shards(config))
+    if (trainer_freezes_any(config) && trainer_shards(config))
         printf(" --frozen-weights %s", frozen_weights_name((FrozenWeights)strategy->frozen));
     Strategy plain = *strategy;
     plain.context = plain.pipeline = plain.chunks = 1;

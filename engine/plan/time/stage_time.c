@@ -6,6 +6,7 @@ void stage_time_lay_out(Trainer *trainer, const TrainerConfig *config) {
     TrainerConfig whole = *config;
     whole.ranks = trainer_stage_ranks(config);
     whole.strategy.pipeline = whole.strategy.chunks = 1;
+    whole.companion = (CompanionConfig){0};
     whole.strategy.save_mode = SAVE_OFF;
     whole.global_batch = config->strategy.micro_batch;
     trainer_lay_out(trainer, &whole, 0, NULL);

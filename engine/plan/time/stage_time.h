@@ -16,7 +16,7 @@ typedef struct StageTime {
 } StageTime;
 
 /* Lays out rank 0 without a device, as if it had all units. The ranks of a pipeline differ only in
- * those, so its model serves for every stage. The caller frees the trainer. */
+ * those, so its model serves for every stage. It has no companion. The caller frees the trainer. */
 void stage_time_lay_out(Trainer *trainer, const TrainerConfig *config);
 
 StageTime stage_time(const Prices *prices, const ShardedModel *model, const Stages *stages,

@@ -23,6 +23,21 @@ static StageTime *time_stages(const TrainerConfig *config, const Prices *prices,
     return times;
 }
 
+/* Its stage runs in each forward turn, and its hidden states lengthen the message. */
+static void add_companion(const TrainerConfig *config, const Prices *prices, const Stages *stages,
+                          int64_t micro_batches, StageTime *times) {
+    TrainerConfig alone = companion_config(config);
+    Stages own = config->companion.kind == COMPANION_SEPARATE ? trainer_stages(&alone) : *stages;
+    StageTime *more = time_stages(&alone, prices, &own, micro_batches);
+    for (int stage = 0; stage < stages_count(stages); stage++) {
+        seconds_add(&times[stage].first_forward, more[stage].first_forward);
+        seconds_add(&times[stage].actions[DIRECTION_FORWARD],
+                    more[stage].actions[DIRECTION_FORWARD]);
+        times[stage].messages[DIRECTION_FORWARD] += more[stage].messages[DIRECTION_FORWARD];
+    }
+    free(more);
+}
+
 typedef struct {
     Seconds busy;
     double end;
@@ -131,10 +146,15 @@ static double amax_seconds(const Prices *prices, const TrainerConfig *config) {
     return ranks > 1 ? price_ring(prices, &mesh, GROUP_WORLD, (ranks - 1) * row) : 0;
 }
 
-double step_time_flops(const TrainerConfig *config) {
+static double flops_of_model(const TrainerConfig *config) {
     TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
     return (double)(config->global_batch * config->seq_len) *
            token_flops_at(&flops, config->seq_len, model_target_share(config->model));
+}
+
+double step_time_flops(const TrainerConfig *config) {
+    TrainerConfig alone = companion_config(config);
+    return flops_of_model(config) + (config->companion.kind ? flops_of_model(&alone) : 0);
 }
 
 StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const Hardware *hardware) {
@@ -142,6 +162,8 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     Stages stages = trainer_stages(config);
     int64_t micro_batches = trainer_micro_batches_of(config, config->global_batch);
     StageTime *times = time_stages(config, &prices, &stages, micro_batches);
+    if (config->companion.kind)
+        add_companion(config, &prices, &stages, micro_batches, times);
     Pipeline pipeline = trainer_pipeline(config, &stages, micro_batches);
     RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->contention, NULL});
     StepTime time = conclude(&stages, times, ranks,

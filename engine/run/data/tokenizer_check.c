@@ -194,6 +194,48 @@ Status tokenizer_check_training(const Blend *blend, const TokenizerChoice *choic
     return OK;
 }
 
+/* Tokens that only one of the two has lie in rows that the other has never used. */
+static Status compare_with_companion(const Tokenizer *own, const Tokenizer *theirs,
+                                     const char *who) {
+    int32_t ids = (int32_t)min64(tokenizer_size(own), tokenizer_size(theirs));
+    for (int32_t id = 0; id < ids; id++) {
+        const char *mine = tokenizer_token(own, id), *other = tokenizer_token(theirs, id);
+        if (mine && other && strcmp(mine, other) != 0)
+            return fail(ERROR_INPUT,
+                        "%s has another vocabulary: to its tokenizer id %d is \"%.60s\", and to "
+                        "that of the model that trains it is \"%.60s\"; the two must have the same",
+                        who, id, other, mine);
+    }
+    if (tokenizer_size(own) != tokenizer_size(theirs))
+        log_warning("the tokenizer of %s has %d ids, and that of the model that trains has %d; the "
+                    "rest agree",
+                    who, tokenizer_size(theirs), tokenizer_size(own));
+    return OK;
+}
+
+Status tokenizer_check_companion(const SavedTokenizer *saved, const ModelSource *companion,
+                                 const char *role) {
+    SavedTokenizer carried;
+    Tokenizer *own = NULL, *theirs = NULL;
+    Path who = path_format("the %s %s", role, companion->where.text);
+    Status status = source_tokenizer(companion, &carried);
+    if (status == OK && tokenizer_files_have_vocabulary(&saved->files) &&
+        tokenizer_files_have_vocabulary(&carried.files) &&
+        !same_file(&saved->files, &carried.files, FILE_TOKENIZER)) {
+        if (tokenizer_open(&saved->files, &own) == OK &&
+            tokenizer_open(&carried.files, &theirs) == OK)
+            status = compare_with_companion(own, theirs, who.text);
+        else
+            log_warning("cannot check that %s has the same tokenizer: %s", who.text,
+                        error_message());
+    }
+    tokenizer_close(own);
+    tokenizer_close(theirs);
+    saved_tokenizer_free(&carried);
+    malloc_trim(0);
+    return status;
+}
+
 void tokenizer_warn_of_class(const ModelConfig *config, const SavedTokenizer *saved) {
     const char *type = config->family->name;
     const TokenizerClass *class;

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "checkpoint/sharded/saved_tokenizer.h"
+#include "checkpoint/source.h"
 #include "data/sampling/blend.h"
 #include "data/tokenizer/tokenizer.h"
 
@@ -25,6 +25,11 @@ typedef struct {
  * has none, if the data's extends it, or with `replaces`; and it gains the added tokens. */
 Status tokenizer_check_training(const Blend *blend, const TokenizerChoice *choice,
                                 SavedTokenizer *saved);
+
+/* Refuses a teacher or a reference to which an id means another token than it does to `saved`. If
+ * either has no tokenizer there is nothing to check. */
+Status tokenizer_check_companion(const SavedTokenizer *saved, const ModelSource *companion,
+                                 const char *role);
 
 /* Says so if transformers would not split text as the tokenizer does: with a warning where the
  * model's type is the cause, since the tokenizer alone would load rightly. */

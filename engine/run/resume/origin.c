@@ -98,6 +98,38 @@ Status origin_follow(const char *name, Resume *resume, ModelSource *source) {
                 resume->checkpoint.folder.text, name, differences.text);
 }
 
+/* A checkpoint's weights win over the model's, so other layers could have no effect. */
+static Status check_kept_before(const KeptLayers *kept, const Checkpoint *resumed) {
+    const json_t *settings = json_object_get(resumed->manifest, "settings");
+    const char *text = json_string_value(json_object_get(settings, "keep-layers"));
+    KeptLayers before = {0};
+    if (!text || kept_layers_parse(text, &before) != OK ||
+        memcmp(kept, &before, sizeof before) == 0)
+        return OK;
+    return fail(ERROR_INPUT,
+                "%s is of a run that began with the layers %s; for others, give another --out",
+                resumed->folder.text, text);
+}
+
+static Status keep_layers(const char *text, const Checkpoint *resumed, ModelSource *source) {
+    KeptLayers kept = {0};
+    TRY(kept_layers_parse(text, &kept));
+    if (resumed)
+        TRY(check_kept_before(&kept, resumed));
+    bool is_cut =
+        resumed && source->config.layers == kept.count && resumed->config.layers == kept.count;
+    return is_cut ? OK : source_keep_layers(source, &kept);
+}
+
+Status model_request_open(const ModelRequest *request, const char *name, const char *adapter,
+                          const Checkpoint *resumed, ModelSource *source) {
+    TRY(source_open_adapted(name, adapter, &request->changes, source));
+    if (!request->keep_layers)
+        return OK;
+    return error_context(keep_layers(request->keep_layers, resumed, source), "--keep-layers %.200s",
+                         request->keep_layers);
+}
+
 /* A checkpoint wins over --model and --adapter, so neither need be kept, but for a base that the
  * checkpoint names. */
 Status origin_open_model(const ModelRequest *request, Resume *resume, Control *control,
@@ -109,7 +141,8 @@ Status origin_open_model(const ModelRequest *request, Resume *resume, Control *c
     }
     if (adapter && resume->checkpoint.config.lora.rank && !source_exists(adapter))
         adapter = resume->checkpoint.folder.text;
-    TRY(source_open_adapted(name, adapter, &request->changes, source));
+    TRY(model_request_open(request, name, adapter, resume->found ? &resume->checkpoint : NULL,
+                           source));
     if (!resume->found)
         return OK;
     if (adapter && !resume->checkpoint.config.lora.rank)

@@ -7,12 +7,19 @@
 
 typedef struct {
     const char *name;
-    const char *adapter;   /* or NULL */
-    Names changes;         /* to its config.json */
-    const char *export_to; /* which the run may have written over it; or NULL */
+    const char *adapter;     /* or NULL */
+    Names changes;           /* to its config.json */
+    const char *keep_layers; /* as kept_layers_parse() takes them; or NULL */
+    const char *export_to;   /* which the run may have written over it; or NULL */
     bool accept_changes;
 } ModelRequest;
 
+/* Opens the request's model where `name` and `adapter` say that it is. With `resumed`, which may be
+ * NULL, one that has no more layers than that is taken to have been cut already. Close it even if
+ * this fails.
+ */
+Status model_request_open(const ModelRequest *request, const char *name, const char *adapter,
+                          const Checkpoint *resumed, ModelSource *source);
 /* Opens the source, and refuses a model that a resumed run did not begin with. `origin` is then the
  * one for its checkpoints. Close the source even if this fails. */
 Status origin_open_model(const ModelRequest *request, Resume *resume, Control *control,

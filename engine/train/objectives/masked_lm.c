@@ -41,6 +41,7 @@ static void *train(const ObjectiveInput *input, const ObjectiveSettings *setting
     Targets targets = targets_of(input);
     targets.scale = targets.sentences.scale = scale;
     targets.z_loss = (float)settings->z_loss;
+    targets.teacher = input->teacher;
     targets.sentences.ratio = &input->counts->targets;
     TokenScores scores;
     void *d_hidden = head_forward_backward(&input->decoder->head, input->params, input->pass,

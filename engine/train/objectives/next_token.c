@@ -11,6 +11,7 @@ static void *train(const ObjectiveInput *input, const ObjectiveSettings *setting
     Targets targets = {.ids = pass_targets(pass),
                        .scale = scale,
                        .z_loss = (float)settings->z_loss,
+                       .teacher = input->teacher,
                        .pick = input->pick};
     TokenScores scores;
     void *d_hidden = head_forward_backward(&input->decoder->head, input->params, pass,

@@ -8,8 +8,24 @@
 #include "models/units/decoder.h"
 
 typedef struct {
+    bool has_teacher;
+    double weight, temperature;
+} DistillSettings;
+
+typedef struct {
     double z_loss;
+    DistillSettings distill;
 } ObjectiveSettings;
+
+/* The same micro-batch after the blocks of a frozen model, for head_forward() with the same pick.
+ * Both models' hidden states then last through any number of runs of either head. Where it is the
+ * model itself without its LoRA, the two have one Head, and so one place for its scores. */
+typedef struct {
+    const Decoder *decoder; /* NULL where no companion has run */
+    const HeadParams *params;
+    const Pass *pass;
+    Hidden hidden;
+} CompanionInput;
 
 /* A micro-batch that has been through the blocks. */
 typedef struct {
@@ -20,7 +36,9 @@ typedef struct {
     const BatchCounts *counts;
     TokenPick pick; /* of the pass's tokens, those that have a target */
     Hidden hidden;
-    StepTotals *totals; /* on the device; summed over all ranks, they count each target once */
+    CompanionInput companion;
+    const Teacher *teacher; /* for the head's targets in training, or NULL: see distillation.h */
+    StepTotals *totals;     /* on the device; summed over all ranks, they count each target once */
 } ObjectiveInput;
 
 typedef struct {

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/vector/vector.h"
 #include "kernels/operations/delta.h"
+#include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
@@ -70,6 +71,8 @@ void VARIANT(combine_backward)(const Combine *op);
 void VARIANT(logit_statistics)(const CrossEntropy *op);
 void VARIANT(cross_entropy)(const CrossEntropy *op);
 void VARIANT(score_targets)(const CrossEntropy *op);
+void VARIANT(distill_statistics)(const Distill *op);
+void VARIANT(distill)(const Distill *op);
 void VARIANT(loss_sum)(const LossSum *op);
 void VARIANT(square_sum)(const SquareSum *op);
 void VARIANT(measure)(const Measure *op);

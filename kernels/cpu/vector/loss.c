@@ -1,34 +1,14 @@
-#include "kernels/cpu/vector/declarations.h"
-
-/* Lanes past the last class read as −∞. */
-INLINE Floats load_logits(DType dtype, const void *row, int64_t i, int64_t classes) {
-    Floats x = load_some(dtype, row, i, classes - i);
-    if (classes - i < LANES)
-        x = choose(lane_numbers() < (int32_t)(classes - i), x, splat(-INFINITY));
-    return x;
-}
+#include "kernels/cpu/vector/logits.h"
 
 static LogitStatistics row_statistics(const CrossEntropy *op, int64_t t) {
     const DType dtype = op->dtype;
     const int64_t classes = op->classes, target = op->targets[t] - op->first_id;
     const void *row = dtype_at(dtype, op->logits, t * op->stride);
-    LogitStatistics result = {.max = -INFINITY};
-
-    Floats top = splat(-INFINITY), other = top;
-    for (int64_t i = 0; i < classes; i += LANES) {
-        Floats next = larger(load_logits(dtype, row, i, classes), other); /* two chains in turn */
-        other = top;
-        top = next;
-    }
-    top = larger(top, other);
-    for (int lane = 0; lane < LANES; lane++)
-        result.max = top[lane] > result.max ? top[lane] : result.max;
-
-    /* Summing in short runs keeps the error from growing with the vocabulary. */
+    LogitStatistics result = {.max = largest_logit(dtype, row, classes)};
     double sum = 0;
-    for (int64_t start = 0; start < classes; start += 64 * LANES) {
+    for (int64_t start = 0; start < classes; start += LOGIT_RUN) {
         Floats part = {0};
-        for (int64_t i = start; i < min64(start + 64 * LANES, classes); i += LANES)
+        for (int64_t i = start; i < min64(start + LOGIT_RUN, classes); i += LANES)
             part += power_of_two((load_logits(dtype, row, i, classes) - result.max) * LOG2_E);
         sum += lane_sum(part);
     }
@@ -58,11 +38,6 @@ static LogitStatistics merge_parts(const CrossEntropy *op, int64_t t) {
 
 static float loss_of(LogitStatistics whole) {
     return logf(whole.sum) + (whole.max - whole.target_logit);
-}
-
-INLINE Floats cap_slope(Floats logits, float cap) {
-    Floats ratio = logits * (1 / cap);
-    return larger(1.0f - ratio * ratio, splat(0));
 }
 
 /* Returns the loss. */

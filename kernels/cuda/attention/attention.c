@@ -22,8 +22,8 @@ bool attention_variant(const Workload *workload, int index, AttentionVariant var
 }
 
 /* The variant without dropout has one for the self-check, which cannot compare cuDNN's masks. */
-bool attention_variant_has_backward(const Workload *workload, AttentionVariant variant) {
-    return !workload->forward_only && variant != WITH_DOCUMENTS;
+bool attention_variant_has_backward(const Workload *workload, int index, AttentionVariant variant) {
+    return workload_trains_attention(workload, index) && variant != WITH_DOCUMENTS;
 }
 
 static void drop_shape(AttentionKernel *kernel, int index) {
@@ -46,7 +46,7 @@ static Status plan_variant(AttentionKernel *kernel, const Workload *workload, bo
     FusedAttention *fused = &kernel->fused[index][variant];
     AttentionShape shape;
     bool needed = attention_variant(workload, index, variant, &shape);
-    bool backward = attention_variant_has_backward(workload, variant);
+    bool backward = attention_variant_has_backward(workload, index, variant);
     if (needed && shapes_equal(&fused->splits[PASS_FORWARD].whole, &shape) &&
         backward == (fused->plans[PASS_BACKWARD] != NULL))
         return OK;
@@ -114,6 +114,8 @@ static Status take_cudnn(AttentionKernel *kernel, const DeviceSettings *settings
         TRY(cudnn_open(&target, &kernel->cudnn));
     TRY(plan_variant(kernel, workload, deterministic, index, AS_TRAINED));
     TRY(plan_variant(kernel, workload, deterministic, index, WITHOUT_DROPOUT));
+    if (index > 0 && index >= workload->attention_count - workload->frozen_attention_count)
+        return OK; /* the model that trains is the one that is described */
     describe_cudnn(kernel, &kernel->fused[index][AS_TRAINED], deterministic);
     take_cudnn_dropout(kernel, workload->attention[index].dropout);
     return OK;

@@ -13,7 +13,7 @@ typedef enum { AS_TRAINED, WITHOUT_DROPOUT, WITH_DOCUMENTS, ATTENTION_VARIANTS }
  * earlier one. */
 bool attention_variant(const Workload *workload, int index, AttentionVariant variant,
                        AttentionShape *shape);
-bool attention_variant_has_backward(const Workload *workload, AttentionVariant variant);
+bool attention_variant_has_backward(const Workload *workload, int index, AttentionVariant variant);
 
 /* Starts zeroed, but for the first two fields. */
 typedef struct {

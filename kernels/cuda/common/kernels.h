@@ -9,6 +9,7 @@
 #include "kernels/cuda/common/variables.h"
 #include "kernels/cuda_sizing/kernel_scratch.h"
 #include "kernels/operations/delta.h"
+#include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
@@ -105,6 +106,8 @@ void launch_output_gate_backward(cudaStream_t stream, const OutputGate *op);
 void launch_logit_statistics(cudaStream_t stream, const CrossEntropy *op);
 void launch_cross_entropy(cudaStream_t stream, const CrossEntropy *op, const Variables *variables);
 void launch_score_targets(cudaStream_t stream, const CrossEntropy *op);
+void launch_distill_statistics(cudaStream_t stream, const Distill *op);
+void launch_distill(cudaStream_t stream, const Distill *op, const Variables *variables);
 void launch_loss_sum(cudaStream_t stream, const LossSum *op);
 
 void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch);

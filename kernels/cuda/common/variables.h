@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/distillation.h"
 
 typedef struct {
     uint64_t key; /* of dropout, or of stochastic rounding */
@@ -59,6 +59,10 @@ static inline bool take_from_cross_entropy(CrossEntropy *op, Variables *variable
 HOST_DEVICE void restore_cross_entropy(CrossEntropy *op, const Variables *variables) {
     if (variables)
         op->scale = (float)variables->number;
+}
+
+static inline bool take_from_distill(Distill *op, Variables *variables) {
+    return take_from_cross_entropy(&op->student, variables);
 }
 
 static inline bool take_from_step_decide(StepDecide *op, Variables *variables) {

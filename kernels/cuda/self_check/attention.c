@@ -218,7 +218,7 @@ static Status check_variants(Trial *trial, AttentionKernel *kernel, const Worklo
         status = shape.dropout > 0
                      ? check_dropout(trial, kernel, &shape)
                      : check_attention(trial, kernel, &shape,
-                                       attention_variant_has_backward(workload, variant));
+                                       attention_variant_has_backward(workload, index, variant));
         trial_end(trial);
     }
     cuda_release(trial->device, MEMORY_DEVICE, bounds);

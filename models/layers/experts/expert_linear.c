@@ -197,7 +197,7 @@ void expert_linear_forward(const ExpertLinear *linear, const Params *params, con
     GroupedMatmul op = matmul_of(&call, weights_of(linear), FORWARD, x, y);
     op.bias = values_of(&call, linear->bias, linear->out);
     multiply_by_weights(linear, &call, op);
-    if (rank_of(linear)) {
+    if (rank_of(linear) && !pass->batch.without_lora) {
         narrow(linear, &call, FORWARD, x, pass->scratch->low);
         widen(linear, &call, FORWARD, pass->scratch->low, y);
     }

@@ -64,8 +64,8 @@ Status masker_open(const EncoderInput *input, Masker *masker) {
     int64_t vocabulary = input->limits.vocabulary;
     *masker = (Masker){.rate = input->mask_rate};
     if (!tokenizer)
-        return fail(ERROR_INPUT, "making examples of it needs its tokenizer, and the model has "
-                                 "none; give --tokenizer, such as a vocab.txt");
+        return fail(ERROR_INPUT, "making examples of it needs its tokenizer; give --tokenizer, "
+                                 "such as a vocab.txt, or a --model that has one");
     TRY(special_masking(tokenizer, &input->files, &masker->ids));
     int64_t largest = max64(masker->ids.mask, max64(masker->ids.first, masker->ids.separator));
     if (largest >= vocabulary)
@@ -76,6 +76,20 @@ Status masker_open(const EncoderInput *input, Masker *masker) {
     classify(tokenizer, vocabulary, masker);
     return masker->ordinary.count > 0 ? OK
                                       : fail(ERROR_INPUT, "the tokenizer has only special tokens");
+}
+
+Status masker_open_synthetic(const EncoderInput *input, Masker *masker) {
+    int32_t size = (int32_t)input->limits.vocabulary, words = size - 3;
+    *masker = (Masker){.ids = {words, words + 1, words + 2},
+                       .size = size,
+                       .classes = NEW(uint8_t, size),
+                       .rate = input->mask_rate};
+    for (int32_t id = 0; id < size; id++) {
+        masker->classes[id] = id < words ? TOKEN_BEGINS_WORD : TOKEN_SPECIAL;
+        if (id < words)
+            ids_add(&masker->ordinary, id);
+    }
+    return words > 0 ? OK : fail(ERROR_INPUT, "the model's vocabulary is too small to mask");
 }
 
 void masker_close(Masker *masker) {

@@ -17,6 +17,8 @@ typedef struct {
 
 /* It does not keep the tokenizer. Close it even if this fails. */
 Status masker_open(const EncoderInput *input, Masker *masker);
+/* For random ids, which need no tokenizer: the last three stand for the special tokens. */
+Status masker_open_synthetic(const EncoderInput *input, Masker *masker);
 void masker_close(Masker *masker);
 int64_t masker_bytes(const Masker *masker);
 void masker_log(const Masker *masker, const char *label, const char *name);

@@ -201,5 +201,7 @@ Status text_source_open(Dataset *dataset, const EncoderInput *input, ExampleSour
                     "training; masked-lm takes plain text or tokens, or BERT's HDF5 with "
                     "masked_lm_positions and masked_lm_ids",
                     dataset->name);
+    if (strcmp(dataset->name, SYNTHETIC_NAME) == 0)
+        return masker_open_synthetic(input, &text->masker);
     return error_context(masker_open(input, &text->masker), "%s", dataset->name);
 }

@@ -316,15 +316,21 @@ def test_each_epoch_draws_afresh_and_alike_on_another_mesh_after_a_resume(model,
 def test_the_tokenizer_of_stored_examples_goes_into_the_export(model, tmp_path):
     shutil.copy(model / "config.json", tmp_path)
     flags = {"data": fixed(tmp_path / "data.h5", FEW), "steps": 1, "global_batch": 2} | FLAGS
-    flags |= {"tokenizer": model / "vocab.txt", "export_to": tmp_path / "export"}
+    flags |= {"tokenizer": model / "vocab.txt", "export": tmp_path / "export"}
     Run(tmp_path / "run", model=tmp_path / "config.json", **flags).train()
     ids = AutoTokenizer.from_pretrained(tmp_path / "export")("w0 w1.").input_ids
     assert ids == [CLS, WORD, WORD + 1, STOP, SEP]
     flags["tokenizer"] = write_vocabulary(
         tmp_path / "other", [*TOKENS[:WORD], *TOKENS[WORD:][::-1]]
     )
-    flags["export_to"] = None
+    flags["export"] = None
     assert "another tokenizer" in refusal("train", model=model, out=tmp_path / "no", **flags)
+
+
+def test_synthetic_data_needs_no_tokenizer(model):
+    measured = report("inspect", "synthetic", model=model / "config.json")["measured"]
+    assert measured["longest"] == POSITIONS
+    assert measured["masked"] / measured["tokens"] == pytest.approx(0.15 * 29 / 32, abs=0.005)
 
 
 def test_labels_that_the_model_has_no_head_for_are_named_and_left_out(without_pairs, tmp_path):

@@ -127,6 +127,7 @@ Status inspect_masked_lm(const Options *options, const char *path, const ModelSo
     TRY_OR_DONE(masked_lm_data_open(&request, model ? data.paths.items[0] : path, &dataset,
                                     &examples, &draws_masks));
     TRY_OR_DONE(scratch_data_finish(&data, &names, &dataset));
+    dataset.format = data.folder.text[0] ? "prepared shards" : dataset.format;
     TRY_OR_DONE(masked_lm_data_check_rate(options->mask_rate, draws_masks, path));
     if (model)
         TRY_OR_DONE(model_check_length(&model->config, settings.seq_len));

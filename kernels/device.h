@@ -20,6 +20,7 @@
 #include "kernels/operations/latent.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
+#include "kernels/operations/optimizers.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -253,6 +254,10 @@ typedef struct {
     void (*measure)(Device *device, const Measure *op);
     void (*step_decide)(Device *device, const StepDecide *op);
     void (*adamw)(Device *device, const AdamW *op);
+    void (*lamb_squares)(Device *device, const AdamW *op);
+    void (*muon_momentum)(Device *device, const MuonMomentum *op);
+    void (*muon_mix)(Device *device, const MuonMix *op);
+    void (*muon_update)(Device *device, const MuonUpdate *op);
 } Backend;
 
 /* poll() is called during waits, on the driving thread, for failures that nothing reports by

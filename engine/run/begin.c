@@ -157,11 +157,12 @@ static RunFacts facts_of(Run *run) {
     return (RunFacts){
         .wanted = run->config->metrics,
         .settings = run->settings,
-        .optimizer = run->trainer.updater.groups[0].optimizer->name,
+        .optimizer = param_groups_optimizer(&config->param_groups)->name,
         .steps = run->config->steps,
         .ranks = run->job->self->size,
         .pipelined = config->strategy.pipeline > 1,
         .parameters = param_groups_trained_elements(&config->param_groups, config->table),
+        .adam_parameters = param_groups_adam_elements(&config->param_groups, config->table),
         .device_bytes = run->fullest.device,
         .peak_flops = dtype_is_16_bit(config->dtype) ? hardware_peak_flops(info.name) : 0,
         .planned = run->planned_rate};

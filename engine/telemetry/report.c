@@ -107,7 +107,7 @@ static void add_statistics(Values *values, const Measures *of, const RunFacts *f
         add_real(values, group, "adam_m_norm", sqrt(of[MEASURED_EXP_AVG].squares));
         add_real(values, group, "adam_m_max", of[MEASURED_EXP_AVG].largest);
         add_real(values, group, "adam_v_mean",
-                 of[MEASURED_EXP_AVG_SQ].magnitudes / (double)facts->parameters);
+                 of[MEASURED_EXP_AVG_SQ].magnitudes / (double)facts->adam_parameters);
         add_real(values, group, "adam_v_max", of[MEASURED_EXP_AVG_SQ].largest);
     }
 }

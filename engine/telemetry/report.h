@@ -94,7 +94,8 @@ typedef struct {
     int64_t steps;
     int ranks;
     bool pipelined;
-    int64_t parameters; /* that train */
+    int64_t parameters;      /* that train */
+    int64_t adam_parameters; /* those that have Adam's moments */
     int64_t device_bytes;
     double peak_flops; /* of one rank's GPU; 0 where there is none to compare with */
     PlannedRate planned;

@@ -1,4 +1,4 @@
-/* --statistics: measures of the weights, the gradients and AdamW's moments, taken as the optimizer
+/* --statistics: measures of the weights, the gradients and Adam's moments, taken as the optimizer
  * passes over them. Of the ranks that hold the same values one counts them, so the ranks' results
  * combine to the logical model's. */
 #pragma once

@@ -119,7 +119,17 @@ static Status choose_storage(Choice *choice) {
     return OK;
 }
 
-enum { TRAINED = -1 };
+/* The kinds of group that come before those of each Storage. */
+enum { TRAINED = -2, TRAINED_OTHERWISE = -1 };
+
+static int kind_of(const Choice *choice, int index) {
+    const Optimizer *optimizer = choice->rules->optimizer;
+    if (!choice->trains[index])
+        return (int)choice->storage[index];
+    return !optimizer->takes || optimizer->takes(choice->table, &choice->table->tensors[index])
+               ? TRAINED
+               : TRAINED_OTHERWISE;
+}
 
 static TensorSort sort_of(const Tensor *tensor) {
     if (tensor->is_buffer)
@@ -131,16 +141,18 @@ static TensorSort sort_of(const Tensor *tensor) {
 static void add_group(const Choice *choice, int kind, TensorSort sort, ParamGrouping *groups) {
     bool used = false;
     for (int i = 0; i < choice->table->count; i++)
-        if ((choice->trains[i] ? TRAINED : (int)choice->storage[i]) == kind &&
-            sort_of(&choice->table->tensors[i]) == sort) {
+        if (kind_of(choice, i) == kind && sort_of(&choice->table->tensors[i]) == sort) {
             groups->group_of[i] = groups->count;
             used = true;
         }
     if (!used)
         return;
     groups->sorts[groups->count] = sort;
-    groups->optimizers[groups->count] = kind == TRAINED ? choice->rules->optimizer : NULL;
-    groups->storage[groups->count++] = kind == TRAINED ? STORAGE_OWN : (Storage)kind;
+    const Optimizer *optimizer = choice->rules->optimizer;
+    groups->optimizers[groups->count] = kind == TRAINED             ? optimizer
+                                        : kind == TRAINED_OTHERWISE ? optimizer->others
+                                                                    : NULL;
+    groups->storage[groups->count++] = kind <= TRAINED_OTHERWISE ? STORAGE_OWN : (Storage)kind;
 }
 
 /* What trains comes first, and then each kind of storage. */
@@ -185,6 +197,21 @@ static Status choose_options(const Choice *choice, ParamOptions *options) {
     return OK;
 }
 
+static Status check_optimizer(const Choice *choice, const ParamGrouping *groups) {
+    const Optimizer *optimizer = choice->rules->optimizer;
+    if (param_groups_optimizer(groups) != optimizer)
+        return fail(ERROR_INPUT,
+                    "--optimizer %s has no effect, because no matrix of the blocks trains",
+                    optimizer->name);
+    bool decays = false;
+    for (int i = 0; i < choice->table->count; i++)
+        decays |= choice->trains[i] && groups->options[i].weight_decay != 0;
+    if (optimizer == &lamb_optimizer && !decays)
+        log_warning("LAMB gives a trust ratio only to tensors that decay, as apex does, and none "
+                    "does, so every step is Adam's");
+    return OK;
+}
+
 Status param_groups_make(const GroupingRules *rules, const TensorTable *table,
                          ParamGrouping *groups) {
     Status status;
@@ -196,7 +223,8 @@ Status param_groups_make(const GroupingRules *rules, const TensorTable *table,
         TRY_OR_DONE(choose_trained(&choice));
     TRY_OR_DONE(choose_storage(&choice));
     fill_groups(&choice, groups);
-    status = choose_options(&choice, groups->options);
+    TRY_OR_DONE(choose_options(&choice, groups->options));
+    status = check_optimizer(&choice, groups);
 done:
     free(choice.matched);
     free(choice.trains);
@@ -232,6 +260,16 @@ int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorT
     int64_t elements = 0;
     for (int i = 0; i < table->count; i++)
         if (param_groups_train(groups, i))
+            elements += tensor_elements(&table->tensors[i]);
+    return elements;
+}
+
+int64_t param_groups_adam_elements(const ParamGrouping *groups, const TensorTable *table) {
+    int64_t elements = 0;
+    for (int i = 0; i < table->count; i++)
+        if (param_groups_train(groups, i) &&
+            strcmp(groups->optimizers[groups->group_of[i]]->slots[0], adamw_optimizer.slots[0]) ==
+                0)
             elements += tensor_elements(&table->tensors[i]);
     return elements;
 }

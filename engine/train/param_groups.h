@@ -50,6 +50,11 @@ Status param_groups_make(const GroupingRules *rules, const TensorTable *table,
                          ParamGrouping *groups);
 void param_groups_free(ParamGrouping *groups);
 
+/* The one that the rules asked for, or NULL if nothing trains. */
+static inline const Optimizer *param_groups_optimizer(const ParamGrouping *groups) {
+    return groups->optimizers[0];
+}
+
 static inline bool param_groups_train(const ParamGrouping *groups, int tensor) {
     return groups->optimizers[groups->group_of[tensor]] != NULL;
 }
@@ -74,6 +79,8 @@ bool param_groups_freeze_any(const ParamGrouping *groups);
 /* Whether checkpoints leave some tensors to the base model. */
 bool param_groups_need_base(const ParamGrouping *groups);
 int64_t param_groups_trained_elements(const ParamGrouping *groups, const TensorTable *table);
+/* Those of them whose optimizer keeps Adam's two moments. */
+int64_t param_groups_adam_elements(const ParamGrouping *groups, const TensorTable *table);
 /* 2 × the parameters in matmuls for the forward pass, and as much again for each of the two
  * gradients that is computed; and the causal half of attention. */
 TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,

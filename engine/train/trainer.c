@@ -52,6 +52,9 @@ int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, Mem
         if (mesh_group_trades(group) || mesh_group_narrows(mesh, group))
             channels += min64(size - 1, PEERS_ON_A_HOST) * (limit ? limit : CHANNELS_TO_A_PEER);
     }
+    const Optimizer *optimizer = param_groups_optimizer(&config->param_groups);
+    if (optimizer && optimizer->trades)
+        channels += min64(trainer_stage_ranks(config) - 1, PEERS_ON_A_HOST) * CHANNELS_TO_A_PEER;
     if (kind == MEMORY_HOST)
         return allowed->host + config->device.threads * allowed->host_per_thread +
                groups * allowed->host_per_group;
@@ -307,6 +310,7 @@ void trainer_free(Trainer *trainer) {
     timeline_free(&trainer->timeline);
     balance_free(&trainer->balance);
     saver_free(&trainer->saver);
+    updater_free(&trainer->updater);
     mesh_disconnect(&trainer->mesh);
     free(trainer->in_flight);
     free(trainer->actions.items);

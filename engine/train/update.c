@@ -1,5 +1,7 @@
 #include "engine/train/update.h"
 
+#include <assert.h>
+
 #include "kernels/span.h"
 
 /* Large enough for a copy to reach the bus's speed. A small state is still cut in several. */
@@ -37,6 +39,20 @@ static bool is_on_this_rank(const UpdatedGroup *group) {
     return group->state->layout->size > 0;
 }
 
+/* Does nothing for an optimizer that it has. */
+static void add_rule(Updater *updater, const Optimizer *optimizer, Arena *arena) {
+    for (int i = 0; i < updater->rule_count; i++)
+        if (updater->rules[i].optimizer == optimizer)
+            return;
+    OptimizerStates states = {0};
+    for (int i = 0; i < updater->group_count; i++)
+        if (updater->groups[i].optimizer == optimizer)
+            states.items[states.count++] = updater->groups[i].state;
+    assert(updater->rule_count < MAX_UPDATE_RULES);
+    updater->rules[updater->rule_count++] =
+        (UpdateRule){optimizer, optimizer->lay_out ? optimizer->lay_out(&states, arena) : NULL};
+}
+
 void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
                      const ShardedModel *model, const Statistics *statistics, Arena *arena) {
     *updater = (Updater){
@@ -51,14 +67,19 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
             continue;
         UpdatedGroup *group = &updater->groups[updater->group_count++];
         *group = (UpdatedGroup){.state = &model->groups[i].state, .optimizer = optimizer};
-        if (!is_on_this_rank(group))
-            continue;
-        if (group->optimizer->workspace_bytes)
-            group->workspace = arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER,
-                                          group->optimizer->workspace_bytes(group->state));
-        if (group->state->settings.offload_optimizer)
+        if (is_on_this_rank(group) && group->state->settings.offload_optimizer)
             lay_out_offload(group, arena);
     }
+    for (int i = 0; i < updater->group_count; i++)
+        add_rule(updater, updater->groups[i].optimizer, arena);
+}
+
+void updater_free(Updater *updater) {
+    for (const UpdateRule *rule = updater->rules; rule < updater->rules + updater->rule_count;
+         rule++)
+        if (rule->optimizer->free)
+            rule->optimizer->free(rule->workspace);
+    *updater = (Updater){0};
 }
 
 /* A moving scale goes on from where a checkpoint has left it. */
@@ -119,6 +140,7 @@ void updater_clip(const Updater *updater, double nominal_count, int named_sums) 
 /* One sweep over a group's state. */
 typedef struct {
     const Updater *updater;
+    const UpdateRule *rule;
     const UpdatedGroup *group;
     double lr;
     uint64_t key;
@@ -150,7 +172,7 @@ static void update_range(const GroupUpdate *update, const OffloadBuffer *buffer,
             .lr = update->lr * options->lr_factor,
             .weight_decay = options->weight_decay,
             .rounding = piece_rounding(layout, &piece, update->key),
-            .workspace = update->group->workspace};
+            .workspace = update->rule->workspace};
         for (int slot = 0; slot < state->slot_count; slot++) {
             DType dtype = state->slots[slot].dtype;
             input.slots[slot] = is_offloaded(state, slot)
@@ -171,7 +193,9 @@ static const OffloadBuffer *buffer_of(const UpdatedGroup *group, int64_t first) 
 }
 
 /* A chunk always uses the same buffer, so waiting for the buffer also orders its host memory. */
-static void move_chunk(const UpdatedGroup *group, int64_t first, CopyDirection direction) {
+static void move_chunk(const GroupUpdate *update, int64_t first, CopyDirection direction) {
+    const UpdatedGroup *group = update->group;
+    SlotUse use = update->prepares ? group->optimizer->prepares : group->optimizer->updates;
     const State *state = group->state;
     Device *device = state->device;
     const OffloadBuffer *buffer = buffer_of(group, first);
@@ -180,7 +204,7 @@ static void move_chunk(const UpdatedGroup *group, int64_t first, CopyDirection d
     device->backend->wait(device, stream, leaving ? buffer->updated : buffer->left);
     span_begin_at(device, stream, (WorkSpan){COST_UNSAID, "optimizer state", NO_INDEX});
     for (int slot = 0; slot < state->slot_count; slot++) {
-        if (!is_offloaded(state, slot))
+        if (!is_offloaded(state, slot) || !((leaving ? use.writes : use.reads) >> slot & 1))
             continue;
         DType dtype = state->slots[slot].dtype;
         void *host = dtype_at(dtype, state->slots[slot].data, first), *here = buffer->slots[slot];
@@ -197,36 +221,43 @@ static void update_offloaded(const GroupUpdate *update) {
     const UpdatedGroup *group = update->group;
     Device *device = group->state->device;
     int64_t size = group->state->layout->size, chunk = group->chunk;
-    move_chunk(group, 0, COPY_TO_DEVICE);
+    move_chunk(update, 0, COPY_TO_DEVICE);
     for (int64_t first = 0; first < size; first += chunk) {
         const OffloadBuffer *buffer = buffer_of(group, first);
         if (first + chunk < size)
-            move_chunk(group, first + chunk, COPY_TO_DEVICE);
+            move_chunk(update, first + chunk, COPY_TO_DEVICE);
         device->backend->wait(device, STREAM_COMPUTE, buffer->arrived);
         update_range(update, buffer, first, first + chunk);
         device->backend->record(device, STREAM_COMPUTE, buffer->updated);
-        move_chunk(group, first, COPY_TO_HOST);
+        move_chunk(update, first, COPY_TO_HOST);
     }
     device->backend->wait(device, STREAM_COMPUTE, buffer_of(group, size - 1)->left);
 }
 
-static void sweep(const GroupUpdate *update) {
-    const State *state = update->group->state;
-    if (state->settings.offload_optimizer)
-        update_offloaded(update);
-    else
-        update_range(update, update->group->buffers, 0, state->layout->size);
+/* Over all of the rule's groups. */
+static void sweep(GroupUpdate update) {
+    const Updater *updater = update.updater;
+    for (int i = 0; i < updater->group_count; i++) {
+        const UpdatedGroup *group = update.group = &updater->groups[i];
+        if (group->optimizer != update.rule->optimizer || !is_on_this_rank(group))
+            continue;
+        if (group->state->settings.offload_optimizer)
+            update_offloaded(&update);
+        else
+            update_range(&update, group->buffers, 0, group->state->layout->size);
+    }
 }
 
 void updater_apply(const Updater *updater, double lr, uint64_t key) {
-    for (const UpdatedGroup *group = updater->groups;
-         group < updater->groups + updater->group_count; group++) {
-        if (!is_on_this_rank(group))
-            continue;
-        if (group->optimizer->prepare) {
-            sweep(&(GroupUpdate){updater, group, lr, key, .prepares = true});
-            group->optimizer->combine(group->state, group->workspace);
-        }
-        sweep(&(GroupUpdate){updater, group, lr, key, .prepares = false});
+    for (const UpdateRule *rule = updater->rules; rule < updater->rules + updater->rule_count;
+         rule++) {
+        const Optimizer *optimizer = rule->optimizer;
+        if (optimizer->begin)
+            optimizer->begin(rule->workspace);
+        if (optimizer->prepare)
+            sweep((GroupUpdate){updater, rule, .lr = lr, .key = key, .prepares = true});
+        if (optimizer->combine)
+            optimizer->combine(rule->workspace);
+        sweep((GroupUpdate){updater, rule, .lr = lr, .key = key, .prepares = false});
     }
 }

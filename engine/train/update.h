@@ -24,10 +24,17 @@ typedef struct {
 typedef struct {
     const State *state;
     const Optimizer *optimizer;
-    void *workspace; /* the optimizer's */
     OffloadBuffer buffers[2];
     int64_t chunk; /* elements a buffer */
 } UpdatedGroup;
+
+/* An optimizer that trains some of the groups. */
+typedef struct {
+    const Optimizer *optimizer;
+    void *workspace;
+} UpdateRule;
+
+enum { MAX_UPDATE_RULES = 2 }; /* the one that was asked for, and one for what it leaves */
 
 typedef struct {
     UpdateSettings settings;
@@ -35,12 +42,16 @@ typedef struct {
     const Statistics *statistics;
     UpdatedGroup groups[MAX_PARAM_GROUPS]; /* those that train, on any rank; one at least */
     int group_count;
+    UpdateRule rules[MAX_UPDATE_RULES];
+    int rule_count;
     StepTotals *totals; /* on the device, as is step_state */
     StepState *step_state;
 } Updater;
 
 void updater_lay_out(Updater *updater, const UpdateSettings *settings, const ParamGrouping *trained,
                      const ShardedModel *model, const Statistics *statistics, Arena *arena);
+/* Takes one that is zeroed too. */
+void updater_free(Updater *updater);
 
 /* On the device, as a backward pass takes it; NULL in a run that does not scale its loss. */
 const float *updater_loss_scale(const Updater *updater);

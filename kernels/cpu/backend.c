@@ -336,6 +336,10 @@ KERNEL(loss_sum, LossSum, op)
 KERNEL(square_sum, SquareSum, op)
 KERNEL(measure, Measure, op)
 KERNEL(adamw, AdamW, op)
+KERNEL(lamb_squares, AdamW, op)
+KERNEL(muon_momentum, MuonMomentum, op)
+KERNEL(muon_mix, MuonMix, op)
+KERNEL(muon_update, MuonUpdate, op)
 
 const Backend cpu_backend = {
     .name = "cpu",
@@ -427,4 +431,8 @@ const Backend cpu_backend = {
     .measure = measure,
     .step_decide = step_decide,
     .adamw = adamw,
+    .lamb_squares = lamb_squares,
+    .muon_momentum = muon_momentum,
+    .muon_mix = muon_mix,
+    .muon_update = muon_update,
 };

@@ -11,6 +11,7 @@
 #include "kernels/operations/latent.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
+#include "kernels/operations/optimizers.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -100,6 +101,10 @@ typedef struct {
     void (*square_sum)(const SquareSum *op);
     void (*measure)(const Measure *op);
     void (*adamw)(const AdamW *op);
+    void (*lamb_squares)(const AdamW *op);
+    void (*muon_momentum)(const MuonMomentum *op);
+    void (*muon_mix)(const MuonMix *op);
+    void (*muon_update)(const MuonUpdate *op);
     void (*accumulate)(const Accumulate *op);
     void (*sum_parts)(const SumParts *op);
 } CpuKernels;

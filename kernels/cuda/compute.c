@@ -78,6 +78,7 @@ KERNEL(logit_statistics, CrossEntropy)
 KERNEL(score_targets, CrossEntropy)
 KERNEL(distill_statistics, Distill)
 KERNEL(loss_sum, LossSum)
+KERNEL(muon_mix, MuonMix)
 
 #define VARYING_KERNEL(name, Type)                                                                 \
     ENTRY(name, Type, take_from_##name(&own, &taken), (launch_##name(stream, op, variables), OK))
@@ -88,6 +89,8 @@ VARYING_KERNEL(cross_entropy, CrossEntropy)
 VARYING_KERNEL(distill, Distill)
 VARYING_KERNEL(step_decide, StepDecide)
 VARYING_KERNEL(adamw, AdamW)
+VARYING_KERNEL(muon_momentum, MuonMomentum)
+VARYING_KERNEL(muon_update, MuonUpdate)
 
 static void *scratch(const CudaDevice *cuda, int64_t bytes) {
     assert(bytes <= cuda->workspace_bytes);
@@ -107,6 +110,10 @@ SCRATCH_KERNEL(delta_rule_forward, DeltaRule, delta_scratch_bytes(&op->shape, fa
 SCRATCH_KERNEL(delta_rule_backward, DeltaRule, delta_scratch_bytes(&op->shape, true))
 SCRATCH_KERNEL(square_sum, SquareSum, square_sum_scratch_bytes())
 SCRATCH_KERNEL(measure, Measure, measure_scratch_bytes())
+
+_Static_assert(sizeof(LambSquares) <= sizeof(Measures), "it takes the scratch of measure");
+ENTRY(lamb_squares, AdamW, take_from_lamb_squares(&own, &taken),
+      (launch_lamb_squares(stream, op, scratch(cuda, measure_scratch_bytes())), OK))
 
 ENTRY(norm_backward, NormBackward, take_from_norm_backward(&own, &taken),
       (launch_norm_backward(stream, op, variables, scratch(cuda, shares_scratch_bytes(op->width))),

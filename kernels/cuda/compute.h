@@ -35,7 +35,9 @@
     X(distill_statistics, Distill) X(distill, Distill) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \
     X(score_targets, CrossEntropy) X(loss_sum, LossSum) \
-    X(square_sum, SquareSum) X(measure, Measure) X(step_decide, StepDecide) X(adamw, AdamW)
+    X(square_sum, SquareSum) X(measure, Measure) X(step_decide, StepDecide) X(adamw, AdamW) \
+    X(lamb_squares, AdamW) X(muon_momentum, MuonMomentum) X(muon_mix, MuonMix) \
+    X(muon_update, MuonUpdate)
 // clang-format on
 
 #define DECLARE(name, Type) void cuda_##name(Device *device, const Type *op);

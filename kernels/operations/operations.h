@@ -656,6 +656,8 @@ HOST_DEVICE uint64_t rounding_bits(const Rounding *rounding, int64_t i) {
     return random_bits(rounding->key, (uint64_t)(rounding->origin + position));
 }
 
+typedef struct LambSquares LambSquares; /* see optimizers.h */
+
 /* torch.optim.AdamW on gradient · state->gradient_scale; nothing is written if state->skip.
  *
  * With F32 state, `weight`, if not NULL, receives the new master rounded to nearest. With BF16
@@ -671,6 +673,7 @@ typedef struct {
     const StepState *state;
     double lr, beta1, beta2, epsilon, weight_decay;
     Rounding rounding;
+    LambSquares *lamb; /* or NULL; the rate is adamw_rate() */
 } AdamW;
 
 /* sum += x, in F32 or BF16. A BF16 sum is rounded with bits 0–15 of rounding_bits(). */

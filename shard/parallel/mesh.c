@@ -44,6 +44,16 @@ Mesh mesh_at(MeshShape shape, int rank) {
     return mesh;
 }
 
+Mesh mesh_of_rank(const Mesh *mesh, int rank) {
+    MeshShape shape = {.kv_replicas = mesh->kv_replicas,
+                       .experts = mesh->experts,
+                       .tied = mesh->tied,
+                       .narrows = mesh->narrows};
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+        shape.size[axis] = mesh->size[axis];
+    return mesh_at(shape, rank);
+}
+
 static bool shards_experts(Group group) {
     return group == GROUP_EXPERT_GATHER || group == GROUP_EXPERT_REDUCE;
 }

@@ -69,6 +69,8 @@ typedef struct {
 } Traffic;
 
 Mesh mesh_at(MeshShape shape, int rank);
+/* The same mesh as another rank sees it, without communicators. */
+Mesh mesh_of_rank(const Mesh *mesh, int rank);
 
 int mesh_group_size(const Mesh *mesh, Group group);
 int mesh_group_rank(const Mesh *mesh, Group group);

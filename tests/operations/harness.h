@@ -278,6 +278,10 @@ DEFINE_QUEUE(square_sum)
 DEFINE_QUEUE(measure)
 DEFINE_QUEUE(step_decide)
 DEFINE_QUEUE(adamw)
+DEFINE_QUEUE(lamb_squares)
+DEFINE_QUEUE(muon_momentum)
+DEFINE_QUEUE(muon_mix)
+DEFINE_QUEUE(muon_update)
 
 static inline void queue_accumulate(const void *op) {
     harness.backend->accumulate(harness.device, STREAM_COMPUTE, op);

@@ -169,16 +169,28 @@ static Update make_update(const Case *size, DType dtype) {
     return u;
 }
 
-static void expect_update(const Update *u, int64_t i) {
+typedef struct {
+    double first, second, first_slack;
+    double factor; /* of the first moment in the update, at a rate of 1 */
+} Moments;
+
+static Moments next_moments(const Update *u, int64_t i) {
     const AdamW *op = &u->op;
     double gradient = u->gradient->values[i] * u->state.gradient_scale;
-    double first = op->beta1 * u->first->values[i] + (1 - op->beta1) * gradient;
     double second = op->beta2 * u->second->values[i] + (1 - op->beta2) * gradient * gradient;
-    double rate =
-        op->lr / u->state.correction1 / (sqrt(second) / u->state.correction2 + op->epsilon);
-    double master = u->master->values[i] * (1 - op->lr * op->weight_decay) - rate * first;
+    return (Moments){op->beta1 * u->first->values[i] + (1 - op->beta1) * gradient, second,
+                     sum_slack(2, fabs(u->first->values[i]) + (1 - op->beta1) * fabs(gradient)),
+                     1.0 / u->state.correction1 /
+                         (sqrt(second) / u->state.correction2 + op->epsilon)};
+}
 
-    double first_slack = sum_slack(2, fabs(u->first->values[i]) + (1 - op->beta1) * fabs(gradient));
+static void expect_update(const Update *u, int64_t i, double lr) {
+    const AdamW *op = &u->op;
+    Moments next = next_moments(u, i);
+    double first = next.first, second = next.second, rate = lr * next.factor;
+    double master = u->master->values[i] * (1 - lr * op->weight_decay) - rate * first;
+
+    double first_slack = next.first_slack;
     double second_slack = sum_slack(4, second); /* the gradient's roundings count twice */
     double master_slack = sum_slack(2, fabs(u->master->values[i])) +
                           rate * (first_slack + 16 * F32_ROUNDOFF * fabs(first));
@@ -194,11 +206,141 @@ static void check_adamw(const void *parameters, DType dtype) {
     const Case *size = parameters;
     Update u = make_update(size, dtype);
     for (int64_t i = 0; i < size->count && !size->skip; i++)
-        expect_update(&u, i);
+        expect_update(&u, i, u.op.lr);
     run(queue_adamw, &u.op);
     for (int64_t i = 0; i < size->count && u.weight && !size->skip; i++)
         if (u.weight->values[i] != round_to(u.weight->dtype, u.master->values[i]))
             case_fail("a weight is not its stored master, rounded");
+}
+
+static void check_lamb_squares(const void *parameters, DType dtype) {
+    const Case *size = parameters;
+    Update u = make_update(size, dtype);
+    Buffer *sums = buffer_random("sums", DTYPE_F64, 2, 1, 1);
+    double weights = 0, updates = 0, slack = 0, repeats = (double)u.master->repeats;
+    for (int64_t i = 0; i < size->count && !size->skip; i++) {
+        Moments next = next_moments(&u, i);
+        double decay = u.op.weight_decay * u.master->values[i];
+        double update = next.first * next.factor + decay;
+        double error = next.factor * next.first_slack +
+                       16 * F32_ROUNDOFF * (fabs(next.first) * next.factor + fabs(decay));
+        weights += repeats * u.master->values[i] * u.master->values[i];
+        updates += repeats * update * update;
+        slack += repeats * error * (2 * fabs(update) + error);
+    }
+    expect(sums, 0, sums->values[0] + weights, sum_slack(u.op.count, weights));
+    expect(sums, 1, sums->values[1] + updates, sum_slack(u.op.count, updates) + slack);
+    u.op.lamb = sums->data;
+    run(queue_lamb_squares, &u.op);
+}
+
+static void check_trust_ratio(const void *parameters, DType dtype) {
+    static const struct {
+        double weights, update, ratio;
+    } sums[] = {{9, 144, 0.25}, {0, 4, 1}, {4, 0, 1}};
+    const Case *size = parameters;
+    for (int which = 0; which < COUNT_OF(sums); which++) {
+        Update u = make_update(size, dtype);
+        Buffer *squares = buffer_new("sums", DTYPE_F64, 2, 1);
+        buffer_set(squares, 0, sums[which].weights);
+        buffer_set(squares, 1, sums[which].update);
+        u.op.lamb = squares->data;
+        for (int64_t i = 0; i < size->count; i++)
+            expect_update(&u, i, u.op.lr * sums[which].ratio);
+        run(queue_adamw, &u.op);
+        buffers_free();
+    }
+}
+
+/* It takes AdamW's first moment for its own. */
+static void check_muon_momentum(const void *parameters, DType dtype) {
+    const Case *size = parameters;
+    Update u = make_update(size, dtype);
+    Buffer *direction = buffer_new("direction", DTYPE_BF16, size->count, u.first->repeats);
+    MuonMomentum op = {.state_dtype = dtype,
+                       .gradient_dtype = u.gradient->dtype,
+                       .count = u.op.count,
+                       .momentum = u.first->data,
+                       .gradient = u.gradient->data,
+                       .direction = direction->data,
+                       .state = u.op.state,
+                       .beta = 0.95,
+                       .rounding = u.op.rounding};
+    for (int64_t i = 0; i < size->count; i++) {
+        double fresh = (1 - op.beta) * u.gradient->values[i] * u.state.gradient_scale;
+        double momentum = op.beta * u.first->values[i] + fresh;
+        double slack = sum_slack(2, fabs(u.first->values[i]) + fabs(fresh));
+        if (size->skip) {
+            expect(direction, i, 0, 0);
+            continue;
+        }
+        expect(direction, i, op.beta * momentum + fresh, 2 * slack);
+        expect_stochastic(u.first, i, momentum, slack, rounding_bits(&op.rounding, i) >> 16);
+    }
+    run(queue_muon_momentum, &op);
+}
+
+static void check_muon_update(const void *parameters, DType dtype) {
+    const Case *size = parameters;
+    Update u = make_update(size, dtype);
+    Buffer *direction = buffer_random("direction", DTYPE_BF16, size->count, u.master->repeats, 1);
+    MuonUpdate op = {.state_dtype = dtype,
+                     .weight_dtype = u.op.weight_dtype,
+                     .count = u.op.count,
+                     .master = u.op.master,
+                     .weight = u.op.weight,
+                     .direction = direction->data,
+                     .state = u.op.state,
+                     .lr = 0.01,
+                     .factor = 1.7,
+                     .weight_decay = 0.3,
+                     .rounding = u.op.rounding};
+    for (int64_t i = 0; i < size->count && !size->skip; i++) {
+        double step = op.lr * op.factor * direction->values[i];
+        double master = u.master->values[i] * (1 - op.lr * op.weight_decay) - step;
+        double slack = sum_slack(2, fabs(u.master->values[i]) + fabs(step));
+        expect_stochastic(u.master, i, master, slack, rounding_bits(&op.rounding, i));
+        if (u.weight)
+            expect(u.weight, i, master, slack);
+    }
+    run(queue_muon_update, &op);
+}
+
+typedef struct {
+    int64_t rows, columns, x_gap, out_gap;
+    bool has_y, in_place;
+    double squares, divisor; /* the second is 0 for no norm */
+} MixCase;
+
+static void check_muon_mix(const void *parameters, DType dtype) {
+    const MixCase *size = parameters;
+    if (dtype != DTYPE_BF16)
+        return;
+    int64_t rows = size->rows, columns = size->columns;
+    MuonMix op = {rows,
+                  columns,
+                  .x_stride = columns + size->x_gap,
+                  .out_stride = columns + size->out_gap,
+                  .x_factor = 3.4445f,
+                  .y_factor = -2.5f};
+    Buffer *x = buffer_matrix("x", dtype, rows, columns, op.x_stride, 1);
+    Buffer *out = size->in_place ? x : buffer_new("out", dtype, rows * op.out_stride, 1);
+    Buffer *y = size->has_y ? buffer_random("y", DTYPE_F32, rows * columns, 1, 1) : NULL;
+    Buffer *norm = buffer_new("norm", DTYPE_F64, sizeof(Measures) / sizeof(double), 1);
+    buffer_set(norm, 0, size->squares);
+    op.x = x->data;
+    op.out = out->data;
+    op.y = y ? y->data : NULL;
+    op.norm = size->divisor > 0 ? norm->data : NULL;
+    double divisor = size->divisor > 0 ? round_to(DTYPE_BF16, size->divisor) : 1;
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t i = 0; i < columns; i++) {
+            double first = op.x_factor * x->values[row * op.x_stride + i] / divisor;
+            double second = y ? op.y_factor * y->values[row * columns + i] / divisor : 0;
+            expect(out, row * op.out_stride + i, first + second,
+                   sum_slack(2, fabs(first) + fabs(second)));
+        }
+    run(queue_muon_mix, &op);
 }
 
 static const Case small_cases[] = {
@@ -237,10 +379,35 @@ static void adamw_is_right_and_rounds_by_position(void **state) {
     CHECK_CASES_WITHOUT_F16(check_adamw, whole_vectors, PLACE_EACH);
 }
 
-static void adamw_writes_nothing_in_a_skipped_step(void **state) {
+static void lamb_sums_the_squares_and_steps_by_their_ratio(void **state) {
+    (void)state;
+    CHECK_CASES_WITHOUT_F16(check_lamb_squares, small_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_trust_ratio, whole_vectors, PLACE_ALIGNED);
+}
+
+static void muon_advances_the_momentum_and_updates(void **state) {
+    (void)state;
+    CHECK_CASES_WITHOUT_F16(check_muon_momentum, small_cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_muon_update, small_cases, PLACE_BOTH);
+}
+
+static void muon_mix_is_right_with_strides_and_a_norm(void **state) {
+    (void)state;
+    static const MixCase cases[] = {
+        {5, 13, .x_gap = 3, .has_y = true, .squares = 10.89, .divisor = 3.3},
+        {3, 16, .out_gap = 8},
+        {1, 70001, .has_y = true, .in_place = true},
+        {1, 9, .in_place = true, .squares = 0, .divisor = 1e-7}};
+    CHECK_CASES_WITHOUT_F16(check_muon_mix, cases, PLACE_BOTH);
+}
+
+static void no_optimizer_changes_its_state_in_a_skipped_step(void **state) {
     (void)state;
     static const Case cases[] = {{.count = 77, .skip = true}};
     CHECK_CASES_WITHOUT_F16(check_adamw, cases, PLACE_BOTH);
+    CHECK_CASES_WITHOUT_F16(check_lamb_squares, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_muon_momentum, cases, PLACE_ALIGNED);
+    CHECK_CASES_WITHOUT_F16(check_muon_update, cases, PLACE_ALIGNED);
 }
 
 typedef struct {
@@ -355,6 +522,12 @@ static void check_all(const void *parameters, DType dtype) {
     check_measure(parameters, dtype);
     buffers_free();
     check_adamw(parameters, dtype);
+    buffers_free();
+    check_lamb_squares(parameters, dtype);
+    buffers_free();
+    check_muon_momentum(parameters, dtype);
+    buffers_free();
+    check_muon_update(parameters, dtype);
 }
 
 static void optimizer_is_right_at_model_sizes(void **state) {
@@ -377,7 +550,10 @@ const Test optimizer_tests[] = {TEST(MODE_SMALL, accumulate_is_right_and_rounds_
                                 TEST(MODE_SMALL, step_decide_clips_recounts_and_skips),
                                 TEST(MODE_SMALL, step_decide_takes_the_loss_scale_out_and_moves_it),
                                 TEST(MODE_SMALL, adamw_is_right_and_rounds_by_position),
-                                TEST(MODE_SMALL, adamw_writes_nothing_in_a_skipped_step),
+                                TEST(MODE_SMALL, lamb_sums_the_squares_and_steps_by_their_ratio),
+                                TEST(MODE_SMALL, muon_advances_the_momentum_and_updates),
+                                TEST(MODE_SMALL, muon_mix_is_right_with_strides_and_a_norm),
+                                TEST(MODE_SMALL, no_optimizer_changes_its_state_in_a_skipped_step),
                                 TEST(MODE_LARGE, optimizer_is_right_at_model_sizes),
                                 TEST(MODE_HUGE, optimizer_is_right_on_huge_tensors),
                                 {0}};

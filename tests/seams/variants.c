@@ -2,6 +2,7 @@
  * TESSERA_TEST_VARIANT names. The linker puts it between the configuration and the plan. */
 #include <stdlib.h>
 
+#include "base/memory.h"
 #include "engine/cli/config/resolve_config.h"
 
 /* The vectors of every second unit go to another group, which so has units with no tensor, and
@@ -25,18 +26,33 @@ static void sum_gradients(const OptimizerInput *input) {
                                               .sum = input->slots[1]});
 }
 
+typedef struct {
+    const State *state;
+    float *copy;
+} Doubling;
+
 static int64_t gradient_bytes(const State *state) {
     return state->layout->size * (int64_t)sizeof(float);
 }
 
-static void double_gradients(const State *state, void *workspace) {
+static void *lay_out_doubling(const OptimizerStates *states, Arena *arena) {
+    Doubling *doubling = NEW(Doubling, 1);
+    doubling->state = states->items[0];
+    doubling->copy =
+        arena_take(arena, MEMORY_DEVICE, PURPOSE_OPTIMIZER, gradient_bytes(doubling->state));
+    return doubling;
+}
+
+static void double_gradients(void *workspace) {
+    const Doubling *doubling = workspace;
+    const State *state = doubling->state;
     const Backend *backend = state->device->backend;
     backend->copy(state->device, STREAM_COMPUTE,
-                  &(Copy){COPY_ON_DEVICE, workspace, state->gradients, gradient_bytes(state)});
+                  &(Copy){COPY_ON_DEVICE, doubling->copy, state->gradients, gradient_bytes(state)});
     backend->accumulate(state->device, STREAM_COMPUTE,
                         &(Accumulate){.dtype = DTYPE_F32,
                                       .count = state->layout->size,
-                                      .x = workspace,
+                                      .x = doubling->copy,
                                       .sum = state->gradients});
 }
 
@@ -44,7 +60,10 @@ static void double_gradients(const State *state, void *workspace) {
 static void take_another_optimizer(TrainerConfig *config) {
     static const Optimizer summing = {.name = "summing",
                                       .slots = {"gradient_sum"},
-                                      .workspace_bytes = gradient_bytes,
+                                      .prepares = {EVERY_SLOT, EVERY_SLOT},
+                                      .updates = {EVERY_SLOT, EVERY_SLOT},
+                                      .lay_out = lay_out_doubling,
+                                      .free = free,
                                       .prepare = sum_gradients,
                                       .combine = double_gradients,
                                       .update = sum_gradients};

@@ -1,10 +1,11 @@
-"""The independent reference: transformers with torch.optim.AdamW, on one process."""
+"""The independent reference: transformers with PyTorch's optimizers, on one process."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from optimizer_reference import Optimizer
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -93,12 +94,12 @@ class Trajectory:
     def column(self, key):
         return [line[key] for line in self.lines]
 
-    def assert_reached_by(self, folder):
+    def assert_reached_by(self, folder, tolerance=1e-3):
         """Every tensor of an exported model has had the same update."""
         exported = weights_of(load(folder))
         for name, weight in weights_of(self.model).items():
             update = np.linalg.norm(weight - self.start[name])
-            assert np.linalg.norm(exported[name] - weight) < 1e-3 * update, name
+            assert np.linalg.norm(exported[name] - weight) < tolerance * update, name
 
 
 def stream_loss(options):
@@ -115,26 +116,15 @@ def stream_loss(options):
 def train(options, model=None, loss_at=None):
     """Takes train's flags, with --shuffle off. `loss_at(model, step)` stands in for the data."""
     model, loss_at = (model or load(options["model"])).train(), loss_at or stream_loss(options)
-    decays = {p: p.dim() >= 2 and not name.endswith("bias") for name, p in model.named_parameters()}
-    groups = [
-        {"params": [p for p in decays if decays[p]]},
-        {"params": [p for p in decays if not decays[p]], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(
-        groups,
-        betas=(options.get("beta1", 0.9), options.get("beta2", 0.95)),
-        eps=options.get("eps", 1e-8),
-        weight_decay=options.get("weight_decay", 0.1),
-    )
+    optimizer = Optimizer(model, options)
     result = Trajectory(model, weights_of(model))
     for step in range(1, options["steps"] + 1):
         loss = loss_at(model, step)
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         clip = options.get("grad_clip", 1) or math.inf
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        for group in optimizer.param_groups:
-            group["lr"] = rate(step, **options)
-        optimizer.step()
-        result.lines.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": group["lr"]})
+        lr = rate(step, **options)
+        optimizer.step(lr)
+        result.lines.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": lr})
     return result

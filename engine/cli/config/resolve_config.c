@@ -80,6 +80,11 @@ static Status check_groups(const Options *options, const ModelSource *model,
         return fail(ERROR_INPUT,
                     "--export-format adapter cannot go with --keep-layers, because a "
                     "PEFT folder cannot say which layers it lies on; export the model");
+    if (options->statistics & STATISTICS_ADAM && !param_groups_adam_elements(groups, &model->table))
+        return fail(ERROR_INPUT,
+                    "--statistics adam has nothing to measure, because --optimizer %s takes all "
+                    "that trains",
+                    param_groups_optimizer(groups)->name);
     return OK;
 }
 
@@ -115,7 +120,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
                     run_unit_name(config->lr.unit),
                     option_choice("schedule", options->schedule).text);
     TRY(profile_parse(options->profile, options->steps, &config->profile));
-    GroupingRules rules = grouping_rules(options, &model->config, &adamw_optimizer);
+    GroupingRules rules = grouping_rules(options, &model->config, chosen_optimizer(options));
     return param_groups_make(&rules, &model->table, &trainer->param_groups);
 }
 

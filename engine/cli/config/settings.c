@@ -269,6 +269,11 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .statistics = options->statistics};
 }
 
+const Optimizer *chosen_optimizer(const Options *options) {
+    static const Optimizer *const choices[] = {&adamw_optimizer, &lamb_optimizer, &muon_optimizer};
+    return choices[options->optimizer];
+}
+
 GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
                              const Optimizer *optimizer) {
     return (GroupingRules){.optimizer = optimizer,

@@ -17,6 +17,7 @@ ChatSettings chat_settings(const Options *options);
 PreparingSettings preparing_settings(const Options *options);
 Budget memory_limits(const Options *options);
 
+const Optimizer *chosen_optimizer(const Options *options);
 /* With no optimizer, every parameter is frozen. */
 GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
                              const Optimizer *optimizer);

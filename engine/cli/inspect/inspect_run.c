@@ -106,7 +106,7 @@ static double percent(const json_t *object, const char *part, const char *whole)
 
 static void print_tensors(const json_t *checkpoint) {
     const json_t *tensors = json_object_get(checkpoint, "tensors");
-    printf("\ntensors of step %lld, with AdamW's two moments for those that train:\n",
+    printf("\ntensors of step %lld, with the optimizer's state for those that train:\n",
            report_number(checkpoint, "step"));
     for (size_t i = 0; i < json_array_size(tensors); i++) {
         const json_t *tensor = json_array_get(tensors, i);

@@ -7,6 +7,7 @@
 #include "base/path.h"
 
 #define NOT_NEEDED "remove, as Tessera has no need of it"
+#define OPTIMIZERS "use --optimizer adamw, lamb or muon; --optimizer-state bf16 makes it smaller"
 #define NOT_SUPPORTED "not supported; remove, and the run goes without"
 
 /* The keys are globs, with spaces between. The first row that matches counts. */
@@ -72,7 +73,7 @@ static const struct {
     {"lr_scheduler lr_scheduler_type lr_scheduler_kwargs", "use --schedule"},
     {"cosine_min_lr_ratio", "use --min-lr, which is a rate and not a ratio"},
     {"warmup_ratio", "use --warmup-fraction"},
-    {"optimizer optim optim_args", "the optimizer is AdamW; --optimizer-state bf16 makes it smaller"},
+    {"optim optim_args", OPTIMIZERS},
     {"adam_beta1", "use --beta1"},
     {"adam_beta2", "use --beta2"},
     {"adam_epsilon", "use --eps"},
@@ -159,6 +160,7 @@ static const struct {
     {"chat-template", "tokenizer_default_fallback_* jinja alpaca inst cohere gemma phi_3 deepseek_v2 "
      "jamba qwen3", "",
      "--chat-template takes the model's own by default, or else chatml, llama3 or a Jinja file"},
+    {"optimizer", "adamw_* paged_* adafactor lion_* sgd", NULL, OPTIMIZERS},
     {"tokens", "<* \\[*", NULL, "use --add-token TEXT; --tokens is the length of the run"},
     {"warmup-steps", "0.*", NULL, "use --warmup-fraction for a share of the run"},
 };

@@ -48,6 +48,7 @@ typedef struct {
     double epochs;
     int64_t seq_len, global_batch, micro_batch, steps;
     double lr, min_lr, beta1, beta2, eps, weight_decay, grad_clip;
+    int64_t optimizer;
     int64_t schedule, max_skipped_steps, batch_ramp_from, seq_len_ramp_from, seq_len_ramp_steps;
     int64_t warmup[RUN_UNITS], decay[RUN_UNITS], batch_ramp[RUN_UNITS]; /* by the flags' unit */
     double warmup_fraction, schedule_power, z_loss, skip_spikes;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "engine/plan/time/optimizer_time.h"
 #include "engine/plan/time/stage_time.h"
 #include "engine/train/pipeline/playback.h"
 #include "engine/train/pipeline_config.h"
@@ -19,6 +20,9 @@ static StageTime *time_stages(const TrainerConfig *config, const Prices *prices,
     StageTime *times = NEW(StageTime, stages_count(stages));
     for (int stage = 0; stage < stages_count(stages); stage++)
         times[stage] = stage_time(prices, &trainer.model, stages, stage, micro_batches);
+    for (int stage = 0; stage < stages_count(stages); stage++)
+        seconds_add(&times[stage].update,
+                    optimizer_time(prices, &trainer.updater, stages_at(stages, stage)));
     trainer_free(&trainer);
     return times;
 }
@@ -130,10 +134,13 @@ void step_time_play(const Pipeline *pipeline, const StageTime *stages, double *e
     free(ranks);
 }
 
-static double norm_seconds(const Prices *prices, int ranks) {
+/* Of the all-reduce for the gradient norm, and of any for the optimizer's own norms. */
+static double norm_seconds(const Prices *prices, const TrainerConfig *config) {
+    int ranks = config->ranks;
     Mesh world = mesh_at((MeshShape){.size[AXIS_REPLICATE] = ranks}, 0);
     double hops = ranks > 1 ? log2(ranks) / (ranks - 1) : 0; /* so few bytes go by a tree */
-    return 2 * hops * price_ring(prices, &world, GROUP_WORLD, 0);
+    double empty = 2 * hops * price_ring(prices, &world, GROUP_WORLD, 0);
+    return optimizer_all_reduces(&config->param_groups) ? 2 * empty : empty;
 }
 
 /* Of the gather of the weights' amaxes after an update in FP8. */
@@ -167,7 +174,7 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     Pipeline pipeline = trainer_pipeline(config, &stages, micro_batches);
     RankTime *ranks = play_or_extrapolate((Play){pipeline, times, hardware->contention, NULL});
     StepTime time = conclude(&stages, times, ranks,
-                             norm_seconds(&prices, config->ranks) + amax_seconds(&prices, config));
+                             norm_seconds(&prices, config) + amax_seconds(&prices, config));
     free(ranks);
     free(times);
 

@@ -2,7 +2,7 @@
  * offload, clipping and checkpoints are not its business. */
 #pragma once
 
-#include "shard/parallel/state.h"
+#include "shard/parallel/param_group.h"
 
 typedef struct {
     double beta1, beta2, epsilon;
@@ -22,17 +22,43 @@ typedef struct {
     void *workspace;
 } OptimizerInput;
 
-/* All is queued on STREAM_COMPUTE. A rule that needs whole tensors, for their norms or to multiply
- * them, has all four functions: a step then prepares every piece, combines once, and updates every
- * piece. One that works element by element has the last alone. */
+/* The parameter groups that one optimizer trains. Some may have nothing on this rank. */
 typedef struct {
+    const State *items[MAX_PARAM_GROUPS];
+    int count;
+} OptimizerStates;
+
+/* A bit for each slot. Of an offloaded state, only these come up and go down. */
+typedef struct {
+    unsigned reads, writes;
+} SlotUse;
+
+#define EVERY_SLOT (~0u)
+
+/* All is queued on STREAM_COMPUTE. A rule that needs whole tensors, for their norms or to multiply
+ * them, has a workspace: a step then begins, prepares every piece, combines once, and updates every
+ * piece. One that works element by element has only update(). Any other function may be NULL. */
+typedef struct Optimizer Optimizer;
+struct Optimizer {
     const char *name;
     const char *slots[MAX_OPTIMIZER_SLOTS]; /* they start at zero; NULL past the last */
-    int64_t (*workspace_bytes)(const State *state);
-    void (*prepare)(const OptimizerInput *input);
-    /* It may use the mesh's collectives, and overwrite the gradients. */
-    void (*combine)(const State *state, void *workspace);
-    void (*update)(const OptimizerInput *input);
-} Optimizer;
+    SlotUse prepares, updates;
+    /* A rule that is only for some tensors says which, and what trains the others. */
+    bool (*takes)(const TensorTable *table, const Tensor *tensor);
+    const Optimizer *others;
+    bool trades; /* each rank of a pipeline's stage sends to each other, in GROUP_WORLD */
 
-extern const Optimizer adamw_optimizer;
+    /* Gives the workspace, which is host memory and leads to buffers from the arena. */
+    void *(*lay_out)(const OptimizerStates *states, Arena *arena);
+    void (*free)(void *workspace);
+    void (*begin)(void *workspace);
+    void (*prepare)(const OptimizerInput *input);
+    /* Every rank calls it, so it may use the mesh's collectives. */
+    void (*combine)(void *workspace);
+    void (*update)(const OptimizerInput *input);
+};
+
+extern const Optimizer adamw_optimizer, lamb_optimizer, muon_optimizer;
+
+/* AdamW's operation on a piece, for the rules that share its slots. */
+AdamW adamw_operation(const OptimizerInput *input);

@@ -9,6 +9,7 @@
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
 #include "kernels/operations/one_hot.h"
+#include "kernels/operations/optimizers.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -77,6 +78,10 @@ void VARIANT(loss_sum)(const LossSum *op);
 void VARIANT(square_sum)(const SquareSum *op);
 void VARIANT(measure)(const Measure *op);
 void VARIANT(adamw)(const AdamW *shared);
+void VARIANT(lamb_squares)(const AdamW *shared);
+void VARIANT(muon_momentum)(const MuonMomentum *shared);
+void VARIANT(muon_mix)(const MuonMix *shared);
+void VARIANT(muon_update)(const MuonUpdate *shared);
 void VARIANT(accumulate)(const Accumulate *shared);
 void VARIANT(sum_parts)(const SumParts *shared);
 

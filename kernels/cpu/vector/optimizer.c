@@ -1,4 +1,5 @@
 #include "kernels/cpu/vector/declarations.h"
+#include "kernels/cpu/vector/noise.h"
 
 /* A fixed number of parts keeps the sum the same on any number of threads. */
 enum { SUM_PARTS = 256, SUM_RUN = 32 * LANES };
@@ -26,46 +27,86 @@ void VARIANT(square_sum)(const SquareSum *op) {
     op->totals->gradient_squares += sum;
 }
 
-/* Stores up to three vectors in bf16 arrays, each with its own 16 bits of an element's noise. */
-static void store_with_noise(const Rounding *rounding, int64_t i, int64_t left, int arrays,
-                             void *const to[], const Floats values[]) {
-    for (int lane = 0; lane < min64(LANES, left); lane++) {
-        uint64_t noise = rounding_bits(rounding, i + lane);
-        for (int a = 0; a < arrays; a++)
-            ((Bf16 *)to[a])[i + lane] =
-                bf16_from_float_with_noise(values[a][lane], (uint32_t)(noise >> (16 * a)));
-    }
+typedef struct {
+    Floats first, second;
+    Floats quotient; /* first / (√(second, corrected) + ε) */
+} Moments;
+
+/* Worked out in fp64 and then rounded: 1 − β2 in fp32 would lose half its digits. */
+typedef struct {
+    float gradient_scale, rest1, beta2, rest2, inverse2, epsilon;
+} AdamFactors;
+
+static AdamFactors factors_of(const AdamW *op) {
+    return (AdamFactors){.gradient_scale = op->state->gradient_scale,
+                         .rest1 = (float)(1 - op->beta1),
+                         .beta2 = (float)op->beta2,
+                         .rest2 = (float)(1 - op->beta2),
+                         .inverse2 = 1 / op->state->correction2,
+                         .epsilon = (float)op->epsilon};
+}
+
+INLINE Moments next_moments(const AdamW *op, AdamFactors by, int64_t i) {
+    int64_t left = op->count - i;
+    Floats g = load_some(op->gradient_dtype, op->gradient, i, left) * by.gradient_scale;
+    Floats first = load_some(op->state_dtype, op->first, i, left);
+    first += (g - first) * by.rest1;
+    Floats second = load_some(op->state_dtype, op->second, i, left) * by.beta2 + g * g * by.rest2;
+    return (Moments){first, second, first / (square_root(second) * by.inverse2 + by.epsilon)};
 }
 
 void VARIANT(adamw)(const AdamW *shared) {
     const AdamW op = *shared;
-    const StepState state = *op.state;
-    if (state.skip)
+    if (op.state->skip)
         return;
-    const float kept = (float)(1 - op.lr * op.weight_decay);
-    const float step = (float)(op.lr / state.correction1), epsilon = (float)op.epsilon;
-    const float rest1 = (float)(1 - op.beta1), rest2 = (float)(1 - op.beta2);
-    const float beta2 = (float)op.beta2, inverse2 = 1 / state.correction2;
+    const double lr = adamw_rate(&op);
+    const float kept = (float)(1 - lr * op.weight_decay),
+                step = (float)(lr / op.state->correction1);
+    const AdamFactors factors = factors_of(&op);
 #pragma omp parallel for firstprivate(op) if (op.count > PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < op.count; i += LANES) {
         int64_t left = op.count - i;
-        Floats g = load_some(op.gradient_dtype, op.gradient, i, left) * state.gradient_scale;
-        Floats first = load_some(op.state_dtype, op.first, i, left);
-        first += (g - first) * rest1;
-        Floats second = load_some(op.state_dtype, op.second, i, left) * beta2 + g * g * rest2;
-        Floats master = load_some(op.state_dtype, op.master, i, left) * kept -
-                        step * (first / (square_root(second) * inverse2 + epsilon));
+        Moments next = next_moments(&op, factors, i);
+        Floats master = load_some(op.state_dtype, op.master, i, left) * kept - step * next.quotient;
         if (op.state_dtype == DTYPE_BF16) {
             store_with_noise(&shared->rounding, i, left, 3,
                              (void *[]){op.master, op.first, op.second},
-                             (Floats[]){master, first, second});
+                             (Floats[]){master, next.first, next.second});
             continue;
         }
         store_some(DTYPE_F32, op.master, i, left, master);
-        store_some(DTYPE_F32, op.first, i, left, first);
-        store_some(DTYPE_F32, op.second, i, left, second);
+        store_some(DTYPE_F32, op.first, i, left, next.first);
+        store_some(DTYPE_F32, op.second, i, left, next.second);
         if (op.weight)
             store_some(op.weight_dtype, op.weight, i, left, master);
+    }
+}
+
+void VARIANT(lamb_squares)(const AdamW *shared) {
+    const AdamW op = *shared;
+    if (op.state->skip)
+        return;
+    const AdamFactors factors = factors_of(&op);
+    const float decay = (float)op.weight_decay, inverse1 = 1 / op.state->correction1;
+    const int64_t share = round_up(divide_up(op.count, SUM_PARTS), SUM_RUN);
+    LambSquares parts[SUM_PARTS] = {0};
+#pragma omp parallel for firstprivate(op) if (op.count > PARALLEL_ELEMENTS)
+    for (int part = 0; part < SUM_PARTS; part++)
+        for (int64_t run = part * share; run < min64((part + 1) * share, op.count);
+             run += SUM_RUN) {
+            Floats weights = {0}, updates = {0};
+            for (int64_t i = run; i < min64(run + SUM_RUN, op.count); i += LANES) {
+                Floats p = load_some(op.state_dtype, op.master, i, op.count - i);
+                Floats u = next_moments(&op, factors, i).quotient * inverse1 + p * decay;
+                weights += p * p;
+                updates += u * u;
+            }
+            parts[part].weights += lane_sum(weights);
+            parts[part].update += lane_sum(updates);
+        }
+    for (int part = 0; part < SUM_PARTS; part++) {
+        op.lamb->weights += parts[part].weights;
+        op.lamb->update += parts[part].update;
     }
 }
 

@@ -64,6 +64,10 @@ const CpuKernels VARIANT(kernels) = {
     .square_sum = VARIANT(square_sum),
     .measure = VARIANT(measure),
     .adamw = VARIANT(adamw),
+    .lamb_squares = VARIANT(lamb_squares),
+    .muon_momentum = VARIANT(muon_momentum),
+    .muon_mix = VARIANT(muon_mix),
+    .muon_update = VARIANT(muon_update),
     .accumulate = VARIANT(accumulate),
     .sum_parts = VARIANT(sum_parts),
 };

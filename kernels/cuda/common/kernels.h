@@ -16,6 +16,7 @@
 #include "kernels/operations/latent.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
+#include "kernels/operations/optimizers.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -114,6 +115,10 @@ void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch);
 void launch_measure(cudaStream_t stream, const Measure *op, void *scratch);
 void launch_step_decide(cudaStream_t stream, const StepDecide *op, const Variables *variables);
 void launch_adamw(cudaStream_t stream, const AdamW *op, const Variables *variables);
+void launch_lamb_squares(cudaStream_t stream, const AdamW *op, void *scratch);
+void launch_muon_momentum(cudaStream_t stream, const MuonMomentum *op, const Variables *variables);
+void launch_muon_mix(cudaStream_t stream, const MuonMix *op);
+void launch_muon_update(cudaStream_t stream, const MuonUpdate *op, const Variables *variables);
 void launch_accumulate(cudaStream_t stream, const Accumulate *op);
 void launch_sum_parts(cudaStream_t stream, const SumParts *op);
 

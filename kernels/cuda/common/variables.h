@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/operations/distillation.h"
+#include "kernels/operations/optimizers.h"
 
 typedef struct {
     uint64_t key; /* of dropout, or of stochastic rounding */
@@ -83,6 +84,33 @@ static inline bool take_from_adamw(AdamW *op, Variables *variables) {
 }
 
 HOST_DEVICE void restore_adamw(AdamW *op, const Variables *variables) {
+    if (variables)
+        op->rounding.key = variables->key, op->lr = variables->number;
+}
+
+static inline bool take_from_lamb_squares(AdamW *op, Variables *variables) {
+    take_from_adamw(op, variables);
+    return false;
+}
+
+static inline bool take_from_muon_momentum(MuonMomentum *op, Variables *variables) {
+    *variables = (Variables){op->rounding.key, 0, 0};
+    op->rounding.key = 0;
+    return op->state_dtype == DTYPE_BF16;
+}
+
+HOST_DEVICE void restore_muon_momentum(MuonMomentum *op, const Variables *variables) {
+    if (variables)
+        op->rounding.key = variables->key;
+}
+
+static inline bool take_from_muon_update(MuonUpdate *op, Variables *variables) {
+    *variables = (Variables){op->rounding.key, 0, op->lr};
+    op->rounding.key = 0, op->lr = 0;
+    return true;
+}
+
+HOST_DEVICE void restore_muon_update(MuonUpdate *op, const Variables *variables) {
     if (variables)
         op->rounding.key = variables->key, op->lr = variables->number;
 }

@@ -1,32 +1,10 @@
-/* From gradients to new weights: accumulation, the norm, the step's scalars and AdamW. */
-#include "kernels/cuda/common/threads.cuh"
+/* From gradients to new weights: accumulation, the norm, the step's scalars, AdamW and LAMB. */
+#include "kernels/cuda/common/noise.cuh"
 #include "kernels/operations/step_state.h"
 
 /* Elements in 16 bytes. */
 template <typename T>
 constexpr int LANES = 16 / sizeof(T);
-
-/* Rounds to bf16 with 16 bits of each noise, from bit `shift` up. fp32 needs no rounding. */
-template <typename T, int N>
-static __device__ __forceinline__ Pack<T, N> with_noise(const float (&values)[N],
-                                                        const uint64_t (&noise)[N], int shift) {
-    Pack<T, N> pack = {};
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        if constexpr (Pack<T, N>::IS_BF16)
-            pack.set_raw(i, bf16_from_float_with_noise(values[i], (uint32_t)(noise[i] >> shift)));
-        else
-            pack.set_raw(i, values[i]);
-    return pack;
-}
-
-template <typename T, int N>
-static __device__ __forceinline__ void draw_noise(const Rounding &rounding, int64_t first,
-                                                  uint64_t (&noise)[N]) {
-#pragma unroll
-    for (int i = 0; i < N; i++)
-        noise[i] = Pack<T, N>::IS_BF16 ? rounding_bits(&rounding, first + i) : 0;
-}
 
 template <typename T>
 static __global__ void accumulate(Accumulate op) {
@@ -101,50 +79,119 @@ struct AdamFactors {
     float beta1, rest1, beta2, rest2, epsilon;
 };
 
+static AdamFactors adam_factors(const AdamW *op) {
+    return {(float)op->beta1, (float)(1 - op->beta1), (float)op->beta2, (float)(1 - op->beta2),
+            (float)op->epsilon};
+}
+
+struct AdamMoments {
+    float first[PACK], second[PACK];
+    float quotient[PACK]; /* first / (√(second, corrected) + ε) */
+};
+
+template <typename S, typename G>
+static __device__ __forceinline__ AdamMoments next_moments(const AdamW &op, const StepState &state,
+                                                           AdamFactors factors, int64_t at) {
+    const auto gradients = load((const G *)op.gradient, at, op.count);
+    const auto firsts = load((const S *)op.first, at, op.count);
+    const auto seconds = load((const S *)op.second, at, op.count);
+    const float inverse_correction2 = 1 / state.correction2;
+    AdamMoments next;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        /* Explicit fused operations: an element's bits must not depend on its place in a pack,
+         * which the shard layout decides. */
+        const float gradient = gradients[i] * state.gradient_scale;
+        next.first[i] = fmaf(factors.beta1, firsts[i], factors.rest1 * gradient);
+        next.second[i] = fmaf(factors.beta2, seconds[i], factors.rest2 * gradient * gradient);
+        next.quotient[i] =
+            next.first[i] / fmaf(sqrtf(next.second[i]), inverse_correction2, factors.epsilon);
+    }
+    return next;
+}
+
 /* A thread takes a whole pack whatever the state's type, so that the 16-bit weights and gradients
  * move 16 bytes at a time too. */
 template <typename S, typename G>
 static __global__ void adamw(AdamW op, const Variables *variables, AdamFactors factors) {
     constexpr int N = PACK;
-    if (op.state->skip)
+    const StepState state = *op.state;
+    if (state.skip)
         return;
     restore_adamw(&op, variables);
-    const float scale = op.state->gradient_scale, rate = (float)op.lr / op.state->correction1;
-    const float kept_weight = (float)(1 - op.lr * op.weight_decay);
-    const float inverse_correction2 = 1 / op.state->correction2;
+    const double lr = adamw_rate(&op);
+    const float rate = (float)lr / state.correction1,
+                kept_weight = (float)(1 - lr * op.weight_decay);
     FOR_EACH_ITEM(item, divide_up(op.count, N)) {
         const int64_t at = item * N;
-        const auto gradients = load<N>((const G *)op.gradient, at, op.count);
         const auto masters = load<N>((const S *)op.master, at, op.count);
-        const auto firsts = load<N>((const S *)op.first, at, op.count);
-        const auto seconds = load<N>((const S *)op.second, at, op.count);
+        const AdamMoments next = next_moments<S, G>(op, state, factors, at);
         uint64_t noise[N];
         draw_noise<S>(op.rounding, at, noise);
-        float master[N], first[N], second[N];
+        float master[N];
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            /* Explicit fused operations: an element's bits must not depend on its place in a pack,
-             * which the shard layout decides. */
-            const float gradient = gradients[i] * scale;
-            first[i] = fmaf(factors.beta1, firsts[i], factors.rest1 * gradient);
-            second[i] = fmaf(factors.beta2, seconds[i], factors.rest2 * gradient * gradient);
-            const float root = fmaf(sqrtf(second[i]), inverse_correction2, factors.epsilon);
-            master[i] = fmaf(-rate, first[i] / root, masters[i] * kept_weight);
-        }
+        for (int i = 0; i < N; i++)
+            master[i] = fmaf(-rate, next.quotient[i], masters[i] * kept_weight);
         store((S *)op.master, at, op.count, with_noise<S>(master, noise, 0));
-        store((S *)op.first, at, op.count, with_noise<S>(first, noise, 16));
-        store((S *)op.second, at, op.count, with_noise<S>(second, noise, 32));
+        store((S *)op.first, at, op.count, with_noise<S>(next.first, noise, 16));
+        store((S *)op.second, at, op.count, with_noise<S>(next.second, noise, 32));
         if (op.weight)
             store_as(op.weight_dtype, op.weight, at, op.count, master);
     }
 }
 
 extern "C" void launch_adamw(cudaStream_t stream, const AdamW *op, const Variables *variables) {
-    const AdamFactors factors = {(float)op->beta1, (float)(1 - op->beta1), (float)op->beta2,
-                                 (float)(1 - op->beta2), (float)op->epsilon};
     const bool f32_gradient = op->gradient_dtype == DTYPE_F32;
     auto kernel = op->state_dtype == DTYPE_F32
                       ? (f32_gradient ? adamw<float, float> : adamw<float, Bf16>)
                       : (f32_gradient ? adamw<Bf16, float> : adamw<Bf16, Bf16>);
-    LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op, variables, factors);
+    LAUNCH_FLAT(kernel, divide_up(op->count, PACK), stream, *op, variables, adam_factors(op));
+}
+
+template <typename S, typename G>
+static __global__ void lamb_shares(AdamW op, AdamFactors factors, LambSquares *shares) {
+    const StepState state = *op.state;
+    const float decay = (float)op.weight_decay, inverse_correction1 = 1 / state.correction1;
+    LambSquares own = {};
+    FOR_EACH_ITEM(item, state.skip ? 0 : divide_up(op.count, PACK)) {
+        const auto masters = load((const S *)op.master, item * PACK, op.count);
+        const AdamMoments next = next_moments<S, G>(op, state, factors, item * PACK);
+        float weights = 0, updates = 0;
+#pragma unroll
+        for (int i = 0; i < PACK; i++) {
+            const float update = fmaf(next.quotient[i], inverse_correction1, decay * masters[i]);
+            weights += masters[i] * masters[i];
+            updates += update * update;
+        }
+        own.weights += weights;
+        own.update += updates;
+    }
+    own = {block_sum(own.weights), block_sum(own.update)};
+    if (threadIdx.x == 0)
+        shares[blockIdx.x] = own;
+}
+
+static __global__ void add_lamb_shares(const LambSquares *shares, int64_t count,
+                                       LambSquares *sums) {
+    LambSquares own = {};
+    FOR_EACH_ITEM(share, count) {
+        own.weights += shares[share].weights;
+        own.update += shares[share].update;
+    }
+    own = {block_sum(own.weights), block_sum(own.update)};
+    if (threadIdx.x == 0)
+        *sums = {sums->weights + own.weights, sums->update + own.update};
+}
+
+extern "C" void launch_lamb_squares(cudaStream_t stream, const AdamW *op, void *scratch) {
+    const int64_t items = divide_up(op->count, 2 * PACK); /* two packs pay for a reduction */
+    const int64_t count = min64(divide_up(items, FLAT_BLOCK), SUMMING_BLOCKS);
+    const bool f32_gradient = op->gradient_dtype == DTYPE_F32;
+    auto kernel = op->state_dtype == DTYPE_F32
+                      ? (f32_gradient ? lamb_shares<float, float> : lamb_shares<float, Bf16>)
+                      : (f32_gradient ? lamb_shares<Bf16, float> : lamb_shares<Bf16, Bf16>);
+    LAUNCH(kernel, grid_for(count), block_for(items, FLAT_BLOCK), 0, stream, *op, adam_factors(op),
+           (LambSquares *)scratch);
+    LAUNCH(add_lamb_shares, 1, block_for(count, FLAT_BLOCK), 0, stream,
+           (const LambSquares *)scratch, count, op->lamb);
 }

@@ -80,6 +80,7 @@ static Status check_groups(const Options *options, const ModelSource *model,
         return fail(ERROR_INPUT,
                     "--export-format adapter cannot go with --keep-layers, because a "
                     "PEFT folder cannot say which layers it lies on; export the model");
+    const ParamGrouping *groups = &trainer->param_groups;
     if (options->statistics & STATISTICS_ADAM && !param_groups_adam_elements(groups, &model->table))
         return fail(ERROR_INPUT,
                     "--statistics adam has nothing to measure, because --optimizer %s takes all "

@@ -12,10 +12,11 @@
 
 enum { MAX_OTHER_LENGTHS = 8 };
 
-/* Micro-batches of examples are one row, of any multiple of `granule` tokens. */
+/* Micro-batches of examples are one row, of any length up to the settings' seq_len. */
 typedef struct {
-    int64_t documents, longest; /* how many there are at most, and how long each is at most */
-    int64_t granule;
+    int64_t documents;      /* in a row, at most */
+    int64_t longest, usual; /* a document's length at most, and on average */
+    int64_t granule;        /* no row has more padding */
 } ExampleSizes;
 
 typedef struct {
@@ -86,6 +87,12 @@ static inline int64_t sharded_model_tokens(const ShardedModel *model) {
     return context_run_most(model->parallel.mesh, model->settings.rows * model->settings.seq_len);
 }
 
+/* Of a row, which is what time and traffic are planned by. */
+static inline int64_t sharded_model_usual_length(const ShardedModel *model) {
+    const ExampleSizes *examples = &model->settings.examples;
+    return examples->documents ? examples->documents * examples->usual : model->settings.seq_len;
+}
+
 static inline Stage sharded_model_stage(const ShardedModel *model, int chunk) {
     const Stages *stages = &model->settings.stages;
     return stages_at(stages,
@@ -110,6 +117,9 @@ int64_t sharded_model_logit_bytes(const ShardedModel *model);
 /* Raises the saved activations to what a layer needs in the largest micro-batch. */
 void sharded_model_need_saved(const ShardedModel *model, int layer, ActivationSettings *saved);
 
+/* After pass_begin(): offload moves only what that micro-batch fills. */
+void sharded_model_fit_offload(const ShardedModel *model, Pass *pass);
+
 /* Without a device in the arena it only counts. With one, a failure sticks to it. */
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
                            const ModelSettings *settings, const DeviceSettings *device,
@@ -132,7 +142,8 @@ int64_t sharded_model_head_traffic(const ShardedModel *model, int64_t token_byte
 
 /* Readies the device, and fills the tables. */
 Status sharded_model_prepare(ShardedModel *model);
-/* Readies it for micro-batches of another length; if it is another, that waits for the device. */
+/* Readies it for micro-batches of another length; if it is another, that waits for the device.
+ * What is made for the longest row of examples serves them all. */
 Status sharded_model_set_length(ShardedModel *model, int64_t seq_len);
 /* Fills every group as state_fill() does. */
 Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context);

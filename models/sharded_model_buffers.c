@@ -167,13 +167,33 @@ static int most_backward_layers(const ShardedModel *model) {
     return (int)most;
 }
 
-void sharded_model_need_saved(const ShardedModel *model, int layer, ActivationSettings *saved) {
+static void need_saved_at(const ShardedModel *model, int layer, int64_t seq_len,
+                          ActivationSettings *saved) {
     const Block *block = &model->decoder.blocks[layer];
-    PassSize size = sharded_model_pass_size(model, model->settings.seq_len);
+    PassSize size = sharded_model_pass_size(model, seq_len);
     block_need_bytes(block, &size, model->parallel.mesh->size[AXIS_TENSOR], saved->bytes);
     if (model->settings.fp8)
         block_need_fp8(block, &(Params){.table = &model->table, .groups = model->groups}, &size,
                        saved);
+}
+
+void sharded_model_need_saved(const ShardedModel *model, int layer, ActivationSettings *saved) {
+    need_saved_at(model, layer, model->settings.seq_len, saved);
+}
+
+/* What the experts of a group receive goes by the other ranks' micro-batches. */
+void sharded_model_fit_offload(const ShardedModel *model, Pass *pass) {
+    Activations *saved = &pass->saved;
+    if (!saved->offloaded || !model->settings.examples.documents)
+        return;
+    ActivationSettings filled = {0};
+    for (int layer = saved->first; layer < saved->first + saved->offloaded; layer++)
+        need_saved_at(model, layer, pass->batch.seq_len, &filled);
+    memcpy(saved->moved, filled.bytes, sizeof saved->moved);
+    if (mesh_group_size(model->parallel.mesh, GROUP_EXPERT) > 1) {
+        saved->moved[SAVED_EXPERT_RECEIVED] = saved->settings.bytes[SAVED_EXPERT_RECEIVED];
+        saved->moved[SAVED_EXPERT_GATE_UP] = saved->settings.bytes[SAVED_EXPERT_GATE_UP];
+    }
 }
 
 static void lay_out_passes(ShardedModel *model, int tensor_ranks, Arena *arena) {

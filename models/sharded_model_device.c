@@ -87,6 +87,8 @@ int64_t sharded_model_workspace_bytes(const ShardedModel *model, const Backend *
 
 Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
     assert(seq_len <= model->settings.seq_len);
+    if (model->settings.examples.documents)
+        seq_len = model->settings.seq_len;
     if (seq_len == model->prepared_length)
         return OK;
     model->prepared_length = seq_len;

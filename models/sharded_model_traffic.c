@@ -78,9 +78,9 @@ static void add_passes(Tally *tally, const Block *block, int passes) {
 
 static void add_head_exchanges(Tally *tally, const Block *block, bool backward) {
     const ModelSettings *settings = &tally->model->settings;
-    tally->traffic.bytes[AXIS_CONTEXT] +=
-        head_exchange_bytes_sent(mixer_exchange(&block->mixer), settings->dtype,
-                                 settings->rows * settings->seq_len, backward);
+    tally->traffic.bytes[AXIS_CONTEXT] += head_exchange_bytes_sent(
+        mixer_exchange(&block->mixer), settings->dtype,
+        settings->rows * sharded_model_usual_length(tally->model), backward);
 }
 
 static void add_block_forward(Tally *tally, const Block *block) {
@@ -101,7 +101,7 @@ static void add_block_backward(Tally *tally, const Block *block, Recompute recom
 
 static void add_message(Tally *tally, int unit, bool backward) {
     tally->traffic.bytes[AXIS_PIPELINE] +=
-        cut_bytes(tally->model, unit, backward, tally->model->settings.seq_len);
+        cut_bytes(tally->model, unit, backward, sharded_model_usual_length(tally->model));
 }
 
 static void add_forward(Tally *tally, int chunk) {
@@ -137,10 +137,11 @@ static void add_backward(Tally *tally, int chunk, bool resident) {
 
 static Tally tally_of(const ShardedModel *model) {
     const Mesh *mesh = model->parallel.mesh;
-    return (Tally){.model = model,
-                   .mesh = mesh,
-                   .tokens =
-                       context_run(mesh, model->settings.rows * model->settings.seq_len).count};
+    return (Tally){
+        .model = model,
+        .mesh = mesh,
+        .tokens =
+            context_run(mesh, model->settings.rows * sharded_model_usual_length(model)).count};
 }
 
 Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident) {

@@ -1,8 +1,9 @@
 /* A micro-batch, as the loader lays it out in one array of int32.
  *
  * It is rows of one length, or else examples. Those make one row: their documents lie end to end,
- * and then comes padding up to a multiple of a granule, in documents of its own that have no
- * targets. So the length of that row differs from one micro-batch to the next.
+ * and then comes a little padding, in documents of its own that have no targets. So the length of
+ * that row differs from one micro-batch to the next, but the lengths are few, because libraries
+ * prepare for each.
  */
 #pragma once
 
@@ -26,8 +27,10 @@ enum {
 /* Of every micro-batch of a run. */
 typedef struct {
     int64_t samples;
-    int documents;   /* in an example; 0 for rows */
-    int64_t granule; /* of examples */
+    int documents; /* in an example; 0 for rows */
+    /* A row of examples is a multiple of the first. From any length to twice that there are about
+     * so many lengths at most. */
+    int64_t granule, lengths_an_octave;
 } BatchFormat;
 
 /* What a step holds. They are doubles to be summed over the ranks. */
@@ -35,12 +38,12 @@ typedef struct {
     double targets;
     double labels; /* the examples that have one */
     double tokens; /* that are not padding */
+    double samples;
 } BatchCounts;
 
 typedef struct {
-    int64_t seq_len; /* of each row */
-    /* Of examples: how many there are, which may be 0, and their tokens. */
-    int64_t examples, tokens;
+    int64_t seq_len;         /* of each row */
+    int64_t samples, tokens; /* that are not padding, which may be none */
     BatchCounts step; /* of all of this rank's micro-batches in the step, if the loader counts */
 } LoadedBatch;
 
@@ -48,9 +51,17 @@ static inline int64_t batch_rows(const BatchFormat *format) {
     return format->documents ? 1 : format->samples;
 }
 
+/* What so many tokens are rounded up to a multiple of. It never falls as they rise. */
+static inline int64_t batch_granule(const BatchFormat *format, int64_t tokens) {
+    int64_t granule = format->granule;
+    while (2 * granule * format->lengths_an_octave < tokens)
+        granule *= 2;
+    return granule;
+}
+
 /* The length of the row that holds examples of so many tokens in all. */
 static inline int64_t batch_padded(const BatchFormat *format, int64_t tokens) {
-    return round_up(max64(tokens, 1), format->granule);
+    return round_up(max64(tokens, 1), batch_granule(format, tokens));
 }
 
 /* The longest row, where no sample or document is longer than `seq_len`. */

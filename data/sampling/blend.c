@@ -199,6 +199,7 @@ uint64_t blend_fingerprint(const Blend *blend) {
 
 Phase blend_phase(const Blend *blend, Phase phase) {
     phase.first_step = 1;
+    phase.unpacked |= blend_documents(blend) > 0;
     phase.legacy = blend->datasets[0].selection.reading.legacy;
     for (int i = 0; i < blend->count; i++) {
         const Dataset *dataset = &blend->datasets[i];

@@ -79,7 +79,7 @@ LoadedBatch example_batch_write(const ExampleBatch *batch, int32_t *to) {
     const int32_t *bounds = batch->bounds;
     int64_t documents = documents_of(batch), tokens = bounds[documents];
     int64_t length = batch_padded(format, tokens);
-    LoadedBatch size = {.seq_len = length, .examples = batch->count, .tokens = tokens};
+    LoadedBatch size = {.seq_len = length, .samples = batch->count, .tokens = tokens};
     copy_padded(to + LOADER_INPUTS * length, batch->ids, &size, 0);
     copy_padded(to + LOADER_TARGETS * length, batch->targets, &size, NO_TARGET);
     copy_padded(to + LOADER_TYPES * length, batch->types, &size, 0);

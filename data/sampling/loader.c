@@ -102,6 +102,7 @@ static Status read_rows(Loader *loader, int64_t step, int64_t index, bool *read_
         if (place < size.samples) {
             Sample sample = phase_sample(settings->phase, step, place);
             TRY(read_row(loader, sample, size.seq_len, row, read_again));
+            loaded->samples++;
             lengths[i] = (int32_t)min64(loader->sources[sample.source].filled, size.seq_len);
         } else {
             row_pad(row, 0, size.seq_len);
@@ -176,6 +177,7 @@ static Status count_step(Loader *loader, int64_t step) {
     for (int64_t index = loader_micro_batches(&loader->settings, step) - 1; index >= 0; index--) {
         TRY(make_batch(loader, step, index));
         counts->targets += (double)count_wanted(loader, LOADER_TARGETS);
+        counts->samples += (double)being_made(loader)->samples;
         counts->tokens += (double)being_made(loader)->tokens;
         if (loader->settings.format.documents)
             counts->labels += (double)count_wanted(loader, LOADER_LABELS);

@@ -46,7 +46,7 @@ typedef struct {
     int64_t seq_len, global_batch, seed;
     Ramp batch_ramp, length_ramp;
     bool shuffle;
-    bool unpacked;           /* as a RowSettings' */
+    bool unpacked;           /* as a RowSettings', and true of examples */
     bool legacy;             /* as a Reading's */
     int64_t samples, tokens; /* trained on before first_step */
     PhaseSource *sources;

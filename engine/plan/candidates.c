@@ -5,6 +5,8 @@
 /* Beyond these tokens a larger micro-batch is no faster, and only takes memory. Context ranks share
  * them, so they may take a few rows more; with many rows, data ranks would be the faster. */
 enum { CPU_TOKEN_CAP = 2048, CUDA_TOKEN_CAP = 32768, FEW_ROWS = 4 };
+/* Memory is reserved for the longest examples, which may pass that cap by this factor. */
+enum { LONGEST_OVER_CAP = 2 };
 enum { FEW_CHUNKS = 8 };
 
 /* As many of a host's ranks as can shard together. */
@@ -90,8 +92,10 @@ bool candidates_enlarge(const PlanRequest *request, TrainerConfig *config) {
     Strategy *strategy = &config->strategy;
     int64_t rows = valid_meshes_rows(config);
     int64_t cap = request->hardware->is_cpu ? CPU_TOKEN_CAP : CUDA_TOKEN_CAP;
-    int64_t shared = min64(FEW_ROWS, cap * strategy->context / config->seq_len);
-    int64_t most = min64(rows, max64(cap / config->seq_len, shared));
+    int64_t each =
+        max64(trainer_sample_tokens(config), trainer_most_sample_tokens(config) / LONGEST_OVER_CAP);
+    int64_t shared = min64(FEW_ROWS, cap * strategy->context / each);
+    int64_t most = min64(rows, max64(cap / each, shared));
     for (int64_t size = strategy->micro_batch + 1; size <= most; size++)
         if (is_useful_size(rows, size) && valid_meshes_share_tokens(config, size)) {
             strategy->micro_batch = size;

@@ -211,9 +211,12 @@ int64_t valid_meshes_rows(const TrainerConfig *config) {
     return divide_up(config->global_batch, trainer_data_ranks(config));
 }
 
-/* The first of the run's lengths that leaves a rank without a token, or 0. */
+/* The first of the run's lengths that leaves a rank without a token, or 0. A row of examples is
+ * padded until none is. */
 static int64_t length_too_short(const TrainerConfig *config, int64_t micro_batch) {
     const Strategy *strategy = &config->strategy;
+    if (config->documents)
+        return 0;
     int first = config->length_ramp.length > 0 ? 0 : RAMP_STAGES;
     for (int stage = RAMP_STAGES; stage >= first; stage--) {
         int64_t length = ramp_length(config->length_ramp, config->seq_len, stage);
@@ -236,7 +239,7 @@ int64_t valid_meshes_least_micro_batch(const TrainerConfig *config) {
 static Status check_tokens(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
     int64_t micro_batch = valid_meshes_least_micro_batch(config);
-    if (micro_batch * config->seq_len > MAX_MICRO_BATCH_TOKENS)
+    if (micro_batch * trainer_most_sample_tokens(config) > MAX_MICRO_BATCH_TOKENS)
         return fail(ERROR_INPUT, "--micro-batch times --seq-len is over %d tokens",
                     MAX_MICRO_BATCH_TOKENS);
     long long length = length_too_short(config, micro_batch);

@@ -106,9 +106,13 @@ static void describe(const Run *run) {
     describe_tuning(run);
     blend_log(&data->training);
     evaluation_sets_log(&data->evaluation);
-    log_info("length: %lld steps of %lld samples, %s tokens", (long long)steps,
-             (long long)config->global_batch,
-             figure_count((double)phase_tokens(progress_phase(run->progress), steps + 1)).text);
+    const Phase *phase = progress_phase(run->progress);
+    int64_t tokens = config->documents
+                         ? phase_samples(phase, steps + 1) * trainer_sample_tokens(config)
+                         : phase_tokens(phase, steps + 1);
+    log_info("length: %lld steps of %lld samples, %s%s tokens", (long long)steps,
+             (long long)config->global_batch, config->documents ? "about " : "",
+             figure_count((double)tokens).text);
     job_log_device(run->job);
     describe_strategy(run);
     if (config->seq_len > model->max_positions)
@@ -168,6 +172,13 @@ static RunFacts facts_of(Run *run) {
         .planned = run->planned_rate};
 }
 
+/* Of examples they are known only for the present step, and an earlier one takes its share. */
+static int64_t tokens_until(const Progress *progress, int64_t step) {
+    int64_t counted = progress_taken(progress, progress->step, IN_TOKENS);
+    return (int64_t)((__int128)progress_taken(progress, step, IN_TOKENS) *
+                     progress_true_tokens(progress, progress->step) / max64(counted, 1));
+}
+
 static MetricsStart metrics_start_of(const Run *run, int64_t shared) {
     const Phase *phase = progress_phase(run->progress);
     const RunData *data = &run->start->data;
@@ -176,7 +187,7 @@ static MetricsStart metrics_start_of(const Run *run, int64_t shared) {
     return (MetricsStart){
         .folder = run->start->folder.path.text,
         .kept = {shared, shared < 0 ? -1 : progress_taken(run->progress, shared, IN_SAMPLES),
-                 shared < 0 ? -1 : progress_taken(run->progress, shared, IN_TOKENS)},
+                 shared < 0 ? -1 : tokens_until(run->progress, shared)},
         .aside = run_folder_aside(&run->start->folder, METRICS_FILE),
         .launch = {.launched = clock_wall() - (clock_now() - run->launched),
                    .step = step,

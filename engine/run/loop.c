@@ -63,11 +63,13 @@ static Status report_step(Loop *loop, int64_t step) {
     Device *device = run->job->device;
     const Phase *phase = progress_phase(run->progress);
     StepSize size = phase_step_size(phase, step);
+    int64_t tokens = feed_step_tokens(&trainer->feed, step, size);
+    run->progress->token_correction += tokens - size.samples * size.seq_len;
     StepReport report = {
         .step = step,
         .samples = phase_samples(phase, step + 1),
-        .step_tokens = size.samples * size.seq_len,
-        .tokens = phase_tokens(phase, step + 1),
+        .step_tokens = tokens,
+        .tokens = progress_true_tokens(run->progress, step),
         .epoch = phase_epoch(phase, step + 1),
         .lr = rate_of(run, step),
         .seconds = device->backend->event_seconds(device, trainer_step_end(trainer, step - 1),
@@ -205,11 +207,12 @@ static Status evaluate_late(Loop *loop) {
                       &progress->evaluation_owed));
     if (is_first_rank(loop) && !progress->evaluation_owed) {
         const Phase *phase = progress_phase(progress);
-        metrics_add_late(&run->metrics, &(StepReport){.step = step,
-                                                      .samples = phase_samples(phase, step + 1),
-                                                      .tokens = phase_tokens(phase, step + 1),
-                                                      .scores = evaluator->scores,
-                                                      .score_count = evaluator->score_count});
+        metrics_add_late(&run->metrics,
+                         &(StepReport){.step = step,
+                                       .samples = phase_samples(phase, step + 1),
+                                       .tokens = progress_true_tokens(progress, step),
+                                       .scores = evaluator->scores,
+                                       .score_count = evaluator->score_count});
         if (run->trainer.saver.saved_step == step)
             run_save_evaluation(run);
     }

@@ -10,13 +10,15 @@ static int64_t bytes_of(int64_t doubles) {
     return doubles * (int64_t)sizeof(double);
 }
 
-void balance_lay_out(Balance *balance, const ShardedModel *model, int slots, Arena *arena) {
+void balance_lay_out(Balance *balance, const Feed *feed, int slots, Arena *arena) {
+    const ShardedModel *model = feed->model;
     const ModelConfig *config = model->config;
     *balance = (Balance){0};
     if (model_expert_layers(config) == 0)
         return;
     int64_t size = config->layers * (1 + config->experts.count);
     *balance = (Balance){.model = model,
+                         .sample_sequences = max64(feed->format.documents, 1),
                          .size = size,
                          .slots = slots,
                          .loads = NEW(LayerLoad, model_expert_layers(config))};
@@ -40,8 +42,10 @@ RouterAccount balance_account(const Balance *balance) {
 }
 
 /* Of one layer's and one sequence's term in the loss. */
-static double term_weight(const ModelConfig *config, StepSize size) {
-    return config->experts.balance_coefficient / model_expert_layers(config) / (double)size.samples;
+static double term_weight(const Balance *balance, StepSize size) {
+    const ModelConfig *config = balance->model->config;
+    return config->experts.balance_coefficient / model_expert_layers(config) /
+           (double)(size.samples * balance->sample_sequences);
 }
 
 static void sum_over_ranks(const Balance *balance, double *values, int64_t count) {
@@ -50,13 +54,17 @@ static void sum_over_ranks(const Balance *balance, double *values, int64_t count
         collective_all_reduce(world, DTYPE_F64, count, values);
 }
 
-void balance_begin_step(Balance *balance, const Feed *feed, StepSize size, double nominal_count) {
+void balance_begin_step(Balance *balance, const Feed *feed, StepSize size,
+                        const Objective *objective) {
     const ShardedModel *model = balance->model;
     if (!model)
         return;
     Device *device = model->device;
     double *own = &balance->staged_scales[balance->steps_begun++ % SCALE_SLOTS];
-    *own = term_weight(model->config, size) * feed_own_counts(feed).targets / nominal_count;
+    BatchCounts counts = feed_own_counts(feed);
+    *own = term_weight(balance, size) *
+           (objective->counts_samples ? counts.samples : counts.targets) /
+           objective->nominal_count(size);
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, balance->scale, own, sizeof *own});
     if (balance_is_trained(balance))
@@ -92,7 +100,7 @@ RoutingReport balance_report(const Balance *balance, int64_t step, StepSize size
             most = fmax(most, tokens[expert]);
             report.idle_experts += tokens[expert] == 0;
         }
-        report.balance_loss += term_weight(config, size) * *term;
+        report.balance_loss += term_weight(balance, size) * *term;
         LayerLoad *load = &balance->loads[report.layer_count++];
         snprintf(load->key, sizeof load->key, "expert_load_%d", layer);
         load->load = most * (double)experts / all;

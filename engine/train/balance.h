@@ -8,11 +8,13 @@
 
 #include "engine/telemetry/report.h"
 #include "engine/train/feed.h"
+#include "engine/train/objectives/objective.h"
 
 typedef struct {
     const ShardedModel *model;
-    int64_t size;  /* of the totals */
-    double *scale; /* on the device, as are the totals */
+    int64_t sample_sequences; /* each document of an example counts as one */
+    int64_t size;             /* of the totals */
+    double *scale;            /* on the device, as are the totals */
     double *totals;
     /* In host memory. The feed's wait for a staging buffer also frees the oldest scale. */
     double *staged_scales; /* [FEED_SLOTS + 1] */
@@ -23,7 +25,7 @@ typedef struct {
 } Balance;
 
 /* `slots` steps' results may be on their way at once. */
-void balance_lay_out(Balance *balance, const ShardedModel *model, int slots, Arena *arena);
+void balance_lay_out(Balance *balance, const Feed *feed, int slots, Arena *arena);
 void balance_free(Balance *balance);
 
 /* Whether the loader has to count targets. */
@@ -32,7 +34,8 @@ RouterAccount balance_account(const Balance *balance);
 
 /* On STREAM_COMPUTE and on every rank: once the feed has the step's first micro-batch, and after
  * its last. */
-void balance_begin_step(Balance *balance, const Feed *feed, StepSize size, double nominal_count);
+void balance_begin_step(Balance *balance, const Feed *feed, StepSize size,
+                        const Objective *objective);
 void balance_end_step(const Balance *balance, int64_t step);
 
 /* Once the step has ended. It lasts until the next call. */

@@ -2,19 +2,19 @@
 
 #include <string.h>
 
-/* The CPU runs any length at once, so its rows only fill a vector. On a GPU each length has
- * matmuls to tune, plans and graphs of its own, so there are few, each of whole tiles. */
-enum { CPU_GRANULE = 16, GPU_GRANULE = 64, GPU_LENGTHS = 16 };
+/* For each length oneDNN compiles kernels, and a GPU has matmuls to tune and graphs to capture. The
+ * padding that fewer lengths cost is on average 2% of a long row on the CPU, and 4% on a GPU. */
+static const BatchFormat ON_THE_CPU = {.granule = 16, .lengths_an_octave = 16},
+                         ON_A_GPU = {.granule = 64, .lengths_an_octave = 8};
 
 BatchFormat trainer_batch_format(const TrainerConfig *config) {
     const Strategy *strategy = &config->strategy;
-    BatchFormat format = {.samples = strategy->micro_batch, .documents = config->documents};
-    if (!format.documents)
-        return format;
-    int64_t least = context_runs_safe_tokens((int)strategy->context, (int)strategy->tensor);
-    int64_t most = format.samples * format.documents * config->seq_len;
-    format.granule = strcmp(config->backend->name, "cpu") == 0
-                         ? round_up(least, CPU_GRANULE)
-                         : round_up(max64(least, divide_up(most, GPU_LENGTHS)), GPU_GRANULE);
+    if (!config->documents)
+        return (BatchFormat){.samples = strategy->micro_batch};
+    BatchFormat format = strcmp(config->backend->name, "cpu") == 0 ? ON_THE_CPU : ON_A_GPU;
+    format.samples = strategy->micro_batch;
+    format.documents = config->documents;
+    format.granule = round_up(
+        context_runs_safe_tokens((int)strategy->context, (int)strategy->tensor), format.granule);
     return format;
 }

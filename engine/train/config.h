@@ -137,6 +137,21 @@ static inline int trainer_stage_ranks(const TrainerConfig *config) {
     return config->ranks / (int)config->strategy.pipeline;
 }
 
+/* Of a row, or of an example's document on average. */
+static inline int64_t trainer_usual_length(const TrainerConfig *config) {
+    return config->mean_length > 0 ? min64((int64_t)ceil(config->mean_length), config->seq_len)
+                                   : config->seq_len;
+}
+
+/* The tokens of a sample on average, and at most. */
+static inline int64_t trainer_sample_tokens(const TrainerConfig *config) {
+    return max64(config->documents, 1) * trainer_usual_length(config);
+}
+
+static inline int64_t trainer_most_sample_tokens(const TrainerConfig *config) {
+    return max64(config->documents, 1) * config->seq_len;
+}
+
 /* Of a step of that many samples. */
 static inline int64_t trainer_micro_batches_of(const TrainerConfig *config, int64_t samples) {
     return divide_up(samples, config->strategy.micro_batch * trainer_data_ranks(config));

@@ -90,9 +90,9 @@ static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
     if (step->forward_only)
         return OK;
     if (micro_batch == 0) {
-        feed_begin_step(&trainer->feed);
+        feed_begin_step(&trainer->feed, step->number);
         balance_begin_step(&trainer->balance, &trainer->feed, step->size,
-                           trainer->config.objective->nominal_count(step->size));
+                           trainer->config.objective);
         trainer->step_flops = 0;
     }
     int sharing_ranks = trainer->config.ranks / trainer_data_ranks(&trainer->config);

@@ -9,8 +9,6 @@ _Static_assert((int)NO_TARGET == (int)TARGET_MASKED,
 /* Each slot starts on 256 bytes, as a buffer of its own would: cuDNN reads the documents' ends, and
  * takes only aligned addresses. */
 enum { SLOT_ALIGNMENT = 256 / sizeof(int32_t) };
-/* A step's counts are copied after its first micro-batch, so they stay for one step more. */
-enum { COUNT_SLOTS = FEED_SLOTS + 1 };
 
 void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots, Arena *arena) {
     int64_t elements = batch_elements(&format, model->settings.seq_len) +
@@ -108,7 +106,7 @@ static void bind(const Feed *feed, const int32_t *fields, const LoadedBatch *loa
     }
     batch->examples = (BatchExamples){.documents = format->documents,
                                       .room = format->samples,
-                                      .count = loaded->examples,
+                                      .count = loaded->samples,
                                       .tokens = loaded->tokens,
                                       .bounds = table,
                                       .types = fields + LOADER_TYPES * tokens,
@@ -163,17 +161,24 @@ BatchCounts feed_own_counts(const Feed *feed) {
     return is_first ? feed->last.step : (BatchCounts){0};
 }
 
-void feed_begin_step(Feed *feed) {
+void feed_begin_step(Feed *feed, int64_t step) {
     if (!feed->counts)
         return;
     Device *device = feed->model->device;
-    BatchCounts *own = &feed->staged_counts[feed->steps_begun++ % COUNT_SLOTS];
+    BatchCounts *own = &feed->staged_counts[step % COUNT_SLOTS];
     *own = feed_own_counts(feed);
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, feed->counts, own, sizeof *own});
     Collective *world = feed->model->parallel.mesh->groups[GROUP_WORLD];
     if (world)
         collective_all_reduce(world, DTYPE_F64, sizeof *own / sizeof(double), feed->counts);
+    device->backend->copy(device, STREAM_COMPUTE,
+                          &(Copy){COPY_TO_HOST, own, feed->counts, sizeof *own});
+}
+
+int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size) {
+    return feed->counts ? (int64_t)feed->staged_counts[step % COUNT_SLOTS].tokens
+                        : size.samples * size.seq_len;
 }
 
 void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,

@@ -8,6 +8,8 @@
 #include "models/sharded_model.h"
 
 enum { FEED_SLOTS = 2 };
+/* A step's counts are copied after its first micro-batch, so they stay for one step more. */
+enum { COUNT_SLOTS = FEED_SLOTS + 1 };
 
 /* What the host knows of a micro-batch that is on the device. */
 typedef struct {
@@ -27,9 +29,9 @@ typedef struct {
     int64_t fed;
     LoadedBatch last;
 
-    /* Of examples alone: the global batch's on the device, and this rank's on their way there. */
-    BatchCounts *counts, *staged_counts;
-    int64_t steps_begun;
+    /* Of examples alone. */
+    BatchCounts *counts;        /* on the device: the global batch's */
+    BatchCounts *staged_counts; /* [COUNT_SLOTS]: this rank's go up, and the sum comes back */
 } Feed;
 
 void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots, Arena *arena);
@@ -38,7 +40,10 @@ void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots
  * wait is for a free staging buffer. */
 Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch);
 /* Once a training step's first micro-batch is loaded, on every rank: queues the sum of `counts`. */
-void feed_begin_step(Feed *feed);
+void feed_begin_step(Feed *feed, int64_t step);
+/* Of a step of that size, from its end until COUNT_SLOTS more have begun. The padding of rows
+ * counts, and that of examples does not. */
+int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size);
 /* This rank's term of that sum, if the loader counts. Of the ranks that share samples, one has it.
  */
 BatchCounts feed_own_counts(const Feed *feed);

@@ -13,7 +13,7 @@ Stages trainer_stages(const TrainerConfig *config) {
         param_groups_unit_flops(&config->param_groups, config->model, config->table);
     int64_t *costs = NEW(int64_t, units);
     for (int unit = 0; unit < units; unit++)
-        costs[unit] = (int64_t)token_flops_at(&flops[unit], config->seq_len,
+        costs[unit] = (int64_t)token_flops_at(&flops[unit], trainer_usual_length(config),
                                               model_target_share(config->model));
     Stages stages =
         stage_split(costs, units, (int)config->strategy.pipeline, (int)config->strategy.chunks);

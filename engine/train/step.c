@@ -117,6 +117,7 @@ void step_forward(Trainer *trainer, const Step *step, const Task *task) {
     Pass *pass = task->pass;
     feed_begin_pass(&trainer->feed, action->micro_batch, pass,
                     describe(trainer, step, action->micro_batch), step->document_mask);
+    sharded_model_fit_offload(model, pass);
     Hidden hidden = task->received
                         ? cut_unpack_forward(model, task->stage.first, pass, task->received)
                         : embed(model, pass, &task->kept->params.embedding);

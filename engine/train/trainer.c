@@ -130,8 +130,10 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
     for (int i = 0; i < settings.group_count; i++)
         settings.groups[i] = group_spec(config, mesh, i);
     if (format.documents)
-        settings.examples =
-            (ExampleSizes){format.samples * format.documents, config->seq_len, format.granule};
+        settings.examples = (ExampleSizes){.documents = format.samples * format.documents,
+                                           .longest = config->seq_len,
+                                           .usual = trainer_usual_length(config),
+                                           .granule = batch_granule(&format, settings.seq_len)};
     for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.length > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;
@@ -262,7 +264,7 @@ void trainer_lay_out(Trainer *trainer, const TrainerConfig *config, int rank, De
                     upload_memory(trainer->saver.output.max_bytes));
     if (!config->forward_only) {
         timeline_lay_out(&trainer->timeline, config->profiles, arena);
-        balance_lay_out(&trainer->balance, model, RESULT_SLOTS, arena);
+        balance_lay_out(&trainer->balance, &trainer->feed, RESULT_SLOTS, arena);
         statistics_lay_out(&trainer->statistics, config->statistics, RESULT_SLOTS, arena);
         updater_lay_out(&trainer->updater, &config->update, &config->param_groups, model,
                         &trainer->statistics, arena);

@@ -8,6 +8,7 @@
 
 /* Steps whose results may be on their way down at once. */
 enum { RESULT_SLOTS = 2 };
+_Static_assert((int)RESULT_SLOTS < (int)COUNT_SLOTS, "a step's counts last until it is reported");
 
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct {

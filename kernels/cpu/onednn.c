@@ -7,9 +7,10 @@
 
 #include "base/memory.h"
 
-/* Padded groups have up to 64 shapes. Generation asks for a new one with every token, so the oldest
+/* Padded groups have up to 64 shapes, and examples about 16 for each of a few dozen lengths. oneDNN
+ * keeps this many primitives itself. Generation asks for a new one with every token, so the oldest
  * entries make way. */
-enum { CACHED_GEMMS = 160 };
+enum { CACHED_GEMMS = 1024 };
 
 typedef dnnl_memory_desc_t Layout;
 
@@ -171,7 +172,7 @@ done:
 static Status gemm_find(OneDnn *library, const Matmul *op, Gemm **gemm) {
     Key key = {{op->m, op->n, op->k, op->a.stride, op->b.stride, op->c_stride, op->a.dtype,
                 op->c_dtype, op->a.transposed, op->b.transposed, op->accumulate}};
-    for (int i = 0; i < CACHED_GEMMS; i++) {
+    for (int64_t i = 0; i < min64(library->created, CACHED_GEMMS); i++) {
         *gemm = &library->gemms[i];
         if (memcmp(&(*gemm)->key, &key, sizeof key) == 0)
             return OK;

@@ -11,9 +11,9 @@
 #include "kernels/cuda/autotune.h"
 #include "kernels/cuda_sizing/sizing.h"
 
-/* Training needs a few dozen plans for each sequence length, and some hundreds for its groups. Past
- * this many, the oldest go. */
-enum { MAX_PLANS = 1024 };
+/* Training needs a few dozen plans for each length of a micro-batch, of which examples have up to a
+ * few dozen, and some hundreds for its groups. Past this many, the oldest go. */
+enum { MAX_PLANS = 2048 };
 
 /* What the heuristics assume, and what the widest access of any kernel needs. */
 enum { FULL_ALIGNMENT = 256, VECTOR_ALIGNMENT = 16 };

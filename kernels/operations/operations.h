@@ -199,10 +199,15 @@ typedef struct {
     DType dtype, gradient_dtype; /* gradient_dtype is dtype or F32 */
     int64_t tokens, width, period, first;
     const void *x; /* [tokens, width] */
-    void *sums;    /* [period, width] of gradient_dtype */
+    void *sums;    /* [sum_rows_count(), width] of gradient_dtype */
     bool accumulate;
     Documents documents;
+    int64_t longest_document; /* 0 for no limit */
 } SumRows;
+
+HOST_DEVICE int64_t sum_rows_count(const SumRows *op) {
+    return op->longest_document ? min64(op->longest_document, op->period) : op->period;
+}
 
 /* The first t from `from` on that took `row`, found a document at a time; `tokens` or more if there
  * is none. */

@@ -29,24 +29,52 @@ typedef struct {
      * its n tokens, its balance term is experts · Σ (count / n) · (the mean score). NULL for no
      * such term, as with sigmoid scores. */
     float *counts;
+    /* Or NULL. With it the sequences lie end to end, and the padding follows the last: it has
+     * [sequences + 1] entries, where each starts and then where the last ends. */
+    const int32_t *bounds;
 } Routing;
 
+HOST_DEVICE int64_t routing_start(const Routing *routing, int64_t sequence) {
+    return routing->bounds ? routing->bounds[sequence] : sequence * routing->seq_len;
+}
+
+/* Of token t, unless that is padding. */
+HOST_DEVICE int64_t routing_sequence(const Routing *routing, int64_t t) {
+    const int64_t token = routing->first + t;
+    if (!routing->bounds)
+        return token / routing->seq_len;
+    int64_t low = 0, high = routing->sequences;
+    while (high - low > 1) {
+        const int64_t middle = (low + high) / 2;
+        if (routing->bounds[middle] <= token)
+            low = middle;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 HOST_DEVICE int64_t routing_length(const Routing *routing, int64_t sequence) {
+    if (routing->bounds)
+        return routing->bounds[sequence + 1] - routing->bounds[sequence];
     return routing->lengths ? routing->lengths[sequence] : routing->seq_len;
 }
 
 HOST_DEVICE bool routing_is_padding(const Routing *routing, int64_t t) {
     int64_t token = routing->first + t;
+    if (routing->bounds)
+        return token >= routing->bounds[routing->sequences];
     return token % routing->seq_len >= routing_length(routing, token / routing->seq_len);
 }
 
 /* A sequence's tokens, without its padding, are those t from the first to below the second. */
 HOST_DEVICE int64_t routing_begin(const Routing *routing, int64_t sequence) {
-    return max64(sequence * routing->seq_len - routing->first, 0);
+    return max64(routing_start(routing, sequence) - routing->first, 0);
 }
 
 HOST_DEVICE int64_t routing_end(const Routing *routing, int64_t sequence) {
-    return min64(sequence * routing->seq_len + routing_length(routing, sequence) - routing->first,
+    return min64(routing_start(routing, sequence) + routing_length(routing, sequence) -
+                     routing->first,
                  routing->tokens);
 }
 

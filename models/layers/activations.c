@@ -87,6 +87,7 @@ void activations_lay_out(Activations *activations, const ActivationSettings *set
                                  .ring_size = ring,
                                  .slots = NEW(ActivationSlot, slots),
                                  .on_host = NEW(BlockBuffers, settings->layers)};
+    memcpy(activations->moved, settings->bytes, sizeof activations->moved);
     ActivationSlot *first = shared ? shared->slots : activations->slots;
     activations->ring = shares_ring(settings) ? first + 1 : activations->slots;
     activations_assign(activations, (LayerRange){.count = settings->layers});
@@ -130,10 +131,10 @@ static void move(const Activations *activations, int layer, CopyDirection direct
                   (WorkSpan){COST_UNSAID, "activations of block", activations->first + layer});
     for (int saved = 0; saved < SAVED_COUNT; saved++) {
         void *host = activations->on_host[layer].buffers[saved], *here = slot->block.buffers[saved];
-        if (host)
+        if (host && activations->moved[saved] > 0)
             device->backend->copy(device, stream,
                                   &(Copy){direction, leaving ? host : here, leaving ? here : host,
-                                          activations->settings.bytes[saved]});
+                                          activations->moved[saved]});
     }
     span_end_at(device, stream);
     device->backend->record(device, stream, leaving ? slot->left : slot->returned);

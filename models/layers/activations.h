@@ -138,9 +138,10 @@ typedef struct {
 typedef struct {
     Device *device;
     ActivationSettings settings;
-    ActivationSlot *slots; /* its own */
-    ActivationSlot *ring;  /* those or, if it is shared, the first pass's after its first */
-    BlockBuffers *on_host; /* by layer from the first, for those that leave the device */
+    int64_t moved[SAVED_COUNT]; /* the bytes of each buffer that offload moves; at first, all */
+    ActivationSlot *slots;      /* its own */
+    ActivationSlot *ring;       /* those or, if it is shared, the first pass's after its first */
+    BlockBuffers *on_host;      /* by layer from the first, for those that leave the device */
     int ring_size;
     int first, offloaded; /* of the layers that are assigned */
     Event *computed;

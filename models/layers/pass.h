@@ -91,7 +91,7 @@ typedef struct {
     RoundScratch rounds;
     int32_t *sizes;    /* [experts]: the rows of each */
     Event *counted;    /* those have reached the host */
-    float *score_sums; /* [rows, experts] */
+    float *score_sums; /* [sequences, experts] */
     void *rows;        /* [own · chosen, hidden]: the inputs, sorted by expert */
     float *d_weights;  /* [own, chosen] */
     void *d_logits;    /* [own, experts] */
@@ -152,6 +152,11 @@ typedef struct {
     int64_t documents; /* the most in a row of examples, but for its padding; otherwise 0 */
     int64_t padding;   /* as a Scratch's */
 } PassSize;
+
+/* Those that a router balances one by one: the rows, or the documents of examples. */
+static inline int64_t pass_size_sequences(const PassSize *size) {
+    return size->documents ? size->documents : size->rows;
+}
 
 typedef struct {
     Device *device;

@@ -117,6 +117,7 @@ const void *branch_backward(const Branch *branch, const Params *params, const Pa
                                   .period = branch->period,
                                   .first = pass_first_own_token(pass),
                                   .x = pass_own_rows(pass, d_partial),
-                                  .documents = branch->documents});
+                                  .documents = branch->documents,
+                                  .longest_document = pass->scratch->positions});
     return d_partial;
 }

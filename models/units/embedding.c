@@ -107,7 +107,8 @@ void embedding_backward(const Embedding *embedding, const Params *params, const 
     if (!embedding->tied)
         lookup_zero_rows(pass, d_words, pass->hidden, 0, embedding->part.share);
     lookup_zero_rows(pass, params_gradient(params, embedding->positions), pass->hidden,
-                     pass->batch.seq_len, embedding->max_positions);
+                     min64(pass->batch.seq_len, pass->scratch->positions),
+                     embedding->max_positions);
     Branch branch = branch_of(embedding, pass);
     const void *d_out = embedding->encoder.token_types
                             ? encoder_embedding_backward(&embedding->encoder, params, pass,

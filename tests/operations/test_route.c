@@ -14,7 +14,7 @@ typedef struct {
 } Case;
 
 typedef struct {
-    Buffer *scores, *choices, *weights, *selection_bias, *lengths;
+    Buffer *scores, *choices, *weights, *selection_bias, *lengths, *bounds;
     double *logits; /* with the bias */
     Route op;
 } Operands;
@@ -37,7 +37,7 @@ static Operands make_operands(const Case *size, DType dtype) {
     o.op = (Route){.dtype = dtype,
                    .routing = {size->tokens, experts, size->chosen, size->first, sequences,
                                size->seq_len, size->padded ? o.lengths->data : NULL, o.scores->data,
-                               o.choices->data, NULL},
+                               o.choices->data, NULL, NULL},
                    .rule = size->rule,
                    .bias = size->bias ? bias->data : NULL,
                    .selection_bias = size->rule.sigmoid ? o.selection_bias->data : NULL,
@@ -45,8 +45,30 @@ static Operands make_operands(const Case *size, DType dtype) {
     return o;
 }
 
+/* The sequences keep their lengths, so all the padding comes last. */
+static void lay_end_to_end(Operands *o) {
+    Routing *routing = &o->op.routing;
+    o->bounds = buffer_integers("bounds", routing->sequences + 1, 1);
+    int32_t *bounds = o->bounds->host;
+    bounds[0] = 0;
+    for (int64_t i = 0; i < routing->sequences; i++)
+        bounds[i + 1] = bounds[i] + ((const int32_t *)o->lengths->host)[i];
+    routing->bounds = o->bounds->data;
+    routing->lengths = NULL;
+}
+
+static int64_t bound_of(const Operands *o, int64_t sequence) {
+    return ((const int32_t *)o->bounds->host)[sequence];
+}
+
 static int64_t sequence_of(const Operands *o, int64_t t) {
-    return (o->op.routing.first + t) / o->op.routing.seq_len;
+    const Routing *routing = &o->op.routing;
+    if (!o->bounds)
+        return (routing->first + t) / routing->seq_len;
+    int64_t sequence = routing->sequences - 1;
+    while (bound_of(o, sequence) > routing->first + t)
+        sequence--;
+    return sequence;
 }
 
 static double length_of(const Operands *o, int64_t sequence) {
@@ -54,6 +76,8 @@ static double length_of(const Operands *o, int64_t sequence) {
 }
 
 static bool is_padding(const Operands *o, int64_t t) {
+    if (o->bounds)
+        return o->op.routing.first + t >= bound_of(o, o->op.routing.sequences);
     return (double)((o->op.routing.first + t) % o->op.routing.seq_len) >=
            length_of(o, sequence_of(o, t));
 }
@@ -252,6 +276,20 @@ static void route_is_right_under_each_rule(void **state) {
     CHECK_CASES(check_route, cases, PLACE_BOTH);
 }
 
+static void check_end_to_end(const void *parameters, DType dtype) {
+    Operands o = make_operands(parameters, dtype);
+    lay_end_to_end(&o);
+    run_forward(parameters, &o);
+    run_backward(parameters, &o, run_balance(&o));
+}
+
+static void route_balances_each_of_the_sequences_that_lie_end_to_end(void **state) {
+    (void)state;
+    static const Case cases[] = {{43, 11, 3, 3, 7, {.scale = 1}, false, true, 4},
+                                 {9, 8, 2, 0, 9, {.rescale = true, .scale = 1}, true, false, 4}};
+    CHECK_CASES(check_end_to_end, cases, PLACE_ALIGNED);
+}
+
 static void route_weighs_earlier_choices_and_leaves_them(void **state) {
     (void)state;
     const Case size = {12, 9, 2, 0, 4, {.rescale = true, .scale = 1}, true, true, 4};
@@ -297,8 +335,10 @@ static void route_is_right_at_model_sizes(void **state) {
     CHECK_CASES(check_route, cases, PLACE_ALIGNED);
 }
 
-const Test route_tests[] = {TEST(MODE_SMALL, route_is_right_under_each_rule),
-                            TEST(MODE_SMALL, route_weighs_earlier_choices_and_leaves_them),
-                            TEST(MODE_SMALL, route_chooses_distinct_experts_whatever_the_logits),
-                            TEST(MODE_LARGE, route_is_right_at_model_sizes),
-                            {0}};
+const Test route_tests[] = {
+    TEST(MODE_SMALL, route_is_right_under_each_rule),
+    TEST(MODE_SMALL, route_balances_each_of_the_sequences_that_lie_end_to_end),
+    TEST(MODE_SMALL, route_weighs_earlier_choices_and_leaves_them),
+    TEST(MODE_SMALL, route_chooses_distinct_experts_whatever_the_logits),
+    TEST(MODE_LARGE, route_is_right_at_model_sizes),
+    {0}};

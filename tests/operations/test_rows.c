@@ -33,9 +33,9 @@ static void check_sum_within(const Case *size, DType dtype, Lengths lengths) {
     const int64_t width = size->width, count = size->tokens * width, repeats = huge_repeats(count);
     const DType gradient_dtype = size->f32_gradient ? DTYPE_F32 : dtype;
     Buffer *x = buffer_random("x", dtype, count, repeats, 1);
-    Buffer *sums = size->accumulate
-                       ? buffer_random("sums", gradient_dtype, size->period * width, 1, 1)
-                       : buffer_new("sums", gradient_dtype, size->period * width, 1);
+    const int64_t rows = lengths.longest ? min64(lengths.longest, size->period) : size->period;
+    Buffer *sums = size->accumulate ? buffer_random("sums", gradient_dtype, rows * width, 1, 1)
+                                    : buffer_new("sums", gradient_dtype, rows * width, 1);
     double *sum = case_doubles(sums->count), *magnitude = case_doubles(sums->count);
     for (int64_t i = 0; i < count; i++) {
         sum[partner_of(size, &documents, i)] += x->values[i];
@@ -50,7 +50,7 @@ static void check_sum_within(const Case *size, DType dtype, Lengths lengths) {
     }
     run(queue_sum_rows,
         &(SumRows){dtype, gradient_dtype, size->tokens * repeats, width, size->period, size->first,
-                   x->data, sums->data, size->accumulate, documents.device});
+                   x->data, sums->data, size->accumulate, documents.device, lengths.longest});
 }
 
 static void check_add(const void *parameters, DType dtype) {
@@ -114,7 +114,8 @@ static void sum_rows_matches_finite_differences(void **state) {
                                    d_out->data,
                                    sums->data,
                                    false,
-                                   {0}});
+                                   {0},
+                                   0});
     AddRows op = {DTYPE_F32, TOKENS, WIDTH, PERIOD, FIRST, in->data, rows->data, out->data, {0}};
     check_derivative(&(Derivative){queue_add_rows, &op, rows, out, d_out->values, sums->values});
 }

@@ -130,7 +130,7 @@ static void estimate_for_this_cpu(PlanReport *report) {
 static double run_seconds(const RunConfig *config, const Plan *plan) {
     const TrainerConfig *trainer = &config->trainer;
     Phase phase = {.first_step = 1,
-                   .seq_len = trainer->seq_len,
+                   .seq_len = trainer_sample_tokens(trainer),
                    .global_batch = trainer->global_batch,
                    .batch_ramp = trainer->batch_ramp,
                    .length_ramp = trainer->length_ramp};

@@ -14,7 +14,8 @@ static Status check_examples(const Options *options) {
         return refuse(options, "--document-mask off", "which keeps its examples apart");
     if (options->seq_len_ramp_steps > 0)
         return refuse(options, "--seq-len-ramp-steps", "whose examples have lengths of their own");
-    const char *in_tokens = options->warmup[IN_TOKENS] != AUTO   ? "--warmup-tokens"
+    const char *in_tokens = options->tokens != AUTO              ? "--tokens"
+                            : options->warmup[IN_TOKENS] != AUTO ? "--warmup-tokens"
                             : options->decay[IN_TOKENS] != AUTO  ? "--decay-tokens"
                             : options->batch_ramp[IN_TOKENS] > 0 ? "--batch-ramp-tokens"
                                                                  : NULL;

@@ -15,8 +15,10 @@ enum { UNPACKED_MULTIPLE = 64 };
 /* Whether rows of `seq_len` would give each example the loss that it has now. */
 static bool holds_examples(const Blend *blend, int64_t seq_len) {
     for (const Rows *rows = blend->rows; rows < blend->rows + blend->count; rows++)
-        if (!rows->dataset->masked || !(rows->settings.separate || rows->settings.unpacked) ||
-            rows->packing.longest > seq_len)
+        if (rows->examples.reader
+                ? rows->census.longest == 0 || rows->census.longest > seq_len
+                : !rows->dataset->masked || !(rows->settings.separate || rows->settings.unpacked) ||
+                      rows->packing.longest > seq_len)
             return false;
     return true;
 }
@@ -33,7 +35,7 @@ static bool may_halve_length(const Options *options, const RunData *data) {
     return half >= MIN_SEQ_LEN && half % SEQ_LEN_MULTIPLE == 0 && may_shorten(options, data, half);
 }
 
-/* Without packing, all that a row has beyond the longest example is padding. */
+/* Without packing, all that a row has beyond the longest example is padding, or unused memory. */
 static Status fit_length(RunData *data, Options *options, int64_t *context) {
     for (int64_t length = UNPACKED_MULTIPLE; length < options->seq_len; length += UNPACKED_MULTIPLE)
         if (may_shorten(options, data, length)) {
@@ -53,7 +55,7 @@ Status small_data_choose_sizes(const Options *given, const ModelConfig *model, R
     if (!data)
         return OK;
     TRY(run_data_cut(data, row_shape(options)));
-    if (free_length && !options->packing)
+    if (free_length && (!options->packing || blend_documents(&data->training)))
         TRY(fit_length(data, options, context));
     double epochs = length_in_epochs(given, given);
     if (!free_batch || epochs == 0)

@@ -11,10 +11,11 @@
 
 static void print_job(const PlanReport *report) {
     const TrainerConfig *config = &report->plan.config;
-    print_line("%s: %s, %lld sequences of %lld a step, on %d %s rank%s", report->options->model,
+    static const char *const samples[] = {"sequences of", "examples of up to", "pairs of up to"};
+    print_line("%s: %s, %lld %s %lld a step, on %d %s rank%s", report->options->model,
                model_size_text(config->model, config->table).text, (long long)config->global_batch,
-               (long long)config->seq_len, config->ranks, config->backend->name,
-               config->ranks == 1 ? "" : "s");
+               samples[config->documents], (long long)config->seq_len, config->ranks,
+               config->backend->name, config->ranks == 1 ? "" : "s");
     if (param_groups_freeze_any(&config->param_groups))
         print_line("it trains %s",
                    param_groups_summary(&config->param_groups, config->model, config->table).text);

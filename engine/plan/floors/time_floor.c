@@ -140,7 +140,9 @@ static double offload_seconds(const Costs *costs, int blocks) {
     const Strategy *strategy = &costs->config->strategy;
     int64_t rows = unit_costs_offloaded_blocks(strategy, blocks, strategy->chunks > 1 ? 2 : 1) *
                    strategy->micro_batch;
-    return rows ? price_offload(&costs->prices, (double)(rows * costs->row->kept_bytes)) : 0;
+    double filled = (double)trainer_usual_length(costs->config) / (double)costs->config->seq_len;
+    return rows ? price_offload(&costs->prices, filled * (double)(rows * costs->row->kept_bytes))
+                : 0;
 }
 
 static double turn_seconds(const Prices *prices, double work, double collectives, double offload) {

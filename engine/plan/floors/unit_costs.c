@@ -53,7 +53,10 @@ const RowCosts *unit_costs_of_row(UnitCosts *costs, const TrainerConfig *config)
     priced.strategy.micro_batch = rows;
     Trainer trainer;
     stage_time_lay_out(&trainer, &priced);
-    row->kept_bytes = least_kept_bytes(&trainer.model) / rows;
+    const ModelSettings *largest = &trainer.model.settings; /* which may have some padding */
+    row->kept_bytes =
+        (int64_t)((__int128)least_kept_bytes(&trainer.model) * trainer_most_sample_tokens(config) /
+                  (largest->rows * largest->seq_len));
     for (int offloaded = 0; offloaded < COUNT_OF(row->update); offloaded++)
         row->update[offloaded] = least_update(&prices, &trainer.model, offloaded);
     for (int unit = 0; unit < units; unit++) {

@@ -11,7 +11,8 @@ Load matmul_load(DType dtype, double m, double n, double k, double c_bytes) {
 
 double attention_flops(const AttentionShape *shape, double extra_keys) {
     double length = (double)shape->seq_len, reach = shape->window ? (double)shape->window : length;
-    double keys = reach * (1 - reach / length / 2); /* that the mean query sees */
+    /* Those that the mean query sees. */
+    double keys = shape->mask == ATTENTION_CAUSAL ? reach * (1 - reach / length / 2) : length;
     return 2 * (double)(shape->batch * shape->heads * (shape->head_size + shape->value_size)) *
            length * (keys + extra_keys);
 }

@@ -13,7 +13,8 @@ enum { MAX_ELEMENTS = 1 << 22, MAX_PART = 1 << 19 };
 /* The largest side is halved until the matmul is small enough. */
 static void size_matmul(const TrainerConfig *config, int64_t budget, ProbeSizes *sizes) {
     const Strategy *strategy = &config->strategy;
-    sizes->tokens = divide_up(strategy->micro_batch * config->seq_len, strategy->context);
+    sizes->tokens =
+        divide_up(strategy->micro_batch * trainer_sample_tokens(config), strategy->context);
     sizes->in = config->model->hidden;
     sizes->out =
         round_up(divide_up(max64(config->model->feed_forward, sizes->in), strategy->tensor), 16);
@@ -40,7 +41,7 @@ static void size_mixers(const TrainerConfig *config, int64_t budget, ProbeSizes 
     AttentionSpec spec = model_layer(model, (int)model->layers - 1).attention;
     AttentionShape one = {.dtype = config->dtype,
                           .batch = 1,
-                          .seq_len = min64(config->seq_len, MAX_LENGTH),
+                          .seq_len = min64(trainer_usual_length(config), MAX_LENGTH),
                           .heads = 1,
                           .head_size = spec.head_size,
                           .value_size = attention_value_size(&spec),

@@ -71,7 +71,8 @@ static double offload_seconds(const Prices *prices, const ShardedModel *model, i
     saved.layers = blocks;
     saved.passes = passes;
     int64_t bytes = activations_offloaded(&saved, blocks) * activations_kept_bytes(&saved);
-    return price_offload(prices, (double)bytes);
+    double filled = (double)sharded_model_usual_length(model) / (double)model->settings.seq_len;
+    return price_offload(prices, filled * (double)bytes);
 }
 
 /* Collectives share the links with each other, and not with offloading. */
@@ -86,8 +87,8 @@ static double message_seconds(const Prices *prices, const ShardedModel *model, c
     if (to < 0 || to == stages_count(stages))
         return 0;
     int stride = mesh_group_size(model->parallel.mesh, GROUP_WORLD);
-    int64_t bytes =
-        cut_bytes(model, stages->first_unit[max64(from, to)], to < from, model->settings.seq_len);
+    int64_t bytes = cut_bytes(model, stages->first_unit[max64(from, to)], to < from,
+                              sharded_model_usual_length(model));
     return price_send(prices, from % stages->ranks * stride, to % stages->ranks * stride,
                       (double)bytes);
 }

@@ -155,8 +155,8 @@ static double amax_seconds(const Prices *prices, const TrainerConfig *config) {
 
 static double flops_of_model(const TrainerConfig *config) {
     TokenFlops flops = param_groups_flops(&config->param_groups, config->model, config->table);
-    return (double)(config->global_batch * config->seq_len) *
-           token_flops_at(&flops, config->seq_len, model_target_share(config->model));
+    return (double)(config->global_batch * trainer_sample_tokens(config)) *
+           token_flops_at(&flops, trainer_usual_length(config), model_target_share(config->model));
 }
 
 double step_time_flops(const TrainerConfig *config) {
@@ -178,7 +178,8 @@ StepTime step_time_estimate(const TrainerConfig *config, int node_ranks, const H
     free(ranks);
     free(times);
 
-    time.tokens_per_second = (double)(config->global_batch * config->seq_len) / time.seconds;
+    time.tokens_per_second =
+        (double)(config->global_batch * trainer_sample_tokens(config)) / time.seconds;
     if (hardware->peak_flops > 0 && dtype_is_16_bit(config->dtype) && !config->forward_only)
         time.mfu = step_time_flops(config) / time.seconds / config->ranks / hardware->peak_flops;
     return time;

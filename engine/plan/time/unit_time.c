@@ -212,10 +212,24 @@ static void add_experts(Bill *bill, const Experts *experts) {
     add_routed_traffic(bill, rows, &before);
 }
 
-static void add_attention(Bill *bill, const Mixer *mixer, const AttentionSpec *spec) {
+/* Examples are priced as rows of the length that the mean token's document has. More tokens lie in
+ * the longer ones, so with lengths that are spread evenly that is 4/3 of the mean. */
+static double attention_seconds(const Bill *bill, const Mixer *mixer) {
+    const ExampleSizes *examples = &bill->model->settings.examples;
+    PassSize size = bill->size;
+    if (examples->documents) {
+        int64_t length = round_up(min64(examples->usual * 4 / 3, examples->longest), 8);
+        size = (PassSize){size.dtype, examples->documents, length, length, .tokens = size.tokens};
+    }
     AttentionShape shape;
-    mixer_attention_shape(mixer, &bill->size, SHARE_LARGEST, &shape);
-    double forward = shape.heads ? price_attention(bill->prices, &shape) : 0;
+    mixer_attention_shape(mixer, &size, SHARE_LARGEST, &shape);
+    double share =
+        (double)(bill->size.rows * bill->size.seq_len) / (double)(size.rows * size.seq_len);
+    return shape.heads ? share * price_attention(bill->prices, &shape) : 0;
+}
+
+static void add_attention(Bill *bill, const Mixer *mixer, const AttentionSpec *spec) {
+    double forward = attention_seconds(bill, mixer);
     add_compute(bill, forward, ATTENTION_BACKWARD * forward, RECOMPUTE_FULL);
     double heads = bill->tokens * (double)(spec->heads + spec->kv_heads);
     if (spec->rotary_size)
@@ -429,13 +443,13 @@ static void add_head(Bill *bill, const Head *head) {
 UnitTime unit_time(const Prices *prices, const ShardedModel *model, int unit) {
     const ModelSettings *settings = &model->settings;
     const Mesh *mesh = model->parallel.mesh;
-    int64_t tokens = sharded_model_tokens(model);
+    PassSize size = sharded_model_pass_size(model, sharded_model_usual_length(model));
     Bill bill = {.prices = prices,
                  .model = model,
                  .mesh = mesh,
-                 .size = sharded_model_pass_size(model, settings->seq_len),
-                 .tokens = (double)tokens,
-                 .own = (double)divide_up(tokens, mesh->size[AXIS_TENSOR]),
+                 .size = size,
+                 .tokens = (double)size.tokens,
+                 .own = (double)divide_up(size.tokens, mesh->size[AXIS_TENSOR]),
                  .hidden = (double)model->config->hidden};
     if (unit == EMBEDDING_UNIT)
         add_embedding(&bill, &model->decoder.embedding);

@@ -206,6 +206,8 @@ Status progress_from_json(const json_t *manifest, Progress *progress) {
     TRY(json_need_hex(manifest, "run_id", &progress->run_id));
     TRY(json_optional_boolean(manifest, "from_weights", &progress->from_weights));
     TRY(json_optional_integer(manifest, "context", 0, MAX_SIZE, &progress->context));
+    TRY(json_optional_integer(manifest, "token_correction", -MAX_COUNT, MAX_COUNT,
+                              &progress->token_correction));
     TRY(watch_from_json(manifest, progress));
     TRY(reading_record_from_json(manifest, &progress->reading));
     json_array_extend(progress->branches, json_object_get(manifest, "branches"));
@@ -244,6 +246,8 @@ json_t *progress_to_json(const Progress *progress, const ModelConfig *config,
         json_object_set_new(json, "model_run_id", json_hex(progress->origin.run_id));
     if (progress->context)
         json_object_set_new(json, "context", json_integer(progress->context));
+    if (progress->token_correction)
+        json_object_set_new(json, "token_correction", json_integer(progress->token_correction));
     return json;
 }
 
@@ -266,6 +270,10 @@ int64_t progress_taken(const Progress *progress, int64_t step, RunUnit unit) {
     return progress->phase_count
                ? phase_taken(progress_phase_at(progress, step + 1), step + 1, unit)
                : 0;
+}
+
+int64_t progress_true_tokens(const Progress *progress, int64_t step) {
+    return progress_taken(progress, step, IN_TOKENS) + progress->token_correction;
 }
 
 static int next_in_use(const Phase *phase, int source) {

@@ -25,6 +25,8 @@ typedef struct {
     int64_t step;     /* the last one done */
     StepState counts; /* of it, what lasts from step to step */
     int64_t skipped_in_a_row;
+    /* The tokens that examples have had so far, less the seq_len that the phases count for each. */
+    int64_t token_correction;
     ScoreRecord record;
     bool evaluation_owed; /* the last step's was cut short */
     int64_t schedule_origin;
@@ -64,6 +66,8 @@ const Phase *progress_phase_at(const Progress *progress, int64_t step);
 /* What the steps up to `step` take, each at the size of its own phase; 0 before there is a phase.
  */
 int64_t progress_taken(const Progress *progress, int64_t step, RunUnit unit);
+/* As the metrics count them, up to the last step that token_correction has counted. */
+int64_t progress_true_tokens(const Progress *progress, int64_t step);
 /* Whether the sources in use are the same, in the same order. */
 bool phases_share_data(const Phase *a, const Phase *b);
 /* Takes `wanted` over, and starts it at the next step if it differs from the present phase or if

@@ -45,6 +45,7 @@ typedef struct {
     /* What a step's summed loss is divided by in its backward passes. The true count is known only
      * after them, and the update makes up the difference. */
     double (*nominal_count)(StepSize size);
+    bool counts_samples; /* the loss is a mean over those, and not over the targets */
 
     /* Adds to the totals, and gives the gradient of the hidden states for the loss times `scale`.
      */

@@ -92,7 +92,7 @@ void VARIANT(route_forward)(const Route *op) {
 /* A softmax passes a part of every score's gradient to every logit. */
 static void softmax_gradient(const Route *op, int64_t t, float weighted, float *d_row) {
     const Routing *routing = &op->routing;
-    const int64_t experts = routing->experts, sequence = (routing->first + t) / routing->seq_len;
+    const int64_t experts = routing->experts, sequence = routing_sequence(routing, t);
     const float *row = routing->scores + t * experts;
     float mean = op->rule.rescale ? 0 : weighted;
     if (routing->counts) {

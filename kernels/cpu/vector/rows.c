@@ -36,7 +36,7 @@ static void sum_band(SumRows op, int64_t row, int64_t column) {
 void VARIANT(sum_rows)(const SumRows *op) {
     const int64_t bands = divide_up(op->width, BAND);
 #pragma omp parallel for if (op->tokens * op->width > PARALLEL_ELEMENTS)
-    for (int64_t task = 0; task < op->period * bands; task++)
+    for (int64_t task = 0; task < sum_rows_count(op) * bands; task++)
         sum_band(*op, task / bands, task % bands * BAND);
 }
 

@@ -87,7 +87,7 @@ static __global__ void route_backward(Route op) {
     const Routing &routing = op.routing;
     const int experts = (int)routing.experts, lane = threadIdx.x % WARP;
     FOR_EACH_ITEM(item, routing.tokens * WARP) {
-        const int64_t t = item / WARP, sequence = (routing.first + t) / routing.seq_len;
+        const int64_t t = item / WARP, sequence = routing_sequence(&routing, t);
         const float *row = routing.scores + t * experts;
         T *d_row = (T *)op.d_logits + t * experts;
         if (routing_is_padding(&routing, t)) {

@@ -23,11 +23,11 @@ extern "C" void launch_add_rows(cudaStream_t stream, const AddRows *op) {
 }
 
 /* `sums` is [parts, period, width], and a part takes every parts-th of a row's tokens. With
- * documents there is one part. */
+ * documents there is one part, which may have fewer rows. */
 template <typename T, typename G>
 static __global__ void sum_rows(SumRows op, int64_t parts) {
     const int64_t packs = divide_up(op.width, PACK);
-    FOR_EACH_ITEM(item, parts * op.period * packs) {
+    FOR_EACH_ITEM(item, parts * sum_rows_count(&op) * packs) {
         const int64_t row = item / packs, column = item % packs * PACK;
         float sum[PACK] = {};
         for (int64_t token =
@@ -50,7 +50,7 @@ static __global__ void sum_rows(SumRows op, int64_t parts) {
 
 static void launch_parts(cudaStream_t stream, const SumRows &op, int64_t parts) {
     auto kernel = FOR_DTYPES(op.dtype, op.gradient_dtype, sum_rows);
-    LAUNCH_FLAT(kernel, parts * op.period * divide_up(op.width, PACK), stream, op, parts);
+    LAUNCH_FLAT(kernel, parts * sum_rows_count(&op) * divide_up(op.width, PACK), stream, op, parts);
 }
 
 /* Where the sums alone are too few to fill a GPU, their terms are divided into parts too. */

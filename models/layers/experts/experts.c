@@ -43,7 +43,7 @@ ExpertScratch experts_lay_out_scratch(const ModelConfig *config, const Mesh *mes
     if (!backward)
         return scratch;
     int64_t number = sizeof(float), element = dtype_size(size->dtype);
-    scratch.score_sums = activations_take(arena, size->rows * spec->count * number);
+    scratch.score_sums = activations_take(arena, pass_size_sequences(size) * spec->count * number);
     scratch.rows = activations_take(arena, own * spec->chosen * config->hidden * element);
     scratch.d_weights = activations_take(arena, own * spec->chosen * number);
     scratch.d_logits = activations_take(arena, own * spec->count * element);

@@ -12,21 +12,23 @@ void router_need_bytes(const Router *router, const PassSize *size, int64_t own,
     saved_need(bytes, SAVED_ROUTE_WEIGHTS, own * spec->chosen * number);
     saved_need(bytes, SAVED_ROUTE_CHOICES, own * spec->chosen * index);
     saved_need(bytes, SAVED_ROUTE_PLACES, own * spec->chosen * index);
-    saved_need(bytes, SAVED_ROUTE_COUNTS, size->rows * spec->count * number);
+    saved_need(bytes, SAVED_ROUTE_COUNTS, pass_size_sequences(size) * spec->count * number);
 }
 
 static Route route_of(const Router *router, const Params *params, const Pass *pass,
                       const BlockBuffers *saved) {
     const MicroBatch *batch = &pass->batch;
+    PassSize size = pass_size(pass);
     bool has_term = balances(router) && batch->routers.totals;
     return (Route){.dtype = pass->dtype,
                    .routing = {.tokens = pass->own_count,
                                .experts = router->spec.count,
                                .chosen = router->spec.chosen,
                                .first = pass_first_own_token(pass),
-                               .sequences = batch->rows,
+                               .sequences = pass_size_sequences(&size),
                                .seq_len = batch->seq_len,
                                .lengths = batch->lengths,
+                               .bounds = batch->examples.bounds,
                                .scores = saved->buffers[SAVED_ROUTE_SCORES],
                                .choices = saved->buffers[SAVED_ROUTE_CHOICES],
                                .counts = has_term ? saved->buffers[SAVED_ROUTE_COUNTS] : NULL},

@@ -45,23 +45,26 @@ struct Head {
     }
 
     template <int D>
-    __device__ __forceinline__ void fill_queries(float *tile, const void *q, int64_t first) const {
-        Tile<D>::fill(tile, (const T *)q + query + first * q_stride, q_stride, length - first,
-                      size);
+    __device__ __forceinline__ void fill_queries(float *tile, const Attention &op,
+                                                 int64_t first) const {
+        Tile<D>::fill(op.shape.dtype, tile, (const T *)op.q + query + first * q_stride, q_stride,
+                      length - first, size);
     }
 
     template <int D>
     __device__ __forceinline__ void fill_keys(float *keys, float *values, const Attention &op,
                                               int64_t first) const {
         const int64_t row = first * kv_stride, rows = length - first;
-        Tile<D>::fill(keys, (const T *)op.k + key + row, kv_stride, rows, size);
-        Tile<D>::fill(values, (const T *)op.v + value + row, kv_stride, rows, value_size);
+        Tile<D>::fill(op.shape.dtype, keys, (const T *)op.k + key + row, kv_stride, rows, size);
+        Tile<D>::fill(op.shape.dtype, values, (const T *)op.v + value + row, kv_stride, rows,
+                      value_size);
     }
 
     template <int D>
-    __device__ __forceinline__ void write_queries(void *d_q, int64_t first,
+    __device__ __forceinline__ void write_queries(const Attention &op, int64_t first,
                                                   const typename Tile<D>::Sums &sums) const {
-        Tile<D>::write((T *)d_q + query + first * q_stride, q_stride, length - first, size, sums);
+        Tile<D>::write(op.shape.dtype, (T *)op.d_q + query + first * q_stride, q_stride,
+                       length - first, size, sums);
     }
 
     template <int D>
@@ -69,8 +72,9 @@ struct Head {
                                                const typename Tile<D>::Sums &d_key,
                                                const typename Tile<D>::Sums &d_value) const {
         const int64_t row = first * kv_stride, rows = length - first;
-        Tile<D>::write((T *)op.d_k + key + row, kv_stride, rows, size, d_key);
-        Tile<D>::write((T *)op.d_v + value + row, kv_stride, rows, value_size, d_value);
+        Tile<D>::write(op.shape.dtype, (T *)op.d_k + key + row, kv_stride, rows, size, d_key);
+        Tile<D>::write(op.shape.dtype, (T *)op.d_v + value + row, kv_stride, rows, value_size,
+                       d_value);
     }
 };
 
@@ -191,7 +195,7 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
         const Job job = job_of(jobs - 1 - index, op.shape.batch, op.shape.heads);
         const Head<T> head(op, job.sequence, job.head);
         const int64_t first = job.tile * Tiles::ROWS;
-        head.template fill_queries<D>(queries, op.q, first);
+        head.template fill_queries<D>(queries, op, first);
 
         typename Tiles::Sums out = {};
         float max[Tiles::OWNED], sum[Tiles::OWNED] = {}; /* each lane sums its own scores */
@@ -227,8 +231,8 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
             if (threadIdx.x % TEAM == 0 && position < head.length)
                 op.log_sum_exp[head.statistics + position] = max[r] + logf(total);
         }
-        Tiles::write((T *)op.out + head.out + first * head.out_stride, head.out_stride,
-                     head.length - first, head.value_size, out);
+        Tiles::write(op.shape.dtype, (T *)op.out + head.out + first * head.out_stride,
+                     head.out_stride, head.length - first, head.value_size, out);
     }
 }
 
@@ -245,16 +249,17 @@ struct BackwardTiles {
     __device__ __forceinline__ void fill_queries(const Attention &op, const Head<T> &head,
                                                  int64_t first) {
         const T *out = (const T *)op.out + head.out, *d_out = (const T *)op.d_out + head.out;
-        head.template fill_queries<D>(queries, op.q, first);
-        Tiles::fill(d_outs, d_out + first * head.out_stride, head.out_stride, head.length - first,
-                    head.value_size);
+        head.template fill_queries<D>(queries, op, first);
+        Tiles::fill(op.shape.dtype, d_outs, d_out + first * head.out_stride, head.out_stride,
+                    head.length - first, head.value_size);
         for (int r = 0; r < Tiles::OWNED; r++) {
             const int64_t position = first + Tiles::owned(r), row = position * head.out_stride;
             const int size = position < head.length ? head.value_size : 0;
             float sum = 0;
             for (int column = Tiles::seen(0) * PACK; column < size; column += TEAM * PACK) {
-                const Pack<T> a = load(out + row, column, size),
-                              b = load(d_out + row, column, size);
+                const Pack<float> a = Tiles::widened(op.shape.dtype, load(out + row, column, size)),
+                                  b = Tiles::widened(op.shape.dtype,
+                                                     load(d_out + row, column, size));
 #pragma unroll
                 for (int i = 0; i < PACK; i++)
                     sum += a[i] * b[i];
@@ -320,7 +325,7 @@ static __global__ void __launch_bounds__(Tile<D>::BLOCK, RESIDENT)
             Tiles::add_weighted(d_scores, tiles.squares[0], tiles.keys, d_query);
             __syncthreads();
         }
-        head.template write_queries<D>(op.d_q, first, d_query);
+        head.template write_queries<D>(op, first, d_query);
     }
 }
 
@@ -392,10 +397,12 @@ static void launch_pass(cudaStream_t stream, const Attention *op, const Variable
 
 extern "C" void launch_plain_attention_forward(cudaStream_t stream, const Attention *op,
                                                const Variables *variables) {
-    FOR_DTYPE(op->shape.dtype, launch_pass)(stream, op, variables, false);
+    (op->shape.dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, variables,
+                                                                            false);
 }
 
 extern "C" void launch_plain_attention_backward(cudaStream_t stream, const Attention *op,
                                                 const Variables *variables) {
-    FOR_DTYPE(op->shape.dtype, launch_pass)(stream, op, variables, true);
+    (op->shape.dtype == DTYPE_F32 ? launch_pass<float> : launch_pass<Bf16>)(stream, op, variables,
+                                                                            true);
 }

@@ -39,21 +39,39 @@ struct Tile {
         return *reinterpret_cast<const Quad *>(tile + row * PITCH + column);
     }
 
+    /* The kernels are slow to compile, and only these two functions tell the 16-bit
+     * types apart. So a T of Bf16 stands for both, and `dtype` says which. */
+    template <typename T>
+    static __device__ __forceinline__ Pack<float> widened(DType dtype, const Pack<T> &pack) {
+        if constexpr (Pack<T>::IS_BF16)
+            if (dtype == DTYPE_F16)
+                return widened(dtype, same_bits<Pack<F16>>(pack));
+        Pack<float> wide;
+#pragma unroll
+        for (int i = 0; i < PACK; i++)
+            wide.set_raw(i, pack[i]);
+        return wide;
+    }
+
+    template <typename T>
+    static __device__ __forceinline__ Pack<T, 4> narrowed(DType dtype, const float (&values)[4]) {
+        if constexpr (Pack<T>::IS_BF16)
+            if (dtype == DTYPE_F16)
+                return same_bits<Pack<T, 4>>(rounded<F16>(values));
+        return rounded<T>(values);
+    }
+
     /* Copies `rows` rows of `size` elements, or as many as a tile holds. */
     template <typename T>
-    static __device__ __forceinline__ void fill(float *tile, const T *from, int64_t stride,
-                                                int64_t rows, int size) {
+    static __device__ __forceinline__ void fill(DType dtype, float *tile, const T *from,
+                                                int64_t stride, int64_t rows, int size) {
 #pragma unroll UNROLLED
         for (int i = threadIdx.x; i < ROWS * D / PACK; i += BLOCK) {
             const int row = i / (D / PACK), column = i % (D / PACK) * PACK;
             Pack<T> pack = {};
             if (row < rows)
                 pack = load(from + row * stride, column, size);
-            Pack<float> wide;
-#pragma unroll
-            for (int j = 0; j < PACK; j++)
-                wide.set_raw(j, pack[j]);
-            *reinterpret_cast<Pack<float> *>(tile + row * PITCH + column) = wide;
+            *reinterpret_cast<Pack<float> *>(tile + row * PITCH + column) = widened(dtype, pack);
         }
     }
 
@@ -110,12 +128,12 @@ struct Tile {
 
     /* The reverse of fill(), from registers. */
     template <typename T>
-    static __device__ __forceinline__ void write(T *to, int64_t stride, int64_t rows, int size,
-                                                 const Sums &sums) {
+    static __device__ __forceinline__ void write(DType dtype, T *to, int64_t stride, int64_t rows,
+                                                 int size, const Sums &sums) {
 #pragma unroll
         for (int i = 0; i < OWNED * QUADS; i++)
             if (owned(i / QUADS) < rows)
                 store(to + owned(i / QUADS) * stride, quad_column(i % QUADS), size,
-                      sums[i / QUADS][i % QUADS]);
+                      narrowed<T>(dtype, sums[i / QUADS][i % QUADS]));
     }
 };

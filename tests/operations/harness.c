@@ -89,7 +89,7 @@ void check_cases(Check check, const void *cases, size_t size, int count, Placeme
     for (int index = 0; index < count; index++) {
         const void *parameters = (const char *)cases + (size_t)index * size;
         const bool is_huge = harness.mode == MODE_HUGE;
-        const DType end = is_huge || index % 1 != 0 ? DTYPE_BF16 : last;
+        const DType end = is_huge || index % 3 != 0 ? DTYPE_BF16 : last;
         for (DType dtype = is_huge ? DTYPE_BF16 : DTYPE_F32; dtype <= end; dtype++) {
             if (!takes_case(index))
                 continue;

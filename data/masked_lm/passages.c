@@ -50,7 +50,7 @@ Status passages_open(Dataset *dataset, const PassageSettings *settings, Passages
     passages->mark_count = divide_up(passages->documents.count, MARK_DOCUMENTS);
     passages->marks = NEW(int64_t, passages->mark_count);
     for (int64_t mark = 0; mark < passages->mark_count; mark++) {
-        Span spans[MARK_DOCUMENTS];
+        Span spans[MARK_DOCUMENTS] = {0};
         int64_t count;
         TRY(read_documents(passages, mark, spans, &count));
         passages->marks[mark] = passages->count;
@@ -67,7 +67,7 @@ void passages_close(Passages *passages) {
 
 Status passages_find(const Passages *passages, int64_t index, Passage *passage) {
     const PassageSettings *settings = &passages->settings;
-    Span spans[MARK_DOCUMENTS];
+    Span spans[MARK_DOCUMENTS] = {0};
     int64_t count, mark = last_not_above(passages->marks, passages->mark_count, index);
     TRY(read_documents(passages, mark, spans, &count));
     index -= passages->marks[mark];

@@ -83,7 +83,7 @@ def test_a_vocab_txt_saved_on_windows_gives_the_same_ids(tmp_path):
     [
         ([*BERT_TOKENS, "A", "a"], {}, "do_lower_case"),
         (BERT_TOKENS[:-1], {}, "lacks the mask_token [MASK]"),
-        ([], {}, "lacks the pad_token [PAD]"),
+        ([], {}, "it is empty"),
         ([*BERT_TOKENS, "\0"], {}, "not text in UTF-8"),
         (BERT_TOKENS, {"tokenizer_class": "BertJapaneseTokenizer"}, "only for BertTokenizer"),
     ],

@@ -163,7 +163,7 @@ static Status read_examples(FormatContext *context, const ExampleFile *file, Spa
     Scratch scratch = {lists, lists + room, lists + 2 * room, lists + 3 * room, NEW(char, room)};
     for (int64_t row = 0; row < examples.count && status == OK; row++)
         status = error_context(add_row(context, row, scratch, block), "row %lld",
-                               (long long)(examples.first + row));
+                               (long long)examples.first + row);
     free(lists);
     free(scratch.word);
     return status;

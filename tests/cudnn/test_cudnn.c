@@ -147,6 +147,7 @@ static void each_feature_has_plans(void **state) {
                                    DOCUMENTS | WINDOW | DETERMINISTIC};
     for (int i = 0; i < COUNT_OF(features); i++)
         check_features(PACKED_SHAPE(DTYPE_BF16, 2, 1024, 12, 2, 128, 0, 0, false), features[i]);
+    check_features(PACKED_SHAPE(DTYPE_F16, 2, 1024, 12, 2, 128, 0, 0, false), DOCUMENTS);
 }
 
 static void the_kernels_of_each_feature_compile(void **state) {

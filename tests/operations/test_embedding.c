@@ -134,7 +134,7 @@ static void check_one_hot(const void *parameters, DType dtype) {
     const int64_t width = size->width;
     Buffer *out = buffer_new("out", dtype, size->tokens * width, 1);
     for (int64_t i = 0; i < out->count; i++)
-        expect(out, i, tokens.ids->values[i / width] == (double)(i % width), 0);
+        expect(out, i, ((int32_t *)tokens.ids->host)[i / width] == i % width, 0);
     run(queue_one_hot, &(OneHot){dtype, size->tokens, width, tokens.ids->data, out->data});
 }
 

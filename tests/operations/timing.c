@@ -291,7 +291,7 @@ static void time_extras(const Timer *timer) {
     Gelu gelu = {DTYPE_BF16, count, false, in, out, out, .d_in = bf16_array(count)};
     AddRows bias = {DTYPE_BF16, tokens, width, 1, 0, in, bf16_array(width), out, {0}};
     SumRows d_bias = {DTYPE_BF16, DTYPE_F32, tokens, width, 1, 0, in, zero_array(DTYPE_F32, width),
-                      false,      {0}};
+                      false,      {0},       0};
     Dropout dropout = {DTYPE_BF16, tokens, width, width, tokens, 0,    0,
                        0.1f,       1,      {0},   in,    out,    false};
     int64_t weights = round_up(width * timer->shape->hidden, NF4_BLOCK);

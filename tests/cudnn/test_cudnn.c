@@ -55,7 +55,8 @@ static const char *known_refusal(const AttentionShape *shape, bool deterministic
     const int64_t widest = gpu->sm_version == 90 ? 256 : is_sm_100 && is_latent ? 192 : 128;
     if (shape->most_documents && gpu->sm_version == 120)
         return "ragged examples need";
-    if (shape->most_documents && deterministic && gpu->sm_version < 90)
+    if (shape->most_documents && deterministic &&
+        (gpu->sm_version < 90 || (is_sm_100 && shape->soft_cap > 0)))
         return "Deterministic algorithm is not supported";
     if (shape->head_size > widest)
         return "hidden_dim";

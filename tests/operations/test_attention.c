@@ -410,6 +410,7 @@ static void bidirectional_attention_sees_the_whole_document_and_no_more(void **s
         {{1, 580, 1, 1, 16, 12, 0, 0, 0, 0}, {20, 280}, {UNMASKED}},
         {{2, 260, 1, 1, 8, 2, 0, 0, 0, 0}, {127, 129}, {UNMASKED}},
         {{2, 140, 2, 1, 32, 2, 0, 0, 0, 0.25}, {1, 90}, {UNMASKED}},
+        {{1, 260, 1, 1, 8, 2, 0, 0, 0, 0}, {127, 129}, {UNMASKED, .examples = true}},
         {{2, 68, 6, 2, 32, 2, 0, 0, 0, 0}, {1, 30}, {0.3, true, 8, 24, 1.5f, 16, UNMASKED}}};
     CHECK_CASES(check_formed, cases, PLACE_ALIGNED);
 }

@@ -1,6 +1,7 @@
 """Packed documents reach cuDNN as ragged sequences where it has them, which changes the work and
 not the result."""
 
+import bert_files
 import numpy as np
 import pytest
 import reference
@@ -9,6 +10,7 @@ from bounds import assert_follows_in_bf16
 from families import config_of
 from product import Run, assert_identical, errors, report
 from simulated import Watched, planted
+from transformers import BertConfig
 
 pytestmark = pytest.mark.simulator
 
@@ -145,3 +147,37 @@ def test_the_self_check_names_the_dense_route_when_the_ragged_one_is_wrong(fused
 
 def test_doctor_says_which_route_documents_take():
     assert "documents are ragged" in report("doctor", device="sim", env=cudnn())["attention"]
+
+
+@pytest.fixture
+def encoder(fused, tmp_path):
+    """Its steps are rows of 128, 64 and 192 tokens, the last with no padding."""
+    steps = [(40, 9, 60, 6), (8, 30, 5, 11), (64, 64, 59, 5)]
+    examples = [
+        bert_files.random_examples(1, 61, length, length, seed=length)[0]
+        for lengths in steps
+        for length in lengths
+    ]
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 64}
+    sizes |= {"attention_probs_dropout_prob": 0, "num_attention_heads": 1, "num_hidden_layers": 1}
+    BertConfig(vocab_size=61, **sizes).to_json_file(tmp_path / "config.json")
+    flags = {"model": tmp_path / "config.json", "seq_len": 64, "global_batch": 4, "micro_batch": 4}
+    flags["data"] = bert_files.variable(tmp_path / "examples.hdf5", examples)
+    return lambda **changes: fused(**flags | changes)
+
+
+def test_one_plan_attends_within_each_example_of_rows_of_any_length(encoder):
+    watched = Watched(encoder(recompute="none"), cudnn="on", order="early")
+    assert RAGGED in watched.run.log
+    assert watched.after_step[0]["cudnn_plans"] == watched.at_exit["cudnn_plans"]
+    scores = np.diff([counters["cudnn_scores"] for counters in watched.after_step])
+    with_padding = [(8, 30, 5, 11, 10), (64, 64, 59, 5)]
+    assert list(scores) == [2 * sum(n * n for n in lengths) for lengths in with_padding]
+    on_the_cpu = encoder(device="cpu", precision="fp32", attention=None).train()
+    assert_follows_in_bf16(watched.run, on_the_cpu)
+
+
+def test_examples_have_no_dense_route(encoder):
+    assert "--attention cudnn-dense does not go with" in encoder(attention="cudnn-dense").refusal()
+    run = encoder(attention="auto", steps=1).train(env=cudnn(sm=120))
+    assert "plain kernel, because ragged examples need" in run.log

@@ -1,5 +1,6 @@
 """A run's length, schedule and batch ramp in samples or tokens, against Megatron-LM's rules."""
 
+import itertools
 import math
 
 import pytest
@@ -80,7 +81,7 @@ def test_tokens_allow_for_a_length_ramp(new_run):
     ramps = {"seq_len_ramp_steps": 4, "seq_len_ramp_from": 8, "batch_ramp_tokens": 400}
     run = new_run(**UNCOUNTED, **ramps, tokens=1000, warmup_tokens=300).train()
     tokens, samples = [0, *run.column("tokens")], [0, *run.column("samples")]
-    batches = [after - before for before, after in zip(samples, samples[1:], strict=False)]
+    batches = [after - before for before, after in itertools.pairwise(samples)]
     assert batches == [min(10, 2 + 8 * taken // 400) for taken in tokens[:-1]]
     wanted = [megatron_rate("cosine", taken, 300, tokens[-1]) for taken in tokens[1:]]
     assert run.column("lr") == pytest.approx(wanted, 1e-6)

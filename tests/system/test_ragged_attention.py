@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import reference
 import token_formats
+import torch
 from bounds import assert_follows_in_bf16
 from families import config_of
 from product import Run, assert_identical, errors, report
 from simulated import Watched, planted
-from transformers import BertConfig
+from transformers import BertConfig, BertForPreTraining
 
 pytestmark = pytest.mark.simulator
 
@@ -160,8 +161,9 @@ def encoder(fused, tmp_path):
     ]
     sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 64}
     sizes |= {"attention_probs_dropout_prob": 0, "num_attention_heads": 1, "num_hidden_layers": 1}
-    BertConfig(vocab_size=61, **sizes).to_json_file(tmp_path / "config.json")
-    flags = {"model": tmp_path / "config.json", "seq_len": 64, "global_batch": 4, "micro_batch": 4}
+    torch.manual_seed(0)
+    BertForPreTraining(BertConfig(vocab_size=61, **sizes)).save_pretrained(tmp_path / "bert")
+    flags = {"model": tmp_path / "bert", "seq_len": 64, "global_batch": 4, "micro_batch": 4}
     flags["data"] = bert_files.variable(tmp_path / "examples.hdf5", examples)
     return lambda **changes: fused(**flags | changes)
 

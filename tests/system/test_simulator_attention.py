@@ -48,7 +48,7 @@ def packed(tmp_path_factory):
         (cudnn(fail="cudnn_plan_create"), {}, "cuDNN refuses the shape. Reason: it was planted"),
         (cudnn(fail="cudnn_plan_create"), {"nproc": 2}, "Reason: it was planted"),
         (cudnn(fail="cudnn_plan_create", fault_device=1), {"nproc": 2}, "rank 1 on .*was planted"),
-        (cudnn(), {"precision": "fp32"}, "needs bf16"),
+        (cudnn(), {"precision": "fp32"}, "needs bf16 or fp16"),
         ({}, {}, "has no cuDNN"),
         (
             cudnn(sm=100),

@@ -110,6 +110,18 @@ static Status add_known(const Listing *listing, const char *name, json_int_t num
     return OK;
 }
 
+/* A bare encoder's pooler takes the prefix, which the rest of an export has. */
+static Status add_carried(const Listing *listing, const char *name) {
+    Import *import = listing->import;
+    TRY(carried_add(&import->carried, &import->files, &listing->quantization, name));
+    if (model_is_encoder(import->config) && starts_with(name, BARE_POOLER)) {
+        CarriedTensor *added = &import->carried.tensors[import->carried.count - 1];
+        free(added->name);
+        added->name = memory_format("%s%s", import->table->prefix, name);
+    }
+    return OK;
+}
+
 static Status add_tensor(const Listing *listing, const char *name) {
     Import *import = listing->import;
     const Family *family = import->config->family;
@@ -123,7 +135,7 @@ static Status add_tensor(const Listing *listing, const char *name) {
                    ? OK
                    : add_known(listing, name, json_integer_value(known));
     if (is_carried(listing, name))
-        return carried_add(&import->carried, &import->files, &listing->quantization, name);
+        return add_carried(listing, name);
     return is_buffer(family->names, name)
                ? OK
                : fail(ERROR_INPUT,

@@ -110,6 +110,9 @@ typedef enum {
     QKV_FUSED_BY_HEAD, /* [head][q, k, v][head size] */
 } QkvStorage;
 
+/* How the names of an encoder's pooler begin in files that have no prefix. */
+#define BARE_POOLER "pooler."
+
 /* An encoder's further modules. The first two, and the pooler, follow the prefix. */
 typedef struct {
     const char *types, *embedding_norm;

@@ -31,7 +31,7 @@ const FixedKey bert_fixed[] = {
 
 static const FamilyNames names = {
     BERT_NAMES, .prefix = "bert.", .head = "cls.predictions.decoder",
-    .carried = {"bert.pooler.", "pooler.", "cls.seq_relationship."},
+    .carried = {"bert." BARE_POOLER, BARE_POOLER, "cls.seq_relationship."},
     .encoder.transform = "cls.predictions.transform.dense",
     .encoder.transform_norm = "cls.predictions.transform.LayerNorm",
     .encoder.head_bias = "cls.predictions",

@@ -4,7 +4,7 @@
 // clang-format off
 static const FamilyNames names = {
     BERT_NAMES, .prefix = "roberta.", .head = "lm_head.decoder",
-    .carried = {"roberta.pooler.", "pooler."},
+    .carried = {"roberta." BARE_POOLER, BARE_POOLER},
     .encoder.transform = "lm_head.dense", .encoder.transform_norm = "lm_head.layer_norm",
     .encoder.head_bias = "lm_head",
 };

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import bert_files
+import bert_reference
 import httpx
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import reference
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+from pipelines import documents
 from product import Run, assert_follows, report, tessera
 from transformers import AutoTokenizer
 
@@ -23,15 +26,19 @@ TEXT = (
 )
 
 
-@pytest.fixture(scope="module")
-def model():
+def download(name):
     """The client raises the same error whatever the hub answered, so its cause decides."""
     try:
-        return Path(snapshot_download("distilbert/distilgpt2", allow_patterns=FILES))
+        return Path(snapshot_download(name, allow_patterns=FILES))
     except LocalEntryNotFoundError as error:
         if isinstance(error.__cause__, UNREACHABLE):
             pytest.skip(f"the Hugging Face hub cannot be reached: {error.__cause__}")
         raise
+
+
+@pytest.fixture(scope="module")
+def model():
+    return download("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +89,41 @@ def test_training_and_the_export_match_transformers(model, tokenizer, data, tmp_
         update = np.linalg.norm(weight - wanted.start[name])
         assert np.linalg.norm(exported[name] - weight) < 1e-3 * update + rounding, name
     assert AutoTokenizer.from_pretrained(tmp_path / "export")(TEXT) == tokenizer(TEXT)
+
+
+def masked_pairs(tokenizer, labelled):
+    """Each sentence with the next, and every fifth word masked."""
+    sentences = [f"{sentence}." for sentence in TEXT.removesuffix(".").split(". ")]
+    examples = []
+    for i, pair in enumerate(zip(sentences, sentences[1:] + sentences[:1], strict=True)):
+        encoded = tokenizer(*pair, return_token_type_ids=True)
+        ids = np.array(encoded.input_ids)
+        positions = np.flatnonzero(~np.isin(ids, tokenizer.all_special_ids))[i::5]
+        labels = ids[positions].tolist()
+        ids[positions] = tokenizer.mask_token_id
+        label = int(i == len(sentences) - 1) if labelled else None
+        types = encoded.token_type_ids if labelled else [0] * len(ids)
+        examples.append(bert_files.Example(ids.tolist(), types, positions.tolist(), labels, label))
+    return examples
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_an_encoder_has_the_ids_and_the_loss_of_transformers_and_so_has_its_export(name, tmp_path):
+    encoder, is_bert = download(name), "roberta" not in name
+    tokenizer = AutoTokenizer.from_pretrained(encoder)
+    text = f"{TEXT} Na\u00efve caf\u00e9s, \u6771\u4eac & a {tokenizer.mask_token}!"
+    (tmp_path / "text.txt").write_text(text)
+    tessera("prepare", tmp_path / "text.txt", tokenizer=encoder, out=tmp_path / "shards")
+    assert documents(tmp_path / "shards") == [tokenizer(text).input_ids]
+
+    examples = masked_pairs(tokenizer, labelled=is_bert)
+    data = bert_files.fixed(tmp_path / "examples.hdf5", examples)
+    got = report("eval", model=encoder, data=data, seq_len=64, **FLAGS)
+    tessera("export", encoder, out=tmp_path / "export", dtype="fp32")
+    for folder in (encoder, tmp_path / "export"):
+        model = bert_reference.load(folder)
+        with torch.no_grad():
+            wanted = bert_reference.scores(model, examples)
+        assert wanted["accuracy"] > 0.4
+        for key, value in wanted.items():
+            assert got[key] == pytest.approx(value.item(), rel=1e-4), key

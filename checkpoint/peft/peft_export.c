@@ -56,9 +56,15 @@ static bool is_written(const json_t *modules, const TensorTable *table, const Te
     return bits_of(modules, table, tensor) == HAS_OWN;
 }
 
+/* A tied head is saved with its embedding, and an encoder's has a bias. */
+static bool repeats_bias(const json_t *modules, const TensorTable *table) {
+    return table->head_bias != NO_TENSOR && bits_of(modules, table, table->tensors) == HAS_OWN;
+}
+
 bool peft_export_needs_base(const TensorTable *table) {
     json_t *modules = survey_modules(table);
-    bool needs = false;
+    bool needs =
+        repeats_bias(modules, table) && table->tensors[table->head_bias].storage != STORAGE_OWN;
     for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
         needs |= tensor->storage != STORAGE_OWN && is_written(modules, table, tensor);
     json_decref(modules);
@@ -123,6 +129,9 @@ static void list_contents(Contents *contents) {
                    path_format(PEFT_PREFIX "%s.weight", hf_head_module(table)).text);
         json_array_append_new(contents->saved_modules, json_string(hf_head_module(table)));
     }
+    if (repeats_bias(modules, table))
+        add_tensor(contents, table->head_bias,
+                   path_format(PEFT_PREFIX "%s.bias", table->head_module).text);
     json_decref(modules);
 }
 

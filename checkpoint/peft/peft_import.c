@@ -149,6 +149,22 @@ static Status read_vocabulary(const Listing *listing, const TensorTable *plain,
                          "trainable_token_indices");
 }
 
+/* PEFT's copy of any module around an encoder's head parts that from the embedding too. */
+static Status check_encoder_tied(const Listing *listing, const TensorTable *plain,
+                                 const ModelConfig *config) {
+    bool tied = config->tied;
+    Path around = path_format("%s", plain->head_module);
+    for (char *dot; (dot = strrchr(around.text, '.'));) {
+        *dot = '\0';
+        tied &= !peft_config_lists(listing->config, "modules_to_save", around.text);
+    }
+    return tied ? OK
+                : fail(ERROR_INPUT,
+                       "its modules_to_save parts %s from the embedding, and an encoder's head "
+                       "must stay tied",
+                       plain->head_module);
+}
+
 static Status configure(Listing *listing, const ModelConfig *base, ModelConfig *config) {
     Status status;
     TensorTable plain;
@@ -161,6 +177,8 @@ static Status configure(Listing *listing, const ModelConfig *base, ModelConfig *
     TRY_OR_DONE(read_targets(listing, &plain, &config->lora));
     TRY_OR_DONE(read_vocabulary(listing, &plain,
                                 (const char *[]){embedding.text, hf_head_module(&plain)}, config));
+    if (model_is_encoder(config))
+        TRY_OR_DONE(check_encoder_tied(listing, &plain, config));
     if (config->vocabulary > base->vocabulary)
         config->grown_from = base->vocabulary;
     if (adapter_target_count(&config->lora) == 0)
@@ -230,6 +248,8 @@ static json_t *names_of(const PeftAdapter *adapter) {
         add_names(names, heads[i], "weight", true, IMPORT_TIED_COPY);
         add_names(names, heads[i], PEFT_TOKEN_ROWS, false, IMPORT_IGNORED);
     }
+    if (table->head_bias != NO_TENSOR)
+        add_names(names, table->head_module, "bias", true, IMPORT_BIAS_COPY);
     return names;
 }
 

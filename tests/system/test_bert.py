@@ -10,12 +10,13 @@ import pytest
 import reference
 import torch
 from bert_reference import load, load_masked_lm, make_model, scores
+from bounds import WIDEST
 from model_files import read_json, tensors, write_json
 from peft import LoraConfig, get_peft_model
 from peft_reference import round_to_nf4, with_adapter
 from product import Run, assert_follows, assert_identical, refusal, report, tessera, warnings
 from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 TOLERANCE = 2e-4
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.2}
@@ -46,7 +47,7 @@ class Case:
         self.options = JOB | {
             "model": make_model(self.new_folder(), family, **DROPOUT),
             "data": bert_files.variable(folder / "examples.hdf5", self.examples),
-            # "optimizer": "lamb" if family == "bert" else "adamw",
+            "optimizer": "lamb" if family == "bert" else "adamw",
         }
 
     def new_folder(self):
@@ -266,3 +267,58 @@ def test_what_an_encoder_cannot_do_is_refused_by_name(cases):
         assert "encoder" in refusal("plan", model="bert-base", objective=objective)
     assert "--objective masked-lm" in refusal("plan", model="tiny", objective="masked-lm")
     assert "24 learned positions" in roberta.run().refusal(seq_len=25)
+
+
+@pytest.mark.sampled(1, core=lambda precision, device: (precision, device) == ("bf16", "cpu"))
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=pytest.mark.simulator)])
+def test_both_losses_train_in_16_bits(bert, precision, device):
+    """The next-sentence loss has most of the gradient, so the norm shows its scale."""
+    scale = 256 if precision == "fp16" else None
+    run = bert.run(precision=precision, device=device, loss_scale=scale).train()
+    assert_follows(run, bert.wanted, WIDEST)
+
+
+def test_kept_layers_take_along_the_norms_that_end_them(bert):
+    model = load(bert.options["model"])
+    layers = model.bert.encoder.layer
+    model.bert.encoder.layer = torch.nn.ModuleList([layers[0], layers[2]])
+    assert_follows(bert.run(keep_layers="0,2").train(), bert.train(model), TOLERANCE)
+
+
+@pytest.mark.sampled(1, core=lambda family, whole: len(whole) == 2)
+@pytest.mark.parametrize(
+    ("family", "whole"),
+    [
+        ("bert", ["cls.*", "*word_embeddings*"]),
+        ("bert", ["cls.*"]),
+        ("roberta", ["lm_head.*"]),
+        ("roberta", ["*word_embeddings*"]),
+    ],
+)
+def test_what_trains_whole_beside_an_adapter_loads_in_peft(cases, family, whole):
+    case = cases(family)
+    run = case.run(lora_rank=2, train_also=whole).train()
+    adapter = case.export(run.folder, format="adapter")
+    merged = load(case.export(run.folder))
+    case.assert_same_loss(with_adapter(load(case.options["model"]), adapter), merged)
+    assert case.evaluate(adapter) == case.evaluate(run.folder)
+
+
+@pytest.mark.parametrize("whole", ["cls", "decoder"])
+def test_an_adapter_that_unties_the_head_is_refused(bert, whole, tmp_path):
+    config = LoraConfig(target_modules=["query"], modules_to_save=[whole])
+    get_peft_model(load(bert.options["model"]), config).save_pretrained(tmp_path)
+    assert "must stay tied" in bert.run(adapter=tmp_path).refusal()
+
+
+def test_a_preset_trains_on_text_and_exports_the_padding_of_its_tokenizer(tmp_path):
+    words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", ".", *"abcdefgh"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    (tmp_path / "text.txt").write_text("a b c . d e . f g h . " * 40)
+    sizes = {"vocab_size": len(words), "hidden_size": 24, "num_hidden_layers": 1}
+    options = JOB | {"model": "bert-base", "model_set": [f"{k}={v}" for k, v in sizes.items()]}
+    options |= {"data": tmp_path / "text.txt", "tokenizer": tmp_path / "vocab.txt"}
+    Run(tmp_path / "run", **options).train(export=tmp_path / "export")
+    assert load(tmp_path / "export").config.pad_token_id == 3
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").pad_token_id == 3

@@ -16,7 +16,8 @@ static bool is_worth_measuring(const TrainerConfig *planned, int64_t steps) {
 static PlannedRate rate_on(const Job *job, const TrainerConfig *planned, const Hardware *hardware,
                            const char *basis) {
     StepTime time = step_time_estimate(planned, job->self->local_size, hardware);
-    PlannedRate rate = {.tokens_per_second = time.tokens_per_second};
+    PlannedRate rate = {.tokens_per_second = time.tokens_per_second,
+                        .all_are_targets = model_target_share(planned->model) == 1};
     snprintf(rate.basis, sizeof rate.basis, "%s", basis);
     return rate;
 }

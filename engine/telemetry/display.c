@@ -129,7 +129,7 @@ static void show_planned_rate(const PlannedRate *planned, const Tally *sums) {
     }
     log_info("  planned: %.0f tokens/s, an estimate from %s", planned->tokens_per_second,
              planned->basis);
-    if (sums->targets < MOST_TOKENS * sums->tokens)
+    if (planned->all_are_targets && sums->targets < MOST_TOKENS * sums->tokens)
         log_info("    that is with a target for every token; %.0f%% had one, and the head skips "
                  "the rest",
                  100 * sums->targets / sums->tokens);

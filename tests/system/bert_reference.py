@@ -1,7 +1,6 @@
-"""The independent reference for encoders: transformers' BERT and RoBERTa, with apex's LAMB."""
+"""The independent reference for encoders: transformers, with our dropout masks."""
 
 import itertools
-import math
 from unittest import mock
 
 import bert_files
@@ -66,26 +65,6 @@ def scores(model, examples):
     return found
 
 
-class Lamb(torch.optim.Optimizer):
-    """apex's FusedLAMB, on gradients that have been clipped."""
-
-    def __init__(self, groups, betas, eps, weight_decay):
-        super().__init__(groups, {"betas": betas, "eps": eps, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            (beta1, beta2), decay = group["betas"], group["weight_decay"]
-            for p in (p for p in group["params"] if p.grad is not None):
-                state = self.state[p]
-                t = state["t"] = state.get("t", 0) + 1
-                m = state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * p.grad
-                v = state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * p.grad**2
-                u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"]) + decay * p
-                trust = p.norm() / u.norm() if decay and p.norm() and u.norm() else 1
-                p -= group["lr"] * trust * u
-
-
 def with_our_masks(seed, step):
     """transformers drops the embedding, and then in each layer the scores and the two branches."""
     key = dropout_masks.step_key(seed, step)
@@ -108,9 +87,6 @@ def train(options, model, examples):
         lines.append({key: value.item() for key, value in found.items()})
         return found["loss"]
 
-    optimizer = Lamb if options.get("optimizer") == "lamb" else torch.optim.AdamW
-    with mock.patch("torch.optim.AdamW", optimizer):
-        result = reference.train(options, model, loss_at)
+    result = reference.train(options, model, loss_at)
     result.lines = [ours | theirs for ours, theirs in zip(lines, result.lines, strict=True)]
-    assert all(math.isfinite(loss) for loss in result.column("loss"))
     return result

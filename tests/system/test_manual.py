@@ -6,6 +6,7 @@ import re
 import sys
 import tarfile
 
+import bert_reference
 import pipelines
 import pytest
 import reference
@@ -17,6 +18,9 @@ MODELS = ["Qwen/Qwen2.5-1.5B", "Qwen/Qwen2.5-1.5B-Instruct", "HuggingFaceTB/Smol
 SMALLER = {
     r"^(hf download|scripts/).*": "",
     r"llama3-1b": "tiny\nmodel-set: [vocab_size=2000, num_hidden_layers=1]",
+    r"(model bert-base)": r"\1 --model-set hidden_size=24 --model-set num_hidden_layers=1",
+    r"tokenizer google-bert/\S+": "tokenizer wordpiece/tokenizer.json --model-set vocab_size=2000",
+    r"steps \d{4} --warmup-steps \d+": "steps 6 --warmup-steps 1",
     r"(seq-len:? )\d{4}": r"\g<1>48",
     r"(global-batch:? )\d{2,}": r"\g<1>4",
     r"(tokens:? )(\d)0B": r"\1\2.5k",
@@ -54,9 +58,9 @@ def follow(packages, tmp_path):
         (cached / "refs").mkdir()
         (cached / "refs/main").write_text("abc")
 
-    def run(page):
+    def run(page, first_blocks=None):
         blocks = re.findall(r"```sh\n(?!#!)(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-        script = "".join(blocks)
+        script = "".join(blocks[:first_blocks])
         for pattern, replacement in SMALLER.items():
             script = re.sub(pattern, replacement, script, flags=re.MULTILINE)
         env = {"PATH": f"{packages}/root/usr/bin:{os.environ['PATH']}", "HF_HOME": tmp_path}
@@ -83,6 +87,16 @@ def test_the_finetuning_guide(follow, tmp_path):
     assert re.search(r"assistant\n⟦\d+\.<\|im_end\|>⟧", follow("docs/finetuning.md").stdout)
     assert "chat_template" in str([*(tmp_path / "tuned-model").iterdir()])
     assert (tmp_path / "my-adapter/adapter_config.json").exists()
+
+
+def test_the_bert_guide(follow, tmp_path):
+    pipelines.save(tmp_path / "wordpiece/tokenizer.json", "bert")
+    follow("docs/bert.md", first_blocks=1)
+    first, second = (
+        Run(tmp_path / phase).column("masked_lm_loss") for phase in ("phase1", "phase2")
+    )
+    assert second[0] < first[0]
+    assert bert_reference.load(tmp_path / "my-bert").config.architectures == ["BertForPreTraining"]
 
 
 def test_the_preemption_guide(follow, tmp_path):

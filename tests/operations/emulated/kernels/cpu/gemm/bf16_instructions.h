@@ -22,7 +22,8 @@ static __attribute__((unused)) Floats add_pair_products(Floats sum, Floats a, Fl
 }
 
 static __attribute__((unused)) Floats round_to_pairs(Floats low, Floats high) {
-    Halves halves[2] = {narrow(flush_subnormal((Words)low)), narrow(flush_subnormal((Words)high))};
+    Halves halves[2] = {narrow(DTYPE_BF16, flush_subnormal((Words)low)),
+                        narrow(DTYPE_BF16, flush_subnormal((Words)high))};
     Floats pairs;
     memcpy(&pairs, halves, sizeof pairs);
     return pairs;

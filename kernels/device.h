@@ -21,6 +21,7 @@
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/optimizers.h"
+#include "kernels/operations/preference.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -250,6 +251,8 @@ typedef struct {
     void (*distill_statistics)(Device *device, const Distill *op);
     void (*distill)(Device *device, const Distill *op);
     void (*loss_sum)(Device *device, const LossSum *op);
+    void (*document_scores)(Device *device, const DocumentScores *op);
+    void (*preference_loss)(Device *device, const PreferenceLoss *op);
     void (*square_sum)(Device *device, const SquareSum *op);
     void (*measure)(Device *device, const Measure *op);
     void (*step_decide)(Device *device, const StepDecide *op);

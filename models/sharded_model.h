@@ -34,6 +34,8 @@ typedef struct {
     bool backward;                            /* false has no buffers for a backward pass */
     bool document_mask;                       /* every micro-batch has documents */
     bool evaluation_mask;                     /* even if not, one that is forward only may have */
+    bool no_dropout;                          /* whatever the configuration says */
+    bool weighs_scores;                       /* the head is given a Weigher */
     Recompute recompute;
     int offload_horizon; /* 0 for no offload */
     int64_t logit_bytes; /* as head_lay_out() takes it, unless training asks for more */
@@ -62,6 +64,7 @@ typedef enum { TOWARD_EMBEDDING = -1, TOWARD_HEAD = 1 } Prefetch;
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct ShardedModel {
     const ModelConfig *config;
+    ModelConfig undropped; /* what that points to, with no_dropout */
     ModelSettings settings;
     Device *device;
     TensorTable table;

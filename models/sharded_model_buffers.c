@@ -272,6 +272,13 @@ int64_t sharded_model_logit_bytes(const ShardedModel *model) {
                  head_training_logit_bytes(&model->decoder.head, settings->dtype));
 }
 
+static const ModelConfig *without_dropout(const ModelConfig *config, ModelConfig *copy) {
+    *copy = *config;
+    copy->embedding_dropout = copy->attention_dropout = copy->residual_dropout = 0;
+    copy->lora.dropout = 0;
+    return copy;
+}
+
 void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const Mesh *mesh,
                            const ModelSettings *settings, const DeviceSettings *device,
                            Arena *arena) {
@@ -290,6 +297,8 @@ void sharded_model_lay_out(ShardedModel *model, const ModelConfig *config, const
                                     : max64(settings->seq_len, settings->cache_positions)};
     if (settings->examples.documents)
         model->scratch.padding = divide_up(settings->examples.granule, settings->examples.longest);
+    if (settings->no_dropout)
+        config = model->config = without_dropout(config, &model->undropped);
     decoder_declare(&model->decoder, config, mesh, &model->table);
     if (!settings->stages.ranks)
         model->settings.stages = stages_whole(model->table.units);

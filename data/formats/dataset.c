@@ -91,7 +91,14 @@ static Status add_file(Dataset *dataset, int index) {
         dataset->format = file->format->name;
         dataset->masked = file->masked;
         dataset->shifted = file->shifted;
+        dataset->paired = file->paired;
     }
+    if (file->paired != dataset->paired)
+        return fail(ERROR_INPUT, "only one of %s and %s holds pairs of preferences",
+                    dataset->selection.files.items[0], path);
+    if (file->paired && (!file->masked || file->shifted || file->documents % 2))
+        return fail(ERROR_INPUT, "%s does not hold whole pairs with their masks; it is damaged",
+                    path);
     if (file->masked != dataset->masked || file->shifted != dataset->shifted)
         return fail(ERROR_INPUT,
                     "%s and %s are masked differently; give each kind a --data of its own",

@@ -26,11 +26,11 @@ typedef struct {
 
     const char *format; /* of the first file */
     int64_t tokens;
-    int64_t documents;    /* 0 unless every file stores its boundaries */
-    bool masked, shifted; /* as a TokenFile's; all files agree */
-    bool apart;           /* its documents are kept apart unless the user says otherwise */
-    char tokenizer[32];   /* its fingerprint; empty if the files do not say */
-    int tokenizer_file;   /* one that does */
+    int64_t documents;            /* 0 unless every file stores its boundaries */
+    bool masked, shifted, paired; /* as a TokenFile's; all files agree */
+    bool apart;                   /* its documents are kept apart unless the user says otherwise */
+    char tokenizer[32];           /* its fingerprint; empty if the files do not say */
+    int tokenizer_file;           /* one that does */
     /* Its name, where the user says it instead of the files; or NULL. */
     const char *given_tokenizer;
     /* Of the length and of tokens from all along the data, so it is quick at any size, and does

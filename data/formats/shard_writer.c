@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/buffers.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/numbers.h"
@@ -19,6 +20,7 @@ struct ShardWriter {
     int64_t written, pending;
     uint64_t *offsets;
     int64_t offset_count;
+    Text origins;
     int32_t chunk[CHUNK_TOKENS];
     char mask_chunk[CHUNK_TOKENS];
 };
@@ -88,7 +90,7 @@ Status shard_writer_create(const char *path, const ShardFormat *format, ShardWri
     hdf5_release(access);
     TRY(status);
     TRY(write_attribute(writer->file, VERSION_ATTRIBUTE, H5T_NATIVE_INT64,
-                        &(int64_t){SHARD_FORMAT_VERSION}));
+                        &(int64_t){format->paired ? PAIRS_FORMAT_VERSION : SHARD_FORMAT_VERSION}));
     if (format->tokenizer)
         TRY(name_tokenizer(writer->file, format->tokenizer));
     if (format->masked)
@@ -104,6 +106,7 @@ void shard_writer_destroy(ShardWriter *writer) {
     hdf5_release(writer->mask);
     hdf5_release(writer->file);
     free(writer->offsets);
+    free(writer->origins.data);
     free(writer);
 }
 
@@ -165,8 +168,26 @@ void shard_writer_keep_apart(ShardWriter *writer) {
     writer->apart = true;
 }
 
+void shard_writer_note_origin(ShardWriter *writer, const char *origin) {
+    for (const char *at = origin; *at; at++)
+        text_add(&writer->origins, *at == '\n' ? " " : at, 1);
+    text_add(&writer->origins, "\n", 1);
+}
+
+static Status write_origins(const ShardWriter *writer) {
+    hid_t origins;
+    TRY(create_dataset(writer->file, ORIGINS_DATASET, H5T_STD_U8LE, (hsize_t)writer->origins.bytes,
+                       &origins));
+    Status status = check(
+        H5Dwrite(origins, H5T_NATIVE_UINT8, H5S_ALL, H5S_ALL, H5P_DEFAULT, writer->origins.data));
+    hdf5_release(origins);
+    return status;
+}
+
 Status shard_writer_finish(ShardWriter *writer) {
     TRY(flush_chunk(writer));
+    if (writer->origins.bytes > 0)
+        TRY(write_origins(writer));
     if (writer->apart && !writer->mask)
         TRY(write_attribute(writer->file, APART_ATTRIBUTE, H5T_NATIVE_INT64, &(int64_t){1}));
     hid_t offsets;

@@ -13,6 +13,7 @@ typedef struct {
     const char *tokenizer; /* its fingerprint, or NULL */
     bool wide;             /* ids take 32 bits, not 16 */
     bool masked;
+    bool paired; /* as a TokenFile's */
 } ShardFormat;
 
 typedef struct ShardWriter ShardWriter;
@@ -32,6 +33,9 @@ int64_t shard_writer_documents(const ShardWriter *writer);
 
 /* Records that the documents were packed so as not to see each other. */
 void shard_writer_keep_apart(ShardWriter *writer);
+
+/* Once for each pair: the row that it was made from, in words. */
+void shard_writer_note_origin(ShardWriter *writer, const char *origin);
 
 /* Closes and syncs the shard, or removes it if it has no document. */
 Status shard_writer_finish(ShardWriter *writer);

@@ -19,6 +19,7 @@ typedef struct {
     int64_t unwanted;                /* rows that say not to train on them */
     int64_t divided;                 /* rows of several documents */
     int64_t further;                 /* examples that conversations gave beyond their first */
+    int64_t pairs;                   /* each is two of the documents, and one of `further` */
     int64_t without_target;          /* examples */
     int64_t omitted[OMISSION_COUNT]; /* conversations from which the template left that out */
     int64_t kinds;                   /* a bit for each DocumentKind that there has been */

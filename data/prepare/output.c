@@ -44,11 +44,18 @@ static Status checkpoint(Output *output, Position next) {
     return folder_record(output->folder, output->progress);
 }
 
-static Status begin_document(Output *output, DocumentKind kind, const Source *source,
+static Status begin_document(Output *output, DocumentKind kind, bool paired, const Source *source,
                              int64_t line) {
     PrepareProgress *progress = output->progress;
     const Tokenizer *tokenizer = output->rows->ends.tokenizer;
     bool masked = is_masked(1 << kind);
+    if (progress->kinds && paired != (progress->pairs > 0))
+        return fail(
+            ERROR_INPUT,
+            "%s: %s %lld: this is %s, but what came before it %s. Prepare the two kinds separately",
+            source->name.text, source->unit, (long long)line,
+            paired ? "a pair of preferences" : "not a pair of preferences",
+            paired ? "is not" : "is");
     if (progress->kinds && masked != is_masked(progress->kinds))
         return fail(
             ERROR_INPUT,
@@ -70,7 +77,8 @@ static Status begin_document(Output *output, DocumentKind kind, const Source *so
     TRY(folder_create(place.text));
     ShardFormat format = {.tokenizer = tokenizer ? tokenizer_fingerprint(tokenizer) : NULL,
                           .wide = tokenizer ? tokenizer_size(tokenizer) > 1 << 16 : progress->wide,
-                          .masked = masked};
+                          .masked = masked,
+                          .paired = paired};
     return shard_writer_create(shard_path(place.text, progress->shards[part]).text, &format,
                                &output->writers[part]);
 }
@@ -133,6 +141,16 @@ static int64_t first_id(const Batch *batch, const Document *document) {
     return document > batch->documents ? document[-1].ids_end : 0;
 }
 
+/* The origin leaves out the folder, so that the shards do not depend on where the corpus lies. */
+static void begin_pair(Output *output, const Source *source, const RowSpan *row) {
+    Path place = row->place > 0 ? path_format(": row %lld", (long long)row->place + 1) : (Path){""};
+    shard_writer_note_origin(output->writers[output->part],
+                             path_format("%s: %s %lld%s", path_name(source->name.text).text,
+                                         source->unit, (long long)row->line, place.text)
+                                 .text);
+    output->progress->pairs++;
+}
+
 static Status take_document(Output *output, const Batch *batch, const Document *document) {
     PrepareProgress *progress = output->progress;
     if (document->fault.message)
@@ -143,7 +161,10 @@ static Status take_document(Output *output, const Batch *batch, const Document *
         return OK;
     }
     const char *mask = is_masked(1 << document->kind) ? batch->mask.data + start : NULL;
-    TRY(begin_document(output, document->kind, &batch->source, batch->rows[document->row].line));
+    TRY(begin_document(output, document->kind, document->paired, &batch->source,
+                       batch->rows[document->row].line));
+    if (document->paired && document->split)
+        begin_pair(output, &batch->source, &batch->rows[document->row]);
     TRY(add_ids(output, batch->ids.items + start, mask, count));
     for (int64_t i = 0; mask && i < count; i++)
         trained += mask[i];
@@ -202,7 +223,7 @@ static Status take_piece(Output *output, Batch *batch) {
         return abandon_text(output);
     }
     if (batch->first)
-        TRY(begin_document(output, DOCUMENT_TEXT, &batch->source, 1));
+        TRY(begin_document(output, DOCUMENT_TEXT, false, &batch->source, 1));
     if (batch->first || batch->last) {
         void (*add_ends)(const TextEnds *, Ids *, Text *, int64_t) = !batch->last    ? text_begin
                                                                      : !batch->first ? text_end

@@ -87,6 +87,7 @@ static uint64_t hash_settings(const Work *work) {
         settings->selection->reading.legacy};
     uint64_t hash = XXH3_64bits_withSeed(numbers, sizeof numbers,
                                          work->chat ? chat_fingerprint(work->chat) : 0);
+    hash += settings->flags.pairs;
     for (int i = 0; i < COUNT_OF(texts); i++)
         hash = XXH3_64bits_withSeed(texts[i], texts[i] ? strlen(texts[i]) : 0, hash);
     for (int i = 0; i < settings->flags.columns.count; i++)
@@ -156,6 +157,9 @@ static void log_unread(const Work *work) {
     if (work->output.progress->effects & EFFECT_TEXT_BESIDE_CHAT)
         log_warning("the rows' \"text\" is read, and all of it is trained on; for the conversation "
                     "beside it, give --column output=output or --field conversations");
+    if (work->output.progress->effects & EFFECT_PAIR_UNREAD && work->columns.count == 0)
+        log_warning("the rows' \"chosen\" and \"rejected\" are not read; to train on those "
+                    "preferences, give --column chosen=chosen");
     if (work->output.progress->kinds & 1 << DOCUMENT_COMPLETION && work->template_text)
         log_info("prompts and completions are joined as they are, without the tokenizer's chat "
                  "template; --as-chat lays them out by it");
@@ -264,6 +268,7 @@ Status prepare_run(const PrepareSettings *settings, PrepareProgress *result) {
                           .train_on = flags->chat.train_on,
                           .completions_as_chat = flags->as_chat || flags->chat.template_name,
                           .bare_messages = settings->tables_as_text,
+                          .pairs = flags->pairs,
                           .legacy = legacy},
                  .output = {.rows = &work.rows,
                             .folder = &work.folder,
@@ -301,4 +306,32 @@ done:
     free(work.template_text);
     selection_free(&work.members);
     return status;
+}
+
+static Status note_first_batch(void *context, Batch *batch) {
+    ((Work *)context)->output.progress->effects = batch->kind == BATCH_OF_ROWS ? batch->effects : 0;
+    return fail(ERROR_INPUT, "the first rows are enough");
+}
+
+bool prepare_finds_pairs(const char *file, const RowFlags *flags) {
+    PrepareProgress found = {0};
+    Work work = {.rows = {.columns = &work.columns, .template_text = ""},
+                 .output.progress = &found};
+    PoolSettings pool = {1, &work, open_worker, encode_batch, close_worker, note_first_batch};
+    int descriptor = open(file, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return false;
+    if (columns_parse(flags->field, &flags->columns, &work.columns) == OK &&
+        pool_create(&pool, &work.pool) == OK) {
+        Feed feed = {.pool = work.pool,
+                     .selection = &work.members,
+                     .columns = &work.columns,
+                     .pipe_flags = ""};
+        if (reader_read(descriptor, file, &feed) == OK)
+            (void)pool_drain(work.pool);
+    }
+    pool_destroy(work.pool);
+    selection_free(&work.members);
+    close(descriptor);
+    return found.effects & EFFECT_PAIR;
 }

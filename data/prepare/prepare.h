@@ -36,3 +36,7 @@ typedef struct {
 /* `out` appears whole or not at all. Shards already there are replaced only by equal ones, or with
  * `overwrite`; a folder with anything else in it is refused. */
 Status prepare_run(const PrepareSettings *settings, PrepareProgress *result);
+
+/* Whether the first rows of a corpus's file are pairs of preferences. It needs no tokenizer, and
+ * gives false for a file that cannot be read. */
+bool prepare_finds_pairs(const char *file, const RowFlags *flags);

@@ -8,6 +8,7 @@ typedef struct {
     const char *field; /* may be NULL */
     Names columns;     /* each FIELD=COLUMN */
     bool as_chat;      /* a prompt and a completion that are strings go through the template */
+    bool pairs;        /* every row is a pair of preferences, whatever else it has */
     ChatSettings chat;
 } RowFlags;
 

@@ -107,7 +107,9 @@ static ObjectiveInput objective_input(const Trainer *trainer, const Task *task,
                             .pick = feed_pick(&trainer->feed, task->action->micro_batch),
                             .hidden = task->kept->hidden,
                             .companion = companion_input(trainer, task->companion),
-                            .totals = totals};
+                            .totals = totals,
+                            .settings = &trainer->config.loss,
+                            .workspace = trainer->objective_workspace};
 }
 
 /* In training it stops short of the head, which runs in the backward pass. */

@@ -123,6 +123,8 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
                               .backward = !config->forward_only,
                               .document_mask = config->document_mask,
                               .evaluation_mask = config->evaluation_mask,
+                              .no_dropout = config->objective->no_dropout,
+                              .weighs_scores = config->objective->weighs_scores,
                               .recompute = (Recompute)strategy->recompute,
                               .offload_horizon =
                                   strategy->offload_activations ? strategy->offload_horizon : 0,
@@ -241,6 +243,11 @@ static void lay_out_model(Trainer *trainer) {
     settings.guest = lay_out_guest(trainer);
     sharded_model_lay_out(model, config->model, &trainer->mesh, &settings, &config->device, arena);
     companion_lay_out(&trainer->companion, config->companion.kind, model, arena);
+    if (config->objective->workspace_bytes)
+        trainer->objective_workspace =
+            arena_take(arena, MEMORY_DEVICE, PURPOSE_LOSS,
+                       config->objective->workspace_bytes(config->strategy.micro_batch,
+                                                          sharded_model_tokens(model)));
     trainer->in_flight = NEW(HeadInput, slots.passes);
     feed_lay_out(&trainer->feed, trainer_batch_format(config), model, slots.micro_batches, arena);
     stage_link_lay_out(&trainer->link, &trainer->mesh, slots.messages, largest_message(trainer),

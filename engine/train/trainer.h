@@ -23,6 +23,7 @@ typedef struct {
     Actions actions;      /* of the largest step */
     Actions evaluation;   /* forward only, of a round that is repeated */
     HeadInput *in_flight; /* by pass */
+    void *objective_workspace;
     Balance balance;
     Updater updater;
     Saver saver;

@@ -333,6 +333,8 @@ KERNEL(score_targets, CrossEntropy, op)
 KERNEL(distill_statistics, Distill, op)
 KERNEL(distill, Distill, op)
 KERNEL(loss_sum, LossSum, op)
+KERNEL(document_scores, DocumentScores, op)
+KERNEL(preference_loss, PreferenceLoss, op)
 KERNEL(square_sum, SquareSum, op)
 KERNEL(measure, Measure, op)
 KERNEL(adamw, AdamW, op)
@@ -427,6 +429,8 @@ const Backend cpu_backend = {
     .distill_statistics = distill_statistics,
     .distill = distill,
     .loss_sum = loss_sum,
+    .document_scores = document_scores,
+    .preference_loss = preference_loss,
     .square_sum = square_sum,
     .measure = measure,
     .step_decide = step_decide,

@@ -12,6 +12,7 @@
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/optimizers.h"
+#include "kernels/operations/preference.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -98,6 +99,8 @@ typedef struct {
     void (*distill_statistics)(const Distill *op);
     void (*distill)(const Distill *op);
     void (*loss_sum)(const LossSum *op);
+    void (*document_scores)(const DocumentScores *op);
+    void (*preference_loss)(const PreferenceLoss *op);
     void (*square_sum)(const SquareSum *op);
     void (*measure)(const Measure *op);
     void (*adamw)(const AdamW *op);

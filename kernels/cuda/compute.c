@@ -79,6 +79,8 @@ KERNEL(score_targets, CrossEntropy)
 KERNEL(distill_statistics, Distill)
 KERNEL(loss_sum, LossSum)
 KERNEL(muon_mix, MuonMix)
+KERNEL(document_scores, DocumentScores)
+KERNEL(preference_loss, PreferenceLoss)
 
 #define VARYING_KERNEL(name, Type)                                                                 \
     ENTRY(name, Type, take_from_##name(&own, &taken), (launch_##name(stream, op, variables), OK))

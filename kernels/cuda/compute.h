@@ -35,6 +35,7 @@
     X(distill_statistics, Distill) X(distill, Distill) \
     X(logit_statistics, CrossEntropy) X(cross_entropy, CrossEntropy) \
     X(score_targets, CrossEntropy) X(loss_sum, LossSum) \
+    X(document_scores, DocumentScores) X(preference_loss, PreferenceLoss) \
     X(square_sum, SquareSum) X(measure, Measure) X(step_decide, StepDecide) X(adamw, AdamW) \
     X(lamb_squares, AdamW) X(muon_momentum, MuonMomentum) X(muon_mix, MuonMix) \
     X(muon_update, MuonUpdate)

@@ -76,7 +76,7 @@ static Status multiply_batch(GemmRequest *request, bool autotune) {
         if (batch->factor != 1)
             launch_scale(request->lane.stream,
                          &(Scale){part.c_dtype, part.m, part.n, part.c_stride, part.c_stride,
-                                  batch->factor, .in = part.c, .out = part.c});
+                                  batch->factor, .in = part.c, .out = part.c, NULL});
     }
     return OK;
 }

@@ -14,6 +14,7 @@ typedef struct {
     const void *in;     /* [tokens, width] */
     void *out;          /* [tokens, width]; may be `in` */
     bool accumulate;
+    const float *row_factors; /* [tokens], which multiply `factor`; or NULL for 1 */
 } Scale;
 
 /* The forward pass copies x to `saved`, and then clamps it to ±limit in place. The backward pass

@@ -50,6 +50,16 @@ Head head_declare(const Declaration *at, const Embedding *embedding) {
     return head;
 }
 
+bool head_trains(const Head *head, const Params *params) {
+    const int tensors[] = {
+        head->norm.weight, head->norm.bias, head->logits.parts[0].weight, head->bias,
+        head->logits.token_rows.lora ? head->logits.token_rows.tensor : NO_TENSOR};
+    for (int i = 0; i < COUNT_OF(tensors); i++)
+        if (tensors[i] != NO_TENSOR && params_trains(params, tensors[i]))
+            return true;
+    return transform_exists(&head->transform);
+}
+
 int64_t head_training_logit_bytes(const Head *head, DType dtype) {
     return head->logits.out * min64(TRAINING_ROWS * dtype_size(dtype), head->logits.in);
 }
@@ -293,6 +303,34 @@ static void distill_chunk(const Rows *taught, CrossEntropy student, int64_t firs
     pass->device->backend->distill(pass->device, &op);
 }
 
+/* Gives the rows their weights. It scores the first chunk last, and so has that one's logits. */
+static CrossEntropy weigh_rows(const Head *head, const HeadParams *params, const Pass *pass,
+                               Rows *rows) {
+    CrossEntropy loss = {0};
+    span_begin(pass->device, COST_FORWARD, "scores");
+    for (int64_t chunk = divide_up(rows->count, head->chunk) - 1; chunk >= 0; chunk--) {
+        loss = chunk_forward(head, params, pass, rows, chunk * head->chunk);
+        pass->device->backend->score_targets(pass->device, &loss);
+    }
+    const Weigher *weigher = &rows->targets.weigher;
+    const float *weights =
+        weigher->weigh(weigher->context, scores_by_token(head, pass, rows, false).nll);
+    if (rows->pick.tokens)
+        token_pick_gather_values(&rows->pick, pass, weights, head->picked_weights);
+    loss.weights = rows->targets.weights = rows->pick.tokens ? head->picked_weights : weights;
+    span_end(pass->device);
+    return loss;
+}
+
+static void weigh_gradient(const Weigher *weigher, const Pass *pass, const float *nll,
+                           void *d_hidden) {
+    pass_scale(pass, (Scale){.tokens = pass->tokens,
+                             .width = pass->hidden,
+                             .in = d_hidden,
+                             .out = d_hidden,
+                             .row_factors = weigher->weigh(weigher->context, nll)});
+}
+
 /* Picked rows need no memory of their own. Until the norm's backward pass d_hidden is free, and
  * holds first the norm's result and then the rows' gradient. */
 void *head_forward_backward(const Head *head, const HeadParams *params, const Pass *pass,
@@ -311,11 +349,15 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
     kept.normed = rows.x;
     const Teacher *teacher = targets->teacher;
     Rows taught = teacher ? teacher_rows(targets, pick) : (Rows){0};
+    bool weighs_first = targets->weigher.weigh && head_trains(head, &params->own);
+    CrossEntropy at_hand = weighs_first ? weigh_rows(head, params, pass, &rows) : (CrossEntropy){0};
     HeadParams of_chunk = *params;
     for (int64_t first = 0; first < rows.count; first += head->chunk) {
         span_begin(pass->device, COST_FORWARD, "logits and loss");
         CrossEntropy loss =
-            (teacher ? chunk_logits : chunk_forward)(head, params, pass, &rows, first);
+            weighs_first && first == 0
+                ? at_hand
+                : (teacher ? chunk_logits : chunk_forward)(head, params, pass, &rows, first);
         if (teacher)
             distill_chunk(&taught, loss, first);
         else
@@ -344,6 +386,8 @@ void *head_forward_backward(const Head *head, const HeadParams *params, const Pa
         scores_by_token(teacher->head, teacher->pass, &taught, false);
     *scores = scores_by_token(head, pass, &rows, false);
     scores->sentences = sentences;
+    if (targets->weigher.weigh && !weighs_first)
+        weigh_gradient(&targets->weigher, pass, scores->nll, d_hidden);
     return d_hidden;
 }
 

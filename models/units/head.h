@@ -54,6 +54,17 @@ typedef struct {
     float weight, temperature; /* as Distill has them */
 } Teacher;
 
+/* For a loss whose weights depend on the scores. From every token's −log p, it queues the work that
+ * gives their weights, [tokens] on the device.
+ *
+ * A head that trains has to know them before it goes backward, so it makes every chunk's logits
+ * twice, but for the one that it still has. A frozen head goes both ways with weights of 1, and
+ * then multiplies each token's gradient. */
+typedef struct {
+    const float *(*weigh)(const void *context, const float *nll);
+    const void *context;
+} Weigher;
+
 typedef struct {
     const int32_t *ids; /* [tokens]: an id or TARGET_MASKED */
     /* Training minimises scale · Σ weight · (−log p + z_loss · log² Σ exp(logit)). */
@@ -61,6 +72,7 @@ typedef struct {
     const float *weights;      /* [tokens], or NULL for 1 */
     TokenPick pick;            /* has every token that is not masked, alike on all tensor ranks */
     SentenceTargets sentences; /* for a next-sentence head */
+    Weigher weigher;           /* if it is not zeroed, in place of `weights` */
     /* For head_forward_backward(), or NULL. Distill's objective then takes the place of −log p. */
     const Teacher *teacher;
 } Targets;
@@ -73,6 +85,8 @@ typedef struct {
 } TokenScores;
 
 Head head_declare(const Declaration *at, const Embedding *embedding);
+/* Whether any of its tensors does. `params` need have no buffers. */
+bool head_trains(const Head *head, const Params *params);
 /* The least logits that are worth having where the matrix trains, since each chunk reads and writes
  * its whole gradient. They take no more than a byte for each of its elements. */
 int64_t head_training_logit_bytes(const Head *head, DType dtype);

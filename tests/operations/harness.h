@@ -98,6 +98,7 @@ extern const Test distillation_tests[];
 extern const Test self_check_tests[], biased_matmul_tests[], gelu_matmul_tests[],
     batched_matmul_tests[];
 /* For a device that has FP8. */
+extern const Test preference_tests[];
 extern const Test fp8_cast_tests[], fp8_matmul_tests[];
 
 /* Prints each operation's time beside its floor. */
@@ -274,6 +275,8 @@ DEFINE_QUEUE(score_targets)
 DEFINE_QUEUE(distill_statistics)
 DEFINE_QUEUE(distill)
 DEFINE_QUEUE(loss_sum)
+DEFINE_QUEUE(document_scores)
+DEFINE_QUEUE(preference_loss)
 DEFINE_QUEUE(square_sum)
 DEFINE_QUEUE(measure)
 DEFINE_QUEUE(step_decide)

@@ -15,11 +15,14 @@ static void check_scale(const void *parameters, DType dtype) {
                       ? buffer_matrix("out", dtype, size->tokens, size->width, out_stride, repeats)
                       : in;
     Buffer *weight = buffer_random("weight", dtype, 1, 1, 2);
+    Buffer *rows = size->weighted && size->accumulate
+                       ? buffer_random("row_factors", DTYPE_F32, size->tokens, repeats, 2)
+                       : NULL;
     const double factor = size->factor * (size->weighted ? weight->values[0] : 1),
                  cap = size->soft_cap;
     for (int64_t t = 0; t < size->tokens; t++)
         for (int64_t i = 0; i < size->width; i++) {
-            double y = in->values[t * size->in_stride + i] * factor;
+            double y = in->values[t * size->in_stride + i] * factor * (rows ? rows->values[t] : 1);
             double old = size->accumulate ? out->values[t * out_stride + i] : 0;
             y = cap > 0 ? cap * tanh(y / cap) : y;
             expect(out, t * out_stride + i, old + y,
@@ -28,7 +31,7 @@ static void check_scale(const void *parameters, DType dtype) {
     run(queue_scale,
         &(Scale){dtype, size->tokens * repeats, size->width, size->in_stride, out_stride,
                  size->factor, size->soft_cap, size->weighted ? weight->data : NULL, in->data,
-                 out->data, size->accumulate});
+                 out->data, size->accumulate, rows ? rows->data : NULL});
 }
 
 static void scale_multiplies_caps_and_adds_only_its_columns(void **state) {

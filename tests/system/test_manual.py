@@ -51,6 +51,8 @@ def follow(packages, tmp_path):
     chats = [[("user", f"{i} + {i}?"), ("assistant", f"{2 * i}.")] for i in range(40)]
     rows = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in chats]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    rows = [{"prompt": f"{i} + {i}?", "chosen": f" {2 * i}.", "rejected": " 1."} for i in range(20)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
     for name in MODELS:
         cached = tmp_path / f"hub/models--{name.replace('/', '--')}"
         shape = {"model_type": "qwen2", "vocab_size": 2000, "max_position_embeddings": 64}
@@ -97,6 +99,11 @@ def test_the_bert_guide(follow, tmp_path):
     )
     assert second[0] < first[0]
     assert bert_reference.load(tmp_path / "my-bert").config.architectures == ["BertForPreTraining"]
+
+
+def test_the_preference_guide(follow, tmp_path):
+    assert "reward margin" in follow("docs/preferences.md").stdout
+    reference.load(tmp_path / "preferred-model")
 
 
 def test_the_preemption_guide(follow, tmp_path):

@@ -340,7 +340,7 @@ def test_columns_of_other_names_are_mapped_as_the_refusal_advises(bench, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_preference_data_is_refused_with_the_flags_that_take_its_chosen_answer(bench, form):
+def test_a_prompt_beside_one_answer_is_refused_with_the_flags_that_join_them(bench, form):
     tokenizer = make_tokenizer(bench.folder / "t", CHATML)
     name, asked, answer = f"a.{form}", CHAT[:-1], CHAT[-1]
     for row in (
@@ -364,7 +364,7 @@ def test_a_completion_that_repeats_its_prompt_is_refused(bench):
 @pytest.mark.parametrize(
     ("row", "flags"),
     [
-        ({"prompt": "a", "rejected": "b", "chosen": "c"}, "--column completion=chosen"),
+        ({"prompt": "a", "other": "b", "chosen": "c"}, "--column completion=chosen"),
         ({"prompt": CHAT[:2], "chosen": CHAT[2:3]}, "--column completion=chosen"),
         ({"instruction": "a", "input": "", "chosen": "c"}, "--column output=chosen"),
     ],

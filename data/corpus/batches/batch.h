@@ -39,7 +39,8 @@ typedef struct {
     DocumentKind kind;
     int64_t ids_end;
     bool packed;        /* it is followed by another that the same row had packed */
-    bool split;         /* it is followed by another example of the same conversation */
+    bool split;         /* it is followed by another example of the same conversation or pair */
+    bool paired;        /* it is a chosen answer, or the rejected one that follows that */
     bool unwanted;      /* the row says not to train on it, so it has no ids */
     unsigned omissions; /* of the row's last: what the chat template left out, as Examples has it */
     Fault fault;

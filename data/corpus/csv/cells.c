@@ -17,6 +17,8 @@ CellKind cell_kind(const Columns *columns, const char *column) {
         return CELL_PROMPT;
     if (strcmp(field, "completion") == 0)
         return CELL_ANSWER;
+    if (name_is_among(field, NAMES("chosen", "rejected")))
+        return CELL_PAIRED;
     if (name_is_among(field, NAMES("instruction", "input", "output", SYSTEM_FIELDS)))
         return CELL_TEXT;
     return name_is_among(field, row_fields) || name_is_among(field, row_companions) ||
@@ -116,7 +118,7 @@ Status cell_write(Cell cell, CellKind kind, RowParser *parser, Text *row) {
     }
     bool is_list = bare.bytes && *bare.text == '[', is_object = bare.bytes && *bare.text == '{';
     bool may_be_json = kind == CELL_VALUE || (kind >= CELL_PROMPT && is_list) ||
-                       (kind == CELL_ANSWER && is_object);
+                       ((kind == CELL_ANSWER || kind == CELL_PAIRED) && is_object);
     if (may_be_json && (write_json(bare, kind, parser, row) ||
                         ((is_list || is_object) && write_python(bare, kind, parser, row))))
         return OK;

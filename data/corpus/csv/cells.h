@@ -9,6 +9,7 @@ typedef enum {
     CELL_TEXT,     /* from here on an empty cell is null */
     CELL_PROMPT,   /* text, or a list of messages */
     CELL_ANSWER,   /* text, or the assistant's message, or a list that begins with one */
+    CELL_PAIRED,   /* text, or a message, or a list of them */
     CELL_CONTENT,  /* text, which may be empty, or a list of messages or of ids */
     CELL_VALUE, /* any JSON or Python literal; what is none stays text, for its field to refuse */
 } CellKind;

@@ -24,10 +24,11 @@ static Status add_mapping(const char *text, Columns *columns) {
             ERROR_INPUT, "the field comes first: --column %s",
             shell_quoted(path_format("%s=%.*s", column, (int)(equals - text), text).text).text);
     if (!field)
-        return fail(ERROR_INPUT,
-                    "there is no field \"%.*s\"; the usual ones are text, messages, prompt, "
-                    "completion, instruction, input, output, system, tools and input_ids",
-                    (int)(equals - text), text);
+        return fail(
+            ERROR_INPUT,
+            "there is no field \"%.*s\"; the usual ones are text, messages, prompt, "
+            "completion, chosen, rejected, instruction, input, output, system, tools and input_ids",
+            (int)(equals - text), text);
     for (int i = 0; i < columns->count; i++)
         if (columns->fields[i] == field)
             return fail(ERROR_INPUT, "the field already has the column \"%s\"",

@@ -3,8 +3,8 @@
 #include <stddef.h>
 #include <string.h>
 
-const char *const row_fields[] = {CERTAIN_FIELDS, "conversations", "conversation", "instruction",
-                                  NULL};
+const char *const row_fields[] = {CERTAIN_FIELDS, "conversations", "conversation",
+                                  "instruction",  "rejected",      NULL};
 const char *const row_companions[] = {"completion",
                                       "chosen",
                                       "input",

@@ -39,7 +39,8 @@ static bool is_readable(const Columns *columns, const Value *row) {
 static bool has_content(const Columns *columns, const Value *row) {
     if (has_one_of(columns, row, NAMES(CERTAIN_FIELDS)) ||
         (has_one_of(columns, row, NAMES("instruction")) &&
-         has_one_of(columns, row, NAMES("output"))))
+         has_one_of(columns, row, NAMES("output"))) ||
+        (has_one_of(columns, row, NAMES("chosen")) && has_one_of(columns, row, NAMES("rejected"))))
         return true;
     EACH_NAME (name, "conversations", "conversation") {
         Value list = columns_get(columns, row, *name), first = first_row(&list);

@@ -54,9 +54,10 @@ static void read_attribute(hid_t file, const char *name, hid_t type, void *value
 static Status read_attributes(const Shard *shard, TokenFile *file) {
     int64_t version = SHARD_FORMAT_VERSION;
     read_attribute(shard->file, VERSION_ATTRIBUTE, H5T_NATIVE_INT64, &version);
-    if (version > SHARD_FORMAT_VERSION)
+    if (version > PAIRS_FORMAT_VERSION)
         return fail(ERROR_INPUT, "it has format version %lld, from a newer Tessera; upgrade",
                     (long long)version);
+    file->paired = version == PAIRS_FORMAT_VERSION && hdf5_has(shard->file, ORIGINS_DATASET);
     int64_t apart = 0;
     read_attribute(shard->file, APART_ATTRIBUTE, H5T_NATIVE_INT64, &apart);
     file->apart = apart;

@@ -5,10 +5,13 @@
 
 #include "base/error.h"
 
-enum { SHARD_FORMAT_VERSION = 1 };
+/* Only shards of pairs have the second, so that no earlier release trains on both answers. */
+enum { SHARD_FORMAT_VERSION = 1, PAIRS_FORMAT_VERSION = 2 };
 
 #define TOKENS_DATASET "tokens"
 #define OFFSETS_DATASET "document_offsets"
+/* Bytes, with a line for each pair that names the row which it was made from. */
+#define ORIGINS_DATASET "pair_origins"
 #define VERSION_ATTRIBUTE "tessera_format"
 #define TOKENIZER_ATTRIBUTE "tokenizer"
 #define APART_ATTRIBUTE "documents_apart"

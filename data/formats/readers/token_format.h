@@ -65,6 +65,7 @@ struct TokenFile {
     int64_t count;
     int64_t documents;   /* 0 where no boundaries are stored */
     bool masked;         /* its documents are examples, of which only some tokens are trained on */
+    bool paired;         /* those come in twos: a chosen answer, and then the rejected one */
     bool shifted;        /* the last token of a document has a target too */
     bool apart;          /* its documents are not to see each other, masked or not */
     bool caches;         /* it holds much memory while it is open */

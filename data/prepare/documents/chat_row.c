@@ -51,7 +51,7 @@ static Status add_message(Builder *builder, json_t *given, bool in_prompt) {
 static Status add_messages(Builder *builder, const char *field, bool in_prompt) {
     json_t *list;
     Status status = row_json_field(builder->reader, builder->row, field, &list);
-    if (json_is_object(list) && strcmp(field, "completion") == 0)
+    if (json_is_object(list) && name_is_among(field, NAMES("completion", "chosen", "rejected")))
         list = json_pack("[o]", list);
     if (status == OK && list && !json_is_array(list))
         status = fail(ERROR_INPUT, "the field \"%s\" is %s, not a list of messages", field,
@@ -131,13 +131,18 @@ static Status encode(Builder *builder, const char *field) {
         .variables = json_object_size(builder->variables) ? builder->variables : NULL,
         .trained = builder->trained};
     Status status = chat_examples(reader->settings->chat, &conversation, &examples);
+    if (status == OK && reader->paired && examples.count > 1)
+        status = fail(ERROR_INPUT,
+                      "the chat template rewrites the earlier turns of \"%s\", which so cannot be "
+                      "scored as one text; --train-on last scores the last turn alone",
+                      field);
     for (int64_t i = 0; i < examples.count && status == OK; i++) {
         if (i > 0)
             row_reader_end_document(reader)->split = true;
         status = row_reader_encode_marked(reader, &examples.items[i]);
     }
-    reader->unwanted = examples.count == 0;
-    reader->omissions = examples.omissions;
+    reader->unwanted |= examples.count == 0;
+    reader->omissions |= examples.omissions;
     examples_free(&examples);
     return status;
 }
@@ -228,16 +233,14 @@ static Status use_string(Builder *builder, const char *field, bool needed, Value
 }
 
 static Status add_instruction(Builder *builder) {
-    Value instruction, input, output;
+    Value instruction, input;
     TRY(use_string(builder, "input", false, &input));
     TRY(use_string(builder, "instruction", input.number == 0, &instruction));
-    TRY(use_string(builder, "output", true, &output));
     Text asked = {0};
     text_add(&asked, instruction.text, instruction.number);
     text_add(&asked, "\n", instruction.number > 0 && input.number > 0);
     text_add(&asked, input.text, input.number);
     add_plain(builder, "user", json_stringn_nocheck(asked.data, (size_t)asked.bytes));
-    add_plain(builder, "assistant", value_to_json(&output, false));
     free(asked.data);
     return OK;
 }
@@ -248,8 +251,120 @@ Status chat_row_read_alpaca(RowReader *reader, const Value *row) {
     TRY_OR_DONE(begin(reader, row, &builder));
     TRY_OR_DONE(add_history(&builder));
     TRY_OR_DONE(add_instruction(&builder));
+    Value output;
+    TRY_OR_DONE(use_string(&builder, "output", true, &output));
+    add_plain(&builder, "assistant", value_to_json(&output, false));
     status = encode(&builder, "output");
 done:
     release(&builder);
+    return status;
+}
+
+static json_t *message_at(const Builder *builder, int64_t index) {
+    return json_array_get(builder->messages, (size_t)index);
+}
+
+bool chat_row_awaits_answer(RowReader *reader, const Value *row, const char *field) {
+    int used = reader->used_count;
+    uint64_t effects = reader->batch->effects;
+    Builder builder;
+    bool awaits = begin(reader, row, &builder) == OK && add_messages(&builder, field, true) == OK &&
+                  builder.count > 0 &&
+                  !has_role(message_at(&builder, builder.count - 1), "assistant");
+    release(&builder);
+    reader->used_count = used;
+    reader->batch->effects = effects;
+    return awaits;
+}
+
+static Status add_prompt(Builder *builder, const char *field) {
+    if (strcmp(field, "instruction") == 0) {
+        TRY(add_history(builder));
+        return add_instruction(builder);
+    }
+    return strcmp(field, "prompt") == 0 ? add_string_or_messages(builder, field, true)
+                                        : add_messages(builder, field, true);
+}
+
+/* As TRL finds them. Each answer keeps one at least. */
+static int64_t shared_messages(const Builder answers[PAIR_SIDES]) {
+    int64_t shared = 0, most = min64(answers[0].count, answers[1].count) - 1;
+    while (shared < most &&
+           json_equal(message_at(&answers[0], shared), message_at(&answers[1], shared)))
+        shared++;
+    return shared;
+}
+
+/* Whether the answer's first `shared` messages have all of the prompt's, in order. */
+static bool repeats_prompt(const Builder *prompt, const Builder *answer, int64_t shared) {
+    int64_t found = 0;
+    for (int64_t i = 0; i < shared && found < prompt->count; i++)
+        found += json_equal(message_at(answer, i), message_at(prompt, found));
+    return found == prompt->count;
+}
+
+/* An answer that begins with a question is a whole conversation. */
+static Status check_follows(const Builder *prompt, const Builder *answer, int64_t shared,
+                            const char *field) {
+    if (answer->count == 0)
+        return OK;
+    bool begins_with_answer = has_role(message_at(answer, 0), "assistant");
+    if (prompt->count + shared == 0)
+        return fail(
+            ERROR_INPUT,
+            "the pair has no \"prompt\", and its answers do not begin with the same message");
+    if (shared == 0 && !begins_with_answer &&
+        has_role(message_at(prompt, prompt->count - 1), "user"))
+        return fail(ERROR_INPUT,
+                    "\"%s\" neither answers the prompt nor is a whole conversation that has it; "
+                    "if the answers begin with their own prompt, remove that column",
+                    field);
+    return OK;
+}
+
+static void add_copies(Builder *builder, const Builder *from, int64_t in_prompt) {
+    for (int64_t i = 0; i < from->count; i++)
+        add(builder, json_copy(message_at(from, i)), from->trained[i], i < in_prompt);
+}
+
+/* The first `shared` of the answer's messages belong to the prompt too. */
+static Status encode_side(const Builder *prompt, const Builder *answer, int64_t shared, int side) {
+    RowReader *reader = answer->reader;
+    int64_t start = reader->batch->ids.count;
+    Status status;
+    Builder whole;
+    TRY_OR_DONE(begin(reader, answer->row, &whole));
+    TRY_OR_DONE(check_follows(prompt, answer, shared, pair_field(side)));
+    add_copies(&whole, prompt, prompt->count);
+    add_copies(&whole, answer, shared);
+    TRY_OR_DONE(encode(&whole, pair_field(side)));
+    status = row_reader_end_side(reader, side, start);
+done:
+    release(&whole);
+    return status;
+}
+
+Status chat_row_read_pair(RowReader *reader, const Value *row, const char *prompt) {
+    Status status;
+    Builder asked = {0}, answers[PAIR_SIDES] = {0};
+    reader->paired = true;
+    TRY_OR_DONE(begin(reader, row, &asked));
+    if (prompt)
+        TRY_OR_DONE(add_prompt(&asked, prompt));
+    for (int side = 0; side < PAIR_SIDES; side++) {
+        TRY_OR_DONE(begin(reader, row, &answers[side]));
+        TRY_OR_DONE(add_string_or_messages(&answers[side], pair_field(side), false));
+    }
+    int64_t shared = shared_messages(answers);
+    if (repeats_prompt(&asked, answers, shared))
+        asked.count = 0;
+    else
+        shared = 0;
+    for (int side = 0; side < PAIR_SIDES; side++)
+        TRY_OR_DONE(encode_side(&asked, &answers[side], shared, side));
+done:
+    release(&asked);
+    for (int side = 0; side < PAIR_SIDES; side++)
+        release(&answers[side]);
     return status;
 }

@@ -21,7 +21,7 @@ static Status at_line(const RowReader *reader, Status status) {
 static Status read_row(RowReader *reader, const Value *row, const char *field) {
     Batch *batch = reader->batch;
     int64_t ids = batch->ids.count, documents = batch->document_count;
-    reader->unwanted = reader->fatal = false;
+    reader->unwanted = reader->fatal = reader->paired = false;
     reader->used_count = 0;
     reader->omissions = 0;
     Status status = row_shapes_read(reader, row, field);

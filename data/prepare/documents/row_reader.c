@@ -4,10 +4,26 @@
 
 Document *row_reader_end_document(RowReader *reader) {
     Batch *batch = reader->batch;
-    APPEND(batch->documents, batch->document_count) =
-        (Document){(int)(reader->row - batch->rows), reader->kind, batch->ids.count,
-                   .unwanted = reader->unwanted, .omissions = reader->omissions};
+    APPEND(batch->documents, batch->document_count) = (Document){(int)(reader->row - batch->rows),
+                                                                 reader->kind,
+                                                                 batch->ids.count,
+                                                                 .paired = reader->paired,
+                                                                 .unwanted = reader->unwanted,
+                                                                 .omissions = reader->omissions};
     return &batch->documents[batch->document_count - 1];
+}
+
+Status row_reader_end_side(RowReader *reader, int side, int64_t start) {
+    const Batch *batch = reader->batch;
+    int64_t targets = batch->ids.count - start - 1;
+    reader->paired = true;
+    if (reader->unwanted)
+        return OK;
+    if (targets < 1 || !memchr(batch->mask.data + start + 1, true, (size_t)targets))
+        return fail(ERROR_INPUT, "\"%s\" has no token to score", pair_field(side));
+    if (side == 0)
+        row_reader_end_document(reader)->split = true;
+    return OK;
 }
 
 Status row_reader_check_text(const RowReader *reader, const char *text, int64_t bytes) {

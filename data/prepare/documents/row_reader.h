@@ -18,6 +18,7 @@ typedef struct {
     TrainOn train_on;
     bool completions_as_chat; /* even those that are plain strings */
     bool bare_messages;       /* the template is given only their roles and contents */
+    bool pairs;               /* every row is a pair of preferences, whatever else it has */
     bool legacy;              /* as a Reading's */
 } RowReaderSettings;
 
@@ -32,7 +33,7 @@ typedef struct {
     const RowSpan *row;
     Repairs repairs;
     DocumentKind kind;
-    bool unwanted, fatal;
+    bool unwanted, fatal, paired;
     unsigned omissions;
     const char *used[64]; /* columns */
     int used_count;
@@ -40,6 +41,16 @@ typedef struct {
 
 /* The ids since the last document are one. It lasts until the next is added. */
 Document *row_reader_end_document(RowReader *reader);
+
+enum { PAIR_SIDES = 2 };
+
+/* The field of a pair's first document, or of its second. */
+static inline const char *pair_field(int side) {
+    return side == 0 ? "chosen" : "rejected";
+}
+
+/* The ids from `start` on are that side of a pair. It ends the first side's document. */
+Status row_reader_end_side(RowReader *reader, int side, int64_t start);
 
 /* Refuses a text of the row that had half of a surrogate pair. */
 Status row_reader_check_text(const RowReader *reader, const char *text, int64_t bytes);

@@ -2,6 +2,7 @@
 
 #include "data/corpus/json/field_names.h"
 #include "data/prepare/documents/chat_row.h"
+#include "data/prepare/documents/completion_row.h"
 #include "data/prepare/documents/row_fields.h"
 #include "data/prepare/documents/token_row.h"
 
@@ -25,34 +26,13 @@ static Status read_text(RowReader *reader, const Value *text) {
 
 static Status read_completion(RowReader *reader, const Value *row) {
     Value prompt = row_use(reader, row, "prompt"), completion = row_use(reader, row, "completion");
-    Batch *batch = reader->batch;
-    int64_t start = batch->ids.count;
     TRY(need_tokenizer(reader));
     bool are_strings = prompt.kind == VALUE_STRING && completion.kind == VALUE_STRING;
     if (!are_strings || reader->settings->completions_as_chat) {
-        batch->effects |= are_strings ? EFFECT_AS_CHAT : 0;
+        reader->batch->effects |= are_strings ? EFFECT_AS_CHAT : 0;
         return chat_row_read(reader, row, "prompt", "completion");
     }
-    Value system;
-    TRY(row_system_prompt(reader, row, &system));
-    if (system.kind)
-        return fail(ERROR_INPUT, "a plain prompt and completion have no place for the row's system "
-                                 "prompt; give --as-chat or --chat-template");
-    reader->kind = DOCUMENT_COMPLETION;
-    Marked marked = {0};
-    bool all = reader->settings->train_on == TRAIN_ON_ALL;
-    batch->effects |= all ? EFFECT_TRAIN_ON : 0;
-    if (all)
-        marked_toggle(&marked);
-    text_add(&marked.text, prompt.text, prompt.number);
-    if (!all)
-        marked_toggle(&marked);
-    text_add(&marked.text, completion.text, completion.number);
-    Status status = row_reader_encode_marked(reader, &marked);
-    marked_free(&marked);
-    TRY(status);
-    text_wrap(&reader->settings->ends, &batch->ids, &batch->mask, start);
-    return OK;
+    return completion_row_read(reader, row, prompt, completion);
 }
 
 static Status note_kind(void *kinds, const Value *item) {
@@ -152,7 +132,7 @@ static Status read_text_field(RowReader *reader, const Value *row, const char *f
     return read_text(reader, &text);
 }
 
-static Status read_pair(RowReader *reader, const Value *row, const char *field) {
+static Status read_prompted(RowReader *reader, const Value *row, const char *field) {
     return has(reader, row, field) ? read_completion(reader, row)
                                    : no_such_field(reader, row, field);
 }
@@ -164,6 +144,60 @@ static Status read_alpaca(RowReader *reader, const Value *row, const char *field
     return chat_row_read_alpaca(reader, row);
 }
 
+static bool has_pair(const RowReader *reader, const Value *row) {
+    return !reader->settings->legacy && has(reader, row, "chosen") && has(reader, row, "rejected");
+}
+
+/* The field that holds a pair's prompt, or NULL. A conversation that has its answer is a copy of
+ * the chosen one. */
+static const char *prompt_field(RowReader *reader, const Value *row) {
+    if (has(reader, row, "prompt"))
+        return "prompt";
+    EACH_NAME (name, "messages", "conversations", "conversation")
+        if (chat_row_awaits_answer(reader, row, *name))
+            return *name;
+    return has(reader, row, "instruction") ? "instruction" : NULL;
+}
+
+/* Answers that have lost their question would be trained on all the same. */
+static Status check_no_other_prompt(const RowReader *reader, const Value *row, Value chosen) {
+    EACH_NAME (name, "question", "query", "problem", "input") {
+        Value asked = row_peek(reader, row, *name);
+        if (value_has_any(&asked) &&
+            (asked.kind != VALUE_STRING || !strstr(chosen.text, asked.text)))
+            return fail(ERROR_INPUT,
+                        "the pair has no \"prompt\", but has \"%s\"; if that is its prompt, give: "
+                        "--column %s",
+                        *name, row_mapping_quoted(reader, row, "prompt", *name).text);
+    }
+    return OK;
+}
+
+static Status read_pair(RowReader *reader, const Value *row, const char *field) {
+    Value answers[PAIR_SIDES];
+    reader->batch->effects |= EFFECT_PAIR;
+    for (int side = 0; side < PAIR_SIDES; side++) {
+        answers[side] = row_use(reader, row, pair_field(side));
+        if (!value_is_given(&answers[side]))
+            return no_such_field(reader, row, pair_field(side));
+    }
+    TRY(need_tokenizer(reader));
+    reader->fatal = reader->settings->train_on == TRAIN_ON_ALL;
+    if (reader->fatal)
+        return fail(ERROR_INPUT, "--train-on all cannot be used with pairs of preferences, of "
+                                 "which only the answers are scored");
+    field = prompt_field(reader, row);
+    Value prompt = field ? row_use(reader, row, field) : (Value){0};
+    bool are_strings = answers[0].kind == VALUE_STRING && answers[1].kind == VALUE_STRING &&
+                       (!field || (prompt.kind == VALUE_STRING && strcmp(field, "prompt") == 0));
+    if (are_strings && !field)
+        TRY(check_no_other_prompt(reader, row, answers[0]));
+    if (are_strings && !reader->settings->completions_as_chat)
+        return completion_row_read_pair(reader, row, prompt, answers);
+    reader->batch->effects |= are_strings ? EFFECT_AS_CHAT : 0;
+    return chat_row_read_pair(reader, row, field);
+}
+
 typedef struct {
     const char *field, *answer; /* the second may be NULL */
     Status (*read)(RowReader *reader, const Value *row, const char *field);
@@ -171,17 +205,34 @@ typedef struct {
 
 /* In the order in which they are tried. */
 static const Shape shapes[] = {
-    {"input_ids", NULL, token_row_read},    {"messages", NULL, read_messages},
-    {"prompt", "completion", read_pair},    {"text", NULL, read_text_field},
-    {"conversations", NULL, read_messages}, {"conversation", NULL, read_messages},
-    {"instruction", "output", read_alpaca},
+    {"input_ids", NULL, token_row_read},     {"messages", NULL, read_messages},
+    {"prompt", "completion", read_prompted}, {"text", NULL, read_text_field},
+    {"conversations", NULL, read_messages},  {"conversation", NULL, read_messages},
+    {"instruction", "output", read_alpaca},  {"chosen", "rejected", read_pair},
 };
 
 static bool is_mapped(const RowReader *reader, const Value *row, const char *field) {
     return field && columns_mapping(reader->settings->columns, row, field) >= 0;
 }
 
+/* A conversation that awaits an answer is the prompt of a pair beside it. */
+static Status read_shape(RowReader *reader, const Value *row, const Shape *shape) {
+    bool beside_pair = shape->read != read_pair && has_pair(reader, row);
+    if (beside_pair && shape->read == read_messages &&
+        chat_row_awaits_answer(reader, row, shape->field))
+        return read_pair(reader, row, NULL);
+    reader->batch->effects |= beside_pair ? EFFECT_PAIR_UNREAD : 0;
+    return shape->read(reader, row, shape->field);
+}
+
+/* A mapped prompt or instruction that has no answer of its own is a pair's too. */
+static bool is_mapped_pair(const RowReader *reader, const Value *row, const Shape *shape) {
+    return has_pair(reader, row) && !has(reader, row, shape->answer);
+}
+
 static bool fits(const RowReader *reader, const Value *row, const Shape *shape) {
+    if (shape->read == read_pair)
+        return has_pair(reader, row);
     if (shape->read == read_alpaca) /* the input may be all that is asked */
         return row_peek(reader, row, shape->field).kind && has(reader, row, shape->answer);
     return has(reader, row, shape->field) && (!shape->answer || has(reader, row, shape->answer)) &&
@@ -192,16 +243,23 @@ Status row_shapes_read(RowReader *reader, const Value *row, const char *field) {
     const Shape *end = shapes + COUNT_OF(shapes);
     if (field)
         return read_field(reader, row, field);
+    if (reader->settings->pairs)
+        return read_pair(reader, row, NULL);
     for (const Shape *shape = shapes; shape < end; shape++) {
         if (!is_mapped(reader, row, shape->field) && !is_mapped(reader, row, shape->answer))
             continue;
+        if (shape->answer && is_mapped_pair(reader, row, shape))
+            return read_pair(reader, row, NULL);
         if (shape->answer && !has(reader, row, shape->answer))
             return no_such_field(reader, row, shape->answer);
-        return shape->read(reader, row, shape->field);
+        return read_shape(reader, row, shape);
     }
     for (const Shape *shape = shapes; shape < end; shape++)
         if (fits(reader, row, shape))
-            return shape->read(reader, row, shape->field);
+            return read_shape(reader, row, shape);
+    if (row_peek(reader, row, "chosen").kind && row_peek(reader, row, "rejected").kind &&
+        !reader->settings->legacy)
+        return read_pair(reader, row, NULL); /* which names the one that is null */
     for (const Shape *shape = shapes; shape < end; shape++) {
         if (shape->answer && has(reader, row, shape->field))
             return no_such_field(reader, row, shape->answer);

@@ -8,6 +8,7 @@
 #include "checkpoint/source_weights.h"
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/auto_values.h"
+#include "engine/cli/config/companion_options.h"
 #include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/report.h"
@@ -22,6 +23,8 @@ typedef struct {
     Blend blend;
     SavedTokenizer tokenizer;
     ParamGrouping groups;
+    CompanionSource reference;
+    const Checkpoint *recorded; /* the one whose run's reference that is, or NULL */
     Trainer trainer;
     Score score;
 } Evaluation;
@@ -72,6 +75,35 @@ static TrainerConfig config_of(const Options *options, const Evaluation *evaluat
     return config;
 }
 
+#define RECORDED_CONTEXT "the run's own reference, which --reference may replace"
+
+/* Without --reference it is the model under --adapter, or the one that the model's run had. */
+static Status open_reference(const Options *options, Evaluation *evaluation,
+                             TrainerConfig *config) {
+    const ModelSource *source = &evaluation->source;
+    CompanionRequest request = companion_request(options);
+    if (!request.role)
+        return OK;
+    if (!request.name && options->adapter)
+        request.name = options->model;
+    if (!request.name && companion_request_as_recorded(source_checkpoint(source), &request))
+        evaluation->recorded = source_checkpoint(source);
+    if (!request.name && !evaluation->recorded)
+        return fail(ERROR_INPUT,
+                    "pairs of preferences are scored against a reference; give --reference, "
+                    "usually the model that %s was tuned from",
+                    options->model);
+    Status status = companion_source_open(&request, source, evaluation->recorded,
+                                          &evaluation->reference, config);
+    return evaluation->recorded ? error_context(status, RECORDED_CONTEXT) : status;
+}
+
+static Status open_reference_weights(Evaluation *evaluation, const TrainerConfig *config) {
+    Status status = companion_source_open_weights(
+        &evaluation->reference, config, evaluation->recorded, job_readers(&evaluation->job));
+    return evaluation->recorded ? error_context(status, RECORDED_CONTEXT) : status;
+}
+
 static Status load_model(const Options *options, Evaluation *evaluation) {
     Job *job = &evaluation->job;
     ModelSource *source = &evaluation->source;
@@ -79,10 +111,12 @@ static Status load_model(const Options *options, Evaluation *evaluation) {
     GroupingRules rules = grouping_rules(options, &source->config, NULL);
     TRY(param_groups_make(&rules, &source->table, &evaluation->groups));
     TrainerConfig config = config_of(options, evaluation), planned;
+    TRY(open_reference(options, evaluation, &config));
     TRY(valid_meshes_check(&config));
     TRY(job_check_ranks_agree(job, shared_settings(options), &source->config,
                               blend_fingerprint(&evaluation->blend)));
     TRY(source_open_weights(source, job_readers(job)));
+    TRY(open_reference_weights(evaluation, &config));
     TRY(job_open_device(job));
     TRY(job_plan(job, &config, memory_limits(options), NULL, &planned));
 
@@ -91,7 +125,7 @@ static Status load_model(const Options *options, Evaluation *evaluation) {
     control_mark(job->control, 0, "loading");
     TRY(sharded_model_load(&trainer->model, FILL_WEIGHTS, source_read, source));
     sharded_model_cast_weights(&trainer->model, CAST_ALL);
-    return OK;
+    return companion_source_load(&evaluation->reference, &trainer->companion, job->control);
 }
 
 static void describe(const Options *options, Evaluation *evaluation) {
@@ -150,6 +184,7 @@ Status command_eval(const Options *options, int *exit_status) {
         print_result(options, &evaluation->score);
     }
     trainer_free(&evaluation->trainer);
+    companion_source_close(&evaluation->reference);
     param_groups_free(&evaluation->groups);
     job_close(&evaluation->job);
     saved_tokenizer_free(&evaluation->tokenizer);

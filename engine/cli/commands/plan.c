@@ -160,6 +160,17 @@ static Status report_on(const Options *options, const RunConfig *config, PlanReq
     return status;
 }
 
+/* A plan looks no further into the data than for what a run's objective would be. */
+static void find_objective(const ModelConfig *model, Options *options) {
+    if (options->objective != AUTO || options->data.count == 0 || model_is_encoder(model))
+        return;
+    BlendSettings blend = blend_settings(options);
+    PreparingSettings preparing = preparing_settings(options);
+    if (objective_data_has_pairs(options->data.items[0], &preparing,
+                                 blend_hints(&blend, model->vocabulary)))
+        options->objective = OBJECTIVE_PREFERENCE;
+}
+
 Status command_plan(const Options *options, int *exit_status) {
     (void)exit_status;
     Status status;
@@ -174,6 +185,7 @@ Status command_plan(const Options *options, int *exit_status) {
     TRY_OR_DONE(find_cluster(options, &cluster, &request));
     TRY_OR_DONE(conflicts_refuse(options));
     TRY_OR_DONE(check_places(options, &source));
+    find_objective(&source.config, &open);
     TRY_OR_DONE(resolve_config_without_data(&open, &cluster, &source, &companion, &config));
     TRY_OR_DONE(check_tokenizers(&source, &companion));
     status = report_on(options, &config, request);

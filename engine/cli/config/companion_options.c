@@ -32,5 +32,10 @@ CompanionRequest companion_request(const Options *options) {
         request.role = "teacher";
         request.name = options->teacher;
     }
+    if (objective_kind(options) == OBJECTIVE_PREFERENCE) {
+        request.role = "reference";
+        request.name = options->reference;
+        request.evaluates = true;
+    }
     return request;
 }

@@ -2,6 +2,8 @@
 
 #include "engine/cli/config/settings.h"
 
+static const double PREFERENCE_BETA = 0.1;
+
 static Status refuse(const Options *options, const char *flag, const char *reason) {
     return fail(ERROR_INPUT, "%s cannot be used with --objective %s, %s", flag,
                 option_choice("objective", options->objective).text, reason);
@@ -26,10 +28,36 @@ static Status check_examples(const Options *options) {
     return OK;
 }
 
+static Status check_no_preferences(const Options *options) {
+    const char *flag = options->preference_loss != AUTO   ? "preference-loss"
+                       : options->preference_beta != AUTO ? "preference-beta"
+                       : options->reference               ? "reference"
+                                                          : NULL;
+    return flag ? fail(ERROR_INPUT,
+                       "--%s has no effect, because the objective is not preference, which takes "
+                       "data with chosen and rejected answers",
+                       flag)
+                : OK;
+}
+
+static Status resolve_preferences(Options *options) {
+    if (options->z_loss > 0)
+        return refuse(options, "--z-loss", "whose loss is not a mean over tokens");
+    if (options->lora_dropout > 0 && option_origin(options, "lora-dropout") != FROM_DEFAULT)
+        return refuse(options, "--lora-dropout", "which trains with dropout off");
+    if (options->preference_loss == AUTO)
+        options->preference_loss = PREFERENCE_SIGMOID;
+    if (options->preference_beta == AUTO)
+        options->preference_beta = PREFERENCE_BETA;
+    return OK;
+}
+
 Status objective_options_resolve(int64_t kind, Options *options) {
     if (options->mask_rate != AUTO && kind != OBJECTIVE_MASKED_LM)
         return fail(ERROR_INPUT,
                     "--mask-rate has no effect, because the objective is not masked-lm");
     options->objective = kind == OBJECTIVE_NEXT_TOKEN ? AUTO : kind;
+    TRY(kind == OBJECTIVE_PREFERENCE ? resolve_preferences(options)
+                                     : check_no_preferences(options));
     return objective_documents(objective_kind(options)) ? check_examples(options) : OK;
 }

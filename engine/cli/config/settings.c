@@ -92,6 +92,7 @@ PreparingSettings preparing_settings(const Options *options) {
                                .rows = {.field = options->field,
                                         .columns = options->columns,
                                         .as_chat = options->as_chat,
+                                        .pairs = options->objective == OBJECTIVE_PREFERENCE,
                                         .chat = chat_settings(options)},
                                .added_tokens = options->added_tokens,
                                .with_lora = options->lora_rank > 0,
@@ -253,6 +254,7 @@ TrainerConfig trainer_settings(const Options *options, const ModelSource *model,
         .seed = (uint64_t)options->seed,
         .objective = objective_of(objective_kind(options)),
         .loss = {.z_loss = options->z_loss,
+                 .preference = {(PreferenceKind)options->preference_loss, options->preference_beta},
                  .distill = {options->teacher != NULL, options->distill_weight,
                              options->distill_temperature}},
         .update = {.optimizer = {.beta1 = options->beta1,
@@ -291,9 +293,9 @@ DType export_dtype(int64_t given, int64_t format) {
 }
 
 json_t *shared_settings(const Options *options) {
-    static const char *const own[] = {"model",       "adapter", "out",    "tokenizer",
-                                      "data",        "threads", "device", "device-memory",
-                                      "host-memory", "nproc",   "teacher"};
+    static const char *const own[] = {"model",       "adapter", "out",     "tokenizer",
+                                      "data",        "threads", "device",  "device-memory",
+                                      "host-memory", "nproc",   "teacher", "reference"};
     json_t *settings = options_to_json(options);
     for (int i = 0; i < COUNT_OF(own); i++)
         json_object_del(settings, own[i]);

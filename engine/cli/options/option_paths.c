@@ -90,7 +90,7 @@ static bool is_path(const Option *option) {
 }
 
 static bool takes_bucket(CommandBit command, const Option *option) {
-    static const char *const names[] = {"model",  "adapter",        "teacher",
+    static const char *const names[] = {"model",  "adapter",        "teacher", "reference",
                                         "resume", "checkpoint-dir", "export"};
     for (int i = 0; i < COUNT_OF(names); i++)
         if (strcmp(option->name, names[i]) == 0)

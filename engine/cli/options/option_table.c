@@ -73,6 +73,19 @@ const Option option_table[] = {
      .fallback = "auto", .min = 1e-6, .max = 1,
      .help = "Mask this share of the tokens for masked-lm, afresh in each epoch. Auto takes 0.15, "
              "or the masks that the files hold."},
+    {.name = "preference-loss", .group = "Objective", .commands = MESH, .role = ROLE_OPTIMIZER,
+     .type = TYPE_CHOICE, .offset = AT(preference_loss), .form = "auto|sigmoid|ipo|hinge",
+     .fallback = "auto",
+     .help = "Take this loss on pairs of preferences. Auto takes sigmoid, which is DPO's own."},
+    {.name = "preference-beta", .group = "Objective", .commands = MESH, .role = ROLE_OPTIMIZER,
+     .type = TYPE_REAL, .offset = AT(preference_beta), .form = "auto|X", .fallback = "auto",
+     .min = 1e-6, .max = 1e6,
+     .help = "Scale the rewards of preference tuning by X. A larger one keeps the model nearer to "
+             "the reference. Auto takes 0.1."},
+    {.name = "reference", .group = "Objective", .commands = MESH, .role = ROLE_FREE,
+     .type = TYPE_TEXT, .offset = AT(reference), .form = "MODEL",
+     .help = "Measure the rewards of preference tuning against this frozen model, and not against "
+             "the one that the run starts from. It takes what --model takes."},
 
     {.name = "seq-len", .group = "Size", .commands = COMPUTE | COMMAND_INSPECT, .role = ROLE_DATA,
      .type = TYPE_INTEGER, .offset = AT(seq_len), .form = "auto|N", .fallback = "auto", .min = 1,
@@ -184,7 +197,8 @@ const Option option_table[] = {
     {.name = "lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE, .type = TYPE_REAL,
      .offset = AT(lr), .form = "auto|X", .fallback = "auto", .max = 1e38,
      .help = "Set the peak learning rate. Auto takes a lower one for a wider model, and a tenth "
-             "of that for loaded weights without an adapter."},
+             "of that for loaded weights without an adapter. Preferences take a hundredth of "
+             "either."},
     {.name = "min-lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE,
      .type = TYPE_REAL, .offset = AT(min_lr), .form = "X", .fallback = "0", .max = 1e38,
      .help = "End the schedule at this learning rate."},

@@ -42,6 +42,9 @@ typedef struct {
     int64_t token_type, document_mask, packing, part, step, samples;
 
     int64_t objective; /* ObjectiveKind, or AUTO */
+    int64_t preference_loss;
+    double preference_beta;
+    char *reference;
     double mask_rate;
 
     int64_t tokens, run_samples;

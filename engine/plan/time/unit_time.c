@@ -433,6 +433,10 @@ static void add_head(Bill *bill, const Head *head) {
     Seconds forward = {norm + chunks * (logits.forward + loss),
                        exchange +
                            chunks * price_ring(bill->prices, bill->mesh, GROUP_TENSOR, statistics)};
+    const ShardedModel *model = bill->model;
+    if (model->settings.weighs_scores && model->settings.backward &&
+        head_trains(head, &(Params){.table = &model->table, .groups = model->groups}))
+        forward.compute += (chunks - 1) * logits.forward + chunks * loss;
     bill->time.backward =
         (Seconds){norm + chunks * (logits.input_gradient + logits.weight_gradient),
                   price_exposed(bill->prices, 2 * exchange, logits.weight_gradient)};

@@ -109,6 +109,8 @@ static Path prepared_folder(const Preparation *work, const Selection *selection,
     for (int i = 0; i < work->deciding->count; i++)
         key = hash_text(key, work->deciding->items[i]);
     key = hash_content(key, work->settings.rows.chat.template_name);
+    if (work->settings.rows.pairs)
+        key = hash_text(key, "pairs");
     if (!work->settings.tables_as_text)
         key = hash_text(key, "tables");
     Path own = path_absolute(work->owner->folder);

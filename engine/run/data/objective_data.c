@@ -1,5 +1,10 @@
 #include "engine/run/data/objective_data.h"
 
+#include <sys/stat.h>
+
+#include "data/examples/pairs.h"
+#include "data/formats/listing.h"
+#include "data/selection/corpus_files.h"
 #include "engine/run/data/masked_lm_data.h"
 #include "models/config/family.h"
 
@@ -17,9 +22,32 @@ Status objective_for_model(int64_t given, const ModelConfig *model, int64_t *kin
                     "--objective masked-lm needs an encoder, such as BERT or RoBERTa, and a %s "
                     "model is a decoder",
                     model->family->name);
-    if (given == OBJECTIVE_PREFERENCE)
-        return fail(ERROR_INPUT, "this --objective cannot be trained yet");
     return OK;
+}
+
+static bool is_regular(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISREG(info.st_mode);
+}
+
+bool objective_data_has_pairs(const char *name, const PreparingSettings *preparing,
+                              TokenHints hints) {
+    if (path_is_url(name) || (path_exists(name) && !is_regular(name) && !path_is_folder(name)))
+        return false;
+    Selection found = {0};
+    bool is_raw = listing_is_raw(name, hints), paired = false;
+    Status status = is_raw ? corpus_files_list(&(Names){(char **)&name, 1}, NULL, &found)
+                           : listing_find(name, &found);
+    const char *first = status == OK && found.files.count > 0 ? found.files.items[0] : "";
+    TokenFile file;
+    if (is_regular(first) && is_raw) {
+        paired = preparing_finds_pairs(preparing, first);
+    } else if (is_regular(first) && token_file_open(first, hints, &file) == OK) {
+        paired = file.paired;
+        token_file_close(&file);
+    }
+    selection_free(&found);
+    return paired;
 }
 
 typedef struct {
@@ -45,7 +73,20 @@ static Status open_source(void *context, const char *path, Dataset *dataset,
         return open_masked_lm(opening, path, dataset, examples);
     TRY(dataset_open(path, opening->hints, data->reading, dataset));
     if (data->kind == AUTO)
-        data->kind = OBJECTIVE_NEXT_TOKEN;
+        data->kind = dataset->paired ? OBJECTIVE_PREFERENCE : OBJECTIVE_NEXT_TOKEN;
+    if (dataset->paired && data->kind != OBJECTIVE_PREFERENCE)
+        return fail(ERROR_INPUT,
+                    "%s holds pairs of preferences, and the objective is next-token; to train on "
+                    "the chosen answers alone, give --column completion=chosen, or --column "
+                    "messages=chosen for whole conversations",
+                    path);
+    if (!dataset->paired && data->kind == OBJECTIVE_PREFERENCE)
+        return fail(
+            ERROR_INPUT,
+            "%s holds no pairs of chosen and rejected answers, and the objective is preference",
+            path);
+    if (dataset->paired)
+        *examples = pairs_open(dataset);
     return OK;
 }
 

@@ -27,6 +27,11 @@ typedef struct {
  * an objective that the model cannot be trained on. */
 Status objective_for_model(int64_t given, const ModelConfig *model, int64_t *kind);
 
+/* For a plan, which reads no data: whether `name` begins with pairs of preferences. It gives false
+ * for whatever is not there to be looked at, and leaves pipes and buckets alone. */
+bool objective_data_has_pairs(const char *name, const PreparingSettings *preparing,
+                              TokenHints hints);
+
 /* As blend_open(), with a source of examples for each path where the objective takes examples. */
 Status objective_data_open(ObjectiveData *data, const BlendSettings *settings, const Names *paths,
                            Blend *blend);

@@ -24,6 +24,10 @@ Status preparing_add_tokens(const PreparingSettings *given, bool must_be_new, To
     return tokenizer_add_tokens(&given->added_tokens, files, tokenizer);
 }
 
+bool preparing_finds_pairs(const PreparingSettings *given, const char *file) {
+    return prepare_finds_pairs(file, &given->rows);
+}
+
 static Status choose_end(const PreparingSettings *given, const Tokenizer *tokenizer,
                          const TokenizerFiles *files, int32_t *end) {
     *end = NO_TOKEN;
@@ -67,10 +71,10 @@ static void report_losses(const PrepareProgress *result) {
     if (result->divided > 0)
         log_info("took the documents out of %lld %s%s that held several",
                  COUNTED(result->divided, "row"));
-    if (result->further > 0)
+    if (result->further > result->pairs)
         log_info("the template rewrites earlier turns, so conversations were split, which gave "
                  "%lld more %s%s",
-                 COUNTED(result->further, "example"));
+                 COUNTED(result->further - result->pairs, "example"));
     report_omissions(result);
     if (result->unwanted > 0)
         log_warning("left out %lld %s%s whose label, weight or train field says not to train",
@@ -91,10 +95,11 @@ static void report(const PrepareSettings *settings, const PrepareProgress *resul
     bool masked = result->kinds >= 1 << DOCUMENT_LABELLED;
     bool ended = settings->end != NO_TOKEN &&
                  result->kinds & (1 << DOCUMENT_TEXT | 1 << DOCUMENT_COMPLETION);
+    int64_t sides = result->pairs > 0 ? 2 : 1;
     if (documents[PART_HOLDOUT] > 0)
         log_info("held out %lld %s%s, with %lld tokens, in %s",
-                 COUNTED(documents[PART_HOLDOUT], "document"), (long long)tokens[PART_HOLDOUT],
-                 path_join(settings->out, HOLDOUT_FOLDER).text);
+                 COUNTED(documents[PART_HOLDOUT] / sides, sides > 1 ? "pair" : "document"),
+                 (long long)tokens[PART_HOLDOUT], path_join(settings->out, HOLDOUT_FOLDER).text);
     if (result->date.year)
         log_info("the template was given the date %04d-%02d-%02d", result->date.year,
                  result->date.month, result->date.day);
@@ -103,7 +108,9 @@ static void report(const PrepareSettings *settings, const PrepareProgress *resul
                  (long long)tokens[PART_TRAINING] + tokens[PART_HOLDOUT]);
     log_info("prepared %s: %lld tokens in %lld %s%s%s%s", settings->out,
              (long long)tokens[PART_TRAINING],
-             COUNTED(documents[PART_TRAINING], masked ? "example" : "document"),
+             COUNTED(documents[PART_TRAINING] / sides, sides > 1 ? "pair"
+                                                       : masked  ? "example"
+                                                                 : "document"),
              ended ? ", ended by " : "",
              ended ? tokenizer_token(settings->tokenizer, settings->end) : "");
 }

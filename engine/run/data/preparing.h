@@ -24,6 +24,9 @@ typedef struct {
 Status preparing_add_tokens(const PreparingSettings *given, bool must_be_new, TokenizerFiles *files,
                             Tokenizer **tokenizer);
 
+/* Whether the first rows of a corpus's file are pairs of preferences. */
+bool preparing_finds_pairs(const PreparingSettings *given, const char *file);
+
 /* Picks the end token, completes `files`, fills `out` and logs the result. Without a tokenizer and
  * its files, only rows that are already tokens are accepted. HDF5 is used on the calling thread
  * alone. */

@@ -203,6 +203,15 @@ Status companion_source_open(const CompanionRequest *request, const ModelSource 
     return OK;
 }
 
+bool companion_request_as_recorded(const Checkpoint *checkpoint, CompanionRequest *request) {
+    const json_t *record = record_in(checkpoint);
+    if (strcmp(text_of(record, "role"), request->role) != 0)
+        return false;
+    request->name =
+        json_bytes_value(json_object_get(record, json_present(record, "path") ? "path" : "name"));
+    return true;
+}
+
 static Status record_weights(CompanionSource *companion, Readers readers) {
     ModelSource *source = &companion->source;
     json_t *record = companion->record;

@@ -33,6 +33,9 @@ typedef struct {
 Status companion_source_open(const CompanionRequest *request, const ModelSource *model,
                              const Checkpoint *resumed, CompanionSource *companion,
                              TrainerConfig *config);
+/* Whether the checkpoint's run had a companion in the request's role. If so, the request then asks
+ * for that one, and points into the checkpoint. */
+bool companion_request_as_recorded(const Checkpoint *checkpoint, CompanionRequest *request);
 /* Every rank calls it. It reads all the weights for their checksum, unless there is no checkpoint
  * to resume or to save. */
 Status companion_source_open_weights(CompanionSource *companion, const TrainerConfig *config,

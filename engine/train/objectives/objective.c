@@ -4,6 +4,7 @@ const Objective *objective_of(ObjectiveKind kind) {
     static const Objective *const objectives[OBJECTIVE_PREFERENCE + 1] = {
         [OBJECTIVE_NEXT_TOKEN] = &next_token_objective,
         [OBJECTIVE_MASKED_LM] = &masked_lm_objective,
+        [OBJECTIVE_PREFERENCE] = &preference_objective,
     };
     return objectives[kind];
 }

@@ -13,7 +13,13 @@ typedef struct {
 } DistillSettings;
 
 typedef struct {
+    PreferenceKind kind;
+    double beta;
+} PreferenceSettings;
+
+typedef struct {
     double z_loss;
+    PreferenceSettings preference;
     DistillSettings distill;
 } ObjectiveSettings;
 
@@ -39,6 +45,8 @@ typedef struct {
     CompanionInput companion;
     const Teacher *teacher; /* for the head's targets in training, or NULL: see distillation.h */
     StepTotals *totals;     /* on the device; summed over all ranks, they count each target once */
+    const ObjectiveSettings *settings;
+    void *workspace; /* the objective's own, on the device, which micro-batches share */
 } ObjectiveInput;
 
 typedef struct {
@@ -46,6 +54,9 @@ typedef struct {
      * after them, and the update makes up the difference. */
     double (*nominal_count)(StepSize size);
     bool counts_samples; /* the loss is a mean over those, and not over the targets */
+    /* For a micro-batch of so many samples and, on a context rank, tokens. May be NULL. */
+    int64_t (*workspace_bytes)(int64_t samples, int64_t tokens);
+    bool no_dropout, weighs_scores; /* as ModelSettings has them */
 
     /* Adds to the totals, and gives the gradient of the hidden states for the loss times `scale`.
      */
@@ -59,6 +70,7 @@ typedef struct {
 
 extern const Objective next_token_objective;
 extern const Objective masked_lm_objective;
+extern const Objective preference_objective;
 
 const Objective *objective_of(ObjectiveKind kind);
 

@@ -10,6 +10,7 @@
 #include "kernels/operations/latent.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/optimizers.h"
+#include "kernels/operations/preference.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -75,6 +76,8 @@ void VARIANT(score_targets)(const CrossEntropy *op);
 void VARIANT(distill_statistics)(const Distill *op);
 void VARIANT(distill)(const Distill *op);
 void VARIANT(loss_sum)(const LossSum *op);
+void VARIANT(document_scores)(const DocumentScores *op);
+void VARIANT(preference_loss)(const PreferenceLoss *op);
 void VARIANT(square_sum)(const SquareSum *op);
 void VARIANT(measure)(const Measure *op);
 void VARIANT(adamw)(const AdamW *shared);

@@ -9,8 +9,9 @@ void VARIANT(scale)(const Scale *op) {
     for (int64_t t = 0; t < op->tokens; t++) {
         const void *in = dtype_at(dtype, op->in, t * op->in_stride);
         void *out = dtype_at(dtype, op->out, t * op->out_stride);
+        const float of_row = op->row_factors ? factor * op->row_factors[t] : factor;
         for (int64_t i = 0; i < width; i += LANES) {
-            Floats value = load_some(dtype, in, i, width - i) * factor;
+            Floats value = load_some(dtype, in, i, width - i) * of_row;
             if (cap > 0)
                 value = cap * hyperbolic_tangent(value);
             if (op->accumulate)

@@ -17,6 +17,7 @@
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/optimizers.h"
+#include "kernels/operations/preference.h"
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
@@ -110,6 +111,8 @@ void launch_score_targets(cudaStream_t stream, const CrossEntropy *op);
 void launch_distill_statistics(cudaStream_t stream, const Distill *op);
 void launch_distill(cudaStream_t stream, const Distill *op, const Variables *variables);
 void launch_loss_sum(cudaStream_t stream, const LossSum *op);
+void launch_document_scores(cudaStream_t stream, const DocumentScores *op);
+void launch_preference_loss(cudaStream_t stream, const PreferenceLoss *op);
 
 void launch_square_sum(cudaStream_t stream, const SquareSum *op, void *scratch);
 void launch_measure(cudaStream_t stream, const Measure *op, void *scratch);

@@ -10,10 +10,11 @@ static __global__ void scale(Scale op) {
         const int64_t token = item / packs, column = item % packs * PACK;
         const Pack<T> in = load((const T *)op.in + token * op.in_stride, column, op.width);
         T *row = (T *)op.out + token * op.out_stride;
+        const float of_row = op.row_factors ? factor * op.row_factors[token] : factor;
         float out[PACK];
 #pragma unroll
         for (int i = 0; i < PACK; i++)
-            out[i] = in[i] * factor;
+            out[i] = in[i] * of_row;
         if (cap > 0) {
 #pragma unroll
             for (int i = 0; i < PACK; i++)

@@ -153,7 +153,7 @@ static Status check_batched_matmul(Trial *trial, const MatmulKind *kind, DType d
         launch_plain_matmul(stream, &part);
     }
     launch_scale(stream, &(Scale){DTYPE_F32, 1, c->count, c->count, c->count, op.factor,
-                                  .in = c->reference, .out = c->reference});
+                                  .in = c->reference, .out = c->reference, NULL});
     char name[96];
     snprintf(name, sizeof name, "cuBLASLt's batched %s matmul (%s)", kind->name, dtype_name(dtype));
     return trial_compare(trial, &(Result){name, c, 0, M, COUNT * N, COUNT * N},

@@ -59,7 +59,9 @@ static void note_plan(cudnnBackendDescriptor_t descriptor, cudnnBackendDescripto
 }
 
 static int64_t bytes_of(cudnnDataType_t type) {
-    return type == CUDNN_DATA_BFLOAT16 ? 2 : type == CUDNN_DATA_INT64 ? 8 : 4;
+    return type == CUDNN_DATA_BFLOAT16 || type == CUDNN_DATA_HALF ? 2
+           : type == CUDNN_DATA_INT64                             ? 8
+                                                                  : 4;
 }
 
 static int64_t uid_of(cudnnBackendDescriptor_t tensor) {

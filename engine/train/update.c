@@ -13,7 +13,6 @@ static bool is_offloaded(const State *state, int slot) {
 
 static void lay_out_offload(UpdatedGroup *group, Arena *arena) {
     const State *state = group->state;
-    group->chunk = min64(MAX_CHUNK, round_up(divide_up(state->layout->size, MIN_CHUNKS), 128));
     for (OffloadBuffer *buffer = group->buffers; buffer < group->buffers + 2; buffer++) {
         for (int slot = 0; slot < state->slot_count; slot++)
             if (is_offloaded(state, slot))
@@ -67,6 +66,8 @@ void updater_lay_out(Updater *updater, const UpdateSettings *settings, const Par
             continue;
         UpdatedGroup *group = &updater->groups[updater->group_count++];
         *group = (UpdatedGroup){.state = &model->groups[i].state, .optimizer = optimizer};
+        group->chunk =
+            min64(MAX_CHUNK, round_up(divide_up(group->state->layout->size, MIN_CHUNKS), 128));
         if (is_on_this_rank(group) && group->state->settings.offload_optimizer)
             lay_out_offload(group, arena);
     }
@@ -234,6 +235,14 @@ static void update_offloaded(const GroupUpdate *update) {
     device->backend->wait(device, STREAM_COMPUTE, buffer_of(group, size - 1)->left);
 }
 
+/* It prepares in the chunks that offloading has, so that sums get the same bits either way. */
+static void update_resident(const GroupUpdate *update) {
+    const UpdatedGroup *group = update->group;
+    int64_t size = group->state->layout->size, step = update->prepares ? group->chunk : size;
+    for (int64_t first = 0; first < size; first += step)
+        update_range(update, group->buffers, first, first + step);
+}
+
 /* Over all of the rule's groups. */
 static void sweep(GroupUpdate update) {
     const Updater *updater = update.updater;
@@ -244,7 +253,7 @@ static void sweep(GroupUpdate update) {
         if (group->state->settings.offload_optimizer)
             update_offloaded(&update);
         else
-            update_range(&update, group->buffers, 0, group->state->layout->size);
+            update_resident(&update);
     }
 }
 

@@ -25,7 +25,7 @@ typedef struct {
     const State *state;
     const Optimizer *optimizer;
     OffloadBuffer buffers[2];
-    int64_t chunk; /* elements a buffer */
+    int64_t chunk; /* elements a buffer, even if there is none */
 } UpdatedGroup;
 
 /* An optimizer that trains some of the groups. */

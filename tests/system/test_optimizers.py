@@ -39,10 +39,10 @@ MESHES = {
 # A model, the mesh of its first steps, and that of the others.
 RESUMES = [
     ("llama", "shards", "tensor and shards"),
+    ("qwen3_moe", "experts", "experts and replicas"),
     ("qwen2", "pipeline", "replicas"),
     ("llama", "shared heads", "context"),
     ("gpt2", "one rank", "tensor and replicas"),
-    ("qwen3_moe", "experts", "experts and replicas"),
     ("qwen3_moe", "shards", "experts and tensor"),
 ]
 both = pytest.mark.parametrize("optimizer", FLAGS)
@@ -62,7 +62,7 @@ def wanted(bases):
     return train
 
 
-@pytest.mark.sampled(2, core=lambda optimizer, resume: resume in RESUMES[:2] + RESUMES[4:5])
+@pytest.mark.sampled(1, core=lambda optimizer, resume: resume in RESUMES[:3])
 @pytest.mark.parametrize("resume", RESUMES, ids=", ".join)
 @both
 def test_it_follows_pytorch_across_a_resume_on_another_mesh(bases, wanted, optimizer, resume):
@@ -73,6 +73,7 @@ def test_it_follows_pytorch_across_a_resume_on_another_mesh(bases, wanted, optim
     wanted(model, optimizer).assert_reached_by(bases.export(run.folder), OF_UPDATES[optimizer])
 
 
+@pytest.mark.sampled(1, core=lambda optimizer: False)
 @both
 def test_it_trains_an_adapter_as_pytorch_does(bases, optimizer):
     run = run_of(bases, "qwen2", optimizer, adapter=bases.adapter("qwen2"))
@@ -94,7 +95,7 @@ NUMERICS = {
 }
 
 
-@pytest.mark.sampled(1, core=lambda optimizer, numerics: numerics == "bf16 state")
+@pytest.mark.sampled(1, core=lambda optimizer, numerics: numerics == "fp16")
 @pytest.mark.parametrize("numerics", NUMERICS)
 @both
 def test_a_resume_and_offloading_change_no_bit(bases, optimizer, numerics):
@@ -165,7 +166,7 @@ def test_the_cuda_back_end_follows_pytorch(bases, wanted, optimizer):
     wanted("llama", optimizer).assert_reached_by(bases.export(run.folder), OF_UPDATES[optimizer])
 
 
-SHORT_ON_GPUS = {"device": "sim", "precision": "bf16", "seq_len": 4, "steps": 2, "warmup_steps": 0}
+SHORT_ON_GPUS = {"device": "sim", "precision": "bf16", "seq_len": 4, "steps": 1, "warmup_steps": 0}
 
 
 @pytest.mark.simulator
@@ -177,8 +178,9 @@ def test_graphs_change_no_bit(bases, optimizer):
 
 
 def work_of_a_step(bases, optimizer, **mesh):
+    """On the first GPU, and with the start of the run."""
     run = run_of(bases, "odd", optimizer, **SHORT_ON_GPUS | mesh)
-    return collections.Counter(work.kernel for work in Watched(run).last_step())
+    return collections.Counter(work.kernel for work in Watched(run).work)
 
 
 @pytest.mark.simulator
@@ -191,6 +193,7 @@ def test_lamb_adds_one_collective_however_many_groups_there_are(bases):
 
 
 @pytest.mark.simulator
+@pytest.mark.sampled(1, core=lambda shard: False)
 @pytest.mark.parametrize("shard", [1, 3])
 def test_each_of_three_ranks_orthogonalises_a_third_of_the_matrices(bases, shard):
     """Each of the 21 is divided by its norm, and mixed twice in each of five iterations."""

@@ -15,7 +15,7 @@ install(DIRECTORY docs TYPE DOC)
 
 set(CPACK_GENERATOR TGZ DEB)
 set(CPACK_PACKAGE_CONTACT "The Tessera maintainers")
-set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Sharded training of decoder language models")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Sharded training of language models")
 set(CPACK_PACKAGE_DESCRIPTION "Tessera pretrains and fine-tunes Hugging Face models on GPUs or CPUs.")
 set(CPACK_RESOURCE_FILE_LICENSE ${PROJECT_SOURCE_DIR}/LICENSE)
 set(CPACK_STRIP_FILES ON)

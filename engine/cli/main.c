@@ -86,7 +86,7 @@ static bool is_help(const char *argument) {
 }
 
 static void print_overview(FILE *stream) {
-    fprintf(stream, "Tessera trains decoder language models, sharded over GPUs or CPUs.\n\nusage: "
+    fprintf(stream, "Tessera trains language models, sharded over GPUs or CPUs.\n\nusage: "
                     "tessera COMMAND [FLAGS]\n\n");
     for (int i = 0; i < COUNT_OF(commands); i++)
         fprintf(stream, "  %-10s%s\n", commands[i].name, commands[i].summary);

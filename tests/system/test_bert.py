@@ -312,7 +312,7 @@ def test_an_adapter_that_unties_the_head_is_refused(bert, whole, tmp_path):
     assert "must stay tied" in bert.run(adapter=tmp_path).refusal()
 
 
-def test_a_preset_trains_on_text_and_exports_the_padding_of_its_tokenizer(tmp_path):
+def test_a_preset_trains_on_text_and_its_export_has_its_padding_and_takes_a_token(tmp_path):
     words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", ".", *"abcdefgh"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     (tmp_path / "text.txt").write_text("a b c . d e . f g h . " * 40)
@@ -322,3 +322,17 @@ def test_a_preset_trains_on_text_and_exports_the_padding_of_its_tokenizer(tmp_pa
     Run(tmp_path / "run", **options).train(export=tmp_path / "export")
     assert load(tmp_path / "export").config.pad_token_id == 3
     assert AutoTokenizer.from_pretrained(tmp_path / "export").pad_token_id == 3
+
+    options |= {"model": tmp_path / "export", "model_set": None, "tokenizer": None, "lr": None}
+    (tmp_path / "text.txt").write_text("a b <new> . d e . " * 40)
+    Run(tmp_path / "more", **options | {"min_lr": None}).train(
+        add_token="<new>", export=tmp_path / "grown"
+    )
+    assert len(load(tmp_path / "grown").cls.predictions.bias) == len(words) + 1
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [("adamw", 3e-4), ("lamb", 3e-3)])
+def test_a_fresh_encoder_takes_a_low_rate_without_lamb(bert, optimizer, rate):
+    model = bert.options["model"] / "config.json"
+    run = bert.run(model=model, optimizer=optimizer, lr=None, min_lr=None).train()
+    assert run.column("lr")[0] == rate

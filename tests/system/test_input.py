@@ -98,7 +98,7 @@ def test_a_mangled_configuration_is_read_or_refused(one_rank, tmp_path, sample):
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"vocab_size": 2**40}, "vocab_size"),
-        ({"model_type": "bert"}, "bert"),
+        ({"model_type": "t5"}, "t5"),
         ({"hidden_act": "tanh"}, "hidden_act"),
     ],
     ids=str,

@@ -41,10 +41,14 @@ int64_t default_seq_len(const ModelConfig *config) {
 }
 
 /* 3e-3 at width 128 and 3e-4 at 4096, in two digits. Loaded weights take a tenth of that, but an
- * adapter, which starts from nothing, takes it all. Preferences take a hundredth of either. */
-static double default_rate(const ModelConfig *config, bool from_weights, ObjectiveKind objective) {
+ * adapter, which starts from nothing, takes it all. Preferences take a hundredth of either.
+ * Post-norm layers need the tenth from the start, as in BERT's paper, unless LAMB bounds their
+ * updates. */
+static double default_rate(const ModelConfig *config, bool from_weights, const Options *options) {
+    ObjectiveKind objective = objective_kind(options);
+    bool is_delicate = model_is_encoder(config) && chosen_optimizer(options) != &lamb_optimizer;
     double rate = 3e-3 * pow(128 / fmax((double)config->hidden, 128), 2.0 / 3) *
-                  (from_weights && !config->lora.rank ? 0.1 : 1) *
+                  ((from_weights || is_delicate) && !config->lora.rank ? 0.1 : 1) *
                   (from_weights && objective == OBJECTIVE_PREFERENCE ? 0.01 : 1);
     return strtod(path_format("%.1e", rate).text, NULL);
 }
@@ -145,8 +149,7 @@ Status auto_values_decide(const AutoBasis *basis, Options *options) {
     TRY(resolve_length(basis, options));
     TRY(resolve_warmup(basis, options));
     if (options->lr == AUTO)
-        options->lr =
-            default_rate(basis->model, basis->progress->from_weights, objective_kind(options));
+        options->lr = default_rate(basis->model, basis->progress->from_weights, options);
     if (options->save_every_minutes == AUTO)
         options->save_every_minutes = options->save_every == AUTO ? DEFAULT_SAVE_MINUTES : 0;
     return OK;

@@ -33,7 +33,6 @@ static void add_sentences(const ObjectiveInput *input, const SentenceScores *sco
                                   &(LossSum){.tokens = scores->rows,
                                              .losses = scores->nll,
                                              .targets = scores->labels,
-                                             .hits = scores->hits,
                                              .named = &input->totals->named[SUM_NEXT_SENTENCE]});
 }
 

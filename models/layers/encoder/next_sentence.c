@@ -72,7 +72,7 @@ SentenceScores next_sentence_forward(const NextSentence *head, const Params *par
     Pass own = pass_own_tokens(pass);
     CrossEntropy loss = make_logits(head, params, &own, normed, targets);
     pass->device->backend->score_targets(pass->device, &loss);
-    return (SentenceScores){loss.tokens, loss.targets, loss.losses, loss.hits};
+    return (SentenceScores){loss.tokens, loss.targets, loss.losses};
 }
 
 const void *next_sentence_forward_backward(const NextSentence *head, const Params *params,
@@ -83,7 +83,7 @@ const void *next_sentence_forward_backward(const NextSentence *head, const Param
     TokenPick pick = rounded_pick(head, &own, targets->pick);
     CrossEntropy loss = make_logits(head, params, &own, normed, targets);
     backend->cross_entropy(pass->device, &loss);
-    *scores = (SentenceScores){loss.tokens, loss.targets, loss.losses, NULL};
+    *scores = (SentenceScores){loss.tokens, loss.targets, loss.losses};
     linear_backward(&head->logits, params, &own, pick.count, head->pooled, head->row_logits,
                     head->d_pooled);
     backend->tanh_backward(pass->device, &(TanhBackward){pass->dtype, pick.count * pass->hidden,

@@ -15,7 +15,7 @@ typedef struct {
     void *x, *pooled, *d_pooled; /* [capacity, hidden] */
     void *row_logits;            /* [capacity, 2] */
     int32_t *labels;             /* [capacity] */
-    float *scores;               /* [2, capacity] */
+    float *scores;               /* [2, capacity]: losses, and hits that nothing reads */
     void *d_own;                 /* [own, hidden] */
 } NextSentence;
 
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     int64_t rows;
     const int32_t *labels;
-    const float *nll, *hits;
+    const float *nll;
 } SentenceScores;
 
 static inline bool next_sentence_exists(const NextSentence *head) {
@@ -46,7 +46,7 @@ void next_sentence_lay_out(NextSentence *head, DType dtype, int64_t examples, in
 SentenceScores next_sentence_forward(const NextSentence *head, const Params *params,
                                      const Pass *pass, const void *normed,
                                      const SentenceTargets *targets);
-/* Both ways at once, without the hits. Gives the gradient of `normed`. */
+/* Both ways at once. Gives the gradient of `normed`. */
 const void *next_sentence_forward_backward(const NextSentence *head, const Params *params,
                                            const Pass *pass, const void *normed,
                                            const SentenceTargets *targets, SentenceScores *scores);

@@ -9,6 +9,7 @@ typedef struct {
     const ShardedModel *model;
     const Mesh *mesh;
     int64_t tokens; /* this context rank's, of a micro-batch at the full length */
+    bool is_extra;  /* as Turn has it */
     Traffic traffic;
 } Tally;
 
@@ -53,8 +54,9 @@ static void add_head(Tally *tally) {
  * sequence. */
 static void add_router(Tally *tally) {
     const ExpertSpec *experts = &tally->model->config->experts;
-    int64_t counts =
-        experts->balance_coefficient > 0 ? tally->model->settings.rows * experts->count : 0;
+    int64_t counts = experts->balance_coefficient > 0 && !tally->is_extra
+                         ? tally->model->settings.rows * experts->count
+                         : 0;
     for (Axis axis = AXIS_TENSOR; axis <= AXIS_CONTEXT; axis++) {
         int ranks = tally->mesh->size[axis];
         tally->traffic.bytes[axis] +=
@@ -146,6 +148,7 @@ static Tally tally_of(const ShardedModel *model) {
 
 Traffic sharded_model_turn_traffic(const ShardedModel *model, Turn turn, bool resident) {
     Tally tally = tally_of(model);
+    tally.is_extra = turn.is_extra;
     if (turn.backward)
         add_backward(&tally, turn.chunk, resident);
     else
@@ -161,11 +164,11 @@ int64_t sharded_model_head_traffic(const ShardedModel *model, int64_t token_byte
     return tally.traffic.bytes[AXIS_TENSOR];
 }
 
-typedef enum { TURN_FORWARD, TURN_BACKWARD, TURN_RESIDENT, TURN_KINDS } TurnKind;
+typedef enum { TURN_FORWARD, TURN_EXTRA, TURN_BACKWARD, TURN_RESIDENT, TURN_KINDS } TurnKind;
 
 static TurnKind kind_of(const Turn *turns, int64_t index) {
     if (!turns[index].backward)
-        return TURN_FORWARD;
+        return turns[index].is_extra ? TURN_EXTRA : TURN_FORWARD;
     Turn before = turns[index - 1];
     return !before.backward && before.pass == turns[index].pass &&
                    before.chunk == turns[index].chunk
@@ -176,19 +179,18 @@ static TurnKind kind_of(const Turn *turns, int64_t index) {
 /* Gives the count of micro-batches. */
 static int64_t add_turns(const ShardedModel *model, const Turn *turns, int64_t count,
                          Traffic *traffic) {
-    int64_t counts[MAX_STAGES][TURN_KINDS] = {0}, micro_batches = 0;
-    for (int64_t i = 0; i < count; i++) {
+    int64_t counts[MAX_STAGES][TURN_KINDS] = {0};
+    for (int64_t i = 0; i < count; i++)
         counts[turns[i].chunk][kind_of(turns, i)]++;
-        micro_batches += turns[i].chunk == 0 && !turns[i].backward && !turns[i].is_extra;
-    }
     for (int chunk = 0; chunk < model->settings.stages.chunks; chunk++)
         for (TurnKind kind = 0; kind < TURN_KINDS; kind++) {
-            Turn turn = {.chunk = chunk, .backward = kind != TURN_FORWARD};
+            Turn turn = {
+                .chunk = chunk, .backward = kind >= TURN_BACKWARD, .is_extra = kind == TURN_EXTRA};
             Traffic each = sharded_model_turn_traffic(model, turn, kind == TURN_RESIDENT);
             for (int i = 0; i < TRAFFIC_KINDS; i++)
                 traffic->bytes[i] += counts[chunk][kind] * each.bytes[i];
         }
-    return micro_batches;
+    return counts[0][TURN_FORWARD];
 }
 
 /* Those of the gathers that the turns ask for, in order. The caller frees them. */

@@ -34,14 +34,16 @@ def stream_logits(options):
 
 
 def train(options, student, teacher, scored=None):
-    """Takes train's flags. `scored(model, step)` gives the logits and ids of its targets."""
+    """Takes train's flags. `scored(model, step)` gives the logits and ids of its targets, and
+    then any other terms of the loss."""
     scored, lines = scored or stream_logits(options), []
 
     def loss_at(model, step):
-        logits, targets = scored(model, step)
+        logits, targets, *others = scored(model, step)
         with torch.no_grad():
-            taught, _ = scored(teacher.eval(), step)
+            taught, *_ = scored(teacher.eval(), step)
         found = terms(logits, taught, targets, **options)
+        found["loss"] = found["loss"] + sum(others)
         lines.append({key: value.item() for key, value in found.items()})
         z_loss = options.get("z_loss", 0) * logits.logsumexp(1).square().mean()
         return found["loss"] + z_loss - z_loss.detach()

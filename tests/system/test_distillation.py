@@ -3,6 +3,8 @@
 import functools
 import shutil
 
+import bert_files
+import bert_reference
 import distill_reference
 import numpy as np
 import peft_reference
@@ -22,6 +24,7 @@ from product import (
     tessera,
 )
 from simulated import planted
+from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
 from test_head import STEPS, Chats
 
 SHORT = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4, "eps": 1e-6}
@@ -147,6 +150,54 @@ def test_lora_on_chats_learns_only_at_their_targets(pair, new_run, tmp_path):
     assert_is_taught(run, distill_reference.train(flags, student, teacher, chats.scored))
 
 
+def test_the_teacher_too_sees_each_packed_document_alone(pair_named, new_run, tmp_path):
+    pair, corpus = pair_named("scaled student"), Corpus(tmp_path, EXAMPLES, masked=True)
+    flags = pair.options | corpus.flags | {"seq_len": SEQ_LEN, "steps": 2}
+
+    def scored(model, _step):
+        logits = torch.cat([model(inputs[None]).logits[0] for inputs, _ in corpus.pieces])
+        targets = torch.cat([targets for _, targets in corpus.pieces])
+        return logits[targets >= 0], targets[targets >= 0]
+
+    wanted = distill_reference.train(flags, *pair.models(), scored)
+    assert_is_taught(new_run(**flags, micro_batch=2).train(), wanted)
+
+
+def test_some_layers_of_bert_learn_from_another_bert(job, new_run, tmp_path):
+    """The examples' lengths differ, and so do those of the messages between stages."""
+    examples = bert_files.random_examples(20, 131, 24)
+    student = bert_reference.make_model(tmp_path / "student", "bert")
+    teacher = bert_reference.make_model(tmp_path / "teacher", "bert", hidden_size=24)
+    flags = job | SHORT | SOFT | {"model": student, "teacher": teacher, "keep_layers": "1,3"}
+    flags |= {
+        "data": bert_files.variable(tmp_path / "a.hdf5", examples),
+        "seq_len": 24,
+        "eps": 1e-4,
+    }
+
+    def scored(model, step):
+        batch = bert_files.tensors(examples[5 * (step - 1) : 5 * step])
+        labels, sentences = batch.pop("labels"), batch.pop("next_sentence_label")
+        output = model(**batch)
+        next_sentence = torch.nn.functional.cross_entropy(output.seq_relationship_logits, sentences)
+        return output.prediction_logits[labels >= 0], labels[labels >= 0], next_sentence
+
+    cut = bert_reference.load(student)
+    del cut.bert.encoder.layer[::2]
+    wanted = distill_reference.train(flags, cut, bert_reference.load(teacher), scored)
+    run = new_run(**flags).train(stop_after=2, nproc=4, tensor_parallel=2, context_parallel=2)
+    assert_is_taught(run.train(**PIPELINE, export=tmp_path / "cut"), wanted)
+    assert bert_reference.load(tmp_path / "cut").config.num_hidden_layers == 2
+
+    for family, changes, cause in [
+        ("roberta", {}, "counts positions from 2"),
+        ("bert", {"type_vocab_size": 1}, "type_vocab_size of 1"),
+    ]:
+        config = bert_reference.SMALL | changes | {"model_type": family}
+        other = write_json(tmp_path / "other.json", config)
+        assert cause in refusal("plan", **flags | {"teacher": other})
+
+
 def test_the_logits_of_both_go_in_chunks(job, new_run, tmp_path):
     """A chunk has 136 of the 288 rows, by default weight and temperature."""
     wide = {"vocab_size": 60001, "hidden_size": 8, "num_hidden_layers": 1}
@@ -235,10 +286,19 @@ def test_a_resume_notices_another_teacher_or_none(pair, resumable, tmp_path):
     assert "teacher_kl" not in last
 
 
-def test_a_run_may_be_the_teacher(pair, stopped, new_run):
-    """Of its own weights, from which it then has nothing to learn."""
-    flags = pair.options | {"model": stopped.folder, "teacher": stopped.folder, "steps": 1}
-    assert new_run(**flags).train().column("teacher_kl") == [0]
+def test_a_run_that_teaches_stays_where_it_was_although_it_trains_on(pair, resumable, new_run):
+    """The student begins as its teacher, from which it then has nothing to learn."""
+    flags = pair.options | {"model": resumable.checkpoint(), "teacher": resumable.folder}
+    whole, parted = new_run(**flags).train(), new_run(**flags).train(stop_after=2)
+    assert whole.column("teacher_kl")[0] == 0
+    resumable.train()
+    assert_identical(parted.train(), whole)
+
+
+def test_an_export_spares_the_teacher(pair, stopped, new_run, tmp_path):
+    tessera("export", stopped.folder, out=tmp_path / "first")
+    run = new_run(**pair.options | {"teacher": tmp_path / "first", "export": tmp_path / "first"})
+    assert "--export would replace the teacher" in refusal("train", **run.options)
 
 
 @pytest.mark.parametrize("name", ["train", "plan"])

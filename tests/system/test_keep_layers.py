@@ -6,15 +6,16 @@ import distill_reference
 import peft_reference
 import pytest
 import reference
+import test_wrapped_models as wrapped
 from distill_reference import with_layers
 from families import GRID, config_of
 from model_files import read_json, write_json
 from peft_reference import assert_same_logits
 from product import assert_follows, assert_identical, refusal, report, tessera
 
-# Each leaves out an early layer, so that the others' kinds no longer follow the family's rule.
+# The others keep 1 and 2, so that the layers' kinds no longer follow the family's rule.
 KEPT = {"gemma4_text with layer inputs": [0, 1, 3, 4], "qwen2_moe": [1, 2], "moonlight": [1]}
-KEPT |= {"gemma4_unified_text": [1, 2], "deepseek_v3": [1, 2]}
+KEPT |= {"qwen3_5_moe_text": [0, 2]}
 CORE = ("gemma3_text", "gemma4_text with layer inputs", "qwen2_moe", "deepseek_v3")
 
 
@@ -30,6 +31,20 @@ def test_each_layer_stays_what_it_was_and_transformers_loads_the_export(grid_cas
     exported = case.load(case.export(run))
     assert exported.config.num_hidden_layers == len(kept)
     assert_same_logits(exported, with_layers(case.load(), kept))
+
+
+@pytest.mark.sampled(1, core=lambda wrapper: False)
+@pytest.mark.parametrize("wrapper", wrapped.WRAPPERS)
+def test_a_model_with_towers_is_cut_within_its_wrapper(new_run, tmp_path, wrapper):
+    three = {"num_hidden_layers": 3, "pad_token_id": 0}
+    three |= {"layer_types": ["full_attention"] * 3, "num_kv_shared_layers": 0}
+    model = wrapped.make(tmp_path / "model", wrapper, three, save_original_format=False)
+    run = new_run(model=model, keep_layers="0,2", **wrapped.STILL).train()
+    exported = wrapped.export(run.folder, tmp_path / "out")
+    wrapped.assert_carried(exported, model)
+    wanted = reference.stream_loss(run.options)(wrapped.load(exported), 1).item()
+    assert run.column("loss") == [pytest.approx(wanted, 1e-5)]
+    assert wrapped.load(exported).config.text_config.num_hidden_layers == 2
 
 
 def test_a_cut_model_learns_from_the_whole_across_a_resume(job, new_run, tmp_path):

@@ -25,6 +25,8 @@ SMALLER = {
     r"(global-batch:? )\d{2,}": r"\g<1>4",
     r"(tokens:? )(\d)0B": r"\1\2.5k",
     r"(nproc|ranks) 8": r"\1 2",
+    r"openai-community/gpt2": MODELS[0],
+    r"keep-layers \S+": "keep-layers 0,2",
     r"stop-after 20": "stop-after 3",
     r"do_sample=False": "do_sample=False, max_new_tokens=8",
     r"^python ": f"{sys.executable} ",
@@ -104,6 +106,12 @@ def test_the_bert_guide(follow, tmp_path):
 def test_the_preference_guide(follow, tmp_path):
     assert "reward margin" in follow("docs/preferences.md").stdout
     reference.load(tmp_path / "preferred-model")
+
+
+def test_the_distillation_guide(follow, tmp_path):
+    assert "perplexity" in follow("docs/distillation.md").stdout
+    assert min(Run(tmp_path / "student").column("teacher_kl")) > 0
+    assert reference.load(tmp_path / "my-distilgpt2").config.num_hidden_layers == 2
 
 
 def test_the_preemption_guide(follow, tmp_path):

@@ -1,6 +1,7 @@
 #include "engine/cli/config/resolve_config.h"
 
 #include "base/log.h"
+#include "checkpoint/source_export.h"
 #include "checkpoint/source_weights.h"
 #include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
@@ -131,6 +132,9 @@ static Status add_companion(const Options *options, const ModelSource *model,
                             TrainerConfig *trainer) {
     CompanionRequest request = companion_request(options);
     TRY(companion_source_open(&request, model, resumed, companion, trainer));
+    if (request.name && options->export_to && !path_is_url(options->export_to))
+        TRY(error_context(source_spare(&companion->source, options->export_to),
+                          "--export would replace the %s", request.role));
     return check_groups(options, model, trainer);
 }
 

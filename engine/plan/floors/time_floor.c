@@ -108,7 +108,35 @@ typedef struct {
     const RowCosts *row;
     const Trained *trained;
     const Rates *rates;
+    const RowCosts *companion_row; /* NULL without one */
+    const Stages *companion_stages;
 } Costs;
+
+/* Its forward work for a micro-batch, in the stages from `first` up to `end`. */
+static double companion_seconds(const Costs *costs, int first, int end) {
+    if (!costs->companion_row)
+        return 0;
+    const Work *before = costs->companion_row->before;
+    const int16_t *units = costs->companion_stages->first_unit;
+    return (double)costs->config->strategy.micro_batch *
+           (before[units[end]].forward - before[units[first]].forward);
+}
+
+static const RowCosts *companion_row(TimeFloor *floor, const TrainerConfig *config) {
+    if (!config->companion.kind)
+        return NULL;
+    TrainerConfig alone = companion_config(config);
+    floor->companion_costs.hardware = floor->costs->hardware;
+    floor->companion_costs.node_ranks = floor->costs->node_ranks;
+    return unit_costs_of_row(&floor->companion_costs, &alone);
+}
+
+static const Stages *companion_stages(TimeFloor *floor, const TrainerConfig *config) {
+    if (config->companion.kind != COMPANION_SEPARATE)
+        return unit_costs_stages(floor->costs, config);
+    TrainerConfig alone = companion_config(config);
+    return unit_costs_stages(&floor->companion_costs, &alone);
+}
 
 static Work work_between(const Costs *costs, int first, int end) {
     const Work *before = costs->row->before;
@@ -181,15 +209,22 @@ static void add_stage(const Costs *costs, Stage stage, RankFloor *rank) {
 
 static RankFloor rank_floor(const Costs *costs, const Stages *stages, int rank) {
     RankFloor own = {0};
-    for (int chunk = 0; chunk < stages->chunks; chunk++)
-        add_stage(costs, stages_at(stages, stages_index(stages, rank, chunk)), &own);
+    for (int chunk = 0; chunk < stages->chunks; chunk++) {
+        int stage = stages_index(stages, rank, chunk);
+        add_stage(costs, stages_at(stages, stage), &own);
+        own.turns += companion_seconds(costs, stage, stage + 1);
+    }
     return own;
 }
 
 static Costs costs_of(TimeFloor *floor, const TrainerConfig *config) {
-    return (Costs){config, unit_costs_prices(floor->costs, config),
-                   unit_costs_of_row(floor->costs, config), trained_of(floor, config),
-                   rates_of(floor, config)};
+    return (Costs){config,
+                   unit_costs_prices(floor->costs, config),
+                   unit_costs_of_row(floor->costs, config),
+                   trained_of(floor, config),
+                   rates_of(floor, config),
+                   companion_row(floor, config),
+                   companion_stages(floor, config)};
 }
 
 /* Two paths bound a step. On one, a rank takes every micro-batch through its own stages; the first
@@ -204,6 +239,7 @@ double time_floor(TimeFloor *floor, const TrainerConfig *config) {
     for (int rank = 0; rank < stages->ranks; rank++) {
         RankFloor own = rank_floor(&costs, stages, rank);
         Work before = work_between(&costs, 0, stages->first_unit[rank]);
+        before.forward += companion_seconds(&costs, 0, rank);
         busiest = fmax(busiest, before.forward + own.first + micro_batches * own.turns +
                                     fmax(own.last, before.backward));
         round_trip += own.turns + own.first + (rank == 0 && ends_on_rank_0 ? own.last : 0);
@@ -225,6 +261,7 @@ static const double *played_ends(TimeFloor *floor, const Costs *costs, const Sta
     StageTime *times = NEW(StageTime, stages_count(stages));
     for (int i = 0; i < stages_count(stages); i++) {
         Work work = work_between(costs, stages->first_unit[i], stages->first_unit[i + 1]);
+        work.forward += companion_seconds(costs, i, i + 1);
         times[i].first_forward.compute = times[i].actions[DIRECTION_FORWARD].compute = work.forward;
         times[i].actions[DIRECTION_BACKWARD].compute = work.backward;
     }
@@ -251,11 +288,14 @@ double time_floor_played(TimeFloor *floor, const TrainerConfig *config) {
 
 double time_floor_of_mesh(TimeFloor *floor, const TrainerConfig *config) {
     Work row = unit_costs_of_row(floor->costs, config)->before[config->table->units];
+    if (config->companion.kind)
+        row.forward += companion_row(floor, config)->before[config->companion.table->units].forward;
     double rows = (double)divide_up(config->global_batch, trainer_data_ranks(config));
     return rows * (row.forward + row.backward) / (double)config->strategy.pipeline;
 }
 
 void time_floor_free(TimeFloor *floor) {
+    unit_costs_free(&floor->companion_costs);
     memo_free(&floor->rates);
     memo_free(&floor->ends);
     free(floor->trained);

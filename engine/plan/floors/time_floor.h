@@ -1,7 +1,8 @@
 /* What a step takes at least, by step_time.h's model, in a few microseconds.
  *
- * It counts the units' own work, a pipeline's filling and draining, offloaded activations, and the
- * gathers, one reduction and the update of what trains. It lays nothing out for itself.
+ * It counts the units' own work, a companion's too, a pipeline's filling and draining, offloaded
+ * activations, and the gathers, one reduction and the update of what trains. It lays nothing out
+ * for itself.
  */
 #pragma once
 
@@ -10,6 +11,7 @@
 /* It starts zeroed but for the first. */
 typedef struct {
     UnitCosts *costs;
+    UnitCosts companion_costs;
     Memo rates, ends;
     struct Trained *trained;
 } TimeFloor;

@@ -115,7 +115,7 @@ def test_the_mesh_does_not_change_the_mathematics(cases, family, mesh):
 def test_recomputing_and_offloading_change_no_bit(bert):
     kept = bert.run(recompute="none").train()
     for recompute in ("selective", "full"):
-        again = bert.run(recompute=recompute, offload="activations", offload_horizon=1).train()
+        again = bert.run(recompute=recompute, offload="all", offload_horizon=1).train()
         assert_identical(again, kept)
 
 

@@ -40,7 +40,9 @@ static bool is_beyond_cudnn(const AttentionShape *shape) {
            shape->seq_len % 4 != 0 || shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
            (max64(shape->head_size, shape->value_size) > 128 &&
             strstr(error_message(), "hidden_dim")) ||
-           (shape->dropout > 0 && strstr(error_message(), "Deterministic algorithm"));
+           (shape->most_documents && strstr(error_message(), "ragged examples need")) ||
+           ((shape->dropout > 0 || shape->most_documents) &&
+            strstr(error_message(), "Deterministic algorithm"));
 }
 
 static void skip_if_only_cudnn_will_do(void) {

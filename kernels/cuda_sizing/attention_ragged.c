@@ -29,6 +29,11 @@ RaggedScratch ragged_scratch_lay_out(const AttentionSplit *split, AttentionPass 
         if (tensor == TENSOR_ENDS || !pass_takes(piece, pass, tensor))
             continue;
         const TensorLayout layout = split_layout(split, tensor);
+        if (!split_offsets(split, tensor)) {
+            s.staged[tensor] =
+                take(&s, scratch, s.slots * layout.strides[0] * dtype_size(layout.dtype));
+            continue;
+        }
         const int64_t elements = piece->batch * piece->seq_len * layout.strides[2];
         s.strides[tensor] = layout.strides[2];
         s.offsets[tensor] = take(&s, scratch, (s.slots + 1) * (int64_t)sizeof(int64_t));

@@ -14,6 +14,7 @@
  *
  * cuDNN wants a ragged log-sum-exp by token and then head, and sizes its fp32 sums by the strides
  * of the gradients. So those four tensors are staged: they lie densely in scratch, and are copied.
+ * The backward pass of sm_8x takes no ragged log-sum-exp, so there it is [slot, head, position].
  */
 #pragma once
 
@@ -50,7 +51,7 @@ HOST_DEVICE int64_t ragged_cut(const Documents *documents, int64_t seq_len, int6
 typedef struct {
     int64_t slots;                  /* of all its rows */
     int32_t *lengths;               /* [slots] */
-    int64_t *offsets[TENSOR_COUNT]; /* [slots + 1], in elements; none for TENSOR_ENDS */
+    int64_t *offsets[TENSOR_COUNT]; /* [slots + 1], in elements; only if split_offsets() */
     int64_t strides[TENSOR_COUNT];  /* from token to token */
     void *staged[TENSOR_COUNT];     /* those four, and TENSOR_ENDS as [slots, seq_len] */
     int64_t bytes;

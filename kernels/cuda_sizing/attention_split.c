@@ -30,7 +30,7 @@ static int64_t sequences_of(const AttentionSplit *split) {
 }
 
 bool split_start(const AttentionShape *whole, int64_t slots, AttentionSplit *split) {
-    *split = (AttentionSplit){*whole, *whole, slots};
+    *split = (AttentionSplit){*whole, *whole, slots, false};
     const AttentionShape *piece = &split->piece;
     while (piece->batch * whole->seq_len * max64(whole->q_stride, whole->kv_stride) > INT32_MAX ||
            sequences_of(split) * piece->heads > MAX_GRID_SIDE)
@@ -41,7 +41,8 @@ bool split_start(const AttentionShape *whole, int64_t slots, AttentionSplit *spl
 
 AttentionSplit split_like(const AttentionSplit *model, const AttentionShape *whole) {
     AttentionSplit split = {*whole, *whole,
-                            whole->most_documents ? whole->most_documents : model->slots};
+                            whole->most_documents ? whole->most_documents : model->slots,
+                            model->pads_log_sum_exp};
     split.piece.batch = next_divisor_below(whole->batch, model->piece.batch + 1);
     split.piece.heads = model->piece.heads;
     split.piece.kv_heads = model->piece.kv_heads;
@@ -71,11 +72,12 @@ TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor) {
     const int64_t length = split_sequence_length(whole), sequences = sequences_of(split);
     const int64_t size = has_value_size(tensor) ? whole->value_size : whole->head_size;
     const int64_t heads = has_kv_heads(tensor) ? piece->kv_heads : piece->heads;
-    if (tensor == TENSOR_LOG_SUM_EXP && split_stages(split, tensor))
+    if (tensor == TENSOR_LOG_SUM_EXP && split_offsets(split, tensor))
         return (TensorLayout){.dtype = DTYPE_F32,
                               .sizes = {sequences, heads, length, 1},
                               .strides = {length * heads, 1, heads, 1}};
-    /* cuDNN wants these dense, and they are: a piece with fewer heads has only one sequence. */
+    /* cuDNN wants these dense, and they are: a piece with fewer heads has only one sequence, or
+     * has them in scratch. */
     if (tensor == TENSOR_LOG_SUM_EXP)
         return (TensorLayout){.dtype = DTYPE_F32,
                               .sizes = {sequences, heads, length, 1},

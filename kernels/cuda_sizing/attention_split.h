@@ -28,17 +28,18 @@ typedef enum {
 typedef struct {
     AttentionShape whole, piece;
     int64_t slots; /* for each sequence, as attention_ragged.h says; 0 where they are dense */
+    bool pads_log_sum_exp; /* to a whole slot for each document, as sm_8x needs it */
 } AttentionSplit;
 
 /* The length that cuDNN is told its sequences have: a row's, or else a document's in whole tiles.
  */
-static inline int64_t split_sequence_length(const AttentionShape *shape) {
+HOST_DEVICE int64_t split_sequence_length(const AttentionShape *shape) {
     return shape->most_documents ? round_up(shape->longest_document, 128) : shape->seq_len;
 }
 
 /* One piece's view of a tensor: [sequence, head, position, element], with strides in elements.
  * TENSOR_ENDS lines up with the scores instead, so its positions come last. In a ragged split the
- * sequences are slots, which offsets place rather than the first stride, but for TENSOR_ENDS. */
+ * sequences are slots, which offsets place rather than the first stride, if split_offsets(). */
 typedef struct {
     DType dtype; /* F32 for the int32_t of TENSOR_ENDS */
     int64_t sizes[4], strides[4];
@@ -59,6 +60,12 @@ int64_t split_first_token(const AttentionSplit *split, int64_t piece);
 static inline bool split_stages(const AttentionSplit *split, int tensor) {
     return split->slots > 0 &&
            (tensor == TENSOR_LOG_SUM_EXP || tensor == TENSOR_ENDS || tensor >= TENSOR_D_Q);
+}
+
+/* Whether offsets place its slots. */
+static inline bool split_offsets(const AttentionSplit *split, int tensor) {
+    return split->slots > 0 && tensor != TENSOR_ENDS &&
+           !(tensor == TENSOR_LOG_SUM_EXP && split->pads_log_sum_exp);
 }
 
 TensorLayout split_layout(const AttentionSplit *split, AttentionTensor tensor);

@@ -71,6 +71,7 @@ static int64_t documents_estimate(const AttentionSplit *split, AttentionPass pas
 int64_t fused_fit_documents(const AttentionShape *shape, AttentionPass pass, bool deterministic,
                             int64_t bytes, AttentionSplit *split) {
     split_start(shape, shape->most_documents, split);
+    split->pads_log_sum_exp = true;
     while (documents_estimate(split, pass, deterministic) > bytes && split_shrink(split))
         continue;
     return documents_estimate(split, pass, deterministic);

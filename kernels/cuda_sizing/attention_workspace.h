@@ -40,7 +40,8 @@ Status fused_fit_ragged(const AttentionShape *shape, AttentionPass pass, int64_t
 int64_t fused_ragged_estimate(const AttentionSplit *split, AttentionPass pass);
 
 /* The largest piece with a slot for each document that fits in `bytes` on every GPU, or else the
- * smallest. Returns the bound on its workspace, with its scratch. */
+ * smallest. Returns the bound on its workspace, with its scratch. The log-sum-exp is padded,
+ * which takes the most. */
 int64_t fused_fit_documents(const AttentionShape *shape, AttentionPass pass, bool deterministic,
                             int64_t bytes, AttentionSplit *split);
 

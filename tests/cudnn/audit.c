@@ -182,9 +182,27 @@ static void audit_table(const Audit *audit, const BoundTensor *bound) {
     assert_in_scratch(audit, bound);
 }
 
+/* A log-sum-exp with a whole slot for each document. */
+static void audit_padded(const Audit *audit, const BoundTensor *bound) {
+    const RaggedScratch *scratch = &segmented_piece.scratch;
+    const AttentionShape *piece = &audit->split->piece;
+    const int64_t length = split_sequence_length(piece);
+    const int64_t sizes[] = {scratch->slots, piece->heads, length, 1};
+    const int64_t strides[] = {piece->heads * length, length, 1, 1};
+    assert_int_equal(bound->offsets_uid, 0);
+    assert_ptr_equal(bound->address, scratch->staged[TENSOR_LOG_SUM_EXP]);
+    assert_memory_equal(bound->sizes, sizes, sizeof sizes);
+    assert_memory_equal(bound->strides, strides, sizeof strides);
+    assert_in_scratch(audit, bound);
+}
+
 /* It has its own offsets, which count its own tokens. A staged one is dense, and by token. */
 static void audit_ragged(const Audit *audit, AttentionTensor tensor, const BoundTensor *bound) {
     const RaggedScratch *scratch = &segmented_piece.scratch;
+    if (!split_offsets(audit->split, tensor)) {
+        audit_padded(audit, bound);
+        return;
+    }
     assert_int_equal(bound->offsets_uid, OFFSETS_UID + tensor);
     assert_int_equal(bound->strides[0], scratch->strides[tensor] * audit->op.shape.seq_len);
     if (!split_stages(audit->split, tensor))
@@ -261,9 +279,9 @@ static void audit_execution(const Execution *execution, void *context) {
     assert_int_equal(ends != NULL, pass_takes(&audit->op.shape, audit->pass, TENSOR_ENDS));
     if (ends)
         audit_ends(audit, ends, first_head / audit->op.shape.heads);
-    /* Two of lengths, and offsets for each tensor but the ends. */
-    assert_int_equal(tables,
-                     ragged ? (audit->pass == PASS_FORWARD ? TENSOR_D_OUT : TENSOR_COUNT) + 1 : 0);
+    /* Two of lengths, and offsets for each tensor but the ends and a padded log-sum-exp. */
+    const int tensors = audit->pass == PASS_FORWARD ? TENSOR_D_OUT : TENSOR_COUNT;
+    assert_int_equal(tables, ragged ? tensors + 1 - audit->split->pads_log_sum_exp : 0);
     assert_true(scaled);
     assert_true(capped || audit->op.shape.soft_cap == 0);
     assert_true(rescaled || execution->kept == 1);

@@ -76,6 +76,7 @@ static void check_route(const FusedAttention *fused, AttentionPass pass, bool de
     const AttentionShape *shape = &fused->splits[pass].whole;
     if (shape->most_documents) {
         assert_int_equal(fused->splits[pass].slots, shape->most_documents);
+        assert_int_equal(fused->splits[pass].pads_log_sum_exp, gpu->sm_version < 90);
         return;
     }
     if (gpu->sm_version == 100 && shape->dropout > 0)
@@ -404,6 +405,26 @@ static void rows_of_examples_have_a_ragged_sequence_for_each_document(void **sta
     }
 }
 
+/* The self-check has six documents, where a micro-batch of one pair has three. */
+static void a_check_of_more_documents_than_its_run_has_fits_the_same_workspace(void **state) {
+    (void)state;
+    const AttentionShape run =
+        row_of_examples((AttentionShape){.heads = 32, .kv_heads = 8, .head_size = 128}, 2, 256);
+    if (known_refusal(&run, false))
+        return;
+    AttentionShape shape = run;
+    shape.seq_len = 256, shape.most_documents = 6;
+    int64_t bytes;
+    FusedAttention model, check;
+    require(fused_attention_workspace(&run, false, &bytes));
+    require(fused_attention_create(cudnn, &run, false, bytes, &model));
+    require(fused_attention_create_like(cudnn, &model, &shape, false, bytes, &check));
+    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+        audit_pass(&check, pass, bytes);
+    fused_attention_destroy(&model);
+    fused_attention_destroy(&check);
+}
+
 static void bidirectional_attention_is_dense_without_documents_and_needs_their_bound(void **state) {
     (void)state;
     AttentionShape shape = PACKED_SHAPE(DTYPE_BF16, 8, 512, 12, 12, 64, 0, 0.1f, false);
@@ -532,6 +553,7 @@ int main(int argc, char **argv) {
         TEST(plans_take_separate_buffers_and_any_scale),
         TEST(plans_take_a_soft_cap_and_values_of_another_size),
         TEST(rows_of_examples_have_a_ragged_sequence_for_each_document),
+        TEST(a_check_of_more_documents_than_its_run_has_fits_the_same_workspace),
         TEST(bidirectional_attention_is_dense_without_documents_and_needs_their_bound),
         TEST(a_small_workspace_splits_heads_and_a_smaller_is_refused),
         TEST(other_shapes_and_unaligned_buffers_are_left_to_the_plain_kernel),

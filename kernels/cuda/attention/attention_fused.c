@@ -36,7 +36,8 @@ static Status plan_pass(Cudnn *cudnn, FusedAttention *fused, AttentionPass pass,
         cudnn_plan_destroy(fused->plans[pass]);
         fused->plans[pass] = NULL;
         bool follows_backward = pass == PASS_FORWARD && split->whole.dropout > 0;
-        if (follows_backward || split->slots > 0 || !split_shrink(split))
+        bool has_dense_route = split->slots > 0 && !split->whole.most_documents;
+        if (follows_backward || has_dense_route || !split_shrink(split))
             return fail(ERROR_DEVICE,
                         "cuDNN's %sattention needs a workspace of %s at this length, and %s is "
                         "reserved",
@@ -102,7 +103,8 @@ static Status plan_ragged(Cudnn *cudnn, FusedAttention *fused, const AttentionSh
     return plan_passes(cudnn, fused, backward, deterministic, workspace_bytes);
 }
 
-/* Transformer Engine, too, keeps a ragged log-sum-exp from sm_120. */
+/* Frontend 1.19 builds a backward plan for sm_8x with a ragged log-sum-exp, which later versions
+ * refuse as unsupported. Transformer Engine keeps packed rows of q, k and v from sm_120. */
 static Status plan_documents(Cudnn *cudnn, FusedAttention *fused, const AttentionShape *shape,
                              bool backward, bool deterministic, int64_t workspace_bytes) {
     const int sm_version = cudnn_target(cudnn)->sm_version;
@@ -110,9 +112,11 @@ static Status plan_documents(Cudnn *cudnn, FusedAttention *fused, const Attentio
         cudnn_version() < (sm_version < 90 ? FIRST_AMPERE_RAGGED_VERSION : FIRST_RAGGED_VERSION))
         return fail(ERROR_DEVICE,
                     "ragged examples need cuDNN 9.10.2 on sm_90 or sm_100, or 9.18.1 on sm_8x");
-    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++)
+    for (AttentionPass pass = 0; pass < PASS_COUNT; pass++) {
         fused_fit_documents(shape, pass, deterministic, workspace_bytes - fused_seed_bytes(shape),
                             &fused->splits[pass]);
+        fused->splits[pass].pads_log_sum_exp = sm_version < 90;
+    }
     return plan_passes(cudnn, fused, backward, deterministic, workspace_bytes);
 }
 

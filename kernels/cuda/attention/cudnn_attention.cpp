@@ -88,7 +88,7 @@ void lay_out(Graph &graph, fe::graph::Tensor_attributes &attributes, const Atten
         .set_dim({std::begin(layout.sizes), std::end(layout.sizes)})
         .set_stride({std::begin(layout.strides), std::end(layout.strides)})
         .set_alignment(CUDNN_ALIGNMENT);
-    if (split->slots > 0 && tensor != TENSOR_ENDS)
+    if (split_offsets(split, tensor))
         attributes.set_ragged_offset(
             add_integers(graph, TENSOR_RAGGED_OFFSETS + tensor, layout.sizes[0] + 1));
 }

@@ -83,11 +83,37 @@ static __global__ void copy_log_sum_exp(RaggedPiece piece, bool to_scratch) {
     }
 }
 
+/* An item is one position of one head of a slot. cuDNN reads whole tiles, so what lies past a
+ * document is given a finite value. */
+static __global__ void copy_padded_log_sum_exp(RaggedPiece piece, bool to_scratch) {
+    const RaggedScratch &s = piece.scratch;
+    const int64_t seq_len = piece.shape.seq_len, heads = piece.shape.heads;
+    const int64_t length = split_sequence_length(&piece.shape);
+    float *by_head = (float *)piece.tensors[TENSOR_LOG_SUM_EXP];
+    float *by_slot = (float *)s.staged[TENSOR_LOG_SUM_EXP];
+    FOR_EACH_ITEM(item, s.slots * heads * length) {
+        const int64_t position = item % length, head = item / length % heads;
+        const int64_t slot = item / length / heads;
+        const int64_t token = s.offsets[TENSOR_Q][slot] / s.strides[TENSOR_Q] + position;
+        const int64_t at = (token / seq_len * heads + head) * seq_len + token % seq_len;
+        const bool filled = position < s.lengths[slot];
+        if (to_scratch)
+            by_slot[item] = filled ? by_head[at] : 0;
+        else if (filled)
+            by_head[at] = by_slot[item];
+    }
+}
+
 extern "C" void launch_copy_log_sum_exp(cudaStream_t stream, const RaggedPiece *piece,
                                         bool to_scratch) {
     const AttentionShape *shape = &piece->shape;
-    LAUNCH_FLAT(copy_log_sum_exp, shape->batch * shape->seq_len * shape->heads, stream, *piece,
-                to_scratch);
+    if (piece->scratch.offsets[TENSOR_LOG_SUM_EXP])
+        LAUNCH_FLAT(copy_log_sum_exp, shape->batch * shape->seq_len * shape->heads, stream, *piece,
+                    to_scratch);
+    else
+        LAUNCH_FLAT(copy_padded_log_sum_exp,
+                    piece->scratch.slots * shape->heads * split_sequence_length(shape), stream,
+                    *piece, to_scratch);
 }
 
 /* Of a token's staged gradients. Head sizes are whole packs. */

@@ -47,8 +47,8 @@ static AttentionShape shape_with_documents(void) {
 }
 
 /* Runs both passes, and returns how the backward pass was cut. */
-static AttentionSplit attend(bool dense, int64_t workspace_bytes, Tensors *host) {
-    const AttentionShape shape = shape_with_documents();
+static AttentionSplit attend_on(CudnnTarget target, AttentionShape shape, int64_t workspace_bytes,
+                                Tensors *host) {
     Tensors *t;
     void *workspace;
     Cudnn *cudnn;
@@ -57,7 +57,7 @@ static AttentionSplit attend(bool dense, int64_t workspace_bytes, Tensors *host)
     assert_int_equal(cudaMalloc((void **)&t, sizeof *t), cudaSuccess);
     assert_int_equal(cudaMalloc(&workspace, (size_t)workspace_bytes), cudaSuccess);
     assert_int_equal(cudaMemcpyAsync(t, host, sizeof *t, cudaMemcpyHostToDevice, 0), cudaSuccess);
-    assert_int_equal(cudnn_open(&(CudnnTarget){.sm_version = 90, .dense = dense}, &cudnn), OK);
+    assert_int_equal(cudnn_open(&target, &cudnn), OK);
     assert_int_equal(fused_attention_create(cudnn, &shape, false, workspace_bytes, &fused), OK);
     Attention op = {.shape = shape,
                     .out = t->out,
@@ -74,6 +74,11 @@ static AttentionSplit attend(bool dense, int64_t workspace_bytes, Tensors *host)
     fused_attention_destroy(&fused);
     cudnn_close(cudnn);
     return split;
+}
+
+static AttentionSplit attend(bool dense, int64_t workspace_bytes, Tensors *host) {
+    return attend_on((CudnnTarget){.sm_version = 90, .dense = dense}, shape_with_documents(),
+                     workspace_bytes, host);
 }
 
 static void ragged_pieces_of_any_size_give_the_bits_of_dense_rows(void **state) {
@@ -94,9 +99,26 @@ static void ragged_pieces_of_any_size_give_the_bits_of_dense_rows(void **state) 
     assert_memory_equal(&got, &wanted, sizeof got);
 }
 
+static void examples_give_the_same_bits_with_the_padded_log_sum_exp_of_sm_80(void **state) {
+    (void)state;
+    static Tensors wanted, got;
+    attend(true, WORKSPACE_BYTES, &wanted);
+    AttentionShape shape = shape_with_documents();
+    shape.longest_document = shape.most_documents = LENGTH;
+    for (int sm_version = 80; sm_version <= 90; sm_version += 10)
+        for (int64_t bytes = WORKSPACE_BYTES; bytes <= 32 * MIB; bytes *= 8) {
+            const AttentionSplit taken =
+                attend_on((CudnnTarget){.sm_version = sm_version}, shape, bytes, &got);
+            assert_int_equal(taken.pads_log_sum_exp, sm_version == 80);
+            assert_int_equal(taken.piece.batch > 1, bytes > WORKSPACE_BYTES);
+            assert_memory_equal(&got, &wanted, sizeof got);
+        }
+}
+
 int main(void) {
     setenv("TESSERA_SIM_CUDNN", "on", 1);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(ragged_pieces_of_any_size_give_the_bits_of_dense_rows)};
+        cmocka_unit_test(ragged_pieces_of_any_size_give_the_bits_of_dense_rows),
+        cmocka_unit_test(examples_give_the_same_bits_with_the_padded_log_sum_exp_of_sm_80)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

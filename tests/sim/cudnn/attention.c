@@ -23,7 +23,7 @@ struct CudnnPlan {
     TensorLayout layouts[TENSOR_COUNT];
     int64_t workspace_bytes;
     AttentionShape shape;
-    bool ragged;
+    bool ragged, has_offsets[TENSOR_COUNT];
     bool destroyed; /* it is then kept, so that work which still runs it is caught */
     CudnnPlan *next;
 };
@@ -47,8 +47,8 @@ typedef struct {
 
 static void *row_at(const Execution *execution, AttentionTensor tensor, Row row) {
     const TensorLayout *layout = &execution->plan.layouts[tensor];
-    const int64_t first = execution->plan.ragged ? execution->offsets[tensor][row.sequence]
-                                                 : row.sequence * layout->strides[0];
+    const int64_t first = execution->offsets[tensor] ? execution->offsets[tensor][row.sequence]
+                                                     : row.sequence * layout->strides[0];
     return dtype_at(layout->dtype, execution->addresses[tensor],
                     first + row.head * layout->strides[1] + row.position * layout->strides[2]);
 }
@@ -303,12 +303,15 @@ static int64_t ragged_workspace_of(const AttentionSplit *split, AttentionPass pa
     return 4 * ragged_token_bound(piece) * floats + workspace_of(&slots, PASS_FORWARD, false);
 }
 
-static Status check_ragged_support(AttentionPass pass, bool deterministic) {
+static Status check_ragged_support(const AttentionSplit *split, AttentionPass pass,
+                                   bool deterministic) {
     const int sm = sim_settings.sm_version;
     if (sm < 90 && cudnn_version() < 91801)
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: ragged offsets need Hopper");
     if (pass == PASS_BACKWARD && deterministic && sm != 90)
         return fail(ERROR_DEVICE, "cuDNN refuses the shape: deterministic and ragged");
+    if (pass == PASS_BACKWARD && (sm < 90 || sm >= 120) && split_offsets(split, TENSOR_LOG_SUM_EXP))
+        return fail(ERROR_DEVICE, "cuDNN refuses the shape: a ragged log-sum-exp");
     return OK;
 }
 
@@ -339,7 +342,7 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
     TRY(check_support(piece, pass, deterministic));
     const bool ragged = split->slots > 0;
     if (ragged)
-        TRY(check_ragged_support(pass, deterministic));
+        TRY(check_ragged_support(split, pass, deterministic));
     sim_counters.cudnn_plans++;
     *workspace_bytes = ragged ? ragged_workspace_of(split, pass, deterministic)
                               : workspace_of(piece, pass, deterministic);
@@ -352,8 +355,10 @@ Status cudnn_plan_create(Cudnn *cudnn, const AttentionSplit *split, AttentionPas
                          .next = plans};
     (*plan)->shape.dropout = cudnn_dropout_rate(sim_settings.sm_version, piece->dropout);
     plans = *plan;
-    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++)
+    for (int tensor = 0; tensor < TENSOR_COUNT; tensor++) {
         (*plan)->layouts[tensor] = split_layout(split, (AttentionTensor)tensor);
+        (*plan)->has_offsets[tensor] = split_offsets(split, tensor);
+    }
     return OK;
 }
 
@@ -371,13 +376,13 @@ static void require_integers(DType width, int64_t count, const void *address) {
 static int64_t bind_tensor(Execution *execution, AttentionTensor tensor, void *address,
                            const int64_t *offsets) {
     TensorLayout layout = execution->plan.layouts[tensor];
-    if (execution->plan.ragged && tensor != TENSOR_ENDS) {
+    if (execution->plan.has_offsets[tensor]) {
         require_integers(DTYPE_F64, layout.sizes[0] + 1, offsets);
         execution->offsets[tensor] = offsets;
         layout.sizes[0] = execution->plan.shape.batch;
         layout.sizes[2] = execution->plan.shape.seq_len;
     }
-    if (!execution->plan.shape.most_documents)
+    if (!execution->plan.shape.most_documents || !execution->offsets[tensor])
         require_tensor(&layout, address);
     execution->addresses[tensor] = address;
     const int64_t *sizes = layout.sizes;

@@ -33,6 +33,11 @@ typedef struct {
     Form form;
 } FormedCase;
 
+/* Whether this GPU's cuDNN has just refused the shape because it refuses all rows of examples. */
+static bool takes_no_examples(const AttentionShape *shape) {
+    return shape->most_documents && strstr(error_message(), "ragged examples need");
+}
+
 /* The refusals that docs/gpu.md lists. Any other fails the case. */
 static bool is_beyond_cudnn(const AttentionShape *shape) {
     return shape->dtype == DTYPE_F32 || shape->head_size % 8 != 0 || shape->value_size % 8 != 0 ||
@@ -40,7 +45,7 @@ static bool is_beyond_cudnn(const AttentionShape *shape) {
            shape->seq_len % 4 != 0 || shape->q_stride % 8 != 0 || shape->kv_stride % 8 != 0 ||
            (max64(shape->head_size, shape->value_size) > 128 &&
             strstr(error_message(), "hidden_dim")) ||
-           (shape->most_documents && strstr(error_message(), "ragged examples need")) ||
+           takes_no_examples(shape) ||
            ((shape->dropout > 0 || shape->most_documents) &&
             strstr(error_message(), "Deterministic algorithm"));
 }
@@ -59,6 +64,10 @@ static bool prepare(const Case *size, const AttentionShape *shape) {
     Status status = harness_prepare(&workload);
     if (status == ERROR_INPUT && harness.settings.attention == ATTENTION_CUDNN &&
         is_beyond_cudnn(shape)) {
+        if (takes_no_examples(shape) && harness.cases_taken == 0) {
+            harness.cases_left_out = 0;
+            skip();
+        }
         harness.cases_left_out++;
         return false;
     }

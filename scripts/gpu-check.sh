@@ -22,6 +22,7 @@ Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
  13  that for LoRA on Llama 3 8B, beside PEFT with torch.compile
  14  tokens/s of packed documents, masked and ragged, and of chats with few targets
  15  tokens/s on all the GPUs with gradients sent as fp32 and as bf16, and with tensor ranks
+ 16  fp16, BERT, LAMB, Muon, DPO and distillation against PyTorch, on one and two ranks
 Options:
   --build DIR    where tessera, test_operations and test_collectives are (build)
   --log FILE     where all output goes (gpu-check.log)
@@ -40,7 +41,7 @@ rehearse=
 stages=()
 while (($#)); do
     case $1 in
-    [1-9] | 1[0-5]) stages+=("$1") ;;
+    [1-9] | 1[0-6]) stages+=("$1") ;;
     --build) build=${2:?--build takes a folder} && shift ;;
     --log) log=${2:?--log takes a file} && shift ;;
     --patience) patience=${2:-} && shift ;;
@@ -51,7 +52,7 @@ while (($#)); do
     shift
 done
 [[ $patience =~ ^[1-9][0-9]*$ ]] || { usage >&2 && exit 2; }
-((${#stages[@]})) || stages=({1..15})
+((${#stages[@]})) || stages=({1..16})
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -265,6 +266,10 @@ stage_15() {
     time_ranks "two tensor ranks" --tensor-parallel 2
 }
 
+stage_16() {
+    check_with_pytest "fp16, other objectives and optimizers" 510 test_recipes.py
+}
+
 for stage in "${stages[@]}"; do
     case $stage in
     1) stage_1 ;;
@@ -282,6 +287,7 @@ for stage in "${stages[@]}"; do
     13) stage_13 ;;
     14) stage_14 ;;
     15) stage_15 ;;
+    16) stage_16 ;;
     esac
 done
 

@@ -55,7 +55,8 @@ END
     chmod +x "$pack/build/${programs[i]}"
 done
 (cd "$root" && cp --parents scripts/gpu-check.sh pyproject.toml bench/*.py tests/gpu/*.py \
-    tests/system/{bounds,expert_reference,fp8_reference,product,reference}.py "$pack")
+    tests/system/{bert_files,bounds,dropout_masks,product,reference}.py \
+    tests/system/{bert,distill,expert,fp8,optimizer}_reference.py "$pack")
 
 tar -C "$scratch" -c tessera-gpu-check | gzip -1 >"$archive"
 bytes=$(stat -c %s "$archive")

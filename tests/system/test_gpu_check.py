@@ -9,7 +9,7 @@ from product import BUILD, ROOT, execute
 
 pytestmark = pytest.mark.simulator
 
-STAGES, STAGE_SECONDS = 15, 9 * 60
+STAGES, STAGE_SECONDS = 16, 9 * 60
 
 # The checks of the stages that measure targets, with the sides that they time.
 BENCHMARKS = {"11 12": 5, "13": 2, "14 14 14 15 15 15": 6}
@@ -52,11 +52,11 @@ def table(output):
     return re.findall(r"^(\d+) {4,5}(?=\S).{42}(\S+)", output, re.MULTILINE)
 
 
-# A stage's number for each of its checks. Stages 2, 3, 4, 6, 9, 10, 11 and 13 each start PyTorch
+# A stage's number for each of its checks. Stages 2, 3, 4, 6, 9, 10, 11, 13 and 16 each start PyTorch
 # anew, and 1 repeats what ctest runs.
 @pytest.mark.sampled(1, core=lambda numbers: numbers.startswith("5"))
 @pytest.mark.parametrize(
-    "numbers", ["5 7 7 8 8", "1 1 1 1 1 2 2 2", "3 3", "4", "6 6 6", "9", "10", *BENCHMARKS]
+    "numbers", ["5 7 7 8 8", "1 1 1 1 1 2 2 2", "3 3", "4", "6 6 6", "9", "10", *BENCHMARKS, "16"]
 )
 def test_every_stage_passes(gpu_check, numbers):
     checks = numbers.split()
@@ -77,7 +77,7 @@ def test_every_stage_passes(gpu_check, numbers):
 
 def test_with_no_stage_named_it_runs_them_all(gpu_check, tmp_path):
     output = gpu_check(env=on_path(tmp_path, timeout="true"))
-    later = " ".join(["10", *BENCHMARKS]).split()
+    later = " ".join(["10", *BENCHMARKS, "16"]).split()
     assert [stage for stage, _ in table(output)] == [*"11111222334566677889", *later]
 
 

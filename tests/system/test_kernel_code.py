@@ -8,12 +8,12 @@ from product import BUILD, ROOT, execute
 pytestmark = pytest.mark.simulator  # which also needs the CUDA toolkit
 
 # The 16-byte loads and stores that one pack of each tensor takes: one in bf16, and two in fp32.
-# In a kernel's symbol, `t` is bf16 and `f` is fp32.
+# In a kernel's symbol, `t` is bf16, `3F16` is fp16 and `f` is fp32.
 WIDE_ACCESSES = {
     "norm": {"norm_forwardIt": (3, 2), "norm_backwardIt": (4, 3)},
     "swiglu": {"swiglu_forwardIt": (2, 1), "swiglu_backwardIt": (3, 2)},
-    "rope": {"ropeIt": (6, 2)},
-    "loss": {"cross_entropyIt": (8, 4)},
+    "rope": {"ropeIt": (6, 2), "ropeI3F16": (6, 2)},
+    "loss": {"cross_entropyIt": (8, 4), "cross_entropyI3F16": (8, 4)},
     "optimizer": {"adamwIff": (8, 7), "adamwIft": (7, 7), "adamwItt": (4, 3)},
 }
 

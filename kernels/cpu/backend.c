@@ -28,6 +28,10 @@ static CpuDevice *cpu_of(Device *device) {
     return (CpuDevice *)device;
 }
 
+static const CpuKernels *kernels_for(Device *device, DType dtype) {
+    return cpu_kernels_for(&cpu_of(device)->instructions, dtype);
+}
+
 CpuStreams *cpu_streams_of(Device *device) {
     return cpu_of(device)->streams;
 }
@@ -48,7 +52,7 @@ static int64_t delta_bytes(const CpuInstructions *set, const DeltaShape *shape, 
                            int threads) {
     if (shape->key_heads == 0)
         return 0;
-    return max64(set->kernels->convolution_scratch_bytes(shape, threads),
+    return max64(cpu_kernels_for(set, shape->dtype)->convolution_scratch_bytes(shape, threads),
                  cpu_gemms_for(set, shape->dtype)->delta_scratch_bytes(shape, backward, threads));
 }
 
@@ -61,7 +65,8 @@ static int64_t workspace_bytes(const DeviceSettings *settings, const Workload *w
         attention =
             max64(attention, cpu_attention_for(&set, workload->dtype)
                                  ->scratch_bytes(&workload->attention[i], settings->threads));
-    int64_t norm = set.kernels->norm_scratch_bytes(workload->norm_width, settings->threads);
+    int64_t norm = cpu_kernels_for(&set, workload->dtype)
+                       ->norm_scratch_bytes(workload->norm_width, settings->threads);
     int64_t delta =
         max64(delta_bytes(&set, &workload->delta, !workload->forward_only, settings->threads),
               delta_bytes(&set, &workload->frozen_delta, false, settings->threads));
@@ -222,7 +227,8 @@ static void run_sum_parts(void *arguments) {
 }
 
 static void sum_parts(Device *device, Stream stream, const SumParts *op) {
-    SumPartsTask task = {cpu_of(device)->instructions.kernels, *op};
+    const DType dtype = op->sum_dtype == DTYPE_F16 ? DTYPE_F16 : op->dtype;
+    SumPartsTask task = {kernels_for(device, dtype), *op};
     cpu_submit(device, stream, run_sum_parts, &task, sizeof task);
 }
 
@@ -253,7 +259,7 @@ static void attention_backward(Device *device, const Attention *op) {
 static void cached_attention(Device *device, const CachedAttention *op) {
     assert(attention_shape_is_valid(&op->shape));
     if (!device_failed(device))
-        cpu_of(device)->instructions.kernels->cached_attention(op);
+        kernels_for(device, op->shape.dtype)->cached_attention(op);
 }
 
 static void delta_rule_forward(Device *device, const DeltaRule *op) {
@@ -273,11 +279,13 @@ static void step_decide(Device *device, const StepDecide *op) {
         step_state_advance(op);
 }
 
-#define KERNEL(name, Type, ...)                                                                    \
+/* `dtype` is the one of the operation's types that can be fp16, if any can. */
+#define KERNEL_BY(dtype, name, Type, ...)                                                          \
     static void name(Device *device, const Type *op) {                                             \
         if (!device_failed(device))                                                                \
-            cpu_of(device)->instructions.kernels->name(__VA_ARGS__);                               \
+            kernels_for(device, dtype)->name(__VA_ARGS__);                                         \
     }
+#define KERNEL(...) KERNEL_BY(op->dtype, __VA_ARGS__)
 
 KERNEL(dequantize, Dequantize, op)
 KERNEL(amax, Amax, op)
@@ -311,37 +319,37 @@ KERNEL(pack_heads, HeadPacking, op)
 KERNEL(unpack_heads, HeadPacking, op)
 KERNEL(swiglu_forward, Swiglu, op)
 KERNEL(swiglu_backward, Swiglu, op)
-KERNEL(convolution_forward, Convolution, op, cpu_of(device)->workspace)
-KERNEL(convolution_backward, Convolution, op, cpu_of(device)->workspace)
+KERNEL_BY(op->shape.dtype, convolution_forward, Convolution, op, cpu_of(device)->workspace)
+KERNEL_BY(op->shape.dtype, convolution_backward, Convolution, op, cpu_of(device)->workspace)
 KERNEL(output_gate_forward, OutputGate, op)
 KERNEL(output_gate_backward, OutputGate, op)
 KERNEL(gelu_forward, Gelu, op)
 KERNEL(gelu_backward, Gelu, op)
 KERNEL(route_forward, Route, op)
 KERNEL(route_backward, Route, op)
-KERNEL(route_scales_forward, RouteScales, op)
-KERNEL(route_scales_backward, RouteScales, op)
-KERNEL(balance_tally, BalanceTerms, op)
-KERNEL(balance_add, BalanceTerms, op)
-KERNEL(sort_choices, SortChoices, op)
+KERNEL_BY(op->route.dtype, route_scales_forward, RouteScales, op)
+KERNEL_BY(op->route.dtype, route_scales_backward, RouteScales, op)
+KERNEL_BY(DTYPE_F32, balance_tally, BalanceTerms, op)
+KERNEL_BY(DTYPE_F32, balance_add, BalanceTerms, op)
+KERNEL_BY(DTYPE_F32, sort_choices, SortChoices, op)
 KERNEL(dispatch, Dispatch, op)
 KERNEL(combine_forward, Combine, op)
 KERNEL(combine_backward, Combine, op)
 KERNEL(logit_statistics, CrossEntropy, op)
 KERNEL(cross_entropy, CrossEntropy, op)
 KERNEL(score_targets, CrossEntropy, op)
-KERNEL(distill_statistics, Distill, op)
-KERNEL(distill, Distill, op)
-KERNEL(loss_sum, LossSum, op)
-KERNEL(document_scores, DocumentScores, op)
-KERNEL(preference_loss, PreferenceLoss, op)
+KERNEL_BY(op->student.dtype, distill_statistics, Distill, op)
+KERNEL_BY(op->student.dtype, distill, Distill, op)
+KERNEL_BY(DTYPE_F32, loss_sum, LossSum, op)
+KERNEL_BY(DTYPE_F32, document_scores, DocumentScores, op)
+KERNEL_BY(DTYPE_F32, preference_loss, PreferenceLoss, op)
 KERNEL(square_sum, SquareSum, op)
 KERNEL(measure, Measure, op)
-KERNEL(adamw, AdamW, op)
-KERNEL(lamb_squares, AdamW, op)
-KERNEL(muon_momentum, MuonMomentum, op)
-KERNEL(muon_mix, MuonMix, op)
-KERNEL(muon_update, MuonUpdate, op)
+KERNEL_BY(op->weight_dtype, adamw, AdamW, op)
+KERNEL_BY(op->weight_dtype, lamb_squares, AdamW, op)
+KERNEL_BY(DTYPE_F32, muon_momentum, MuonMomentum, op)
+KERNEL_BY(DTYPE_F32, muon_mix, MuonMix, op)
+KERNEL_BY(op->weight_dtype, muon_update, MuonUpdate, op)
 
 const Backend cpu_backend = {
     .name = "cpu",

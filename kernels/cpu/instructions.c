@@ -54,6 +54,10 @@ static void choose_for_x86(CpuInstructions *chosen) {
                                     .kernels = &cpu_kernels_avx2,
                                     .gemms = &cpu_gemms_avx2};
     chosen->limit = limit;
+    if (chosen->vectors >= CPU_ISA_AVX2) {
+        chosen->f16_kernels = &cpu_kernels_avx2_f16;
+        chosen->f16_gemms = &cpu_gemms_avx2_f16;
+    }
     if (limit >= CPU_ISA_AVX512_BF16 && cpu_gemms_paired_suit())
         chosen->paired = &cpu_gemms_paired;
     if (limit == CPU_ISA_ALL && amx_acquire())
@@ -67,7 +71,9 @@ Status cpu_instructions_choose(CpuInstructions *chosen) {
     *chosen = (CpuInstructions){.vectors = CPU_ISA_BASELINE,
                                 .title = "baseline vectors",
                                 .kernels = &cpu_kernels_baseline,
-                                .gemms = &cpu_gemms_baseline};
+                                .gemms = &cpu_gemms_baseline,
+                                .f16_kernels = &cpu_kernels_baseline_f16,
+                                .f16_gemms = &cpu_gemms_baseline_f16};
     TRY(read_limit(&chosen->limit));
 #ifdef __x86_64__
     choose_for_x86(chosen);

@@ -20,6 +20,8 @@ typedef struct {
     const char *title;
     const CpuKernels *kernels;
     const CpuGemms *gemms;
+    const CpuKernels *f16_kernels; /* these two with AVX2 at most */
+    const CpuGemms *f16_gemms;
     const CpuGemms *paired;  /* for bf16, or NULL */
     const CpuAttention *amx; /* likewise */
     /* From Sapphire Rapids on, Intel's vectors multiply bf16 at half the rate of fp32. Under a
@@ -30,7 +32,13 @@ typedef struct {
 /* If the variable names no class, it fails and leaves the baseline in `chosen`. */
 Status cpu_instructions_choose(CpuInstructions *chosen);
 
+static inline const CpuKernels *cpu_kernels_for(const CpuInstructions *set, DType dtype) {
+    return dtype == DTYPE_F16 ? set->f16_kernels : set->kernels;
+}
+
 static inline const CpuGemms *cpu_gemms_for(const CpuInstructions *set, DType dtype) {
+    if (dtype == DTYPE_F16)
+        return set->f16_gemms;
     return dtype == DTYPE_BF16 && set->paired ? set->paired : set->gemms;
 }
 

@@ -115,6 +115,10 @@ typedef struct {
 extern const CpuKernels cpu_kernels_baseline, cpu_kernels_avx2, cpu_kernels_avx512;
 extern const CpuGemms cpu_gemms_baseline, cpu_gemms_avx2, cpu_gemms_avx512;
 
+/* These alone take fp16. */
+extern const CpuKernels cpu_kernels_baseline_f16, cpu_kernels_avx2_f16;
+extern const CpuGemms cpu_gemms_baseline_f16, cpu_gemms_avx2_f16;
+
 /* These take bf16 operands only, and multiply them with AVX-512's bf16 instructions. */
 extern const CpuGemms cpu_gemms_paired;
 bool cpu_gemms_paired_suit(void);

@@ -19,8 +19,10 @@ int64_t matmul_router_own_bytes(const Workload *workload) {
 }
 
 int64_t matmul_router_scratch_bytes(const CpuInstructions *instructions, int threads) {
-    return max64(cpu_gemms_for(instructions, DTYPE_F32)->matmul_scratch_bytes(threads),
-                 cpu_gemms_for(instructions, DTYPE_BF16)->matmul_scratch_bytes(threads));
+    int64_t bytes = 0;
+    for (DType dtype = DTYPE_F32; dtype <= DTYPE_F16; dtype++)
+        bytes = max64(bytes, cpu_gemms_for(instructions, dtype)->matmul_scratch_bytes(threads));
+    return bytes;
 }
 
 Status matmul_router_open(MatmulRouter *router, Device *device,

@@ -1,4 +1,4 @@
-"""Stages 2, 3, 6, 9, 10 and 16 of scripts/gpu-check.sh, for a GPU or, in a rehearsal, the simulator.
+"""Stages 2, 3, 6, 9, 10 and 16 of scripts/gpu-check.sh, for a GPU or a rehearsal on the simulator.
 
 They use only the packages that a PyTorch machine has, so they compare checkpoints as files.
 """

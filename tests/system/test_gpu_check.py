@@ -52,8 +52,8 @@ def table(output):
     return re.findall(r"^(\d+) {4,5}(?=\S).{42}(\S+)", output, re.MULTILINE)
 
 
-# A stage's number for each of its checks. Stages 2, 3, 4, 6, 9, 10, 11, 13 and 16 each start PyTorch
-# anew, and 1 repeats what ctest runs.
+# A stage's number for each of its checks. Stages 2, 3, 4, 6, 9, 10, 11, 13 and 16 each start
+# PyTorch anew, and 1 repeats what ctest runs.
 @pytest.mark.sampled(1, core=lambda numbers: numbers.startswith("5"))
 @pytest.mark.parametrize(
     "numbers", ["5 7 7 8 8", "1 1 1 1 1 2 2 2", "3 3", "4", "6 6 6", "9", "10", *BENCHMARKS, "16"]

@@ -122,7 +122,7 @@ INLINE void write_whole_tile(TileSums *sums, DType dtype, void *to, int64_t stri
         tile_store(sums, to, stride);
         return;
     }
-    if (!PAIRED && dtype == DTYPE_F16) {
+    if (WITH_F16 && dtype == DTYPE_F16) {
         EACH_SUM (sums, r, v) {
             const int64_t at = r * stride + v * LANES;
             if (accumulate)

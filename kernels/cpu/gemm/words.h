@@ -38,8 +38,8 @@ INLINE View view_from(View view, int64_t row, int64_t column) {
 /* Whether a corner is in the matrix, and of this type. Its loads, through view_inside(), test
  * nothing. */
 INLINE bool view_covers(View view, const DType dtype, int64_t rows, int64_t columns) {
-    return (dtype == DTYPE_BF16 || !PAIRED) && view.dtype == dtype && rows <= view.rows &&
-           columns <= view.columns;
+    const bool is_built = dtype == DTYPE_F32 ? !PAIRED : (dtype == DTYPE_F16) == WITH_F16;
+    return is_built && view.dtype == dtype && rows <= view.rows && columns <= view.columns;
 }
 
 INLINE View view_inside(View view, const DType dtype) {

@@ -45,10 +45,8 @@ void VARIANT(combine_forward)(const Combine *op) {
     for (int64_t t = 0; t < op->tokens; t++)
         if (op->dtype == DTYPE_F32)
             combine_token(DTYPE_F32, *op, t);
-        else if (op->dtype == DTYPE_BF16)
-            combine_token(DTYPE_BF16, *op, t);
         else
-            combine_token(DTYPE_F16, *op, t);
+            combine_token(WITH_F16 ? op->dtype : DTYPE_BF16, *op, t);
 }
 
 /* Replaces a term of a token's sum with its gradient, and gives that of its weight. */

@@ -1,5 +1,5 @@
 /* Vectors of LANES floats in the compiler's portable notation, so that one source serves every
- * instruction set. The build defines LANES and INSTRUCTION_SET. */
+ * instruction set. The build defines LANES, INSTRUCTION_SET and WITH_F16. */
 #pragma once
 
 #include <math.h>
@@ -182,15 +182,7 @@ INLINE DoubleHalves narrow_two(Floats low, Floats high) {
 #endif
 }
 
-#if defined(AVX512)
-INLINE Floats widen_f16(Halves x) {
-    return _mm512_cvtph_ps((__m256i)x);
-}
-
-INLINE Halves narrow_f16(Floats x) {
-    return (Halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
-}
-#elif defined(AVX2)
+#if WITH_F16 && defined(AVX2)
 INLINE Floats widen_f16(Halves x) {
     return _mm256_cvtph_ps((__m128i)x);
 }
@@ -215,13 +207,13 @@ static __attribute__((noinline, unused)) Halves narrow_f16(Floats x) {
 }
 #endif
 
-/* From and to either 16-bit type. The hint keeps fp16 out of the straight path of bf16's loops. */
+/* From and to either 16-bit type. */
 INLINE Floats widen(DType dtype, Halves x) {
-    return __builtin_expect(dtype == DTYPE_F16, 0) ? widen_f16(x) : widen_bf16(x);
+    return WITH_F16 && dtype == DTYPE_F16 ? widen_f16(x) : widen_bf16(x);
 }
 
 INLINE Halves narrow(DType dtype, Floats x) {
-    return __builtin_expect(dtype == DTYPE_F16, 0) ? narrow_f16(x) : narrow_bf16(x);
+    return WITH_F16 && dtype == DTYPE_F16 ? narrow_f16(x) : narrow_bf16(x);
 }
 
 /* `count` 16-bit values, less than a vector's worth, and then zeros. */
@@ -283,11 +275,19 @@ INLINE void store_some(DType dtype, void *array, int64_t index, int64_t left, Fl
 }
 
 INLINE float load_one(DType dtype, const void *array, int64_t index) {
-    return dtype_get(dtype, array, index);
+    if (WITH_F16)
+        return dtype_get(dtype, array, index);
+    return dtype == DTYPE_F32 ? ((const float *)array)[index]
+                              : bf16_to_float(((const Bf16 *)array)[index]);
 }
 
 INLINE void store_one(DType dtype, void *array, int64_t index, float value) {
-    dtype_set(dtype, array, index, value);
+    if (WITH_F16)
+        dtype_set(dtype, array, index, value);
+    else if (dtype == DTYPE_F32)
+        ((float *)array)[index] = value;
+    else
+        ((Bf16 *)array)[index] = bf16_from_float(value);
 }
 
 /* Writes, or adds to, one element of a gradient that is wanted. */

@@ -17,7 +17,7 @@ static PlannedRate rate_on(const Job *job, const TrainerConfig *planned, const H
                            const char *basis) {
     StepTime time = step_time_estimate(planned, job->self->local_size, hardware);
     PlannedRate rate = {.tokens_per_second = time.tokens_per_second,
-                        .all_are_targets = model_target_share(planned->model) == 1};
+                        .all_are_targets = !planned->documents};
     snprintf(rate.basis, sizeof rate.basis, "%s", basis);
     return rate;
 }

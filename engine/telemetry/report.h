@@ -83,7 +83,7 @@ static inline double token_flops_at(const TokenFlops *flops, int64_t seq_len, do
 /* What the time model expects of a step at the full batch and length, of such tokens. */
 typedef struct {
     double tokens_per_second; /* 0 where there is no estimate */
-    bool all_are_targets;     /* it assumes so of the tokens, which it does not for masked LM */
+    bool all_are_targets;     /* it assumes so of the tokens, and counts targets in tokens */
     char basis[192];          /* what it is from, or why there is none */
 } PlannedRate;
 

@@ -10,6 +10,7 @@
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/companion_options.h"
 #include "engine/cli/config/objective_options.h"
+#include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/report.h"
 #include "engine/plan/valid_meshes.h"
@@ -25,6 +26,7 @@ typedef struct {
     ParamGrouping groups;
     CompanionSource reference;
     const Checkpoint *recorded; /* the one whose run's reference that is, or NULL */
+    Names recorded_changes;     /* that run's --model-set */
     Trainer trainer;
     Score score;
 } Evaluation;
@@ -48,7 +50,9 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     TRY(objective_for_model(options->objective, &source->config, &objective.kind));
     TRY(scratch_data_open(&request, &options->data, &evaluation->data));
     TRY(objective_data_open(&objective, &settings, &evaluation->data.paths, &evaluation->blend));
-    TRY(objective_options_resolve(objective.kind, options));
+    if (objective.kind == OBJECTIVE_PREFERENCE)
+        TRY(saved_options_inherit_preferences(source_checkpoint(source), options));
+    TRY(objective_options_resolve(objective.kind, options, options));
     TRY(scratch_data_finish(&evaluation->data, &options->data, evaluation->blend.datasets));
     if (options->seq_len == AUTO)
         options->seq_len = default_seq_len(&source->config);
@@ -85,10 +89,12 @@ static Status open_reference(const Options *options, Evaluation *evaluation,
     if (!request.role)
         return OK;
     if (!request.name && options->adapter)
-        request.name = options->model;
-    if (!request.name && companion_request_as_recorded(source_checkpoint(source), &request))
+        request.start.adapter = NULL;
+    else if (!request.name &&
+             companion_request_as_recorded(source_checkpoint(source), &evaluation->recorded_changes,
+                                           &request))
         evaluation->recorded = source_checkpoint(source);
-    if (!request.name && !evaluation->recorded)
+    else if (!request.name)
         return fail(ERROR_INPUT,
                     "pairs of preferences are scored against a reference; give --reference, "
                     "usually the model that %s was tuned from",
@@ -185,6 +191,7 @@ Status command_eval(const Options *options, int *exit_status) {
     }
     trainer_free(&evaluation->trainer);
     companion_source_close(&evaluation->reference);
+    names_free(&evaluation->recorded_changes);
     param_groups_free(&evaluation->groups);
     job_close(&evaluation->job);
     saved_tokenizer_free(&evaluation->tokenizer);

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "engine/cli/config/lora_targets.h"
+#include "engine/train/objectives/kinds.h"
 #include "engine/train/tensor_patterns.h"
 #include "models/adapter.h"
 #include "models/units/decoder.h"
@@ -162,7 +163,9 @@ Status adapter_options_resolve(const RunVocabulary *vocabulary, ModelSource *mod
             lora->dropout = options->lora_dropout;
         options->lora_rank = lora->rank;
         options->lora_alpha = lora->alpha;
-        options->lora_dropout = lora->dropout;
+        /* Preferences refuse a rate, so their config.yaml must not have the adapter's. */
+        bool is_unused = options->objective == OBJECTIVE_PREFERENCE && lora->dropout > 0;
+        options->lora_dropout = is_unused ? AUTO : lora->dropout;
     }
     source_extend(model, &config);
     return OK;

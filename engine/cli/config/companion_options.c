@@ -27,7 +27,7 @@ Status companion_options_resolve(const Options *given, Options *options) {
 }
 
 CompanionRequest companion_request(const Options *options) {
-    CompanionRequest request = {.start = model_request(options)};
+    CompanionRequest request = {.start = model_request(options), .seed = (uint64_t)options->seed};
     if (options->teacher) {
         request.role = "teacher";
         request.name = options->teacher;

@@ -28,11 +28,14 @@ static Status check_examples(const Options *options) {
     return OK;
 }
 
-static Status check_no_preferences(const Options *options) {
-    const char *flag = options->preference_loss != AUTO   ? "preference-loss"
-                       : options->preference_beta != AUTO ? "preference-beta"
-                       : options->reference               ? "reference"
-                                                          : NULL;
+/* A run that gives up preferences does not keep these from its checkpoint. */
+static Status resolve_without_preferences(const Options *given, Options *options) {
+    const char *flag = given->preference_loss != AUTO   ? "preference-loss"
+                       : given->preference_beta != AUTO ? "preference-beta"
+                       : given->reference               ? "reference"
+                                                        : NULL;
+    options->preference_loss = AUTO;
+    options->preference_beta = AUTO;
     return flag ? fail(ERROR_INPUT,
                        "--%s has no effect, because the objective is not preference, which takes "
                        "data with chosen and rejected answers",
@@ -52,12 +55,12 @@ static Status resolve_preferences(Options *options) {
     return OK;
 }
 
-Status objective_options_resolve(int64_t kind, Options *options) {
+Status objective_options_resolve(int64_t kind, const Options *given, Options *options) {
     if (options->mask_rate != AUTO && kind != OBJECTIVE_MASKED_LM)
         return fail(ERROR_INPUT,
                     "--mask-rate has no effect, because the objective is not masked-lm");
     options->objective = kind == OBJECTIVE_NEXT_TOKEN ? AUTO : kind;
     TRY(kind == OBJECTIVE_PREFERENCE ? resolve_preferences(options)
-                                     : check_no_preferences(options));
+                                     : resolve_without_preferences(given, options));
     return objective_documents(objective_kind(options)) ? check_examples(options) : OK;
 }

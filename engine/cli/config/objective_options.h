@@ -5,4 +5,4 @@
 
 /* `kind` is what the flag, the model and any data have decided, or AUTO. The next token is recorded
  * as auto, which is what a run from before --objective has. */
-Status objective_options_resolve(int64_t kind, Options *options);
+Status objective_options_resolve(int64_t kind, const Options *given, Options *options);

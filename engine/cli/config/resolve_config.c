@@ -82,7 +82,14 @@ static Status check_groups(const Options *options, const ModelSource *model,
                     "--export-format adapter cannot go with --keep-layers, because a "
                     "PEFT folder cannot say which layers it lies on; export the model");
     const ParamGrouping *groups = &trainer->param_groups;
-    if (options->statistics & STATISTICS_ADAM && !param_groups_adam_elements(groups, &model->table))
+    if (param_groups_adam_elements(groups, &model->table))
+        return OK;
+    static const char *const adams[] = {"beta1", "beta2", "eps"};
+    for (int i = 0; i < COUNT_OF(adams); i++)
+        if (option_origin(options, adams[i]) == FROM_FLAG)
+            log_warning("--%s has no effect, because --optimizer %s takes all that trains",
+                        adams[i], param_groups_optimizer(groups)->name);
+    if (options->statistics & STATISTICS_ADAM)
         return fail(ERROR_INPUT,
                     "--statistics adam has nothing to measure, because --optimizer %s takes all "
                     "that trains",
@@ -102,7 +109,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     int64_t objective = data ? (int64_t)data->objective : AUTO;
     if (!data)
         TRY(objective_for_model(options->objective, &model->config, &objective));
-    TRY(objective_options_resolve(objective, options));
+    TRY(objective_options_resolve(objective, given, options));
     TRY(companion_options_resolve(given, options));
     TRY(adapter_options_resolve(&vocabulary, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));

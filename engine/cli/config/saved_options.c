@@ -23,17 +23,27 @@ json_t *saved_options_given(const Options *given) {
     return names;
 }
 
+static Status inherit_one(const json_t *saved, const Option *option, Options *options) {
+    return json_present(saved, option->name) && is_auto(option, options)
+               ? option_set(option, setting_text(json_object_get(saved, option->name)).text,
+                            options)
+               : OK;
+}
+
+Status saved_options_inherit_preferences(const Checkpoint *checkpoint, Options *options) {
+    const json_t *saved = json_object_get(checkpoint->manifest, "settings");
+    for (const Option *option = option_table; option < option_table + option_count; option++)
+        if (starts_with(option->name, "preference-"))
+            TRY(inherit_one(saved, option, options));
+    return OK;
+}
+
 Status saved_options_inherit(const Resume *resume, Options *options) {
     const json_t *saved = resume_saved_settings(resume);
     const Options given = *options;
-    for (const Option *option = option_table; option < option_table + option_count; option++) {
-        if (option->role >= ROLE_FREE || option->role & resume->reset ||
-            !json_present(saved, option->name))
-            continue;
-        if (is_auto(option, options))
-            TRY(option_set(option, setting_text(json_object_get(saved, option->name)).text,
-                           options));
-    }
+    for (const Option *option = option_table; option < option_table + option_count; option++)
+        if (option->role < ROLE_FREE && !(option->role & resume->reset))
+            TRY(inherit_one(saved, option, options));
     /* To leave the flag out must not delete what it has kept. */
     if (option_origin(options, "keep") == FROM_DEFAULT &&
         (resume->keep == 0 || resume->keep > options->keep))

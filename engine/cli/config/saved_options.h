@@ -6,6 +6,8 @@
 
 /* What is left to `auto` stays as the run has it, whatever this version would choose. */
 Status saved_options_inherit(const Resume *resume, Options *options);
+/* For scoring pairs as the checkpoint's run did. It need not be open. */
+Status saved_options_inherit_preferences(const Checkpoint *checkpoint, Options *options);
 
 /* How resolved options, the model and the data differ from the checkpoint's. */
 typedef struct {

@@ -63,6 +63,8 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
                           (json_int_t)tensor_table_parameters(&checkpoint->table), "raw_bytes",
                           all.raw, "stored_bytes", all.stored, "weights_raw_bytes", weights.raw,
                           "weights_stored_bytes", weights.stored, "tensors", tensors));
+    if (model_is_encoder(&checkpoint->config))
+        json_object_set_new(report, "encoder", json_true());
     if (checkpoint->config.lora.rank)
         json_object_set_new(report, "lora_rank", json_integer(checkpoint->config.lora.rank));
     if (base_model_name(checkpoint_base(checkpoint)))

@@ -60,12 +60,24 @@ static void print_export(const json_t *report) {
         print_line("to export it: tessera export %s --out DIR", shell_quoted(run).text);
 }
 
+static bool is_of_encoder(const json_t *report) {
+    const json_t *list = json_object_get(report, "checkpoints");
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (json_present(json_array_get(list, i), "encoder"))
+            return true;
+    return false;
+}
+
 static void print_next(const json_t *report, bool has_checkpoint) {
     const char *run = report_text(report, "path");
     if (has_checkpoint) {
         print_export(report);
-        print_line("to try it: tessera generate --model %s --prompt TEXT, with --chat for a chat",
-                   shell_quoted(run).text);
+        if (is_of_encoder(report))
+            print_line("to try it: tessera eval --model %s --data PATH", shell_quoted(run).text);
+        else
+            print_line(
+                "to try it: tessera generate --model %s --prompt TEXT, with --chat for a chat",
+                shell_quoted(run).text);
     }
     if (is_in_state(report, "running") && !json_is_true(json_object_get(report, "died")))
         print_line("to save and stop: touch %s", shell_quoted(path_join(run, "stop").text).text);

@@ -66,7 +66,7 @@ static Status locate(const CompanionRequest *request, const Checkpoint *resumed,
 static void match_start(const TrainerConfig *config, ModelSource *source) {
     ModelConfig grown = source->config;
     if (grown.vocabulary < config->model->vocabulary) {
-        grown.grown_from = config->model->grown_from;
+        grown.grown_from = grown.vocabulary;
         grown.vocabulary = config->model->vocabulary;
         grown.layer_input_vocabulary = config->model->layer_input_vocabulary;
         source_extend(source, &grown);
@@ -128,7 +128,7 @@ static Status open_source(const CompanionRequest *request, const TrainerConfig *
         TRY(model_request_open(&request->start, name, request->start.adapter, resumed, source));
         match_start(config, source);
     }
-    source->seed = config->seed;
+    source->seed = request->seed;
     TRY(check_inputs(request, &source->config, config->model));
     return check_vocabulary(request, &source->config, config->model);
 }
@@ -177,11 +177,24 @@ static Status refuse_change(const CompanionSource *companion, const Checkpoint *
                 resumed->folder.text, change);
 }
 
+/* The model that such a run started from is not the one that it has now, and either may be meant.
+ */
+static Status check_named(const CompanionRequest *request, const Checkpoint *resumed) {
+    if (!resumed || !request->role || request->name ||
+        strcmp(text_of(record_in(resumed), "role"), request->role) == 0)
+        return OK;
+    return fail(ERROR_INPUT,
+                "%s is of a run that had no %s. Give it as --model, with another --out, to make it "
+                "the %s; or name one with --%s, and add --accept-changes",
+                resumed->folder.text, request->role, request->role, request->role);
+}
+
 Status companion_source_open(const CompanionRequest *request, const ModelSource *model,
                              const Checkpoint *resumed, CompanionSource *companion,
                              TrainerConfig *config) {
     companion_source_close(companion);
     companion->request = *request;
+    TRY(check_named(request, resumed));
     bool unadapted = is_unadapted(request, model, record_in(resumed), config);
     if (request->role)
         companion->kind = unadapted ? COMPANION_UNADAPTED : COMPANION_SEPARATE;
@@ -203,12 +216,27 @@ Status companion_source_open(const CompanionRequest *request, const ModelSource 
     return OK;
 }
 
-bool companion_request_as_recorded(const Checkpoint *checkpoint, CompanionRequest *request) {
+bool companion_request_as_recorded(const Checkpoint *checkpoint, Names *changes,
+                                   CompanionRequest *request) {
     const json_t *record = record_in(checkpoint);
     if (strcmp(text_of(record, "role"), request->role) != 0)
         return false;
-    request->name =
-        json_bytes_value(json_object_get(record, json_present(record, "path") ? "path" : "name"));
+    const json_t *settings = json_object_get(checkpoint->manifest, "settings");
+    const char *place = text_of(record, json_present(record, "path") ? "path" : "name");
+    request->seed = (uint64_t)json_integer_value(json_object_get(settings, "seed"));
+    if (json_present(settings, request->role)) {
+        request->name = place;
+        return true;
+    }
+    const json_t *set = json_object_get(settings, "model-set");
+    for (size_t i = 0; i < json_array_size(set); i++)
+        if (json_bytes_value(json_array_get(set, i)))
+            names_add(changes, json_bytes_value(json_array_get(set, i)));
+    request->start =
+        (ModelRequest){.name = place,
+                       .adapter = json_bytes_value(json_object_get(record, "adapter")),
+                       .changes = *changes,
+                       .keep_layers = json_bytes_value(json_object_get(settings, "keep-layers"))};
     return true;
 }
 
@@ -219,6 +247,11 @@ static Status record_weights(CompanionSource *companion, Readers readers) {
     TRY(weights_checksum(&source->table, source_read, source, readers, &checksum));
     if (source->kind != SOURCE_FRESH)
         json_object_set_new(record, "path", json_bytes(path_absolute(source->where.text).text));
+    /* A run's adapter is in that path already. */
+    const char *adapter = companion->request.name ? NULL : companion->request.start.adapter;
+    Path folder;
+    if (adapter && source->peft.table.count && whole_model_locate(adapter, &folder) == OK)
+        json_object_set_new(record, "adapter", json_bytes(path_absolute(folder.text).text));
     json_object_set_new(record, "checksum", json_hex(checksum));
     json_object_set_new(record, "model", model_config_to_json(&source->config));
     if (source->config.lora.rank)

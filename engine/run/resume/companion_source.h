@@ -14,6 +14,7 @@ typedef struct {
      * copy of the weights where a fresh adapter is all that trains. */
     const char *name;
     ModelRequest start; /* of the run's own model */
+    uint64_t seed;      /* of fresh weights */
     bool evaluates;     /* evaluations run it too */
 } CompanionRequest;
 
@@ -34,8 +35,9 @@ Status companion_source_open(const CompanionRequest *request, const ModelSource 
                              const Checkpoint *resumed, CompanionSource *companion,
                              TrainerConfig *config);
 /* Whether the checkpoint's run had a companion in the request's role. If so, the request then asks
- * for that one, and points into the checkpoint. */
-bool companion_request_as_recorded(const Checkpoint *checkpoint, CompanionRequest *request);
+ * for that one, and points into the checkpoint and into `changes`, which the caller frees. */
+bool companion_request_as_recorded(const Checkpoint *checkpoint, Names *changes,
+                                   CompanionRequest *request);
 /* Every rank calls it. It reads all the weights for their checksum, unless there is no checkpoint
  * to resume or to save. */
 Status companion_source_open_weights(CompanionSource *companion, const TrainerConfig *config,

@@ -75,12 +75,12 @@ static void *train_with_weights(const ObjectiveInput *input, const ObjectiveSett
                                 float scale) {
     static float weights[1024];
     const Pass *pass = input->pass;
-    const int32_t *ids = input->fields + LOADER_TARGETS * pass->tokens;
+    const int32_t *ids = pass_targets(pass);
     if (pass->tokens > COUNT_OF(weights) || device_wait_stream(pass->device, STREAM_COMPUTE) != OK)
         abort();
     for (int64_t i = 0; i < pass->tokens; i++)
         weights[i] = (float)(1 + ids[i] % 3);
-    Targets targets = {ids, scale, (float)settings->z_loss, weights, input->pick};
+    Targets targets = {ids, scale, (float)settings->z_loss, weights, .pick = input->pick};
     TokenScores scores;
     void *d_hidden = head_forward_backward(&input->decoder->head, input->params, pass,
                                            input->hidden, &targets, &scores);

@@ -137,6 +137,12 @@ def test_adams_statistics_leave_out_what_muon_trains(bases):
     assert run.column("adam_v_mean")[-1] == pytest.approx(np.concatenate(seconds).mean(), rel=1e-5)
 
 
+def test_lambs_default_rate_is_ten_times_that_of_the_others(bases):
+    flags = {"lr": None, "min_lr": None, "steps": 1}
+    rates = [bases.run("llama", optimizer=name, **flags).train().column("lr") for name in FLAGS]
+    assert rates == [[3e-3], [3e-4]]
+
+
 def test_an_optimizer_with_nothing_to_do_says_so(bases):
     muon = bases.run("llama", optimizer="muon")
     assert "no matrix of the blocks trains" in muon.refusal(freeze="*_proj.weight")

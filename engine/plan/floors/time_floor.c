@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "engine/plan/time/optimizer_time.h"
 #include "engine/plan/time/stage_time.h"
 #include "engine/plan/time/step_time.h"
 #include "engine/train/pipeline_config.h"
@@ -12,6 +13,7 @@ enum { DENSE, EXPERTS, KINDS };
 /* An array of these has, for each unit and for the end, the sums over all units before it. */
 typedef struct Trained {
     double elements[KINDS], units[KINDS];
+    double shared_seconds; /* of the optimizer's work that a stage's ranks share */
 } Trained;
 
 /* Seconds for each unit, and for each of its logical elements. */
@@ -28,20 +30,26 @@ static const Trained *trained_of(TimeFloor *floor, const TrainerConfig *config) 
     if (floor->trained)
         return floor->trained;
     const TensorTable *table = config->table;
+    const ParamGrouping *groups = &config->param_groups;
+    Prices prices = unit_costs_prices(floor->costs, config);
     Trained *before = floor->trained = NEW(Trained, table->units + 1);
     for (int i = 0; i < table->count; i++) {
         const Tensor *tensor = &table->tensors[i];
         int kind = tensor->split == SPLIT_EXPERTS ? EXPERTS : DENSE;
-        if (!param_groups_train(&config->param_groups, i))
+        if (!param_groups_train(groups, i))
             continue;
         before[tensor->unit + 1].elements[kind] += (double)tensor_elements(tensor);
         before[tensor->unit + 1].units[kind] = 1;
+        before[tensor->unit + 1].shared_seconds +=
+            optimizer_shared_seconds(&prices, groups->optimizers[groups->group_of[i]], tensor);
     }
-    for (int unit = 0; unit < table->units; unit++)
+    for (int unit = 0; unit < table->units; unit++) {
+        before[unit + 1].shared_seconds += before[unit].shared_seconds;
         for (int kind = 0; kind < KINDS; kind++) {
             before[unit + 1].elements[kind] += before[unit].elements[kind];
             before[unit + 1].units[kind] += before[unit].units[kind];
         }
+    }
     return before;
 }
 
@@ -204,6 +212,8 @@ static void add_stage(const Costs *costs, Stage stage, RankFloor *rank) {
     rank->last += turn_seconds(prices, work.backward, reduce, offload) - backward;
     bool is_offloaded = costs->config->strategy.offload_optimizer;
     rank->update += seconds_at(rates->share, first, end) * costs->row->update[is_offloaded];
+    rank->update +=
+        (end->shared_seconds - first->shared_seconds) / trainer_stage_ranks(costs->config);
     rank->longest_backward = fmax(rank->longest_backward, backward);
 }
 

@@ -49,10 +49,10 @@ static double orthogonalizing_seconds(const Prices *prices, MatrixShape shape) {
            NEWTON_SCHULZ_ITERATIONS * iteration;
 }
 
-/* The ranks share the matrices evenly, though none can take less than one. A rank sends its
- * replica's part of its shard to the owners, and gets back all that it does not own. An expert's
- * matrices move only between replicas. */
-static Seconds muon_seconds(const Prices *prices, const State *state, Stage stage) {
+/* The ranks share the matrices evenly, though none takes less than one for all its chunks. A rank
+ * sends its replica's part of its shard to the owners, and gets back all that it does not own. An
+ * expert's matrices move only between replicas. */
+static Seconds muon_seconds(const Prices *prices, const State *state, Stage stage, int chunks) {
     const Layout *layout = state->layout;
     int ranks = mesh_group_size(layout->mesh, GROUP_WORLD);
     double all = 0, longest = 0;
@@ -71,20 +71,30 @@ static Seconds muon_seconds(const Prices *prices, const State *state, Stage stag
     double directions = share.elements * (double)sizeof(Bf16);
     double leaving = stacks ? 0 : 1 - (double)layout->copies / ranks;
     double moved = directions * (1 + (2 * leaving - 1) / layout->copies);
-    return (Seconds){fmax(all / ranks, longest) +
+    return (Seconds){fmax(all / ranks, longest / chunks) +
                          sweep_seconds(prices, share.pieces, 2 * directions),
                      moved > 0 ? price_all_to_all(prices, layout->mesh, GROUP_WORLD, moved) : 0};
 }
 
-Seconds optimizer_time(const Prices *prices, const Updater *updater, Stage stage) {
+Seconds optimizer_time(const Prices *prices, const Updater *updater, const Stages *stages,
+                       int stage) {
+    Stage units = stages_at(stages, stage);
     Seconds time = {0};
     for (const UpdatedGroup *group = updater->groups;
          group < updater->groups + updater->group_count; group++)
         if (group->optimizer == &lamb_optimizer)
-            seconds_add(&time, lamb_seconds(prices, group->state, stage));
+            seconds_add(&time, lamb_seconds(prices, group->state, units));
         else if (group->optimizer == &muon_optimizer)
-            seconds_add(&time, muon_seconds(prices, group->state, stage));
+            seconds_add(&time, muon_seconds(prices, group->state, units, stages->chunks));
     return time;
+}
+
+double optimizer_shared_seconds(const Prices *prices, const Optimizer *optimizer,
+                                const Tensor *tensor) {
+    if (optimizer != &muon_optimizer)
+        return 0;
+    return (double)tensor_matrices(tensor) *
+           orthogonalizing_seconds(prices, tensor_matrix_shape(tensor));
 }
 
 bool optimizer_all_reduces(const ParamGrouping *groups) {

@@ -21,8 +21,7 @@ static StageTime *time_stages(const TrainerConfig *config, const Prices *prices,
     for (int stage = 0; stage < stages_count(stages); stage++)
         times[stage] = stage_time(prices, &trainer.model, stages, stage, micro_batches);
     for (int stage = 0; stage < stages_count(stages); stage++)
-        seconds_add(&times[stage].update,
-                    optimizer_time(prices, &trainer.updater, stages_at(stages, stage)));
+        seconds_add(&times[stage].update, optimizer_time(prices, &trainer.updater, stages, stage));
     trainer_free(&trainer);
     return times;
 }

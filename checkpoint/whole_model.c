@@ -223,15 +223,20 @@ Status whole_model_open_weights(WholeModel *model, int threads) {
     }
 }
 
+Path whole_model_lacking(const WholeModel *model) {
+    Path names = {""};
+    for (int i = 0; model->import.tensors && i < model->table.count; i++)
+        if (import_lacks(&model->import, i))
+            names = path_format("%s%s%s", names.text, names.text[0] ? ", " : "",
+                                model->table.tensors[i].name);
+    return names;
+}
+
 void whole_model_log_heads(const WholeModel *model) {
     const Import *import = &model->import;
     if (!import->tensors || !model_is_encoder(&model->config))
         return;
-    Path fresh = {""}, carried = {""};
-    for (int i = 0; i < model->table.count; i++)
-        if (import_lacks(import, i))
-            fresh = path_format("%s%s%s", fresh.text, fresh.text[0] ? ", " : "",
-                                model->table.tensors[i].name);
+    Path fresh = whole_model_lacking(model), carried = {""};
     for (int i = 0; i < import->carried.count; i++)
         carried =
             path_format("%s%s%s", carried.text, i ? ", " : "", import->carried.tensors[i].name);

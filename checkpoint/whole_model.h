@@ -32,6 +32,8 @@ Status whole_model_open_as(const char *folder, const json_t *config, WholeModel 
 
 /* Checks that all the weights are there, and readies `threads` to read them. */
 Status whole_model_open_weights(WholeModel *model, int threads);
+/* The names of the tensors that its open files lack, and that so start fresh; empty for none. */
+Path whole_model_lacking(const WholeModel *model);
 /* Of an encoder whose weights are open: says which heads start fresh, and which are only carried.
  */
 void whole_model_log_heads(const WholeModel *model);

@@ -26,6 +26,7 @@ from product import (
 from simulated import planted
 from test_document_mask import EXAMPLES, SEQ_LEN, Corpus
 from test_head import STEPS, Chats
+from transformers import AutoModel
 
 SHORT = {"steps": 4, "warmup_steps": 1, "seq_len": 19, "lr": 1e-3, "min_lr": 1e-4, "eps": 1e-6}
 SOFT = {"distill_weight": 0.7, "distill_temperature": 2.5}
@@ -196,6 +197,11 @@ def test_some_layers_of_bert_learn_from_another_bert(job, new_run, tmp_path):
         config = bert_reference.SMALL | changes | {"model_type": family}
         other = write_json(tmp_path / "other.json", config)
         assert cause in refusal("plan", **flags | {"teacher": other})
+    bare = bert_reference.make_model(tmp_path / "bare", "bert", AutoModel)
+    assert "it lacks cls.predictions" in refusal(
+        "train", **new_run(**flags).options | {"teacher": bare}
+    )
+    assert f"its teacher is in {teacher}," in tessera("inspect", run.folder).stdout
 
 
 def test_the_logits_of_both_go_in_chunks(job, new_run, tmp_path):

@@ -14,6 +14,7 @@
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "engine/cli/inspect/inspect.h"
 #include "engine/cli/inspect/run_summary.h"
+#include "engine/run/resume/companion_source.h"
 #include "engine/run/resume/progress.h"
 #include "engine/run/resume/recorded_layout.h"
 #include "engine/telemetry/history.h"
@@ -70,6 +71,11 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
     if (base_model_name(checkpoint_base(checkpoint)))
         json_object_set_new(report, "base",
                             json_bytes(base_model_name(checkpoint_base(checkpoint))));
+    const json_t *companion = json_object_get(checkpoint->manifest, COMPANION_KEY);
+    if (json_present(companion, "path"))
+        json_object_set_new(report, "companion",
+                            json_pack("{s:O?, s:O}", "role", json_object_get(companion, "role"),
+                                      "path", json_object_get(companion, "path")));
 }
 
 /* Adds nothing for a checkpoint that a running job has deleted meanwhile. A valid one's manifest

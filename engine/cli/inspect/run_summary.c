@@ -96,6 +96,10 @@ void run_summary_print_base(const json_t *checkpoint) {
     if (json_present(checkpoint, "base"))
         print_line("its frozen weights are in %s, which must be kept",
                    report_text(checkpoint, "base"));
+    const json_t *companion = json_object_get(checkpoint, "companion");
+    if (companion)
+        print_line("its %s is in %s, which a resume needs", report_text(companion, "role"),
+                   report_text(companion, "path"));
 }
 
 void run_summary_print(const json_t *report) {

@@ -8,8 +8,6 @@
 #include "models/size.h"
 #include "shard/cluster/agreement.h"
 
-#define COMPANION_KEY "companion"
-
 static const json_t *record_in(const Checkpoint *resumed) {
     return resumed ? json_object_get(resumed->manifest, COMPANION_KEY) : NULL;
 }
@@ -289,10 +287,18 @@ static Status check_against(const CompanionSource *companion, const Checkpoint *
     return OK;
 }
 
+static Status open_weights(ModelSource *source, Readers readers) {
+    TRY(source_open_weights(source, readers));
+    Path lacking = whole_model_lacking(&source->base);
+    return lacking.text[0] ? fail(ERROR_INPUT, "%s has no head to give logits with: it lacks %s",
+                                  source->where.text, lacking.text)
+                           : OK;
+}
+
 Status companion_source_open_weights(CompanionSource *companion, const TrainerConfig *config,
                                      const Checkpoint *resumed, Readers readers) {
     if (companion->kind == COMPANION_SEPARATE)
-        TRY(error_context(source_open_weights(&companion->source, readers), "the %s",
+        TRY(error_context(open_weights(&companion->source, readers), "the %s",
                           companion->request.role));
     if (companion->kind == COMPANION_SEPARATE &&
         (resumed || config->strategy.save_mode != SAVE_OFF))

@@ -8,6 +8,8 @@
 #include "engine/run/resume/origin.h"
 #include "engine/train/companion.h"
 
+#define COMPANION_KEY "companion" /* of a manifest */
+
 typedef struct {
     const char *role; /* "teacher" or "reference", as its flag is called; NULL for no companion */
     /* All that --model takes, or NULL for the model that the run starts from. That costs no second

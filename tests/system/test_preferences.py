@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import reference
 import trl_reference
+from bounds import WIDEST
 from corpora import lines
 from peft_reference import make_adapter
 from product import Run, assert_follows, assert_identical, refusal, report, tessera
@@ -227,3 +228,8 @@ def test_experts_train_alike_on_any_mesh(pairs):
 )
 def test_flags_that_make_no_sense_are_refused(pairs, flags, cause):
     assert cause in refusal("plan", model=pairs.model, **{"objective": "preference"} | flags)
+
+
+def test_fp16s_loss_scale_reaches_the_gradient(pairs):
+    run = pairs.run(precision="fp16", loss_scale=256, nproc=2, tensor_parallel=2).train()
+    assert_follows(run, pairs.wanted("strings", "sigmoid", "full"), WIDEST)

@@ -3,6 +3,7 @@
 Each has data, a run that was stopped, and the metrics of the rest of it. v1 has token shards and
 four ranks. v1-corpus has folders and rows that a new run reads differently, and the default batch.
 v2-lora has an adapter with new tokens and a whole norm, over a base in NF4 that has since moved.
+v2-pairs has shards of preferences, and a run on them with LAMB and a reference.
 """
 
 import json

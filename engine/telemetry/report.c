@@ -149,10 +149,10 @@ const char *score_unit(const Score *score) {
 }
 
 Path score_text(const Score *score, int decimals) {
-    Path perplexity = path_format("  perplexity %.*g", decimals, exp(score->terms.cross_entropy));
-    return path_format("loss %.*f%s%s  accuracy %.2f%%", decimals, score->loss,
-                       loss_terms_text(&score->terms).text,
-                       score->terms.unit ? "" : perplexity.text, 100 * score->accuracy);
+    Path of_tokens = path_format("  perplexity %.*g  accuracy %.2f%%", decimals,
+                                 exp(score->terms.cross_entropy), 100 * score->accuracy);
+    return path_format("loss %.*f%s%s", decimals, score->loss, loss_terms_text(&score->terms).text,
+                       score->terms.unit ? "" : of_tokens.text);
 }
 
 Values report_values(const StepReport *report, const RunFacts *facts) {

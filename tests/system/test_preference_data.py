@@ -137,6 +137,10 @@ def test_a_pair_whose_answers_are_the_same_is_left_out_and_named(bench, run):
     said = "\n".join(warnings(run.train(data=bench.out).log))
     for line, reason in (1, truncated), (3, f"{cause};"), (4, truncated):
         assert f"a.jsonl: line {line}: {reason}" in said
+    shown = report("inspect", bench.out, seq_len=8)
+    assert (shown["pairs"], shown["rows"]) == (5, 2)
+    texts = [document["text"] for document in shown["samples"][1]["documents"]]
+    assert texts == ["1⟦yes<|endoftext|>⟧", "1⟦no<|endoftext|>⟧"]
     bench.write("a.jsonl", lines(good))
     assert run.history() == Run(bench.folder / "good", **run.options).train().history()
 

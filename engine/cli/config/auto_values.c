@@ -41,13 +41,13 @@ int64_t default_seq_len(const ModelConfig *config) {
 }
 
 /* 3e-3 at width 128 and 3e-4 at 4096, in two digits. Loaded weights take a tenth of that, but an
- * adapter, which starts from nothing, takes it all. Preferences take a hundredth of either.
+ * adapter, which starts from nothing, takes it all. Preferences take a tenth of either.
  * Post-norm layers need the tenth from the start, as in BERT's paper. LAMB's rate is a share of a
  * matrix's own size, which is far below 1, so it is ten times the others'. */
 static double default_rate(const ModelConfig *config, bool from_weights, const Options *options) {
     double rate = 3e-3 * pow(128 / fmax((double)config->hidden, 128), 2.0 / 3) *
                   ((from_weights || model_is_encoder(config)) && !config->lora.rank ? 0.1 : 1) *
-                  (from_weights && objective_kind(options) == OBJECTIVE_PREFERENCE ? 0.01 : 1) *
+                  (from_weights && objective_kind(options) == OBJECTIVE_PREFERENCE ? 0.1 : 1) *
                   (chosen_optimizer(options) == &lamb_optimizer ? 10 : 1);
     return strtod(path_format("%.1e", rate).text, NULL);
 }

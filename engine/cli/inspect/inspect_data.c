@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "checkpoint/hf/hub.h"
+#include "data/examples/pairs.h"
 #include "data/masked_lm/stored/example_files.h"
 #include "engine/cli/config/settings.h"
 #include "engine/cli/inspect/inspect.h"
@@ -75,6 +76,32 @@ done:
     return status;
 }
 
+static Status add_pairs(const Options *options, const char *tokenizer_name, Dataset *dataset,
+                        json_t *report) {
+    RowSettings settings = {.seq_len = options->seq_len == AUTO ? PACKED_SEQ_LEN : options->seq_len,
+                            .to = 1};
+    json_t *samples = json_array();
+    json_object_set_new(report, "samples", samples);
+    Status status;
+    Rows rows;
+    Tokenizer *tokenizer = NULL;
+    ExampleSource pairs = pairs_open(dataset);
+    TRY_OR_DONE(rows_open_examples(dataset, pairs, &settings, &rows));
+    blend_log_cuts(&rows, "data");
+    json_object_update_new(
+        report, json_pack("{s:I, s:I, s:I}", "pairs", (json_int_t)dataset->documents / 2, "seq_len",
+                          (json_int_t)settings.seq_len, "rows", (json_int_t)rows.count));
+    TRY_OR_DONE(row_report_tokenizer(tokenizer_name, dataset, &tokenizer));
+    for (int64_t i = 0;
+         i < min64(rows.count, options->samples == AUTO ? USUAL_SAMPLES : options->samples); i++)
+        TRY_OR_DONE(row_report_add_example(&rows, (ExampleDraw){.index = i}, tokenizer, samples));
+done:
+    tokenizer_close(tokenizer);
+    rows_close(&rows);
+    pairs.reader->close(pairs.state);
+    return status;
+}
+
 static Status read_span(Dataset *dataset, bool example, Span span) {
     int32_t ids[VERIFY_TOKENS], targets[VERIFY_TOKENS];
     for (int64_t first = span.first, end = first + span.count; first < end;
@@ -118,9 +145,15 @@ static void print_text(const json_t *report) {
                report_number(lengths, "longest"));
     else
         printf("the boundaries of its documents are not stored\n");
-    printf("at --seq-len %lld: %lld samples, and %lld examples that are cut\n",
-           report_number(report, "seq_len"), report_number(report, "rows"),
-           report_number(report, "cut"));
+    if (json_object_get(report, "pairs"))
+        printf("they are %lld pairs of a chosen and a rejected answer; at --seq-len %lld, %lld "
+               "samples\n",
+               report_number(report, "pairs"), report_number(report, "seq_len"),
+               report_number(report, "rows"));
+    else
+        printf("at --seq-len %lld: %lld samples, and %lld examples that are cut\n",
+               report_number(report, "seq_len"), report_number(report, "rows"),
+               report_number(report, "cut"));
     if (report_number(report, "left_out") > 0)
         printf("of those, %lld have no target left, and are left out\n",
                report_number(report, "left_out"));
@@ -159,7 +192,8 @@ static Status describe(const Options *options, const Names *names, const Scratch
     if (status == OK && dataset.documents > 0)
         status = add_lengths(&dataset, report);
     if (status == OK)
-        status = add_samples(options, is_corpus ? NULL : options->tokenizer, &dataset, report);
+        status = (dataset.paired ? add_pairs : add_samples)(
+            options, is_corpus ? NULL : options->tokenizer, &dataset, report);
     if (status == OK)
         report_print(options, json_incref(report), print_text);
     json_decref(report);

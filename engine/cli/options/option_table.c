@@ -198,7 +198,7 @@ const Option option_table[] = {
      .offset = AT(lr), .form = "auto|X", .fallback = "auto", .max = 1e38,
      .help = "Set the peak learning rate. Auto takes a lower one for a wider model, and a tenth "
              "of that for loaded weights without an adapter, or a fresh encoder. "
-             "Preferences take a hundredth of either. LAMB takes ten times as much."},
+             "Preferences take a tenth of either. LAMB takes ten times as much."},
     {.name = "min-lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE,
      .type = TYPE_REAL, .offset = AT(min_lr), .form = "X", .fallback = "0", .max = 1e38,
      .help = "End the schedule at this learning rate."},

@@ -92,6 +92,7 @@ def test_a_row_that_is_a_conversation_too_is_a_pair_only_when_asked(bench, token
     [
         ({"prompt": "a", "chosen": "b", "rejected": None}, 'the field "rejected" is null'),
         ({"prompt": "a", "chosen": 3, "rejected": "b"}, '"chosen" is a number'),
+        ({"prompt": None} | STRINGS, 'the field "prompt" is null'),
         ({"question": "a"} | STRINGS, "give: --column prompt=question"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "do not begin with the same message"),
         ({"prompt": "Other?"} | WHOLE, "neither answers the prompt nor"),

@@ -161,6 +161,8 @@ static const char *prompt_field(RowReader *reader, const Value *row) {
 
 /* Answers that have lost their question would be trained on all the same. */
 static Status check_no_other_prompt(const RowReader *reader, const Value *row, Value chosen) {
+    if (row_peek(reader, row, "prompt").kind == VALUE_NULL)
+        return no_such_field(reader, row, "prompt");
     EACH_NAME (name, "question", "query", "problem", "input") {
         Value asked = row_peek(reader, row, *name);
         if (value_has_any(&asked) &&

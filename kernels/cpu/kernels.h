@@ -9,6 +9,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/loss.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/optimizers.h"
@@ -16,6 +17,7 @@
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
+#include "kernels/operations/update.h"
 #include "kernels/operations/wide_norm.h"
 
 typedef struct {

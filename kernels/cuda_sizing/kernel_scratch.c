@@ -1,6 +1,7 @@
 #include "kernels/cuda_sizing/kernel_scratch.h"
 
 #include "kernels/operations/routing.h"
+#include "kernels/operations/update.h"
 
 int64_t shares_scratch_bytes(int64_t width) {
     return max64((int64_t)SHARING_THREADS * PACK, MULTIPROCESSORS * width) * (int64_t)sizeof(float);

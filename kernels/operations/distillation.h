@@ -1,7 +1,7 @@
 /* A student's loss against a teacher's logits. operations.h has the conventions. */
 #pragma once
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/loss.h"
 
 /* What a row needs from one part of a split vocabulary. With s and t each model's logits less their
  * largest in this part, over the temperature, the three sums are 0 for an empty part. */

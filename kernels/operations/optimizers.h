@@ -1,7 +1,7 @@
 /* What LAMB and Muon need besides AdamW and matmuls. operations.h has the conventions. */
 #pragma once
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/update.h"
 
 /* Of a whole tensor: Σ p² and Σ u², where u = m̂ / (√v̂ + ε) + weight_decay · p.
  *

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/loss.h"
 
 /* Of some of a micro-batch's tokens: those from `first_token` on. */
 typedef struct {

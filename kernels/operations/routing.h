@@ -2,6 +2,7 @@
  * hold. */
 #pragma once
 
+#include "kernels/operations/loss_scale.h"
 #include "kernels/operations/operations.h"
 
 enum { ROUTE_MAX_EXPERTS = 1024, ROUTE_MAX_GROUPS = 32 };

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/update.h"
 
 /* A spike raises the mean too, so that a lasting rise in the norm soon stops being one. */
 HOST_DEVICE void step_state_watch_norm(const StepDecide *op) {

@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "kernels/operations/operations.h"
+#include "kernels/operations/update.h"
 #include "shard/parallel/mesh.h"
 #include "shard/parallel/stages.h"
 #include "shard/parallel/tensor_table.h"

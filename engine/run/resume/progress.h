@@ -3,7 +3,7 @@
 
 #include "data/sampling/sampler.h"
 #include "engine/run/data/reading_record.h"
-#include "kernels/operations/operations.h"
+#include "kernels/operations/update.h"
 #include "models/config/config.h"
 
 /* The first validation set's last and best scores, where a step of 0 is none, and its loss before

@@ -14,6 +14,7 @@
 #include "kernels/operations/grouped_matmul.h"
 #include "kernels/operations/head_packing.h"
 #include "kernels/operations/latent.h"
+#include "kernels/operations/loss.h"
 #include "kernels/operations/one_hot.h"
 #include "kernels/operations/operations.h"
 #include "kernels/operations/optimizers.h"
@@ -21,6 +22,7 @@
 #include "kernels/operations/routing.h"
 #include "kernels/operations/scaling.h"
 #include "kernels/operations/sum_parts.h"
+#include "kernels/operations/update.h"
 #include "kernels/operations/wide_norm.h"
 
 #ifdef __cplusplus

@@ -1,8 +1,9 @@
 """Compares Tessera with transformers' BertForPreTraining on examples of mixed length.
 
-Both sides read the same HDF5 file in NVIDIA's fixed layout, and use AdamW. A quarter of the examples
-fill --seq-len and the mean is half of it, about as in MLPerf's data. The peer pads a micro-batch
-only to its longest example. The method is throughput.py's. Flags after `--` go to Tessera.
+Both sides read the same HDF5 file in NVIDIA's fixed layout, and use AdamW. A quarter of the
+examples fill --seq-len and the mean is half of it, about as in MLPerf's data. The peer pads a
+micro-batch only to its longest example. The method is throughput.py's. Flags after `--` go to
+Tessera.
 """
 
 import argparse

@@ -121,12 +121,29 @@ __device__ __forceinline__ Pack<T, N> load(const T *array, int64_t first, int64_
     return pack;
 }
 
+/* nvcc splits a struct's store into words, and does not always merge them again. It leaves a
+ * 128-bit integer whole. */
+template <typename T, int N>
+__device__ __forceinline__ void store_whole(T *to, Pack<T, N> pack) {
+    if constexpr (sizeof pack < sizeof(__uint128_t)) {
+        *reinterpret_cast<Pack<T, N> *>(to) = pack;
+    } else {
+#pragma unroll
+        for (int i = 0; i < (int)(sizeof pack / sizeof(__uint128_t)); i++) {
+            const uint32_t *words = pack.words + 4 * i;
+            const uint64_t low = words[0] | (uint64_t)words[1] << 32;
+            const uint64_t high = words[2] | (uint64_t)words[3] << 32;
+            reinterpret_cast<__uint128_t *>(to)[i] = low | (__uint128_t)high << 64;
+        }
+    }
+}
+
 /* Writes the elements that lie within the array's `count`. */
 template <typename T, int N>
 __device__ __forceinline__ void store(T *array, int64_t first, int64_t count, Pack<T, N> pack) {
     if (Pack<T, N>::fits(array, first, count)) {
         NOTE_ACCESSES(N * sizeof(T) / alignof(Pack<T, N>), alignof(Pack<T, N>));
-        *reinterpret_cast<Pack<T, N> *>(array + first) = pack;
+        store_whole(array + first, pack);
         return;
     }
     int present = (int)max64(min64(count - first, N), 0);

@@ -206,10 +206,13 @@ def test_hdf5_that_would_train_wrongly_is_refused(new_run, tmp_path, arrays, wor
     assert "a.h5" in message
 
 
-def test_a_shard_of_a_later_version_is_refused(new_run, documents, tmp_path):
+@pytest.mark.parametrize(("version", "cause"), [(2, "no /pair_origins"), (3, "newer Tessera")])
+def test_a_shard_that_is_not_of_its_version_or_is_of_a_later_one_is_refused(
+    new_run, documents, tmp_path, version, cause
+):
     with h5py.File(write.shard(tmp_path / "t.h5", documents), "a") as shard:
-        shard.attrs["tessera_format"] = 2
-    assert "newer Tessera" in new_run(data=tmp_path / "t.h5").refusal()
+        shard.attrs["tessera_format"] = version
+    assert cause in new_run(data=tmp_path / "t.h5").refusal()
 
 
 def test_masked_and_plain_files_do_not_share_a_folder(new_run, documents, folder):

@@ -57,7 +57,10 @@ static Status read_attributes(const Shard *shard, TokenFile *file) {
     if (version > PAIRS_FORMAT_VERSION)
         return fail(ERROR_INPUT, "it has format version %lld, from a newer Tessera; upgrade",
                     (long long)version);
-    file->paired = version == PAIRS_FORMAT_VERSION && hdf5_has(shard->file, ORIGINS_DATASET);
+    file->paired = version == PAIRS_FORMAT_VERSION;
+    if (file->paired && !hdf5_has(shard->file, ORIGINS_DATASET))
+        return fail(ERROR_INPUT, "its format version is that of preferences, but it has no /%s",
+                    ORIGINS_DATASET);
     int64_t apart = 0;
     read_attribute(shard->file, APART_ATTRIBUTE, H5T_NATIVE_INT64, &apart);
     file->apart = apart;

@@ -147,7 +147,7 @@ def test_presets_have_the_parameters_that_transformers_counts(sample):
 def test_a_misspelt_preset_is_answered_with_those_that_are_like_it():
     assert refusal("plan", model="Gemma-3-27B").endswith("(such as gemma3-27b)")
     assert refusal("plan", model="qwen3-3").endswith("(such as qwen3-32b, qwen3-30b-a3b)")
-    assert refusal("plan", model="x" * 3500).endswith(", gpt-neox-20b)")
+    assert refusal("plan", model="x" * 3500).endswith(", bert-large)")
 
 
 def test_a_configuration_is_written_with_the_meaning_that_it_was_read_with(tmp_path):

@@ -5,6 +5,9 @@ import pytest
 import reference
 from product import Fault, assert_identical, contents, report, tessera
 
+# Opening a file takes some dozens of calls, and each of two ranks then reads 150 rows.
+LONG_SET, READ_IN_EVALUATION = 7200, 120
+
 
 @pytest.fixture(scope="module")
 def sets(job, tmp_path_factory):
@@ -88,9 +91,9 @@ def test_targets_and_the_best_step_ignore_the_initial_loss(new_run, sets):
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_a_run_that_ends_in_its_initial_evaluation_starts_afresh(new_run, group, tmp_path, ending):
-    long = reference.make_tokens(tmp_path / "long.npy", count=3000)
+    long = reference.make_tokens(tmp_path / "long.npy", count=LONG_SET)
     flags = {"eval_data": long, "micro_batch": 1, "eval_every": 0, "steps": 3}
-    run, fault = new_run(**flags), Fault(tmp_path / "calls", "long.npy", "hold", 40)
+    run, fault = new_run(**flags), Fault(tmp_path / "calls", "long.npy", "hold", READ_IN_EVALUATION)
     group.start_ranks(run.command(), 2, only=0, fault=fault)
     fault.wait_until_held()
     getattr(group[1], ending)()
@@ -152,9 +155,9 @@ def test_keep_best_starts_again_if_the_best_step_was_not_saved(new_run, sets):
 
 
 def test_a_signal_during_an_evaluation_saves_its_step_on_all_ranks(job, new_run, group, tmp_path):
-    long = reference.make_tokens(tmp_path / "long.npy", count=3000)
+    long = reference.make_tokens(tmp_path / "long.npy", count=LONG_SET)
     run = new_run(eval_data=long, eval_every=4, micro_batch=1).train(nproc=2, stop_after=1)
-    fault = Fault(tmp_path / "calls", "long.npy", "hold", 40)
+    fault = Fault(tmp_path / "calls", "long.npy", "hold", READ_IN_EVALUATION)
     group.start_ranks(run.command(), 2, only=0, fault=fault)
     fault.wait_until_held()
     group[1].terminate()

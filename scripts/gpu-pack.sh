@@ -5,7 +5,7 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-usage: scripts/gpu-pack.sh [--build DIR] [--simulator] ARCHIVE.tar.gz
+usage: scripts/gpu-pack.sh [--build DIR] [--simulator] ARCHIVE.tar.xz|ARCHIVE.tar.gz
   --build DIR   where tessera and test_operations have been built (build)
   --simulator   pack the simulator's programs under their names, for gpu-check.sh --rehearse
 END
@@ -58,10 +58,12 @@ done
     tests/system/{bert_files,bounds,dropout_masks,product,reference}.py \
     tests/system/{bert,distill,expert,fp8,optimizer}_reference.py "$pack")
 
-tar -C "$scratch" -c tessera-gpu-check | gzip -1 >"$archive"
+compressor=gzip
+[[ $archive != *.xz ]] || compressor=xz
+tar -C "$scratch" -c tessera-gpu-check | "$compressor" >"$archive"
 bytes=$(stat -c %s "$archive")
 echo "$archive: $((bytes >> 20)) MiB. Unpack it and run tessera-gpu-check/scripts/gpu-check.sh."
 if ((bytes >= limit)); then
-    echo "That is over the 50 MiB allowed; pack a build configured with -DTESSERA_CPU=OFF." >&2
+    echo "That is over the 50 MiB allowed; make a .tar.xz, or build with -DTESSERA_CPU=OFF." >&2
     exit 1
 fi

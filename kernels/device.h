@@ -11,6 +11,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "kernels/operations/compress.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
@@ -85,7 +86,7 @@ typedef struct {
 #define GRAPH_DEVICE_BYTES (256 * MIB)
 #define GRAPH_HOST_BYTES (256 * MIB)
 
-enum { MAX_ATTENTION_SHAPES = 8 };
+enum { MAX_ATTENTION_SHAPES = 12 };
 
 /* The largest work that will be queued, which sizes the workspace. */
 typedef struct {
@@ -200,6 +201,8 @@ typedef struct {
     void (*fp8_cast)(Device *device, const Fp8Cast *op);
     void (*pieces_amax)(Device *device, const Fp8Pieces *op);
     void (*pieces_cast)(Device *device, const Fp8Pieces *op);
+    void (*group_amax)(Device *device, const Compress *op);
+    void (*compress)(Device *device, const Compress *op);
     void (*embedding_forward)(Device *device, const EmbeddingForward *op);
     void (*embedding_backward)(Device *device, const EmbeddingBackward *op);
     void (*one_hot)(Device *device, const OneHot *op);

@@ -62,7 +62,8 @@ install_python() {
         ruff mypy)
     # From their makers, by pip on both routes. TRL's chat templates are the tests' cases, and
     # docs/chats.md counts them, so a newer release is taken on purpose.
-    local readers=(tensorboard mlperf-logging datasets "trl<1.22" peft accelerate bitsandbytes)
+    local readers=(tensorboard mlperf-logging datasets "trl<1.22" peft accelerate bitsandbytes
+        compressed-tensors)
     local torch
     local all="${common[*]} ${readers[*]}"
     [[ $(cat "$folder/installed" 2>/dev/null) != "$all" ]] || return 0

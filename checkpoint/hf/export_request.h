@@ -30,7 +30,7 @@ typedef struct {
     const char *like; /* an export whose permissions a new target is to have; or NULL */
 } ExportClaim;
 
-typedef enum { EXPORT_MODEL, EXPORT_ADAPTER } ExportFormat;
+typedef enum { EXPORT_MODEL, EXPORT_ADAPTER, EXPORT_PACKED } ExportFormat;
 
 typedef struct {
     const char *target;

@@ -13,8 +13,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are little-endi
 #define STEP_NAME "step-%08lld"
 #define FOOTER_MAGIC 0x184D2A54u /* one of zstd's skippable frames */
 
-/* A checkpoint that needs nothing of version 2 is written as version 1. */
-enum { CHECKPOINT_VERSION = 2, FRAME_ELEMENTS = 1 << 20 };
+/* A checkpoint is written as the lowest version that has all that it needs. */
+enum { CHECKPOINT_VERSION = 3, FRAME_ELEMENTS = 1 << 20 };
 
 /* A tensor's entry in the manifest names its slots under this key, unless they are these. */
 #define SLOTS_KEY "slots"
@@ -27,6 +27,8 @@ enum { CHECKPOINT_VERSION = 2, FRAME_ELEMENTS = 1 << 20 };
  */
 #define ADAPTER_KEY "adapter"
 #define BASE_KEY "base"
+/* For how a compressed run's forward pass used the weights. It is empty until that has begun. */
+#define COMPRESSION_KEY "compression"
 
 /* One frame of a shard file. */
 typedef struct {

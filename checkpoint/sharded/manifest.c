@@ -41,11 +41,11 @@ static json_t *list_slots(const State *state) {
     if (state->settings.storage != STORAGE_OWN)
         return json_array();
     SlotNames usual = manifest_slots(NULL);
-    bool is_usual = state->slot_count == usual.count;
+    bool is_usual = state_saved_slots(state) == usual.count;
     for (int i = 0; i < usual.count && is_usual; i++)
         is_usual = strcmp(state->slots[i].name, usual.names[i]) == 0;
     json_t *list = is_usual ? NULL : json_array();
-    for (int i = 0; list && i < state->slot_count; i++)
+    for (int i = 0; list && i < state_saved_slots(state); i++)
         json_array_append_new(list, json_string(state->slots[i].name));
     return list;
 }
@@ -77,6 +77,8 @@ static json_t *list_tensors(const ParamGroup *groups) {
 }
 
 static int version_needed(const json_t *manifest) {
+    if (json_object_get(manifest, COMPRESSION_KEY))
+        return 3;
     const json_t *tensors = json_object_get(manifest, "tensors");
     for (size_t i = 0; i < json_array_size(tensors); i++)
         if (json_object_get(json_array_get(tensors, i), SLOTS_KEY))

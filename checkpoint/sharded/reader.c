@@ -42,6 +42,10 @@ Status checkpoint_open(const char *folder, Checkpoint *checkpoint) {
     if (status == OK)
         status = manifest_model_read(checkpoint->manifest, &checkpoint->config, &checkpoint->table);
     if (status == OK)
+        status = error_context(manifest_compression_read(checkpoint->manifest, &checkpoint->table,
+                                                         &checkpoint->compressed),
+                               COMPRESSION_KEY);
+    if (status == OK)
         index_slots(checkpoint);
     return error_context(status, "%s", manifest.text);
 }
@@ -154,7 +158,7 @@ static int find_slot(const Checkpoint *checkpoint, int tensor, const char *slot)
 }
 
 bool checkpoint_trains(const Checkpoint *checkpoint, int tensor) {
-    return checkpoint->slots[tensor].count > 1;
+    return checkpoint->slots[tensor].count > 1 + checkpoint_has_slot(checkpoint, tensor, MASK_SLOT);
 }
 
 bool checkpoint_has_slot(const Checkpoint *checkpoint, int tensor, const char *slot) {

@@ -4,6 +4,7 @@
 
 #include "checkpoint/sharded/cursor.h"
 #include "checkpoint/sharded/manifest.h"
+#include "checkpoint/sharded/manifest_compression.h"
 #include "models/config/config.h"
 
 typedef struct {
@@ -13,8 +14,9 @@ typedef struct {
     bool too_new; /* after a failed open: a later version wrote it */
     int64_t step;
     ModelConfig config;
-    TensorTable table; /* it has values only of the tensors in STORAGE_OWN */
-    SlotNames *slots;  /* by tensor */
+    TensorTable table;           /* it has values only of the tensors in STORAGE_OWN */
+    SlotNames *slots;            /* by tensor */
+    SavedCompression compressed; /* which checkpoint_read() does not apply */
 
     /* After checkpoint_index(). */
     Frame *frames; /* by tensor, then slot */

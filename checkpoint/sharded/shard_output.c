@@ -24,7 +24,7 @@ static void list_frames(ShardOutput *output, const State *state) {
         Piece part = own_part(state->layout, &state->layout->pieces[i]);
         for (int64_t skip = 0; skip < part.region.count; skip += FRAME_ELEMENTS) {
             Piece frame = piece_slice(&part, skip, min64(FRAME_ELEMENTS, part.region.count - skip));
-            for (int slot = 0; slot < state->slot_count; slot++) {
+            for (int slot = 0; slot < state_saved_slots(state); slot++) {
                 APPEND(output->records, output->count) =
                     (FrameRecord){.tensor = frame.tensor,
                                   .slot = slot,
@@ -39,7 +39,8 @@ static void list_frames(ShardOutput *output, const State *state) {
 /* A bound that is the same on every rank, so that all plan alike. */
 static int64_t buffer_bytes(const State *state, bool snapshot) {
     const Layout *layout = state->layout;
-    int64_t elements = state->slot_count * (layout->size / layout->copies + layout->table->count);
+    int64_t elements =
+        state_saved_slots(state) * (layout->size / layout->copies + layout->table->count);
     if (!snapshot)
         elements = min64(elements, 2 * (int64_t)state->settings.threads * FRAME_ELEMENTS);
     return elements * dtype_size(state->slots[STATE_MASTER].dtype);

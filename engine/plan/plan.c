@@ -72,7 +72,7 @@ int64_t plan_checkpoint_bytes(const TrainerConfig *config) {
         if (param_groups_storage(groups, i) != STORAGE_OWN)
             continue;
         int64_t each = dtype_size(optimizer ? config->state_dtype : config->dtype), slots = 1;
-        while (optimizer && slots < MAX_STATE_SLOTS && optimizer->slots[slots - 1])
+        while (optimizer && slots <= MAX_OPTIMIZER_SLOTS && optimizer->slots[slots - 1])
             slots++;
         bytes += slots * each * tensor_elements(tensor);
     }

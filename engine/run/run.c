@@ -26,9 +26,9 @@ static Status check_slots(const ShardedModel *model, const Checkpoint *checkpoin
 static Status load_checkpoint(Run *run, Failure *damage) {
     ShardedModel *model = &run->trainer.model;
     Checkpoint *checkpoint = &run->start->resume.checkpoint;
-    StateFill fill = run->start->resume.reset & RESET_OPTIMIZER ? FILL_WEIGHTS : FILL_EVERY_SLOT;
+    StateFill fill = run->start->resume.reset & RESET_OPTIMIZER ? FILL_WEIGHTS : FILL_OPTIMIZER;
     Status status = checkpoint_index(checkpoint, trainer_file_threads(&run->job->settings));
-    if (status == OK && fill == FILL_EVERY_SLOT)
+    if (status == OK && fill == FILL_OPTIMIZER)
         TRY(check_slots(model, checkpoint));
     if (status == OK)
         status = sharded_model_load(model, fill, source_read, &run->start->model);

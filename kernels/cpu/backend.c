@@ -292,6 +292,8 @@ KERNEL(amax, Amax, op)
 KERNEL(fp8_cast, Fp8Cast, op)
 KERNEL(pieces_amax, Fp8Pieces, op)
 KERNEL(pieces_cast, Fp8Pieces, op)
+KERNEL(group_amax, Compress, op)
+KERNEL(compress, Compress, op)
 KERNEL(embedding_forward, EmbeddingForward, op)
 KERNEL(embedding_backward, EmbeddingBackward, op)
 KERNEL(one_hot, OneHot, op)
@@ -384,6 +386,8 @@ const Backend cpu_backend = {
     .fp8_cast = fp8_cast,
     .pieces_amax = pieces_amax,
     .pieces_cast = pieces_cast,
+    .group_amax = group_amax,
+    .compress = compress,
     .embedding_forward = embedding_forward,
     .embedding_backward = embedding_backward,
     .one_hot = one_hot,

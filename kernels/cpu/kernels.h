@@ -3,6 +3,7 @@
  * they ask for. */
 #pragma once
 
+#include "kernels/operations/compress.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
@@ -69,6 +70,8 @@ typedef struct {
     void (*fp8_cast)(const Fp8Cast *op);
     void (*pieces_amax)(const Fp8Pieces *op);
     void (*pieces_cast)(const Fp8Pieces *op);
+    void (*group_amax)(const Compress *op);
+    void (*compress)(const Compress *op);
     /* For fp8_matmul.c. `out` and `sums` are dense, and `columns` is a multiple of FP8_ALIGNMENT.
      * The second gives c = or += the sums times the scales. */
     void (*widen_codes)(const MatmulOperand *codes, int64_t rows, int64_t columns, Bf16 *out);

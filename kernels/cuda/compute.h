@@ -10,6 +10,7 @@
     X(gelu_matmul, GeluMatmul) X(batched_matmul, BatchedMatmul) \
     X(grouped_matmul, GroupedMatmul) X(grouped_sum_rows, GroupedSumRows) \
     X(amax, Amax) X(fp8_cast, Fp8Cast) X(pieces_amax, Fp8Pieces) X(pieces_cast, Fp8Pieces) \
+    X(group_amax, Compress) X(compress, Compress) \
     X(embedding_forward, EmbeddingForward) X(embedding_backward, EmbeddingBackward) \
     X(one_hot, OneHot) \
     X(norm_forward, NormForward) X(norm_backward, NormBackward) \

@@ -95,13 +95,15 @@ typedef struct {
     void *out;              /* [count] */
 } Dequantize;
 
-/* out[t] = table[ids[t] − first_id], or zeros where that is not a row of the table. */
+/* out[t] = table[ids[t] − first_id], or zeros where that is not a row of the table. With
+ * `keeps_others`, such a row of `out` is left as it is instead. */
 typedef struct {
     DType dtype;
     int64_t tokens, width, first_id, table_rows; /* table_rows may be 0 */
     const int32_t *ids;                          /* [tokens] */
     const void *table;                           /* [table_rows, width] */
     void *out;                                   /* [tokens, width] */
+    bool keeps_others;
 } EmbeddingForward;
 
 /* d_table[ids[t] − first_id] += d_out[t]. A row's terms are summed in fp32, in token order, and
@@ -266,11 +268,13 @@ typedef struct {
     /* Unless it is NULL, this table serves the documents of more than `long_after` tokens. */
     const float *long_table;
     int64_t long_after;
+    /* [tokens], or NULL. Row t is then the token places[t], rather than first + t. */
+    const int32_t *places;
 } Rope;
 
 HOST_DEVICE const float *rope_angles(const Rope *op, int64_t row) {
     const Documents *documents = &op->documents;
-    const int64_t t = op->first + row;
+    const int64_t t = op->places ? op->places[row] : op->first + row;
     bool is_long =
         op->long_table &&
         document_end(documents, t, op->seq_len) - document_start(documents, t) > op->long_after;

@@ -4,6 +4,7 @@
  * only says how keys and tensor names map onto them. */
 #pragma once
 
+#include "models/config/compression.h"
 #include "models/config/expert_config.h"
 #include "models/config/latent_config.h"
 #include "models/config/lora_config.h"
@@ -146,9 +147,10 @@ typedef struct {
     /* Carried through to the export: the special token ids, as the text of a JSON object. */
     char special_tokens[256];
 
-    /* These two are no part of a config.json. */
+    /* These three are no part of a config.json. */
     int64_t grown_from; /* the vocabulary before tokens were added, or 0 */
     LoraConfig lora;
+    Compression compression;
 } ModelConfig;
 
 /* Where a layer's keys and values come from. */

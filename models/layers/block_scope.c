@@ -14,6 +14,7 @@ int scope_declare(const BlockScope *scope, BlockTensor role, Tensor tensor) {
     const FamilyNames *names = scope->at->config->family->names;
     tensor.role = (int)role;
     tensor.is_router = role == BLOCK_ROUTER && !names->linear_router;
+    tensor.routes = role == BLOCK_ROUTER || role == BLOCK_SHARED_SCALE;
     return declare_tensor(scope->at, scope->prefix, names->block[role], tensor);
 }
 

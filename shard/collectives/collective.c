@@ -44,12 +44,21 @@ void collective_reduce_scatter(Collective *collective, DType dtype, int64_t coun
     span_end_at(collective->device, collective->stream);
 }
 
-void collective_all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
+static void all_reduce(Collective *collective, Reduction reduction, DType dtype, int64_t count,
+                       void *buffer) {
     int64_t part = divide_up(count, collective->size);
     collective->bytes_sent += 2 * (collective->size - 1) * part * dtype_size(dtype);
     begin_span(collective, "all-reduce");
-    collective->backend->all_reduce(collective, dtype, count, buffer);
+    collective->backend->all_reduce(collective, reduction, dtype, count, buffer);
     span_end_at(collective->device, collective->stream);
+}
+
+void collective_all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
+    all_reduce(collective, REDUCE_SUM, dtype, count, buffer);
+}
+
+void collective_all_max(Collective *collective, int64_t count, float *buffer) {
+    all_reduce(collective, REDUCE_MAX, DTYPE_F32, count, buffer);
 }
 
 static void queue_transfers(Collective *collective, const Transfer *transfers, int count) {

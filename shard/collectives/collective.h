@@ -50,6 +50,8 @@ static inline Transfer transfer_receive(int peer, void *data, int64_t bytes) {
     return transfer;
 }
 
+typedef enum { REDUCE_SUM, REDUCE_MAX } Reduction;
+
 typedef struct Collective Collective;
 
 typedef struct {
@@ -63,8 +65,9 @@ typedef struct {
                        void *whole);
     void (*reduce_scatter)(Collective *collective, DType dtype, int64_t count, const void *whole,
                            void *part);
-    /* Sums in place. Every rank gets the same bits. */
-    void (*all_reduce)(Collective *collective, DType dtype, int64_t count, void *buffer);
+    /* In place. Every rank gets the same bits. */
+    void (*all_reduce)(Collective *collective, Reduction reduction, DType dtype, int64_t count,
+                       void *buffer);
     /* As collective_transfer(). */
     void (*transfer)(Collective *collective, const Transfer *transfers, int count);
 
@@ -99,6 +102,8 @@ void collective_all_gather(Collective *collective, DType dtype, int64_t count, c
 void collective_reduce_scatter(Collective *collective, DType dtype, int64_t count,
                                const void *whole, void *part);
 void collective_all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer);
+/* As that sum, but it gives the largest. No value is NaN. */
+void collective_all_max(Collective *collective, int64_t count, float *buffer);
 
 /* Queues sends and receives as one piece of work, in which none waits for another, except that
  * those with the same peer and direction go in order. The list is read during the call. What is

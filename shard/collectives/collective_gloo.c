@@ -26,6 +26,7 @@ typedef struct {
     DType dtype;
     int64_t count, total;
     void *whole, *part;
+    Reduction reduction;
 } Call;
 
 static int64_t part_count(const Call *call, int rank) {
@@ -87,6 +88,15 @@ static void sum_floats(const Call *call, int64_t first, int64_t count) {
     }
 }
 
+static void take_largest(const Call *call, int64_t first, int64_t count) {
+    float *largest = (float *)call->part + first;
+    for (int rank = 0; rank < call->gloo->base.size; rank++) {
+        const float *values = term(call, rank, first, 0);
+        for (int64_t i = 0; i < count; i++)
+            largest[i] = values[i] > largest[i] ? values[i] : largest[i];
+    }
+}
+
 static Status reduce(const Call *call) {
     Gloo *gloo = call->gloo;
     int rank = gloo->base.rank, size = gloo->base.size;
@@ -101,7 +111,9 @@ static Status reduce(const Call *call) {
                          min64(round, part_count(call, to) - first));
         }
         TRY(gloo_link_run(gloo->link, gloo->transfers, used));
-        (call->dtype == DTYPE_F64 ? sum_doubles : sum_floats)(call, first, mine);
+        (call->reduction == REDUCE_MAX ? take_largest
+         : call->dtype == DTYPE_F64    ? sum_doubles
+                                       : sum_floats)(call, first, mine);
     }
     return OK;
 }
@@ -130,20 +142,21 @@ static void submit(Collective *collective, CpuTask task, Call call) {
 static void all_gather(Collective *collective, DType dtype, int64_t count, const void *part,
                        void *whole) {
     submit(collective, run_all_gather,
-           (Call){NULL, dtype, count, count * collective->size, whole, (void *)part});
+           (Call){NULL, dtype, count, count * collective->size, whole, (void *)part, REDUCE_SUM});
 }
 
 static void reduce_scatter(Collective *collective, DType dtype, int64_t count, const void *whole,
                            void *part) {
     submit(collective, run_reduce_scatter,
-           (Call){NULL, dtype, count, count * collective->size, (void *)whole, part});
+           (Call){NULL, dtype, count, count * collective->size, (void *)whole, part, REDUCE_SUM});
 }
 
-static void all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
+static void all_reduce(Collective *collective, Reduction reduction, DType dtype, int64_t count,
+                       void *buffer) {
     int64_t share = divide_up(count, collective->size);
     submit(collective, run_all_reduce,
            (Call){NULL, dtype, share, count, buffer,
-                  dtype_at(dtype, buffer, collective->rank * share)});
+                  dtype_at(dtype, buffer, collective->rank * share), reduction});
 }
 
 /* A list does not fit in a task, and a copy on the heap would be lost when a failed device drops

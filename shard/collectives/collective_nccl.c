@@ -278,13 +278,15 @@ static void reduce_scatter(Collective *collective, DType dtype, int64_t count, c
     end_call(group, result, "starting a reduce-scatter");
 }
 
-static void all_reduce(Collective *collective, DType dtype, int64_t count, void *buffer) {
+static void all_reduce(Collective *collective, Reduction reduction, DType dtype, int64_t count,
+                       void *buffer) {
     const Group *group = (Group *)collective;
     cudaStream_t stream = cuda_stream(collective->device, collective->stream);
     if (!device_begin_call(collective->device))
         return;
-    ncclResult_t result = ncclAllReduce(buffer, buffer, (size_t)count, type_of(dtype), ncclSum,
-                                        group->communicator, stream);
+    ncclResult_t result =
+        ncclAllReduce(buffer, buffer, (size_t)count, type_of(dtype),
+                      reduction == REDUCE_MAX ? ncclMax : ncclSum, group->communicator, stream);
     end_call(group, result, "starting an all-reduce");
 }
 

@@ -70,7 +70,7 @@ static void sweep_group(const Fp8Weights *weights, int group, PiecesOperation ru
         Piece own = piece < end && piece->tensor == i ? *piece++ : (Piece){0};
         op.slots[op.piece_count] = slot;
         op.counts[op.piece_count] = own.region.count;
-        op.in[op.piece_count] = dtype_at(op.dtype, state->weights, own.offset);
+        op.in[op.piece_count] = dtype_at(op.dtype, state_used_weights(state), own.offset);
         op.out[op.piece_count++] = state->codes + own.offset;
         if (op.piece_count == FP8_MAX_PIECES) {
             run(state->device, &op);

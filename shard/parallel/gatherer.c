@@ -63,7 +63,7 @@ void gatherer_free(Gatherer *gatherer) {
 }
 
 static void *shard_of(const State *state, int unit) {
-    void *all = state->settings.fp8 ? state->codes : state->weights;
+    void *all = state->settings.fp8 ? state->codes : state_used_weights(state);
     return (char *)all + state_gathered_bytes(state, state->layout->units[unit].offset);
 }
 

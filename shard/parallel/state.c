@@ -15,22 +15,10 @@ char *state_take_staging(int threads, Arena *arena) {
     return arena_take(arena, MEMORY_HOST, PURPOSE_CHECKPOINT, threads * (int64_t)STAGING_BYTES);
 }
 
-void state_lay_out(State *state, const Layout *layout, const StateSettings *settings,
-                   Arena *arena) {
-    *state = (State){.layout = layout,
-                     .device = arena->device,
-                     .settings = *settings,
-                     .slot_count = 1,
-                     .has_master = settings->trainable && settings->state_dtype != settings->dtype};
+static void lay_out_training(State *state, Arena *arena) {
+    const Layout *layout = state->layout;
+    const StateSettings *settings = &state->settings;
     int64_t size = layout->size;
-    state->weights = arena_take_shared(arena, layout_gatherers(layout), PURPOSE_WEIGHTS,
-                                       state_weight_bytes(state, size));
-    state->codes = arena_take_shared(arena, layout_gatherers(layout), PURPOSE_WEIGHTS,
-                                     settings->fp8 ? size : 0);
-    state->slots[STATE_MASTER] =
-        (StateSlot){MASTER_SLOT, state->weights, settings->dtype, MEMORY_DEVICE};
-    if (!settings->trainable)
-        return;
     state->gradients =
         arena_take_shared(arena,
                           mesh_group_sharers(layout->mesh, layout->sharding.reduce) |
@@ -46,13 +34,43 @@ void state_lay_out(State *state, const Layout *layout, const StateSettings *sett
     }
 }
 
+void state_lay_out(State *state, const Layout *layout, const StateSettings *settings,
+                   Arena *arena) {
+    *state = (State){.layout = layout,
+                     .device = arena->device,
+                     .settings = *settings,
+                     .slot_count = 1,
+                     .has_master = settings->trainable && settings->state_dtype != settings->dtype};
+    int64_t size = layout->size;
+    state->weights = arena_take_shared(arena, layout_gatherers(layout), PURPOSE_WEIGHTS,
+                                       state_weight_bytes(state, size));
+    if (settings->compressed)
+        state->compressed = arena_take_shared(arena, layout_gatherers(layout), PURPOSE_WEIGHTS,
+                                              state_weight_bytes(state, size));
+    state->codes = arena_take_shared(arena, layout_gatherers(layout), PURPOSE_WEIGHTS,
+                                     settings->fp8 ? size : 0);
+    state->slots[STATE_MASTER] =
+        (StateSlot){MASTER_SLOT, state->weights, settings->dtype, MEMORY_DEVICE};
+    if (settings->trainable)
+        lay_out_training(state, arena);
+    if (settings->masked)
+        state->slots[state->slot_count] = (StateSlot){
+            MASK_SLOT,
+            arena_take(arena, MEMORY_DEVICE, PURPOSE_WEIGHTS, size * (int64_t)sizeof(Bf16)),
+            DTYPE_BF16, MEMORY_DEVICE};
+}
+
 static Status clear(State *state) {
     Device *device = state->device;
     int64_t size = state->layout->size;
     device->backend->zero(device, STREAM_COMPUTE, state->weights, state_weight_bytes(state, size));
     if (state->codes)
         device->backend->zero(device, STREAM_COMPUTE, state->codes, size);
-    for (StateSlot *slot = first_own_slot(state); slot < state->slots + state->slot_count; slot++)
+    if (state->compressed)
+        device->backend->zero(device, STREAM_COMPUTE, state->compressed,
+                              state_weight_bytes(state, size));
+    for (StateSlot *slot = first_own_slot(state); slot < state->slots + state_saved_slots(state);
+         slot++)
         if (slot->memory == MEMORY_HOST)
             memset(slot->data, 0, (size_t)(size * dtype_size(slot->dtype)));
         else
@@ -143,6 +161,10 @@ static Status fill_chunks(State *state, Chunk *chunks, int count, StateSource so
     return device_wait_stream(state->device, STREAM_COMPUTE);
 }
 
+static bool is_filled(const State *state, StateFill fill, int slot) {
+    return slot == STATE_MASTER || fill & (slot < state->slot_count ? FILL_OPTIMIZER : FILL_MASK);
+}
+
 /* The slots of one chunk follow each other, which keeps the threads' shares equal. */
 Status state_fill(State *state, StateFill fill, StateSource source, void *context) {
     if (state->layout->size == 0)
@@ -150,11 +172,13 @@ Status state_fill(State *state, StateFill fill, StateSource source, void *contex
     TRY(clear(state));
     const Layout *layout = state->layout;
     Chunk *chunks = NEW(Chunk, state->settings.threads);
-    int count = 0, slots = fill == FILL_WEIGHTS ? 1 : state->slot_count;
+    int count = 0;
     Status status = OK;
     for (const Piece *piece = layout->pieces; piece < layout->pieces + layout->piece_count; piece++)
         for (int64_t skip = 0; skip < piece->region.count; skip += STATE_CHUNK)
-            for (int slot = 0; slot < slots; slot++) {
+            for (int slot = 0; slot < state_saved_slots(state); slot++) {
+                if (!is_filled(state, fill, slot))
+                    continue;
                 chunks[count].piece =
                     piece_slice(piece, skip, min64(STATE_CHUNK, piece->region.count - skip));
                 chunks[count++].slot = slot;

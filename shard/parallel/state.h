@@ -2,7 +2,8 @@
  * arrays in one layout.
  *
  * What lasts from step to step lies in named slots. The first is the master weights, and the
- * optimizer names the others; nothing here, or in a checkpoint, knows what they mean.
+ * optimizer names the next; nothing here, or in a checkpoint, knows what they mean. Matrices that
+ * are pruned have their mask in one more.
  */
 #pragma once
 
@@ -10,7 +11,8 @@
 #include "shard/parallel/layout.h"
 
 #define MASTER_SLOT "master"
-enum { STATE_MASTER = 0, MAX_OPTIMIZER_SLOTS = 2, MAX_STATE_SLOTS = 1 + MAX_OPTIMIZER_SLOTS };
+#define MASK_SLOT "mask" /* 1 where a weight is kept, and 0 where it is pruned */
+enum { STATE_MASTER = 0, MAX_OPTIMIZER_SLOTS = 2, MAX_STATE_SLOTS = 2 + MAX_OPTIMIZER_SLOTS };
 
 /* State moves between files and the device in chunks of at most this many elements. */
 enum { STATE_CHUNK = 1 << 20 };
@@ -20,6 +22,8 @@ typedef struct {
     DType dtype;     /* that the weights are used in and, unless in NF4, stored and gathered in */
     Storage storage; /* STORAGE_OWN for what trains */
     bool fp8;        /* they are gathered and used as `codes`, which fp8_weights.h fills */
+    bool compressed; /* they are used as compressed_weights.h makes them, before any FP8 */
+    bool masked;     /* with that: it has a mask */
     DType state_dtype, gradient_dtype;
     const char *optimizer_slots[MAX_OPTIMIZER_SLOTS]; /* NULL past the last */
     bool offload_optimizer;                           /* the slots live in host memory */
@@ -40,13 +44,29 @@ typedef struct {
     StateSettings settings;
     void *weights, *gradients; /* on the device */
     Fp8 *codes;                /* likewise, or NULL */
+    void *compressed;          /* likewise, in the weights' type */
     StateSlot slots[MAX_STATE_SLOTS];
-    int slot_count;
+    int slot_count;  /* without the mask's, which follows them */
     bool has_master; /* if not, the weights are their own master */
 } State;
 
 static inline bool state_is_nf4(const State *state) {
     return state->settings.storage == STORAGE_NF4;
+}
+
+/* Those that a checkpoint holds. */
+static inline int state_saved_slots(const State *state) {
+    return state->slot_count + state->settings.masked;
+}
+
+/* On the device, or NULL. */
+static inline Bf16 *state_mask(const State *state) {
+    return state->settings.masked ? state->slots[state->slot_count].data : NULL;
+}
+
+/* The values that the forward pass is to have. */
+static inline void *state_used_weights(const State *state) {
+    return state->settings.compressed ? state->compressed : state->weights;
 }
 
 /* Of that many weights, as they are stored. */
@@ -68,7 +88,8 @@ void state_lay_out(State *state, const Layout *layout, const StateSettings *sett
 typedef Status (*StateSource)(void *context, int thread, int tensor, const char *slot,
                               const Region *region, float *values);
 
-typedef enum { FILL_WEIGHTS, FILL_EVERY_SLOT } StateFill;
+/* What is filled besides the weights, as bits. */
+typedef enum { FILL_WEIGHTS = 0, FILL_OPTIMIZER = 1, FILL_MASK = 2 } StateFill;
 
 /* Asks the source only for this rank's regions. All else becomes zero, as the padding between
  * tensors must be and stays. */

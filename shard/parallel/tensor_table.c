@@ -38,6 +38,13 @@ int64_t tensor_table_experts(const TensorTable *table) {
     return 0;
 }
 
+const Tensor *tensor_table_find_undivided(const TensorTable *table, int64_t run) {
+    for (const Tensor *tensor = table->tensors; tensor < table->tensors + table->count; tensor++)
+        if (is_compressible(table, tensor) && tensor->columns % run != 0)
+            return tensor;
+    return NULL;
+}
+
 void tensor_table_free(TensorTable *table) {
     free(table->tensors);
     *table = (TensorTable){0};

@@ -85,6 +85,7 @@ typedef struct {
     int64_t granule;  /* a part's rows or columns are stored padded to a multiple of this */
     HfLayout in_hf;
     bool is_router;    /* one that is no nn.Linear in transformers, which PEFT and NF4 pass over */
+    bool routes;       /* any router, or the gate on a shared expert */
     bool feeds_blocks; /* a linear layer's matrix beside the embedding, which counts as a block's */
     int role;          /* of a block's, its BlockTensor */
     Fp8Role fp8;
@@ -161,6 +162,11 @@ static inline int64_t tensor_elements(const Tensor *tensor) {
     return tensor->rows * tensor->columns;
 }
 
+/* Each projection of each expert is a matrix, as is each part of a tensor that files fuse. */
+static inline int64_t tensor_matrices(const Tensor *tensor) {
+    return tensor->stack ? tensor->stack * (tensor->in_hf.gated ? 2 : 1) : 1;
+}
+
 /* The name of a plain tensor's module is that much of its own. */
 static inline int tensor_module_length(const Tensor *tensor) {
     return (int)(strrchr(tensor->name, '.') - tensor->name);
@@ -170,6 +176,12 @@ static inline int tensor_module_length(const Tensor *tensor) {
 static inline bool is_block_matrix(const TensorTable *table, const Tensor *tensor) {
     return tensor->kind == TENSOR_PLAIN && tensor->is_matrix && !tensor->in_hf.depthwise &&
            (is_block_unit(table, tensor->unit) || tensor->feeds_blocks);
+}
+
+/* One that quantisation and pruning act on. What routes is small, and would send tokens elsewhere.
+ */
+static inline bool is_compressible(const TensorTable *table, const Tensor *tensor) {
+    return is_block_matrix(table, tensor) && !tensor->routes;
 }
 
 /* NF4's blocks run over the tensor as a file holds it, and none may cross from one part of a fused
@@ -188,4 +200,6 @@ int tensor_table_find(const TensorTable *table, const char *name, int hint);
 int64_t tensor_table_parameters(const TensorTable *table);
 /* How many experts a layer has, or 0 in a model that has none. */
 int64_t tensor_table_experts(const TensorTable *table);
+/* The first compressible tensor whose columns are no multiple of `run`, or NULL. */
+const Tensor *tensor_table_find_undivided(const TensorTable *table, int64_t run);
 void tensor_table_free(TensorTable *table);

@@ -4,6 +4,7 @@
 #include "engine/cli/options/options.h"
 #include "engine/train/lr_schedule.h"
 #include "engine/train/objectives/kinds.h"
+#include "kernels/operations/compress.h"
 #include "models/config/lora_config.h"
 #include "shard/cluster/launch.h"
 
@@ -13,6 +14,12 @@
 #define JOB (MESH | COMMAND_DOCTOR)
 #define CORPUS (MESH | COMMAND_PREPARE | COMMAND_INSPECT)
 #define AT(field) offsetof(Options, field)
+#define DTYPE_HELP                                                                                 \
+    "Export the weights in this type. Auto takes bf16, fp32 for an adapter, and the run's "        \
+    "precision for quantised or pruned weights."
+#define FORMAT_HELP                                                                                \
+    "Export a whole model, with any adapter merged into it; the adapter for PEFT; or a model "     \
+    "with 4-bit or 8-bit weights packed in the compressed-tensors layout."
 
 // clang-format off
 const Option option_table[] = {
@@ -141,6 +148,15 @@ const Option option_table[] = {
      .max = 1e10,
      .help = "Cut samples short at first, and grow them to --seq-len over N steps, in eight "
              "stages."},
+    {.name = "drop-tokens-from", .group = "Size", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(drop_tokens_from), .form = "N", .fallback = "0",
+     .max = 1 << 24,
+     .help = "Run every block but the first and the last on a random N tokens of each sequence at "
+             "step 1, which saves the others' work."},
+    {.name = "drop-tokens-steps", .group = "Size", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(drop_tokens_steps), .form = "N", .fallback = "0",
+     .max = 1e10,
+     .help = "Grow the tokens that --drop-tokens-from keeps to all of them, evenly over N steps."},
 
     {.name = "lora-rank", .group = "Tuning", .commands = RUN, .role = ROLE_OPTIMIZER,
      .type = TYPE_INTEGER, .offset = AT(lora_rank), .form = "auto|N", .fallback = "auto",
@@ -193,6 +209,30 @@ const Option option_table[] = {
     {.name = "keep-layers", .group = "Distillation", .commands = MESH, .role = ROLE_FREE,
      .type = TYPE_TEXT, .offset = AT(keep_layers), .form = "A,B,...",
      .help = "Keep only these layers of --model, which count from 0, such as 0,2,5-7."},
+
+    {.name = "quantize-weights", .group = "Compression", .commands = MESH, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(quantize_weights), .form = "BITS", .fallback = "0",
+     .max = QUANTIZE_MAX_BITS,
+     .help = "Round the blocks' matrices to this many bits, from 2 to 8, in the forward pass. "
+             "Gradients pass straight through, so training is quantisation-aware."},
+    {.name = "quantize-group", .group = "Compression", .commands = MESH, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(quantize_group), .form = "auto|N", .fallback = "auto",
+     .max = 1 << 20,
+     .help = "Give every N inputs in a row of a matrix one scale; 0 is a whole row. Auto takes a "
+             "row for 8 bits, and otherwise the largest of 128, 64 and 32 that divides all rows."},
+    {.name = "quantize-activations", .group = "Compression", .commands = MESH,
+     .role = ROLE_OPTIMIZER, .type = TYPE_INTEGER, .offset = AT(quantize_activations),
+     .form = "BITS", .fallback = "0", .max = QUANTIZE_MAX_BITS,
+     .help = "Round the inputs of those matrices to this many bits, from 2 to 8, with a scale for "
+             "each token."},
+    {.name = "prune", .group = "Compression", .commands = MESH, .role = ROLE_OPTIMIZER,
+     .type = TYPE_TEXT, .offset = AT(prune), .form = "SHARE|2:4",
+     .help = "Take out the smallest weights of each of the blocks' matrices: this share of them, "
+             "such as 0.5, or two of every four in a row."},
+    {.name = "compress-from", .group = "Compression", .commands = RUN, .role = ROLE_OPTIMIZER,
+     .type = TYPE_INTEGER, .offset = AT(compress_from), .form = "STEP", .fallback = "0",
+     .max = 1e10,
+     .help = "Begin to quantise and to prune once this many steps are done."},
 
     {.name = "lr", .group = "Optimizer", .commands = RUN, .role = ROLE_SCHEDULE, .type = TYPE_REAL,
      .offset = AT(lr), .form = "auto|X", .fallback = "auto", .max = 1e38,
@@ -502,16 +542,16 @@ const Option option_table[] = {
     {.name = "export-dtype", .group = "Export", .commands = RUN, .role = ROLE_FREE,
      .type = TYPE_CHOICE, .offset = AT(export_dtype), .form = "auto|fp32|bf16|fp16",
      .fallback = "auto",
-     .help = "Export the weights in this type. Auto takes bf16, or fp32 for an adapter."},
+     .help = DTYPE_HELP},
     {.name = "export-format", .group = "Export", .commands = RUN, .role = ROLE_FREE,
-     .type = TYPE_CHOICE, .offset = AT(export_format), .form = "model|adapter", .fallback = "model",
-     .help = "Export a whole model, with any adapter merged into it, or the adapter for PEFT."},
+     .type = TYPE_CHOICE, .offset = AT(export_format), .form = "model|adapter|packed",
+     .fallback = "model", .help = FORMAT_HELP},
     {.name = "dtype", .group = "Export", .commands = COMMAND_EXPORT, .role = ROLE_LAUNCH,
      .type = TYPE_CHOICE, .offset = AT(dtype), .form = "auto|fp32|bf16|fp16", .fallback = "auto",
-     .help = "Export the weights in this type. Auto takes bf16, or fp32 for an adapter."},
+     .help = DTYPE_HELP},
     {.name = "format", .group = "Export", .commands = COMMAND_EXPORT, .role = ROLE_LAUNCH,
-     .type = TYPE_CHOICE, .offset = AT(format), .form = "model|adapter", .fallback = "model",
-     .help = "Export a whole model, with any adapter merged into it, or the adapter for PEFT."},
+     .type = TYPE_CHOICE, .offset = AT(format), .form = "model|adapter|packed", .fallback = "model",
+     .help = FORMAT_HELP},
     {.name = "max-shard-size", .group = "Export", .commands = RUN | COMMAND_EXPORT,
      .role = ROLE_FREE, .type = TYPE_BYTES, .offset = AT(max_shard_size), .form = "SIZE",
      .fallback = "5GB", .min = 1, .max = 1e15,

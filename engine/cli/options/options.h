@@ -26,7 +26,7 @@ typedef enum {
 enum { DEVICE_CUDA, DEVICE_CPU };
 enum { OFFLOAD_ACTIVATIONS = 1, OFFLOAD_OPTIMIZER = 2 };
 
-enum { MAX_OPTIONS = 160 };
+enum { MAX_OPTIONS = 192 };
 
 typedef enum { FROM_DEFAULT, FROM_CONFIG, FROM_FLAG } Origin;
 
@@ -63,6 +63,10 @@ typedef struct {
     char *lora_targets, *adapter;
     char *teacher, *keep_layers;
     double distill_weight, distill_temperature;
+
+    int64_t quantize_weights, quantize_group, quantize_activations, compress_from;
+    char *prune;
+    int64_t drop_tokens_from, drop_tokens_steps;
 
     Names eval_data, test_data;
     int64_t eval_every, eval_batches, keep_best;

@@ -86,8 +86,9 @@ static ProbeWork linear_work(const ProbeSizes *sizes, int64_t outputs) {
 
 ProbeWork probe_work(const ProbeSizes *sizes, Probe probe) {
     const StateSettings *types = &sizes->state;
-    State state = {
-        .settings = *types, .slot_count = MAX_STATE_SLOTS, .has_master = probe_has_master(sizes)};
+    State state = {.settings = *types,
+                   .slot_count = 1 + MAX_OPTIMIZER_SLOTS,
+                   .has_master = probe_has_master(sizes)};
     int64_t gated = sizes->tokens * sizes->out * dtype_size(types->dtype);
     switch (probe) {
     case PROBE_STATE:

@@ -9,11 +9,6 @@
 
 #include "engine/train/optimizers/optimizer.h"
 
-/* Each projection of each expert is a matrix, as is each part of a tensor that files fuse. */
-static inline int64_t tensor_matrices(const Tensor *tensor) {
-    return tensor->stack ? tensor->stack * (tensor->in_hf.gated ? 2 : 1) : 1;
-}
-
 typedef struct {
     int64_t rows, columns;
 } MatrixShape;

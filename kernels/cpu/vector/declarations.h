@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/vector/vector.h"
+#include "kernels/operations/compress.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
@@ -46,6 +47,8 @@ void VARIANT(amax)(const Amax *op);
 void VARIANT(fp8_cast)(const Fp8Cast *op);
 void VARIANT(pieces_amax)(const Fp8Pieces *op);
 void VARIANT(pieces_cast)(const Fp8Pieces *op);
+void VARIANT(group_amax)(const Compress *op);
+void VARIANT(compress)(const Compress *op);
 void VARIANT(widen_codes)(const MatmulOperand *codes, int64_t rows, int64_t columns, Bf16 *out);
 void VARIANT(finish_sums)(const Matmul *op, const float *sums);
 void VARIANT(embedding_forward)(const EmbeddingForward *op);

@@ -8,7 +8,7 @@ void VARIANT(embedding_forward)(const EmbeddingForward *op) {
         void *out = dtype_at(op->dtype, op->out, t * op->width);
         if (row >= 0 && row < op->table_rows)
             memcpy(out, dtype_at(op->dtype, op->table, row * op->width), bytes);
-        else
+        else if (!op->keeps_others)
             memset(out, 0, bytes);
     }
 }

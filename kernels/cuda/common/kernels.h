@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/common/variables.h"
 #include "kernels/cuda_sizing/kernel_scratch.h"
+#include "kernels/operations/compress.h"
 #include "kernels/operations/delta.h"
 #include "kernels/operations/distillation.h"
 #include "kernels/operations/fp8.h"
@@ -42,6 +43,8 @@ void launch_amax(cudaStream_t stream, const Amax *op);
 void launch_fp8_cast(cudaStream_t stream, const Fp8Cast *op);
 void launch_pieces_amax(cudaStream_t stream, const Fp8Pieces *op);
 void launch_pieces_cast(cudaStream_t stream, const Fp8Pieces *op);
+void launch_group_amax(cudaStream_t stream, const Compress *op);
+void launch_compress(cudaStream_t stream, const Compress *op);
 
 void launch_embedding_forward(cudaStream_t stream, const EmbeddingForward *op);
 void launch_embedding_backward(cudaStream_t stream, const EmbeddingBackward *op);

@@ -10,6 +10,8 @@ static __global__ void embedding_forward(EmbeddingForward op) {
         Pack<T> values = {};
         if (0 <= row && row < op.table_rows)
             values = load((const T *)op.table + row * op.width, column, op.width);
+        else if (op.keeps_others)
+            continue;
         store((T *)op.out + token * op.width, column, op.width, values);
     }
 }

@@ -34,7 +34,7 @@ typedef struct {
     DType dtype;
     const void *in;
     void *out;
-    bool corrupt;
+    bool corrupt, takes_largest;
 } Collective;
 
 typedef struct {
@@ -72,6 +72,11 @@ static void add(DType dtype, int64_t count, void *sum, const void *term) {
             dtype_set(dtype, sum, i, dtype_get(dtype, sum, i) + dtype_get(dtype, term, i));
 }
 
+static void keep_largest(int64_t count, float *largest, const float *values) {
+    for (int64_t i = 0; i < count; i++)
+        largest[i] = values[i] > largest[i] ? values[i] : largest[i];
+}
+
 static void spoil(DType dtype, void *element) {
     if (dtype == DTYPE_F64)
         *(double *)element = sim_fault_spoil(*(double *)element);
@@ -86,7 +91,11 @@ static void combine(const Collective *collective, char *parts) {
     memcpy(parts + collective->rank * bytes, input_for(collective, collective->rank), bytes);
     if (collective->call.kind != SIM_ALL_GATHER)
         for (int rank = 1; rank < collective->size; rank++)
-            add(dtype, collective->call.count, parts, parts + rank * bytes);
+            if (collective->takes_largest)
+                keep_largest(collective->call.count, (float *)parts,
+                             (float *)(parts + rank * bytes));
+            else
+                add(dtype, collective->call.count, parts, parts + rank * bytes);
     if (collective->corrupt)
         spoil(dtype, parts + out_bytes - dtype_size(dtype));
     memcpy(collective->out, parts, out_bytes);
@@ -171,8 +180,9 @@ static void queue(const Collective *collective, ncclComm_t communicator, SimStre
 }
 
 static DType dtype_of(const char *function, const Request *request) {
-    if (request->reduction != ncclSum)
-        sim_fatal("%s: only sums are modelled", function);
+    if (request->reduction != ncclSum &&
+        (request->reduction != ncclMax || request->type != ncclFloat32))
+        sim_fatal("%s: only sums, and maxima of floats, are modelled", function);
     switch (request->type) {
     case ncclFloat32: return DTYPE_F32;
     case ncclBfloat16: return DTYPE_BF16;
@@ -199,6 +209,7 @@ static ncclResult_t start(const Request *request, ncclComm_t communicator, cudaS
         .in = request->in,
         .out = request->out,
         .corrupt = sim_fault_corrupts(function),
+        .takes_largest = request->reduction == ncclMax,
     };
     check_buffers(&collective);
     note_registration(&collective, communicator);

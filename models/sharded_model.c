@@ -11,8 +11,25 @@ Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource sourc
     return OK;
 }
 
-void sharded_model_cast_weights(const ShardedModel *model, WeightsToCast which) {
+static void make_weights(const ShardedModel *model, WeightsToCast which) {
+    compressed_weights_make(&model->compressed, which);
     fp8_weights_cast(&model->fp8_weights, which);
+}
+
+Status sharded_model_ready_weights(ShardedModel *model, CompressionStart start) {
+    const Compression *compression = &model->config->compression;
+    model->is_compressing = start != COMPRESS_LATER && compression_is_any(compression);
+    model->compressed.has_begun = model->is_compressing;
+    model->scratch.rounding.bits = model->is_compressing ? compression->activation_bits : 0;
+    if (start == COMPRESS_NOW)
+        TRY(pruner_choose(&model->pruner));
+    make_weights(model, CAST_ALL);
+    sharded_model_reshard(model);
+    return OK;
+}
+
+void sharded_model_renew_weights(const ShardedModel *model) {
+    make_weights(model, CAST_TRAINED);
 }
 
 LayerRange sharded_model_backward_layers(const ShardedModel *model, int chunk) {
@@ -91,4 +108,5 @@ void sharded_model_finish_gradients(ShardedModel *model) {
     for (int i = 0; i < model->group_count; i++)
         if (trains(&model->groups[i]))
             reducer_finish(&model->groups[i].reducer);
+    compressed_weights_mask_gradients(&model->compressed);
 }

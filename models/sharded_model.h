@@ -7,8 +7,9 @@
  */
 #pragma once
 
+#include "models/compression/compressed_weights.h"
+#include "models/compression/pruning.h"
 #include "models/units/decoder.h"
-#include "shard/parallel/fp8_weights.h"
 
 enum { MAX_OTHER_LENGTHS = 8 };
 
@@ -69,12 +70,15 @@ typedef struct ShardedModel {
     Device *device;
     TensorTable table;
     Decoder decoder;
-    /* Those of the settings, and then any that FP8 matrices or a pipeline's tied tensors move to.
-     */
+    /* Those of the settings, and then any that compressed matrices, FP8 matrices or a pipeline's
+     * tied tensors move to. */
     ParamGroup groups[MAX_PARAM_GROUPS];
     int group_count;
     Fp8Weights fp8_weights;
-    int lowest_trained; /* the unit at which a backward pass ends */
+    CompressedWeights compressed;
+    Pruner pruner;
+    bool is_compressing; /* the configuration's compression has begun */
+    int lowest_trained;  /* the unit at which a backward pass ends */
 
     TensorParallel parallel;
     Scratch scratch;
@@ -150,9 +154,14 @@ Status sharded_model_prepare(ShardedModel *model);
 Status sharded_model_set_length(ShardedModel *model, int64_t seq_len);
 /* Fills every group as state_fill() does. */
 Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context);
-/* All ranks call it once all have loaded, and after each update with CAST_TRAINED. In a run that is
- * not in FP8 it does nothing. */
-void sharded_model_cast_weights(const ShardedModel *model, WeightsToCast which);
+
+typedef enum { COMPRESS_LATER, COMPRESS_NOW, COMPRESS_WITH_LOADED_MASKS } CompressionStart;
+
+/* Makes the weights that passes use, if those are compressed or in FP8. All ranks call it once all
+ * have loaded, and again to begin a compression that was left for later. */
+Status sharded_model_ready_weights(ShardedModel *model, CompressionStart start);
+/* The same for those that train, after each update. */
+void sharded_model_renew_weights(const ShardedModel *model);
 
 /* Gives the turn's pass. A model of one stage and one pass needs no such call. Weights are
  * prefetched on into the `next` turn, which may be NO_TURN and need not come. */

@@ -74,6 +74,10 @@ static void lay_out_linear_scratch(ShardedModel *model, Arena *arena) {
         arena_take(arena, MEMORY_DEVICE, PURPOSE_GATHERED, needs.bias * (int64_t)sizeof(float));
     if (settings->fp8)
         lay_out_fp8(model, &needs.fp8, arena);
+    scratch->rounding.values = activations_take(arena, needs.rounded * column);
+    if (needs.rounded && model->parallel.mesh->size[AXIS_TENSOR] > 1)
+        scratch->rounding.amaxes =
+            activations_take(arena, sharded_model_tokens(model) * (int64_t)sizeof(float));
     scratch->low = activations_take(arena, needs.low * column);
     if (!settings->backward)
         return;
@@ -246,9 +250,12 @@ static int lowest_trained_unit(const ShardedModel *model) {
 /* In a pipeline, weights that stay gathered for the step have their gradients stay whole too. */
 static void lay_out_groups(ShardedModel *model, const Mesh *mesh, Arena *arena) {
     ModelSettings *settings = &model->settings;
+    const Compression *compression = &model->config->compression;
     bool pipelined = settings->stages.ranks > 1;
     for (int i = 0; i < model->table.count; i++)
         model->table.tensors[i].group = settings->group_of[i];
+    if (compression_changes_weights(compression))
+        compressed_weights_part(&model->table, compression, settings->groups, &model->group_count);
     if (settings->fp8)
         fp8_weights_part(&model->table, settings->groups, &model->group_count);
     if (pipelined)
@@ -261,6 +268,11 @@ static void lay_out_groups(ShardedModel *model, const Mesh *mesh, Arena *arena) 
         param_group_lay_out(&model->groups[i], &spec,
                             (LayoutScope){&model->table, mesh, &settings->stages}, i, arena);
     }
+    if (!compression_changes_weights(compression))
+        return;
+    compressed_weights_lay_out(&model->compressed, compression, model->groups, model->group_count,
+                               arena);
+    pruner_lay_out(&model->pruner, compression, model->groups, model->group_count, arena);
 }
 
 int64_t sharded_model_logit_bytes(const ShardedModel *model) {
@@ -331,6 +343,7 @@ void sharded_model_free(ShardedModel *model) {
     free(model->passes);
     expert_parallel_free(&model->scratch.experts.rounds.parallel);
     free(model->scratch.caches);
+    compressed_weights_free(&model->compressed);
     for (int i = 0; i < model->group_count; i++)
         param_group_free(&model->groups[i]);
     decoder_free(&model->decoder);

@@ -85,9 +85,23 @@ static void add_head_exchanges(Tally *tally, const Block *block, bool backward) 
         settings->rows * sharded_model_usual_length(tally->model), backward);
 }
 
+/* The amaxes of a layer's input, where tensor ranks split that and it is quantised. */
+static void add_rounding(Tally *tally, const Linear *linear, int times) {
+    tally->traffic.bytes[AXIS_TENSOR] +=
+        times * rounded_input_bytes_sent(linear->rounding, tally->tokens, tensor_ranks(tally));
+}
+
+/* For its weight's gradient, and if its forward pass is repeated. */
+static void add_backward_rounding(Tally *tally, const Linear *linear, bool again) {
+    Params params = {.table = &tally->model->table, .groups = tally->model->groups};
+    add_rounding(tally, linear, linear_reads_input(linear, &params) + again);
+}
+
 static void add_block_forward(Tally *tally, const Block *block) {
     add_stream_exchanges(tally, block_forward_exchanges(block));
     add_passes(tally, block, 1);
+    add_rounding(tally, mixer_output(&block->mixer), 1);
+    add_rounding(tally, &block->feed_forward.down, 1);
     add_head_exchanges(tally, block, false);
     if (block_has_experts(block))
         add_router(tally);
@@ -96,6 +110,10 @@ static void add_block_forward(Tally *tally, const Block *block) {
 static void add_block_backward(Tally *tally, const Block *block, Recompute recompute) {
     add_stream_exchanges(tally, block_exchanges(block, recompute) - block_forward_exchanges(block));
     add_passes(tally, block, 1 + (recompute == RECOMPUTE_FULL));
+    bool to_the_end = recompute == RECOMPUTE_FULL && block->post_norms;
+    add_backward_rounding(tally, mixer_output(&block->mixer),
+                          to_the_end || (recompute == RECOMPUTE_FULL && !block->parallel_residual));
+    add_backward_rounding(tally, &block->feed_forward.down, to_the_end);
     if (recompute == RECOMPUTE_FULL)
         add_head_exchanges(tally, block, false);
     add_head_exchanges(tally, block, true);

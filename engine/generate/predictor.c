@@ -37,8 +37,7 @@ Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
     TRY(sharded_model_check(&predictor->model, device->backend, &device->settings));
     TRY(sharded_model_prepare(&predictor->model));
     TRY(sharded_model_load(&predictor->model, FILL_WEIGHTS, source_read, source));
-    sharded_model_cast_weights(&predictor->model, CAST_ALL);
-    return OK;
+    return sharded_model_ready_weights(&predictor->model, COMPRESS_NOW);
 }
 
 void predictor_close(Predictor *predictor) {

@@ -15,8 +15,13 @@ enum { MAX_MICRO_BATCH_TOKENS = 1 << 28 };
 /* One rule for each count of a mesh. It may rely on those before it in `axes`, below. */
 typedef bool Rule(const TrainerConfig *config, int64_t count);
 
+static bool splits_pruning(const TrainerConfig *config, int64_t tensor) {
+    return !config->model->compression.two_of_four ||
+           pruning_splits_over(config->table, (int)tensor);
+}
+
 static bool splits_layers(const TrainerConfig *config, int64_t tensor) {
-    return model_splits_over(config->model, (int)tensor) &&
+    return model_splits_over(config->model, (int)tensor) && splits_pruning(config, tensor) &&
            (!config->companion.kind || model_splits_over(config->companion.model, (int)tensor));
 }
 
@@ -88,6 +93,11 @@ static Status refuse_tensor(const TrainerConfig *config) {
                     "values: %s",
                     tensor, config->ranks,
                     values_that_pass(config, takes_tensor, model->heads).text);
+    if (model_splits_over(model, (int)tensor) && !splits_pruning(config, tensor))
+        return fail(ERROR_INPUT,
+                    "--tensor-parallel %lld would cut through the fours of --prune 2:4; valid "
+                    "values: %s",
+                    tensor, values_that_pass(config, splits_layers, model->heads).text);
     Path also = {""}, full = {""}, whose = {""};
     if (model_splits_over(model, (int)tensor)) {
         model = config->companion.model;

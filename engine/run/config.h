@@ -29,6 +29,7 @@ typedef struct {
     TrainerConfig trainer;
     Budget memory_limits;
     LrSchedule lr;
+    int64_t compress_from; /* the steps before the model's compression begins */
     EvaluationSettings evaluation;
     SaveSettings save;
     StopSettings stop;

@@ -20,6 +20,9 @@ void evaluation_match_record(const EvaluationSettings *settings, const Evaluatio
     uint64_t fingerprint = random_bits(random_bits(blend_fingerprint(&first->blend),
                                                    (uint64_t)evaluation_samples(first, settings)),
                                        (uint64_t)first->blend.rows->settings.seq_len);
+    Path compression = compression_text(&settings->compression);
+    for (const char *at = compression.text; *at; at++)
+        fingerprint = random_bits(fingerprint, (unsigned char)*at);
     if (record->fingerprint != fingerprint)
         *record = (ScoreRecord){.fingerprint = fingerprint};
 }
@@ -38,7 +41,8 @@ bool evaluator_is_due(const Evaluator *evaluator, int64_t step) {
            (evaluation_sets_have_validation(evaluator->sets) && period > 0 && step % period == 0);
 }
 
-static void note_first(const Score *score, int64_t step, ScoreRecord *record) {
+static void note_first(const EvaluationSettings *settings, const Score *score, int64_t step,
+                       ScoreRecord *record) {
     if (!isfinite(score->loss))
         return;
     if (step == 0) {
@@ -46,6 +50,8 @@ static void note_first(const Score *score, int64_t step, ScoreRecord *record) {
         record->initial_loss = score->loss;
         return;
     }
+    if (step < settings->first_compressed)
+        return;
     record->step = step;
     record->loss = score->loss;
     record->accuracy = score->accuracy;
@@ -76,7 +82,7 @@ Status evaluator_run(Evaluator *evaluator, Trainer *trainer, Control *control, i
         }
         bool is_first = set == sets && set->part == PART_VALIDATION;
         if (is_first)
-            note_first(&score, step, record);
+            note_first(settings, &score, step, record);
         if (is_first && strcmp(set->key, "eval") != 0) {
             evaluator->scores[evaluator->score_count] = score;
             evaluator->scores[evaluator->score_count++].key = "eval";

@@ -11,6 +11,9 @@ typedef struct {
     int64_t samples;   /* from the start of each validation set; AUTO for all */
     bool keep_best;
     double target_loss, target_accuracy; /* AUTO for none */
+    /* Only scores of the model as it is to be count as the best, or reach a target. */
+    Compression compression;
+    int64_t first_compressed; /* step */
 } EvaluationSettings;
 
 typedef struct {
@@ -24,7 +27,7 @@ typedef struct {
 /* How many of the set's samples an evaluation takes. */
 int64_t evaluation_samples(const EvaluationSet *set, const EvaluationSettings *settings);
 
-/* Forgets a `record` of other samples than the first set now has. */
+/* Forgets a `record` of other samples than the first set now has, or of another compression. */
 void evaluation_match_record(const EvaluationSettings *settings, const EvaluationSets *sets,
                              ScoreRecord *record);
 

@@ -266,6 +266,8 @@ void job_warn_of_idle_ranks(const Job *job, const TrainerConfig *config, Budget 
 void job_log_precision(const ShardedModel *model) {
     if (model->settings.fp8)
         log_info("precision: %s", fp8_summary(model->config, model->parallel.mesh).text);
+    if (compression_is_any(&model->config->compression))
+        log_info("compression: %s", compression_text(&model->config->compression).text);
 }
 
 void job_log_device(Job *job) {

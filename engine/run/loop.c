@@ -290,6 +290,13 @@ static void count_traffic(Loop *loop, int64_t step) {
     loop->counted = now;
 }
 
+/* It is part of the step that it follows, which is evaluated and saved as compressed. */
+static Status begin_compression(Run *run) {
+    control_mark(run->job->control, run->progress->step, "beginning to compress");
+    log_info("compression begins after step %lld", (long long)run->progress->step);
+    return sharded_model_ready_weights(&run->trainer.model, COMPRESS_NOW);
+}
+
 /* Sets `stopping`, without finishing the step, if the votes say so. */
 static Status take_step(Loop *loop, bool *stopping) {
     Run *run = loop->run;
@@ -307,6 +314,8 @@ static Status take_step(Loop *loop, bool *stopping) {
     count_traffic(loop, step);
     loop->flops[step % RESULT_SLOTS] = run->trainer.step_flops;
     run->progress->step = step;
+    if (step == config->compress_from)
+        TRY(begin_compression(run));
     if (evaluator_is_due(&run->evaluator, step))
         TRY(evaluate(loop, step));
     if (step == loop->votes.first_step && run->deadline.applies) /* timed before more are queued */

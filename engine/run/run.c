@@ -23,12 +23,26 @@ static Status check_slots(const ShardedModel *model, const Checkpoint *checkpoin
     return OK;
 }
 
+/* Masks that a checkpoint has for the same pruning stay, even if the optimizer starts afresh. */
+static CompressionStart compression_start(const Run *run) {
+    const Compression *wanted = &run->config->trainer.model->compression;
+    const Resume *resume = &run->start->resume;
+    if (run->progress->step < run->config->compress_from)
+        return COMPRESS_LATER;
+    return resume->found &&
+                   compression_prunes_alike(wanted, &resume->checkpoint.compressed.compression)
+               ? COMPRESS_WITH_LOADED_MASKS
+               : COMPRESS_NOW;
+}
+
 static Status load_checkpoint(Run *run, Failure *damage) {
     ShardedModel *model = &run->trainer.model;
     Checkpoint *checkpoint = &run->start->resume.checkpoint;
     StateFill fill = run->start->resume.reset & RESET_OPTIMIZER ? FILL_WEIGHTS : FILL_OPTIMIZER;
+    if (compression_start(run) == COMPRESS_WITH_LOADED_MASKS)
+        fill |= FILL_MASK;
     Status status = checkpoint_index(checkpoint, trainer_file_threads(&run->job->settings));
-    if (status == OK && fill == FILL_OPTIMIZER)
+    if (status == OK && fill & FILL_OPTIMIZER)
         TRY(check_slots(model, checkpoint));
     if (status == OK)
         status = sharded_model_load(model, fill, source_read, &run->start->model);
@@ -70,7 +84,7 @@ Status run_open(Run *run, const TrainerConfig *planned, Failure *damage) {
         trainer_free(trainer);
         return OK;
     }
-    sharded_model_cast_weights(&trainer->model, CAST_ALL);
+    TRY(sharded_model_ready_weights(&trainer->model, compression_start(run)));
     log_weights(run, clock_now() - began);
     TRY(companion_source_load(&run->start->companion, &trainer->companion, job->control));
     run->settings = run_config_planned_settings(run->config, &planned->strategy);

@@ -72,6 +72,13 @@ static void after_commit(void *context, int64_t step) {
         log_warning("an old checkpoint was not deleted: %s", error_message());
 }
 
+static void describe_compression(const ShardedModel *model, json_t *description) {
+    SavedCompression saved = {model->config->compression, model->settings.dtype};
+    if (compression_is_any(&saved.compression))
+        manifest_compression_describe(model->is_compressing ? &saved : &(SavedCompression){0},
+                                      description);
+}
+
 Status run_start_saving(Run *run) {
     const Progress *progress = run->progress;
     const RunFolder *folder = &run->start->folder;
@@ -93,6 +100,7 @@ Status run_start_saving(Run *run) {
     }
     source_describe(&run->start->model, param_groups_need_base(&run->trainer.config.param_groups),
                     request.description);
+    describe_compression(&run->trainer.model, request.description);
     companion_source_describe(&run->start->companion, request.description);
     return saver_start(&run->trainer.saver, run->job->control, &request);
 }

@@ -1,6 +1,7 @@
 /* All that decides a trainer's buffers and its arithmetic. */
 #pragma once
 
+#include "data/sampling/drop_schedule.h"
 #include "engine/train/objectives/objective.h"
 #include "engine/train/pipeline/actions.h"
 #include "engine/train/update.h"
@@ -78,6 +79,7 @@ typedef struct {
     int documents;
     double mean_length;
     Ramp batch_ramp, length_ramp;
+    DropSchedule dropping;
     bool document_mask;   /* the micro-batches say where their documents start and end */
     bool evaluation_mask; /* those of some evaluation set do, whether or not training's do */
 

@@ -212,7 +212,7 @@ void step_update(Trainer *trainer, const Step *step) {
     updater_clip(&trainer->updater, trainer->config.objective->nominal_count(step->size),
                  distillation_named_sums(trainer->config.objective, &trainer->config.loss));
     updater_apply(&trainer->updater, step->lr, step_key(trainer, step, KEY_UPDATE));
-    sharded_model_cast_weights(&trainer->model, CAST_TRAINED);
+    sharded_model_renew_weights(&trainer->model);
     statistics_end(&trainer->statistics, step->number);
     balance_end_step(&trainer->balance, step->number);
     sharded_model_reshard(&trainer->model);

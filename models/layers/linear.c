@@ -6,7 +6,8 @@
 #include "models/layers/token_rows.h"
 
 Linear linear_of(const Declaration *at, const int *weights, const int *biases, int count) {
-    Linear linear = {.part_count = count};
+    Linear linear = {.part_count = count,
+                     .rounding = input_rounding_of(at->config, at->table, weights[0])};
     for (int i = 0; i < count; i++) {
         Placement part = declared_part(at, weights[i]);
         bool by_columns = at->table->tensors[weights[i]].split == SPLIT_COLUMNS;
@@ -31,6 +32,8 @@ void linear_need(const Linear *linear, const Params *params, LinearNeeds *needs)
     linear_weights_need(linear, params, needs);
     lora_need(linear, needs);
     fp8_need(linear, params, &needs->fp8);
+    if (linear->rounding)
+        needs->rounded = max64(needs->rounded, linear->in_stride);
 }
 
 static void multiply_and_add_bias(const Pass *pass, const Matmul *matmul, const void *bias) {
@@ -68,6 +71,7 @@ static Matmul forward_matmul(const Linear *linear, const Params *params, const P
 
 void linear_forward(const Linear *linear, const Params *params, const Pass *pass, int64_t tokens,
                     const void *x, void *y) {
+    x = rounded_input(linear->rounding, pass, tokens, linear->in_stride, x);
     Matmul matmul = forward_matmul(linear, params, pass, tokens, x, y);
     multiply_and_add_bias(pass, &matmul, linear_bias(linear, params, pass));
     lora_forward(linear, params, pass, x, y);
@@ -149,6 +153,8 @@ bool linear_reads_input(const Linear *linear, const Params *params) {
 void linear_weight_gradient(const Linear *linear, const Params *params, const Pass *pass,
                             int64_t tokens, const void *x, const void *d_y, int64_t first,
                             int64_t end) {
+    if (linear_reads_input(linear, params))
+        x = rounded_input(linear->rounding, pass, tokens, linear->in_stride, x);
     Outer outer = {.tokens = tokens,
                    .columns = linear->in,
                    .d_y = d_y,
@@ -217,6 +223,7 @@ bool linear_takes_gelu(const Linear *linear, const Pass *pass) {
 
 void linear_gelu_forward(const Linear *linear, const Params *params, const Pass *pass,
                          const void *x, void *y, void *out) {
+    x = rounded_input(linear->rounding, pass, pass->tokens, linear->in_stride, x);
     Matmul matmul = forward_matmul(linear, params, pass, pass->tokens, x, out);
     pass->device->backend->gelu_matmul(
         pass->device, &(GeluMatmul){matmul, linear_bias(linear, params, pass), .in = y});

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "models/layers/params.h"
-#include "models/layers/pass.h"
+#include "models/layers/rounded_input.h"
 
 enum { MAX_LINEAR_PARTS = 6 };
 
@@ -50,6 +50,7 @@ typedef struct {
     int part_count;
     int64_t in, out, in_stride;
     bool gives_fp32; /* y, but not its gradient; such a layer has no bias */
+    InputRounding rounding;
     Lora lora;
     TokenRows token_rows;
     Fp8Place fp8;

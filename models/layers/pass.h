@@ -105,6 +105,13 @@ typedef struct {
     const float *weight_scales; /* the inverse scales of Fp8Weights */
 } Fp8Scratch;
 
+/* Of the linear layer in hand, where activations are quantised. */
+typedef struct {
+    int bits;      /* 0 until that begins */
+    void *values;  /* [its rows, its inputs] */
+    float *amaxes; /* [tokens], with tensor ranks */
+} RoundingScratch;
+
 typedef struct {
     int64_t positions;   /* of the longest sequence */
     int64_t padding;     /* the most documents that pad a row of examples */
@@ -121,6 +128,7 @@ typedef struct {
     void *d_layer_inputs;    /* like a pass's layer_inputs */
     ExpertScratch experts;
     Fp8Scratch fp8;
+    RoundingScratch rounding;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */
     void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
     void *dropped;       /* [tokens, a layer's inputs], for LoRA's dropout */
@@ -137,7 +145,7 @@ typedef struct {
 
 /* The sizes of the last of those in elements, or for a token. */
 typedef struct {
-    int64_t matrix, bias, low, dropped;
+    int64_t matrix, bias, low, dropped, rounded;
     Fp8Needs fp8;
 } LinearNeeds;
 

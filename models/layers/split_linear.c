@@ -60,8 +60,12 @@ void gathered_linear_forward(const Linear *linear, const Params *params, const P
 void summed_linear_forward(const Linear *linear, const Params *params, const Pass *pass,
                            const void *x, void *y) {
     if (is_chunked(linear, params, pass)) {
+        /* The ranks take the chunks in different orders, so they round all tokens first. */
+        Linear rounded = *linear;
+        rounded.rounding = INPUT_UNROUNDED;
+        x = rounded_input(linear->rounding, pass, pass->tokens, linear->in_stride, x);
         Exchange exchange = pass_exchange_of(pass, EXCHANGE_SUM, y, true);
-        run_chunks(linear, params, pass, &exchange, x);
+        run_chunks(&rounded, params, pass, &exchange, x);
         return;
     }
     linear_forward(linear, params, pass, pass->tokens, x, y);

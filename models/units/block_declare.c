@@ -71,6 +71,7 @@ static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, Blo
     int64_t hidden = config->hidden;
     const AttentionSpec *attention = &spec->attention;
     int64_t wide = spec->feed_forward.width, queries = attention->heads * attention->head_size;
+    int64_t granule = config->compression.two_of_four ? PRUNING_RUN : 1; /* of the MLP's parts */
     switch (which) {
     case BLOCK_QUERY:
     case BLOCK_QUERY_GATE:
@@ -94,8 +95,11 @@ static Tensor weight_shape(const ModelConfig *config, const LayerSpec *spec, Blo
         return (Tensor){.rows = wide,
                         .columns = hidden,
                         .split = SPLIT_ROWS,
+                        .granule = granule,
                         .follows = which == BLOCK_UP && is_gated(spec)};
-    case BLOCK_DOWN: return (Tensor){.rows = hidden, .columns = wide, .split = SPLIT_COLUMNS};
+    case BLOCK_DOWN:
+        return (Tensor){
+            .rows = hidden, .columns = wide, .split = SPLIT_COLUMNS, .granule = granule};
     case BLOCK_QUERY_NORM:
     case BLOCK_KEY_NORM:
         if (attention->qk_norm == QK_NORM_HEAD)

@@ -54,13 +54,21 @@ static void cover_with_blocks(const Tensor *tensor, Placement *placement) {
     }
 }
 
+/* The least multiple of `least` that keeps the group's unbroken runs whole. */
+static int64_t alignment_of(const Layout *layout, int64_t least) {
+    int64_t run = max64(layout->sharding.unbroken, 1), alignment = run;
+    while (alignment % least != 0)
+        alignment += run;
+    return alignment;
+}
+
 /* Places a tensor after `used` elements of its unit, and gives where it ends. */
 static int64_t place(Layout *layout, int index, bool nf4, int64_t used) {
     const Tensor *tensor = &layout->table->tensors[index];
     Placement *placement = &layout->placements[index];
     *placement = tensor_place(tensor, layout->mesh);
     bool follows = tensor->follows && tensor[-1].group == tensor->group && !nf4;
-    placement->offset = follows ? used : round_up(used, ALIGNMENT);
+    placement->offset = follows ? used : round_up(used, alignment_of(layout, ALIGNMENT));
     if (!nf4)
         return placement->offset +
                placement->share * (tensor->split == SPLIT_COLUMNS ? tensor->rows : tensor->columns);
@@ -91,7 +99,8 @@ static void add_unit(Layout *layout, int group, bool nf4, TensorRange tensors, U
     for (int tensor = tensors.first; tensor < tensors.end; tensor++)
         if (layout->table->tensors[tensor].group == group)
             used = place(layout, tensor, nf4, used);
-    unit->shard_size = round_up(divide_up(used, layout->shards), nf4 ? NF4_ALIGNMENT : ALIGNMENT);
+    unit->shard_size = round_up(divide_up(used, layout->shards),
+                                nf4 ? NF4_ALIGNMENT : alignment_of(layout, ALIGNMENT));
     unit->size = unit->shard_size * layout->shards;
     unit->offset = layout->size;
     layout->size += unit->shard_size;

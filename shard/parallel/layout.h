@@ -53,6 +53,7 @@ typedef struct {
     Group gather, reduce, replicate;
     bool stays_gathered; /* each rank holds every shard; only for what is frozen */
     bool tied;           /* a pipeline's first and last ranks each hold a copy */
+    int64_t unbroken;    /* tensors and shards begin at multiples of so many elements; or 0 */
 } Sharding;
 
 #define DATA_PARALLEL_SHARDING                                                                     \

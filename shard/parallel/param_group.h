@@ -5,7 +5,7 @@
 #include "shard/parallel/gatherer.h"
 #include "shard/parallel/reducer.h"
 
-enum { MAX_PARAM_GROUPS = 20 };
+enum { MAX_PARAM_GROUPS = 24 };
 
 typedef struct {
     StateSettings state; /* whether it trains, its types, and its optimizer's slots */

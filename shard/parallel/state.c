@@ -202,3 +202,22 @@ void state_read(const State *state, int slot, int64_t offset, int64_t count, voi
     else
         state->device->backend->copy(state->device, STREAM_COMPUTE, &copy);
 }
+
+Status state_fetch_masters(const State *state, const Piece *piece, float **values) {
+    DType dtype = state->slots[STATE_MASTER].dtype;
+    *values = staging_of(state, 0, DTYPE_F32);
+    state_read(state, STATE_MASTER, piece->offset, piece->region.count,
+               staging_of(state, 0, dtype));
+    TRY(device_wait_stream(state->device, STREAM_COMPUTE));
+    if (dtype != DTYPE_F32)
+        dtype_to_floats(*values, dtype, staging_of(state, 0, dtype), piece->region.count);
+    return OK;
+}
+
+Status state_store_mask(const State *state, const Piece *piece) {
+    StateSlot mask = state->slots[state->slot_count];
+    dtype_from_floats(mask.dtype, staging_of(state, 0, mask.dtype), staging_of(state, 0, DTYPE_F32),
+                      piece->region.count);
+    write_slot(state, mask, piece, 0);
+    return device_wait_stream(state->device, STREAM_COMPUTE);
+}

@@ -98,3 +98,8 @@ Status state_fill(State *state, StateFill fill, StateSource source, void *contex
 /* Starts copying elements to MEMORY_HOST, in the slot's type. No stream may have work left that
  * changes the state; the copy is complete when STREAM_COMPUTE is. */
 void state_read(const State *state, int slot, int64_t offset, int64_t count, void *to);
+
+/* These two take a piece of STATE_CHUNK elements at most, and wait for STREAM_COMPUTE. The first
+ * gives its master weights in the staging buffer. The second makes what is there the mask. */
+Status state_fetch_masters(const State *state, const Piece *piece, float **values);
+Status state_store_mask(const State *state, const Piece *piece);

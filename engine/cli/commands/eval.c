@@ -9,6 +9,7 @@
 #include "engine/cli/commands/commands.h"
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/companion_options.h"
+#include "engine/cli/config/compression_options.h"
 #include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/settings.h"
@@ -37,6 +38,7 @@ static Status open_inputs(Options *options, Evaluation *evaluation) {
     ModelRequest model = model_request(options);
     TRY(model_request_open(&model, model.name, model.adapter, NULL, source));
     source->seed = (uint64_t)options->seed;
+    TRY(compression_options_resolve(options, false, source, options));
     /* --split cuts what train would read. Without it, a folder gives its held-out split. */
     Reading reading = {.split = options->split || options->part == PART_TRAIN ? SPLIT_TRAIN
                                                                               : SPLIT_VALIDATION};
@@ -130,7 +132,7 @@ static Status load_model(const Options *options, Evaluation *evaluation) {
     TRY(trainer_prepare(trainer, job->control, 0));
     control_mark(job->control, 0, "loading");
     TRY(sharded_model_load(&trainer->model, FILL_WEIGHTS, source_read, source));
-    sharded_model_cast_weights(&trainer->model, CAST_ALL);
+    TRY(sharded_model_ready_weights(&trainer->model, COMPRESS_NOW));
     return companion_source_load(&evaluation->reference, &trainer->companion, job->control);
 }
 

@@ -6,6 +6,8 @@
 #include "engine/cli/config/adapter_options.h"
 #include "engine/cli/config/auto_values.h"
 #include "engine/cli/config/companion_options.h"
+#include "engine/cli/config/compression_options.h"
+#include "engine/cli/config/dropping_options.h"
 #include "engine/cli/config/objective_options.h"
 #include "engine/cli/config/saved_options.h"
 #include "engine/cli/config/small_data.h"
@@ -21,12 +23,15 @@ static RunConfig config_of(const Options *options, const ModelSource *model, con
         .trainer = trainer_settings(options, model, cluster),
         .memory_limits = memory_limits(options),
         .lr = schedule_settings(progress, options),
+        .compress_from = options->compress_from,
         .evaluation = {.last_step = options->steps,
                        .every = options->eval_every,
                        .samples = options->eval_batches == AUTO
                                       ? AUTO
                                       : options->eval_batches * options->global_batch,
                        .keep_best = options->keep_best,
+                       .compression = model->config.compression,
+                       .first_compressed = options->compress_from,
                        .target_loss = options->target_loss,
                        .target_accuracy = options->target_accuracy},
         .save = {.every = max64(options->save_every, 0),
@@ -112,9 +117,12 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     TRY(objective_options_resolve(objective, given, options));
     TRY(companion_options_resolve(given, options));
     TRY(adapter_options_resolve(&vocabulary, model, options));
+    TRY(compression_options_resolve(given, true, model, options));
     TRY(small_data_choose_sizes(given, &model->config, data, options, &progress->context));
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
     TRY(auto_values_decide(&(AutoBasis){given, &model->config, progress, rows}, options));
+    TRY(compression_options_check_start(options, &model->config.compression));
+    TRY(dropping_options_check(options, &model->config));
 
     *config = config_of(options, model, cluster, progress);
     TrainerConfig *trainer = &config->trainer;

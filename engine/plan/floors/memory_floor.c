@@ -80,8 +80,12 @@ static Bytes least_state(MemoryFloor *floor, const TrainerConfig *config) {
     if (strategy->reshard_after_forward)
         return bytes;
     const int64_t *alone = use_alone(floor, config)->bytes[MEMORY_DEVICE];
-    int64_t whole = alone[PURPOSE_WEIGHTS] / (config->fp8 ? dtype_size(config->dtype) : 1) +
-                    (unit_costs_reduce_once(config) ? alone[PURPOSE_GRADIENTS] : 0);
+    /* Of the weights, their compressed values and their mask, only the second is gathered. */
+    const Compression *compression = &config->model->compression;
+    int64_t arrays = 1 + compression_changes_weights(compression) + compression_prunes(compression);
+    int64_t whole =
+        alone[PURPOSE_WEIGHTS] / arrays / (config->fp8 ? dtype_size(config->dtype) : 1) +
+        (unit_costs_reduce_once(config) ? alone[PURPOSE_GRADIENTS] : 0);
     int64_t parts = max64(strategy->tensor, strategy->expert);
     bytes.device +=
         whole / parts - whole / (strategy->tensor * strategy->context * strategy->shard);

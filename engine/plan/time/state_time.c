@@ -8,6 +8,11 @@ double state_time_update_bytes(const State *state) {
     const StateSettings *settings = &state->settings;
     /* For FP8 the weights are read for their amax, and again for their cast. */
     int64_t cast = settings->fp8 ? 2 * dtype_size(settings->dtype) + (int64_t)sizeof(Fp8) : 0;
+    /* Compression reads and writes them, and with a mask the gradients too. */
+    if (settings->compressed)
+        cast += 2 * dtype_size(settings->dtype);
+    if (settings->masked)
+        cast += 2 * (dtype_size(settings->gradient_dtype) + (int64_t)sizeof(Bf16));
     return 2 * slot_bytes(state) + (double)(2 * dtype_size(settings->gradient_dtype) + cast) +
            (state->has_master ? (double)dtype_size(settings->dtype) : 0);
 }

@@ -124,11 +124,20 @@ static void add_adapter(const Bill *bill, LinearTime *time, LinearTime a, Linear
     time->weight_gradient += a.weight_gradient + b.weight_gradient;
 }
 
+/* The input is rounded for each of the two matmuls that take it. */
+static void add_rounding(const Bill *bill, InputRounding rounding, double elements,
+                         LinearTime *time) {
+    double seconds = rounding ? price_sweeps(bill->prices, 1, IN_PLACE.forward * elements) : 0;
+    time->forward += seconds;
+    time->weight_gradient += time->weight_gradient > 0 ? seconds : 0;
+}
+
 static LinearTime linear_time(const Bill *bill, const Linear *linear, double rows) {
     double in = (double)linear->in, out = (double)linear->out;
     LinearTime time = is_fp8(bill, linear)
                           ? fp8_matrix_time(bill, linear, rows)
                           : matrix_time(bill, linear->parts[0].weight, rows, 1, in, out);
+    add_rounding(bill, linear->rounding, rows * in, &time);
     if (linear->parts[0].bias != NO_TENSOR)
         time.weight_gradient += price_sweeps(bill->prices, 1, rows * out);
     const Lora *lora = &linear->lora;
@@ -159,6 +168,7 @@ static LinearTime add_linear(Bill *bill, const Linear *linear, double rows, Reco
 static void add_expert_linear(Bill *bill, const ExpertLinear *linear, double rows) {
     double stack = (double)linear->experts, in = (double)linear->in, out = (double)linear->out;
     LinearTime time = matrix_time(bill, linear->weight, rows, stack, in, out);
+    add_rounding(bill, linear->rounding, rows * in, &time);
     double rank = (double)linear->a.out;
     if (rank > 0) {
         LinearTime a = matrix_time(bill, linear->a.tensor, rows, stack, in, rank);

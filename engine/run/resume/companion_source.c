@@ -327,7 +327,7 @@ Status companion_source_load(CompanionSource *source, Companion *companion, Cont
         sharded_model_load(companion->model, FILL_WEIGHTS, source_read, &source->source), "the %s",
         source->request.role));
     TRY(agree_to_go_on(control, "loading the frozen companion"));
-    sharded_model_cast_weights(companion->model, CAST_ALL);
+    TRY(sharded_model_ready_weights(companion->model, COMPRESS_NOW));
     log_source(source);
     source_close_weights(&source->source);
     return OK;

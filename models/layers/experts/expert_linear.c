@@ -26,7 +26,8 @@ ExpertLinear expert_linear_declare(const Declaration *at, int weight, int bias) 
                            .bias = bias,
                            .experts = declared_part(at, weight).box.rows / out,
                            .in = tensor.columns,
-                           .out = out};
+                           .out = out,
+                           .rounding = input_rounding_of(at->config, at->table, weight)};
     if (lora_adapts(lora, &tensor)) {
         int64_t rank = lora_size(lora, &tensor).rank;
         linear.a = declare_factor(at, weight, TENSOR_LORA_A, rank, linear.in);
@@ -48,6 +49,8 @@ static int64_t expanded_experts(const ExpertLinear *linear) {
 void expert_linear_need(const ExpertLinear *linear, const Params *params, int64_t rows_per_token,
                         LinearNeeds *needs) {
     needs->low = max64(needs->low, rank_of(linear) * rows_per_token);
+    if (linear->rounding)
+        needs->rounded = max64(needs->rounded, linear->in * rows_per_token);
     if (params_cover(params, linear->weight))
         needs->matrix = max64(needs->matrix,
                               expanded_experts(linear) * linear->out * linear->in + 2 * NF4_BLOCK);
@@ -191,9 +194,15 @@ static void widen(const ExpertLinear *linear, const Call *call, Direction direct
     multiply(call, factor.tensor, op);
 }
 
+static const void *input_of(const ExpertLinear *linear, const Call *call, const void *x) {
+    return rounded_input(linear->rounding, call->pass, row_groups_total(call->rows.groups),
+                         linear->in, x);
+}
+
 void expert_linear_forward(const ExpertLinear *linear, const Params *params, const Pass *pass,
                            ExpertRows rows, const void *x, void *y) {
     const Call call = {params, pass, rows};
+    x = input_of(linear, &call, x);
     GroupedMatmul op = matmul_of(&call, weights_of(linear), FORWARD, x, y);
     op.bias = values_of(&call, linear->bias, linear->out);
     multiply_by_weights(linear, &call, op);
@@ -220,6 +229,8 @@ void expert_linear_weight_gradient(const ExpertLinear *linear, const Params *par
                                    const Pass *pass, ExpertRows rows, const void *x,
                                    const void *d_y) {
     const Call call = {params, pass, rows};
+    if (params_trains(params, linear->weight) || rank_of(linear))
+        x = input_of(linear, &call, x);
     bias_gradient(linear, &call, d_y);
     stack_gradient(&call, weights_of(linear), x, d_y);
     if (rank_of(linear)) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "models/layers/params.h"
-#include "models/layers/pass.h"
+#include "models/layers/rounded_input.h"
 
 /* A tensor of one [out, in] matrix for each expert. */
 typedef struct {
@@ -17,6 +17,7 @@ typedef struct {
     int64_t in, out;  /* of one expert */
     Stack a, b;       /* LoRA's, which has no dropout here; zeros without it */
     float scale;
+    InputRounding rounding;
 } ExpertLinear;
 
 /* The rows of one call, which are dense, and sorted by expert. They may be none at all. */

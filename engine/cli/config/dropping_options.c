@@ -1,0 +1,36 @@
+#include "engine/cli/config/dropping_options.h"
+
+#include "engine/train/objectives/kinds.h"
+
+enum { FEWEST_LAYERS = 3 };
+
+Status dropping_options_check(const Options *options, const ModelConfig *model) {
+    long long from = options->drop_tokens_from;
+    if (!from && !options->drop_tokens_steps)
+        return OK;
+    if (!from)
+        return fail(ERROR_INPUT, "--drop-tokens-steps needs --drop-tokens-from");
+    if (!options->drop_tokens_steps)
+        return fail(ERROR_INPUT, "--drop-tokens-from needs --drop-tokens-steps, over which the "
+                                 "tokens that are kept grow to all of them");
+    if (from >= options->seq_len)
+        return fail(ERROR_INPUT,
+                    "--drop-tokens-from %lld has no effect, because --seq-len is %lld; it is how "
+                    "many tokens are kept",
+                    from, (long long)options->seq_len);
+    if (model->layers < FEWEST_LAYERS)
+        return fail(
+            ERROR_INPUT,
+            "--drop-tokens-from has no effect on a model of %lld layer%s, because the first "
+            "and the last see every token",
+            (long long)model->layers, model->layers == 1 ? "" : "s");
+    if (options->objective == OBJECTIVE_PREFERENCE)
+        return fail(ERROR_INPUT, "--drop-tokens-from cannot be used with --objective preference, "
+                                 "which compares whole answers with a reference that drops none");
+    if (model->kv_borrowers || model->layer_input_size)
+        return fail(
+            ERROR_INPUT,
+            "--drop-tokens-from cannot be used with layers that share keys and values or "
+            "have inputs of their own, as this model's do, because each keeps other tokens");
+    return OK;
+}

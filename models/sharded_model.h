@@ -20,6 +20,12 @@ typedef struct {
     int64_t granule;        /* no row has more padding */
 } ExampleSizes;
 
+/* Of token dropping, or zeros. */
+typedef struct {
+    int64_t fewest;  /* that a sequence keeps */
+    int64_t granule; /* the shorter rows' lengths are multiples of it, except with examples */
+} DroppingSizes;
+
 typedef struct {
     DType dtype; /* of activations */
     bool fp8;    /* with bf16: the blocks' linear layers multiply in FP8 */
@@ -31,12 +37,13 @@ typedef struct {
     int64_t rows, seq_len;                    /* of the largest micro-batch */
     int64_t other_lengths[MAX_OTHER_LENGTHS]; /* that micro-batches may have; the rest are 0 */
     ExampleSizes examples;                    /* zeros where they are rows of one length */
-    int passes;                               /* in flight at once, of any chunks */
-    bool backward;                            /* false has no buffers for a backward pass */
-    bool document_mask;                       /* every micro-batch has documents */
-    bool evaluation_mask;                     /* even if not, one that is forward only may have */
-    bool no_dropout;                          /* whatever the configuration says */
-    bool weighs_scores;                       /* the head is given a Weigher */
+    DroppingSizes dropping;
+    int passes;           /* in flight at once, of any chunks */
+    bool backward;        /* false has no buffers for a backward pass */
+    bool document_mask;   /* every micro-batch has documents */
+    bool evaluation_mask; /* even if not, one that is forward only may have */
+    bool no_dropout;      /* whatever the configuration says */
+    bool weighs_scores;   /* the head is given a Weigher */
     Recompute recompute;
     int offload_horizon; /* 0 for no offload */
     int64_t logit_bytes; /* as head_lay_out() takes it, unless training asks for more */
@@ -62,6 +69,12 @@ typedef struct {
 /* The way that a turn goes, along which units are gathered ahead of the one in use. */
 typedef enum { TOWARD_EMBEDDING = -1, TOWARD_HEAD = 1 } Prefetch;
 
+/* Of a micro-batch's rows. */
+typedef struct {
+    int64_t whole;
+    int64_t kept; /* in the layers that drop tokens, or 0 */
+} RowLengths;
+
 /* It holds pointers into itself, so it stays where it was laid out. */
 typedef struct ShardedModel {
     const ModelConfig *config;
@@ -85,7 +98,7 @@ typedef struct ShardedModel {
     Pass *passes;
     float *discard;  /* as Params has it */
     void *workspace; /* the back end's */
-    int64_t prepared_length;
+    RowLengths prepared;
     Turn next; /* after the one that is being queued */
 } ShardedModel;
 
@@ -98,6 +111,12 @@ static inline int64_t sharded_model_tokens(const ShardedModel *model) {
 static inline int64_t sharded_model_usual_length(const ShardedModel *model) {
     const ExampleSizes *examples = &model->settings.examples;
     return examples->documents ? examples->documents * examples->usual : model->settings.seq_len;
+}
+
+/* The length, with padding, of rows that keep so many of their `seq_len` tokens. */
+static inline int64_t sharded_model_kept_length(const ShardedModel *model, int64_t seq_len,
+                                                int64_t kept) {
+    return min64(round_up(kept, model->settings.dropping.granule), seq_len);
 }
 
 static inline Stage sharded_model_stage(const ShardedModel *model, int chunk) {
@@ -149,9 +168,9 @@ int64_t sharded_model_head_traffic(const ShardedModel *model, int64_t token_byte
 
 /* Readies the device, and fills the tables. */
 Status sharded_model_prepare(ShardedModel *model);
-/* Readies it for micro-batches of another length; if it is another, that waits for the device.
+/* Readies it for micro-batches of other lengths; if they are others, that waits for the device.
  * What is made for the longest row of examples serves them all. */
-Status sharded_model_set_length(ShardedModel *model, int64_t seq_len);
+Status sharded_model_set_lengths(ShardedModel *model, RowLengths lengths);
 /* Fills every group as state_fill() does. */
 Status sharded_model_load(ShardedModel *model, StateFill fill, StateSource source, void *context);
 

@@ -3,8 +3,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "models/layers/kept_tokens.h"
 #include "models/layers/mixers/kv_origin.h"
 #include "models/sharded_model.h"
+#include "models/units/block_dropping.h"
 
 PassSize sharded_model_pass_size(const ShardedModel *model, int64_t seq_len) {
     const ModelSettings *settings = &model->settings;
@@ -98,6 +100,21 @@ static void lay_out_rope_tables(const ModelConfig *config, Scratch *scratch, Are
             arena_take(arena, MEMORY_DEVICE, PURPOSE_WORKSPACE, column * config->rotary_size);
 }
 
+static void lay_out_dropping(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
+    const ModelSettings *settings = &model->settings;
+    const Mesh *mesh = model->parallel.mesh;
+    DroppingScratch *scratch = &model->scratch.dropping;
+    int64_t tokens = settings->rows * settings->seq_len;
+    scratch->granule =
+        settings->examples.documents ? settings->examples.granule : settings->dropping.granule;
+    scratch->stream = activations_take(arena, saved[SAVED_INPUT]);
+    scratch->d_kept = tensor_parallel_take(&model->parallel, saved[SAVED_INPUT_NORMED], arena);
+    if (kept_ranks(mesh) > 1)
+        scratch->taken =
+            activations_take(arena, kept_room(mesh, tokens, tokens, scratch->granule) *
+                                        model->config->hidden * dtype_size(settings->dtype));
+}
+
 static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT], Arena *arena) {
     const ModelSettings *settings = &model->settings;
     const Decoder *decoder = &model->decoder;
@@ -113,6 +130,8 @@ static void lay_out_scratch(ShardedModel *model, const int64_t saved[SAVED_COUNT
         model->discard = activations_take(arena, discard_bytes(model));
         scratch->d_qkv = activations_take(arena, saved[SAVED_QKV]);
     }
+    if (settings->dropping.fewest)
+        lay_out_dropping(model, saved, arena);
     lay_out_rope_tables(model->config, scratch, arena);
     if (!settings->cache_positions)
         return;
@@ -176,6 +195,8 @@ static void need_saved_at(const ShardedModel *model, int layer, int64_t seq_len,
     const Block *block = &model->decoder.blocks[layer];
     PassSize size = sharded_model_pass_size(model, seq_len);
     block_need_bytes(block, &size, model->parallel.mesh->size[AXIS_TENSOR], saved->bytes);
+    if (model->settings.dropping.fewest)
+        dropping_block_need_bytes(block, saved->bytes);
     if (model->settings.fp8)
         block_need_fp8(block, &(Params){.table = &model->table, .groups = model->groups}, &size,
                        saved);

@@ -1,13 +1,25 @@
 /* Readies the back end for a model's shapes, at each length that it runs at. */
 #include <assert.h>
 
+#include "models/layers/kept_tokens.h"
 #include "models/layers/mixers/rope_table.h"
 #include "models/sharded_model.h"
 
-/* It is the whole model's, so that every stage is checked and prepared alike. */
-static Workload own_workload(const ShardedModel *model, int64_t seq_len, WhichShare which) {
-    const ModelSettings *settings = &model->settings;
+static void add_attention(const ShardedModel *model, const Mixer *mixer, int64_t seq_len,
+                          WhichShare which, Workload *workload) {
     PassSize size = sharded_model_pass_size(model, seq_len);
+    AttentionShape shape;
+    if (!mixer_attention_shape(mixer, &size, which, &shape))
+        return;
+    shape.dropout = model->settings.backward ? shape.dropout : 0;
+    shape.has_documents = model->settings.document_mask;
+    workload_add_attention(workload, &shape);
+}
+
+/* It is the whole model's, so that every stage is checked and prepared alike. */
+static Workload own_workload(const ShardedModel *model, RowLengths lengths, WhichShare which) {
+    const ModelSettings *settings = &model->settings;
+    PassSize size = sharded_model_pass_size(model, lengths.whole);
     const ModelConfig *config = model->config;
     int64_t queries = config->qk_norm == QK_NORM_WIDE ? config->heads * config->head_size : 0;
     int64_t latents = max64(config->latent.query_rank, config->latent.kv_rank);
@@ -25,21 +37,19 @@ static Workload own_workload(const ShardedModel *model, int64_t seq_len, WhichSh
             block_has_mlp(block) && block->feed_forward.kind == FEED_FORWARD_GELU_TANH;
         if (mixer->kind == MIXER_DELTA)
             workload.delta = gated_delta_shape(&mixer->delta, &size, which);
-        AttentionShape shape;
-        if (!mixer_attention_shape(mixer, &size, which, &shape))
-            continue;
-        shape.dropout = settings->backward ? shape.dropout : 0;
-        shape.has_documents = settings->document_mask;
-        workload_add_attention(&workload, &shape);
+        add_attention(model, mixer, lengths.whole, which, &workload);
+        if (lengths.kept && layer_drops_tokens(model->decoder.layers, layer))
+            add_attention(model, mixer, lengths.kept, which, &workload);
     }
     return workload;
 }
 
-static Workload workload_at(const ShardedModel *model, int64_t seq_len, WhichShare which) {
-    Workload workload = own_workload(model, seq_len, which);
+static Workload workload_at(const ShardedModel *model, RowLengths lengths, WhichShare which) {
+    Workload workload = own_workload(model, lengths, which);
     if (!model->settings.guest)
         return workload;
-    Workload guest = own_workload(model->settings.guest, seq_len, which);
+    Workload guest =
+        own_workload(model->settings.guest, (RowLengths){.whole = lengths.whole}, which);
     int own_shapes = workload.attention_count;
     for (int i = 0; i < guest.attention_count; i++)
         workload_add_attention(&workload, &guest.attention[i]);
@@ -59,6 +69,25 @@ static int64_t length_at(const ModelSettings *settings, int index) {
                                         : 0;
 }
 
+/* Goes through those that the model may be prepared for. */
+typedef struct {
+    int index;
+    RowLengths lengths;
+} LengthWalk;
+
+static bool next_lengths(const ShardedModel *model, LengthWalk *walk) {
+    const ModelSettings *settings = &model->settings;
+    RowLengths *at = &walk->lengths;
+    if (settings->dropping.fewest && !settings->examples.documents) {
+        at->kept = sharded_model_kept_length(model, at->whole,
+                                             max64(at->kept + 1, settings->dropping.fewest));
+        if (at->kept < at->whole)
+            return true;
+    }
+    *at = (RowLengths){.whole = length_at(settings, walk->index++)};
+    return at->whole > 0;
+}
+
 /* All context ranks refuse and reserve alike, and fewer heads can need a larger workspace. */
 static WhichShare last_share(const ShardedModel *model) {
     return model->parallel.mesh->size[AXIS_CONTEXT] > 1 ? SHARE_SMALLEST : SHARE_LARGEST;
@@ -66,9 +95,9 @@ static WhichShare last_share(const ShardedModel *model) {
 
 Status sharded_model_check(const ShardedModel *model, const Backend *backend,
                            const DeviceSettings *device) {
-    for (int i = 0; length_at(&model->settings, i); i++)
+    for (LengthWalk walk = {0}; next_lengths(model, &walk);)
         for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
-            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            Workload workload = workload_at(model, walk.lengths, which);
             TRY(device_check_settings(backend, device, &workload));
         }
     return OK;
@@ -77,22 +106,24 @@ Status sharded_model_check(const ShardedModel *model, const Backend *backend,
 int64_t sharded_model_workspace_bytes(const ShardedModel *model, const Backend *backend,
                                       const DeviceSettings *device) {
     int64_t bytes = 0;
-    for (int i = 0; length_at(&model->settings, i); i++)
+    for (LengthWalk walk = {0}; next_lengths(model, &walk);)
         for (WhichShare which = SHARE_LARGEST; which <= last_share(model); which++) {
-            Workload workload = workload_at(model, length_at(&model->settings, i), which);
+            Workload workload = workload_at(model, walk.lengths, which);
             bytes = max64(bytes, backend->workspace_bytes(device, &workload));
         }
     return bytes;
 }
 
-Status sharded_model_set_length(ShardedModel *model, int64_t seq_len) {
-    assert(seq_len <= model->settings.seq_len);
+/* What is ready for shorter rows too serves an evaluation, which drops no tokens. */
+Status sharded_model_set_lengths(ShardedModel *model, RowLengths lengths) {
+    assert(lengths.whole <= model->settings.seq_len);
     if (model->settings.examples.documents)
-        seq_len = model->settings.seq_len;
-    if (seq_len == model->prepared_length)
+        lengths = (RowLengths){.whole = model->settings.seq_len};
+    if (lengths.whole == model->prepared.whole &&
+        (!lengths.kept || lengths.kept == model->prepared.kept))
         return OK;
-    model->prepared_length = seq_len;
-    Workload workload = workload_at(model, seq_len, SHARE_OWN);
+    model->prepared = lengths;
+    Workload workload = workload_at(model, lengths, SHARE_OWN);
     return model->device->backend->prepare(model->device, &workload, model->workspace);
 }
 
@@ -129,7 +160,7 @@ static Status fill_rope_tables(const ShardedModel *model) {
 Status sharded_model_prepare(ShardedModel *model) {
     TRY(model_check_length(model->config, model->scratch.positions));
     TRY(device_check(model->device));
-    TRY(sharded_model_set_length(model, model->settings.seq_len));
+    TRY(sharded_model_set_lengths(model, (RowLengths){.whole = model->settings.seq_len}));
     TRY(fill_rope_tables(model));
     return model->settings.guest ? fill_rope_tables(model->settings.guest) : OK;
 }

@@ -39,6 +39,7 @@ typedef struct {
     double labels; /* the examples that have one */
     double tokens; /* that are not padding */
     double samples;
+    double kept; /* of the examples' tokens, those that are not dropped */
 } BatchCounts;
 
 typedef struct {

@@ -170,6 +170,18 @@ static int64_t count_wanted(Loader *loader, int array) {
     return count;
 }
 
+static int64_t count_kept(Loader *loader, int64_t step) {
+    const LoaderSettings *settings = &loader->settings;
+    const BatchFormat *format = &settings->format;
+    const int32_t *bounds =
+        batch_at(loader, loader->made) + batch_table_offset(format, being_made(loader)->seq_len);
+    int64_t most = drop_schedule_kept(settings->dropping, settings->phase->seq_len, step),
+            count = 0;
+    for (int64_t i = 0; i < format->samples * format->documents; i++)
+        count += min64(bounds[i + 1] - bounds[i], most);
+    return count;
+}
+
 /* It goes backward, and so leaves the step's first micro-batch made. */
 static Status count_step(Loader *loader, int64_t step) {
     BatchCounts *counts = &loader->step;
@@ -179,6 +191,7 @@ static Status count_step(Loader *loader, int64_t step) {
         counts->targets += (double)count_wanted(loader, LOADER_TARGETS);
         counts->samples += (double)being_made(loader)->samples;
         counts->tokens += (double)being_made(loader)->tokens;
+        counts->kept += (double)count_kept(loader, step);
         if (loader->settings.format.documents)
             counts->labels += (double)count_wanted(loader, LOADER_LABELS);
     }

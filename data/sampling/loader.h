@@ -8,6 +8,7 @@
 #pragma once
 
 #include "data/sampling/batch.h"
+#include "data/sampling/drop_schedule.h"
 #include "data/sampling/rows.h"
 #include "data/sampling/sampler.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     const Phase *phase;
     int64_t first_step, last_step;
     BatchFormat format;
+    DropSchedule dropping; /* for the counts */
     int rank, ranks;
     double timeout;
     bool counts; /* a step's BatchCounts, for which it reads several micro-batches twice */

@@ -113,6 +113,11 @@ static void describe(const Run *run) {
     log_info("length: %lld steps of %lld samples, %s%s tokens", (long long)steps,
              (long long)config->global_batch, config->documents ? "about " : "",
              figure_count((double)tokens).text);
+    if (config->dropping.from)
+        log_info("token dropping: %lld of the layers see %lld of %lld tokens at step 1, and all "
+                 "from step %lld",
+                 (long long)model->layers - 2, (long long)config->dropping.from,
+                 (long long)config->seq_len, (long long)config->dropping.steps + 1);
     job_log_device(run->job);
     describe_strategy(run);
     if (config->seq_len > model->max_positions)

@@ -63,12 +63,14 @@ static Status report_step(Loop *loop, int64_t step) {
     Device *device = run->job->device;
     const Phase *phase = progress_phase(run->progress);
     StepSize size = phase_step_size(phase, step);
-    int64_t tokens = feed_step_tokens(&trainer->feed, step, size);
+    int64_t kept = trainer_kept_tokens(trainer, step, size);
+    int64_t tokens = feed_step_tokens(&trainer->feed, step, size, kept);
     run->progress->token_correction += tokens - size.samples * size.seq_len;
     StepReport report = {
         .step = step,
         .samples = phase_samples(phase, step + 1),
         .step_tokens = tokens,
+        .kept_tokens = trainer->config.dropping.from ? kept : 0,
         .tokens = progress_true_tokens(run->progress, step),
         .epoch = phase_epoch(phase, step + 1),
         .lr = rate_of(run, step),

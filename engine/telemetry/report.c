@@ -41,6 +41,8 @@ static void add_training(Values *values, const StepReport *report) {
     add_real(values, "train", "lr", report->lr);
     add_whole(values, "train", "samples", report->samples);
     add_whole(values, "train", "tokens", report->tokens);
+    if (report->kept_tokens)
+        add_whole(values, "train", "kept_tokens", report->kept_tokens);
     add_real(values, "train", "epoch", report->epoch);
     add(values, (Value){"train", "skipped", VALUE_TRUTH, (double)report->state.skip, false});
     add_whole(values, "train", "skipped_steps", report->state.skipped_steps);

@@ -45,7 +45,8 @@ typedef struct {
     int64_t step, samples, tokens; /* so far, this step's included */
     double epoch;                  /* likewise */
     int64_t step_tokens;
-    double lr, seconds; /* from the end of the step before to the end of this one */
+    int64_t kept_tokens; /* of a sequence, in a run that drops tokens; otherwise 0 */
+    double lr, seconds;  /* from the end of the step before to the end of this one */
     Traffic sent;
     StepState state;
     LossTerms terms;

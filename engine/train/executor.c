@@ -86,7 +86,8 @@ static void transfer(const Trainer *trainer, const Action *action) {
 /* The first micro-batch begins ahead of the step's transfers on every rank, so its sums
  * over all ranks have the same place among those on each. */
 static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
-    TRY(feed_load(&trainer->feed, step->loader, micro_batch));
+    TRY(feed_load(&trainer->feed, step->loader, micro_batch,
+                  step_dropping(trainer, step, micro_batch)));
     if (step->forward_only)
         return OK;
     if (micro_batch == 0) {
@@ -96,10 +97,13 @@ static Status load(Trainer *trainer, const Step *step, int64_t micro_batch) {
         trainer->step_flops = 0;
     }
     int sharing_ranks = trainer->config.ranks / trainer_data_ranks(&trainer->config);
-    trainer->step_flops += feed_flops(&trainer->feed, &trainer->token_flops) / sharing_ranks;
+    trainer->step_flops +=
+        feed_flops(&trainer->feed, micro_batch, &trainer->token_flops, &trainer->inner_flops) /
+        sharing_ranks;
     if (trainer->companion.model)
         trainer->step_flops +=
-            feed_flops(&trainer->feed, &trainer->companion_flops) / sharing_ranks;
+            feed_flops(&trainer->feed, micro_batch, &trainer->companion_flops, &(TokenFlops){0}) /
+            sharing_ranks;
     return OK;
 }
 

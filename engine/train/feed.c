@@ -6,10 +6,18 @@
 _Static_assert((int)NO_TARGET == (int)TARGET_MASKED,
                "the loader's targets go to the loss as they are");
 
+static void lay_out_kept(Feed *feed, Arena *arena) {
+    int64_t count = feed->slots * (int64_t)feed->model->decoder.layers;
+    int64_t cuts = kept_ranks(feed->model->parallel.mesh) + 1;
+    feed->kept = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, count * (int64_t)sizeof(KeptTokens));
+    int64_t *all =
+        arena_take(arena, MEMORY_HOST, PURPOSE_DATA, count * cuts * (int64_t)sizeof(int64_t));
+    for (int64_t i = 0; feed->kept && all && i < count; i++)
+        feed->kept[i] = (KeptTokens){.cuts = all + i * cuts};
+}
+
 /* Each slot starts on 256 bytes, as a buffer of its own would: cuDNN reads the documents' ends, and
  * takes only aligned addresses. */
-enum { SLOT_ALIGNMENT = 256 / sizeof(int32_t) };
-
 void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots, Arena *arena) {
     int64_t elements = batch_elements(&format, model->settings.seq_len) +
                        TOKEN_PICK_ARRAYS * sharded_model_tokens(model);
@@ -18,7 +26,8 @@ void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots
     *feed = (Feed){.format = format,
                    .model = model,
                    .slots = slots,
-                   .capacity = round_up(elements, SLOT_ALIGNMENT)};
+                   .capacity =
+                       round_up(elements, FIELD_ALIGNMENT) + kept_fields_capacity(model, &format)};
     int64_t bytes = feed->capacity * (int64_t)sizeof(int32_t);
     feed->fields = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, slots * bytes);
     feed->batches = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, slots * (int64_t)sizeof(FedBatch));
@@ -26,6 +35,8 @@ void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots
         feed->staged[i] = arena_take(arena, MEMORY_HOST, PURPOSE_DATA, bytes);
         feed->uploaded[i] = arena_event(arena, false);
     }
+    if (model->settings.dropping.fewest)
+        lay_out_kept(feed, arena);
     if (format.documents) {
         feed->counts = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, sizeof(BatchCounts));
         feed->staged_counts =
@@ -132,7 +143,30 @@ static int64_t add_encoder_fields(const Feed *feed, int32_t *fields, const Loade
     return encoder_offset(feed, loaded) + ENCODER_FIELD_ARRAYS * own.count;
 }
 
-Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch) {
+static KeptTokens *kept_of(const Feed *feed, int64_t micro_batch) {
+    return feed->kept + micro_batch % feed->slots * feed->model->decoder.layers;
+}
+
+/* The kept tokens' fields follow all others, and `elements` grows by them. Gives the length of
+ * their rows, or 0 if none are dropped. */
+static int64_t add_kept_fields(const Feed *feed, int32_t *fields, int64_t micro_batch,
+                               Dropping dropping, int64_t *elements) {
+    FedBatch *fed = batch_of(feed, micro_batch);
+    MicroBatch batch = {0};
+    bind(feed, fields, &fed->loaded, &batch);
+    int64_t length = kept_fields_length(feed->model, &feed->format, &batch, dropping.kept);
+    fed->kept = length ? dropping.kept : 0;
+    if (!length)
+        return 0;
+    /* They lie at one place whether or not there is a pick, so that graphs are replayed. */
+    int64_t first = round_up(max64(*elements, encoder_offset(feed, &fed->loaded)), FIELD_ALIGNMENT);
+    FieldPlace place = {fields + first, fields_of(feed, micro_batch) + first};
+    *elements = first + kept_fields_make(feed->model, &batch, dropping, length, place,
+                                         kept_of(feed, micro_batch));
+    return length;
+}
+
+Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch, Dropping dropping) {
     Device *device = feed->model->device;
     int64_t slot = feed->fed++ % FEED_SLOTS;
     int32_t *staged = feed->staged[slot];
@@ -145,7 +179,8 @@ Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch) {
     int64_t elements = pick_offset(feed, &fed->loaded) + pick_targets(feed, staged, fed);
     if (model_is_encoder(feed->model->config))
         elements = add_encoder_fields(feed, staged, &fed->loaded);
-    TRY(sharded_model_set_length(feed->model, fed->loaded.seq_len));
+    int64_t kept_length = add_kept_fields(feed, staged, micro_batch, dropping, &elements);
+    TRY(sharded_model_set_lengths(feed->model, (RowLengths){fed->loaded.seq_len, kept_length}));
     int64_t bytes = elements * (int64_t)sizeof(int32_t);
     device->backend->copy(device, STREAM_COMPUTE,
                           &(Copy){COPY_TO_DEVICE, fields_of(feed, micro_batch), staged, bytes});
@@ -176,9 +211,12 @@ void feed_begin_step(Feed *feed, int64_t step) {
                           &(Copy){COPY_TO_HOST, own, feed->counts, sizeof *own});
 }
 
-int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size) {
-    return feed->counts ? (int64_t)feed->staged_counts[step % COUNT_SLOTS].tokens
-                        : size.samples * size.seq_len;
+int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size, int64_t kept) {
+    const BatchCounts *counts = feed->counts ? &feed->staged_counts[step % COUNT_SLOTS] : NULL;
+    int64_t all = counts ? (int64_t)counts->tokens : size.samples * size.seq_len;
+    int64_t inner = counts ? (int64_t)counts->kept : size.samples * kept;
+    int64_t layers = feed->model->decoder.layers;
+    return (2 * all + (layers - 2) * inner) / layers;
 }
 
 void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBatch batch,
@@ -191,10 +229,25 @@ void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBat
                                             fields + encoder_offset(feed, loaded));
     if (!document_mask && !feed->model->settings.document_mask)
         batch.documents = (Documents){0};
+    if (batch_of(feed, micro_batch)->kept && !batch.forward_only)
+        batch.kept = kept_of(feed, micro_batch);
     pass_begin(pass, &batch);
 }
 
-double feed_flops(const Feed *feed, const TokenFlops *flops) {
+static double document_flops(const TokenFlops *flops, int64_t length) {
+    return (double)length * token_flops_in_blocks(flops, length);
+}
+
+/* In a row of several documents, each is taken to keep its share. */
+static double saved_flops(const Feed *feed, const TokenFlops *inner, int64_t kept, int64_t length) {
+    int64_t row = feed->last.seq_len;
+    int64_t left = feed->format.documents ? min64(length, kept) : (length * kept + row / 2) / row;
+    return document_flops(inner, length) - document_flops(inner, left);
+}
+
+double feed_flops(const Feed *feed, int64_t micro_batch, const TokenFlops *flops,
+                  const TokenFlops *inner) {
+    int64_t kept = batch_of(feed, micro_batch)->kept;
     MicroBatch batch = {0};
     bind(feed, feed->staged[(feed->fed - 1) % FEED_SLOTS], &feed->last, &batch);
     int64_t targets = 0;
@@ -206,7 +259,8 @@ double feed_flops(const Feed *feed, const TokenFlops *flops) {
         for (int64_t start = 0, end; start < filled; start = end) {
             end =
                 min64(document_end(&batch.documents, row * batch.seq_len + start, filled), filled);
-            sum += (double)(end - start) * token_flops_in_blocks(flops, end - start);
+            sum += document_flops(flops, end - start) -
+                   (kept ? saved_flops(feed, inner, kept, end - start) : 0);
         }
     }
     return sum;

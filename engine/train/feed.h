@@ -4,8 +4,8 @@
 
 #include "data/sampling/loader.h"
 #include "engine/telemetry/report.h"
+#include "engine/train/kept_fields.h"
 #include "models/layers/token_pick.h"
-#include "models/sharded_model.h"
 
 enum { FEED_SLOTS = 2 };
 /* A step's counts are copied after its first micro-batch, so they stay for one step more. */
@@ -15,6 +15,7 @@ enum { COUNT_SLOTS = FEED_SLOTS + 1 };
 typedef struct {
     LoadedBatch loaded;
     int64_t picked;
+    int64_t kept; /* of each sequence at most, if it drops tokens; otherwise 0 */
 } FedBatch;
 
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     int32_t *fields;             /* on the device: [slots, capacity] */
     int32_t *staged[FEED_SLOTS]; /* [capacity] in host memory */
     FedBatch *batches;           /* [slots] in host memory */
+    KeptTokens *kept;            /* [slots, layers] there too, in a run that drops tokens */
     Event *uploaded[FEED_SLOTS];
     int64_t fed;
     LoadedBatch last;
@@ -38,12 +40,13 @@ void feed_lay_out(Feed *feed, BatchFormat format, ShardedModel *model, int slots
 
 /* Puts the loader's next micro-batch on the device, in place of the one `slots` before it. The one
  * wait is for a free staging buffer. */
-Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch);
+Status feed_load(Feed *feed, Loader *loader, int64_t micro_batch, Dropping dropping);
 /* Once a training step's first micro-batch is loaded, on every rank: queues the sum of `counts`. */
 void feed_begin_step(Feed *feed, int64_t step);
 /* Of a step of that size, from its end until COUNT_SLOTS more have begun. The padding of rows
- * counts, and that of examples does not. */
-int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size);
+ * counts, and that of examples does not. Where a sequence keeps only some tokens, it is the mean of
+ * what the layers have computed. */
+int64_t feed_step_tokens(const Feed *feed, int64_t step, StepSize size, int64_t kept);
 /* This rank's term of that sum, if the loader counts. Of the ranks that share samples, one has it.
  */
 BatchCounts feed_own_counts(const Feed *feed);
@@ -56,5 +59,7 @@ void feed_begin_pass(const Feed *feed, int64_t micro_batch, Pass *pass, MicroBat
 int64_t feed_length(const Feed *feed, int64_t micro_batch);
 /* The tokens of this context rank's run that have a target. */
 TokenPick feed_pick(const Feed *feed, int64_t micro_batch);
-/* Of training on the micro-batch that was loaded last, on all the ranks that share it. */
-double feed_flops(const Feed *feed, const TokenFlops *flops);
+/* Of training on the micro-batch that was loaded last, on all the ranks that share it. A token that
+ * is dropped saves the `inner` part. */
+double feed_flops(const Feed *feed, int64_t micro_batch, const TokenFlops *flops,
+                  const TokenFlops *inner);

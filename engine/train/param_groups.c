@@ -307,11 +307,12 @@ TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConf
     return flops;
 }
 
-TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
-                              const TensorTable *table) {
+/* Of all units but so many at each end. */
+static TokenFlops flops_within(const ParamGrouping *groups, const ModelConfig *config,
+                               const TensorTable *table, int margin) {
     TokenFlops *by_unit = param_groups_unit_flops(groups, config, table),
                flops = {.window = (double)config->window};
-    for (int unit = 0; unit < table->units; unit++) {
+    for (int unit = margin; unit < table->units - margin; unit++) {
         flops.fixed += by_unit[unit].fixed;
         flops.per_target += by_unit[unit].per_target;
         flops.per_position += by_unit[unit].per_position;
@@ -319,6 +320,16 @@ TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *co
     }
     free(by_unit);
     return flops;
+}
+
+TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
+                              const TensorTable *table) {
+    return flops_within(groups, config, table, 0);
+}
+
+TokenFlops param_groups_inner_flops(const ParamGrouping *groups, const ModelConfig *config,
+                                    const TensorTable *table) {
+    return flops_within(groups, config, table, block_unit(1));
 }
 
 Path param_groups_summary(const ParamGrouping *groups, const ModelConfig *config,

@@ -85,6 +85,9 @@ int64_t param_groups_adam_elements(const ParamGrouping *groups, const TensorTabl
  * gradients that is computed; and the causal half of attention. */
 TokenFlops param_groups_flops(const ParamGrouping *groups, const ModelConfig *config,
                               const TensorTable *table);
+/* The part of that in all blocks but the first and the last. */
+TokenFlops param_groups_inner_flops(const ParamGrouping *groups, const ModelConfig *config,
+                                    const TensorTable *table);
 /* The same for each unit, where a tied head's are the head's. The caller frees them. */
 TokenFlops *param_groups_unit_flops(const ParamGrouping *groups, const ModelConfig *config,
                                     const TensorTable *table);

@@ -10,9 +10,10 @@
 #include "engine/train/objectives/distillation.h"
 #include "kernels/span.h"
 #include "models/cut.h"
+#include "models/units/block_dropping.h"
 
 /* What a step draws random numbers for. Each micro-batch has a key after the last of these. */
-enum { KEY_DROPOUT = -1, KEY_UPDATE = 0, KEY_FIRST_MICRO_BATCH = 1 };
+enum { KEY_DROPPING = -2, KEY_DROPOUT = -1, KEY_UPDATE = 0, KEY_FIRST_MICRO_BATCH = 1 };
 
 static uint64_t step_key(const Trainer *trainer, const Step *step, int64_t purpose) {
     return random_key(random_key(~trainer->config.seed, (uint64_t)step->number), (uint64_t)purpose);
@@ -31,6 +32,15 @@ static MicroBatch describe(const Trainer *trainer, const Step *step, int64_t mic
                         .loss_scale = updater_loss_scale(&trainer->updater)};
 }
 
+Dropping step_dropping(const Trainer *trainer, const Step *step, int64_t micro_batch) {
+    if (step->forward_only || !trainer->config.dropping.from)
+        return (Dropping){0};
+    MicroBatch batch = describe(trainer, step, micro_batch);
+    return (Dropping){trainer_kept_tokens(trainer, step->number, step->size),
+                      step_key(trainer, step, KEY_DROPPING), batch.first_sequence,
+                      batch.sequence_step};
+}
+
 /* It keeps the embedding's weights for a tied head and for the backward pass. */
 static Hidden embed(ShardedModel *model, const Pass *pass, Params *embedding) {
     *embedding = sharded_model_gather(model, EMBEDDING_UNIT, TOWARD_HEAD);
@@ -43,7 +53,8 @@ static Hidden forward_blocks(ShardedModel *model, Stage stage, const Pass *pass,
     for (; layer < decoder->layers && block_unit(layer) < stage.end; layer++) {
         Params block = sharded_model_gather(model, block_unit(layer), TOWARD_HEAD);
         span_begin_numbered(pass->device, "block", layer);
-        hidden = block_forward(&decoder->blocks[layer], &block, pass, hidden);
+        hidden = (pass->batch.kept ? dropping_block_forward
+                                   : block_forward)(&decoder->blocks[layer], &block, pass, hidden);
         span_end(pass->device);
     }
     return hidden;
@@ -168,7 +179,8 @@ static void *backward_blocks(ShardedModel *model, const Task *task, Accumulation
         Params block = sharded_model_gather(model, block_unit(layer), TOWARD_EMBEDDING);
         span_begin_numbered(pass->device, "block", layer);
         sharded_model_open_gradients(model, block_unit(layer), accumulation, &block);
-        d_hidden = block_backward(&model->decoder.blocks[layer], &block, pass, recompute, d_hidden);
+        d_hidden = (pass->batch.kept ? dropping_block_backward : block_backward)(
+            &model->decoder.blocks[layer], &block, pass, recompute, d_hidden);
         span_end(pass->device);
         sharded_model_reduce_gradients(model, block_unit(layer), accumulation);
     }

@@ -24,6 +24,9 @@ typedef struct {
     bool adjoins; /* no other pass runs between this stage's forward and backward passes */
 } Task;
 
+/* What the feed is to drop of one of its micro-batches. An evaluation drops nothing. */
+Dropping step_dropping(const Trainer *trainer, const Step *step, int64_t micro_batch);
+
 /* Each opens the buffer of any message that it writes, and leaves it to the caller to close. */
 void step_companion_forward(Trainer *trainer, const Step *step, const Task *task);
 void step_forward(Trainer *trainer, const Step *step, const Task *task);

@@ -55,6 +55,8 @@ int64_t trainer_library_bytes(const TrainerConfig *config, const Mesh *mesh, Mem
     const Optimizer *optimizer = param_groups_optimizer(&config->param_groups);
     if (optimizer && optimizer->trades)
         channels += min64(trainer_stage_ranks(config) - 1, PEERS_ON_A_HOST) * CHANNELS_TO_A_PEER;
+    else if (config->dropping.from) /* in GROUP_WORLD too, among fewer ranks */
+        channels += min64(kept_ranks(mesh) - 1, PEERS_ON_A_HOST) * CHANNELS_TO_A_PEER;
     if (kind == MEMORY_HOST)
         return allowed->host + config->device.threads * allowed->host_per_thread +
                groups * allowed->host_per_group;
@@ -136,6 +138,8 @@ static ModelSettings model_settings(const TrainerConfig *config, const Mesh *mes
                                            .longest = config->seq_len,
                                            .usual = trainer_usual_length(config),
                                            .granule = batch_granule(&format, settings.seq_len)};
+    if (config->dropping.from && !config->forward_only)
+        settings.dropping = (DroppingSizes){config->dropping.from, trainer_kept_granule(config)};
     for (int stage = 0; stage < RAMP_STAGES && config->length_ramp.length > 0; stage++)
         settings.other_lengths[stage] = ramp_length(config->length_ramp, config->seq_len, stage);
     return settings;
@@ -299,6 +303,8 @@ Status trainer_prepare(Trainer *trainer, Control *control, int64_t step) {
     trainer->control = control;
     trainer->token_flops = param_groups_flops(&trainer->config.param_groups, trainer->config.model,
                                               trainer->config.table);
+    trainer->inner_flops = param_groups_inner_flops(&trainer->config.param_groups,
+                                                    trainer->config.model, trainer->config.table);
     const CompanionConfig *companion = &trainer->config.companion;
     if (companion->kind)
         trainer->companion_flops =
@@ -337,6 +343,7 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
                             .first_step = first_step,
                             .last_step = last_step,
                             .format = trainer->feed.format,
+                            .dropping = trainer->config.dropping,
                             .rank = mesh_data_rank(&trainer->mesh),
                             .ranks = mesh_data_ranks(&trainer->mesh),
                             .timeout = trainer->config.device.timeout,
@@ -346,6 +353,11 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
 
 int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples) {
     return trainer_micro_batches_of(&trainer->config, samples);
+}
+
+int64_t trainer_kept_tokens(const Trainer *trainer, int64_t step, StepSize size) {
+    const TrainerConfig *config = &trainer->config;
+    return min64(drop_schedule_kept(config->dropping, config->seq_len, step), size.seq_len);
 }
 
 Event *trainer_step_end(const Trainer *trainer, int64_t step) {

@@ -30,6 +30,7 @@ typedef struct {
     Timeline timeline;
     Statistics statistics;
     TokenFlops token_flops, companion_flops; /* once it is prepared */
+    TokenFlops inner_flops;                  /* the part of the first that a dropped token saves */
     double step_flops; /* this rank's share, of the step that was queued last */
 
     StepTotals *score, *score_result;    /* of an evaluation: on the device, and in host memory */
@@ -60,6 +61,9 @@ LoaderSettings trainer_loader_settings(const Trainer *trainer, const Phase *phas
                                        int64_t first_step, int64_t last_step);
 /* Of a rank, in a step of that many samples. */
 int64_t trainer_micro_batches(const Trainer *trainer, int64_t samples);
+
+/* The most tokens of a sequence that the inner blocks see in that step, which has that size. */
+int64_t trainer_kept_tokens(const Trainer *trainer, int64_t step, StepSize size);
 
 /* The event of the end of `step`, and its result once that is done. */
 Event *trainer_step_end(const Trainer *trainer, int64_t step);

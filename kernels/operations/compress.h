@@ -21,9 +21,9 @@ HOST_DEVICE float quantize_scale(DType dtype, int bits, float amax) {
 
 /* Ties go to even. A group of zeros stays zeros, NaN stays NaN, and no code is −0. */
 HOST_DEVICE float quantize_code(int bits, float scale, float value) {
-    const float half = quantize_half_range(bits);
+    const float limit = quantize_half_range(bits);
     const float code = rintf(value / (scale == 0 ? 1 : scale));
-    return code < -half ? -half : code > half - 1 ? half - 1 : code + 0.0f;
+    return code < -limit ? -limit : code > limit - 1 ? limit - 1 : code + 0.0f;
 }
 
 /* out = in, rounded to its group's levels unless `bits` is 0, and then 0 wherever the mask is.

@@ -27,7 +27,7 @@ static bool is_kept(const ActivationSettings *settings, int saved) {
     if (settings->recompute == RECOMPUTE_FULL)
         return saved == SAVED_INPUT || saved == SAVED_ROUTE_CHOICES ||
                saved == SAVED_ROUTE_PLACES || saved == SAVED_ROUTE_COUNTS ||
-               saved == SAVED_FP8_SCALES;
+               saved == SAVED_FP8_SCALES || saved == SAVED_BELOW || saved == SAVED_BELOW_SCALE;
     return settings->recompute == RECOMPUTE_NONE || !cheap;
 }
 

@@ -82,6 +82,11 @@ typedef enum {
     SAVED_LATE_BRANCH,  /* [own, hidden], before its norm */
     SAVED_LATE_BRANCH_SCALE,
 
+    /* Where an encoder drops tokens: like SAVED_INPUT and its scale, for all tokens; always kept.
+     */
+    SAVED_BELOW,
+    SAVED_BELOW_SCALE,
+
     /* In FP8, for each linear layer in turn: */
     SAVED_FP8_SCALES, /* its Fp8Scales; always kept */
     SAVED_FP8_INPUTS, /* [its inputs, tokens padded] in E4M3 */

@@ -54,6 +54,15 @@ typedef struct {
     const int32_t *sequences; /* [seq_len]: the number of its document in the global batch */
 } BatchExamples;
 
+typedef struct KeptTokens KeptTokens; /* see kept_tokens.h */
+
+/* The rows that a micro-batch of kept tokens was taken from, where those have their positions. */
+typedef struct {
+    const int32_t *places; /* by token; NULL for any other micro-batch */
+    int64_t seq_len;
+    Documents documents;
+} WholeRows;
+
 /* The model's inputs, on the device. All but `order` are of the whole micro-batch. */
 typedef struct {
     int64_t rows, seq_len;
@@ -64,6 +73,8 @@ typedef struct {
     const int32_t *lengths; /* [rows]: the tokens before each one's padding; NULL for no padding */
     EncoderInputs encoder;
     BatchExamples examples;
+    const KeptTokens *kept; /* by layer, on the host; NULL where no tokens are dropped */
+    WholeRows whole;
     RouterAccount routers; /* NULLs, except in training a model with experts */
     /* On the device, for all that starts a gradient from the loss; NULL without fp16. */
     const float *loss_scale;
@@ -112,6 +123,14 @@ typedef struct {
     float *amaxes; /* [tokens], with tensor ranks */
 } RoundingScratch;
 
+/* Of a model that drops tokens. */
+typedef struct {
+    int64_t granule; /* a shorter row has less padding than this */
+    void *stream;    /* [own, hidden] */
+    void *taken;     /* [kept_room(), hidden], where ranks share the tokens */
+    void *d_kept;    /* like d_hidden */
+} DroppingScratch;
+
 typedef struct {
     int64_t positions;   /* of the longest sequence */
     int64_t padding;     /* the most documents that pad a row of examples */
@@ -129,6 +148,7 @@ typedef struct {
     ExpertScratch experts;
     Fp8Scratch fp8;
     RoundingScratch rounding;
+    DroppingScratch dropping;
     void *matrix, *bias; /* a linear layer's, where they have to be put together */
     void *low, *d_low;   /* [tokens, LoRA's rank · pairs] */
     void *dropped;       /* [tokens, a layer's inputs], for LoRA's dropout */

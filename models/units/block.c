@@ -232,11 +232,11 @@ static void feed_forward_branch_backward(const Block *block, const Params *param
                           pass, d_gate_up, d_hidden);
 }
 
-void *block_backward(const Block *block, const Params *params, const Pass *pass,
-                     Recompute recompute, void *d_hidden) {
-    BlockBuffers buffers = *activations_begin_backward(&pass->saved, block->layer);
+void block_backward_with(const Block *block, const Params *params, const Pass *pass,
+                         Recompute recompute, const BlockBuffers *saved, void *d_hidden) {
+    BlockBuffers buffers = *saved;
     buffers.lacks_gated = block_lacks_gated(block, recompute);
-    const BlockBuffers *saved = &buffers;
+    saved = &buffers;
     Fp8Block fp8;
     Pass within = fp8_backward_pass(pass, saved, &fp8);
     within.lows = recompute == RECOMPUTE_FULL ? NULL : saved->buffers[SAVED_LOWS];
@@ -263,6 +263,12 @@ void *block_backward(const Block *block, const Params *params, const Pass *pass,
                        .gathers = block_gathers(block),
                        .dropout = dropout_in_norm(block->below, pass, MASK_FEED_FORWARD)},
         pass, d_qkv, d_hidden);
+}
+
+void *block_backward(const Block *block, const Params *params, const Pass *pass,
+                     Recompute recompute, void *d_hidden) {
+    const BlockBuffers *saved = activations_begin_backward(&pass->saved, block->layer);
+    block_backward_with(block, params, pass, recompute, saved, d_hidden);
     activations_end_backward(&pass->saved, block->layer);
     return d_hidden;
 }

@@ -84,3 +84,6 @@ Hidden block_forward(const Block *block, const Params *params, const Pass *pass,
  * it computes again what `recompute` did not keep. */
 void *block_backward(const Block *block, const Params *params, const Pass *pass,
                      Recompute recompute, void *d_hidden);
+/* The same, for a caller that begins and ends the pass over `saved` itself. */
+void block_backward_with(const Block *block, const Params *params, const Pass *pass,
+                         Recompute recompute, const BlockBuffers *saved, void *d_hidden);

@@ -93,7 +93,7 @@ extern const Test stream_tests[], matmul_tests[], embedding_tests[], norm_tests[
     dropout_tests[], loss_tests[], optimizer_tests[], dequantize_tests[], grouped_matmul_tests[],
     scaling_tests[], wide_norm_tests[], route_scales_tests[], sinks_tests[], latent_tests[],
     delta_tests[], route_tests[], dispatch_tests[], head_packing_tests[], amax_tests[];
-extern const Test distillation_tests[];
+extern const Test distillation_tests[], compress_tests[];
 /* For a back end that has these optional entries. */
 extern const Test self_check_tests[], biased_matmul_tests[], gelu_matmul_tests[],
     batched_matmul_tests[];

@@ -23,12 +23,12 @@ static const char USAGE[] =
     "  --only TEXT        run the tests whose names contain TEXT\n";
 
 static const Test *const families[] = {
-    stream_tests,       delta_tests,     matmul_tests,    embedding_tests,    norm_tests,
-    rope_tests,         attention_tests, sinks_tests,     swiglu_tests,       gelu_tests,
-    head_norm_tests,    wide_norm_tests, scaling_tests,   route_scales_tests, rows_tests,
-    dropout_tests,      loss_tests,      optimizer_tests, dequantize_tests,   grouped_matmul_tests,
-    route_tests,        dispatch_tests,  latent_tests,    head_packing_tests, amax_tests,
-    distillation_tests, preference_tests};
+    stream_tests,       delta_tests,      matmul_tests,    embedding_tests,    norm_tests,
+    rope_tests,         attention_tests,  sinks_tests,     swiglu_tests,       gelu_tests,
+    head_norm_tests,    wide_norm_tests,  scaling_tests,   route_scales_tests, rows_tests,
+    dropout_tests,      loss_tests,       optimizer_tests, dequantize_tests,   grouped_matmul_tests,
+    route_tests,        dispatch_tests,   latent_tests,    head_packing_tests, amax_tests,
+    distillation_tests, preference_tests, compress_tests};
 
 typedef struct {
     const char *backend, *only;

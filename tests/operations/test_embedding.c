@@ -30,21 +30,27 @@ static Tokens make_tokens(const Case *size) {
     return tokens;
 }
 
-static void check_forward(const Case *size, DType dtype) {
+static void check_lookup(const Case *size, DType dtype, bool keeps_others) {
     const int64_t width = size->width;
     Tokens tokens = make_tokens(size);
     Buffer *table = buffer_random("table", dtype, size->table_rows * width, tokens.repeats, 1);
-    Buffer *out = buffer_new("out", dtype, size->tokens * width, tokens.repeats);
+    Buffer *out = buffer_random("out", dtype, size->tokens * width, tokens.repeats, 1);
     for (int64_t t = 0; t < size->tokens; t++) {
         int64_t row = ((int32_t *)tokens.ids->host)[t] - size->first_id;
         bool held = 0 <= row && row < size->table_rows;
-        for (int64_t i = 0; i < width; i++)
+        for (int64_t i = 0; i < width && (held || !keeps_others); i++)
             expect(out, t * width + i, held ? table->values[row * width + i] : 0, 0);
     }
     run(queue_embedding_forward,
         &(EmbeddingForward){dtype, size->tokens * tokens.repeats, width, size->first_id,
                             size->table_rows * tokens.repeats, tokens.ids->data, table->data,
-                            out->data});
+                            out->data, keeps_others});
+}
+
+static void check_forward(const Case *size, DType dtype) {
+    check_lookup(size, dtype, false);
+    if (harness.mode == MODE_SMALL)
+        check_lookup(size, dtype, true);
 }
 
 /* The order of the sum is part of the contract, so the result is exact. */

@@ -90,6 +90,38 @@ static void check_later_tokens(const void *parameters, DType dtype) {
     check_rotation(parameters, dtype, (Lengths){0}, 0, 25);
 }
 
+/* Every third token, which is rotated as it is among all. */
+static void check_kept_tokens(const void *parameters, DType dtype) {
+    const Case *size = parameters;
+    const int64_t kept = size->tokens / 3, stride = size->stride;
+    Buffer *all = buffer_random("all", dtype, size->tokens * stride, 1, 1);
+    Buffer *x = buffer_new("x", dtype, kept * stride, 1),
+           *places = buffer_integers("places", kept, 1);
+    for (int64_t i = 0; i < x->count; i++) {
+        ((int32_t *)places->host)[i / stride] = (int32_t)(i / stride * 3 + 1);
+        buffer_set(x, i, all->values[(i / stride * 3 + 1) * stride + i % stride]);
+    }
+    Rope op = make_op(size, all, make_table(size), false);
+    op.documents =
+        case_documents(size->tokens / size->seq_len, size->seq_len, (Lengths){3, 6}).device;
+    op.long_table = make_table(size)->data;
+    op.long_after = 4;
+    expect_anything(all, 0, all->count);
+    run(queue_rope, &op);
+    for (int64_t i = 0; i < x->count; i++)
+        expect(x, i, all->values[(i / stride * 3 + 1) * stride + i % stride], 0);
+    op.tokens = kept;
+    op.x = x->data;
+    op.places = places->data;
+    run(queue_rope, &op);
+}
+
+static void rope_turns_kept_tokens_by_their_own_positions(void **state) {
+    (void)state;
+    static const Case cases[] = {{63, 21, 3, 6, 25, 6}};
+    CHECK_CASES(check_kept_tokens, cases, PLACE_ALIGNED);
+}
+
 static void rope_can_start_within_a_sequence(void **state) {
     (void)state;
     static const Case cases[] = {{63, 21, 3, 6, 25, 6}};
@@ -160,7 +192,8 @@ static void rope_is_right_on_huge_tensors(void **state) {
     CHECK_CASES(check_rope, cases, PLACE_ALIGNED);
 }
 
-const Test rope_tests[] = {TEST(MODE_SMALL, rope_can_start_within_a_sequence),
+const Test rope_tests[] = {TEST(MODE_SMALL, rope_turns_kept_tokens_by_their_own_positions),
+                           TEST(MODE_SMALL, rope_can_start_within_a_sequence),
                            TEST(MODE_SMALL, rope_takes_its_other_table_for_all_of_a_long_document),
                            TEST(MODE_SMALL, rope_rotates_only_the_named_heads),
                            TEST(MODE_SMALL, rope_counts_positions_from_each_documents_start),

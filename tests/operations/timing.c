@@ -205,6 +205,22 @@ static void time_fp8_casts(const Timer *timer) {
     buffers_free();
 }
 
+static void time_quantisation(const Timer *timer) {
+    const int64_t width = timer->shape->mlp, count = timer->tokens * width;
+    Compress op = {.dtype = DTYPE_BF16,
+                   .bits = 8,
+                   .count = count,
+                   .columns = width,
+                   .group = width,
+                   .in = bf16_array(count),
+                   .out = zero_array(DTYPE_BF16, count)};
+    buffers_upload();
+    report(timer, "quantise by token", queue_compress, &op, 4 * count, 0);
+    op.group = 128;
+    report(timer, "quantise in groups", queue_compress, &op, 4 * count, 0);
+    buffers_free();
+}
+
 static void time_embedding(const Timer *timer) {
     int64_t tokens = timer->tokens, width = timer->shape->hidden, count = tokens * width;
     void *ids = counting_ids(tokens), *rows = bf16_array(count);
@@ -376,6 +392,7 @@ void print_timings(bool tiny) {
     printf("%-28s %12s %12s %8s\n", "operation", "time (us)", "floor (us)", "ratio");
 
     time_embedding(&timer);
+    time_quantisation(&timer);
     time_norm(&timer);
     time_matmuls(&timer, "qkv", timer.tokens, attention_qkv_width(attention), shape->hidden);
     time_attention(&timer);

@@ -119,6 +119,7 @@ def train(options, model=None, loss_at=None):
     optimizer = Optimizer(model, options)
     result = Trajectory(model, weights_of(model))
     for step in range(1, options["steps"] + 1):
+        model.step = step  # for a forward pass that changes as the run goes on
         loss = loss_at(model, step)
         model.zero_grad()
         loss.backward()

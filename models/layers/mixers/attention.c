@@ -105,6 +105,11 @@ static void rotate(const SelfAttention *attention, const Pass *pass, QkRows rows
                .documents = batch->documents,
                .long_table = batch->whole_length ? NULL : scratch->long_rope,
                .long_after = spec->long_after};
+    if (batch->whole.places) {
+        op.places = batch->whole.places + pass->first_token;
+        op.seq_len = batch->whole.seq_len;
+        op.documents = batch->whole.documents;
+    }
     pass->device->backend->rope(pass->device, &op);
     if (!spec->gated)
         return;

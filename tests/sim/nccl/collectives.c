@@ -89,13 +89,11 @@ static void combine(const Collective *collective, char *parts) {
     DType dtype = collective->dtype;
     int64_t bytes = sim_call_bytes(&collective->call), out_bytes = output_of(collective).bytes;
     memcpy(parts + collective->rank * bytes, input_for(collective, collective->rank), bytes);
-    if (collective->call.kind != SIM_ALL_GATHER)
-        for (int rank = 1; rank < collective->size; rank++)
-            if (collective->takes_largest)
-                keep_largest(collective->call.count, (float *)parts,
-                             (float *)(parts + rank * bytes));
-            else
-                add(dtype, collective->call.count, parts, parts + rank * bytes);
+    for (int rank = 1; rank < collective->size && collective->call.kind != SIM_ALL_GATHER; rank++)
+        if (collective->takes_largest)
+            keep_largest(collective->call.count, (float *)parts, (float *)(parts + rank * bytes));
+        else
+            add(dtype, collective->call.count, parts, parts + rank * bytes);
     if (collective->corrupt)
         spoil(dtype, parts + out_bytes - dtype_size(dtype));
     memcpy(collective->out, parts, out_bytes);

@@ -47,6 +47,7 @@ Status source_keep_layers(ModelSource *source, const KeptLayers *kept) {
     const TensorTable *whole = &source->base.table;
     ModelConfig cut;
     TRY(kept_layers_cut(kept, &source->config, &cut));
+    cut.compression = source->config.compression;
     take(source, &cut, &(TensorTable){0});
     for (int i = 0; i < source->table.count; i++) {
         Tensor *tensor = &source->table.tensors[i];
@@ -73,7 +74,9 @@ static void take_partial(ModelSource *source, const ModelConfig *config) {
     const Checkpoint *partial = &source->partial;
     source->kind = SOURCE_CHECKPOINT;
     source->where = partial->folder;
-    take_checkpoint(source, *config, partial);
+    ModelConfig trained = *config;
+    trained.compression.activation_bits = partial->compressed.compression.activation_bits;
+    take_checkpoint(source, trained, partial);
     for (int i = 0; i < source->table.count && source->config.lora.rank; i++) {
         Tensor *tensor = &source->table.tensors[i];
         tensor->with_adapter = tensor->kind == TENSOR_PLAIN && checkpoint_trains(partial, i);

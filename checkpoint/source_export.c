@@ -3,9 +3,12 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "base/log.h"
 #include "base/output/place.h"
+#include "checkpoint/hf/export_packing.h"
 #include "checkpoint/peft/merge.h"
 #include "checkpoint/peft/peft_export.h"
+#include "checkpoint/sharded/compressed_reader.h"
 #include "checkpoint/source_weights.h"
 
 static Status spare(const char *target, const char *input, const char *role) {
@@ -89,6 +92,56 @@ static Status open_weights(ModelSource *source, ExportFormat format) {
     return alone ? source_open_own_weights(source, 1) : source_open_weights(source, ONE_READER);
 }
 
+SavedCompression source_compressed_weights(const ModelSource *source) {
+    const SavedCompression *saved = &source_checkpoint(source)->compressed;
+    return compression_changes_weights(&saved->compression) && !source->peft.table.count
+               ? *saved
+               : (SavedCompression){0};
+}
+
+bool source_awaits_compression(const ModelSource *source) {
+    const Checkpoint *checkpoint = source_checkpoint(source);
+    return json_present(checkpoint->manifest, COMPRESSION_KEY) &&
+           !compression_is_any(&checkpoint->compressed.compression);
+}
+
+static Status check_packable(const ModelSource *source) {
+    const Compression compression = source_compressed_weights(source).compression;
+    if (source->config.lora.rank)
+        return fail(ERROR_INPUT, "merging its adapter gives weights that are not quantised");
+    if (source_awaits_compression(source))
+        return fail(ERROR_INPUT,
+                    "it is from before --compress-from, when its weights were not yet quantised");
+    if (source->kind != SOURCE_CHECKPOINT)
+        return fail(ERROR_INPUT, "only a run or a checkpoint has the masters that codes are made "
+                                 "from; train with --quantize-weights 4 or 8");
+    return export_check_packable(&source->config, &source->table, &compression);
+}
+
+/* Of the ways in which an export is another model than `eval` measures. A packed value is rounded
+ * to its scale's type, so there even a wider one changes it. */
+static void warn_of_differences(const ModelSource *source, const ExportRequest *request) {
+    const SavedCompression saved = source_compressed_weights(source);
+    const bool packed = request->format == EXPORT_PACKED;
+    const int activation_bits = source->config.compression.activation_bits;
+    if (source_awaits_compression(source))
+        log_warning("%s is from before --compress-from, so the export is not compressed",
+                    source->where.text);
+    if (activation_bits && !packed)
+        log_warning("%s rounds its activations to %d bits, which only a packed export can say; "
+                    "this one will run without that",
+                    source->where.text, activation_bits);
+    if (compression_changes_weights(&saved.compression) && request->dtype != saved.dtype &&
+        (packed || request->dtype != DTYPE_F32))
+        log_warning("%s was compressed in %s, so an export in %s does not hold exactly the values "
+                    "that it used",
+                    source->where.text, dtype_name(saved.dtype), dtype_name(request->dtype));
+    const PackedScheme scheme = export_packed_scheme(&saved.compression);
+    if (packed && !export_packed_suits_vllm(&scheme))
+        log_warning("transformers runs this export, but vLLM takes integer activations only in 8 "
+                    "bits, with 8-bit weights that have a scale for each row");
+}
+
 Status source_export(ModelSource *source, const ExportRequest *request) {
     TRY(source_spare(source, request->target));
     if (!request->claim)
@@ -98,7 +151,14 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
                     "the adapter of %s lies on some of its base model's layers (--keep-layers), "
                     "which a PEFT folder cannot say; export the model instead",
                     source->where.text);
+    if (request->format == EXPORT_PACKED)
+        TRY(error_context(check_packable(source), "%s cannot be packed", source->where.text));
     TRY(open_weights(source, request->format));
+    const PackedWeights packed = {
+        .scheme = export_packed_scheme(&source->base.checkpoint.compressed.compression),
+        .read_codes = checkpoint_read_codes,
+        .read_scales = checkpoint_read_scales,
+        .context = &source->base.checkpoint};
     Path absolute;
     SavedTokenizer tokenizer;
     SavedCarried carried = {0};
@@ -110,14 +170,17 @@ Status source_export(ModelSource *source, const ExportRequest *request) {
                            .read = source_read,
                            .context = source,
                            .line = line_of(source),
-                           .step = source_checkpoint(source)->step};
+                           .step = source_checkpoint(source)->step,
+                           .packed = request->format == EXPORT_PACKED ? &packed : NULL};
     Status status = source_tokenizer(source, &tokenizer);
-    if (status == OK && request->format == EXPORT_MODEL)
+    if (status == OK && request->format != EXPORT_ADAPTER)
         status = source_carried(source, &carried, &model.carried);
     if (status == OK)
         status = request->format == EXPORT_ADAPTER ? peft_export(&model, request)
                  : source->config.lora.rank        ? merge_export(&model, request)
                                                    : export_model(&model, request);
+    if (status == OK)
+        warn_of_differences(source, request);
     saved_carried_close(&carried);
     saved_tokenizer_free(&tokenizer);
     return status;

@@ -8,6 +8,7 @@
 #include "checkpoint/hf/hf_layout.h"
 #include "checkpoint/hf/hub.h"
 #include "checkpoint/sharded/catalog.h"
+#include "checkpoint/sharded/compressed_reader.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 #include "models/config/changes.h"
 #include "models/config/config_json.h"
@@ -55,7 +56,10 @@ static Status open_config(WholeModel *model, const char *path, const Names *chan
     } else {
         follow_heads(model->where.text, &text);
     }
-    return configure(text, model->file_config, changes, path, &model->config);
+    TRY(configure(text, model->file_config, changes, path, &model->config));
+    if (model->kind != SOURCE_FRESH)
+        model->config.compression.activation_bits = quantization->packed.activation_bits;
+    return OK;
 }
 
 /* A running job may delete the newest between the listing and the opening, for a newer one. */
@@ -89,6 +93,7 @@ Status checkpoint_config_with_changes(const Checkpoint *checkpoint, const Names 
                     "%s has weights, so --model-set cannot change its shape; for fresh weights "
                     "give a preset or a config.json",
                     folder);
+    config->compression.activation_bits = checkpoint->compressed.compression.activation_bits;
     return OK;
 }
 
@@ -256,7 +261,7 @@ Status whole_model_read(WholeModel *model, int thread, int tensor, const Region 
         tensor_initialise(&model->table.tensors[tensor], LACKING_HEAD_SEED, region, values);
         return OK;
     case SOURCE_CHECKPOINT:
-        return checkpoint_read(&model->checkpoint, thread, tensor, MASTER_SLOT, region, values);
+        return checkpoint_read_compressed(&model->checkpoint, thread, tensor, region, values);
     default:
         tensor_initialise(&model->table.tensors[tensor], model->seed, region, values);
         return OK;

@@ -37,6 +37,8 @@ Path whole_model_lacking(const WholeModel *model);
 /* Of an encoder whose weights are open: says which heads start fresh, and which are only carried.
  */
 void whole_model_log_heads(const WholeModel *model);
+/* A checkpoint's weights come as its forward pass used them, so of any compression `config` has
+ * only the activations'. */
 Status whole_model_read(WholeModel *model, int thread, int tensor, const Region *region,
                         float *values);
 /* Lets the files go, and keeps the configuration and the table. */

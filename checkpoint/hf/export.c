@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "checkpoint/hf/export_config.h"
+#include "checkpoint/hf/export_packing.h"
 #include "checkpoint/hf/export_target.h"
 #include "checkpoint/hf/export_weights.h"
 
@@ -59,6 +60,8 @@ static Status write_model(const ExportedModel *model, const ExportRequest *reque
                           ExportWriter *writer) {
     json_t *config = NULL;
     Status status = export_config(model->config, model->tokenizer, request->dtype, &config);
+    if (status == OK && model->packed)
+        json_object_set_new(config, QUANTIZATION_KEY, export_packed_config(model));
     if (status == OK)
         status = export_writer_put_json(writer, CONFIG_NAME, json_incref(config));
     json_decref(config);
@@ -69,8 +72,12 @@ static Status write_model(const ExportedModel *model, const ExportRequest *reque
 
 Status export_model(const ExportedModel *model, const ExportRequest *request) {
     TRY(export_files(write_model, model, request));
-    log_info("exported %s to %s: %s parameters in %s", model->name, request->target,
+    log_info("exported %s to %s: %s parameters in %s%s", model->name, request->target,
              figure_count((double)tensor_table_parameters(model->table)).text,
-             dtype_name(request->dtype));
+             dtype_name(request->dtype),
+             model->packed ? path_format(", with the blocks' matrices packed in %d bits",
+                                         model->packed->scheme.bits)
+                                 .text
+                           : "");
     return OK;
 }

@@ -4,6 +4,16 @@
 #include "checkpoint/safetensors/carried.h"
 #include "checkpoint/sharded/saved_tokenizer.h"
 
+/* Gives some whole rows of a tensor, in room for [rows, columns]. */
+typedef Status (*RowSource)(void *context, int tensor, int64_t row, int64_t rows, float *values);
+
+/* A model's compressible tensors as integers. */
+typedef struct {
+    PackedScheme scheme;
+    RowSource read_codes, read_scales; /* [rows, columns] and [rows, groups] */
+    void *context;
+} PackedWeights;
+
 /* Its values are asked for on one thread, in MASTER_SLOT. */
 typedef struct {
     const char *name; /* for the log */
@@ -16,6 +26,7 @@ typedef struct {
     void *context;
     uint64_t line; /* the same for the steps of one line of training; 0 for no checkpoint */
     int64_t step;
+    const PackedWeights *packed; /* NULL unless they are written so */
 } ExportedModel;
 
 /* What a run knows of its target. */

@@ -5,17 +5,22 @@
 
 #include "base/memory.h"
 #include "checkpoint/hf/hf_layout.h"
+#include "kernels/operations/compress.h"
 #include "models/config/wrapper.h"
 
 _Static_assert(4 * MODEL_MAX_WIDTH <= EXPORT_STRIPE, "a stripe holds a row of any tensor");
 
+/* A packed matrix is the last three. */
+typedef enum { ENTRY_VALUES, ENTRY_CARRIED, ENTRY_CODES, ENTRY_SCALES, ENTRY_SHAPE } EntryKind;
+
 /* A tensor of the files. */
 typedef struct {
-    bool is_carried;
+    EntryKind kind;
     int tensor; /* its first part in the table, or its place among those that are carried */
     int slice;
-    DType dtype;
+    DType dtype; /* of values and scales */
     int64_t bytes;
+    int element_bytes;
 } Entry;
 
 typedef struct {
@@ -36,34 +41,91 @@ static Status check_cancelled(const ExportRequest *request) {
                : OK;
 }
 
+static Status check_range(const Tensor *tensor, DType dtype, float value) {
+    return dtype == DTYPE_F16 && f16_overflows(value)
+               ? fail(ERROR_INPUT, "%s has a value of %g, which fp16 cannot hold; export in bf16",
+                      tensor->name, value)
+               : OK;
+}
+
 static Status fetch(Writer *writer, const Entry *entry, int part, const Region *region,
                     float *values) {
     int index = entry->tensor + part;
     TRY(check_cancelled(writer->request));
     TRY(writer->model->read(writer->model->context, 0, index, MASTER_SLOT, region, values));
     for (int64_t i = 0; entry->dtype == DTYPE_F16 && i < region->count; i++)
-        if (f16_overflows(values[i]))
-            return fail(ERROR_INPUT, "%s has a value of %g, which fp16 cannot hold; export in bf16",
-                        writer->model->table->tensors[index].name, values[i]);
+        TRY(check_range(&writer->model->table->tensors[index], entry->dtype, values[i]));
     return OK;
 }
 
-/* At most EXPORT_CHUNK. */
 static Status emit(Writer *writer, DType dtype, const float *values, int64_t count) {
-    dtype_from_floats(dtype, writer->converted, values, count);
-    return export_writer_append(writer->output, writer->converted, count * dtype_size(dtype));
+    for (int64_t done = 0; done < count; done += EXPORT_CHUNK) {
+        int64_t part = min64(EXPORT_CHUNK, count - done);
+        dtype_from_floats(dtype, writer->converted, values + done, part);
+        TRY(export_writer_append(writer->output, writer->converted, part * dtype_size(dtype)));
+    }
+    return OK;
+}
+
+static Status refuse_non_finite(const Tensor *tensor) {
+    return fail(ERROR_INPUT, "%s has a value that is not finite, which cannot be packed",
+                tensor->name);
+}
+
+/* The codes take at most a quarter of the stripe, and their bytes follow them. */
+static Status write_codes(Writer *writer, int index, int64_t row, int64_t rows) {
+    const PackedWeights *packed = writer->model->packed;
+    const Tensor *tensor = &writer->model->table->tensors[index];
+    int64_t columns = tensor->columns, bytes = packed_row_bytes(&packed->scheme, columns);
+    float *codes = writer->values;
+    uint8_t *encoded = (uint8_t *)(codes + rows * columns);
+    TRY(packed->read_codes(packed->context, index, row, rows, codes));
+    for (int64_t i = 0; i < rows * columns; i++)
+        if (isnan(codes[i]))
+            return refuse_non_finite(tensor);
+    for (int64_t i = 0; i < rows; i++)
+        packed_encode_row(&packed->scheme, codes + i * columns, columns, encoded + i * bytes);
+    return export_writer_append(writer->output, encoded, rows * bytes);
+}
+
+static Status write_scales(Writer *writer, DType dtype, int index, int64_t row, int64_t rows) {
+    const PackedWeights *packed = writer->model->packed;
+    const Tensor *tensor = &writer->model->table->tensors[index];
+    int64_t count =
+        file_shape_elements(packed_scales_shape(&packed->scheme, rows, tensor->columns));
+    TRY(packed->read_scales(packed->context, index, row, rows, writer->values));
+    for (int64_t i = 0; i < count; i++) {
+        float amax = writer->values[i] * quantize_half_range(packed->scheme.bits);
+        if (!isfinite(amax))
+            return refuse_non_finite(tensor);
+        TRY(check_range(tensor, dtype, amax));
+    }
+    return emit(writer, dtype, writer->values, count);
+}
+
+static Status write_packed_run(Writer *writer, const Entry *entry, int part, int64_t turn) {
+    int index = entry->tensor + part;
+    const Tensor *tensor = &writer->model->table->tensors[index];
+    int64_t end = (turn + 1) * tensor->in_hf.run, most = max64(STATE_CHUNK / tensor->columns, 1);
+    for (int64_t row = end - tensor->in_hf.run; row < end; row += most) {
+        int64_t rows = min64(most, end - row);
+        TRY(check_cancelled(writer->request));
+        TRY(entry->kind == ENTRY_CODES ? write_codes(writer, index, row, rows)
+                                       : write_scales(writer, entry->dtype, index, row, rows));
+    }
+    return OK;
 }
 
 /* One part's run of rows in one turn. */
 static Status write_run(Writer *writer, const Entry *entry, int part, int64_t turn) {
+    if (entry->kind != ENTRY_VALUES)
+        return write_packed_run(writer, entry, part, turn);
     const Tensor *tensor = &writer->model->table->tensors[entry->tensor + part];
     int64_t run = tensor->in_hf.run * tensor->columns;
     for (int64_t done = 0; done < run; done += STATE_CHUNK) {
         Region region = {tensor_box(tensor), turn * run + done, min64(STATE_CHUNK, run - done)};
         TRY(fetch(writer, entry, part, &region, writer->values));
-        for (int64_t i = 0; i < region.count; i += EXPORT_CHUNK)
-            TRY(emit(writer, entry->dtype, writer->values + i,
-                     min64(EXPORT_CHUNK, region.count - i)));
+        TRY(emit(writer, entry->dtype, writer->values, region.count));
     }
     return OK;
 }
@@ -130,31 +192,54 @@ static Status pass_on(void *context, const void *data, int64_t bytes) {
 }
 
 static Status write_entry(Writer *writer, const Entry *entry) {
-    if (entry->is_carried)
+    if (entry->kind == ENTRY_CARRIED)
         return carried_copy(writer->model->carried, entry->tensor, pass_on, writer);
-    return writer->model->table->tensors[entry->tensor].in_hf.transposed
-               ? write_columns(writer, entry)
-               : write_rows(writer, entry);
+    const Tensor *tensor = &writer->model->table->tensors[entry->tensor];
+    if (entry->kind == ENTRY_SHAPE)
+        return pass_on(writer, hf_shape(tensor, entry->slice).sizes, entry->bytes);
+    return tensor->in_hf.transposed ? write_columns(writer, entry) : write_rows(writer, entry);
+}
+
+/* Of one that is not carried. */
+static FileForm form_of(const ExportedModel *model, const Entry *entry) {
+    FileShape shape = hf_shape(&model->table->tensors[entry->tensor], entry->slice);
+    int64_t rows = shape.sizes[0], columns = shape.sizes[1];
+    switch (entry->kind) {
+    case ENTRY_CODES: return packed_codes_form(&model->packed->scheme, rows, columns);
+    case ENTRY_SCALES:
+        return file_form(packed_scales_shape(&model->packed->scheme, rows, columns), entry->dtype);
+    case ENTRY_SHAPE: return PACKED_SHAPE_FORM;
+    default: return file_form(shape, entry->dtype);
+    }
+}
+
+static const char *suffix_of(const ExportedModel *model, EntryKind kind) {
+    switch (kind) {
+    case ENTRY_CODES: return packed_codes_suffix(&model->packed->scheme);
+    case ENTRY_SCALES: return PACKED_SCALES;
+    case ENTRY_SHAPE: return PACKED_SHAPE;
+    default: return "";
+    }
 }
 
 static Path name_of(const Writer *writer, const Entry *entry) {
     const TensorTable *table = writer->model->table;
-    if (entry->is_carried)
+    if (entry->kind == ENTRY_CARRIED)
         return path_format("%s", writer->model->carried->tensors[entry->tensor].name);
-    Path name = hf_slice_name(&table->tensors[entry->tensor], entry->slice);
+    Path name =
+        path_format("%s%s", hf_slice_name(&table->tensors[entry->tensor], entry->slice).text,
+                    suffix_of(writer->model, entry->kind));
     return hf_name_wrapped(table, hf_name_in_files(table, name.text).text, writer->wrapping);
 }
 
 static void describe(const Writer *writer, const Entry *entry, SafetensorsHeader *header) {
     const ExportedModel *model = writer->model;
     Path name = name_of(writer, entry);
-    if (entry->is_carried)
+    if (entry->kind == ENTRY_CARRIED)
         safetensors_add_entry(header, name.text, model->carried->tensors[entry->tensor].entry,
                               entry->bytes);
     else
-        safetensors_add(header, name.text,
-                        hf_shape(&model->table->tensors[entry->tensor], entry->slice),
-                        entry->dtype);
+        safetensors_add(header, name.text, form_of(model, entry));
 }
 
 /* Where the file that starts with entry `first` ends. */
@@ -168,17 +253,12 @@ static int file_end(const Writer *writer, int first) {
     return end;
 }
 
-static int64_t element_bytes(const Writer *writer, const Entry *entry) {
-    return entry->is_carried ? writer->model->carried->tensors[entry->tensor].element_bytes
-                             : dtype_size(entry->dtype);
-}
-
 /* Wider types come first, so that every tensor is aligned for its own. The caller frees it. */
 static Entry *in_file_order(const Writer *writer, int first, int end) {
     Entry *ordered = NEW(Entry, end - first), *next = ordered;
     for (int64_t size = sizeof(double); size > 0; size--)
         for (int i = first; i < end; i++)
-            if (element_bytes(writer, &writer->entries[i]) == size)
+            if (writer->entries[i].element_bytes == size)
                 *next++ = writer->entries[i];
     return ordered;
 }
@@ -211,12 +291,34 @@ static Status write_index(Writer *writer, json_t *weight_map) {
                                             weight_map));
 }
 
-static void add_entry(Writer *writer, int index, int slice) {
+static void add_entry(Writer *writer, EntryKind kind, int index, int slice) {
     const Tensor *tensor = &writer->model->table->tensors[index];
     DType dtype = tensor->in_hf.fp32 ? DTYPE_F32 : writer->request->dtype;
-    APPEND(writer->entries, writer->count) =
-        (Entry){false, index, slice, dtype,
-                file_shape_elements(hf_shape(tensor, slice)) * dtype_size(dtype)};
+    Entry entry = {.kind = kind, .tensor = index, .slice = slice, .dtype = dtype};
+    FileForm form = form_of(writer->model, &entry);
+    entry.bytes = file_form_bytes(form);
+    entry.element_bytes = form.element_bytes;
+    APPEND(writer->entries, writer->count) = entry;
+}
+
+static void add_packed(Writer *writer, int index, int slice) {
+    add_entry(writer, ENTRY_CODES, index, slice);
+    add_entry(writer, ENTRY_SCALES, index, slice);
+    if (writer->model->packed->scheme.layout == PACKED_IN_WORDS)
+        add_entry(writer, ENTRY_SHAPE, index, slice);
+}
+
+/* Only a module's matrix can be packed, so packed experts always lie apart. */
+static void add_tensor(Writer *writer, int index) {
+    const TensorTable *table = writer->model->table;
+    const Tensor *tensor = &table->tensors[index];
+    bool packed = writer->model->packed && is_compressible(table, tensor);
+    int slices = packed || hf_is_published_apart(tensor) ? hf_slices(tensor) : 0;
+    for (int slice = slices ? 0 : HF_WHOLE; slice < slices; slice++)
+        if (packed)
+            add_packed(writer, index, slice);
+        else
+            add_entry(writer, ENTRY_VALUES, index, slice);
 }
 
 static Writer writer_open(const ExportedModel *model, const ExportRequest *request,
@@ -229,14 +331,13 @@ static Writer writer_open(const ExportedModel *model, const ExportRequest *reque
                      .converted = NEW(float, EXPORT_CHUNK)};
     const Tensor *tensors = model->table->tensors;
     for (int i = 0; i < model->table->count; i += tensors[i].in_hf.parts)
-        if (hf_is_published_apart(&tensors[i]))
-            for (int slice = 0; slice < hf_slices(&tensors[i]); slice++)
-                add_entry(&writer, i, slice);
-        else
-            add_entry(&writer, i, HF_WHOLE);
+        add_tensor(&writer, i);
     for (int i = 0; model->carried && i < model->carried->count; i++)
         APPEND(writer.entries, writer.count) =
-            (Entry){.is_carried = true, .tensor = i, .bytes = model->carried->tensors[i].bytes};
+            (Entry){.kind = ENTRY_CARRIED,
+                    .tensor = i,
+                    .bytes = model->carried->tensors[i].bytes,
+                    .element_bytes = model->carried->tensors[i].element_bytes};
     return writer;
 }
 

@@ -77,6 +77,9 @@ static Status locate(const Listing *listing, const char *name, const Tensor *ten
     TRY(quantized_locate(files, &listing->quantization, name, &stored->quantized));
     if (!stored->quantized)
         return safetensors_check(entry.json, shape, &stored->dtype);
+    if (tensor->in_hf.transposed && stored->quantized->format == QUANTIZED_PACKED)
+        return fail(ERROR_INPUT, "it is packed, and compressed-tensors has no layout for a matrix "
+                                 "that is stored transposed");
     if (tensor->in_hf.transposed && tensor->is_matrix &&
         quantized_is_turned_back(stored->quantized)) {
         shape.sizes[shape.count - 2] = hf_rows(tensor, slice);
@@ -240,6 +243,25 @@ static Status check_found(const Import *import, int index) {
                     : "");
 }
 
+/* The forward pass rounds the inputs of all the compressible tensors, or of none. A scheme's
+ * activations are those of the matrices that it has packed, but transformers leaves experts' out.
+ */
+static Status check_rounds_inputs(const Import *import, int index) {
+    const Tensor *tensor = &import->table->tensors[index];
+    const StoredTensor *stored = &import->tensors[index];
+    bool wanted = is_compressible(import->table, tensor);
+    if (wanted && tensor->stack)
+        return fail(ERROR_INPUT, "its input_activations are not supported in a model with experts, "
+                                 "whose inputs transformers does not quantise");
+    bool packed = stored->quantized && stored->quantized->format == QUANTIZED_PACKED;
+    if (packed == wanted)
+        return OK;
+    return fail(ERROR_INPUT,
+                "its input_activations %s %s, and are supported only for exactly the blocks' "
+                "matrices without the routers",
+                packed ? "cover" : "leave out", hf_name(tensor).text);
+}
+
 Status import_open(const char *folder, const ModelConfig *config, const TensorTable *table,
                    Import *import) {
     *import =
@@ -255,6 +277,8 @@ Status import_open(const char *folder, const ModelConfig *config, const TensorTa
     find_lacking_heads(import);
     for (int i = 0; i < table->count; i++)
         TRY(error_context(check_found(import, i), "%s", folder));
+    for (int i = 0; listing.quantization.packed.activation_bits && i < table->count; i++)
+        TRY(error_context(check_rounds_inputs(import, i), "%s", folder));
     return OK;
 }
 

@@ -6,13 +6,6 @@
 
 enum { READ_ELEMENTS = 1 << 13, MXFP4_BLOCK = 32 };
 
-static Status check_entry(const FileEntry *entry, const char *dtype, FileShape shape) {
-    if (strcmp(entry->dtype, dtype) != 0)
-        return fail(ERROR_INPUT, "its dtype is %.20s, and should be %s", entry->dtype, dtype);
-    TRY(safetensors_check_shape(entry->json, shape));
-    return safetensors_check_any(entry->json, &(int){0});
-}
-
 Status mxfp4_locate(const WeightFiles *files, const char *name, BlockScaled *tensor,
                     FileShape *shape) {
     FileEntry codes = weight_files_find(files, name, MXFP4_CODES),
@@ -21,11 +14,11 @@ Status mxfp4_locate(const WeightFiles *files, const char *name, BlockScaled *ten
     if (shape->count < 3)
         return fail(ERROR_INPUT, "its shape is not that of MXFP4's blocks");
     shape->sizes[shape->count - 1] = MXFP4_BLOCK / 2;
-    TRY(check_entry(&codes, "U8", *shape));
+    TRY(file_entry_check(&codes, "U8", *shape));
     shape->count--;
     if (!scales.json)
         return fail(ERROR_INPUT, "the weights lack %.200s" MXFP4_SCALES, name);
-    TRY(error_context(check_entry(&scales, "U8", *shape), "%.200s" MXFP4_SCALES, name));
+    TRY(error_context(file_entry_check(&scales, "U8", *shape), "%.200s" MXFP4_SCALES, name));
     int64_t *sizes = shape->sizes + shape->count - 2;
     sizes[1] *= MXFP4_BLOCK;
     *tensor = (BlockScaled){.is_mxfp4 = true,
@@ -44,7 +37,7 @@ Status fp8_locate(const WeightFiles *files, const char *name, BlockSize block, B
     TRY(safetensors_shape(codes.json, shape));
     if (shape->count < 2)
         return fail(ERROR_INPUT, "it is in FP8, and is no matrix");
-    TRY(check_entry(&codes, "F8_E4M3", *shape));
+    TRY(file_entry_check(&codes, "F8_E4M3", *shape));
     if (!scales.json)
         return fail(ERROR_INPUT, "the weights lack %.200s" FP8_SCALES, name);
     FileShape grid = *shape;

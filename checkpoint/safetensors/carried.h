@@ -1,6 +1,6 @@
 /* Tensors that came with a model and are no part of what is trained, such as a vision tower. They
  * are copied from file to file under their own names, byte for byte. One that is quantised becomes
- * bf16, since no export has a quantization_config. */
+ * bf16, since an export's quantization_config covers at most the blocks. */
 #pragma once
 
 #include "checkpoint/safetensors/quantized.h"

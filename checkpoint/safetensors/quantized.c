@@ -2,8 +2,8 @@
 
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "checkpoint/safetensors/packed_config.h"
 
-#define QUANTIZATION_KEY "quantization_config"
 #define USE_ANOTHER "use the model that it was made from"
 
 static Status read_fp8(const json_t *settings, BlockSize *block) {
@@ -30,19 +30,27 @@ static Status read_settings(const json_t *settings, Quantization *quantization) 
     if (!json_is_object(settings))
         return fail(ERROR_INPUT, "its " QUANTIZATION_KEY " is not an object");
     TRY(json_optional_string(settings, "quant_method", &method));
-    quantization->format = strcmp(method, "bitsandbytes") == 0 ? QUANTIZED_NF4
-                           : strcmp(method, "mxfp4") == 0      ? QUANTIZED_MXFP4
-                           : strcmp(method, "fp8") == 0        ? QUANTIZED_FP8
-                                                               : QUANTIZED_NOT;
+    *quantization = (Quantization){0};
+    quantization->format = strcmp(method, "bitsandbytes") == 0  ? QUANTIZED_NF4
+                           : strcmp(method, "mxfp4") == 0       ? QUANTIZED_MXFP4
+                           : strcmp(method, "fp8") == 0         ? QUANTIZED_FP8
+                           : strcmp(method, PACKED_METHOD) == 0 ? QUANTIZED_PACKED
+                                                                : QUANTIZED_NOT;
     switch (quantization->format) {
     case QUANTIZED_NF4: return bnb_check_config(settings);
     case QUANTIZED_MXFP4: return OK;
     case QUANTIZED_FP8: return read_fp8(settings, &quantization->block);
+    case QUANTIZED_PACKED:
+        return error_context(packed_config_read(settings, &quantization->packed),
+                             "it is quantised with " PACKED_METHOD
+                             " in a way that is not read, so " USE_ANOTHER);
     default:
-        return fail(ERROR_INPUT,
-                    "it is quantised with %.40s, and only bitsandbytes' NF4, mxfp4 and fp8 are "
-                    "supported: " USE_ANOTHER,
-                    method);
+        return fail(
+            ERROR_INPUT,
+            "it is quantised with %.40s, and only bitsandbytes' NF4, mxfp4, fp8 and " PACKED_METHOD
+            " are "
+            "supported: " USE_ANOTHER,
+            method);
     }
 }
 
@@ -66,12 +74,15 @@ bool quantized_is_companion(const WeightFiles *files, const Quantization *quanti
     switch (quantization->format) {
     case QUANTIZED_MXFP4: return weight_files_have_stem(files, name, MXFP4_SCALES, MXFP4_CODES);
     case QUANTIZED_FP8: return weight_files_have_stem(files, name, FP8_SCALES, "");
+    case QUANTIZED_PACKED: return packed_is_companion(files, &quantization->packed, name);
     default: return bnb_is_companion(files, name);
     }
 }
 
 Path quantized_plain_name(const Quantization *quantization, const char *name) {
     size_t cut = is_mxfp4(quantization, name) ? strlen(MXFP4_CODES) : 0;
+    if (quantization->format == QUANTIZED_PACKED && path_has_suffix(name, ".weight" PACKED_CODES))
+        cut = strlen(packed_codes_suffix(&quantization->packed));
     return path_format("%.*s", (int)(strlen(name) - cut), name);
 }
 
@@ -83,6 +94,9 @@ static QuantizedFormat format_of(const WeightFiles *files, const Quantization *q
         (weight_files_find(files, name, FP8_SCALES).json ||
          starts_with(weight_files_find(files, name, "").dtype, "F8")))
         return QUANTIZED_FP8;
+    if (quantization->format == QUANTIZED_PACKED &&
+        packed_is_codes(files, &quantization->packed, name))
+        return QUANTIZED_PACKED;
     return bnb_is_quantized(files, name) ? QUANTIZED_NF4 : QUANTIZED_NOT;
 }
 
@@ -98,6 +112,10 @@ Status quantized_locate(const WeightFiles *files, const Quantization *quantizati
     if (format == QUANTIZED_MXFP4)
         return mxfp4_locate(files, quantized_plain_name(quantization, name).text, &found->scaled,
                             &found->shape);
+    if (format == QUANTIZED_PACKED)
+        return packed_locate(files, &quantization->packed,
+                             quantized_plain_name(quantization, name).text, &found->packed,
+                             &found->shape);
     TRY(bnb_locate(files, name, &found->nf4));
     found->shape = (FileShape){2, {found->nf4.rows, found->nf4.columns}};
     return OK;
@@ -105,15 +123,25 @@ Status quantized_locate(const WeightFiles *files, const Quantization *quantizati
 
 Status quantized_read(const WeightFiles *files, const Quantized *tensor, int64_t first,
                       int64_t count, float *values) {
-    return tensor->format == QUANTIZED_NF4
-               ? bnb_read(files, &tensor->nf4, first, count, values)
-               : block_scaled_read(files, &tensor->scaled, first, count, values);
+    switch (tensor->format) {
+    case QUANTIZED_NF4: return bnb_read(files, &tensor->nf4, first, count, values);
+    case QUANTIZED_PACKED: return packed_read(files, &tensor->packed, first, count, values);
+    default: return block_scaled_read(files, &tensor->scaled, first, count, values);
+    }
+}
+
+static bool may_lie_in(const Quantized *tensor, int file) {
+    switch (tensor->format) {
+    case QUANTIZED_NF4: return true;
+    case QUANTIZED_PACKED:
+        return file == tensor->packed.codes.file || file == tensor->packed.scales.file;
+    default: return file == tensor->scaled.codes.file || file == tensor->scaled.scales.file;
+    }
 }
 
 Status quantized_check_unchanged(const WeightFiles *files, const Quantized *tensor) {
     for (int file = 0; file < files->count; file++)
-        if (tensor->format == QUANTIZED_NF4 || file == tensor->scaled.codes.file ||
-            file == tensor->scaled.scales.file)
+        if (may_lie_in(tensor, file))
             TRY(file_check_unchanged(&files->files[file]));
     return OK;
 }

@@ -3,13 +3,23 @@
 
 #include "checkpoint/safetensors/block_scaled.h"
 #include "checkpoint/safetensors/bnb.h"
+#include "checkpoint/safetensors/packed.h"
 
-typedef enum { QUANTIZED_NOT, QUANTIZED_NF4, QUANTIZED_MXFP4, QUANTIZED_FP8 } QuantizedFormat;
+#define QUANTIZATION_KEY "quantization_config"
+
+typedef enum {
+    QUANTIZED_NOT,
+    QUANTIZED_NF4,
+    QUANTIZED_MXFP4,
+    QUANTIZED_FP8,
+    QUANTIZED_PACKED,
+} QuantizedFormat;
 
 /* What a config.json says of its weights. */
 typedef struct {
     QuantizedFormat format;
-    BlockSize block; /* of FP8 */
+    BlockSize block;     /* of FP8 */
+    PackedScheme packed; /* zeroed in the other formats */
 } Quantization;
 
 /* Reads a config.json's quantization_config and removes it, since what is read is plain numbers.
@@ -23,12 +33,13 @@ typedef struct {
     union {
         BnbTensor nf4;
         BlockScaled scaled;
+        PackedTensor packed;
     };
 } Quantized;
 
 /* NF4 and MXFP4 hold [out, in], even where the plain tensor would be transposed. */
 static inline bool quantized_is_turned_back(const Quantized *tensor) {
-    return tensor && tensor->format != QUANTIZED_FP8;
+    return tensor && (tensor->format == QUANTIZED_NF4 || tensor->format == QUANTIZED_MXFP4);
 }
 
 /* Whether a file's tensor is the scales or the like of another that is there. */

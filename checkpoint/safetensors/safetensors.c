@@ -192,9 +192,17 @@ bool safetensors_is_signed(const char *start) {
     return memcmp(start + 8, signature, sizeof signature - 1) == 0;
 }
 
-json_t *safetensors_entry(FileShape shape, DType dtype) {
+FileForm file_form(FileShape shape, DType dtype) {
     assert(dtype <= DTYPE_F16);
-    return json_pack("{s:s, s:o}", "dtype", type_names[dtype], "shape", shape_to_json(shape));
+    return (FileForm){type_names[dtype], (int)dtype_size(dtype), shape};
+}
+
+static json_t *entry_of(FileForm form) {
+    return json_pack("{s:s, s:o}", "dtype", form.dtype, "shape", shape_to_json(form.shape));
+}
+
+json_t *safetensors_entry(FileShape shape, DType dtype) {
+    return entry_of(file_form(shape, dtype));
 }
 
 void safetensors_add_entry(SafetensorsHeader *header, const char *name, const json_t *entry,
@@ -207,9 +215,9 @@ void safetensors_add_entry(SafetensorsHeader *header, const char *name, const js
     json_object_set_new(header->entries, name, placed);
 }
 
-void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype) {
-    json_t *entry = safetensors_entry(shape, dtype);
-    safetensors_add_entry(header, name, entry, bytes_of(shape, dtype));
+void safetensors_add(SafetensorsHeader *header, const char *name, FileForm form) {
+    json_t *entry = entry_of(form);
+    safetensors_add_entry(header, name, entry, file_form_bytes(form));
     json_decref(entry);
 }
 

@@ -22,6 +22,19 @@ int64_t file_shape_elements(FileShape shape);
 /* Refuses a shape that is not the one wanted, naming both. */
 Status file_shape_check(FileShape shape, FileShape wanted);
 
+/* How a file holds a tensor, which may be of integers. */
+typedef struct {
+    const char *dtype; /* as safetensors names it */
+    int element_bytes;
+    FileShape shape;
+} FileForm;
+
+FileForm file_form(FileShape shape, DType dtype);
+
+static inline int64_t file_form_bytes(FileForm form) {
+    return file_shape_elements(form.shape) * form.element_bytes;
+}
+
 /* Gives the entries by name, without the metadata, and where their data starts. It has checked that
  * they cover the rest of the file exactly. */
 Status safetensors_read_header(const File *file, json_t **entries, int64_t *start);
@@ -50,7 +63,7 @@ bool safetensors_is_signed(const char *start);
 json_t *safetensors_entry(FileShape shape, DType dtype);
 void safetensors_add_entry(SafetensorsHeader *header, const char *name, const json_t *entry,
                            int64_t bytes);
-void safetensors_add(SafetensorsHeader *header, const char *name, FileShape shape, DType dtype);
+void safetensors_add(SafetensorsHeader *header, const char *name, FileForm form);
 /* All that comes before the data, which it aligns. The caller frees it; the entries are released.
  */
 char *safetensors_finish(SafetensorsHeader *header, int64_t *bytes);

@@ -93,6 +93,13 @@ FileEntry weight_files_find(const WeightFiles *files, const char *name, const ch
         .bytes = item_of(entry, "data_offsets", 1) - first};
 }
 
+Status file_entry_check(const FileEntry *entry, const char *dtype, FileShape shape) {
+    if (strcmp(entry->dtype, dtype) != 0)
+        return fail(ERROR_INPUT, "its dtype is %.20s, and should be %s", entry->dtype, dtype);
+    TRY(safetensors_check_shape(entry->json, shape));
+    return safetensors_check_any(entry->json, &(int){0});
+}
+
 bool weight_files_have_stem(const WeightFiles *files, const char *name, const char *suffix,
                             const char *instead) {
     return path_has_suffix(name, suffix) &&

@@ -24,6 +24,9 @@ typedef struct {
     int64_t bytes;
 } FileEntry;
 
+/* Checks that one which is there has this type, as safetensors names it, and this shape. */
+Status file_entry_check(const FileEntry *entry, const char *dtype, FileShape shape);
+
 Status weight_files_add(WeightFiles *files, const char *path);
 /* Adds the files that a folder's model.safetensors.index.json lists. */
 Status weight_files_add_indexed(WeightFiles *files, const char *folder);

@@ -35,6 +35,18 @@ static Sizes sizes_of(const Checkpoint *checkpoint, int64_t first_group, int64_t
     return sizes;
 }
 
+static json_t *describe_compression(const SavedCompression *saved) {
+    json_t *description = json_object();
+    manifest_compression_describe(saved, description);
+    json_t *entry = json_incref(json_object_get(description, COMPRESSION_KEY));
+    json_decref(description);
+    bool begun = compression_is_any(&saved->compression);
+    json_object_set_new(entry, "begun", json_boolean(begun));
+    if (begun)
+        json_object_set_new(entry, "text", json_string(compression_text(&saved->compression).text));
+    return entry;
+}
+
 static void add_contents(const Checkpoint *checkpoint, json_t *report) {
     json_t *tensors = json_array();
     Sizes weights = {0, 0},
@@ -66,6 +78,8 @@ static void add_contents(const Checkpoint *checkpoint, json_t *report) {
                           "weights_stored_bytes", weights.stored, "tensors", tensors));
     if (model_is_encoder(&checkpoint->config))
         json_object_set_new(report, "encoder", json_true());
+    if (json_present(checkpoint->manifest, COMPRESSION_KEY))
+        json_object_set_new(report, "compression", describe_compression(&checkpoint->compressed));
     if (checkpoint->config.lora.rank)
         json_object_set_new(report, "lora_rank", json_integer(checkpoint->config.lora.rank));
     if (base_model_name(checkpoint_base(checkpoint)))

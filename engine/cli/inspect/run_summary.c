@@ -88,6 +88,13 @@ static void print_next(const json_t *report, bool has_checkpoint) {
 }
 
 void run_summary_print_base(const json_t *checkpoint) {
+    const json_t *compression = json_object_get(checkpoint, "compression");
+    if (json_is_true(json_object_get(compression, "begun")))
+        print_line("it is compressed, as eval and export give it: %s",
+                   report_text(compression, "text"));
+    else if (compression)
+        print_line("it is not compressed yet: step %lld is before --compress-from",
+                   report_number(checkpoint, "step"));
     if (json_present(checkpoint, "lora_rank"))
         printf(
             "it trains a LoRA adapter of rank %lld; export merges that, or with --format adapter "

@@ -5,5 +5,5 @@
 
 /* Reads inspect_run()'s report, whose state has been printed. */
 void run_summary_print(const json_t *report);
-/* The adapter and the base model of one of its checkpoints, which may be NULL. */
+/* The compression, the adapter and the base model of one of its checkpoints, which may be NULL. */
 void run_summary_print_base(const json_t *checkpoint);

@@ -13,6 +13,9 @@
 #include "engine/run/exports/export_steps.h"
 #include "shard/cluster/signals.h"
 
+static const char *const format_names[] = {
+    [EXPORT_MODEL] = "model", [EXPORT_ADAPTER] = "adapter", [EXPORT_PACKED] = "packed"};
+
 /* One export, as the run's record lists it. */
 typedef struct {
     const char *checkpoints;
@@ -52,9 +55,8 @@ static Task task_open(const Exporter *exporter, const json_t *record, int64_t st
     task.made = json_is_array(made) ? json_deep_copy(made) : json_array();
     task.entry = json_pack("{s:I, s:o, s:[s, s, I], s:b}", "step", (json_int_t)step, "checkpoint",
                            fingerprint(task.checkpoints, step), "settings",
-                           settings->format == EXPORT_ADAPTER ? "adapter" : "model",
-                           dtype_name(settings->dtype), (json_int_t)settings->max_file_bytes,
-                           "on_the_way", on_the_way);
+                           format_names[settings->format], dtype_name(settings->dtype),
+                           (json_int_t)settings->max_file_bytes, "on_the_way", on_the_way);
     return task;
 }
 
@@ -90,7 +92,15 @@ static Status announce(void *context, json_t *files) {
     return export_record_put(task->checkpoints, task->target.text, entries);
 }
 
-static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
+static Status check_exportable(const ModelSource *source, ExportFormat format) {
+    if (source_is_untrained(source))
+        return fail(ERROR_INPUT, "no step up to it has updated the weights");
+    if (format == EXPORT_PACKED && !source_compressed_weights(source).compression.weight_bits)
+        return fail(ERROR_INPUT, "its weights were not yet quantised, so it cannot be packed");
+    return OK;
+}
+
+static Status write_export(Exporter *exporter, Task *task, bool *too_early) {
     const ExportSettings *settings = exporter->settings;
     Path checkpoints = path_absolute(task->checkpoints);
     ExportClaim claim = {.checkpoints = checkpoints.text,
@@ -105,9 +115,10 @@ static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
     const char *recorded = base_model_path(source.base_record);
     if (recorded && strcmp(recorded, exporter->base.text) != 0)
         source.base_folder = exporter->base;
-    *untrained = status == OK && source_is_untrained(&source);
-    if (*untrained)
-        status = fail(ERROR_INPUT, "no step up to it has updated the weights");
+    if (status == OK) {
+        status = check_exportable(&source, settings->format);
+        *too_early = status != OK;
+    }
     if (status == OK)
         status = source_export(&source, &(ExportRequest){task->target.text, settings->format,
                                                          settings->dtype, settings->max_file_bytes,
@@ -117,8 +128,8 @@ static Status write_export(Exporter *exporter, Task *task, bool *untrained) {
     return status;
 }
 
-/* Sets `untrained` where the failure is that the step has nothing to export. */
-static Status export_step(Exporter *exporter, int64_t step, bool on_the_way, bool *untrained) {
+/* Sets `too_early` where the failure is that the step has nothing to export. */
+static Status export_step(Exporter *exporter, int64_t step, bool on_the_way, bool *too_early) {
     Status status = OK;
     json_t *record;
     TRY(export_record_read(exporter->checkpoints.text, &record));
@@ -129,7 +140,7 @@ static Status export_step(Exporter *exporter, int64_t step, bool on_the_way, boo
         goto done;
     }
     TRY_OR_DONE(export_record_check(task.checkpoints, task.target.text));
-    TRY_OR_DONE(write_export(exporter, &task, untrained));
+    TRY_OR_DONE(write_export(exporter, &task, too_early));
     json_object_set(task.entry, "done", json_true());
     status = export_record_put(task.checkpoints, task.target.text, json_pack("[O]", task.entry));
 done:
@@ -140,13 +151,13 @@ done:
 
 /* Whether nothing is left to do for the step. */
 static bool export_on_the_way(Exporter *exporter, int64_t step, const char *outlook) {
-    bool untrained = false;
+    bool too_early = false;
     if (is_cancelled(exporter))
         return false;
-    Status status = export_step(exporter, step, true, &untrained);
+    Status status = export_step(exporter, step, true, &too_early);
     if (status != OK && !is_cancelled(exporter))
         log_warning("%s; %s", error_message(), outlook);
-    return status == OK || untrained;
+    return status == OK || too_early;
 }
 
 static bool take_next(Exporter *exporter, int index, QueuedExport *next) {

@@ -19,11 +19,22 @@ def zeroed(text):
     return re.sub(rb'(\n  "checksum": ")[0-9a-f]{16}', rb"\g<1>" + b"0" * 16, text, count=1)
 
 
+def version_of(manifest):
+    if "compression" in manifest:
+        return 3
+    return 2 if "adapter" in manifest or any("slots" in t for t in manifest["tensors"]) else 1
+
+
+def kinds_of(tensor):
+    """By slot. The mask follows those of the optimizer, however many it has."""
+    slots = enumerate(tensor.get("slots", KINDS))
+    return ["mask" if name == "mask" else KINDS[index] for index, name in slots]
+
+
 def read_manifest(folder):
     text = (Path(folder) / "manifest.json").read_bytes()
     manifest = json.loads(text)
-    is_plain = "adapter" not in manifest and all("slots" not in t for t in manifest["tensors"])
-    assert (manifest["format"], manifest["version"]) == ("tessera-checkpoint", 1 if is_plain else 2)
+    assert (manifest["format"], manifest["version"]) == ("tessera-checkpoint", version_of(manifest))
     assert xxhash.xxh3_64_hexdigest(zeroed(text)) == manifest["checksum"]
     return manifest
 
@@ -55,7 +66,7 @@ def read(folder):
     state = {
         (tensor["name"], kind): np.full(tensor["shape"], np.nan, "<f4")
         for tensor in tensors
-        for kind in KINDS[: len(tensor.get("slots", KINDS))]
+        for kind in kinds_of(tensor)
     }
     for entry in manifest["files"]:
         data = (Path(folder) / entry["name"]).read_bytes()
@@ -66,7 +77,7 @@ def read(folder):
             assert xxhash.xxh3_64_intdigest(frame) == checksum
             row, column, _, columns = box
             down, across = np.divmod(np.arange(first, first + count), columns)
-            array = state[tensors[tensor]["name"], KINDS[kind]]
+            array = state[tensors[tensor]["name"], kinds_of(tensors[tensor])[kind]]
             array.reshape(len(array), -1)[row + down, column + across] = decode(frame, count, dtype)
     return state
 

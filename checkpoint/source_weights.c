@@ -292,8 +292,10 @@ Status source_fingerprint(ModelSource *source, uint64_t *fingerprint) {
     if (source->peft.table.count)
         return add_samples(&source->peft.import, fingerprint);
     if (source->kind == SOURCE_CHECKPOINT) { /* its shards' checksums are quicker still */
-        char *text = json_dumps(json_object_get(source_checkpoint(source)->manifest, "files"), 0);
-        *fingerprint = XXH3_64bits(text, text ? strlen(text) : 0);
+        const json_t *manifest = source_checkpoint(source)->manifest;
+        char *text = json_dumps(json_object_get(manifest, "files"), 0);
+        *fingerprint =
+            manifest_compression_mix(manifest, XXH3_64bits(text, text ? strlen(text) : 0));
         free(text);
     } else if (source->kind == SOURCE_HUGGING_FACE) {
         if (!source->base.import.tensors)

@@ -11,7 +11,8 @@ Status source_open_weights(ModelSource *source, Readers readers);
 /* The same without the base, for the tensors in STORAGE_OWN of a source with an adapter. */
 Status source_open_own_weights(ModelSource *source, int threads);
 
-/* A StateSource on a ModelSource. Only a checkpoint that it follows gives more than MASTER_SLOT. */
+/* A StateSource on a ModelSource. Only a checkpoint that it follows gives more than MASTER_SLOT,
+ * or its masters as they are: any other's come as whole_model_read() has them. */
 Status source_read(void *context, int thread, int index, const char *slot, const Region *region,
                    float *values);
 

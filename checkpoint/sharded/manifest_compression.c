@@ -1,5 +1,8 @@
 #include "checkpoint/sharded/manifest_compression.h"
 
+#include <stdlib.h>
+#include <xxhash.h>
+
 #include "checkpoint/sharded/format.h"
 #include "kernels/operations/compress.h"
 
@@ -44,8 +47,21 @@ Status manifest_compression_read(const json_t *manifest, const TensorTable *tabl
     TRY(json_optional_integer(entry, "group", 0, INT32_MAX, &compression->group));
     TRY(json_optional_number(entry, "pruned_share", 0, 1, &compression->pruned_share));
     TRY(json_optional_boolean(entry, "two_of_four", &compression->two_of_four));
+    if (compression_changes_weights(compression) &&
+        (json_present(manifest, BASE_KEY) || json_present(manifest, ADAPTER_KEY)))
+        return fail(ERROR_INPUT, "only a checkpoint of a whole model can have compressed weights");
     const Tensor *uneven = tensor_table_find_undivided(table, max64(compression->group, 1));
     if (uneven)
         return fail(ERROR_INPUT, "its group does not divide the rows of %s", uneven->name);
     return read_dtype(entry, &saved->dtype);
+}
+
+uint64_t manifest_compression_mix(const json_t *manifest, uint64_t checksum) {
+    const json_t *entry = json_object_get(manifest, COMPRESSION_KEY);
+    if (json_object_size(entry) == 0)
+        return checksum;
+    char *text = json_print(entry);
+    checksum = XXH3_64bits_withSeed(text, strlen(text), checksum);
+    free(text);
+    return checksum;
 }

@@ -17,3 +17,6 @@ typedef struct {
 void manifest_compression_describe(const SavedCompression *saved, json_t *description);
 Status manifest_compression_read(const json_t *manifest, const TensorTable *table,
                                  SavedCompression *saved);
+/* From a checksum of its shards, one of the model: the same masters, compressed otherwise, are
+ * another. Without compression it is the same checksum. */
+uint64_t manifest_compression_mix(const json_t *manifest, uint64_t checksum);

@@ -16,6 +16,7 @@ import test_wrapped_models
 import torch
 import transformers
 from compressed_tensors.quantization.lifecycle import forward
+from compressed_tensors.utils.match import match_name
 from model_files import assert_same_tensors, read_json, tensors
 from packed_reference import (
     BLOCK_MATRIX,
@@ -29,6 +30,7 @@ from packed_reference import (
     used_weights,
 )
 from product import Run, assert_identical, refusal, report, tessera, warnings
+from safetensors.torch import save_file
 
 # Two tensor ranks cut the 96 columns of down_proj within a group.
 SHAPE = {"intermediate_size": 96, "num_hidden_layers": 2, "attention_bias": True}
@@ -132,7 +134,7 @@ def test_eval_of_a_run_gives_the_loss_that_it_logged(trained, held, kind):
 def test_a_packed_export_unpacks_to_the_very_values_that_were_used(trained, export, kind):
     run = trained(kind)
     packed, precision = export(run.folder, format="packed"), run.options["precision"]
-    assert not warned(export.log, "export ")
+    assert [line for line in warnings(export.log) if "no tokenizer" not in line] == []
     assert_same_tensors(unpacked_weights(packed, DTYPES[precision]), wanted_of(run))
     assert_same_tensors(tensors(export(packed, dtype=precision)), wanted_of(run))
 
@@ -263,6 +265,16 @@ def test_a_run_packs_its_exports_from_the_step_where_compression_begins(flags, e
     assert report("inspect", early)["checkpoints"][0]["compression"] == {"begun": False}
 
 
+def test_the_same_masters_are_exported_again_if_they_are_compressed_otherwise(flags, tmp_path):
+    last = {"compress_from": 2, "save_every": 1, "export": tmp_path / "model"}
+    run = Run(tmp_path / "run", **flags | BY_ROW | last).train()
+    before = run.shard_digests()
+    run.options["quantize_weights"] = 8
+    run.train(resume=run.checkpoint(1), accept_changes=True)
+    assert run.shard_digests() == before
+    assert_same_tensors(tensors(tmp_path / "model"), wanted_of(run))
+
+
 def test_inspect_says_how_a_run_is_compressed(trained, one_rank):
     folder = trained("4 bits with activations").folder
     text = "4-bit weights in groups of 32; pruned to 2:4; 4-bit activations by token"
@@ -288,10 +300,10 @@ def test_several_files_in_an_archive_hold_the_same_tensors(trained, export, held
 
 def test_a_bucket_takes_a_packed_export_and_gives_it_back(trained, export, held, bucket):
     run = trained("fp32")
-    tessera("export", run.folder, out=bucket.url("model"), format="packed")
+    tessera("export", run.folder, out=bucket.url("model"), format="packed", env=bucket.env)
     packed = export(run.folder, format="packed")
     assert bucket.contents("model/") == {path.name: path.read_bytes() for path in packed.iterdir()}
-    assert eval_loss(bucket.url("model"), held) == eval_loss(packed, held)
+    assert eval_loss(bucket.url("model"), held, env=bucket.env) == eval_loss(packed, held)
 
 
 CONFIGS = {name: families.config_of(name) for name in families.GRID}
@@ -321,6 +333,24 @@ def test_each_family_is_packed_as_transformers_loads_it(packed_run, held, tmp_pa
     assert eval_loss(packed, held) == wanted
 
 
+def test_experts_in_groups_unpack_to_the_same_bits_beside_a_carried_layer(
+    packed_run, export, tmp_path
+):
+    """DeepSeek-V3's layer 61 predicts a further token, and vLLM loads it unquantised."""
+    even = {"intermediate_size": 32, "moe_intermediate_size": 16, "v_head_dim": 16}
+    even |= {"kv_lora_rank": 16, "q_lora_rank": 32}
+    model = reference.make_model(tmp_path / "model", base=CONFIGS["deepseek_v3"] | even)
+    extra = {"model.layers.61.eh_proj.weight": torch.randn(64, 128)}
+    save_file(tensors(model) | extra, model / "model.safetensors", {"format": "pt"})
+    run, packed = packed_run(model, quantize_group=16, precision="bf16", nproc=2, expert_parallel=2)
+    plain = export(run.train().folder)
+    assert_same_tensors(*(unpacked_weights(one, torch.bfloat16) for one in (packed, plain)))
+    assert_same_tensors(tensors(export(packed)), tensors(plain))
+    ignore = read_json(packed / "config.json")["quantization_config"]["ignore"]
+    for layer, ignored in [(61, True), (6, False), (1, False)]:
+        assert any(match_name(f"model.layers.{layer}.eh_proj", one) for one in ignore) == ignored
+
+
 @pytest.mark.sampled(1, core=lambda wrapper: wrapper == "gemma3")
 @pytest.mark.parametrize("wrapper", test_wrapped_models.WRAPPERS)
 def test_a_wrapped_model_is_packed_and_its_towers_are_not(packed_run, held, tmp_path, wrapper):
@@ -331,6 +361,11 @@ def test_a_wrapped_model_is_packed_and_its_towers_are_not(packed_run, held, tmp_
     loaded = load(packed, transformers.AutoModelForImageTextToText)
     assert loss_of(loaded, held) == pytest.approx(wanted, rel=1e-5)
     assert eval_loss(packed, held) == wanted
+    if wrapper.startswith("qwen"):  # whose text model also loads alone, under other names
+        alone = transformers.AutoModelForCausalLM.from_pretrained(
+            packed, experts_implementation="eager"
+        )
+        assert loss_of(alone, held) == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.sampled(0, core=lambda family: family == "bert")
@@ -379,6 +414,23 @@ def test_only_weights_of_4_or_8_bits_are_packed(trained, flags, one_rank, tmp_pa
     assert "only a run" in refusal("export", flags["model"], out=target, format="packed")
     assert "needs --export" in refusal("train", **packing | FOUR_BITS | {"export": None})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"group": 5}, "does not divide"),
+        ({"dtype": "e4m3"}, "dtype"),
+        ({"two_of_four": True}, "has no mask"),
+    ],
+    ids=str,
+)
+def test_a_manifest_that_does_not_fit_its_tensors_is_refused(trained, tmp_path, changes, cause):
+    folder = shutil.copytree(trained("4 bits").checkpoint(), tmp_path / "step")
+    manifest = checkpoint_format.read_manifest(folder)
+    manifest["compression"] |= changes
+    checkpoint_format.write_manifest(folder, manifest)
+    assert cause in refusal("export", folder, out=tmp_path / "model")
 
 
 def with_master(run, folder, value):

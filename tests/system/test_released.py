@@ -4,6 +4,7 @@ Each has data, a run that was stopped, and the metrics of the rest of it. v1 has
 four ranks. v1-corpus has folders and rows that a new run reads differently, and the default batch.
 v2-lora has an adapter with new tokens and a whole norm, over a base in NF4 that has since moved.
 v2-pairs has shards of preferences, and a run on them with LAMB and a reference.
+v3-compressed has 4-bit weights that are pruned to 2:4, with their masks, from two tensor ranks.
 """
 
 import json
@@ -14,7 +15,9 @@ import checkpoint_format
 import numpy as np
 import pytest
 import reference
+import torch
 import yaml
+from packed_reference import used_weights
 from peft_reference import assert_same_logits, round_to_nf4, with_adapter
 from product import Run, assert_same_arrays, command, execute, tessera
 from safetensors.numpy import load_file
@@ -45,6 +48,9 @@ def test_a_stored_checkpoint_verifies_and_exports_whole(stored):
     execute(command("export", "run", out="model", dtype="fp32"), cwd=stored)
     exported, weights = reference.load(stored / "model"), Run(stored / "run").weights()
     assert (stored / "model/tokenizer.json").exists()
+    if "compression" in checkpoint_format.read_manifest(Run(stored / "run").checkpoint()):
+        used = used_weights(Run(stored / "run").state(), torch.float32, bits=4, group=4)
+        weights = {name: value.numpy() for name, value in used.items()}
     if not (stored / "base").exists():
         assert_same_arrays(reference.weights_of(exported), weights)
         return

@@ -26,7 +26,8 @@ Status command_export(const Options *options, int *exit_status) {
         status = source_export(
             &source, &(ExportRequest){.target = options->out,
                                       .format = (ExportFormat)options->format,
-                                      .dtype = export_dtype(options->dtype, options->format),
+                                      .dtype = export_dtype(options->dtype, options->format,
+                                                            source_compressed_weights(&source)),
                                       .max_file_bytes = options->max_shard_size});
     SavedTokenizer saved = {0};
     if (status == OK && source_tokenizer(&source, &saved) == OK)

@@ -29,7 +29,7 @@ static Status check_export(const Options *options) {
     if (!options->export_to && (options->export_every || options->export_best))
         return fail(ERROR_INPUT, "--export-%s needs --export DIR",
                     options->export_every ? "every" : "best");
-    if (!options->export_to && options->export_format == EXPORT_ADAPTER)
+    if (!options->export_to && options->export_format != EXPORT_MODEL)
         return fail(ERROR_INPUT, "--export-format needs --export DIR");
     if (options->export_best && !options->keep_best)
         return fail(ERROR_INPUT, "--export-best needs --keep-best");

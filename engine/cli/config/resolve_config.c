@@ -1,6 +1,7 @@
 #include "engine/cli/config/resolve_config.h"
 
 #include "base/log.h"
+#include "checkpoint/hf/export_packing.h"
 #include "checkpoint/source_export.h"
 #include "checkpoint/source_weights.h"
 #include "engine/cli/config/adapter_options.h"
@@ -18,6 +19,8 @@
 /* From options with every value decided. */
 static RunConfig config_of(const Options *options, const ModelSource *model, const Cluster *cluster,
                            const Progress *progress) {
+    const SavedCompression compressed = {model->config.compression,
+                                         precision_dtype((Precision)options->precision)};
     return (RunConfig){
         .steps = options->steps,
         .trainer = trainer_settings(options, model, cluster),
@@ -45,7 +48,7 @@ static RunConfig config_of(const Options *options, const ModelSource *model, con
                    .every = options->export_every,
                    .best = options->export_best,
                    .format = (ExportFormat)options->export_format,
-                   .dtype = export_dtype(options->export_dtype, options->export_format),
+                   .dtype = export_dtype(options->export_dtype, options->export_format, compressed),
                    .max_file_bytes = options->max_shard_size},
         .metrics = {.log_every = options->log_every,
                     .statistics = options->statistics,
@@ -86,6 +89,10 @@ static Status check_groups(const Options *options, const ModelSource *model,
         return fail(ERROR_INPUT,
                     "--export-format adapter cannot go with --keep-layers, because a "
                     "PEFT folder cannot say which layers it lies on; export the model");
+    if (options->export_format == EXPORT_PACKED)
+        TRY(error_context(
+            export_check_packable(&model->config, &model->table, &model->config.compression),
+            "--export-format packed cannot store this model"));
     const ParamGrouping *groups = &trainer->param_groups;
     if (param_groups_adam_elements(groups, &model->table))
         return OK;

@@ -289,8 +289,12 @@ GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
                            .lr_factor_rules = options->lr_factor};
 }
 
-DType export_dtype(int64_t given, int64_t format) {
-    return given != AUTO ? (DType)given : format == EXPORT_ADAPTER ? DTYPE_F32 : DTYPE_BF16;
+DType export_dtype(int64_t given, int64_t format, SavedCompression weights) {
+    if (given != AUTO)
+        return (DType)given;
+    if (compression_changes_weights(&weights.compression))
+        return weights.dtype;
+    return format == EXPORT_ADAPTER ? DTYPE_F32 : DTYPE_BF16;
 }
 
 json_t *shared_settings(const Options *options) {

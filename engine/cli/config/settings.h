@@ -21,8 +21,8 @@ const Optimizer *chosen_optimizer(const Options *options);
 /* With no optimizer, every parameter is frozen. */
 GroupingRules grouping_rules(const Options *options, const ModelConfig *model,
                              const Optimizer *optimizer);
-/* From --dtype or --export-dtype, and the format. */
-DType export_dtype(int64_t given, int64_t format);
+/* From --dtype or --export-dtype, the format, and how the weights are compressed. */
+DType export_dtype(int64_t given, int64_t format, SavedCompression weights);
 
 ModelRequest model_request(const Options *options);
 /* Free it with start_settings_free(). */

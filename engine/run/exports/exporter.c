@@ -37,7 +37,9 @@ static json_t *fingerprint(const char *checkpoints, int64_t step) {
     if (manifest_read(catalog_path(checkpoints, step).text, &manifest, &(bool){false}) != OK)
         return json_null();
     char *shards = json_dumps(json_object_get(manifest, "files"), JSON_COMPACT);
-    json_t *value = shards ? json_hex(XXH3_64bits(shards, strlen(shards))) : json_null();
+    json_t *value =
+        shards ? json_hex(manifest_compression_mix(manifest, XXH3_64bits(shards, strlen(shards))))
+               : json_null();
     free(shards);
     json_decref(manifest);
     return value;

@@ -214,6 +214,16 @@ def test_a_later_run_takes_a_compressed_one_as_it_takes_its_export(
     assert_same_tensors(*(tensors(export(run.folder)) for run in runs))
 
 
+def test_generate_continues_alike_from_a_run_and_its_exports(trained, export, tmp_path):
+    letters = families.write_letters(tmp_path / "tokenizer.json")
+    flags = {"prompt": "".join(letters[5:9]), "tokenizer": tmp_path / "tokenizer.json"}
+    flags |= {"temperature": 0, "max_new_tokens": 40, "precision": "fp32", "device": "cpu"}
+    run = trained("4 bits with activations").folder
+    sources = (run, export(run, format="packed"), export(run))
+    texts = [tessera("generate", model=source, **flags).stdout for source in sources]
+    assert texts[0] == texts[1] != texts[2]
+
+
 def test_matrices_of_several_frames_are_read_in_any_pieces(flags, export, held, tmp_path):
     """down_proj has more than a frame's values, and its rows' scales span the tensor ranks."""
     wide = {"hidden_size": 136, "intermediate_size": 8200, "num_hidden_layers": 1}
@@ -272,6 +282,14 @@ def test_the_same_masters_are_exported_again_if_they_are_compressed_otherwise(fl
     run.options["quantize_weights"] = 8
     run.train(resume=run.checkpoint(1), accept_changes=True)
     assert run.shard_digests() == before
+    assert_same_tensors(tensors(tmp_path / "model"), wanted_of(run))
+
+
+def test_a_finished_run_is_not_exported_as_compressed_by_flags_that_it_never_had(flags, tmp_path):
+    run = Run(tmp_path / "run", **flags, export=tmp_path / "model").train()
+    run.options |= BY_ROW | {"accept_changes": True}
+    assert "saved with no compression" in run.train(status=2).log
+    run.train(steps=3)
     assert_same_tensors(tensors(tmp_path / "model"), wanted_of(run))
 
 

@@ -263,6 +263,24 @@ static bool finish_queue(Exporter *exporter) {
     return all;
 }
 
+/* A launch that finds the run finished saves nothing, whatever its flags. A checkpoint that cannot
+ * be opened is left for the export to report. */
+static Status check_compression(const Exporter *exporter, int64_t step) {
+    Checkpoint checkpoint;
+    Path wanted = compression_text(&exporter->settings->compression), saved = wanted;
+    if (checkpoint_open(catalog_path(exporter->checkpoints.text, step).text, &checkpoint) == OK)
+        saved = compression_text(&checkpoint.compressed.compression);
+    checkpoint_close(&checkpoint);
+    if (strcmp(saved.text, wanted.text) == 0)
+        return OK;
+    return fail(
+        ERROR_INPUT,
+        "step %lld is not exported, because it was saved with %s, and the flags now ask for "
+        "%s; raise --steps to train on with them",
+        (long long)step, saved.text[0] ? saved.text : "no compression",
+        wanted.text[0] ? wanted.text : "none");
+}
+
 Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exit_status) {
     if (!exporter->settings)
         return OK;
@@ -275,6 +293,7 @@ Status exporter_finish(Exporter *exporter, int64_t step, bool finished, int *exi
     if (step == 0)
         return fail(ERROR_SYSTEM, "--export-best: no step has been evaluated, so none is the best; "
                                   "without that flag, the same command exports the last");
+    TRY(check_compression(exporter, step));
     Status status = export_step(exporter, step, false, &(bool){false});
     if ((status != OK || !all_made) && is_cancelled(exporter)) {
         log_info("the export was interrupted; the same command makes it");

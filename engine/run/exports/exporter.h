@@ -20,6 +20,7 @@ typedef struct {
     ExportFormat format;
     DType dtype;
     int64_t max_file_bytes;
+    Compression compression; /* the run's, which the last export must have */
 } ExportSettings;
 
 typedef struct {

@@ -111,7 +111,7 @@ static void check_differences(const void *parameters, DType dtype) {
                              d_table->data});
     EmbeddingForward op = {dtype,          size->tokens,     size->width,
                            size->first_id, size->table_rows, tokens.ids->data,
-                           table->data,    out->data};
+                           table->data,    out->data,        false};
     check_derivative(
         &(Derivative){queue_embedding_forward, &op, table, out, d_out->values, d_table->values});
 }

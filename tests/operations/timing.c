@@ -224,7 +224,8 @@ static void time_quantisation(const Timer *timer) {
 static void time_embedding(const Timer *timer) {
     int64_t tokens = timer->tokens, width = timer->shape->hidden, count = tokens * width;
     void *ids = counting_ids(tokens), *rows = bf16_array(count);
-    EmbeddingForward forward = {DTYPE_BF16, tokens, width, 0, tokens, ids, bf16_array(count), rows};
+    EmbeddingForward forward = {DTYPE_BF16,        tokens, width, 0, tokens, ids,
+                                bf16_array(count), rows,   false};
     EmbeddingBackward backward = {
         DTYPE_BF16, DTYPE_F32, tokens, width, 0,
         tokens,     ids,       ids,    rows,  zero_array(DTYPE_F32, count)};

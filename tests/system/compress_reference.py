@@ -21,6 +21,12 @@ def quantize(x, bits, group=0):
     return (codes * scale).flatten(-2) + (x - x.detach())
 
 
+def nearest_tie(x, bits):
+    """How near a token's value comes to the middle between two levels, in steps."""
+    codes = x.detach() / x.detach().abs().amax(-1, keepdim=True) * 2 ** (bits - 1)
+    return (codes % 1 - 0.5).abs().nan_to_num(1).min().item()
+
+
 def largest(values, count):
     """A mask of so many along the last dimension. Of equal ones it has the first."""
     order = values.abs().argsort(dim=-1, descending=True, stable=True)
@@ -46,12 +52,13 @@ class RoundedInputs(TorchFunctionMode):
     def __init__(self, weights, bits):
         super().__init__()
         self.storages = {weight.untyped_storage().data_ptr() for weight in weights}
-        self.bits = bits
+        self.bits, self.nearest_tie = bits, 1
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         if self.bits and function in MATMULS:
             x, weight = MATMULS[function]
             if args[weight].untyped_storage().data_ptr() in self.storages:
+                self.nearest_tie = min(self.nearest_tie, nearest_tie(args[x], self.bits))
                 args = (*args[:x], quantize(args[x], self.bits), *args[x + 1 :])
         return function(*args, **kwargs or {})
 
@@ -60,7 +67,7 @@ class Compressed:
     """Takes train's flags, and makes the model's forward pass follow them."""
 
     def __init__(self, model, options):
-        self.model, self.options, self.masks = model, options, {}
+        self.model, self.options, self.masks, self.nearest_tie = model, options, {}, 1
         self.named = {name: p for name, p in model.named_parameters() if is_compressed(name, p)}
         self.plain_forward, model.forward = model.forward, self.forward
 
@@ -97,7 +104,8 @@ class Compressed:
         weights = {name: self.weight(name) for name in self.named}
         self.put(weights)
         rounding = [weight for name, weight in weights.items() if "lora_B" not in name]
-        with RoundedInputs(rounding, self.options.get("quantize_activations")):
+        with RoundedInputs(rounding, self.options.get("quantize_activations")) as inputs:
             output = self.plain_forward(*args, **kwargs)
         self.put(self.named)
+        self.nearest_tie = min(self.nearest_tie, inputs.nearest_tie)
         return output

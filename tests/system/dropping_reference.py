@@ -7,7 +7,9 @@ from dropout_masks import bits, key_of
 
 
 def kept_count(options, step):
-    first, steps, length = (options[k] for k in ("drop_tokens_from", "drop_tokens_steps", "seq_len"))
+    first, steps, length = (
+        options[k] for k in ("drop_tokens_from", "drop_tokens_steps", "seq_len")
+    )
     return min(first + (length - first) * (step - 1) // steps, length)
 
 

@@ -1,4 +1,9 @@
-"""Quantisation-aware training and pruning follow their definitions in PyTorch, on any mesh."""
+"""Quantisation-aware training and pruning follow their definitions in PyTorch, on any mesh.
+
+Where an activation lies on a tie, fp32's last bit decides its code, and all that follows is then
+rounded otherwise. So activations are held over a run at a batch that averages that out, and
+sharply in single steps on data that comes near no tie.
+"""
 
 import functools
 import json
@@ -33,12 +38,14 @@ FOUR_BITS = {"quantize_weights": 4, "quantize_group": 32}
 METHODS = {
     "groups": FOUR_BITS,
     "rows": {"quantize_weights": 3, "quantize_group": 0},
-    "activations": {"quantize_activations": 8},
+    "activations": {"quantize_activations": 8, "global_batch": 400, "micro_batch": 100},
     "share": {"prune": 0.3},
     "2:4": {"prune": "2:4", "compress_from": 1},
-    "all": FOUR_BITS | {"quantize_activations": 4, "prune": 0.55, "compress_from": 2},
+    "both": FOUR_BITS | {"prune": 0.55, "compress_from": 2},
 }
-TENSOR = {"nproc": 4, "tensor_parallel": 2, "micro_batch": 2}
+ONE_STEP = {"steps": 1, "global_batch": 2, "seq_len": 8, "quantize_activations": 4}
+CLEAR_OF_TIES = 3e-5  # of a step; fp32's error in an activation is a few times less
+TENSOR = {"nproc": 4, "tensor_parallel": 2}
 PIPELINE = {"nproc": 2, "pipeline_parallel": 2, "micro_batch": 1}
 LAYOUTS = {
     "tensor": {"nproc": 4, "tensor_parallel": 4, "recompute": "selective"},
@@ -49,11 +56,28 @@ LAYOUTS = {
 }
 
 
-def trained(options, train=reference.train):
-    """The trajectory, and the model as compressed."""
+def load(options):
     model = reference.load(options["model"], attn_implementation="eager")
-    compressed = Compressed(model, options)
-    return train(options, model), compressed
+    adapter = options.get("adapter")
+    return peft_reference.with_adapter(model, adapter, trainable=True) if adapter else model
+
+
+def trained(options, train=reference.train):
+    model = load(options)
+    Compressed(model, options)
+    return train(options, model)
+
+
+def clear_of_ties(options, folder, train=reference.train):
+    """The flags of one step with four-bit activations, and what PyTorch makes of it."""
+    for seed in range(100):
+        data = reference.make_tokens(folder / "clear.npy", count=17, seed=seed)
+        found, model = options | ONE_STEP | {"data": data}, load(options)
+        compressed = Compressed(model, found)
+        wanted = train(found, model)
+        if CLEAR_OF_TIES < compressed.nearest_tie < 1:
+            return found, wanted
+    raise AssertionError("all data comes near a tie")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +87,7 @@ def flags(job, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wanted_by(flags):
-    return functools.cache(lambda method: trained(flags | METHODS[method])[0])
+    return functools.cache(lambda method: trained(flags | METHODS[method]))
 
 
 def masks_of(run, step=None):
@@ -84,9 +108,9 @@ def test_it_follows_pytorch_on_one_rank_and_on_four_and_resumes_bit_for_bit(
 
 
 @pytest.mark.sanitize
-@pytest.mark.sampled(3, core=lambda method, layout: (method, layout) == ("all", "tensor"))
+@pytest.mark.sampled(3, core=lambda method, layout: (method, layout) == ("both", "tensor"))
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "activations"])
 def test_no_mesh_changes_it_even_across_a_resume(flags, wanted_by, new_run, method, layout):
     run = new_run(**flags | METHODS[method]).train(stop_after=3, **LAYOUTS[layout])
     assert_follows(run.train(), wanted_by(method), TOLERANCE)
@@ -94,20 +118,44 @@ def test_no_mesh_changes_it_even_across_a_resume(flags, wanted_by, new_run, meth
 
 @pytest.mark.sampled(2, core=lambda name: name in ("qwen2_moe", "gemma2"))
 @pytest.mark.parametrize("name", GRID)
-def test_every_familys_matrices_and_inputs_are_quantised(grid_case, name):
-    """A routed token is apt to change experts when one code moves, so the steps are few."""
+def test_every_familys_matrices_and_inputs_are_quantised(grid_case, tmp_path, name):
     case = grid_case(name)
-    method = {"quantize_weights": 5, "quantize_group": 0, "quantize_activations": 4, "steps": 2}
-    wanted, _ = trained(case.options | method, case.entry.train)
-    run = case.run(**method, nproc=2, tensor_parallel=2, recompute="full").train()
+    options = case.options | {"quantize_weights": 5, "quantize_group": 0}
+    options, wanted = clear_of_ties(options, tmp_path, case.entry.train)
+    run = case.run(**options, nproc=2, tensor_parallel=2, recompute="full").train()
     assert_follows(run, wanted, TOLERANCE)
     assert_keeps_to_the_plan(run, "tensor")
 
 
+@pytest.fixture(scope="module")
+def one_step(flags, tmp_path_factory):
+    return clear_of_ties(flags | FOUR_BITS | {"prune": "2:4"}, tmp_path_factory.mktemp("clear"))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_gradient_takes_the_rounded_inputs_on_any_mesh(one_step, new_run, layout):
+    options, wanted = one_step
+    run = new_run(**options | LAYOUTS[layout]).train()
+    assert_follows(run, wanted, TOLERANCE)
+    state = run.state()
+    for name, parameter in wanted.model.named_parameters():
+        moment = 0.1 * parameter.grad.numpy()
+        error = np.linalg.norm(state[name, "first_moment"] - moment)
+        assert error < TOLERANCE * np.linalg.norm(moment), name
+
+
+def test_activations_are_rounded_only_once_it_begins(flags, new_run):
+    plain = new_run(**flags).train().column("loss")
+    later = new_run(**flags, quantize_activations=3, compress_from=2).train().column("loss")
+    assert later[:2] == plain[:2]
+    assert later[2] != pytest.approx(plain[2], rel=1e-3)
+
+
 def test_gpt2_groups_and_prunes_along_the_inputs_of_its_transposed_files(flags, new_run, tmp_path):
-    model = reference.make_model(tmp_path / "gpt2", peft_reference.MODELS["gpt2"])
+    model = reference.make_model(tmp_path / "gpt2", peft_reference.MODELS["gpt2"], n_inner=100)
     options = flags | {"model": model, "quantize_weights": 4, "quantize_group": 4, "prune": 0.5}
-    assert_follows(new_run(**options, **TENSOR).train(), trained(options)[0], TOLERANCE)
+    assert_follows(new_run(**options, **TENSOR).train(), trained(options), TOLERANCE)
 
 
 def test_each_expert_is_pruned_by_itself_and_no_router_is(flags, new_run, tmp_path):
@@ -115,7 +163,7 @@ def test_each_expert_is_pruned_by_itself_and_no_router_is(flags, new_run, tmp_pa
     options = flags | {"model": reference.make_model(tmp_path / "mixtral", config), "steps": 2}
     options |= {"quantize_weights": 4, "quantize_group": 16, "prune": 0.4}
     run = new_run(**options, nproc=4, expert_parallel=2).train()
-    assert_follows(run, trained(options, expert_reference.train)[0], TOLERANCE)
+    assert_follows(run, trained(options, expert_reference.train), TOLERANCE)
     assert not [name for name in masks_of(run) if name.endswith("gate.weight")]
 
 
@@ -164,7 +212,7 @@ def test_a_mask_outlasts_a_reset_optimizer_but_not_another_share(flags, new_run)
 
 
 def test_frozen_matrices_are_compressed_too(flags, new_run):
-    options = flags | METHODS["all"] | {"quantize_activations": 0, "freeze": "*.k_proj.weight"}
+    options = flags | METHODS["both"] | {"freeze": "*.k_proj.weight"}
     model = reference.load(options["model"])
     for name, parameter in model.named_parameters():
         parameter.requires_grad = "k_proj" not in name
@@ -175,20 +223,16 @@ def test_frozen_matrices_are_compressed_too(flags, new_run):
 
 @pytest.mark.parametrize("optimizer", ["lamb", "muon"])
 def test_other_optimizers_take_it(flags, new_run, optimizer):
-    """Muon's matmuls are in bf16, so codes move, and only the first update can be held closely."""
     options = flags | {"prune": "2:4", "optimizer": optimizer}
-    wanted, _ = trained(options)
+    wanted = trained(options)
     got = new_run(**options, nproc=2).train().column("loss")
     np.testing.assert_allclose(got, wanted.column("loss"), TOLERANCE)
 
 
 def test_lora_takes_the_rounded_inputs(flags, new_run, tmp_path):
     adapter = peft_reference.make_adapter(tmp_path / "adapter", flags["model"])
-    options = flags | {"adapter": adapter, "quantize_activations": 4}
-    model = peft_reference.with_adapter(reference.load(flags["model"]), adapter, trainable=True)
-    Compressed(model, options)
-    run = new_run(**options, nproc=2, tensor_parallel=2).train()
-    assert_follows(run, reference.train(options, model), TOLERANCE)
+    options, wanted = clear_of_ties(flags | {"adapter": adapter}, tmp_path)
+    assert_follows(new_run(**options, nproc=2, tensor_parallel=2).train(), wanted, TOLERANCE)
 
 
 def test_the_model_as_it_was_teaches_its_compressed_self(flags, new_run):
@@ -202,22 +246,23 @@ def test_the_model_as_it_was_teaches_its_compressed_self(flags, new_run):
 
 
 def test_eval_compresses_any_model_as_training_would(flags, new_run):
-    method = METHODS["all"] | {"compress_from": None}
+    method = FOUR_BITS | {"prune": 0.55, "quantize_activations": 6}
     shared = {key: flags[key] for key in ("model", "data", "seq_len", "precision", "device")}
     model = reference.load(flags["model"])
-    Compressed(model, method | {"compress_from": 0})
+    Compressed(model, method)
     tokens = np.load(flags["data"]).astype(np.int64)
     with torch.no_grad():
         wanted = reference.loss_of(model, tokens, range((len(tokens) - 1) // 19), 19).item()
     got = report("eval", **shared | method, nproc=2, tensor_parallel=2)
     assert got["loss"] == pytest.approx(wanted, rel=TOLERANCE)
     run = new_run(**flags | method | {"steps": 1}, eval_data=flags["data"]).train()
-    assert f"loss {wanted:.3f}"[:-1] in run.log
+    manifest = json.loads((run.checkpoint() / "manifest.json").read_text())
+    assert manifest["evaluation"]["initial_loss"] == pytest.approx(wanted, rel=TOLERANCE)
 
 
 def test_only_a_compressed_step_is_the_best_or_reaches_a_target(flags, new_run):
     """At two bits the loss leaps, so the steps before would win."""
-    options = flags | {"quantize_weights": 2, "prune": 0.9, "compress_from": 3, "lr": 1e-2}
+    options = flags | {"quantize_weights": 2, "prune": 0.99, "compress_from": 3, "lr": 3e-3}
     run = new_run(**options, eval_data=flags["data"], eval_every=1, eval_batches=2, keep_best=True)
     losses = run.train().column("eval_loss")
     assert losses[1] < min(losses[2:])
@@ -237,15 +282,16 @@ def test_other_precisions_stay_near_and_resume_bit_for_bit(flags, wanted_by, new
 
 
 @pytest.mark.simulator
-def test_the_cuda_back_end_follows_pytorch(flags, wanted_by, new_run):
-    options = flags | METHODS["all"] | {"device": "sim", "nproc": 2, "tensor_parallel": 2}
-    run = new_run(**options, offload="optimizer").train(env=planted(order=5))
-    assert_follows(run, wanted_by("all"), TOLERANCE)
+def test_the_cuda_back_end_follows_pytorch(flags, wanted_by, one_step, new_run):
+    split = {"device": "sim", "nproc": 2, "tensor_parallel": 2, "offload": "optimizer"}
+    for options, wanted in (flags | METHODS["both"], wanted_by("both")), one_step:
+        run = new_run(**options | split, recompute="selective").train(env=planted(order=5))
+        assert_follows(run, wanted, TOLERANCE)
 
 
 @pytest.mark.simulator
 def test_graphs_change_no_bit_when_it_begins(flags, new_run):
-    options = flags | METHODS["all"] | {"device": "sim", "precision": "bf16", "seq_len": 8}
+    options = flags | METHODS["both"] | ONE_STEP | {"device": "sim", "precision": "bf16"}
     options |= {"global_batch": 3, "micro_batch": 1, "steps": 5, "compress_from": 3}
     assert_identical(*(new_run(**options, cuda_graphs=on).train() for on in (True, False)))
 

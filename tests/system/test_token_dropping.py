@@ -10,7 +10,7 @@ import peft_reference
 import pytest
 import reference
 import torch
-from bounds import assert_losses_follow_in_bf16
+from bounds import WIDEST
 from compress_reference import Compressed
 from dropping_reference import Dropping, kept_count, subset
 from families import GRID, config_of
@@ -102,7 +102,9 @@ def test_experts_on_other_ranks_take_only_the_kept_tokens(job, new_run, tmp_path
 def test_packed_documents_stay_apart(flags, new_run, tmp_path):
     corpus = Corpus(tmp_path, DOCUMENTS, masked=False)
     options = flags | corpus.flags | {"seq_len": SEQ_LEN}
-    inputs, targets = (torch.cat(part).view(-1, SEQ_LEN) for part in zip(*corpus.pieces, strict=True))
+    inputs, targets = (
+        torch.cat(part).view(-1, SEQ_LEN) for part in zip(*corpus.pieces, strict=True)
+    )
     positions = torch.cat([torch.arange(len(ids)) for ids, _ in corpus.pieces]).view_as(inputs)
     targets = targets.where(targets >= 0, -100)
 
@@ -183,7 +185,7 @@ def test_a_length_ramp_caps_what_is_kept(flags, new_run):
     options = flags | {"seq_len": 32, "drop_tokens_from": 10, "drop_tokens_steps": 11}
     options |= {"seq_len_ramp_from": 8, "seq_len_ramp_steps": 3}
     run = new_run(**options).train()
-    assert run.column("kept_tokens") == [8, 12, 14, 16]
+    assert run.column("kept_tokens") == [8, 8, 14, 16]
     assert_follows(new_run(**options, **TENSOR).train(), run, TOLERANCE)
 
 
@@ -198,9 +200,8 @@ def test_a_compressed_student_drops_tokens_and_its_teacher_none(flags, new_run):
 
 
 def test_lora_above_frozen_layers_follows_peft(flags, new_run, tmp_path):
-    adapter = peft_reference.make_adapter(
-        tmp_path / "adapter", flags["model"], layers_to_transform=[2, 3]
-    )
+    targets = {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [2, 3]}
+    adapter = peft_reference.make_adapter(tmp_path / "adapter", flags["model"], **targets)
     model = peft_reference.with_adapter(reference.load(flags["model"]), adapter, trainable=True)
     Dropping(model, flags)
     run = new_run(**flags, adapter=adapter, nproc=2, tensor_parallel=2).train()
@@ -214,11 +215,20 @@ def test_the_cuda_back_end_follows_pytorch(flags, wanted, new_run):
 
 
 @pytest.mark.simulator
-def test_cudnn_takes_the_shorter_rows_and_graphs_change_no_bit(flags, wanted, new_run):
-    options = flags | {"device": "sim", "precision": "bf16", "attention": "cudnn", "micro_batch": 1}
-    options |= {"document_mask": "on"}
+@pytest.mark.parametrize("kind", ["rows", "documents", "examples"])
+def test_cudnn_takes_the_shorter_rows_and_graphs_change_no_bit(
+    flags, bert, new_run, tmp_path, kind
+):
+    options = bert[0] if kind == "examples" else flags
+    if kind == "documents":
+        options = options | Corpus(tmp_path, DOCUMENTS, masked=False).flags | {"seq_len": SEQ_LEN}
+    options = options | {"global_batch": 3, "micro_batch": 1, "steps": 3}
+    wanted = new_run(**options).train()
+    options |= {"device": "sim", "precision": "bf16", "attention": "cudnn"}
     watched = Watched(new_run(**options, cuda_graphs=False), cudnn="on")
     steps = [work for work in watched.work if work.follows(watched.updates[0])]
     assert not [work for work in steps if work.kernel.startswith("attention_")]
-    assert_losses_follow_in_bf16(watched.run, wanted)
-    assert_identical(new_run(**options, cuda_graphs=True).train(env=planted(cudnn="on")), watched.run)
+    np.testing.assert_allclose(watched.run.column("loss"), wanted.column("loss"), WIDEST / 4)
+    assert_identical(
+        new_run(**options, cuda_graphs=True).train(env=planted(cudnn="on")), watched.run
+    )

@@ -22,7 +22,7 @@ Stages, all by default. Each can be run by itself, and ends in under 9 minutes.
  13  that for LoRA on Llama 3 8B, beside PEFT with torch.compile
  14  tokens/s of packed documents, masked and ragged, and of chats with few targets
  15  tokens/s on all the GPUs with gradients sent as fp32 and as bf16, and with tensor ranks
- 16  fp16, BERT, LAMB, Muon, DPO and distillation against PyTorch, on one and two ranks
+ 16  fp16, BERT, LAMB, Muon, DPO, distillation, compression and token dropping against PyTorch
 Options:
   --build DIR    where tessera, test_operations and test_collectives are (build)
   --log FILE     where all output goes (gpu-check.log)

@@ -56,7 +56,7 @@ END
 done
 (cd "$root" && cp --parents scripts/gpu-check.sh pyproject.toml bench/*.py tests/gpu/*.py \
     tests/system/{bert_files,bounds,dropout_masks,product,reference}.py \
-    tests/system/{bert,distill,expert,fp8,optimizer}_reference.py "$pack")
+    tests/system/{bert,compress,distill,dropping,expert,fp8,optimizer}_reference.py "$pack")
 
 compressor=gzip
 [[ $archive != *.xz ]] || compressor=xz

@@ -1,4 +1,4 @@
-"""BERT, LAMB, Muon, DPO and distillation match PyTorch in fp32, and follow it in fp16."""
+"""Other objectives, optimizers and compressions match PyTorch in fp32, and follow it in fp16."""
 
 import functools
 import json
@@ -9,6 +9,8 @@ import pytest
 import reference
 import torch
 from bounds import WIDEST
+from compress_reference import Compressed
+from dropping_reference import Dropping
 from product import assert_follows
 from tokenizers import Tokenizer, models
 
@@ -28,6 +30,12 @@ def distillation(job, folder):
     flags = {"teacher": teacher, "distill_temperature": 2.0}
     student = reference.load(job["model"])
     return flags, distill_reference.train(job | flags, student, reference.load(teacher))
+
+
+def with_hooks(kind, flags, job, _folder):
+    model = reference.load(job["model"])
+    kind(model, job | flags)
+    return flags, reference.train(job | flags, model)
 
 
 def bert(job, folder):
@@ -78,14 +86,20 @@ def preferences(job, folder):
     return flags, reference.train(job | flags, loss_at=loss_at)
 
 
+COMPRESSION = {"quantize_weights": 8, "quantize_group": 16, "quantize_activations": 8}
+COMPRESSION |= {"prune": "2:4"}
+DROPPING = {"drop_tokens_from": 3, "drop_tokens_steps": 6, "seed": 0}
+
 # Each gives its flags and PyTorch's trajectory, which fp32 follows within the tolerance. Muon
-# orthogonalises in bf16.
+# orthogonalises in bf16, and an activation's last bit can decide its eight-bit code.
 RECIPES = {
     "lamb": (functools.partial(with_optimizer, "lamb"), 2e-4),
     "muon": (functools.partial(with_optimizer, "muon"), WIDEST),
     "bert": (bert, 2e-4),
     "distillation": (distillation, 2e-4),
     "preferences": (preferences, 5e-4),
+    "compression": (functools.partial(with_hooks, Compressed, COMPRESSION), WIDEST),
+    "dropping": (functools.partial(with_hooks, Dropping, DROPPING), 2e-4),
 }
 
 
@@ -94,7 +108,8 @@ def test_one_rank_matches_and_two_follow_in_fp16(new_run, job, tmp_path, group, 
     recipe, tolerance = RECIPES[name]
     flags, wanted = recipe(job, tmp_path / "files")
     assert_follows(new_run(**flags).train(), wanted, tolerance)
-    run = new_run(**flags, **FP16, tensor_parallel=1 + (name in ("muon", "distillation")))
+    is_split = name in ("muon", "distillation", "compression", "dropping")
+    run = new_run(**flags, **FP16, tensor_parallel=1 + is_split)
     start(run, 2)
     assert group.statuses() == [0, 0], group.log()
     assert_follows(run, wanted, WIDEST)

@@ -36,6 +36,7 @@ def run_of(jobs, tmp_path):
 
 
 IN_TOKENS = ("warmup_tokens", "decay_tokens", "batch_ramp_tokens")
+DROPPING = {"drop_tokens_from": 4, "drop_tokens_steps": 2}
 REFUSED = [
     *[("masked-lm", {flag: 64}, "cannot be used with --objective masked-lm") for flag in IN_TOKENS],
     *[
@@ -59,6 +60,17 @@ REFUSED = [
     ("masked-lm", {"reference": "tiny"}, "is not preference"),
     ("next-token", {"optimizer": "muon", "freeze": "*_proj.weight"}, "no matrix of the blocks"),
     ("next-token", {"statistics": "adam", "optimizer": "muon", "lora_rank": 2}, "--optimizer muon"),
+    ("next-token", {"quantize_weights": 4, "lora_rank": 2}, "cannot go with an adapter"),
+    ("next-token", {"prune": 0.5, "frozen_dtype": "nf4", "freeze": "*q_proj*"}, "weights in NF4"),
+    ("next-token", {"quantize_weights": 8, "precision": "fp8"}, "round them again"),
+    ("next-token", {"quantize_activations": 8, "precision": "fp8"}, "round them again"),
+    ("next-token", {"quantize_group": 32, "prune": 0.5}, "without --quantize-weights"),
+    ("next-token", {"compress_from": 1}, "has no effect without"),
+    ("next-token", DROPPING, "a model of 2 layers"),
+    ("next-token", DROPPING | {"seq_len": 4}, "because --seq-len is 4"),
+    ("next-token", {"drop_tokens_from": 4}, "needs --drop-tokens-steps"),
+    ("next-token", {"drop_tokens_steps": 4}, "needs --drop-tokens-from"),
+    ("preference", DROPPING, "cannot be used with --objective preference"),
     (
         "next-token",
         {"keep_layers": 0, "lora_rank": 2, "export_format": "adapter", "export": "adapter"},

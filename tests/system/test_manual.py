@@ -114,6 +114,20 @@ def test_the_distillation_guide(follow, tmp_path):
     assert reference.load(tmp_path / "my-distilgpt2").config.num_hidden_layers == 2
 
 
+def test_the_compression_guide(follow, tmp_path):
+    rounded, trained = map(
+        float, re.findall(r"^loss (\S+)", follow("docs/compression.md").stdout, re.MULTILINE)
+    )
+    assert trained < rounded
+    assert "pack-quantized" in (tmp_path / "my-small-model/config.json").read_text()
+
+
+def test_the_token_dropping_page(follow, tmp_path):
+    follow("docs/token-dropping.md")
+    kept = Run(tmp_path / "run").column("kept_tokens")
+    assert (kept[0], kept[19], kept[20]) == (32, 123, 128)
+
+
 def test_the_preemption_guide(follow, tmp_path):
     assert "status 75" in follow("docs/launch.md").stdout
     first, second = Run(tmp_path / "trial").steps()

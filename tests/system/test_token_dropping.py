@@ -1,6 +1,7 @@
 """Inner blocks see only some tokens, as they do in PyTorch, on any mesh."""
 
 import functools
+import json
 
 import bert_files
 import bert_reference
@@ -14,7 +15,7 @@ from bounds import WIDEST
 from compress_reference import Compressed
 from dropping_reference import Dropping, kept_count, subset
 from families import GRID, config_of
-from product import assert_follows, assert_identical, report
+from product import assert_follows, assert_identical, refusal, report
 from simulated import Watched, planted
 from test_document_mask import DOCUMENTS, SEQ_LEN, Corpus
 
@@ -89,6 +90,13 @@ def test_every_family_drops_them_at_their_own_positions(job, new_run, tmp_path, 
     assert_follows(run, trained(options, GRID[name].train), TOLERANCE)
 
 
+@pytest.mark.parametrize("name", SHARING)
+def test_layers_that_depend_on_each_others_tokens_are_refused(job, tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(name)))
+    options = job | DROPPING | {"model": tmp_path / "config.json"}
+    assert "each keeps other tokens" in refusal("plan", **options)
+
+
 def test_experts_on_other_ranks_take_only_the_kept_tokens(job, new_run, tmp_path):
     model = reference.make_model(tmp_path / "model", config_of("qwen2_moe"))
     options = job | SHORT | DROPPING | {"model": model}
@@ -124,7 +132,7 @@ def bert(job, tmp_path_factory):
     folder, examples = tmp_path_factory.mktemp("bert"), bert_files.random_examples(20, 131, 24)
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     options = job | SHORT | DROPPING | {"seq_len": 24, "eps": 1e-4}
-    options["model"] = bert_reference.make_model(folder / "model", "bert", **still)
+    options["model"] = bert_reference.make_model(folder / "model", "bert", hidden_size=32, **still)
     options["data"] = bert_files.variable(folder / "a.hdf5", examples)
 
     @functools.cache

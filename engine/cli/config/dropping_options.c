@@ -18,15 +18,15 @@ Status dropping_options_check(const Options *options, const ModelConfig *model) 
                     "--drop-tokens-from %lld has no effect, because --seq-len is %lld; it is how "
                     "many tokens are kept",
                     from, (long long)options->seq_len);
+    if (options->objective == OBJECTIVE_PREFERENCE)
+        return fail(ERROR_INPUT, "--drop-tokens-from cannot be used with --objective preference, "
+                                 "which compares whole answers with a reference that drops none");
     if (model->layers < FEWEST_LAYERS)
         return fail(
             ERROR_INPUT,
             "--drop-tokens-from has no effect on a model of %lld layer%s, because the first "
             "and the last see every token",
             (long long)model->layers, model->layers == 1 ? "" : "s");
-    if (options->objective == OBJECTIVE_PREFERENCE)
-        return fail(ERROR_INPUT, "--drop-tokens-from cannot be used with --objective preference, "
-                                 "which compares whole answers with a reference that drops none");
     if (model->kv_borrowers || model->layer_input_size)
         return fail(
             ERROR_INPUT,

@@ -51,6 +51,7 @@ static const struct {
     {"lora_model_dir", "use --adapter DIR"},
     {"merge_lora", "use --export-format model, which is the default"},
     {"load_in_4bit bnb_4bit_quant_type", "use --frozen-dtype nf4"},
+    {"qat", "use --quantize-weights BITS, with --quantize-group and --quantize-activations"},
     {"load_in_8bit", "8 bits are not supported; --frozen-dtype nf4 takes 4"},
     {"loraplus_lr_ratio", "use --lr-factor '*lora_B*=X'"},
     {"unfrozen_parameters", "use --freeze '*' with --train-also PATTERN, which are globs"},
@@ -138,7 +139,7 @@ static const struct {
     {"profiler_steps", "use --profile A:B"},
 
     {"use_dora peft_use_dora peft_layers_* peft_layer_replication peft_init_lora_weights "
-     "relora* neftune_noise_alpha label_smoothing_factor gptq qat rl "
+     "relora* neftune_noise_alpha label_smoothing_factor gptq rl "
      "group_by_length save_only_model use_bnb_nested_quant loss_type", NOT_SUPPORTED},
     {"model_type tokenizer_type tokenizer_use_fast trust_remote_code strict plugins tf32 pad_token "
      "pad_to_sequence_len pad_to_multiple_of padding_free packing_strategy sample_packing_* "

@@ -217,7 +217,8 @@ def test_a_later_run_takes_a_compressed_one_as_it_takes_its_export(
 def test_generate_continues_alike_from_a_run_and_its_exports(trained, export, tmp_path):
     letters = families.write_letters(tmp_path / "tokenizer.json")
     flags = {"prompt": "".join(letters[5:9]), "tokenizer": tmp_path / "tokenizer.json"}
-    flags |= {"temperature": 0, "max_new_tokens": 40, "precision": "fp32", "device": "cpu"}
+    flags |= {"temperature": 0, "max_new_tokens": 40, "seq_len": 64}
+    flags |= {"precision": "fp32", "device": "cpu"}
     run = trained("4 bits with activations").folder
     sources = (run, export(run, format="packed"), export(run))
     texts = [tessera("generate", model=source, **flags).stdout for source in sources]

@@ -33,6 +33,16 @@ Path fp8_summary(const ModelConfig *config, const Mesh *mesh) {
     return text;
 }
 
+Status fp8_check_unquantised(const ModelConfig *config) {
+    const Compression *compression = &config->compression;
+    if (!compression->weight_bits && !compression->activation_bits)
+        return OK;
+    return fail(
+        ERROR_INPUT,
+        "a model with --quantize-%s cannot go with --precision fp8, which would round them again",
+        compression->weight_bits ? "weights" : "activations");
+}
+
 Status fp8_check_has_effect(const ModelConfig *config, const Mesh *mesh) {
     Decoder decoder;
     TensorTable table;

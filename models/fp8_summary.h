@@ -10,3 +10,5 @@ Path fp8_summary(const ModelConfig *config, const Mesh *mesh);
 
 /* Refuses a model in which all of them would. */
 Status fp8_check_has_effect(const ModelConfig *config, const Mesh *mesh);
+/* Refuses a model whose weights or activations are quantised as it runs. */
+Status fp8_check_unquantised(const ModelConfig *config);

@@ -32,8 +32,10 @@ Status predictor_open(Predictor *predictor, Device *device, ModelSource *source,
     predictor->inputs = arena_take(arena, MEMORY_DEVICE, PURPOSE_DATA, PASS_TOKENS * 4);
     predictor->staging = arena_take(arena, MEMORY_HOST, PURPOSE_DATA,
                                     max64(PASS_TOKENS, source->config.vocabulary) * 4);
-    if (settings.fp8)
+    if (settings.fp8) {
+        TRY(fp8_check_unquantised(&source->config));
         TRY(fp8_check_has_effect(&source->config, &predictor->mesh));
+    }
     TRY(sharded_model_check(&predictor->model, device->backend, &device->settings));
     TRY(sharded_model_prepare(&predictor->model));
     TRY(sharded_model_load(&predictor->model, FILL_WEIGHTS, source_read, source));

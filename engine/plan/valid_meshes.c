@@ -349,6 +349,11 @@ Status valid_meshes_check(const TrainerConfig *config) {
     if (config->companion.kind)
         TRY(error_context(model_check_length(config->companion.model, config->seq_len), "--%s",
                           config->companion.role));
+    if (config->fp8)
+        TRY(fp8_check_unquantised(config->model));
+    if (config->fp8 && config->companion.kind)
+        TRY(error_context(fp8_check_unquantised(config->companion.model), "the %s",
+                          config->companion.role));
     TRY(check_ramp("batch", config->batch_ramp, config->global_batch));
     TRY(check_ramp("seq-len", config->length_ramp, config->seq_len));
     Meshes meshes = valid_meshes_list(config);

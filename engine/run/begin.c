@@ -113,7 +113,7 @@ static void describe(const Run *run) {
     log_info("length: %lld steps of %lld samples, %s%s tokens", (long long)steps,
              (long long)config->global_batch, config->documents ? "about " : "",
              figure_count((double)tokens).text);
-    if (config->dropping.from)
+    if (run->progress->step < config->dropping.steps)
         log_info("token dropping: %lld of the layers see %lld of %lld tokens at step 1, and all "
                  "from step %lld",
                  (long long)model->layers - 2, (long long)config->dropping.from,

@@ -103,7 +103,7 @@ RoutingReport balance_report(const Balance *balance, int64_t step, StepSize size
         report.balance_loss += term_weight(balance, size) * *term;
         LayerLoad *load = &balance->loads[report.layer_count++];
         snprintf(load->key, sizeof load->key, "expert_load_%d", layer);
-        load->load = most * (double)experts / all;
+        load->load = all > 0 ? most * (double)experts / all : 0;
     }
     return report;
 }

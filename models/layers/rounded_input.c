@@ -7,7 +7,7 @@ InputRounding input_rounding_of(const ModelConfig *config, const TensorTable *ta
     return tensor->split == SPLIT_COLUMNS ? INPUT_SPLIT : INPUT_WHOLE;
 }
 
-/* A reference that is the model without its adapter is the model as it came. */
+/* A reference that is the model without its adapter is as it came, which rounded none. */
 const void *rounded_input(InputRounding rounding, const Pass *pass, int64_t rows, int64_t width,
                           const void *x) {
     const RoundingScratch *scratch = &pass->scratch->rounding;

@@ -1,6 +1,7 @@
 """Where two features meet: pairs that are refused, and some that must work."""
 
 import json
+import math
 
 import pytest
 from product import Run, refusal, report, tessera, warnings
@@ -116,6 +117,16 @@ def test_eval_scores_a_run_against_the_model_that_it_began_as(jobs, run_of, flag
     run = run_of("preference", eval_data=jobs["preference"]["data"], **flags).train()
     assert_eval_repeats(run, model=run.folder)
     assert "had one, and the head skips" not in run.log
+
+
+def test_a_models_own_quantised_activations_go_with_it(jobs, run_of):
+    model = run_of("next-token", "rounding", quantize_activations=3).train().folder
+    run = run_of("preference", model=model, lora_rank=2, quantize_activations=3).train()
+    assert run.column("loss")[0] == pytest.approx(math.log(2))
+    fp8 = {"precision": "fp8", "device": "cpu"}
+    assert "round them again" in refusal("plan", **jobs["next-token"] | fp8, teacher=model)
+    assert "round them again" in refusal("eval", model=model, data="synthetic", **fp8)
+    assert "round them again" in refusal("generate", model=model, prompt="A", **fp8)
 
 
 def test_an_adapters_reference_is_its_base_as_the_flags_make_it(jobs, run_of, tmp_path):

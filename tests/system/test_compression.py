@@ -307,6 +307,15 @@ def test_the_group_is_chosen_to_fit_and_recorded(flags, new_run, changes, group)
     assert manifest["compression"]["group"] == manifest["settings"]["quantize-group"] == group
 
 
+def test_a_chosen_group_goes_with_its_bits(flags, new_run):
+    run = new_run(**flags, quantize_weights=8).train(stop_after=1)
+    assert "4-bit weights in groups of 32" in run.train(quantize_weights=4, accept_changes=True).log
+    again = new_run(config=run.folder / "config.yaml", quantize_weights=0, **flags).train()
+    assert "compression" not in again.log.replace(str(run.folder.parent), "")
+    twice = new_run(**flags | {"model": run.folder}, quantize_weights=4).train()
+    assert "quantised already" in twice.log
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

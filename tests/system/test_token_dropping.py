@@ -189,6 +189,12 @@ def test_the_metrics_count_what_was_computed_and_evaluation_drops_none(flags, ne
     assert lines[0]["eval_loss"] == pytest.approx(whole, rel=1e-5)
 
 
+def test_it_cannot_be_added_to_a_run_that_is_past_it(flags, new_run):
+    run = new_run(**flags).train(drop_tokens_from=None, drop_tokens_steps=None, stop_after=3)
+    assert "is already at step 3" in run.refusal(accept_changes=True)
+    assert run.train(drop_tokens_steps=7, accept_changes=True).metrics()[-1]["kept_tokens"] == 11
+
+
 def test_a_length_ramp_caps_what_is_kept(flags, new_run):
     options = flags | {"seq_len": 32, "drop_tokens_from": 10, "drop_tokens_steps": 11}
     options |= {"seq_len_ramp_from": 8, "seq_len_ramp_steps": 3}

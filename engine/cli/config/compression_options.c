@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "checkpoint/hf/hf_layout.h"
-#include "engine/train/config.h"
 
 /* The groups that vLLM's kernels take, the usual one first. */
 static const int64_t USUAL_GROUPS[] = {128, 64, 32};
@@ -38,22 +37,32 @@ static int64_t largest_usual_group(const TensorTable *table) {
     return 0;
 }
 
-/* A run that stops quantising does not keep its checkpoint's group. */
-static Status decide_group(const Options *given, const TensorTable *table, Options *options) {
-    if (!options->quantize_weights) {
+/* A checkpoint's group, or that of a run's config.yaml, goes with the bits that it was for. */
+static bool is_group_outdated(const Options *given, const Checkpoint *resumed) {
+    if (given->quantize_group != AUTO)
+        return !given->quantize_weights && option_origin(given, "quantize-group") == FROM_CONFIG &&
+               option_origin(given, "quantize-weights") == FROM_FLAG;
+    const json_t *saved = resumed ? json_object_get(resumed->manifest, "settings") : NULL;
+    return json_integer_value(json_object_get(saved, "quantize-weights")) !=
+           given->quantize_weights;
+}
+
+static Status decide_group(const Options *given, const ModelSource *model, Options *options) {
+    const TensorTable *table = &model->table;
+    if (is_group_outdated(given, model->resumed))
         options->quantize_group = AUTO;
-        return given->quantize_group == AUTO
+    if (!options->quantize_weights)
+        return options->quantize_group == AUTO
                    ? OK
                    : fail(ERROR_INPUT, "--quantize-group has no effect without --quantize-weights");
-    }
     if (options->quantize_group == AUTO)
         options->quantize_group =
             options->quantize_weights == QUANTIZE_MAX_BITS ? 0 : largest_usual_group(table);
     const Tensor *uneven = tensor_table_find_undivided(table, max64(options->quantize_group, 1));
     if (uneven)
         return fail(ERROR_INPUT,
-                    "--quantize-group %lld does not divide the %lld inputs of %s; give one that "
-                    "divides every row, such as %lld, where 0 is a whole row",
+                    "--quantize-group %lld does not divide the %lld inputs of %s; give %lld, or "
+                    "another that divides every row (0 is a whole row)",
                     (long long)options->quantize_group, (long long)uneven->columns,
                     hf_name(uneven).text, (long long)largest_usual_group(table));
     return OK;
@@ -91,15 +100,15 @@ Status compression_options_resolve(const Options *given, bool trains, ModelSourc
     TRY(read_bits("quantize-activations", options->quantize_activations,
                   &compression.activation_bits));
     TRY(read_pruning(options->prune, &compression));
-    TRY(decide_group(given, &model->table, options));
+    TRY(decide_group(given, model, options));
     compression.group = max64(options->quantize_group, 0);
     if (compression_changes_weights(&compression))
         TRY(check_weights(options, model, &compression));
-    if (options->precision == PRECISION_FP8 &&
-        (compression.weight_bits || compression.activation_bits))
-        return fail(ERROR_INPUT,
-                    "--quantize-%s cannot go with --precision fp8, which would round them again",
-                    compression.weight_bits ? "weights" : "activations");
+    if (compression.weight_bits && !model->resumed &&
+        source_checkpoint(model)->compressed.compression.weight_bits)
+        log_warning(
+            "the model's weights are quantised already, and rounding them again moves them; "
+            "to train on from their masters, use --resume with another --out");
 
     ModelConfig config = model->config;
     int own_bits = config.compression.activation_bits;

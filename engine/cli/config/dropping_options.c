@@ -4,7 +4,21 @@
 
 enum { FEWEST_LAYERS = 3 };
 
-Status dropping_options_check(const Options *options, const ModelConfig *model) {
+/* Where the flags are new to a run that is resumed. */
+static Status check_not_over(const Options *options, const Checkpoint *resumed) {
+    const json_t *saved = json_object_get(resumed->manifest, "settings");
+    if (resumed->step < options->drop_tokens_steps ||
+        json_integer_value(json_object_get(saved, "drop-tokens-from")))
+        return OK;
+    return fail(
+        ERROR_INPUT,
+        "--drop-tokens-steps %lld has no effect, because it counts from the run's start, and "
+        "%s is already at step %lld",
+        (long long)options->drop_tokens_steps, resumed->folder.text, (long long)resumed->step);
+}
+
+Status dropping_options_check(const Options *options, const ModelSource *source) {
+    const ModelConfig *model = &source->config;
     long long from = options->drop_tokens_from;
     if (!from && !options->drop_tokens_steps)
         return OK;
@@ -32,5 +46,5 @@ Status dropping_options_check(const Options *options, const ModelConfig *model) 
             ERROR_INPUT,
             "--drop-tokens-from cannot be used with layers that share keys and values or "
             "have inputs of their own, as this model's do, because each keeps other tokens");
-    return OK;
+    return source->resumed ? check_not_over(options, source->resumed) : OK;
 }

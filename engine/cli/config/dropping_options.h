@@ -1,8 +1,8 @@
 /* The flags of token dropping, checked against the model and the objective. */
 #pragma once
 
+#include "checkpoint/source.h"
 #include "engine/cli/options/options.h"
-#include "models/config/config.h"
 
 /* Once the objective and --seq-len are decided. */
-Status dropping_options_check(const Options *options, const ModelConfig *model);
+Status dropping_options_check(const Options *options, const ModelSource *source);

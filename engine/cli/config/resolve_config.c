@@ -130,7 +130,7 @@ static Status decide_and_check(const Options *given, const Cluster *cluster, Mod
     int64_t rows = data ? blend_rows(&data->training) : UNKNOWN_ROWS;
     TRY(auto_values_decide(&(AutoBasis){given, &model->config, progress, rows}, options));
     TRY(compression_options_check_start(options, &model->config.compression));
-    TRY(dropping_options_check(options, &model->config));
+    TRY(dropping_options_check(options, model));
 
     *config = config_of(options, model, cluster, progress);
     TrainerConfig *trainer = &config->trainer;

@@ -31,11 +31,13 @@ static bool trains_only_lora(const TrainerConfig *config) {
     return true;
 }
 
-/* A run that is resumed may have its own checkpoint in place of a model that is gone. */
+/* A run that is resumed may have its own checkpoint in place of a model that is gone. Without its
+ * adapter a model rounds no activations, so one that came with that is a second copy. */
 static bool is_unadapted(const CompanionRequest *request, const ModelSource *model,
                          const json_t *record, const TrainerConfig *config) {
     bool began_without =
-        record ? json_is_true(json_object_get(record, "unadapted")) : !source_has_overlay(model);
+        record ? json_is_true(json_object_get(record, "unadapted"))
+               : !source_has_overlay(model) && !model->base.config.compression.activation_bits;
     return !request->name && began_without && trains_only_lora(config);
 }
 

@@ -22,7 +22,12 @@ static Status drain(Rows *rows) {
     phase_weigh(&phase);
     Loader *loader;
     TRY(loader_start(rows,
-                     &(LoaderSettings){&phase, 1, INT32_MAX, {.samples = ROWS}, 0, 1, 60, false},
+                     &(LoaderSettings){.phase = &phase,
+                                       .first_step = 1,
+                                       .last_step = INT32_MAX,
+                                       .format.samples = ROWS,
+                                       .ranks = 1,
+                                       .timeout = 60},
                      &loader));
     int32_t *batch = NEW(int32_t, batch_elements(&(BatchFormat){.samples = ROWS}, SEQ_LEN));
     Status status = OK;

@@ -320,6 +320,9 @@ static void *run(void *argument) {
         time_device_call(thread, suspended);
         keep_time(thread, &last_beat);
     }
+    /* No other thread takes signals, and a run's last export comes after its last agreement. */
+    while (!thread->stopping)
+        pthread_cond_wait(&thread->changed, &thread->mutex);
     pthread_mutex_unlock(&thread->mutex);
     free(polled);
     return NULL;
@@ -354,7 +357,8 @@ Status control_thread_start(const Membership *membership, const Contact *contact
 
 void control_thread_stop(ControlThread *thread) {
     pthread_mutex_lock(&thread->mutex);
-    thread->closing = true;
+    thread->closing = thread->stopping = true;
+    pthread_cond_broadcast(&thread->changed);
     pthread_mutex_unlock(&thread->mutex);
     wake(thread);
     if (thread->running)

@@ -40,7 +40,9 @@ typedef struct ControlThread {
     pthread_cond_t changed;
     pthread_t handle;
     int wake; /* an eventfd that ends the thread's poll */
-    bool running, closing;
+    bool running;
+    bool closing;  /* the peers are no longer served */
+    bool stopping; /* the thread is to end */
 
     Peer *peers; /* by rank on rank 0, where entry 0 has no socket; elsewhere just rank 0 */
     int peer_count;

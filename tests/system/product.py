@@ -223,6 +223,21 @@ def children(pid):
     ]
 
 
+def deliver(pid, number):
+    """Sends a signal, and waits until a thread has taken it. On a busy machine that thread may
+    otherwise not run before the others have finished what the signal was to stop."""
+    os.kill(pid, number)
+
+    def is_taken():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            fields = dict(line.split(":", 1) for line in lines)
+            return "Z" in fields["State"] or not int(fields["ShdPnd"], 16) >> (number - 1) & 1
+        return True
+
+    wait_for(is_taken)
+
+
 @contextmanager
 def build_folder():
     """For tests that run the build system, which two must not at once."""

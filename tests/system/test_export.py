@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import signal
+import time
 
 import model_files
 import pipelines
@@ -17,6 +18,7 @@ from product import (
     children,
     command,
     contents,
+    deliver,
     execute,
     refusal,
     tessera,
@@ -276,7 +278,8 @@ def test_a_signal_abandons_the_last_export(new_run, group, tmp_path):
     fault = Fault(tmp_path / "fault.log", "partial/config.json", "hold")
     process = group.start(fault.prefix + run.command())
     fault.wait_until_held()
-    os.kill(children(process.pid)[0], signal.SIGTERM)
+    time.sleep(0.5)  # well into the export: the control thread has had its last turn
+    deliver(children(process.pid)[0], signal.SIGTERM)
     fault.release()
     assert (group.statuses(), names(tmp_path / "exports")) == ([75], [])
     run.train()

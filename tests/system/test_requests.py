@@ -1,7 +1,6 @@
 """Each request is carried out once, history is set aside, and no signal changes the outcome."""
 
 import json
-import os
 import shutil
 import signal
 
@@ -15,6 +14,7 @@ from product import (
     assert_same_arrays,
     children,
     contents,
+    deliver,
     execute,
     processes,
 )
@@ -140,7 +140,7 @@ def test_a_signal_does_not_turn_a_stop_into_a_pause(new_run, group, tmp_path, li
     fault = Fault(tmp_path / "calls", name, "hold", call)
     process = group.start(fault.prefix + run.command())
     fault.wait_until_held()
-    os.kill(children(process.pid)[0], signal.SIGTERM)
+    deliver(children(process.pid)[0], signal.SIGTERM)
     fault.release()
     assert group.statuses() == [0]
     assert (run.status()["state"], run.status()["reason"]) == ("stopped", limit)

@@ -12,7 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from product import Fault, Run, children, command, contents, execute, refusal, tessera, wait_for
+from product import (
+    Fault,
+    Run,
+    children,
+    command,
+    contents,
+    deliver,
+    execute,
+    refusal,
+    tessera,
+    wait_for,
+)
 
 SMALL = {
     "model": "tiny",
@@ -238,7 +249,7 @@ def test_a_signal_leaves_no_export_out(plain, group, tmp_path):
     process = group.start(fault.prefix + run.command(steps=10**6))
     fault.wait_until_held()
     wait_for(lambda: len(run.steps()) >= 4)
-    os.kill(children(process.pid)[0], signal.SIGTERM)
+    deliver(children(process.pid)[0], signal.SIGTERM)
     fault.release()
     assert group.statuses() == [75]
     last = run.steps()[-1] + 1
@@ -445,7 +456,7 @@ def test_a_signal_does_not_cost_a_stopped_run_its_export(group, plain, tmp_path)
     process = group.start(fault.prefix + run.command())
     fault.wait_until_held()
     wait_for(lambda: "stopped at step 2" in group.log())
-    os.kill(children(process.pid)[0], signal.SIGTERM)
+    deliver(children(process.pid)[0], signal.SIGTERM)
     fault.release()
     assert group.statuses() == [0]
     assert Path("m-step-00000002", WEIGHTS).read_bytes() == plain[2][WEIGHTS]
